@@ -99,7 +99,7 @@ class Body:
     @property
     def declared(self) -> tuple[str, ...]:
         """The parameters that statements of the body annotate."""
-        return rewritten(self.function.__code__).declared
+        return rewritten(self.function).declared
 
     def annotation(self, name: str, values: Mapping[str, Any]) -> Any:
         """A parameter's annotation in the signature. If it is text, it may use `values`."""

@@ -307,8 +307,8 @@ def _inner_code(code: CodeType) -> CodeType:
     return next(each for each in code.co_consts if isinstance(each, CodeType))
 
 
-def _rewrite(code: CodeType) -> Rewritten:
-    rewriter, node = _Rewriter(), parse(code)
+def _rewrite(function: FunctionType) -> Rewritten:
+    rewriter, node, code = _Rewriter(), parse(function), function.__code__
     rewriter.visit(node)
     # The real function supplies the defaults and the closure; the wrapper only makes the same names free.
     node.name, node.decorator_list, node.returns = "_tw_function", [], None
@@ -327,9 +327,10 @@ def _rewrite(code: CodeType) -> Rewritten:
 _CACHE: dict[int, Rewritten] = {}
 
 
-def rewritten(code: CodeType) -> Rewritten:
+def rewritten(function: FunctionType) -> Rewritten:
+    code = function.__code__
     if id(code) not in _CACHE:
-        _CACHE[id(code)] = Rewritten(code.replace(), ()) if _ENTER in code.co_freevars else _rewrite(code)
+        _CACHE[id(code)] = Rewritten(code.replace(), ()) if _ENTER in code.co_freevars else _rewrite(function)
         weakref.finalize(code, _CACHE.pop, id(code), None)
     return _CACHE[id(code)]
 
@@ -337,7 +338,7 @@ def rewritten(code: CodeType) -> Rewritten:
 def traceable(namespace: Namespace, *, is_program: bool) -> Callable[..., Any]:
     """The rewritten twin of a function, with the same globals, closure and defaults."""
     function = namespace.function
-    code = rewritten(function.__code__).code
+    code = rewritten(function).code
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     cells[_ENTER] = CellType(lambda is_outermost: Scope(namespace, is_program and is_outermost))
     closure = tuple(cells[name] for name in code.co_freevars)

@@ -19,12 +19,14 @@ def span_of(code: CodeType) -> Span:
     return Span(code.co_filename, code.co_firstlineno)
 
 
-def parse(code: CodeType) -> ast.FunctionDef:
+def parse(function: FunctionType) -> ast.FunctionDef:
     """The syntax tree of a function, with the line numbers of its file."""
+    code = function.__code__
     try:
-        lines, first = inspect.getsourcelines(code)
+        file, before = inspect.findsource(function)  # Given only the code, it would search every module for the file.
+        lines = inspect.getblock(file[before:])
         is_indented = lines[0][:1].isspace()
-        module = ast.parse("\n" * (first - 1 - is_indented) + "if 1:\n" * is_indented + "".join(lines))
+        module = ast.parse("\n" * (before - is_indented) + "if 1:\n" * is_indented + "".join(lines))
     except (OSError, SyntaxError) as error:
         help = "define it in a file or a notebook cell, not in a string or at a bare prompt"
         raise ProgramError(f"the source of `{code.co_name}` cannot be read", span_of(code), help=help) from error
