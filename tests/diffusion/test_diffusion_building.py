@@ -2,12 +2,13 @@
 
 import os
 import time
+from functools import partial
 
 import pytest
 import torch
 
 from tilewright.compiler import pipeline
-from tilewright.graph import building
+from tilewright.graph import building, forks
 from tilewright.graph.habits import Habits
 from tilewright.graph.steps import Recorder
 from tilewright.kernels.elementwise import run_copy
@@ -22,7 +23,7 @@ def build_copies(monkeypatch, tmp_path):
     lowered, lower = [], pipeline.lower_for_cuda
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(building, "worker_count", lambda: 3)
-    monkeypatch.setattr(building, "KERNELS_PER_PROCESS", 1)
+    monkeypatch.setattr(building, "FEWEST_PROCESSES", 3)
     monkeypatch.setattr(pipeline, "lower_for_cuda", lambda *args: lowered.append(args) or lower(*args))
 
     def build(widths):
@@ -41,9 +42,23 @@ def test_forked_processes_do_the_lowering(build_copies):
 
 @pytest.mark.parametrize(("widths", "fate"), [([104, 105, 106], 0), ([107, 108, 109], 600)], ids=["dies", "hangs"])
 def test_what_a_forked_process_leaves_undone_is_still_built(build_copies, monkeypatch, widths, fate):
-    monkeypatch.setattr(building, "PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr(building, "_work", lambda *_: (time.sleep(fate), os._exit(1)))
+    monkeypatch.setattr(forks, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(forks, "_lead", lambda *_: (time.sleep(fate), os._exit(1)))
     assert build_copies(widths) == 3
+
+
+def test_each_job_is_done_once_and_no_process_is_left(tmp_path):
+    def job(number):
+        with open(tmp_path / str(number), "x") as file:
+            file.write(str(os.getpid()))
+        time.sleep(0.02)
+
+    with forks.forked([partial(job, number) for number in range(40)], processes=5) as finished:
+        assert sorted(finished) == list(range(40))
+    workers = {path.read_text() for path in tmp_path.iterdir()}
+    assert 1 < len(workers) <= 5 and str(os.getpid()) not in workers
+    while any(os.path.exists(f"/proc/{worker}") for worker in workers):  # A hang fails the run.
+        time.sleep(0.01)
 
 
 def planned(habits, **work):

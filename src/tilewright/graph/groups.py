@@ -17,8 +17,8 @@ from tilewright.graph.inlining import LARGEST_BODY, arithmetic
 from tilewright.graph.nodes import Attention, Foreign, Map, Node, Reduce, Value, loads_of, source_of
 from tilewright.graph.storage import Places, in_memory_order
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import ZERO, Call, Expr, Load, Var
-from tilewright.ir.simplify import counter, simplify
+from tilewright.ir.expr import Call, Expr, Load, Var
+from tilewright.ir.simplify import simplify
 from tilewright.ir.visit import substitute
 from tilewright.kernels.reduction import Combiner
 
@@ -76,8 +76,8 @@ class Group:
 
 
 def own_axes(sizes: Sequence[int]) -> Index:
-    """Fresh axes. A group's must differ from those of the nodes that are substituted into it."""
-    return tuple(ZERO if size == 1 else counter(f"g{axis}", size) for axis, size in enumerate(sizes))
+    """A group's axes, which must differ from those of the nodes that are substituted into it."""
+    return axes(sizes, "g")
 
 
 def of_anchor(node: Node) -> Group:

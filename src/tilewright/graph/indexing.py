@@ -13,15 +13,18 @@ from tilewright.ir.simplify import bounds, counter, evaluate, linear, simplify
 from tilewright.ir.visit import subexpressions, substitute
 
 Index = tuple[Expr, ...]
-_AXES: dict[tuple[int, int], Var] = {}
+_AXES: dict[tuple[str, int, Var | None], Var] = {}
 
 
-def axes(sizes: Sequence[int]) -> Index:
-    """The index of a node's own position. Equal shapes share their variables, so equal work is one expression."""
-    for key in enumerate(sizes):
-        if key not in _AXES:
-            _AXES.setdefault(key, counter(f"i{key[0]}", key[1]))
-    return tuple(ZERO if extent == 1 else _AXES[position, extent] for position, extent in enumerate(sizes))
+def _axis(name: str, extent: int, whole: Var | None = None) -> Var:
+    """Always the same variable, so that equal work is one expression, and is simplified once."""
+    key = name, extent, whole
+    return _AXES[key] if key in _AXES else _AXES.setdefault(key, counter(name, extent))
+
+
+def axes(sizes: Sequence[int], prefix: str = "i") -> Index:
+    """The index of a node's own position. Another `prefix` gives other variables."""
+    return tuple(ZERO if extent == 1 else _axis(f"{prefix}{axis}", extent) for axis, extent in enumerate(sizes))
 
 
 def variables(index: Iterable[Expr]) -> list[Var]:
@@ -139,7 +142,7 @@ class Digits:
         return digits
 
     def _cut(self, var: Var, unit: int) -> Digits:
-        high, low = counter(f"{var.name}h", extent(var) // unit), counter(f"{var.name}l", unit)
+        high, low = _axis(f"{var.name}h", extent(var) // unit, var), _axis(f"{var.name}l", unit, var)
         change = {var: (cast(high, var.dtype) if extent(var) >= 2**31 else high) * unit + low}
         place = self.order.index(var)
         cuts = {coarse: applied(value, change) for coarse, value in self.cuts.items()}

@@ -15,7 +15,6 @@ import torch
 
 from tilewright.ir.dtypes import FLOAT32, NAMES, DType
 from tilewright.ir.expr import Buffer, Expr, Load, exprs
-from tilewright.ir.visit import subexpressions
 from tilewright.kernels.flash import Scoring
 from tilewright.kernels.launch import dtype_name
 from tilewright.kernels.product import Window
@@ -52,7 +51,14 @@ class Value(Buffer):
 
 
 def loads_of(*roots: Expr) -> list[Load]:
-    return [expr for expr in subexpressions(*(root for root in roots if root.buffers)) if isinstance(expr, Load)]
+    """Each distinct load once, parents first."""
+    loads, seen, pending = [], set(), list(reversed(roots))
+    while pending:
+        if (expr := pending.pop()).buffers and expr not in seen:
+            seen.add(expr)
+            loads += [expr] if isinstance(expr, Load) else []
+            pending += reversed(expr.operands)
+    return loads
 
 
 def source_of(load: Load) -> Value:

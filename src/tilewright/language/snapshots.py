@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 
 from tilewright.ir.expr import Binary, Const, Expr, Load, Var
 from tilewright.ir.simplify import simplify, variable_for
@@ -23,10 +24,12 @@ def _tree(expr: Expr, limit: int) -> Iterator[Expr]:
         pending += () if isinstance(node, Load) else node.operands
 
 
+@lru_cache(maxsize=1 << 12)
 def _is_large(expr: Expr) -> bool:
     return sum(1 for _ in _tree(expr, _INLINE_NODES + 1)) > _INLINE_NODES
 
 
+@lru_cache(maxsize=1 << 12)
 def _stays_inline(expr: Expr) -> bool:
     return not _is_large(expr) and not any(
         node.dtype.is_float or any(lazy.buffers for lazy in node.operands[len(eager_operands(node)) :])

@@ -85,7 +85,7 @@ def package_digest() -> str:
 
 
 def _path(key: Sequence[str]) -> Path:
-    name = hashlib.sha256(repr(list(key)).encode()).hexdigest()
+    name = hashlib.sha256("".join(f"{len(part)}:{part}" for part in key).encode(errors="surrogatepass")).hexdigest()
     return folder() / name[:2] / name[2:]
 
 
