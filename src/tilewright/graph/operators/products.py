@@ -23,7 +23,7 @@ from tilewright.kernels.product import Window
 
 MOST_DIRECT_TERMS = 64
 LARGEST_DIRECT_MATRIX = 4
-FEWEST_DOUBLED_PIXELS = 448  # With fewer, summing the taps on each call costs more than it saves.
+FEWEST_DOUBLED_PIXELS = 1024  # With fewer, summing the taps on each call costs more than it saves.
 
 
 def _require_multipliable(result: Tensor, *operands: Value) -> None:
