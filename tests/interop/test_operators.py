@@ -240,3 +240,23 @@ def test_an_eager_function_reads_its_sizes_from_any_array():
 def test_an_array_that_does_not_fit_is_refused(total, message):
     with pytest.raises(tw.TilewrightError, match=message):
         accumulator(8)(total, np.ones(8, np.float32))
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+def test_cupy_arrays_are_read_and_written_on_the_gpu():
+    cupy = pytest.importorskip("cupy")
+    total = cupy.ones(8, cupy.float32)
+    old, _ = accumulator(8)(total, cupy.arange(8, dtype=cupy.float32))
+    np.testing.assert_array_equal(total.get(), 1 + np.arange(8))
+    np.testing.assert_array_equal(cupy.from_dlpack(old).get(), np.ones(8))
+
+
+def test_jax_arrays_are_read_but_never_written(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jnp = pytest.importorskip("jax.numpy")
+    x = jnp.arange(24.0).reshape(3, 8)
+    doubled = scale.with_options()(x, 2.0)
+    assert doubled.is_cuda == (x.device.platform == "gpu")
+    np.testing.assert_array_equal(jnp.from_dlpack(doubled), 2 * x)
+    with pytest.raises(tw.TilewrightError, match="read-only"):
+        accumulator(8)(x[0], x[1])

@@ -1,45 +1,48 @@
-"""Records what a module does, with `torch.export`."""
+"""Traces a module: by recording it if that is enough, and otherwise with `torch.export`."""
 
-import operator
+import logging
 import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
-from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import ProgramError, Span, TilewrightError
 from tilewright.graph.calls import Call, Outline
+from tilewright.graph.recording import record
+from tilewright.graph.traces import Trace, has_plain_updates
 
-# While a module is exported, its parameters are replaced by fakes. Whoever reads a module's state holds this lock,
+# While a module is traced, its parameters are replaced by fakes. Whoever reads a module's state holds this lock,
 # and so does whoever traces, since PyTorch has one stack of tracing modes for the whole process.
 MODULE_LOCK = threading.RLock()
-ROOT = "module"
+_ROOT = "module"
 _TORCH_FOLDER = torch.__path__[0]
+log = logging.getLogger("tilewright")
 
 
 @dataclass(frozen=True)
 class Capture:
-    """`program` takes and returns flat tensors. Its state has names under `ROOT` of `holder`."""
+    """`trace` takes and returns flat tensors, of which `outline` makes the result."""
 
-    program: ExportedProgram
-    holder: nn.Module
+    trace: Trace
     outline: Outline
 
 
 class _Flat(nn.Module):
     def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.add_module(ROOT, module)
+        self.add_module(_ROOT, module)
         self.function = function
 
     def forward(self, *tensors: Tensor) -> Any:
@@ -62,14 +65,10 @@ def capture(module: nn.Module, function: Callable[..., Any], call: Call) -> Capt
                 buffer.copy_(value)
         return tuple(results)
 
-    holder = _Flat(module, flat)
     try:
         with MODULE_LOCK, torch.no_grad(), warnings.catch_warnings(), _frozen_if_made_for_inference(module):
             warnings.simplefilter("ignore", FutureWarning)
-            with _use_lazy_graph_module(True):  # Writing the graph out as Python takes a fifth of the time.
-                program = torch.export.export(holder, tuple(call.tensors), strict=False)
-            if not has_plain_updates(program.graph):
-                program = program.run_decompositions({})
+            trace = _recorded(module, flat, call.tensors) or _exported(module, flat, call.tensors)
     except TilewrightError:
         raise
     except Exception as error:
@@ -79,7 +78,41 @@ def capture(module: nn.Module, function: Callable[..., Any], call: Call) -> Capt
             help="torch.export must be able to trace it, so its control flow cannot depend on a tensor's values; "
             'torch.compile(module, backend="tilewright") compiles the parts between such branches',
         ) from error
-    return Capture(program, holder, outlines[-1])
+    return Capture(trace, outlines[-1])
+
+
+def _recorded(module: nn.Module, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Trace | None:
+    try:
+        return record(module, function, tensors)
+    except Exception as obstacle:
+        log.info("%s is traced by torch.export, which is slower: %r", type(module).__name__, obstacle)
+        return None
+
+
+def _exported(module: nn.Module, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Trace:
+    holder = _Flat(module, function)
+    with _use_lazy_graph_module(True):  # Writing the graph out as Python takes a fifth of the time.
+        program = torch.export.export(holder, tuple(tensors), strict=False)
+    if not has_plain_updates(program.graph):
+        program = program.run_decompositions({})
+    trace, signature, named = Trace(program.graph, [], {}, [], {}), program.graph_signature, {}
+    for node, given in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        name = given.target or node.name
+        named[name] = node
+        if given.kind == InputKind.USER_INPUT:
+            trace.inputs.append(node)
+        elif given.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
+            tensor = program.constants[name] if given.kind == InputKind.CONSTANT_TENSOR else attrgetter(name)(holder)
+            trace.state[node] = name.removeprefix(f"{_ROOT}."), tensor
+        else:
+            raise ProgramError(f"the module's input `{name}` is a {given.kind.name.lower()}, which is not supported")
+    returned: Any = program.graph.output_node().args[0]
+    for node, taken in zip(returned, signature.output_specs, strict=True):
+        if taken.kind == OutputKind.USER_OUTPUT:
+            trace.results.append(node)
+        else:
+            trace.updates[named[str(taken.target)]] = node
+    return trace
 
 
 def _undo_assignments(before: Sequence[tuple[nn.Module, Mapping[str, Tensor | None]]]) -> list[tuple[Tensor, Tensor]]:
@@ -132,64 +165,3 @@ def _users_line(error: Exception) -> Span | None:
             span = Span(file, entry.tb_lineno)
         entry = entry.tb_next
     return span
-
-
-def written_arguments(operation: Any) -> list[int]:
-    if not isinstance(operation, torch._ops.OpOverload):
-        return []
-    return [k for k, each in enumerate(operation._schema.arguments) if each.alias_info and each.alias_info.is_write]
-
-
-def _storages(node: fx.Node) -> Iterator[int]:
-    for leaf in pytree.tree_leaves(node.meta.get("val")):
-        if isinstance(leaf, Tensor):
-            yield leaf.untyped_storage()._cdata
-
-
-def has_plain_updates(graph: fx.Graph) -> bool:
-    """Whether each in-place operator can be read as making a new value, because no other view shows its effect.
-
-    Otherwise PyTorch must rewrite the graph without them, which takes longer than the export itself.
-    """
-    nested = (
-        (each for each in graph.owning_module.modules() if each is not graph.owning_module)
-        if graph.owning_module
-        else ()
-    )
-    if any(
-        written_arguments(node.target)
-        for each in nested
-        if isinstance(each, fx.GraphModule)
-        for node in each.graph.nodes
-    ):
-        return False
-    position = {node: place for place, node in enumerate(graph.nodes)}
-    views: dict[int, list[fx.Node]] = {}
-    for node in graph.nodes:
-        if written := written_arguments(node.target):
-            target = node.args[0] if node.args else None
-            if written != [0] or not isinstance(target, fx.Node) or not isinstance(node.meta.get("val"), Tensor):
-                return False
-            if node.target._schema.returns[0].alias_info is None:  # It returns something other than what it wrote.
-                return False
-            if torch.Tag.inplace_view in node.target.tags and node.target is not torch.ops.aten.detach_.default:
-                return False
-            aliases = views.get(next(_storages(target)), [])
-            if any(position[user] > position[node] for alias in aliases for user in alias.users):
-                return False
-            if aliases and aliases[0].op == "placeholder" and updated_placeholder(node) is None:
-                return False
-        for storage in _storages(node):
-            views.setdefault(storage, []).append(node)
-    return True
-
-
-def updated_placeholder(node: fx.Node) -> fx.Node | None:
-    """The input whose whole value an in-place operator changes, if any."""
-    while written_arguments(node.target) and isinstance(node.args[0], fx.Node):
-        node = node.args[0]
-    return node if node.op == "placeholder" else None
-
-
-def attribute(root: Any, path: str) -> Any:
-    return operator.attrgetter(path)(root)

@@ -1,4 +1,4 @@
-"""Turns an exported program into the graph IR.
+"""Turns a trace into the graph IR.
 
 Each operator is lowered if we know it, else broken into operators that we know, else left to PyTorch.
 """
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, fx
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
-from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
@@ -22,17 +21,10 @@ from tilewright.compiler.operators import NAMESPACE
 from tilewright.errors import ProgramError
 from tilewright.graph import indexing
 from tilewright.graph.builder import Builder, Unsupported
-from tilewright.graph.capture import (
-    MODULE_LOCK,
-    ROOT,
-    Capture,
-    attribute,
-    has_plain_updates,
-    updated_placeholder,
-    written_arguments,
-)
+from tilewright.graph.capture import MODULE_LOCK, Capture
 from tilewright.graph.nodes import Foreign, Graph, Map, Scatter, Value, is_supported
 from tilewright.graph.operators import LOWERINGS
+from tilewright.graph.traces import has_plain_updates, updated_placeholder, written_arguments
 from tilewright.ir.expr import const
 
 _PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format", "requires_grad"))
@@ -51,39 +43,20 @@ class Imported:
 
 
 def import_program(captured: Capture, builder: Builder) -> Imported:
-    program, graph, importer = captured.program, builder.graph, _Importer(builder)
-    placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
-    given: dict[str, Value] = {}
-    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
-        if spec.kind == InputKind.USER_INPUT:
-            value = _declare(graph, node.name, node.meta["val"])
-            graph.inputs.append(value)
-        elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
-            name = str(spec.target)
-            tensor = (
-                program.constants[name] if spec.kind == InputKind.CONSTANT_TENSOR else attribute(captured.holder, name)
-            )
-            value = _state(builder, name.removeprefix(f"{ROOT}."), tensor, node)
-        else:
-            raise ProgramError(
-                f"the module's input `{node.name}` is a {spec.kind.name.lower()}, which is not supported"
-            )
-        given[spec.target or node.name] = importer.values[node] = value
-
-    returned = importer.run(program.graph_module, depth=0)
-    updates = {importer.values[node]: value for node, value in importer.updates.items()}
-    devices = []
-    nodes: Any = program.graph.output_node().args[0]
-    for value, node, spec in zip(returned, nodes, program.graph_signature.output_specs, strict=True):
-        if spec.kind == OutputKind.USER_OUTPUT:
-            graph.results.append(_copy(builder, value, _result_strides(node.meta["val"])))
-            devices.append(node.meta["val"].device)
-        else:
-            updates[given[str(spec.target)]] = value
+    trace, graph, importer = captured.trace, builder.graph, _Importer(builder)
+    values = importer.values
+    for number, node in enumerate(trace.inputs):
+        values[node] = _declare(graph, f"tensors_{number}", node.meta["val"])
+        graph.inputs.append(values[node])
+    values |= {node: _state(builder, name, tensor, node) for node, (name, tensor) in trace.state.items()}
+    importer.run(trace.graph, depth=0)
+    updates = {values[node]: value for node, value in importer.updates.items()}
+    updates |= {values[node]: values[new] for node, new in trace.updates.items()}
+    graph.results += [_copy(builder, values[node], _result_strides(node.meta["val"])) for node in trace.results]
     for target, value in updates.items():
         in_place = _scatters_into(builder, value, target)
         graph.updates[target] = value if in_place else _copy(builder, value, indexing.dense_strides(value.sizes))
-    return Imported(graph, tuple(devices))
+    return Imported(graph, tuple(node.meta["val"].device for node in trace.results))
 
 
 def _declare(graph: Graph, name: str, tensor: Tensor) -> Value:
@@ -148,20 +121,20 @@ class _Importer:
         self.updates: dict[fx.Node, Value] = {}
         self._pieces: dict[str, fx.GraphModule | None] = {}
 
-    def run(self, module: fx.GraphModule, depth: int, arguments: Sequence[Any] | None = None) -> Any:
+    def run(self, graph: fx.Graph, depth: int, arguments: Sequence[Any] | None = None) -> Any:
         """Imports a graph, and gives its results. At a `depth` above 0, it is one operator's decomposition."""
         if arguments is not None:
-            self.values.update(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
-        for node in module.graph.nodes:
+            self.values.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in graph.nodes:
             if node.op == "get_attr":
-                self.values[node] = attribute(module, node.target)
+                self.values[node] = operator.attrgetter(node.target)(graph.owning_module)
                 if isinstance(self.values[node], Tensor):
                     raise Unsupported("its decomposition holds a tensor")
             elif node.op == "call_function":
                 self.values[node] = self._call(node, depth)
                 if arguments is None and written_arguments(node.target) and (target := updated_placeholder(node)):
                     self.updates[target] = self.values[node]
-        return fx.node.map_arg(module.graph.output_node().args[0], self.values.__getitem__)
+        return fx.node.map_arg(graph.output_node().args[0], self.values.__getitem__)
 
     def _call(self, node: fx.Node, depth: int) -> Any:
         target: Any = node.target
@@ -170,9 +143,9 @@ class _Importer:
         if target is operator.getitem:
             return args[0][args[1]]
         if target is torch.ops.higher_order.wrap_with_set_grad_enabled:
-            return self.run(args[1], depth, args[2:])
+            return self.run(args[1].graph, depth, args[2:])
         if target is torch.ops.higher_order.wrap_with_autocast and not args[2]:
-            return self.run(args[4], depth, args[5:])
+            return self.run(args[4].graph, depth, args[5:])
         name = _name(target)
         if name in _ASSERTIONS:
             return None
@@ -221,7 +194,7 @@ class _Importer:
         if (pieces := self._pieces.get(key)) is None or depth == _DEEPEST_DECOMPOSITION:
             raise Unsupported("it has no decomposition")
         values = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Value)]
-        return self.run(pieces, depth + 1, values)
+        return self.run(pieces.graph, depth + 1, values)
 
     def _fall_back(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
         name, result = _name(node.target), node.meta.get("val")

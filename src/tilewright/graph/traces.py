@@ -1,0 +1,80 @@
+"""What a module was seen to do, as a graph of PyTorch's operators, and how to read its in-place ones."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Each node has a fake of its result as `meta["val"]`. A placeholder is one of the `inputs`, or is in `state`.
+
+    `state` has a name and the tensor itself. `updates` has the new values that no in-place operator stands for.
+    """
+
+    graph: fx.Graph
+    inputs: list[fx.Node]
+    state: dict[fx.Node, tuple[str, Any]]
+    results: list[fx.Node]
+    updates: dict[fx.Node, fx.Node]
+
+
+def written_arguments(operation: Any) -> list[int]:
+    if not isinstance(operation, torch._ops.OpOverload):
+        return []
+    return [k for k, each in enumerate(operation._schema.arguments) if each.alias_info and each.alias_info.is_write]
+
+
+def _storages(node: fx.Node) -> Iterator[int]:
+    for leaf in pytree.tree_leaves(node.meta.get("val")):
+        if isinstance(leaf, Tensor):
+            yield leaf.untyped_storage()._cdata
+
+
+def has_plain_updates(graph: fx.Graph) -> bool:
+    """Whether each in-place operator can be read as making a new value, because no other view shows its effect.
+
+    Otherwise PyTorch must rewrite the graph without them, which takes longer than the export itself.
+    """
+    nested = (
+        (each for each in graph.owning_module.modules() if each is not graph.owning_module)
+        if graph.owning_module
+        else ()
+    )
+    if any(
+        written_arguments(node.target)
+        for each in nested
+        if isinstance(each, fx.GraphModule)
+        for node in each.graph.nodes
+    ):
+        return False
+    position = {node: place for place, node in enumerate(graph.nodes)}
+    views: dict[int, list[fx.Node]] = {}
+    for node in graph.nodes:
+        if written := written_arguments(node.target):
+            target = node.args[0] if node.args else None
+            if written != [0] or not isinstance(target, fx.Node) or not isinstance(node.meta.get("val"), Tensor):
+                return False
+            if node.target._schema.returns[0].alias_info is None:  # It returns something other than what it wrote.
+                return False
+            if torch.Tag.inplace_view in node.target.tags and node.target is not torch.ops.aten.detach_.default:
+                return False
+            aliases = views.get(next(_storages(target)), [])
+            if any(position[user] > position[node] for alias in aliases for user in alias.users):
+                return False
+            if aliases and aliases[0].op == "placeholder" and updated_placeholder(node) is None:
+                return False
+        for storage in _storages(node):
+            views.setdefault(storage, []).append(node)
+    return True
+
+
+def updated_placeholder(node: fx.Node) -> fx.Node | None:
+    """The input whose whole value an in-place operator changes, if any."""
+    while written_arguments(node.target) and isinstance(node.args[0], fx.Node):
+        node = node.args[0]
+    return node if node.op == "placeholder" else None
