@@ -1,18 +1,23 @@
 """Building many kernels: in forked processes, and as few as possible for a new size."""
 
 import os
+import pickle
 import time
 from functools import partial
 
 import pytest
 import torch
 
+from tilewright.backends.cuda.module import CudaOptions
 from tilewright.compiler import pipeline
 from tilewright.graph import building, forks
 from tilewright.graph.habits import Habits
 from tilewright.graph.steps import Recorder
+from tilewright.ir.pickling import pickled
 from tilewright.kernels.elementwise import run_copy
+from tilewright.kernels.formula import Formula
 from tilewright.kernels.machine import Machine
+from tilewright.kernels.product import run_product
 
 HOPPER = Machine.find("cuda -arch=sm_90a", torch.device("meta"))
 
@@ -47,18 +52,27 @@ def test_what_a_forked_process_leaves_undone_is_still_built(build_copies, monkey
     assert build_copies(widths) == 3
 
 
-def test_each_job_is_done_once_and_no_process_is_left(tmp_path):
+def test_each_job_is_done_once_and_no_process_is_left():
     def job(number):
-        with open(tmp_path / str(number), "x") as file:
-            file.write(str(os.getpid()))
         time.sleep(0.02)
+        return f"{number} {os.getpid()}".encode()
 
-    with forks.forked([partial(job, number) for number in range(40)], processes=5) as finished:
-        assert sorted(finished) == list(range(40))
-    workers = {path.read_text() for path in tmp_path.iterdir()}
-    assert 1 < len(workers) <= 5 and str(os.getpid()) not in workers
+    found = sorted(forks.forked([partial(job, number) for number in range(40)], processes=5))
+    assert [(position, int(result.split()[0])) for position, result in found] == [(k, k) for k in range(40)]
+    workers = {int(result.split()[1]) for _, result in found}
+    assert 1 < len(workers) <= 5 and os.getpid() not in workers
     while any(os.path.exists(f"/proc/{worker}") for worker in workers):  # A hang fails the run.
         time.sleep(0.01)
+
+
+def test_a_program_from_another_process_lowers_to_the_same_code():
+    queue = Recorder(HOPPER, generic=True, tuner=None)
+    a, b, out = (queue.empty(shape, torch.float16) for shape in ((300, 520), (520, 200), (300, 200)))
+    run_product(queue, a, [b], Formula.storing(out), torch.float16)
+    program, options = queue.steps[0].recipe.program().program, CudaOptions(HOPPER.target.chip)
+    copy = pickle.loads(pickled(program))
+    assert copy.params[0] is not program.params[0]
+    assert pipeline.lower_for_cuda(copy, options) == pipeline.lower_for_cuda(program, options)
 
 
 def planned(habits, **work):

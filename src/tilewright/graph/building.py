@@ -1,13 +1,15 @@
 """Builds a plan's kernels side by side, behind a progress bar.
 
-Lowering is Python, so threads take turns at it. When there is much to build, forked processes therefore fill the disk
-cache, while this one traces the programs and picks up what they finish. Whatever they leave undone is built here.
+Tracing and lowering are Python, so threads take turns at them. When there is much to build, forked processes therefore
+fill the disk cache and send back the programs. Whatever they leave undone is built here.
 """
 
+import pickle
 import sys
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 
 from rich.console import Console
@@ -17,6 +19,7 @@ from tilewright.compiler.kernel import JITKernel, worker_count
 from tilewright.compiler.targets import Target
 from tilewright.errors import TilewrightError
 from tilewright.graph.forks import forked
+from tilewright.ir.pickling import pickled
 from tilewright.kernels.launch import Recipe, build
 from tilewright.runtime import cache, nvrtc
 
@@ -41,6 +44,12 @@ def _kernel(recipe: Recipe, target: Target, skip_failures: bool) -> JITKernel | 
     return None
 
 
+def _program(recipe: Recipe, target: Target) -> bytes:
+    """The recipe's program, once its kernel is in the disk cache. If it fails, that happens again in the caller."""
+    kernel = _kernel(recipe, target, skip_failures=True)
+    return pickled(kernel and kernel.prim_func)
+
+
 def _outcomes(
     recipes: Sequence[Recipe], target: Target, skip_failures: bool
 ) -> Generator[tuple[Recipe, JITKernel | None], None, None]:
@@ -49,13 +58,10 @@ def _outcomes(
     processes = min(worker_count(), len(new), MOST_PROCESSES)
     if processes >= FEWEST_PROCESSES and target.kind == "cuda" and sys.platform == "linux" and cache.is_cache_enabled():
         nvrtc.version()  # Loaded once, for all.
-        with forked([partial(_kernel, recipe, target, True) for recipe in new], processes) as finished:
-            for recipe in new:
-                with suppress(TilewrightError):
-                    recipe.program()
-            for recipe in map(new.__getitem__, finished):
-                del left[recipe]
-                yield recipe, _kernel(recipe, target, skip_failures)
+        with closing(forked([partial(_program, recipe, target) for recipe in new], processes)) as finished:
+            for number, program in finished:
+                del left[recipe := new[number]]
+                yield recipe, _kernel(replace(recipe, traced=pickle.loads(program)), target, skip_failures)
     with ThreadPoolExecutor(worker_count()) as pool:
         jobs = {pool.submit(_kernel, recipe, target, skip_failures): recipe for recipe in left}
         try:

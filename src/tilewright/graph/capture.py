@@ -16,17 +16,19 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import ProgramError, Span, TilewrightError
 from tilewright.graph.calls import Call, Outline
-from tilewright.graph.recording import record
-from tilewright.graph.traces import Trace, has_plain_updates
+from tilewright.graph.recording import NotPlain, record
+from tilewright.graph.traces import Trace, form_of, has_plain_updates
 
 # While a module is traced, its parameters are replaced by fakes. Whoever reads a module's state holds this lock,
 # and so does whoever traces, since PyTorch has one stack of tracing modes for the whole process.
 MODULE_LOCK = threading.RLock()
 _ROOT = "module"
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _TORCH_FOLDER = torch.__path__[0]
 log = logging.getLogger("tilewright")
 
@@ -49,6 +51,15 @@ class _Flat(nn.Module):
         return self.function(*tensors)
 
 
+class _Guard(TorchFunctionMode):
+    """Refuses what no trace would show. Like any such mode, it also keeps PyTorch's layers from their fused kernels."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == _SET_DATA and form_of(args[0]) != form_of(args[1]):
+            raise NotImplementedError("it assigns to a tensor's `.data`; write `.copy_()`, or bind a new name")
+        return function(*args, **(kwargs or {}))
+
+
 def capture(module: nn.Module, function: Callable[..., Any], call: Call) -> Capture:
     """Traces `function`, which is the module or one of its methods. The call's tensors must be distinct."""
     outlines: list[Outline] = []
@@ -58,7 +69,9 @@ def capture(module: nn.Module, function: Callable[..., Any], call: Call) -> Capt
             mode.tracer.record_stack_traces = False  # They are slow to make, and nothing reads them.
         results: list[Tensor] = []
         before = [(each, dict(each._buffers)) for each in module.modules() if each._buffers]
-        outlines.append(Outline(call.with_tensors(tensors).apply(function), results))
+        with _Guard():
+            returned = call.with_tensors(tensors).apply(function)
+        outlines.append(Outline(returned, results))
         if updates := _undo_assignments(before):
             results = [each.clone() for each in results]  # They may be views of what is about to be overwritten.
             for buffer, value in [(buffer, value.clone()) for buffer, value in updates]:
@@ -84,7 +97,7 @@ def capture(module: nn.Module, function: Callable[..., Any], call: Call) -> Capt
 def _recorded(module: nn.Module, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Trace | None:
     try:
         return record(module, function, tensors)
-    except Exception as obstacle:
+    except (Exception, NotPlain) as obstacle:
         log.info("%s is traced by torch.export, which is slower: %r", type(module).__name__, obstacle)
         return None
 

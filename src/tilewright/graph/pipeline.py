@@ -73,6 +73,7 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+            gc.collect(1)  # One pass over them, in place of one for each of the young generations.
 
 
 @_collector_paused()

@@ -12,32 +12,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._export.utils import _compiling_state_context
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export._trace import _ignore_backend_decomps
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tilewright.graph.traces import Trace, has_plain_updates, updated_placeholder, written_arguments
+from tilewright.graph.traces import Trace, form_of, has_plain_updates, updated_placeholder, written_arguments
 
 aten = torch.ops.aten
 _WITHOUT_EFFECTS = ("aten", "prim", "profiler")  # Their operators that give and write no tensor only answer questions.
 
 
-class NotPlain(Exception):
-    """The module does something that only export can follow."""
+class NotPlain(BaseException):
+    """The module does something that only export can follow. Its own handlers must not catch this."""
 
 
-class _NoShortcuts(TorchFunctionMode):
-    """While any such mode is active, PyTorch's layers keep away from their own fused kernels."""
+class _WithoutAutocast(TorchFunctionMode):
+    """Autocast would also act inside the composite operators, which are recorded whole."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._is_any_autocast_enabled():
+            raise NotPlain("autocast is on")
         return function(*args, **(kwargs or {}))
-
-
-def _form(fake: Tensor) -> tuple[object, ...]:
-    return fake.untyped_storage()._cdata, fake.shape, fake.stride(), fake.storage_offset(), fake.dtype
 
 
 class _Recorder(TorchDispatchMode):
@@ -47,7 +45,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.fakes, self.graph = FakeTensorMode(allow_non_fake_inputs=True), fx.Graph()
         self.state: dict[fx.Node, tuple[str, Any]] = {}
-        self.obstacle: Exception | None = None
+        self.obstacle: BaseException | None = None
         self._names = names
         self._reals: dict[int, tuple[Tensor, Tensor]] = {}  # By the identity of the fake, which this keeps alive.
         self._nodes: dict[int, tuple[fx.Node, tuple[object, ...]]] = {}
@@ -76,14 +74,14 @@ class _Recorder(TorchDispatchMode):
             real = self._reals[id(fake)][1]
             self.state[self.placeholder(fake)] = self._names.get(id(real), f"constant{len(self.state)}"), real
         node, form = self._nodes[id(fake)]
-        if form != _form(fake):
+        if form != form_of(fake):
             raise NotPlain("a tensor was given other memory or another shape")
         return node
 
     def _holding(self, node: fx.Node, value: Any) -> fx.Node:
         node.meta["val"] = value
         if isinstance(value, Tensor):
-            self._nodes[id(value)] = node, _form(value)
+            self._nodes[id(value)] = node, form_of(value)
         elif isinstance(value, tuple | list):
             for number, part in enumerate(value):
                 self._holding(self.graph.call_function(operator.getitem, (node, number)), part)
@@ -92,15 +90,13 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             return self._record(operation, args, kwargs or {})
-        except Exception as error:
+        except (Exception, NotPlain) as error:
             self.obstacle = error
             raise
 
     def _record(self, operation: Any, args: Any, kwargs: Any) -> Any:
         if operation.namespace == "prim":
             return operation(*args, **kwargs)
-        if torch._C._is_any_autocast_enabled():
-            raise NotPlain("autocast is on")
         nodes: Any = fx.node.map_aggregate((args, kwargs), lambda x: self.node(x) if isinstance(x, Tensor) else x)
         if operation is aten.lift_fresh.default:  # A literal is made anew on each call, so it may be written.
             operation = aten.lift_fresh_copy.default
@@ -163,7 +159,7 @@ def record(module: nn.Module, function: Callable[..., Sequence[Tensor]], tensors
         for context in (_unchanged(module), _compiling_state_context(), _ignore_backend_decomps(), recorder.fakes):
             stack.enter_context(context)
         # Below autograd, which is where PyTorch would take its composite operators apart.
-        with torch._C._AutoDispatchBelowAutograd(), _NoShortcuts(), recorder:
+        with torch._C._AutoDispatchBelowAutograd(), _WithoutAutocast(), recorder:
             returned = function(*given)
     results, graph = list(map(recorder.node, returned)), recorder.graph
     graph.output(results)

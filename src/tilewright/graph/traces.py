@@ -23,6 +23,11 @@ class Trace:
     updates: dict[fx.Node, fx.Node]
 
 
+def form_of(fake: Tensor) -> tuple[object, ...]:
+    """Which memory a tensor shows, and how."""
+    return fake.untyped_storage()._cdata, fake.shape, fake.stride(), fake.storage_offset(), fake.dtype
+
+
 def written_arguments(operation: Any) -> list[int]:
     if not isinstance(operation, torch._ops.OpOverload):
         return []

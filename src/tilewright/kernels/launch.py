@@ -5,7 +5,7 @@ a `Queue`. The plain queue does each thing at once. The graph compiler's queue t
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -99,19 +99,19 @@ class Signature:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides a kernel. `factory(annotations, *options)` gives its program."""
+    """All that decides a kernel. `factory(annotations, *options)` gives its program, if not `traced` already."""
 
     factory: Callable[..., Traced]
     types: tuple[TensorType | str, ...]
     options: tuple[Hashable, ...]
+    traced: Traced = field(default=None, compare=False)
 
-    @lru_cache(maxsize=1024)  # noqa: B019  (recipes are values, and the bound keeps few of them alive)
     def program(self) -> Traced:
         annotations = tuple(
             T.dtype(each) if isinstance(each, str) else each.annotation(f"tensor{position}")
             for position, each in enumerate(self.types)
         )
-        return self.factory(annotations, *self.options)
+        return self.traced or self.factory(annotations, *self.options)
 
 
 @lru_cache(maxsize=4096)
