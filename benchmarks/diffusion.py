@@ -11,17 +11,14 @@ It exits with an error if an engine falls back, or has more than twice eager's e
 
 import argparse
 import copy
-import fcntl
 import string
-import tempfile
 import time
-from contextlib import contextmanager
-from pathlib import Path
 
 import diffusers
 import torch
 import workloads
 import yardstick
+from yardstick import alone
 
 import tilewright as tw
 
@@ -63,14 +60,6 @@ def noise(*shape):
 
 def widened(inputs):
     return [x.float() if x.is_floating_point() else x for x in inputs]
-
-
-@contextmanager
-def alone():
-    with open(Path(tempfile.gettempdir()) / "yardstick.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-        torch.cuda.synchronize()
 
 
 def timed(function, *args, **kwargs):

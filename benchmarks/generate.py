@@ -1,16 +1,19 @@
 """Times generate() on transformers' 7B Llama with random weights, or measures what quantising costs a trained model.
 
-python benchmarks/generate.py speed [--weights float16 int8 int4] [--inductor]     needs a GPU with 32 GB
+python benchmarks/generate.py speed [--weights float16 int8 int4]     needs a GPU with 32 GB
+python benchmarks/generate.py prefill                                 beside Inductor
 python benchmarks/generate.py quality [--model NAME]
 """
 
 import argparse
+import copy
 import pydoc_data.topics
 import statistics
 import time
 import warnings
 
 import torch
+import yardstick
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import tilewright as tw
@@ -54,31 +57,40 @@ def time_generation(model, weights):
         return seconds(lambda: model.generate(tokens, max_new_tokens=count), repeats)
 
     print(f"{weights}: the first call takes {run(prompt, 3):.1f} s", flush=True)
-    run(prompt, 3, repeats=2)
-    whole, first = run(prompt, REPLY, 2), run(prompt, 1, 3)
+    with yardstick.alone():
+        run(prompt, 3, repeats=2)
+        whole, first, long_first = run(prompt, REPLY, 2), run(prompt, 1, 3), run(long_prompt, 1, 7)
     print(f"  {REPLY / whole:.1f} tokens/s; {1e3 * (whole - first) / (REPLY - 1):.3f} ms a step after the first")
-    print(f"  first token in {1e3 * first:.1f} ms, and in {1e3 * run(long_prompt, 1, 7):.1f} ms after {LONG_PROMPT}")
+    print(f"  first token in {1e3 * first:.1f} ms, and in {1e3 * long_first:.1f} ms after {LONG_PROMPT}")
     print(f"  weights {held / 1e9:.2f} GB, cache and arena {(torch.cuda.memory_allocated() - held) / 1e9:.2f} GB")
-    reply = model.generate(prompt, max_new_tokens=32, return_dict_in_generate=True, output_logits=True)
-    eager = logits_in_pytorch(model, reply.sequences[:, :-1])[0, PROMPT - 1 :]
-    exact = logits_in_pytorch(model.float(), reply.sequences[:, :-1])[0, PROMPT - 1 :]
+    with yardstick.alone():
+        reply = model.generate(prompt, max_new_tokens=32, return_dict_in_generate=True, output_logits=True)
+        eager = logits_in_pytorch(model, reply.sequences[:, :-1])[0, PROMPT - 1 :]
+        exact = logits_in_pytorch(model.float(), reply.sequences[:, :-1])[0, PROMPT - 1 :]
     ours = relative_error(torch.cat(reply.logits), exact)
     print(
         f"  error of the logits against float32: {ours:.2e}, and eager's {relative_error(eager, exact):.2e}", flush=True
     )
 
 
-def time_inductor(model):
-    """The layers are compiled one by one, since they then share one graph. No cache is written."""
-    tokens = torch.randint(3, 32000, (1, LONG_PROMPT), device="cuda")
-    for layer in model.model.layers:
+def race_prefill(model):
+    """A long prompt's forward, which writes no cache. Inductor compiles the layers one by one, so as to share a graph."""
+    inputs, options = (
+        (torch.randint(3, 32000, (1, LONG_PROMPT), device="cuda"),),
+        {"use_cache": False, "logits_to_keep": 1},
+    )
+    eager, compiled = model(*inputs, **options).logits.float(), copy.deepcopy(model)
+    for layer in compiled.model.layers:
         layer.compile(dynamic=False)
-
-    def prefill():
-        model(tokens, use_cache=False, logits_to_keep=1)
-
-    seconds(prefill, 2)
-    print(f"Inductor: {LONG_PROMPT} tokens in {1e3 * seconds(prefill, 7):.1f} ms")
+    entries = {
+        name: yardstick.Entry(lambda x, forward=forward: forward(x, **options).logits, inputs, time.perf_counter())
+        for name, forward in (("Inductor", compiled), ("Tilewright", tw.compile_model(model, inputs, options)))
+    }
+    with yardstick.alone():
+        for name, found in yardstick.measure(entries, eager, rounds=3).items():
+            called = seconds(lambda name=name: entries[name].runner(*inputs), 5)
+            times = f"{found['us'] / 1e3:.1f} ms in a CUDA graph, {1e3 * called:.1f} ms as a call"
+            print(f"{name}, {LONG_PROMPT} tokens: {times}; {found['error']} from eager", flush=True)
 
 
 def measure_quality(name):
@@ -99,19 +111,18 @@ def measure_quality(name):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("speed", "quality"))
+    parser.add_argument("what", choices=("speed", "prefill", "quality"))
     parser.add_argument("--weights", nargs="*", choices=("float16", "int8", "int4"), default=["float16"])
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--inductor", action="store_true", help="also time torch.compile on the long prompt")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
     warnings.filterwarnings("error", ".*runs in PyTorch")
     if args.what == "quality":
         return measure_quality(args.model)
+    if args.what == "prefill":
+        return race_prefill(random_llama(args.layers))
     for weights in args.weights:
         time_generation(random_llama(args.layers), weights)
-    if args.inductor:
-        time_inductor(random_llama(args.layers))
 
 
 if __name__ == "__main__":

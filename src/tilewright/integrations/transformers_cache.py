@@ -95,13 +95,13 @@ class Store:
         pairs = zip(cache.layers, self._views[::2], self._views[1::2], strict=True)
         return all(layer.keys is keys and layer.values is values for layer, keys, values in pairs)
 
-    def load(self, cache: Any) -> None:
+    def load(self, cache: Any, coming: int) -> None:
+        """The next step writes `coming` positions."""
         self.release()
         length = int(cache.get_seq_length())
-        if self._written > length:
+        if self._written > length + coming:
             # A hidden position has weight 0, which would not hide an infinite value that an earlier text left there.
-            for values in self.tensors[1::2]:
-                values[:, :, length : self._written] = 0
+            torch._foreach_zero_([values[:, :, length + coming : self._written] for values in self.tensors[1::2]])
         self.length = self._written = length
         for number, layer in enumerate(cache.layers if length else ()):
             for own, given in zip(self.tensors[2 * number :], (layer.keys, layer.values), strict=False):

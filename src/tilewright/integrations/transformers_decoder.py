@@ -258,7 +258,7 @@ class Decoder:
             store = None  # So that `_make_room` can free it.
             store, chunks = self._make_room(tokens, past)
             if not store.is_behind(cache):
-                store.load(cache)
+                store.load(cache, chunks[0])
             store.show(mask)
             for size in chunks:
                 taken = slice(store.length - past, min(store.length + size, length) - past)

@@ -16,12 +16,17 @@ import tilewright.language as T
 from tilewright.kernels.access import Access, Space, is_aligned
 from tilewright.kernels.formula import Declared, Formula, Function
 from tilewright.kernels.launch import Params, Queue, Signature, Size, Traced, dtype_name, extent_of
-from tilewright.kernels.product_schedules import ProductProblem, ProductSchedule, cycles, product_schedules
+from tilewright.kernels.product_schedules import (
+    ProductProblem,
+    ProductSchedule,
+    cycles,
+    needs_all_stages,
+    product_schedules,
+)
 from tilewright.kernels.tallies import Tally, TileTally
 
 Pair = tuple[int, int]
 MOST_PRODUCTS = 4
-DEEP_PRODUCT = 4096
 
 
 @dataclass(frozen=True)
@@ -216,10 +221,6 @@ def run_product(
     groups = 1 if window is None or window.doubling else batches
     exact = dtype == torch.float32 and not machine.allows_tf32(convolution=window is not None)
     boxes = epilogue.boxes(sizes) if machine.is_hopper else {}
-    # Where tiles are large and deep, shared memory is better spent on stages than on shortening the epilogue.
-    is_deep = window is None and depth >= DEEP_PRODUCT and rows * columns >= 128 * 256 * machine.processors
-    matrices = [k for k, has_rows in boxes.items() if has_rows and not is_deep][:1]
-    staged = [*matrices, *(k for k, has_rows in boxes.items() if not has_rows)]
     problem = ProductProblem(
         *sizes,
         depth,
@@ -231,12 +232,14 @@ def run_product(
         columns_contiguous=rights[0].stride(-1) == 1,
         converted_bytes=max((each.itemsize for each in (left, *rights) if each.dtype != dtype), default=0),
         aligned=all(map(is_aligned, (left, *rights))),
-        staged_bytes=sum(epilogue.operands[k].itemsize for k in matrices),
+        staged_bytes=0,
         operands=len(epilogue.operands),
         output_bytes=sum(each.itemsize for each in epilogue.outputs),
         traffic=sum(map(_distinct_bytes, (left, *rights, *epilogue.operands, *epilogue.outputs))),
     )
-
+    matrices = [k for k, has_rows in boxes.items() if has_rows and not needs_all_stages(problem, machine)][:1]
+    staged = [*matrices, *(k for k, has_rows in boxes.items() if not has_rows)]
+    problem = replace(problem, staged_bytes=sum(epilogue.operands[k].itemsize for k in matrices))
     kinds = {k: (epilogue.functions[k], epilogue.outputs[k].dtype, images) for k, images in (tallied or {}).items()}
     taken: dict[tuple[Function, torch.dtype, int], Tally] = {}
 

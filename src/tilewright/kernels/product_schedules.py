@@ -16,6 +16,7 @@ from tilewright.kernels.machine import Machine, ceil_div, power_of_two, round_up
 TENSOR_BYTES = 4096  # Multiply-adds, times the bytes of an element.
 SCALAR_MULTIPLY_ADDS = 64
 LONG_PRODUCT = 50 * 10**9  # Multiply-adds.
+DEEP_PRODUCT, LARGE_TILE = 2048, 128 * 256
 MEMORY_BYTES = 13  # A processor's share of the bus.
 CLUSTER_USE = {1: 1.0, 2: 1.0, 3: 0.886, 4: 0.909, 6: 0.772, 8: 0.909}  # The share of processors that clusters fill.
 
@@ -35,6 +36,7 @@ WAVE_CYCLES = 616.0  # To drain and refill the tensor cores between the tiles of
 WINDOW_WAVE_CYCLES = 2980.0  # The same in a convolution, whose loads take longer to catch up.
 FETCH_ENERGY = 30.0  # A long product is limited by power, which each fetched row costs as much as this many used ones.
 TEAM_EXPOSURE = 0.433  # The share of an epilogue that the other team's products do not hide.
+STARVED_LOOP, LONG_LOOP = 1.2, 16  # How much slower a loop of so many steps is, if two teams leave it few stages.
 SPLIT_LOAD_BYTES = 42.0  # A processor's share of L2. Neighbours draw more by reading the same rows, but not if split.
 SPLIT_CYCLES = 6300.0
 SPLIT_SUM_CYCLES = 0.431  # For each element of a partial sum.
@@ -140,11 +142,12 @@ def _can_split(problem: ProductProblem, machine: Machine, schedule: ProductSched
     return schedule.one_wave and has_room and problem.depth >= 4 * schedule.depth * split
 
 
-def _has_teams(problem: ProductProblem, machine: Machine, schedule: ProductSchedule) -> bool:
-    """Whether the tile compiler will let two teams of threads take alternate tiles, given enough of them."""
+def _team_stages(problem: ProductProblem, machine: Machine, schedule: ProductSchedule) -> int:
+    """The stages left if the tile compiler lets two teams of threads take alternate tiles, or 0 if it will not."""
     accumulators = schedule.rows * schedule.columns * problem.products // schedule.threads
-    fits = _stages(problem, machine, schedule.rows, schedule.columns, schedule.depth, teams=2) >= 3
-    return machine.is_hopper and fits and accumulators <= {128: 200, 256: 64}.get(schedule.threads, 0)
+    stages = _stages(problem, machine, schedule.rows, schedule.columns, schedule.depth, teams=2)
+    has_teams = machine.is_hopper and stages >= 3 and accumulators <= {128: 200, 256: 64}.get(schedule.threads, 0)
+    return stages * has_teams
 
 
 def _step_cycles(problem: ProductProblem, schedule: ProductSchedule) -> float:
@@ -175,7 +178,8 @@ def cycles(problem: ProductProblem, machine: Machine, schedule: ProductSchedule)
     each = (problem.output_bytes + problem.staged_bytes) * STORE_CYCLES + problem.operands * OPERAND_CYCLES
     each *= (256 / schedule.threads) ** THREAD_POWER
     finish = area * each + TILE_CYCLES + (SPLIT_CYCLES + area * problem.products * SPLIT_SUM_CYCLES) * (split > 1)
-    if waves > 1 and not schedule.one_wave and _has_teams(problem, machine, schedule):
+    if waves > 1 and not schedule.one_wave and (stages := _team_stages(problem, machine, schedule)):
+        loop *= STARVED_LOOP if stages <= 4 and problem.depth >= LONG_LOOP * schedule.depth else 1
         work = (waves - 1) * (max(loop, finish) + TEAM_EXPOSURE * min(loop, finish)) + loop + finish
     else:
         work = waves * (loop + finish) + (waves - 1) * (WINDOW_WAVE_CYCLES if problem.is_convolution else WAVE_CYCLES)
@@ -217,3 +221,10 @@ def product_schedules(problem: ProductProblem, machine: Machine) -> tuple[Produc
             if stages >= 2 and (split == 1 or (may_split and _can_split(problem, machine, schedule))):
                 found.append(schedule)
     return tuple(sorted(found, key=lambda schedule: cycles(problem, machine, schedule)))
+
+
+def needs_all_stages(problem: ProductProblem, machine: Machine) -> bool:
+    """Whether tiles are so large and deep that shared memory is better spent on stages than on the epilogue's loads."""
+    if problem.depth < DEEP_PRODUCT or problem.rows * problem.columns < LARGE_TILE * machine.processors:
+        return False
+    return product_schedules(problem, machine)[0].columns * problem.products >= 192
