@@ -74,11 +74,9 @@ def time_generation(model, weights):
 
 
 def race_prefill(model):
-    """A long prompt's forward, which writes no cache. Inductor compiles the layers one by one, so as to share a graph."""
-    inputs, options = (
-        (torch.randint(3, 32000, (1, LONG_PROMPT), device="cuda"),),
-        {"use_cache": False, "logits_to_keep": 1},
-    )
+    """A long prompt's forward, which writes no cache. Inductor compiles layer by layer, so that they share a graph."""
+    inputs = (torch.randint(3, 32000, (1, LONG_PROMPT), device="cuda"),)
+    options = {"use_cache": False, "logits_to_keep": 1}
     eager, compiled = model(*inputs, **options).logits.float(), copy.deepcopy(model)
     for layer in compiled.model.layers:
         layer.compile(dynamic=False)

@@ -102,7 +102,7 @@ class Store:
         if self._written > length + coming:
             # A hidden position has weight 0, which would not hide an infinite value that an earlier text left there.
             torch._foreach_zero_([values[:, :, length + coming : self._written] for values in self.tensors[1::2]])
-        self.length = self._written = length
+        self.length, self._written = length, length + coming
         for number, layer in enumerate(cache.layers if length else ()):
             for own, given in zip(self.tensors[2 * number :], (layer.keys, layer.values), strict=False):
                 own[:, :, length - given.shape[2] : length] = given
