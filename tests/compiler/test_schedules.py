@@ -290,6 +290,26 @@ def test_constant_tensors_are_loaded_ahead_of_the_previous_kernel_and_others_aft
     assert source.index("tma_load") < source.index("} else {") < source.index("await_previous_kernel")
 
 
+@pytest.mark.parametrize(("along_rows", "boxes"), [(True, 2), (False, 8)])
+def test_a_tile_that_is_only_read_along_its_rows_is_fetched_in_long_ones(hopper, along_rows, boxes):
+    @T.prim_func
+    def main(W: T.Tensor((13, 1000), "float16"), Y: T.Tensor((16, 512))):
+        with T.Kernel(1, threads=256):
+            w, total = T.alloc_shared((16, 512), "float16"), T.alloc_fragment((16, 512), "float32")
+            T.clear(total)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(W[0, step * 512], w)
+                for i, j in T.Parallel(16, 512):
+                    total[i, j] += w[i, j] if along_rows else w[j % 16, j]
+            T.copy(total, Y)
+
+    w = whole(13, 1000)
+    wanted = torch.nn.functional.pad(w.float(), (0, 24, 0, 3)).view(16, 2, 512).sum(1)
+    wanted = wanted if along_rows else wanted[torch.arange(512) % 16, torch.arange(512)].expand(16, -1)
+    assert torch.equal(run(main, hopper, (w,), ["TMA load"]), wanted)
+    assert tw.compile(main, target=hopper).get_kernel_source().count("tma_load") == boxes
+
+
 def test_tensors_that_may_overlap_are_not_loaded_ahead_of_stores(target, device):
     """Each step multiplies what the step before stored, under another name."""
 

@@ -89,3 +89,10 @@ def test_a_plan_takes_only_the_new_schedules_that_it_would_be_much_slower_withou
     far = {"a": {"small": 5.5, "large": 5}, "b": {"small": 8, "large": 5}, "c": {"small": 5.5, "large": 5}}
     assert planned(habits, **far, new={"large": 5}) == ["small", "large", "small", "large"]
     assert planned(habits, **near) == ["small"] * 3  # As before, though `b` now knows a better one.
+
+
+@pytest.mark.parametrize(("first", "second", "new"), [(1, 100, 37), (100, 1, 12)], ids=["larger", "smaller"])
+def test_only_a_plan_as_long_as_any_takes_many_new_schedules(first, second, new):
+    habits, families = Habits(), [f"family{number}" for number in range(40)]
+    planned(habits, **{family: {"old": first} for family in families})
+    assert planned(habits, **{family: {"old": 3 * second, "new": second} for family in families}).count("new") == new

@@ -8,6 +8,9 @@ from tilewright.kernels.launch import Schedule
 
 Result = TypeVar("Result")
 MOST_LOSS = 0.08  # A plan may take this much longer than with the best schedules, by the cost model.
+# The kernels of a few new schedules take about as long to build as the plan took to make. For more than that, the loss
+# must be larger, and is measured against the engine's longest plan.
+FEW_NEW, LOSS_FOR_MANY = 12, 0.15
 LAUNCH_CYCLES = 4000.0  # What the model leaves out of a launch, and of the small kernels that come with it.
 
 
@@ -19,7 +22,7 @@ class Habits:
         self._settled: dict[tuple[Hashable, ...], Any] = {}  # Work that is planned again gets the same kernel.
         self._chosen: dict[tuple[Hashable, ...], Any] = {}
         self._losses: Counter[tuple[Hashable, Any]] = Counter()
-        self._least_cycles = 0.0
+        self._least_cycles = self._longest = 0.0
 
     def choose(self, family: Hashable, best: Schedule, cycles: Callable[[Schedule], float]) -> Schedule:
         least = cycles(best)
@@ -38,11 +41,12 @@ class Habits:
         """
         self._chosen, self._losses, self._least_cycles = {}, Counter(), 0.0
         result = plan()
-        if (excess := self._losses.total() - MOST_LOSS * self._least_cycles) > 0:
-            for (family, best), loss in self._losses.most_common():
-                if excess > 0:
+        self._longest = max(self._longest, self._least_cycles)
+        if (left := self._losses.total()) > MOST_LOSS * self._least_cycles:
+            for number, ((family, best), loss) in enumerate(self._losses.most_common()):
+                if left > (MOST_LOSS * self._least_cycles if number < FEW_NEW else LOSS_FOR_MANY * self._longest):
                     self._known[family][best] = None
-                    excess -= loss
+                    left -= loss
             result = plan()
         self._settled |= self._chosen
         for (family, *_), schedule in self._chosen.items():

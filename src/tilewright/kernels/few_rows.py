@@ -341,6 +341,7 @@ def few_rows_kernel(
     def few_rows(*params: types) -> None:  # type: ignore[valid-type]
         with T.Kernel(min(schedule.blocks, sum(tiles)), threads=schedule.threads) as block:
             T.annotate_min_blocks_per_sm(2)
+            T.annotate_pass_configs({"tw.schedule": {"persistent": 0}})  # The blocks already walk over the tiles.
             T.annotate_constant_buffers(*[params[slot] for slot in problem.constants])
             multiplier = kind(params, problem, schedule, left)
             for number, segment in enumerate(segments):
@@ -361,7 +362,7 @@ def few_row_schedules(
             FewRowSchedule(LOWEST_PART, min(round_up(depth, unit), max(unit, 64)), 128, 0, machine.processors, False)
         ]
     # Unpacking is limited by arithmetic, so it takes both halves of each processor and gives up the overlap.
-    blocks = machine.processors * (2 if bits == 4 or (packing and rows > 1) else 1)
+    blocks = machine.processors * (2 if packing else 1)
     if rows == 1:
         shapes = [(8, 8192 // bits, 256), (16, 4096 // bits, 256)]
     else:

@@ -167,7 +167,7 @@ def product_kernel(
             totals = [T.alloc_fragment(shape, "float32") for _ in right_tiles]
             if schedule.one_wave and not isinstance(extents.rows, int):
                 T.annotate_pass_configs({"tw.schedule": {"tiles": 1}})
-            T.use_swizzle(8, enable=schedule.swizzle)
+            T.use_swizzle(schedule.band or 1, enable=schedule.band > 0)
             for total in totals:
                 T.clear(total)
             for step in T.Pipelined(

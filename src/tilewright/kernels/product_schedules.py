@@ -73,7 +73,7 @@ class ProductSchedule:
 
     A `transposed` tile is computed with the operands swapped, since Hopper's instruction may be narrow but not short.
     `joined` products share one right tile and one wide instruction.
-    `one_wave` expects no more blocks than processors.
+    Tiles are taken in bands of `band` rows, unless that is 0. `one_wave` expects no more blocks than processors.
     """
 
     rows: int
@@ -82,7 +82,7 @@ class ProductSchedule:
     threads: int = 128
     stages: int = 3
     split: int = 1
-    swizzle: bool = False
+    band: int = 0
     transposed: bool = False
     joined: bool = False
     one_wave: bool = False
@@ -184,7 +184,7 @@ def cycles(problem: ProductProblem, machine: Machine, schedule: ProductSchedule)
     else:
         work = waves * (loop + finish) + (waves - 1) * (WINDOW_WAVE_CYCLES if problem.is_convolution else WAVE_CYCLES)
     if problem.batches * problem.rows * problem.columns * problem.products * problem.depth > LONG_PRODUCT:
-        work *= 1 + FETCH_ENERGY * (1 / schedule.rows + 1 / (schedule.columns * problem.products) - 3 / 256)
+        work *= 1 + FETCH_ENERGY * max(1 / schedule.rows + 1 / (schedule.columns * problem.products) - 3 / 256, 0)
     # A processor has only so many loads in flight, so a wave that leaves many idle also leaves some of the bus unused.
     last = tiles - (waves - 1) * slots
     shares = [(tiles - last, slots * split), (last, last * split)]
@@ -211,13 +211,11 @@ def product_schedules(problem: ProductProblem, machine: Machine) -> tuple[Produc
             and problem.products > 1
             and not (transposed or problem.columns_contiguous or problem.exact)
         )
-        swizzle = min(down, across) > 8
+        band = 0 if min(down, across) <= 8 else 16 if down <= 16 else 8  # One band reads the right operand only once.
         for depth, split in product(_depths(problem, machine, rows, columns * problem.products), CLUSTER_USE):
             stages = _stages(problem, machine, rows, columns, depth)
             one_wave = problem.batches * down * across * split <= machine.processors
-            schedule = ProductSchedule(
-                rows, columns, depth, threads, stages, split, swizzle, transposed, joined, one_wave
-            )
+            schedule = ProductSchedule(rows, columns, depth, threads, stages, split, band, transposed, joined, one_wave)
             if stages >= 2 and (split == 1 or (may_split and _can_split(problem, machine, schedule))):
                 found.append(schedule)
     return tuple(sorted(found, key=lambda schedule: cycles(problem, machine, schedule)))

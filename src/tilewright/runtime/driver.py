@@ -1,7 +1,7 @@
 """The CUDA driver, and PyTorch's current device and stream.
 
-cuda-bindings finds the driver's entry points, and ctypes calls them with arguments built beforehand, which spares each
-launch the bindings' conversions. ctypes passes a bare Python int as a C int, so every pointer and size here is wrapped.
+ctypes calls the driver with arguments built beforehand. That spares each launch the conversions of cuda-bindings, and
+each process its import. ctypes passes a bare Python int as a C int, so every pointer and size here is wrapped.
 Structures and constants are those of cuda.h.
 """
 
@@ -40,14 +40,13 @@ empty_strided: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore
 
 def _address(name: str) -> int:
     try:
-        from cuda.bindings import driver  # Imported on first use, for the sake of start-up time.
-
-        status, address, _ = driver.cuGetProcAddress(name.encode(), _ABI_VERSION, _LEGACY_STREAM)
-    except (ImportError, RuntimeError) as error:
+        find = getattr(ctypes.CDLL("libcuda.so.1"), "cuGetProcAddress_v2", None)
+    except OSError as error:
         raise ToolchainError("no NVIDIA driver was found", note=str(error).strip(), help=_WITHOUT_A_GPU) from None
-    if status or not address:
+    address = c_void_p()
+    if find is None or find(name.encode(), byref(address), _ABI_VERSION, c_uint64(_LEGACY_STREAM), None) or not address:
         raise ToolchainError(f"the NVIDIA driver lacks {name}", help="install a driver for CUDA 12 or later")
-    return int(address)
+    return address.value or 0
 
 
 @cache

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
+import torch
+
 from tilewright.backends.cuda.module import INCLUDE, CudaModule
 from tilewright.errors import ArgumentError, InternalError, TilewrightError, ToolchainError
 from tilewright.runtime.cache import cached
@@ -73,6 +75,18 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def _release() -> str:
+    """Stands for NVRTC's version in the cache, since loading the library takes longer than all the rest of a hit.
+
+    PyTorch's wheels fix the NVRTC that is installed, and the bindings decide which major version is loaded.
+    """
+    try:
+        from cuda.bindings import __version__
+    except ImportError:
+        return str(version())  # That says what is missing.
+    return f"{__version__} {torch.version.cuda}"
+
+
 @cache
 def _headers() -> dict[str, str]:
     paths = (path for folder in _INCLUDE_FOLDERS for path in sorted(folder.glob("*.*h")))
@@ -125,7 +139,7 @@ def build(module: CudaModule, flags: Sequence[str] = ()) -> Binary:
         return log.encode() + b"\0" + cubin
 
     texts = module.source, module.wgmma_header, *_headers().values()
-    log, _, cubin = cached(("cubin", str(version()), module.arch, *_FLAGS, *flags, *texts), entry).partition(b"\0")
+    log, _, cubin = cached(("cubin", _release(), module.arch, *_FLAGS, *flags, *texts), entry).partition(b"\0")
     return Binary(cubin, log.decode())
 
 

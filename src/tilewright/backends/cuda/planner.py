@@ -11,6 +11,7 @@ from tilewright.backends.cuda.chips import KIB, register_limit
 from tilewright.backends.cuda.module import CudaOptions
 from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.cuda.select_gemms import instruction_registers
+from tilewright.backends.cuda.shared_layouts import shared_layouts
 from tilewright.backends.cuda.thread_ir import WARPGROUP
 from tilewright.backends.cuda.tma import boxes_of
 from tilewright.ir.expr import Buffer, Const, static
@@ -19,7 +20,6 @@ from tilewright.ir.simplify import bounds, is_multiple
 from tilewright.ir.stmt import Copy, For, If, Let, Stmt, While
 from tilewright.ir.visit import walk
 from tilewright.layouts.registers import Layout
-from tilewright.layouts.shared import SharedLayout, shared_layout
 from tilewright.passes.channels import channels_of, is_transfer, producer_part
 from tilewright.passes.dataflow import derived_from, uses
 from tilewright.passes.machine import AsyncGemm, Channel, SlabStore
@@ -45,11 +45,6 @@ def product_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -
     """The registers that a thread needs to have these statements' wgmma under way together."""
     held = {b for stmt in stmts if isinstance(stmt, AsyncGemm) for b in stmt.effects.touches if b.scope == "fragment"}
     return SPARE_REGISTERS + sum(layouts[buffer].register_count * buffer.dtype.bytes // 4 for buffer in held)
-
-
-def shared_layouts(kernel: Kernel) -> dict[Buffer, SharedLayout]:
-    operands = {buffer for stmt in walk(kernel.body) if isinstance(stmt, AsyncGemm) for buffer in stmt.inputs}
-    return {b: shared_layout(b, for_wgmma=b in operands) for b in kernel.buffers if b.scope == "shared"}
 
 
 def _straddles_sectors(tensor: Buffer) -> bool:

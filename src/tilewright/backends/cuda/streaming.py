@@ -2,7 +2,8 @@
 
 from tilewright.backends.cuda.chips import register_limit
 from tilewright.backends.cuda.module import CudaOptions
-from tilewright.backends.cuda.planner import SPARE_REGISTERS, consumer_register_limit, shared_layouts
+from tilewright.backends.cuda.planner import SPARE_REGISTERS, consumer_register_limit
+from tilewright.backends.cuda.shared_layouts import shared_layouts
 from tilewright.backends.cuda.tma import boxes_of
 from tilewright.errors import Remark
 from tilewright.ir.expr import Buffer, Const
