@@ -137,6 +137,30 @@ def test_external_code_reads_and_writes_through_pointers(target):
     check(run(main, target, x.to(torch.uint8))["Y"], nibbles + 2 * torch.arange(32)[:, None] + 24)
 
 
+IMPLICIT = """
+__device__ float mixed(half_t x) {
+  half y = 3;
+  const bfloat16_t z = 0.5f;
+  float sum = x * y;
+  y += 1.0f;
+  sum += y;
+  return x > 2 ? sum + 2 * z : sum - x / 2.0;
+}
+"""
+
+
+def test_external_code_converts_16_bit_floats_implicitly(target):
+    @T.prim_func
+    def main(X: T.Tensor((32,), "float16"), Y: T.Tensor((32,), "float16")):
+        with T.Kernel(1, threads=32, prelude=IMPLICIT):
+            t = T.get_thread_binding()
+            Y[t] = T.max(X[t], 1) + T.call_extern("float32", "mixed", X[t])
+
+    x = torch.arange(32.0)
+    check(run(main, target, x.half())["Y"], x.clamp(min=1) + 3 * x + 4 + torch.where(x > 2, 1, -x / 2))
+    assert tw.compile(main, target="cuda -arch=sm_90a").report().kernels
+
+
 def test_external_code_finds_a_shared_buffer_in_its_annotated_layout(target):
     @T.prim_func
     def main(X: T.Tensor((8, 4)), Y: T.Tensor((8, 4))):

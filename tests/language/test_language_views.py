@@ -332,3 +332,18 @@ def test_four_bit_floats_may_be_passed_as_bytes():
             T.copy(X, Y)
 
     check(run(main, "cpu", torch.tensor([0x21, 0x7A], dtype=torch.uint8))["Y"], [0.5, 1, -1, 6])
+
+
+def test_a_tensor_of_4_bit_codes_may_have_strides(target, device):
+    pitch = T.dynamic("pitch")
+
+    @T.prim_func
+    def main(A: T.StridedTensor((3, 8), (2 * pitch, 1), T.uint4), B: T.StridedTensor((3, 8), (12, 1), T.uint4)):
+        with T.Kernel(1):
+            for i, j in T.Parallel(3, 8):
+                B[i, j] = A[i, 7 - j]
+
+    a, b = (torch.randint(256, (3, width), dtype=torch.uint8, device=device) for width in (9, 6))
+    wanted = torch.cat([(a[:, 2:6] << 4 | a[:, 2:6] >> 4).flip(1), b[:, 4:]], 1)
+    tw.compile(main, target=target)(a[:, 2:6], b[:, :4])
+    assert torch.equal(b, wanted)

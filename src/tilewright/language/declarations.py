@@ -74,16 +74,20 @@ class Tensor:
         buffer, format = Buffer(name, self._shape, self._dtype, "global", self._strides, here()), self._format
         if format is not None:
             run = 8 // format.bits
-            if run > 1 and (
-                not self._shape
-                or self._strides != ir.dense_strides(self._shape)
-                or not is_multiple(self._shape[-1], run)
-            ):
-                raise error(f"a tensor of {format.name} is dense, and its last extent is a static multiple of {run}")
-            shape = (*self._shape[:-1], *(simplify(extent // run) for extent in self._shape[-1:]))
-            storage = replace(
-                buffer, shape=shape, dtype=format.storage, strides=ir.dense_strides(shape) if run > 1 else self._strides
-            )
+            shape, strides = self._shape, self._strides
+            if run > 1:
+                halved = *shape[-1:], *strides[:-1]
+                if not (shape and ir.is_const(strides[-1], 1) and all(is_multiple(each, run) for each in halved)):
+                    raise error(
+                        f"the rows of a tensor of {format.name} must be contiguous, and be whole bytes long and apart",
+                        help=f"write a run-time length or stride as {run} * T.dynamic(...)",
+                    )
+                length, *pitches = (simplify(each // run) for each in halved)
+                shape = *shape[:-1], length
+                strides = (
+                    ir.dense_strides(shape) if strides == ir.dense_strides(self._shape) else (*pitches, strides[-1])
+                )
+            storage = replace(buffer, shape=shape, dtype=format.storage, strides=strides)
             DECLARED[buffer], current().views[buffer] = format, View(buffer, storage, format=format)
         return Tile(buffer)
 

@@ -23,7 +23,8 @@ def sync_grid() -> None:
     if loops := [frame.unrollable for frame in trace.frames if frame.unrollable]:
         raise Unroll(loops)
     if trace.frames[-1].kind != "kernel":
-        raise error("T.sync_grid cannot stand inside a run-time `if`, or a loop without a static bound")
+        help = "decide in Python, around the call of the kernel"
+        raise error("T.sync_grid cannot stand inside a run-time `if`, or a loop without a static bound", help=help)
     trace.emit(_GridBarrier(span=here()))
 
 

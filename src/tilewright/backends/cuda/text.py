@@ -136,6 +136,8 @@ def _instructions(kernel: ThreadKernel) -> tuple[str, ...]:
 def write_module(program: Program, kernels: Sequence[LoweredKernel], chip: Chip) -> CudaModule:
     # No name of ours may hide one of the user's own C++.
     writer = _CudaWriter(re.findall(r"[A-Za-z_]\w*", " ".join(program.sources)))
+    if program.sources:
+        writer.line("#define TW_EXPLICIT")
     writer.include("tile.cuh", program)
     for source in program.sources:
         for line in ('#include "external.cuh"', *_REPLACED_INCLUDE.sub("", source).splitlines()):

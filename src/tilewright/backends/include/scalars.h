@@ -104,12 +104,15 @@ TW_INLINE float decode_e5m2(u8 bits) { return decode_f16(bits << 8); }
 }  // namespace tw
 
 // Storage only: arithmetic goes through float. They round to nearest even, and the 8-bit ones saturate.
-#define TW_NARROW_FLOAT(Type, Bits)                                               \
-  struct Type {                                                                   \
-    Bits bits;                                                                    \
-    Type() = default;                                                             \
-    TW_INLINE explicit Type(float value) : bits(tw::encode_##Type(value)) {}      \
-    TW_INLINE explicit operator float() const { return tw::decode_##Type(bits); } \
+#ifndef TW_EXPLICIT  // Imported C++ expects conversions to be implicit, as CUDA's are.
+#define TW_EXPLICIT explicit
+#endif
+#define TW_NARROW_FLOAT(Type, Bits)                                                  \
+  struct Type {                                                                      \
+    Bits bits;                                                                       \
+    Type() = default;                                                                \
+    TW_INLINE TW_EXPLICIT Type(float value) : bits(tw::encode_##Type(value)) {}      \
+    TW_INLINE TW_EXPLICIT operator float() const { return tw::decode_##Type(bits); } \
   };
 TW_NARROW_FLOAT(f16, u16)
 TW_NARROW_FLOAT(bf16, u16)

@@ -31,14 +31,20 @@ using nv_bfloat162 = __nv_bfloat162;
 // Each function is a template, so that a program's own definition of it wins.
 #define TW_FUNCTION template <int = 0> TW_INLINE
 
+// Beside a number of a built-in type, a 16-bit float counts as a float.
+#define TW_MIXED(T, op)                                                                                         \
+  template <class N, class = char[!__is_class(N)]> TW_INLINE auto operator op(T a, N b) { return float(a) op b; } \
+  template <class N, class = char[!__is_class(N)]> TW_INLINE auto operator op(N a, T b) { return a op float(b); }
+
 #define TW_ARITHMETIC(T, Pair, op, name)                                                   \
+  TW_MIXED(T, op)                                                                          \
   TW_FUNCTION T operator op(T a, T b) { return T(float(a) op float(b)); }                  \
   TW_FUNCTION Pair operator op(Pair a, Pair b) { return {a.x op b.x, a.y op b.y}; }        \
   TW_FUNCTION T& operator op##=(T& a, T b) { return a = a op b; }                          \
   TW_FUNCTION Pair& operator op##=(Pair& a, Pair b) { return a = a op b; }                 \
   TW_FUNCTION T __h##name(T a, T b) { return a op b; }                                     \
   TW_FUNCTION Pair __h##name##2(Pair a, Pair b) { return a op b; }
-#define TW_COMPARISON(T, op) TW_FUNCTION bool operator op(T a, T b) { return float(a) op float(b); }
+#define TW_COMPARISON(T, op) TW_MIXED(T, op) TW_FUNCTION bool operator op(T a, T b) { return float(a) op float(b); }
 
 #define TW_NARROW(T, Pair, name)                                                                              \
   TW_ARITHMETIC(T, Pair, +, add) TW_ARITHMETIC(T, Pair, -, sub)                                               \
@@ -70,4 +76,5 @@ TW_FUNCTION f16 __int2half_rn(int a) { return f16(float(a)); }
 #undef TW_NARROW
 #undef TW_COMPARISON
 #undef TW_ARITHMETIC
+#undef TW_MIXED
 #undef TW_FUNCTION
