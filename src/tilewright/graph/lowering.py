@@ -51,6 +51,7 @@ class _Lowering:
             self.last_reader.update({value: group for value in read if value not in self.last_reader})
         self.groups.reverse()
         self.tallied = tallied_values([group for group, _ in self.groups], places)
+        self.images = {value: node.image.sizes[0] for node, values in self.tallied.items() for value in values}
         self.tallies: dict[Value, Tally] = {}
         # What is written into another value's memory, as a result is into the caller's, must be written by every call.
         self.outer = {*graph.results, *graph.updates.values()}
@@ -151,8 +152,7 @@ class _Lowering:
         are_narrow = left.dtype.is_floating_point and left.itemsize == 2 and left.dtype == rights[0].dtype
         dtype = left.dtype if are_narrow and first.left.stored == torch.float32 else first.left.stored
         stored = list(self._stores(group))
-        images = {value: node.image.sizes[0] for node, values in self.tallied.items() for value in values}
-        tallied = {k: images[value] for k, value in enumerate(stored) if value in images}
+        tallied = {k: self.images[value] for k, value in enumerate(stored) if value in self.images}
         tallies = run_product(self.queue, left, rights, self._formula(group)[0], dtype, first.window, tallied)
         self.tallies |= {stored[k]: tally for k, tally in tallies.items()}
 

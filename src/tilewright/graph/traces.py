@@ -1,6 +1,5 @@
 """What a module was seen to do, as a graph of PyTorch's operators, and how to read its in-place ones."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +33,10 @@ def written_arguments(operation: Any) -> list[int]:
     return [k for k, each in enumerate(operation._schema.arguments) if each.alias_info and each.alias_info.is_write]
 
 
-def _storages(node: fx.Node) -> Iterator[int]:
-    for leaf in pytree.tree_leaves(node.meta.get("val")):
-        if isinstance(leaf, Tensor):
-            yield leaf.untyped_storage()._cdata
+def storages(value: object) -> list[int]:
+    """What identifies the memory of each tensor in `value`."""
+    leaves = pytree.tree_leaves(value)
+    return [x.untyped_storage()._cdata for x in leaves if isinstance(x, Tensor) and torch._C._has_storage(x)]
 
 
 def has_plain_updates(graph: fx.Graph) -> bool:
@@ -68,12 +67,12 @@ def has_plain_updates(graph: fx.Graph) -> bool:
                 return False
             if torch.Tag.inplace_view in node.target.tags and node.target is not torch.ops.aten.detach_.default:
                 return False
-            aliases = views.get(next(_storages(target)), [])
+            aliases = views.get(storages(target.meta["val"])[0], [])
             if any(position[user] > position[node] for alias in aliases for user in alias.users):
                 return False
             if aliases and aliases[0].op == "placeholder" and updated_placeholder(node) is None:
                 return False
-        for storage in _storages(node):
+        for storage in storages(node.meta.get("val")):
             views.setdefault(storage, []).append(node)
     return True
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
+
+from tilewright.graph.traces import storages
 
 
 def placeholders(graph: fx.GraphModule) -> list[fx.Node]:
@@ -44,8 +45,7 @@ def use_real_autocast(graph: fx.GraphModule) -> None:
 
 
 def _storages(node: fx.Node) -> set[int]:
-    leaves = pytree.tree_leaves(node.meta.get("example_value"))
-    return {x.untyped_storage()._cdata for x in leaves if isinstance(x, Tensor) and torch._C._has_storage(x)}
+    return set(storages(node.meta.get("example_value")))
 
 
 def _placement(node: fx.Node) -> str:
