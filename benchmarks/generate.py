@@ -73,17 +73,29 @@ def time_generation(model, weights):
     )
 
 
+class Prompt(torch.nn.Module):
+    """The logits after a prompt, with no cache. Under a capture, the model's own forward would spell out its mask."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.body, self.head = model.model, model.lm_head
+
+    def forward(self, tokens):
+        x = self.body.embed_tokens(tokens)
+        angles = self.body.rotary_emb(x, torch.arange(tokens.shape[1], device=tokens.device)[None])
+        for layer in self.body.layers:
+            x = layer(x, position_embeddings=angles)
+        return self.head(self.body.norm(x[:, -1:]))
+
+
 def race_prefill(model):
-    """A long prompt's forward, which writes no cache. Inductor compiles layer by layer, so that they share a graph."""
-    inputs = (torch.randint(3, 32000, (1, LONG_PROMPT), device="cuda"),)
-    options = {"use_cache": False, "logits_to_keep": 1}
-    eager, compiled = model(*inputs, **options).logits.float(), copy.deepcopy(model)
-    for layer in compiled.model.layers:
+    """Inductor compiles layer by layer, so that the layers share a graph."""
+    inputs, prompt = (torch.randint(3, 32000, (1, LONG_PROMPT), device="cuda"),), Prompt(model)
+    eager, compiled = model(*inputs, use_cache=False, logits_to_keep=1).logits.float(), copy.deepcopy(prompt)
+    for layer in compiled.body.layers:
         layer.compile(dynamic=False)
-    entries = {
-        name: yardstick.Entry(lambda x, forward=forward: forward(x, **options).logits, inputs, time.perf_counter())
-        for name, forward in (("Inductor", compiled), ("Tilewright", tw.compile_model(model, inputs, options)))
-    }
+    runners = {"Inductor": compiled, "Tilewright": tw.compile_model(prompt, inputs)}
+    entries = {name: yardstick.Entry(runner, inputs, time.perf_counter()) for name, runner in runners.items()}
     with yardstick.alone():
         for name, found in yardstick.measure(entries, eager, rounds=3).items():
             called = seconds(lambda name=name: entries[name].runner(*inputs), 5)
