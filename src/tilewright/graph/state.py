@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.guards import TensorGuards
 
 _WATCHED_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _DEEPEST_NEST = 6
@@ -90,8 +91,26 @@ def addresses(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
 
 
-def forms(tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
-    return list(map(_FORM, tensors)), list(map(Tensor.stride, tensors))
+class Forms:
+    """The shapes, strides, dtypes and devices that some tensors had."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors
+        self._known, self._guard = self._read(), self._new_guard()
+
+    def _read(self) -> tuple[list[Any], list[Any]]:
+        return list(map(_FORM, self._tensors)), list(map(Tensor.stride, self._tensors))
+
+    def _new_guard(self) -> Any:
+        """It makes no Python objects, and so is quick. It also fails for what does not matter, such as a grad mode."""
+        return TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def are_current(self) -> bool:
+        if not self._guard.check(*self._tensors):
+            if self._read() != self._known:
+                return False
+            self._guard = self._new_guard()
+        return True
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
