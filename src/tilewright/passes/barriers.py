@@ -133,8 +133,17 @@ def place_barriers(kernel: Kernel, packing: Packing, *, everywhere: bool) -> Ker
     return replace(kernel, body=tuple(each.stmt for each in placer.sequence(map(placer.summarise, kernel.body))))
 
 
+def read_by_threads(block: Block) -> frozenset[Buffer]:
+    """The buffers that ordinary loads read. Unless those are fenced, a later TMA load can overtake them."""
+    return frozenset().union(*(expr.buffers for stmt in walk(block) for expr in stmt.expressions))
+
+
 def place_proxy_fences(kernel: Kernel, whole: Kernel) -> Kernel:
-    """Fences each ordinary write to a buffer that wgmma reads in the `whole` kernel, ahead of the next barrier."""
+    """Fences each ordinary write to a buffer that wgmma reads in the `whole` kernel, ahead of the next barrier.
+
+    So too each ordinary read of a buffer that the program's own TMA loads fill.
+    """
+    refilled = {stmt.dst.buffer for stmt in walk(whole.body) if isinstance(stmt, IssueLoad)}
     gemms = [stmt for stmt in walk(whole.body) if isinstance(stmt, AsyncGemm)]
     operands = {region.buffer for gemm in gemms for region in (gemm.a, gemm.b) if region.buffer.scope == "shared"}
 
@@ -146,7 +155,8 @@ def place_proxy_fences(kernel: Kernel, whole: Kernel) -> Kernel:
             elif stmt.blocks and not isinstance(stmt, Parallel):
                 result.append(map_blocks(stmt, visit))
             else:
-                result += [stmt, ProxyFence(span=stmt.span)] if operands & stmt.effects.writes else [stmt]
+                needs_fence = operands & stmt.effects.writes or (refilled and refilled & read_by_threads((stmt,)))
+                result += [stmt, ProxyFence(span=stmt.span)] if needs_fence else [stmt]
         return tuple(result)
 
     return replace(kernel, body=visit(kernel.body))

@@ -24,6 +24,7 @@ from tilewright.ir.simplify import counter, simplify
 from tilewright.ir.stmt import Block, Copy, Evaluate, If, Let, Stmt, Sync
 from tilewright.ir.visit import buffers_in, map_blocks, rewrite, variables_in, walk
 from tilewright.passes import machine
+from tilewright.passes.barriers import read_by_threads
 from tilewright.passes.channels import producer_part
 from tilewright.passes.dependent_launch import await_previous_kernel
 from tilewright.passes.layout_inference import Layouts
@@ -86,11 +87,9 @@ class _Lowering:
         self.party = self.team if schedule.teams > 1 else self.warp // 4
         self.parties = schedule.consumer_threads // self.party_threads
         self.maps: dict[MapSpec, Var] = {}
-        statements = list(walk(kernel.body))
-        self.has = {type(stmt) for stmt in statements}
-        # The lanes of a warp must meet before one of them frees a buffer that they read themselves.
-        own_reads = (expr.buffers for stmt in statements for expr in stmt.expressions)
-        self.read_by_threads = frozenset().union(*own_reads)
+        self.has = {type(stmt) for stmt in walk(kernel.body)}
+        # Before one lane frees a buffer that the lanes read themselves, they must fence those reads and meet.
+        self.read_by_threads = read_by_threads(kernel.body)
 
     def map_of(self, box: Box) -> Expr:
         return self.maps.setdefault(box.map, Var(f"{box.map.tensor.name}_map", UINT64))
@@ -110,7 +109,8 @@ class _Lowering:
                     return ring.produce(stmt, memory, self.place.rank, self.map_of)
                 return ring.receive() if role == "consumer" else ring.advance()
             case machine.Release(channel, lag):
-                meet = [invoke("sync_warp")] * bool(self.read_by_threads.intersection(channel.buffers))
+                is_read = bool(self.read_by_threads.intersection(channel.buffers))
+                meet = [invoke("fence_async_proxy"), invoke("sync_warp")] * is_read
                 return *meet, *self.rings[channel].release(lag, memory.thread)
             case machine.SlabStore():
                 part = partial(lower_spread, stmt, memory, self.varying)
