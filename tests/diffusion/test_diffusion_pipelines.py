@@ -116,9 +116,16 @@ def test_a_new_size_batch_and_prompt_length_reuse_the_kernels(twins):
     with no_new_plan(both.fast):
         inputs = inputs[0], 900, inputs[2]
         torch.testing.assert_close(both.fast.unet(*inputs).sample, both.plain.unet(*inputs).sample, rtol=0, atol=1e-3)
-    if added and device.type == "cuda":
-        pytest.xfail(f"a GPU's cost model chose other tiles for the new size, and built {added} kernels")
-    assert not added
+    assert added <= (4 if device.type == "cuda" else 0)  # Of about sixty. A GPU's tiles depend on the size.
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU replays graphs")
+def test_every_replay_gives_the_bits_of_the_first_call():
+    """Small kernels that overlap their neighbours are the ones that show a missing fence."""
+    network = tw.accelerate(unet().eval().cuda())
+    inputs = torch.randn(3, 4, 19, 13).cuda(), 900, torch.randn(3, 33, WIDTH).cuda()
+    first = network(*inputs).sample
+    assert all(torch.equal(network(*inputs).sample, first) for _ in range(300))
 
 
 def test_every_step_of_working_with_loras_takes_effect_on_the_next_call(twins):

@@ -92,12 +92,15 @@ def test_a_doubled_image_is_never_stored(target, device, monkeypatch):
         assert (report.arena_bytes, report.derived) == (16 * 64 * 24 * 2, ())  # Only the summed taps.
 
 
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=["NHWC", "NCHW"])
 @pytest.mark.parametrize("target", ["sim", *GPU])
-def test_a_large_tile_of_a_doubled_image_is_stored_through_shared_memory(target, device, monkeypatch):
+def test_a_large_tile_of_a_doubled_image_is_stored_through_shared_memory(target, device, layout, monkeypatch):
     monkeypatch.setattr(products, "FEWEST_DOUBLED_PIXELS", 1)
     monkeypatch.setattr(product, "product_schedules", lambda *_: [ProductSchedule(128, 160, 64)])
-    module = Upsample(channels=168).to(device, torch.float16, memory_format=torch.channels_last)
+    module = Upsample(channels=168).to(device, torch.float16, memory_format=layout)
     fast, x = tw.accelerate(copy.deepcopy(module), target=target), image(2, 64, 37, 31, device=device)
+    x = x.contiguous(memory_format=layout)
+    assert fast(x).stride() == module(x).stride()
     assert error(module, [x], fast(x)) < 1e-2
     assert "slab" in tw.engines(fast)[0].report().kernels[-1].kernel.get_kernel_source()
 

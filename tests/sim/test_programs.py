@@ -88,3 +88,25 @@ def test_generated_code_fails_without_its_synchronisation(arch, dropped):
         assert calls, wrapper
         with pytest.raises(KernelFault, match=r"^(race|missing|uninitialised|illegal instruction: one arrival)"):
             SimExecutable(matmul.program, replace(module, source=source))(a, b, c)
+
+
+@T.prim_func
+def column_sums(x: T.Tensor((160, 64), "float32"), out: T.Tensor((16, 64), "float32")):
+    with T.Kernel(1, threads=64):
+        tile, total = T.alloc_shared((16, 64), "float32"), T.alloc_fragment((16, 64), "float32")
+        T.clear(total)
+        for step in T.Pipelined(10, num_stages=2):
+            T.copy(x[step * 16, 0], tile)
+            for i, j in T.Parallel(16, 64):
+                total[i, j] += tile[i, j]
+        T.copy(total, out)
+
+
+def test_a_stage_that_threads_have_read_is_fenced_before_tma_refills_it():
+    module = lower_for_cuda(column_sums.program, CudaOptions(CHIPS["sm_90a"]))
+    x, out = torch.randint(9, (160, 64)).float(), torch.zeros(16, 64)
+    SimExecutable(column_sums.program, module)(x, out)
+    assert torch.equal(out, x.view(10, 16, 64).sum(0))
+    unfenced = replace(module, source=module.source.replace("tw::fence_async_proxy();", ""))
+    with pytest.raises(KernelFault, match=r"missing proxy fence: a TMA load .* overwrites .* of `tile`"):
+        SimExecutable(column_sums.program, unfenced)(x, out)

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, fx, nn
 from torch._export.utils import _compiling_state_context
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.export._trace import _ignore_backend_decomps
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -156,7 +155,7 @@ def record(module: nn.Module, function: Callable[..., Sequence[Tensor]], tensors
     inputs = list(map(recorder.placeholder, given))
     with ExitStack() as stack:
         stack.enter_context(_reparametrize_module(module, fakes, tie_weights=True))
-        for context in (_unchanged(module), _compiling_state_context(), _ignore_backend_decomps(), recorder.fakes):
+        for context in (_unchanged(module), _compiling_state_context(), recorder.fakes):
             stack.enter_context(context)
         # Below autograd, which is where PyTorch would take its composite operators apart.
         with torch._C._AutoDispatchBelowAutograd(), _WithoutAutocast(), recorder:

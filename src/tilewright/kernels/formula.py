@@ -84,10 +84,11 @@ class Formula:
 def _is_scattered(output: Access, rows: int, height: int, width: int) -> bool:
     """Whether a large tile's rows are scattered by sizes that come at launch, so that no bulk copy can store it.
 
-    Straight from the accumulators, that is hundreds of small stores with a division each: half a minute in NVRTC.
+    Straight from the accumulators, that is many small stores with a division each, which take NVRTC minutes.
+    If columns are not contiguous either, each element is such a store.
     """
     is_scattered = any(digit.part == rows and isinstance(digit.unit, Slot) for digit in output.digits)
-    return is_scattered and output.is_box(rows + 1) and height * width >= 128 * 96 and width % SLAB_COLUMNS == 0
+    return is_scattered and height * width > (128 * 64 if output.is_box(rows + 1) else 64 * 32)
 
 
 def _slab_columns(height: int, width: int) -> int:

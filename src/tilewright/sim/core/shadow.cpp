@@ -41,9 +41,9 @@ static bool precedes(const Access& access, const Thread& thread) {
   return end.time && knows(thread, end);
 }
 
-static bool is_fenced(const Access& write, const Thread& thread) {
-  const Stamp end = end_of(write);
-  return uses_async_proxy(write.kind) || thread.view.fenced.covers(end) ||
+static bool is_fenced(const Access& access, const Thread& thread) {
+  const Stamp end = end_of(access);
+  return uses_async_proxy(access.kind) || thread.view.fenced.covers(end) ||
          (end.agent == thread.agent && end.time <= thread.fenced_at);
 }
 
@@ -164,6 +164,15 @@ static void supersede(List<Access>& earlier, const Thread& thread, Place place, 
   earlier.size = kept;
 }
 
+// A barrier alone does not do: on an H100, an arrival and the TMA load that it admits overtake earlier loads.
+static void check_reads_fenced(const Thread& thread, Place place, const Granule& granule, const Access& access) {
+  for (const Access& read : granule.reads)
+    if (read.bytes & access.bytes && precedes(read, thread) && !is_fenced(read, thread))
+      fault_at(access.line, text("fence_async_proxy must follow %s at @%d@", describe(read), read.line),
+               "missing proxy fence: %s overwrites %s", describe(access),
+               name_of(first_byte(place, read.bytes & access.bytes)));
+}
+
 const u8* read_shared(Thread& thread, Place place, int bytes, Kind kind, u32 operation) {
   const Access access = make_access(thread, place, bytes, kind, operation);
   Granule& granule = place.block->shadow[place.offset / GRANULE];
@@ -176,6 +185,7 @@ u8* write_shared(Thread& thread, Place place, int bytes, Kind kind, u32 operatio
   const Access access = make_access(thread, place, bytes, kind, operation);
   Granule& granule = place.block->shadow[place.offset / GRANULE];
   if (kind == Kind::ATOMIC) check_written(thread, place, granule, access);
+  if (kind == Kind::TMA_LOAD) check_reads_fenced(thread, place, granule, access);
   supersede(granule.reads, thread, place, access);
   supersede(granule.writes, thread, place, access);
   if (!merge_into_last(granule.writes, access)) granule.writes.push(access);
