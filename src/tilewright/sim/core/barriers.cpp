@@ -8,6 +8,7 @@ void release(Thread& thread, Arrivals& arrivals) {
   View& sum = arrivals.sum;
   sum.seen.raise({cluster->now, thread.warp->agent});
   sum.seen.raise({cluster->now, thread.agent});
+  sum.fenced.raise({thread.fenced_at, thread.warp->agent});  // An ldmatrix counts as the warp's.
   sum.fenced.raise({thread.fenced_at, thread.agent});
   ++cluster->now;
 }

@@ -44,7 +44,7 @@ static bool precedes(const Access& access, const Thread& thread) {
 static bool is_fenced(const Access& access, const Thread& thread) {
   const Stamp end = end_of(access);
   return uses_async_proxy(access.kind) || thread.view.fenced.covers(end) ||
-         (end.agent == thread.agent && end.time <= thread.fenced_at);
+         ((end.agent == thread.agent || end.agent == thread.warp->agent) && end.time <= thread.fenced_at);
 }
 
 // Buffers whose lifetimes are disjoint share storage, but what one of them left there is of no use to another.
