@@ -192,7 +192,8 @@ def test_a_model_that_finds_its_own_positions_is_left_to_do_so():
     torch.testing.assert_close(*(each.logits for each in outputs))
 
 
-def test_a_change_in_the_middle_of_a_generation_is_followed():
+@pytest.mark.parametrize("by", ["callback", "hook", "method"])
+def test_a_change_in_the_middle_of_a_generation_is_followed(by):
     pair, inputs, logits = pair_of(CONFIGS["mistral"]()), prompt(3), []
     for model in pair:
 
@@ -200,7 +201,20 @@ def test_a_change_in_the_middle_of_a_generation_is_followed():
             attention.scaling = 0.1 if text.shape[1] > 4 else attention.scaling
             return scores
 
-        logits.append(model.generate(**inputs, max_new_tokens=6, logits_processor=[meddle], **WITH_LOGITS).logits)
+        def hook(*_, steps=[], meddle=meddle):  # noqa: B006
+            steps.append(0)
+            meddle(torch.empty(1, 2 * len(steps)), None)
+
+        def update(*args, original=model._update_model_kwargs_for_generation, hook=hook, **kwargs):
+            hook()
+            return original(*args, **kwargs)
+
+        if by == "hook":
+            model.register_forward_hook(hook)
+        if by == "method":
+            model._update_model_kwargs_for_generation = update
+        options = {"logits_processor": [meddle]} if by == "callback" else {}
+        logits.append(model.generate(**inputs, max_new_tokens=6, **options, **WITH_LOGITS).logits)
     torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
 
 

@@ -93,7 +93,7 @@ class Decoder:
         self._steps: dict[int, Step] = {}
         self._positions: Tensor | None = None  # Those of the last call, if a step may be started after it.
         self._guess: _Guess | None = None
-        self._guesses_right = True
+        self._guesses_right = self._may_change = True
         self._stream: torch.cuda.Stream | None = None
 
     def _step(
@@ -114,7 +114,8 @@ class Decoder:
     def _call(self, tokens: Tensor, cache: Any, **options: Any) -> Any:
         return self._forward(input_ids=tokens, use_cache=True, return_dict=True, **{self._cache_name: cache}, **options)
 
-    def open(self) -> None:
+    def open(self, *, may_change: bool) -> None:
+        self._may_change = may_change
         modules, config = list(self._model.modules()), repr(vars(self._model.config))
         tensors = [each for module in modules for each in module._parameters.values() if each is not None]
         weights: list[object] = [(type(each), each.shape, each.dtype, each.device) for each in tensors]
@@ -231,9 +232,9 @@ class Decoder:
 
     def advance(self, cache: Any, tokens: Tensor, mask: Tensor | None, positions: Tensor | None) -> Tensor:
         """Adds the tokens to `cache`, and gives the logits of the last. If it raises `Unserved`, it has not."""
-        if self._steps and not self.engine.is_current():  # A callback has changed the model, as by switching adapters.
+        if self._may_change and self._steps and not self.engine.is_current():  # As by switching adapters.
             self.close()
-            self.open()
+            self.open(may_change=True)
         if self._refusal:
             raise Unserved(self._refusal)
         store, self._positions = self._store, None

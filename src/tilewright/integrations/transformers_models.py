@@ -15,7 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils import _pytree as pytree
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -29,6 +31,7 @@ _CACHE_FIELD = next(each.name for each in dataclasses.fields(CausalLMOutputWithP
 _SERVED = frozenset(
     ("input_ids", "attention_mask", "position_ids", "logits_to_keep", "use_cache", "return_dict", *_CACHE_NAMES)
 )
+_PLAIN = (Tensor, int, float, str, type(None), GenerationConfig, Cache)
 LOOKS_AHEAD = ("cuda",)  # The devices that run beside the host.
 
 
@@ -47,14 +50,14 @@ class _CausalForward(_Forward):
         return [self.engine, self._decoder.engine]
 
     @contextmanager
-    def generating(self) -> Iterator[None]:
-        """There is one cache, so threads take turns."""
+    def generating(self, *, may_change: bool = True) -> Iterator[None]:
+        """There is one cache, so threads take turns. `may_change` says that the model may, between two steps."""
         with self._lock:
             self._depth += 1
             try:
                 if self._depth == 1:
                     self._thread, self._has_warned = threading.get_ident(), False
-                    self._decoder.open()
+                    self._decoder.open(may_change=may_change)
                 yield
             finally:
                 self._depth -= 1
@@ -128,6 +131,19 @@ class _Lookout(StoppingCriteria):  # type: ignore[misc]
         return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
 
+def _runs_other_code(model: Any, arguments: Any) -> bool:
+    """Whether anything but transformers' own loop runs between steps: a callback, a hook, or a replaced method.
+
+    Only then is the model checked before each step, which takes a third of the host's time.
+    """
+    methods = {name: each for name, each in vars(GenerationMixin).items() if inspect.isfunction(each)}
+    is_replaced = any(getattr(type(model), name, None) is not each for name, each in methods.items())
+    is_patched = methods.keys() & vars(model).keys() != {"generate"}
+    hooks = model._forward_hooks, model._forward_pre_hooks, _global_forward_hooks, _global_forward_pre_hooks
+    has_callback = not all(isinstance(each, _PLAIN) for each in pytree.tree_leaves(arguments))
+    return is_replaced or is_patched or any(hooks) or has_callback
+
+
 class _Generate:
     """Tells the model's `forward` when a generation starts and ends."""
 
@@ -140,13 +156,14 @@ class _Generate:
         forward = vars(self._model).get("forward")
         if not isinstance(forward, _CausalForward):
             return self.__wrapped__(*args, **kwargs)
+        may_change = self._original is not None or _runs_other_code(self._model, (args, kwargs))
         is_unusual = len(args) > 1 or kwargs.get("custom_generate") or kwargs.get("cache_implementation")
         takes_criteria = "stopping_criteria" in self.__signature__.parameters
         if self._model.device.type in LOOKS_AHEAD and takes_criteria and not is_unusual:
             config = kwargs.get("generation_config") or self._model.generation_config
             lookout = _Lookout(forward, kwargs.get("max_new_tokens", config.max_new_tokens))
             kwargs["stopping_criteria"] = StoppingCriteriaList([lookout, *(kwargs.get("stopping_criteria") or ())])
-        with forward.generating():
+        with forward.generating(may_change=may_change or bool(is_unusual)):
             return self.__wrapped__(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
