@@ -1,6 +1,6 @@
 """Traces a module by running it on fakes and writing down each operator.
 
-That gives the graph that `torch.export` would, in a quarter of the time, which is most of what a new shape costs. It
+That gives the graph that `torch.export` would, in a third of the time, and each new shape needs a trace. It
 serves only the plain case. At anything else it gives up, with the module as it was, and leaves the work to export.
 """
 
