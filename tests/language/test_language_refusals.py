@@ -96,7 +96,7 @@ cannot be stored: it shares its storage   :: T.view(V, dtype="int8")[0] = 1 !
 it shares its storage                     :: for i, j in T.Parallel(4, 4):|  if i == j: T.view(V, 256, "int8")[j] = 1 !
 so it cannot be 0                         :: T.shfl_xor(n, 1, mask=0) !
 on both sides of T.sync_grid              :: row[0] = T.get_lane_idx()|T.sync_grid() !|V[0] = row[0]
-a loop without a static bound             :: for i in T.serial(n):|  T.sync_grid() !
+under run-time control flow               :: row[0] = T.get_lane_idx()|for i in T.serial(n):|  T.sync_grid() !
 has no rounding mode 'up'                 :: V[0] = T.ieee_add(n, 1.0, "up") !
 needs a T.ptr or a 64-bit integer         :: T.make_tensor(n, 4) !
 T.Layout.inverse is not supported         :: T.Layout((4, 4), None).inverse() !

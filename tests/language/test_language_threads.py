@@ -330,6 +330,77 @@ def test_what_the_chip_holds_outlives_grid_barriers_in_a_loop(target):
     check(got["B"], a + a[:, :1] + a.flip(1))
 
 
+def test_a_variable_that_a_blocks_threads_share_can_place_a_tile_after_a_grid_barrier(target):
+    @T.prim_func
+    def main(Order: T.Tensor((3,), "int32"), A: T.Tensor((3, 32)), B: T.Tensor((3, 32))):
+        with T.Kernel(3, threads=32) as block:
+            source = Order[block]
+            T.sync_grid()
+            Order[block] = 0
+            T.copy(A[source, :], B[block, :])
+
+    a = whole(3, 32)
+    check(run(main, target, torch.tensor([2, 0, 1], dtype=torch.int32), a)["B"], a[[2, 0, 1]])
+
+
+@pytest.mark.parametrize("loop", ["for", "while", "break", "continue"])
+def test_a_grid_barrier_may_stand_under_run_time_control_flow(target, loop):
+    with pytest.warns(UserWarning, match="one at a time"):
+
+        @T.prim_func
+        def main(A: T.Tensor((6, 32)), N: T.Tensor((1,), "int32"), B: T.Tensor((6, 32))):
+            with T.Kernel(3, 2, threads=32) as (x, y):
+                block, t = y * 3 + x, T.get_thread_binding()
+                first, done = A[block, 0], T.alloc_var("int32")
+                row, seen = T.alloc_fragment(32, "float32"), T.alloc_shared(32, "float32")
+                T.clear(seen)
+
+                @T.macro
+                def rotate():
+                    T.copy(A[(block + 1) % 6, :], row)
+                    T.sync_grid()
+                    T.copy(row, A[block, :])
+                    for j in T.Parallel(32):
+                        seen[j] += row[j]
+                    T.sync_grid()
+
+                if loop == "for":
+                    for _ in T.serial(N[0]):
+                        rotate()
+                elif loop == "while":
+                    while done < N[0]:
+                        rotate()
+                        done += 1
+                else:
+                    for step in T.serial(N[0] + 2):
+                        if step >= N[0]:
+                            if loop == "break":
+                                break
+                            continue
+                        rotate()
+                B[block, t] = first + seen[31 - t]
+
+    a = whole(6, 32)
+    for rounds in (0, 3):
+        got = run(main, target, a.clone(), torch.tensor([rounds], dtype=torch.int32))
+        check(got["A"], a.roll(-rounds, 0))
+        check(got["B"], a[:, :1] + sum((a.roll(-k - 1, 0) for k in range(rounds)), 0 * a).flip(1))
+
+
+def test_blocks_that_disagree_about_a_grid_barrier_are_a_fault():
+    with pytest.warns(UserWarning, match="one at a time"):
+
+        @T.prim_func
+        def main(A: T.Tensor((2,))):
+            with T.Kernel(2, threads=32) as block:
+                if block == 1:
+                    T.sync_grid()
+                A[block] = 1
+
+    with pytest.raises(tw.TilewrightError, match="disagree"):
+        run(main, "sim")
+
+
 @pytest.mark.parametrize("case", ["offset", "break", "odd threads"])
 def test_a_tile_operation_that_threads_disagree_about_is_refused(case):
     @T.prim_func

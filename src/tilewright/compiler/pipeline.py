@@ -18,6 +18,7 @@ from tilewright.ir.expr import Buffer, Var
 from tilewright.ir.program import Kernel, Program
 from tilewright.ir.simplify import counter
 from tilewright.ir.stmt import For
+from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.verify import verify
 from tilewright.ir.visit import rewrite
 from tilewright.passes import barriers, bounds, channels, normalise, overlap
@@ -34,7 +35,6 @@ from tilewright.passes.roles import Role, split_roles
 from tilewright.passes.split import add_cluster_scratch, split_loop
 from tilewright.passes.staging import stage_conflicts
 from tilewright.passes.tile_order import walk_tiles
-from tilewright.passes.uniformity import Uniformity
 from tilewright.passes.windows import read_through_windows
 
 

@@ -13,6 +13,7 @@ from tilewright.language.phases import phases_of
 from tilewright.language.reducers import resolve_reducer
 from tilewright.language.resolving import keep_rounded, resolve
 from tilewright.language.trace import Launch, Trace
+from tilewright.language.turns import in_turns, nested_barrier
 
 
 def _without_unused_results(body: Block) -> Block:
@@ -48,6 +49,8 @@ def closed(trace: Trace, state: Launch, body: Block, span: Span) -> Sequence[Blo
             if view is not None and buffer in effects_of(body).touches:
                 body = resolve(body, view)
     body = _with_addressed_buffers_fixed(_without_unused_results(body), state)
+    if barrier := nested_barrier(body):
+        body = in_turns(body, trace, state, barrier.span)
     launches = []
     for phase in phases_of(body, trace, state):
         effects = effects_of(phase)

@@ -90,5 +90,5 @@ class Kernel:
             name = f"{trace.name}_{len(trace.kernels) + 1}" if trace.kernels else trace.name
             threads = math.prod(self.threads)
             hints = state.order, state.min_blocks, self.span, constants, trace.may_overlap
-            trace.kernels.append(program.Kernel(name, self.grid, state.blocks, threads, state.thread, body, *hints))
+            trace.kernels.append(program.Kernel(name, state.grid, state.blocks, threads, state.thread, body, *hints))
         trace.launch = None

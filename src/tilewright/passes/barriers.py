@@ -10,6 +10,7 @@ from typing import Literal
 from tilewright.ir.expr import Buffer
 from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import Atomic, Block, Combiner, If, Parallel, Stmt, Store, Sync
+from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import is_loop, jumps_out, map_blocks, walk
 from tilewright.passes.machine import (
     AsyncGemm,
@@ -23,7 +24,6 @@ from tilewright.passes.machine import (
     TileLoop,
 )
 from tilewright.passes.packing import Packing
-from tilewright.passes.uniformity import Uniformity
 
 # Two accesses of one buffer, both of the same kind other than "write", need no order. An atomic's kind is its operator.
 Kind = Literal["read", "write", "own part"] | Combiner

@@ -21,10 +21,10 @@ from tilewright.ir.loops import atomic_where, guarded, inside
 from tilewright.ir.program import Kernel
 from tilewright.ir.simplify import linear, negated, simplify
 from tilewright.ir.stmt import Atomic, Block, If, Stmt, Store
+from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import map_exprs, rewrite, rewriter, subexpressions, substitute_in, walk
 from tilewright.passes.machine import Spread
 from tilewright.passes.normalise import simplify_all
-from tilewright.passes.uniformity import Uniformity
 
 FEWEST_WORTH_A_VERSION = 16
 

@@ -10,10 +10,10 @@ from tilewright.ir.expr import Buffer
 from tilewright.ir.loops import are_disjoint
 from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import Atomic, Block, Copy, For, Im2col, Parallel, Stmt, TileOp
+from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import jumps_out, map_blocks, rewrite_blocks, walk, with_ancestors
 from tilewright.passes.dataflow import backward_slice, read_only
 from tilewright.passes.machine import Channel, Receive, Release
-from tilewright.passes.uniformity import Uniformity
 
 
 @dataclass

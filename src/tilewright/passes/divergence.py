@@ -10,9 +10,9 @@ from tilewright.ir.expr import TRUE, Binary, Expr, Extern, all_of, call, const, 
 from tilewright.ir.program import Kernel
 from tilewright.ir.simplify import bounds, variable_for
 from tilewright.ir.stmt import Atomic, Block, For, If, Let, Parallel, Stmt, Store, Sync, TileOp, While
+from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import jumps_out, map_blocks, subexpressions, walk
 from tilewright.passes.fragment_access import accesses_in
-from tilewright.passes.uniformity import Uniformity
 
 MOST_STEPS = 1024
 

@@ -9,10 +9,10 @@ from tilewright.ir.expr import Expr, Load, Var, cast, const
 from tilewright.ir.loops import as_loop
 from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import Block, Copy, Let, Parallel, Stmt, Store, effects_of
+from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import map_exprs, rewrite_blocks, rewriter, splice, substitute, walk
 from tilewright.passes.channels import is_transfer
 from tilewright.passes.dataflow import backward_slice, overwrites, read_only
-from tilewright.passes.uniformity import Uniformity
 
 
 def _formula(stmt: Stmt, kernel: Kernel) -> Store | None:

@@ -45,6 +45,7 @@ from tilewright.ir.stmt import (
     TileOp,
     While,
 )
+from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import (
     instantiate,
     map_blocks,
@@ -57,7 +58,6 @@ from tilewright.ir.visit import (
     substitute_in,
 )
 from tilewright.passes.fragment_access import accesses_in, stores_in
-from tilewright.passes.uniformity import Uniformity
 
 LONGEST_STATIC_EXTENT = 1 << 16
 

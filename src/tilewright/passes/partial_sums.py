@@ -10,12 +10,12 @@ from dataclasses import replace
 from tilewright.ir.expr import Binary, Buffer, Const, Expr, Load, binary, const, equal, select
 from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import Block, For, Region, Stmt, Store
+from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import jumps_out, rewrite, splice, walk
 from tilewright.layouts.registers import Layout
 from tilewright.passes.dataflow import starts_afresh
 from tilewright.passes.machine import LaneReduce, Spread, ThreadReduce
 from tilewright.passes.staging import spread_over
-from tilewright.passes.uniformity import Uniformity
 
 
 def _is_linear(value: Expr, sums: Collection[Buffer]) -> bool:

@@ -22,6 +22,7 @@ from tilewright.ir.loops import guarded
 from tilewright.ir.program import WARP, Kernel
 from tilewright.ir.simplify import counter, simplify
 from tilewright.ir.stmt import Block, Copy, Evaluate, If, Let, Stmt, Sync
+from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import buffers_in, map_blocks, rewrite, variables_in, walk
 from tilewright.passes import machine
 from tilewright.passes.barriers import read_by_threads
@@ -30,7 +31,6 @@ from tilewright.passes.dependent_launch import await_previous_kernel
 from tilewright.passes.layout_inference import Layouts
 from tilewright.passes.roles import Role
 from tilewright.passes.split import SUM_VECTOR
-from tilewright.passes.uniformity import Uniformity
 
 Part = Literal["consumer", "producer", "bystander"]
 

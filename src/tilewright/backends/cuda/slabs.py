@@ -12,10 +12,10 @@ from tilewright.ir.expr import FALSE, ZERO, Buffer, Expr, Var, exprs, on_chip
 from tilewright.ir.program import WARP, Kernel
 from tilewright.ir.simplify import counter, is_multiple, linear, proves, simplify
 from tilewright.ir.stmt import Block, Copy, For, If, Let, Region, Stmt, Store
+from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import is_loop, rewrite_blocks, splice, substitute, walk, with_ancestors
 from tilewright.layouts.tensor_core import WarpGrid, grid_of
 from tilewright.passes.machine import AsyncGemm, SlabStore, Spread
-from tilewright.passes.uniformity import Uniformity
 
 SLAB_ROWS = 16
 
