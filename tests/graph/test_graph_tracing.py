@@ -95,3 +95,11 @@ def test_what_recording_cannot_follow_is_exported(function, caplog):
 def test_a_tensor_that_is_given_other_memory_is_refused():
     with pytest.raises(tw.TilewrightError, match=r"\.data"):
         tw.compile_model(Layer(with_new_memory), (torch.randn(2, 5, 8),), target="cpu")
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.tolist, torch.Tensor.numpy])
+def test_a_tensor_whose_values_python_reads_is_followed(read):
+    module, x = Layer(lambda self, x: x * float(read(self.table)[0])), torch.randn(2, 5, 8)
+    engine = tw.compile_model(module, (x,), target="cpu")
+    module.table.data[0] = 3
+    torch.testing.assert_close(engine(x), x * 3)

@@ -18,6 +18,7 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.errors import ProgramError, Span, TilewrightError
 from tilewright.graph.calls import Call, Outline
@@ -35,10 +36,14 @@ log = logging.getLogger("tilewright")
 
 @dataclass(frozen=True)
 class Capture:
-    """`trace` takes and returns flat tensors, of which `outline` makes the result."""
+    """`trace` takes and returns flat tensors, of which `outline` makes the result.
+
+    `spelled_out` are the tensors whose values Python read, and which the trace therefore holds as numbers.
+    """
 
     trace: Trace
     outline: Outline
+    spelled_out: Sequence[Tensor]
 
 
 class _Flat(nn.Module):
@@ -52,24 +57,33 @@ class _Flat(nn.Module):
 
 
 class _Guard(TorchFunctionMode):
-    """Refuses what no trace would show. Like any such mode, it also keeps PyTorch's layers from their fused kernels."""
+    """Catches what no trace would show. Like any such mode, it also keeps PyTorch's layers from their fused kernels."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.spelled_out: dict[int, Tensor] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == _SET_DATA and form_of(args[0]) != form_of(args[1]):
             raise NotImplementedError("it assigns to a tensor's `.data`; write `.copy_()`, or bind a new name")
+        if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and not is_fake(args[0]):
+            self.spelled_out[id(args[0])] = args[0]
+            with _disable_current_modes():  # They would put a fake in the tensor's place on the way.
+                return function(*args, **(kwargs or {}))
         return function(*args, **(kwargs or {}))
 
 
 def capture(module: nn.Module, function: Callable[..., Any], call: Call) -> Capture:
     """Traces `function`, which is the module or one of its methods. The call's tensors must be distinct."""
     outlines: list[Outline] = []
+    guard = _Guard()
 
     def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
         if (mode := get_proxy_mode()) is not None:
             mode.tracer.record_stack_traces = False  # They are slow to make, and nothing reads them.
         results: list[Tensor] = []
         before = [(each, dict(each._buffers)) for each in module.modules() if each._buffers]
-        with _Guard():
+        with guard:
             returned = call.with_tensors(tensors).apply(function)
         outlines.append(Outline(returned, results))
         if updates := _undo_assignments(before):
@@ -91,7 +105,7 @@ def capture(module: nn.Module, function: Callable[..., Any], call: Call) -> Capt
             help="torch.export must be able to trace it, so its control flow cannot depend on a tensor's values; "
             'torch.compile(module, backend="tilewright") compiles the parts between such branches',
         ) from error
-    return Capture(trace, outlines[-1])
+    return Capture(trace, outlines[-1], list(guard.spelled_out.values()))
 
 
 def _recorded(module: nn.Module, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Trace | None:

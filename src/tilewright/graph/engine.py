@@ -45,11 +45,14 @@ class _Entry:
         self.example = call.with_tensors([torch.empty(0, device="meta") for _ in call.tensors])
         self.plan, self.is_replayed = plan, is_worth_replaying(plan)
         self.weights, self.sources = list(plan.steps.given.values()), list(plan.steps.derived.values())
-        self.forms = state.Forms(self.weights)
+        self._forms, self._contents = state.Forms(self.weights), state.contents(plan.spelled_out)
         self.has_strays = any(tensor.device != plan.machine.device for tensor in self.weights)
         self.addresses: list[int] | None = None
         self.versions: list[int] | None = None
         self.residents: Memory = {}
+
+    def is_current(self) -> bool:
+        return self._forms.are_current() and state.contents(self.plan.spelled_out) == self._contents
 
 
 class Engine:
@@ -126,7 +129,7 @@ class Engine:
         """
         with self._lock, MODULE_LOCK, torch.no_grad():
             for entry in self._entries.values():
-                if entry.forms.are_current():
+                if entry.is_current():
                     entry.plan.set_up()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -134,7 +137,7 @@ class Engine:
         with self._lock, MODULE_LOCK, torch.no_grad():
             entries = list(self._entries.values())
             is_current = self._is_current()
-            if not (entries and is_current and all(each.forms.are_current() for each in entries)):
+            if not (entries and is_current and all(each.is_current() for each in entries)):
                 raise ArgumentError("the engine cannot be saved, because it has not been called since it changed")
             entries = [entry for entry in entries if entry.plan.machine == entries[-1].plan.machine]
             for entry in entries:
@@ -149,7 +152,7 @@ class Engine:
             key = self._structures.index(call.structure), call.traits, self._device_of(call), state.precision()
             with MODULE_LOCK:
                 entry = self._entries.get(key)
-                if not self._is_current() or (entry is not None and not entry.forms.are_current()):
+                if not self._is_current() or (entry is not None and not entry.is_current()):
                     self._discard_plans()
                     entry = None
             entry = self._entries[key] = entry or self._compile(call, key[2])

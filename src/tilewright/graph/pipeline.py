@@ -86,4 +86,4 @@ def make_plan(
     kernels = build_all(
         (step.recipe for step in (*steps.setup, *steps.run) if isinstance(step, Launch)), machine.target
     )
-    return Plan(steps, kernels, machine, captured.outline, imported.result_devices)
+    return Plan(steps, kernels, machine, captured.outline, imported.result_devices, captured.spelled_out)

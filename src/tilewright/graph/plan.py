@@ -41,9 +41,10 @@ class Plan:
         machine: Machine,
         outline: Outline,
         result_devices: Sequence[torch.device],
+        spelled_out: Sequence[Tensor],
     ) -> None:
         self.steps, self.kernels, self.machine = steps, kernels, machine
-        self.outline, self.result_devices = outline, result_devices
+        self.outline, self.result_devices, self.spelled_out = outline, result_devices, spelled_out
         self.lives, prepared = lifetimes(steps.run), lifetimes(steps.setup)
         kept = [block for block in prepared if block in self.lives and block not in steps.given]
         self.kept = pack(dict.fromkeys(kept, range(1))).allocate(machine.device)

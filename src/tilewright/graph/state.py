@@ -113,6 +113,10 @@ class Forms:
         return True
 
 
+def contents(tensors: Sequence[Tensor]) -> list[tuple[torch.Size, bytes]]:
+    return [(x.shape, x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()) for x in tensors]
+
+
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """PyTorch counts the in-place changes that it knows of. Writes through `.data` are not among them."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
