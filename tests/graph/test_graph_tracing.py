@@ -3,6 +3,7 @@
 import inspect
 import logging
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -17,6 +18,7 @@ class Layer(nn.Module):
         super().__init__()
         self.function, self.linear, self.table, self.seen = function, nn.Linear(8, 8), torch.randn(8), []
         self.block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+        self.count = torch.tensor(2)
         self.register_buffer("total", torch.zeros(8))
 
     def forward(self, x):
@@ -29,7 +31,7 @@ def operators(trace):
 
 
 def captured(module, x):
-    return capture.capture(module, module, Call.of(inspect.signature(module.forward), (x,), {})).trace
+    return capture.capture(module, module, Call.of(inspect.signature(module.forward), (x,), {}))
 
 
 def through_a_view(self, x):
@@ -74,9 +76,9 @@ def test_a_plain_module_is_recorded_and_computes_the_same(name, monkeypatch):
 
 def test_layers_are_recorded_as_they_are_exported(monkeypatch):
     module, x = Layer(PLAIN["layers"]), torch.randn(2, 5, 8)
-    recorded = captured(module, x)
+    recorded = captured(module, x).trace
     monkeypatch.setattr(capture, "_recorded", lambda *_: None)
-    exported = captured(module, x)
+    exported = captured(module, x).trace
     assert operators(recorded) == operators(exported)
     assert {name for name, _ in recorded.state.values()} == {name for name, _ in module.named_parameters()}
 
@@ -97,9 +99,54 @@ def test_a_tensor_that_is_given_other_memory_is_refused():
         tw.compile_model(Layer(with_new_memory), (torch.randn(2, 5, 8),), target="cpu")
 
 
-@pytest.mark.parametrize("read", [torch.Tensor.tolist, torch.Tensor.numpy])
-def test_a_tensor_whose_values_python_reads_is_followed(read):
-    module, x = Layer(lambda self, x: x * float(read(self.table)[0])), torch.randn(2, 5, 8)
+READS = {
+    "tolist": lambda self, x: x * self.count.tolist(),
+    "numpy": lambda self, x: x * float(self.count.numpy()),
+    "dlpack": lambda self, x: x * float(np.from_dlpack(self.count)),
+    "item": lambda self, x: x * self.count.item(),
+    "branch": lambda self, x: x * 2 if self.count else x * 3,
+    "range": lambda self, x: sum((x for _ in range(self.count)), x),
+    "slice": lambda self, x: x[:, self.count :].sum(1),
+    "scalar_argument": lambda self, x: torch.add(x, x, alpha=self.count),
+    "in_a_literal": lambda self, x: x * torch.tensor([self.count, 1]).sum(),
+    "in_an_index": lambda self, x: x[:, [1, self.count]],
+    "equal": lambda self, x: x * (2 if torch.equal(self.count, torch.tensor(2)) else 3),
+    "folded": lambda self, x: x * (self.count * torch.tensor(2)).item(),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_tensor_whose_values_python_reads_is_followed(name):
+    module, x = Layer(READS[name]), torch.randn(2, 5, 8)
+    engine, before = tw.compile_model(module, (x,), target="cpu"), module(x)
+    torch.testing.assert_close(engine(x), before)
+    module.count.data.zero_()
+    assert not torch.equal(module(x), before)
+    torch.testing.assert_close(engine(x), module(x))
+
+
+def test_a_tensor_that_only_operators_read_is_not_watched():
+    module, x = Layer(lambda self, x: under_autocast(self, x * self.table * self.count)), torch.randn(2, 5, 8)
+    assert not captured(module, x).spelled_out
+
+
+@pytest.mark.parametrize("step", [1, torch.tensor(1)])
+def test_compiling_does_not_update_an_unregistered_tensor(step):
+    module, x = Layer(lambda self, x: x * self.count.add_(step)), torch.randn(2, 5, 8)
     engine = tw.compile_model(module, (x,), target="cpu")
-    module.table.data[0] = 3
-    torch.testing.assert_close(engine(x), x * 3)
+    for count in (3, 4):
+        torch.testing.assert_close(engine(x), x * count)
+        assert module.count == count
+
+
+def test_a_tensor_that_is_both_updated_and_read_by_python_is_refused():
+    module = Layer(lambda self, x: x * self.count.item() + self.count.add_(1))
+    with pytest.raises(tw.TilewrightError, match="both updates"):
+        tw.compile_model(module, (torch.randn(2, 5, 8),), target="cpu")
+    assert module.count == 2
+
+
+def test_memory_that_another_library_would_read_is_refused():
+    module = Layer(lambda self, x: x * float(np.from_dlpack(self.total)[0]))
+    with pytest.raises(tw.TilewrightError, match="another library"):
+        tw.compile_model(module, (torch.randn(2, 5, 8),), target="cpu")

@@ -16,20 +16,18 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.errors import ProgramError, Span, TilewrightError
 from tilewright.graph.calls import Call, Outline
 from tilewright.graph.recording import NotPlain, record
-from tilewright.graph.traces import Trace, form_of, has_plain_updates
+from tilewright.graph.traces import Trace, has_plain_updates
+from tilewright.graph.untraced import Guard, Tensors, folding_guard
 
 # While a module is traced, its parameters are replaced by fakes. Whoever reads a module's state holds this lock,
 # and so does whoever traces, since PyTorch has one stack of tracing modes for the whole process.
 MODULE_LOCK = threading.RLock()
 _ROOT = "module"
-_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _TORCH_FOLDER = torch.__path__[0]
 log = logging.getLogger("tilewright")
 
@@ -56,27 +54,10 @@ class _Flat(nn.Module):
         return self.function(*tensors)
 
 
-class _Guard(TorchFunctionMode):
-    """Catches what no trace would show. Like any such mode, it also keeps PyTorch's layers from their fused kernels."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.spelled_out: dict[int, Tensor] = {}
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function == _SET_DATA and form_of(args[0]) != form_of(args[1]):
-            raise NotImplementedError("it assigns to a tensor's `.data`; write `.copy_()`, or bind a new name")
-        if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and not is_fake(args[0]):
-            self.spelled_out[id(args[0])] = args[0]
-            with _disable_current_modes():  # They would put a fake in the tensor's place on the way.
-                return function(*args, **(kwargs or {}))
-        return function(*args, **(kwargs or {}))
-
-
 def capture(module: nn.Module, function: Callable[..., Any], call: Call) -> Capture:
     """Traces `function`, which is the module or one of its methods. The call's tensors must be distinct."""
     outlines: list[Outline] = []
-    guard = _Guard()
+    guard = Guard()
 
     def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
         if (mode := get_proxy_mode()) is not None:
@@ -95,7 +76,7 @@ def capture(module: nn.Module, function: Callable[..., Any], call: Call) -> Capt
     try:
         with MODULE_LOCK, torch.no_grad(), warnings.catch_warnings(), _frozen_if_made_for_inference(module):
             warnings.simplefilter("ignore", FutureWarning)
-            trace = _recorded(module, flat, call.tensors) or _exported(module, flat, call.tensors)
+            trace = _recorded(module, flat, call.tensors) or _exported(module, flat, call.tensors, guard.spelled_out)
     except TilewrightError:
         raise
     except Exception as error:
@@ -116,9 +97,16 @@ def _recorded(module: nn.Module, function: Callable[..., Any], tensors: Sequence
         return None
 
 
-def _exported(module: nn.Module, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Trace:
-    holder = _Flat(module, function)
-    with _use_lazy_graph_module(True):  # Writing the graph out as Python takes a fifth of the time.
+def _exported(
+    module: nn.Module, function: Callable[..., Any], tensors: Sequence[Tensor], spelled_out: Tensors
+) -> Trace:
+    def guarded(*fakes: Tensor) -> Any:
+        with mode:
+            return function(*fakes)
+
+    holder = _Flat(module, guarded)
+    # Writing the graph out as Python would take a fifth of the time.
+    with folding_guard(spelled_out) as mode, _use_lazy_graph_module(True):
         program = torch.export.export(holder, tuple(tensors), strict=False)
     if not has_plain_updates(program.graph):
         program = program.run_decompositions({})
