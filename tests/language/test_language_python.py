@@ -1,11 +1,15 @@
 """Python inside a kernel: names, control flow, variables and macros."""
 
+import gc
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType
 
 import torch
 from language_helpers import check, run, whole
 
 import tilewright.language as T
+from tilewright.language.rewrite import rewritten
 
 
 def control_flow(x, out, variable):
@@ -276,6 +280,20 @@ def test_threads_trace_at_once_without_mixing():
     with ThreadPoolExecutor(8) as pool:
         traced = list(pool.map(lambda k: scaling(k, k % 5 + 1).script(), range(64)))
     assert traced == [scaling(k, k % 5 + 1).script() for k in range(64)]
+
+
+def test_threads_that_meet_a_new_function_rewrite_it_once():
+    def let_others_run(*_):  # As a finalizer may, in the middle of parsing.
+        time.sleep(1e-4)
+
+    fresh = [FunctionType(control_flow.__code__.replace(), globals()) for _ in range(16)]
+    gc.callbacks.append(let_others_run)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(rewritten, [each for each in fresh for _ in range(4)]))
+    finally:
+        gc.callbacks.remove(let_others_run)
+    assert len(set(map(id, found))) == len(fresh)
 
 
 def test_statements_keep_the_users_names_and_lines():

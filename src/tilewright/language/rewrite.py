@@ -13,6 +13,7 @@ import __future__
 
 import ast
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -325,13 +326,15 @@ def _rewrite(function: FunctionType) -> Rewritten:
 
 # Keyed by identity: code objects compare equal even when their files, or the annotations in their bodies, differ.
 _CACHE: dict[int, Rewritten] = {}
+_REWRITING = threading.Lock()  # Early releases of Python 3.11 fail if two threads are inside `ast.parse`.
 
 
 def rewritten(function: FunctionType) -> Rewritten:
     code = function.__code__
-    if id(code) not in _CACHE:
-        _CACHE[id(code)] = Rewritten(code.replace(), ()) if _ENTER in code.co_freevars else _rewrite(function)
-        weakref.finalize(code, _CACHE.pop, id(code), None)
+    with _REWRITING:
+        if id(code) not in _CACHE:
+            _CACHE[id(code)] = Rewritten(code.replace(), ()) if _ENTER in code.co_freevars else _rewrite(function)
+            weakref.finalize(code, _CACHE.pop, id(code), None)
     return _CACHE[id(code)]
 
 
