@@ -7,6 +7,7 @@ python benchmarks/generate.py quality [--model NAME]
 
 import argparse
 import copy
+import gc
 import pydoc_data.topics
 import statistics
 import time
@@ -133,6 +134,7 @@ def main():
         return race_prefill(random_llama(args.layers))
     for weights in args.weights:
         time_generation(random_llama(args.layers), weights)
+        gc.collect()  # An accelerated model refers to itself, and would count towards the next one's memory.
 
 
 if __name__ == "__main__":
