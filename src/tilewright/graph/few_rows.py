@@ -35,7 +35,8 @@ from tilewright.ir.simplify import counter
 from tilewright.ir.visit import subexpressions, substitute
 from tilewright.kernels import few_rows as kernel
 from tilewright.kernels.access import contiguous_runs
-from tilewright.kernels.few_rows import LOWEST_PART, MOST_ROWS, PARTS, Packing, Source
+from tilewright.kernels.few_row_schedules import LOWEST_PART, MOST_ROWS, PARTS, Packing
+from tilewright.kernels.few_rows import Source
 from tilewright.kernels.launch import Queue
 from tilewright.kernels.machine import Machine
 from tilewright.kernels.reduction import LONGEST_RESIDENT_ROW, Statistic

@@ -7,7 +7,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tilewright.errors import ArgumentError
 from tilewright.graph.operators.packed import packed_linear, unpack
-from tilewright.kernels.few_rows import WORD_BITS
+from tilewright.kernels.few_row_schedules import WORD_BITS
 
 BITS = {"int8": 8, "int4": 4}
 GROUPS = (128, 64, 32)

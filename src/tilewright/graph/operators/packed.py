@@ -14,7 +14,7 @@ from tilewright.graph.operators.products import product
 from tilewright.graph.operators.registry import lowers, require
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr, binary, cast
-from tilewright.kernels.few_rows import WORD_BITS, Packing
+from tilewright.kernels.few_row_schedules import WORD_BITS, Packing
 
 
 def unpack(words: Tensor, ranges: Tensor, bits: int, group: int) -> Tensor:
