@@ -290,6 +290,52 @@ def test_constant_tensors_are_loaded_ahead_of_the_previous_kernel_and_others_aft
     assert source.index("tma_load") < source.index("} else {") < source.index("await_previous_kernel")
 
 
+@pytest.mark.parametrize(("steps", "persistent", "gathers"), [(1, 0, 0), (9, 0, 0), (2, 1, 0), (9, 1, 0), (9, 0, 1)])
+def test_constant_tiles_do_not_wait_with_those_that_are_loaded_beside_them(hopper, steps, persistent, gathers):
+    @T.prim_func
+    def main(
+        W: T.Tensor((140 * 64, steps * 32), "float16"),
+        X: T.Tensor((8, steps * 32), "float16"),
+        Tiles: T.Tensor((140,), "int32"),
+        Y: T.Tensor((140 * 64, 8)),
+    ):
+        with T.Kernel(140) as block:
+            T.annotate_constant_buffers(W)
+            w, x = T.alloc_shared((64, 32), "float16"), T.alloc_shared((8, 32), "float16")
+            total = T.alloc_fragment((64, 8), "float32")
+            T.clear(total)
+            for step in T.Pipelined(steps, num_stages=2):
+                T.copy(X[0, step * 32], x)
+                T.copy(W[(Tiles[block] if gathers else block) * 64, step * 32], w)
+                T.gemm(w, x, total, transpose_B=True)
+            T.copy(total, Y[block * 64, 0])
+
+    w, x, tiles = whole(140 * 64, steps * 32), whole(8, steps * 32), torch.arange(140, dtype=torch.int32)
+    assert torch.equal(run(main, hopper, (w, x, tiles), ["TMA load"], persistent=persistent), w.float() @ x.float().T)
+    configs = {"tw.schedule": {"persistent": persistent}}
+    source = tw.compile(main, target=hopper, pass_configs=configs).get_kernel_source()
+    assert (source.index("tma_load") < source.index("await_previous_kernel")) != gathers
+
+
+@pytest.mark.parametrize(("word", "half", "whole_words"), [(0, 0, True), (0, 1, False), (1, 0, False)])
+def test_halves_of_a_word_that_share_a_register_stay_together(hopper, word, half, whole_words):
+    @T.prim_func
+    def main(W: T.Tensor((64, 16), "int32"), X: T.Tensor((8, 32), "float16"), Y: T.Tensor((64, 8))):
+        with T.Kernel(1):
+            w, x = T.alloc_fragment((64, 32), "float16"), T.alloc_shared((8, 32), "float16")
+            total = T.alloc_fragment((64, 8), "float32")
+            T.copy(X, x)
+            for i, k in T.Parallel(64, 32):
+                w[i, k] = T.reinterpret(T.cast(W[i, (k + word) // 2 % 16] >> (k + half) % 2 * 16, "int16"), "float16")
+            T.gemm(w, x, total, transpose_B=True, clear_accum=True)
+            T.copy(total, Y)
+
+    w, x, k = whole(64, 32), whole(8, 32), torch.arange(32)
+    wanted = w[:, (k + word) // 2 % 16 * 2 + (k + half) % 2].float() @ x.float().T
+    assert torch.equal(run(main, hopper, (w.view(torch.int32), x)), wanted)
+    assert ("set_word" in tw.compile(main, target=hopper).get_kernel_source()) == whole_words
+
+
 @pytest.mark.parametrize(("along_rows", "boxes"), [(True, 2), (False, 8)])
 def test_a_tile_that_is_only_read_along_its_rows_is_fetched_in_long_ones(hopper, along_rows, boxes):
     @T.prim_func

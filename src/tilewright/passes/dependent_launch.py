@@ -1,12 +1,19 @@
 """Lets a kernel start while its predecessor still runs, and read its constant tensors meanwhile."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from tilewright.ir.expr import Buffer
-from tilewright.ir.stmt import Block, Stmt, effects_of
-from tilewright.ir.visit import rewrite
-from tilewright.passes.machine import AwaitPreviousKernel, Receive, TileLoop
+from tilewright.ir.dtypes import INT32
+from tilewright.ir.expr import ZERO, Buffer, on_chip
+from tilewright.ir.loops import guarded
+from tilewright.ir.stmt import Block, Break, Stmt, Store, effects_of
+from tilewright.ir.visit import instantiate, is_loop, map_blocks, rewrite, walk
+from tilewright.passes.dataflow import backward_slice
+from tilewright.passes.machine import AwaitPreviousKernel, Channel, Preload, Receive, TileLoop
+
+
+def _needs_previous_kernel(block: Sequence[Stmt], constants: Collection[Buffer]) -> bool:
+    return any(buffer.scope == "global" and buffer not in constants for buffer in effects_of(block).touches)
 
 
 def await_previous_kernel(body: Block, constants: Collection[Buffer], *, is_producer: bool) -> Block:
@@ -17,7 +24,7 @@ def await_previous_kernel(body: Block, constants: Collection[Buffer], *, is_prod
 
     def must_wait(stmt: Stmt) -> bool:
         own = [stmt] if is_producer else rewrite([stmt], lambda each: () if isinstance(each, Receive) else each)
-        return any(buffer.scope == "global" and buffer not in constants for buffer in effects_of(own).touches)
+        return _needs_previous_kernel(own, constants)
 
     for index, stmt in enumerate(body):
         if must_wait(stmt):
@@ -29,3 +36,33 @@ def await_previous_kernel(body: Block, constants: Collection[Buffer], *, is_prod
                 )
             return *body[:index], AwaitPreviousKernel(span=stmt.span), *body[index:]
     return body if is_producer else (*body, AwaitPreviousKernel())
+
+
+def preload_constants(producer: Block, constants: Collection[Buffer], channel: Channel, depth: int) -> Block:
+    """Gives a head start to the constant tensors in a channel that has others too, which would hold them back.
+
+    The producer first walks its loops only as far as the `depth` versions reach, and loads only those tensors.
+    """
+    loads = [load for stmt in walk(producer) if isinstance(stmt, Receive) for load in stmt.body]
+    early = frozenset(channel.buffers) - {load.outputs[0] for load in loads if load.inputs[0] not in constants}
+    if not early or early == set(channel.buffers):
+        return producer
+    filled = on_chip("preloaded", (), INT32, "local")
+
+    def preload(stmt: Stmt) -> Stmt | Block:
+        if not isinstance(stmt, Receive):
+            return stmt
+        own = Preload(
+            channel, filled[()], tuple(load for load in stmt.body if load.outputs[0] in early), span=stmt.span
+        )
+        return guarded(filled[()] < depth, [own, Store(filled, (), filled[()] + 1)])
+
+    def cut_short(stmt: Stmt) -> Stmt:
+        leave = guarded(filled[()] >= depth, [Break()])
+        return map_blocks(stmt, lambda body: (*leave, *body)) if is_loop(stmt) else stmt
+
+    scout = backward_slice(rewrite(instantiate(producer, {}), preload), lambda stmt: isinstance(stmt, Preload))
+    if _needs_previous_kernel(scout, constants):
+        return producer
+    rest = rewrite(producer, lambda stmt: replace(stmt, preloaded=early) if isinstance(stmt, Receive) else stmt)
+    return Store(filled, (), ZERO), *rewrite(scout, cut_short), *rest

@@ -130,9 +130,26 @@ class Channel:
 
 @dataclass(frozen=True, eq=False)
 class Receive(Stmt):
-    """The producer runs the loads in `body` into the channel's next version; the other threads wait for it."""
+    """The producer runs the loads in `body` into the channel's next version; the other threads wait for it.
+
+    The first filling of each version finds the buffers in `preloaded` under way already.
+    """
 
     channel: Channel
+    body: Block
+    preloaded: frozenset[Buffer] = frozenset()
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+
+@dataclass(frozen=True, eq=False)
+class Preload(Stmt):
+    """The producer starts the loads in `body` for the first filling of a version, which a `Receive` will complete."""
+
+    channel: Channel
+    version: Expr
     body: Block
 
     @property

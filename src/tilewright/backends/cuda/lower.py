@@ -27,7 +27,7 @@ from tilewright.ir.visit import buffers_in, map_blocks, rewrite, variables_in, w
 from tilewright.passes import machine
 from tilewright.passes.barriers import read_by_threads
 from tilewright.passes.channels import producer_part
-from tilewright.passes.dependent_launch import await_previous_kernel
+from tilewright.passes.dependent_launch import await_previous_kernel, preload_constants
 from tilewright.passes.layout_inference import Layouts
 from tilewright.passes.roles import Role
 from tilewright.passes.split import SUM_VECTOR
@@ -108,6 +108,8 @@ class _Lowering:
                 if role == "producer":
                     return ring.produce(stmt, memory, self.place.rank, self.map_of)
                 return ring.receive() if role == "consumer" else ring.advance()
+            case machine.Preload(channel):
+                return self.rings[channel].preload(stmt, memory, self.place.rank, self.map_of)
             case machine.Release(channel, lag):
                 is_read = bool(self.read_by_threads.intersection(channel.buffers))
                 meet = [invoke("fence_async_proxy"), invoke("sync_warp")] * is_read
@@ -166,6 +168,9 @@ class _Lowering:
 
     def role(self, body: Block, role: Part) -> Block:
         if self.kernel.constants and self.memory.chip.is_hopper:
+            if role == "producer" and len(self.rings) == 1 and not self.schedule.multicast:
+                [(channel, depth)] = self.schedule.depths.items()
+                body = preload_constants(body, self.kernel.constants, channel, depth)
             body = await_previous_kernel(body, self.kernel.constants, is_producer=role == "producer")
         declarations: list[Stmt] = []
         for buffer in buffers_in(body):

@@ -3,18 +3,20 @@
 Each role counts its own steps through a ring. Step `s` uses stage `s % depth`, in phase `s // depth`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.cuda.thread_ir import Declare, invoke, pointer, unrolled
 from tilewright.backends.cuda.tma import Box, boxes_of
 from tilewright.ir.dtypes import INT32, UINT32, UINT64
-from tilewright.ir.expr import TRUE, ZERO, Expr, binary, cast, const, equal, on_chip
+from tilewright.ir.expr import TRUE, ZERO, Expr, Var, binary, cast, const, equal, on_chip
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import WARP
-from tilewright.ir.stmt import Block, Stmt, Store
-from tilewright.passes.machine import Channel, Receive
+from tilewright.ir.stmt import Block, Let, Stmt, Store
+from tilewright.passes.machine import Channel, Preload, Receive
+
+MapOf = Callable[[Box], Expr]
 
 
 def _unsigned(number: int) -> Expr:
@@ -55,10 +57,11 @@ class Ring:
 
         return unrolled("stage", self.depth, both)
 
-    def produce(self, receive: Receive, memory: Memory, rank: Expr, map_of: Callable[[Box], Expr]) -> Block:
+    def _issue(self, signal: str, body: Sequence[Stmt], memory: Memory, rank: Expr, map_of: MapOf) -> Block:
+        """Tells the present stage's barrier the loads' size by `signal`, and starts them."""
         full, size = pointer(self.full, self.stage), 0
         loads: list[Stmt] = []
-        for load in receive.body:
+        for load in body:
             (buffer,) = load.outputs
             parts = self.parts if buffer in self.multicast else 1
             boxes = boxes_of(load, memory.shared[buffer], (), parts)
@@ -80,8 +83,20 @@ class Ring:
             for part in range(parts):
                 is_ours = equal(binary("&", binary("^", rank, part), self.blocks - 1), 0) if parts > 1 else TRUE
                 loads += guarded(is_ours, issues[part::parts], load.span)
+        return invoke(signal, full, size), *loads
+
+    def preload(self, stmt: Preload, memory: Memory, rank: Expr, map_of: MapOf) -> Block:
+        stage = memory.flatten([Let(Var("version"), stmt.version)])[0].expressions * (self.depth > 1)
+        loads = self._issue("barrier_add_bytes", stmt.body, memory, rank, map_of)
+        return *(Store(self._stage, (ZERO,), each) for each in stage), *loads
+
+    def produce(self, receive: Receive, memory: Memory, rank: Expr, map_of: MapOf) -> Block:
+        early = [load for load in receive.body if load.outputs[0] in receive.preloaded]
+        others = [load for load in receive.body if load not in early]
         free = invoke("barrier_wait", pointer(self.empty, self.stage), binary("^", self._parity, 1))
-        return *self.advance(), free, invoke("barrier_expect", full, size), *loads
+        is_refill = self._step[0] >= _unsigned(self.depth)
+        again = guarded(is_refill, self._issue("barrier_add_bytes", early, memory, rank, map_of)) if early else ()
+        return *self.advance(), free, *again, *self._issue("barrier_expect", others, memory, rank, map_of)
 
     def receive(self) -> Block:
         return *self.advance(), invoke("barrier_wait", pointer(self.full, self.stage), self._parity)

@@ -10,8 +10,25 @@ from dataclasses import replace
 
 from tilewright.backends.cuda.access import Group, MemoryAccess
 from tilewright.backends.cuda.memory import Memory
-from tilewright.backends.cuda.thread_ir import looped, registers
-from tilewright.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Select, Var, all_of, as_expr, equal, total
+from tilewright.backends.cuda.thread_ir import invoke, looped, pointer, registers
+from tilewright.ir.expr import (
+    TRUE,
+    ZERO,
+    Binary,
+    Bitcast,
+    Buffer,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Select,
+    Var,
+    all_of,
+    as_expr,
+    equal,
+    is_const,
+    total,
+)
 from tilewright.ir.loops import guarded
 from tilewright.ir.simplify import counter, is_multiple, negated, simplify, variable_for
 from tilewright.ir.stmt import Assert, Atomic, Block, For, If, Let, Print, Stmt, Store
@@ -129,6 +146,18 @@ class _Distributor:
         in_order = not _in_memory(access.buffer) and not self.differs(start) and is_multiple(start, self.group.size)
         return start if in_order else None
 
+    def whole_words(self, stmt: Store, start: Expr) -> Block:
+        """Keeps together the two halves of a word that go to one register. NVRTC would part them and rejoin them."""
+        match stmt.value:
+            case Bitcast(Cast(Binary(">>", word, shift), half)) if word.dtype.bits == 32 and half.bits == 16:
+                lane, pair = self.group.lane, counter("pair", max(self.group.lanes // 2, 1))
+                low, high = ([simplify(substitute(e, {lane: 2 * pair + n})) for e in (word, shift)] for n in range(2))
+                are_halves = half.is_integer and low[0] is high[0] and is_const(low[1], 0) and is_const(high[1], 16)
+                if are_halves and self.group.lanes > 1:
+                    target = pointer(stmt.buffer, start + substitute(self.group.index, {lane: 2 * pair}))
+                    return looped([self.group.chunk, pair], [invoke("set_word", target, low[0])])
+        return ()
+
     def store(self, stmt: Store, active: Expr) -> Block:
         target, unit = Load(stmt.buffer, stmt.indices), _masked_load(stmt.value)
         if unit and self.prefetch and (copies := self.access.copy_async(target, *unit, active)):
@@ -136,6 +165,8 @@ class _Distributor:
         start = self.group_start(target) if active is TRUE else None
         if unit and start is not None and (loads := self.access.load(stmt.buffer, start, *unit, TRUE, self.converged)):
             return loads
+        if start is not None and (words := self.whole_words(stmt, start)):
+            return words
         before, value = self.hoist(stmt.value, active)
         if not _in_memory(stmt.buffer):
             return *before, *looped(self.group.counters, guarded(active, [replace(stmt, value=value)]))

@@ -13,6 +13,9 @@ namespace tw {
 // The shuffle tells ptxas that the value, and all that derives from it, is the same across the warp.
 TW_INLINE int warp_index() { return shuffle_bits(thread_index() / 32, 0); }
 
+// Sets two 16-bit registers at once.
+TW_INLINE void set_word(void* registers, u32 word) { *(u32*)registers = word; }
+
 // Passes each 32-bit word of a value through `exchange`.
 template <class T, class Exchange> TW_INLINE T by_words(T value, Exchange exchange) {
   if constexpr (sizeof(T) == 8) {
