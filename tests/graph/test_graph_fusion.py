@@ -130,6 +130,18 @@ def test_a_window_in_a_mask_needs_no_mask(target, device):
     agrees(model, halves((1, 200, 3, 2, 32)), target, device, ["attention"])
 
 
+@pytest.mark.parametrize(("heads", "keys", "mask_heads"), [(3, 150, 1), (2, 50, 6), (1, 300, 6)], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_lone_queries_that_share_their_keys(target, device, heads, keys, mask_heads, transposed):
+    def model(q, k, v, shown):
+        found = F.scaled_dot_product_attention(q, k, v, shown, enable_gqa=True)
+        return found.view(23, 2, 3, 16).transpose(1, 2).contiguous() if transposed else found
+
+    args = halves((23, 6, 1, 24), *((23, heads, keys, width) for width in (24, 16)))
+    engine = agrees(model, (*args, torch.rand(23, mask_heads, 1, keys) < 0.7), target, device)
+    assert "attention" in [call.name for call in engine.report().kernels]
+
+
 def test_dead_repeated_and_constant_work_is_not_launched():
     def model(x, w):
         x.exp().sum()

@@ -99,6 +99,13 @@ def test_one_query_over_a_long_cache_reads_only_its_live_keys():
     close(kernels.attention(q, k, v, key_lengths=lengths, target=GPU_TARGET), wanted)
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": "bottom_right", "window": 40}], ids=["all keys", "window"])
+def test_one_query_with_grouped_heads_and_a_bias(target, device, options):
+    q, k, v, bias = halves((10, 14, 1, 32), (10, 2, 600, 32), (10, 2, 600, 32), (14, 1, 600), device=device)
+    visible = torch.arange(600, device=device) >= 600 - options.get("window", 600)
+    close(kernels.attention(q, k, v, bias=bias, **options, target=target), attended(q, k, v, visible, bias))
+
+
 def test_dropout_keeps_the_right_share_whatever_the_tiles():
     q, values = torch.zeros(1, 2, 128, 64), torch.eye(64).expand(1, 2, 64, 64)
     on_cpu, other_seed = (kernels.attention(q, q[:, :, :64], values, dropout=0.25, seed=seed) for seed in (1, 2))

@@ -14,7 +14,7 @@ from tilewright.kernels.flash_schedules import AttentionProblem, AttentionSchedu
 from tilewright.kernels.formula import Declared, Formula
 from tilewright.kernels.key_ranges import CLEAR_END, CLEAR_START, END, START, key_ranges
 from tilewright.kernels.launch import Params, Queue, Signature, Size, Traced, extent_of, value_of
-from tilewright.kernels.machine import ceil_div, round_up
+from tilewright.kernels.machine import Machine, ceil_div, round_up
 
 FLOAT = "float32"
 LOG2_E = math.log2(math.e)
@@ -285,6 +285,21 @@ def _declare(signature: Signature, view: Tensor, *, is_matrix: bool) -> Access:
     return space.access(view, keep=(ROW, COLUMN) if is_matrix else ())
 
 
+def _shares_keys(query: Tensor, group: int, scoring: Scoring, machine: Machine) -> bool:
+    """Whether the lone queries of a group of heads are best taken as the rows of one head, whose keys are read once.
+
+    While each has a processor of its own, the L2 cache saves as much.
+    """
+    counts_rows = scoring.earliest is not None or scoring.latest is not None or scoring.dropout > 0
+    is_crowded = query.shape[BATCH] * query.shape[HEAD] > machine.processors
+    return group > 1 and query.shape[ROW] == 1 and is_crowded and not counts_rows
+
+
+def _as_rows(view: Tensor, group: int) -> Tensor:
+    rows: Tensor = view.squeeze(ROW).unflatten(HEAD, (-1, group))
+    return rows
+
+
 def run_attention(
     queue: Queue,
     query: Tensor,
@@ -303,6 +318,10 @@ def run_attention(
     `bias` and `mask` are views of (batch, heads, queries, keys). Dropout needs a `seed` of one int64.
     With 16-bit operands the kernel uses fast math, so the epilogue should be plain arithmetic.
     """
+    group = query.shape[HEAD] // key.shape[HEAD]
+    if _shares_keys(query, group, scoring, queue.machine) and (by_group := epilogue.cut(group * value.shape[COLUMN])):
+        query, epilogue = _as_rows(query, group), by_group
+        bias, mask = (None if each is None else _as_rows(each, group) for each in (bias, mask))
     batch, heads, queries, key_width = query.shape
     keys, value_width, machine = key.shape[2], value.shape[3], queue.machine
     exact = query.dtype == torch.float32 and not machine.allows_tf32()
