@@ -1,6 +1,7 @@
 """Times generate() on transformers' 7B Llama with random weights, or measures what quantising costs a trained model.
 
 python benchmarks/generate.py speed [--weights float16 int8 int4]     needs a GPU with 32 GB
+python benchmarks/generate.py batches [--weights ...] [--batches 4 16]
 python benchmarks/generate.py prefill                                 beside Inductor
 python benchmarks/generate.py quality [--model NAME]
 """
@@ -12,6 +13,7 @@ import pydoc_data.topics
 import statistics
 import time
 import warnings
+from functools import partial
 
 import torch
 import yardstick
@@ -20,6 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 import tilewright as tw
 
 PROMPT, REPLY, LONG_PROMPT = 512, 256, 2048
+SHORT_PROMPT, SHORT_REPLY = 128, 64
 
 
 def seconds(work, repeats=1):
@@ -74,6 +77,17 @@ def time_generation(model, weights):
     )
 
 
+def time_batches(model, weights, batches):
+    tw.accelerate(model, weights=None if weights == "float16" else weights)
+    for batch in batches:
+        prompts = torch.randint(3, 32000, (batch, SHORT_PROMPT), device="cuda")
+        work = [partial(model.generate, prompts, max_new_tokens=count) for count in (1, SHORT_REPLY)]
+        work[1]()
+        with yardstick.alone():
+            first, whole = (seconds(each, 3) for each in work)
+        print(f"{weights}, {batch} sequences: {1e3 * (whole - first) / (SHORT_REPLY - 1):.2f} ms a step", flush=True)
+
+
 class Prompt(torch.nn.Module):
     """The logits after a prompt, with no cache. Under a capture, the model's own forward would spell out its mask."""
 
@@ -122,8 +136,9 @@ def measure_quality(name):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("speed", "prefill", "quality"))
+    parser.add_argument("what", choices=("speed", "batches", "prefill", "quality"))
     parser.add_argument("--weights", nargs="*", choices=("float16", "int8", "int4"), default=["float16"])
+    parser.add_argument("--batches", nargs="*", type=int, default=[4, 16])
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
@@ -133,7 +148,10 @@ def main():
     if args.what == "prefill":
         return race_prefill(random_llama(args.layers))
     for weights in args.weights:
-        time_generation(random_llama(args.layers), weights)
+        if args.what == "batches":
+            time_batches(random_llama(args.layers), weights, args.batches)
+        else:
+            time_generation(random_llama(args.layers), weights)
         gc.collect()  # An accelerated model refers to itself, and would count towards the next one's memory.
 
 

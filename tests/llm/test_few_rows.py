@@ -80,16 +80,38 @@ def test_a_gated_block_of_one_row_is_two_launches(target, device):
     assert check(Gated(264, 1100), [torch.randn(1, 264) + 3], target, device, torch.bfloat16) == ["few_rows"] * 2
 
 
-@pytest.mark.parametrize(("rows", "bits", "group"), [(1, 4, 32), (1, 8, 64), (13, 4, 64)])
+@pytest.mark.parametrize(("rows", "bits", "group"), [(1, 4, 32), (1, 8, 64), (13, 4, 64), (2, 4, 32), (7, 8, 32)])
 def test_packed_weights_are_unpacked_inside_the_product(rows, bits, group, target, device):
     layer = PackedLinear(torch.randn(77, 1216).half() / 30, nn.Parameter(torch.randn(77)), bits, group)
-    assert check(layer, [torch.randn(rows, 1216) * 100], target, device, torch.float16) == ["few_rows"]
+    names = check(layer, [torch.randn(rows, 1216) * 100], target, device, torch.float16)
+    assert names == ["arrange_rows"] * (rows > 1 and target != "cpu") + ["few_rows"]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("dtype", "bits", "columns", "sizes"),
+    [
+        (torch.float16, 4, 8500, (1e-4, 1e4)),
+        (torch.bfloat16, 4, 40, (1e-33, 1e33)),
+        (torch.bfloat16, 8, 40, (1e-9, 1e9)),
+    ],
+)
+def test_each_row_meets_packed_weights_at_its_own_scale(dtype, bits, columns, sizes, target, device):
+    depth = 128 if columns > 100 else 2304
+    layer = PackedLinear(torch.randn(columns, depth).to(dtype) / 50, None, bits, 128).to(device)
+    x = torch.randn(7, depth) * torch.tensor([*sizes, 1, 1e-2, 0, 1, 1])[:, None]
+    x[3, -1], x[5, 3], x[6, 9] = 100, torch.inf, torch.nan
+    x = x.to(device, dtype)
+    found = tw.compile_model(layer, [x], target=target)(x).double()
+    wanted = x[:5].double() @ layer.float().weight.double().T
+    assert ((found[:5] - wanted).abs().amax(1) <= torch.finfo(dtype).eps * wanted.abs().amax(1)).all()
+    assert not found[5:].isfinite().any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_the_largest_tiles_fit_the_chip_with_the_least_shared_memory(dtype):
     layer = PackedLinear(torch.randn(64, 1024) / 30, None, 8, 128)
-    assert check(layer, [torch.randn(16, 1024)], "sim -arch=sm_86", "cpu", dtype) == ["few_rows"]
+    assert check(layer, [torch.randn(16, 1024)], "sim -arch=sm_86", "cpu", dtype)[-1] == "few_rows"
 
 
 def test_many_rows_unpack_the_weight_first():

@@ -1,8 +1,8 @@
 """Products of a few rows with large weights, which take as long as reading the weights does.
 
-A block on each processor streams tiles of weights through half of its shared memory. The other half is left to the
-next kernel, whose first loads therefore fill the gap between the two. A kernel has several *segments*, each with its
-own columns and epilogue, so projections of unequal widths share a launch.
+Two blocks on each processor stream tiles of weights through its shared memory. As soon as one ends, a block of the next
+kernel takes its place, and its first loads fill the gap between the two kernels. A kernel has several *segments*, each
+with its own columns and epilogue, so projections of unequal widths share a launch.
 """
 
 import math
@@ -13,9 +13,10 @@ from torch import Tensor
 
 import tilewright.language as T
 from tilewright.kernels.few_row_schedules import PARTS, FewRowSchedule, Packing, few_row_schedules
+from tilewright.kernels.folded_rows import Arranged, FoldedRows, arrange
 from tilewright.kernels.formula import Declared, Formula, Function
 from tilewright.kernels.launch import Params, Queue, Signature, Traced, dtype_name, extent_of
-from tilewright.kernels.machine import ceil_div, round_up
+from tilewright.kernels.machine import ceil_div
 from tilewright.kernels.multipliers import Multiplier, OnePackedRow, OneRow, Problem, SeveralRows
 from tilewright.kernels.reduction import Statistic
 
@@ -108,10 +109,9 @@ def _compute(multiplier: Multiplier, segment: _Segment, first: Traced) -> None:
 
 
 def few_rows_kernel(
-    types: Params, problem: Problem, left: Traced, segments: Sequence[_Segment], schedule: FewRowSchedule
+    types: Params, problem: Problem, kind: Traced, left: Traced, segments: Sequence[_Segment], schedule: FewRowSchedule
 ) -> Traced:
-    """`left` is the prologue of a single row, or else the slot of the rows and how many a tile has."""
-    kind = SeveralRows if isinstance(left[0], int) else OnePackedRow if problem.packing else OneRow
+    """`kind` is a class of `Multiplier`, and `left` says where its rows come from."""
     tiles = [ceil_div(math.prod(each.columns), _width(each, schedule.height)) for each in segments]
 
     @T.prim_func
@@ -164,11 +164,16 @@ def run_few_rows(
             sum(slots, ()) if are_constant else (),
             tuple(signature.tensor(each, [stride > 1 for stride in each.stride()]) for each in destinations),
         )
+        kind: type[Multiplier]
         source: Traced
         if isinstance(left, Prologue):
+            kind = OnePackedRow if packing else OneRow
             source = left.formula.declare(signature, (1, depth), keep=()), left.statistics, left.element
+        elif packing and schedule.folds:
+            arranged = arrange(queue, left, packing, schedule.padded(rows))
+            kind, source = FoldedRows, Arranged(*(_declare(signature, each) for each in arranged))
         else:
-            source = signature.tensor(left, (True, False)), round_up(rows, 8)
+            kind, source = SeveralRows, (signature.tensor(left, (True, False)), schedule.padded(rows))
         declared = tuple(
             _Segment(
                 each.columns,
@@ -178,6 +183,7 @@ def run_few_rows(
             )
             for each in segments
         )
-        queue.launch(few_rows_kernel, signature, problem, source, declared, schedule)
+        queue.launch(few_rows_kernel, signature, problem, kind, source, declared, schedule)
 
-    queue.choose(few_row_schedules(queue.machine, rows, depth, dtype, packing, run), issue)
+    columns = sum(len(each.sources) * math.prod(each.columns) for each in segments)
+    queue.choose(few_row_schedules(queue.machine, (rows, columns, depth), dtype, packing, run), issue)

@@ -50,6 +50,11 @@ class Multiplier:
         pairs = zip(widths, problem.weights[0], strict=True)
         self.tiles = [T.alloc_shared((self.height, width), params[slot].dtype) for width, slot in pairs]
 
+    @property
+    def packing(self) -> Packing:
+        assert self.problem.packing is not None
+        return self.problem.packing
+
     def fetch(self, weight: int, row: Traced, part: int, step: Traced) -> None:
         height = self.schedule.height
         for slot, tile in zip(self.problem.weights[weight], self.tiles, strict=True):
@@ -126,11 +131,6 @@ class OneRow(Multiplier):
 class OnePackedRow(OneRow):
     """Multiplies the codes as they are, and applies the scale and the minimum once for each word."""
 
-    @property
-    def packing(self) -> Packing:
-        assert self.problem.packing is not None
-        return self.problem.packing
-
     def code(self, word: Traced, place: int) -> Traced:
         """A code times 2 ** `exponent(place)`."""
         bits, start = self.packing.bits, place * self.packing.bits
@@ -174,7 +174,10 @@ class OnePackedRow(OneRow):
 
 
 class SeveralRows(Multiplier):
-    """The weights are the tall operand, since the tensor cores' instructions may be narrow but not short."""
+    """The weights are the tall operand, since the tensor cores' instructions may be narrow but not short.
+
+    It unpacks weights one by one, which is slow. `FoldedRows` takes its place on a GPU, except in float32.
+    """
 
     def __init__(self, params: Params, problem: Problem, schedule: FewRowSchedule, left: tuple[int, int]) -> None:
         super().__init__(params, problem, schedule)
