@@ -15,7 +15,7 @@ import tilewright.language as T
 from tilewright.kernels.few_row_schedules import PARTS, FewRowSchedule, Packing, few_row_schedules
 from tilewright.kernels.folded_rows import Arranged, FoldedRows, arrange
 from tilewright.kernels.formula import Declared, Formula, Function
-from tilewright.kernels.launch import Params, Queue, Signature, Traced, dtype_name, extent_of
+from tilewright.kernels.launch import Params, Queue, Traced, dtype_name, extent_of
 from tilewright.kernels.machine import ceil_div
 from tilewright.kernels.multipliers import Multiplier, OnePackedRow, OneRow, Problem, SeveralRows
 from tilewright.kernels.reduction import Statistic
@@ -127,10 +127,6 @@ def few_rows_kernel(
     return few_rows
 
 
-def _declare(signature: Signature, tensor: Tensor) -> int:
-    return signature.tensor(tensor, [False] * tensor.dim())
-
-
 def run_few_rows(
     queue: Queue,
     left: Prologue | Tensor,
@@ -152,7 +148,7 @@ def run_few_rows(
     def issue(queue: Queue, schedule: FewRowSchedule) -> None:
         signature = queue.signature()
         slots = tuple(
-            tuple(_declare(signature, part) for part in (each.elements, each.ranges) if part is not None)
+            tuple(signature.fixed_tensor(part) for part in (each.elements, each.ranges) if part is not None)
             for each in weights
         )
         problem = Problem(
@@ -171,7 +167,7 @@ def run_few_rows(
             source = left.formula.declare(signature, (1, depth), keep=()), left.statistics, left.element
         elif packing and schedule.folds:
             arranged = arrange(queue, left, packing, schedule.padded(rows))
-            kind, source = FoldedRows, Arranged(*(_declare(signature, each) for each in arranged))
+            kind, source = FoldedRows, Arranged(*map(signature.fixed_tensor, arranged))
         else:
             kind, source = SeveralRows, (signature.tensor(left, (True, False)), schedule.padded(rows))
         declared = tuple(

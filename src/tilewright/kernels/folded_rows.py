@@ -96,7 +96,7 @@ def arrange(queue: Queue, left: Tensor, packing: Packing, padded_rows: int) -> t
     signature = queue.signature()
     signature.tensor(left, (True, False))
     for each in results:
-        signature.tensor(each, [False] * each.dim())
+        signature.fixed_tensor(each)
     queue.launch(arrange_kernel, signature, packing, padded_rows, depth)
     return results
 

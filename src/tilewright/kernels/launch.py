@@ -91,6 +91,9 @@ class Signature:
         )
         return self._add(declared, tensor)
 
+    def fixed_tensor(self, tensor: Tensor) -> int:
+        return self.tensor(tensor, [False] * tensor.dim())
+
     def _add(self, declared: TensorType | str, argument: Tensor | int) -> int:
         self.types.append(declared)
         self.arguments.append(argument)

@@ -21,7 +21,7 @@ from tilewright.ir.expr import ZERO, Buffer, Const, Expr, Extern, Var, all_of, e
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import WARP, Kernel
 from tilewright.ir.simplify import counter, simplify
-from tilewright.ir.stmt import Block, Copy, Evaluate, If, Let, Stmt, Sync
+from tilewright.ir.stmt import Block, Copy, If, Let, Stmt, Sync
 from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import buffers_in, map_blocks, rewrite, variables_in, walk
 from tilewright.passes import machine
@@ -146,7 +146,7 @@ class _Lowering:
             case machine.IssueLoad(dst, src, barrier):
                 boxes = boxes_of(Copy(dst, src), memory.shared[dst.buffer], ())
                 assert not isinstance(boxes, str)
-                (signal,) = memory.flatten([Evaluate(barrier)])[0].expressions
+                signal = memory.flatten_expr(barrier)
                 loads = [
                     invoke("tma_load", pointer(dst.buffer, box.offset), self.map_of(box), signal, *box.coordinates)
                     for box in boxes

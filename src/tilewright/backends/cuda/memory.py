@@ -8,7 +8,7 @@ from tilewright.backends.cuda.chips import Chip
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import ZERO, Access, Buffer, Expr, Var, as_expr, cast, dense_strides, total
 from tilewright.ir.simplify import bounds, simplify
-from tilewright.ir.stmt import Atomic, Block, Stmt, Store
+from tilewright.ir.stmt import Atomic, Block, Evaluate, Stmt, Store
 from tilewright.ir.visit import map_exprs, rewrite, rewriter, substitute
 from tilewright.layouts.registers import Layout
 from tilewright.layouts.shared import SharedLayout
@@ -72,3 +72,6 @@ class Memory:
 
         loads = rewriter(flatten_load)
         return rewrite(map_exprs(block, lambda e: e if isinstance(e, Var) else simplify(loads(e))), flatten_store)
+
+    def flatten_expr(self, expr: Expr) -> Expr:
+        return self.flatten([Evaluate(expr)])[0].expressions[0]

@@ -75,7 +75,7 @@ def lower_wgmma(op: AsyncGemm, memory: Memory, warp: Var) -> Block:
     else:
         a_let, a_at = _described(memory, op.a, 1, warp % grid.down // 4 * 64)
         lets, a = [a_let, b_let], a_at(row, k * depth)
-    (carries,) = memory.flatten([Let(Var("accumulate", op.accumulate.dtype), op.accumulate)])[0].expressions
+    carries = memory.flatten_expr(op.accumulate)
     issue = invoke(
         form.function,
         _registers_at(memory, op.dst, row, column),

@@ -3,20 +3,18 @@
 Each role counts its own steps through a ring. Step `s` uses stage `s % depth`, in phase `s // depth`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.cuda.thread_ir import Declare, invoke, pointer, unrolled
-from tilewright.backends.cuda.tma import Box, boxes_of
+from tilewright.backends.cuda.tma import MapOf, boxes_of
 from tilewright.ir.dtypes import INT32, UINT32, UINT64
-from tilewright.ir.expr import TRUE, ZERO, Expr, Var, binary, cast, const, equal, on_chip
+from tilewright.ir.expr import TRUE, ZERO, Expr, binary, cast, const, equal, on_chip
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import WARP
-from tilewright.ir.stmt import Block, Let, Stmt, Store
+from tilewright.ir.stmt import Block, Stmt, Store
 from tilewright.passes.machine import Channel, Preload, Receive
-
-MapOf = Callable[[Box], Expr]
 
 
 def _unsigned(number: int) -> Expr:
@@ -46,9 +44,11 @@ class Ring:
     def start(self) -> Block:
         return Declare(self._step, 1, _unsigned(-1)), *[Declare(self._stage, 1)] * (self.depth > 1)
 
+    def _enter(self, stage: Expr) -> Block:
+        return (Store(self._stage, (ZERO,), stage),) * (self.depth > 1)
+
     def advance(self) -> Block:
-        stage = [Store(self._stage, (ZERO,), self._stage_before(0))] * (self.depth > 1)
-        return Store(self._step, (ZERO,), self._step[0] + _unsigned(1)), *stage
+        return Store(self._step, (ZERO,), self._step[0] + _unsigned(1)), *self._enter(self._stage_before(0))
 
     def initialise(self, consumer_warps: int) -> Block:
         def both(stage: Expr) -> Block:
@@ -86,9 +86,8 @@ class Ring:
         return invoke(signal, full, size), *loads
 
     def preload(self, stmt: Preload, memory: Memory, rank: Expr, map_of: MapOf) -> Block:
-        stage = memory.flatten([Let(Var("version"), stmt.version)])[0].expressions * (self.depth > 1)
-        loads = self._issue("barrier_add_bytes", stmt.body, memory, rank, map_of)
-        return *(Store(self._stage, (ZERO,), each) for each in stage), *loads
+        stage = self._enter(memory.flatten_expr(stmt.version))
+        return *stage, *self._issue("barrier_add_bytes", stmt.body, memory, rank, map_of)
 
     def produce(self, receive: Receive, memory: Memory, rank: Expr, map_of: MapOf) -> Block:
         early = [load for load in receive.body if load.outputs[0] in receive.preloaded]

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.thread_ir import elected, invoke, pointer, unrolled
-from tilewright.backends.cuda.tma import LONGEST_SIDE, Box, region_obstacle, tiled_box
+from tilewright.backends.cuda.tma import LONGEST_SIDE, MapOf, region_obstacle, tiled_box
 from tilewright.errors import Remark
 from tilewright.ir.expr import FALSE, ZERO, Buffer, Expr, Var, exprs, on_chip
 from tilewright.ir.program import WARP, Kernel
@@ -136,7 +136,7 @@ def lower_slab_store(
     memory: Memory,
     warp: Var,
     lower_part: Callable[[Expr, int], Block],
-    map_of: Callable[[Box], Expr],
+    map_of: MapOf,
 ) -> Block:
     """`lower_part(first, count)` lowers some of a thread's iterations."""
     count, _, width = loop.slabs.sizes

@@ -1,7 +1,7 @@
 """What the tensor memory accelerator can move, and in which boxes (CUDA driver API, `cuTensorMapEncodeTiled`)."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from tilewright.backends.cuda.module import Im2colMode, TensorMap
@@ -50,6 +50,9 @@ class Box:
     @property
     def bytes(self) -> int:
         return math.prod(self.map.box) * self.map.tensor.dtype.bytes
+
+
+MapOf = Callable[[Box], Expr]
 
 
 def tensor_obstacle(tensor: Buffer, unaligned: Collection[Buffer]) -> str | None:
