@@ -46,7 +46,7 @@ def differ(a, b):
 def assert_compiled(pipe, count):
     reports = [engine.report() for engine in tw.engines(pipe)]
     assert len(reports) == count
-    assert all(report.kernels and not report.fallbacks and not report.derived for report in reports)
+    assert all(report.kernels and not report.fallbacks for report in reports)
 
 
 def converted(pipe, kind):

@@ -99,14 +99,13 @@ def test_weights_are_live():
     assert engine.report().derived == ()
 
 
-def test_a_derived_weight_follows_counted_changes_and_a_refresh():
+def test_a_rearranged_weight_follows_every_change():
     module, x = nn.Conv2d(4, 6, 3).to(DEVICE), randn(2, 4, 7, 7)
     engine = tw.compile_model(module, (x,))
     assert engine.report().derived == ("weight",)
     module.load_state_dict(nn.Conv2d(4, 6, 3).state_dict())
     matches(engine, module, x)
     module.weight.data.neg_()
-    engine.refresh()
     matches(engine, module, x)
 
 

@@ -1,6 +1,6 @@
 """Hands each group to the kernel library, and records the launches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -28,8 +28,16 @@ from tilewright.kernels.tallies import Tally
 
 
 def lower(graph: Graph, groups: Sequence[Group], places: Places, recorder: Recorder) -> Steps:
-    """Work that depends only on constants goes to the setup, and so does rearranging a convolution's weights."""
+    """Work that depends only on constants goes to the setup. None that reads a weight may, as it could go stale."""
     return _Lowering(graph, groups, places, recorder).run()
+
+
+def _rearranged_weights(graph: Graph) -> Iterator[Value]:
+    """The weights that are copied into another layout, because a kernel cannot read them where they lie."""
+    for node in graph.nodes:
+        is_operand = isinstance(node, Map) and node.role in ("matrix", "rows") and only_moves(node.body)
+        if is_operand and graph.weights.keys() >= set(node.inputs):
+            yield from node.inputs
 
 
 class _Lowering:
@@ -37,9 +45,6 @@ class _Lowering:
         self.graph, self.places, self.queue = graph, places, recorder
         self.tensors: dict[Value, Tensor] = {}
         self.fixed = set(graph.constants)
-        self.filters = {
-            n.output for n in graph.nodes if isinstance(n, Map) and n.role == "filter" and only_moves(n.body)
-        }
         # The last group to read each value. Going backwards, a member is stored only if something is known to read it.
         self.last_reader: dict[Value, Group | None] = dict.fromkeys((*graph.results, *graph.updates.values()))
         self.groups: list[tuple[Group, set[Value]]] = []
@@ -85,12 +90,8 @@ class _Lowering:
         for group, read in self.groups:
             written = set(self._stores(group)) if group.members else set(group.anchors[0].outputs)
             is_ours = not any(isinstance(anchor, Foreign | Scatter | FewRows) for anchor in group.anchors)
-            is_inner = is_ours and written.isdisjoint(self.outer)
-            weights = read - self.fixed
-            is_derived = written <= self.filters and weights <= graph.weights.keys() - graph.updates.keys()
-            if is_setup := is_inner and (is_derived or not weights):
-                steps.derived |= {value.name: graph.weights[value] for value in weights}
-                self.fixed |= set() if weights else written
+            if is_setup := is_ours and written.isdisjoint(self.outer) and read <= self.fixed:
+                self.fixed |= written
             self.queue.steps = steps.setup if is_setup else steps.run
             self.queue.operators = tuple(dict.fromkeys(group.names))
             if not written or any(value.elements for value in written):
@@ -102,6 +103,7 @@ class _Lowering:
         steps.inputs, steps.results = list(map(view, graph.inputs)), list(map(view, graph.results))
         state = graph.weights | graph.constants
         steps.given = {view(value).block: tensor for value, tensor in state.items() if value in self.tensors}
+        steps.derived = {value.name: graph.weights[value] for value in _rearranged_weights(graph)}
         steps.updated = {view(value).block for value in graph.updates}
         return steps
 

@@ -105,12 +105,11 @@ class Elementwise(Node):
         return values_in(self.body)
 
 
-Role: TypeAlias = Literal["strided", "matrix", "filter", "rows", "whole", "copy"]
+Role: TypeAlias = Literal["strided", "matrix", "rows", "whole", "copy"]
 """What a node that is not elementwise needs of an operand. It is copied only if no view of a stored value will do.
 
 - strided: any strides.
 - matrix: one of the last two axes is contiguous. The kernel can convert the elements.
-- filter: a matrix that may be prepared ahead of time, if it is only a rearranged weight.
 - rows: the last axis is contiguous.
 - whole: all of a stored value, as it is.
 - copy: memory of its own, as a result must have.

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -19,7 +19,7 @@ from tilewright.graph.habits import Habits
 from tilewright.graph.importer import import_program
 from tilewright.graph.inlining import inline_maps
 from tilewright.graph.lowering import lower
-from tilewright.graph.nodes import Graph, Map
+from tilewright.graph.nodes import Graph
 from tilewright.graph.plan import Plan
 from tilewright.graph.sharding import capture_rank, is_sharded
 from tilewright.graph.stacking import stack_products
@@ -31,21 +31,16 @@ from tilewright.kernels.machine import Machine
 
 @dataclass(frozen=True)
 class Settings:
-    """`generic` kernels take batch sizes, lengths and image extents at launch, so that other shapes reuse them.
-
-    A `live` plan keeps no copy of any weight: what must be rearranged is rearranged on every call.
-    """
+    """`generic` kernels take batch sizes, lengths and image extents at launch, so that other shapes reuse them."""
 
     target: str
     generic: bool
     tune: bool = False
-    live: bool = False
 
 
 def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits | None = None) -> Steps:
     graph = inline_maps(stack_products(graph))
     graph, places = place_values(graph)
-    graph = _without_copies(graph) if settings.live else graph
     graph = gather_few_rows(graph, places, machine)
     graph = split_products(graph, places)
     graph = join_in_place(graph, places)
@@ -56,11 +51,6 @@ def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits 
         return lower(graph, groups, places, Recorder(machine, generic=settings.generic, tuner=tuner, habits=habits))
 
     return record() if habits is None else habits.settle(record)
-
-
-def _without_copies(graph: Graph) -> Graph:
-    nodes = [replace(n, role="matrix") if isinstance(n, Map) and n.role == "filter" else n for n in graph.nodes]
-    return replace(graph, nodes=nodes)
 
 
 @contextmanager

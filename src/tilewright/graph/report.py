@@ -20,7 +20,7 @@ class KernelCall:
 class EngineReport:
     """`kernels` are a call's launches in order, and `fallbacks` the operators that it leaves to PyTorch.
 
-    `derived` names the weights of which the engine keeps a rearranged copy. `arena_bytes` holds all intermediates.
+    `derived` names the weights that each call rearranges. `arena_bytes` holds all intermediates.
     """
 
     target: str
@@ -48,7 +48,7 @@ class EngineReport:
         lines += [f"  {call.name:16} {', '.join(call.operators)}" for call in self.kernels]
         lines += [
             f"{label}: {', '.join(names)}"
-            for label, names in (("in PyTorch", self.fallbacks), ("derived from", self.derived))
+            for label, names in (("in PyTorch", self.fallbacks), ("rearranges", self.derived))
             if names
         ]
         return "\n".join(lines)

@@ -67,9 +67,9 @@ CANDIDATES = 6
 
 @dataclass
 class Steps:
-    """`setup` runs once, and again on a refresh; `run` is a call. `given` are the blocks that the module holds.
+    """`setup` runs once, and reads only constants; `run` is a call. `given` are the blocks that the module holds.
 
-    `derived` names the weights of which the setup keeps a rearranged copy, and `updated` what a call changes.
+    `derived` names the weights that each call rearranges, and `updated` what a call changes.
     """
 
     setup: list[Step] = field(default_factory=list)

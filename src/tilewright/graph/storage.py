@@ -94,7 +94,7 @@ def _own_strides(node: Map, places: Places) -> tuple[int, ...]:
     if node.role in (None, "strided", "whole"):
         return following
     is_aligned = all(stride == 1 or stride * node.output.stored.itemsize % 16 == 0 for stride in following)
-    if node.role != "filter" and is_aligned and _suits(node, Place(node.output, following)):
+    if is_aligned and _suits(node, Place(node.output, following)):
         return following
     # Bulk copies need rows that start at multiples of 16 bytes.
     row = round_up(sizes[-1], 16 // node.output.stored.itemsize) if sizes[-1] > 4 else sizes[-1]

@@ -72,7 +72,7 @@ class _Strengths:
 
 class _NetworkEngine(Engine):
     def __init__(self, module: nn.Module, function: Callable[..., Any], target: str, replayer: Replayer) -> None:
-        self._strengths, settings = _Strengths(), Settings(target, generic=True, live=True)
+        self._strengths, settings = _Strengths(), Settings(target, generic=True)
         super().__init__(module, self._strengths.traced(function), inspect.signature(function), settings, replayer)
 
     def _prepare(self, call: Call) -> tuple[_Entry, Memory]:

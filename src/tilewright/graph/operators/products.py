@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright.graph.builder import Builder, is_view, replaced
 from tilewright.graph.indexing import Index, axes
-from tilewright.graph.nodes import Product, Role, Value
+from tilewright.graph.nodes import Product, Value
 from tilewright.graph.operators.attention import written_out_attention
 from tilewright.graph.operators.elementwise import elementwise, full
 from tilewright.graph.operators.movement import padded_read
@@ -64,7 +64,7 @@ def _direct_product(g: Builder, left: Value, right: Value, sizes: Sequence[int])
     return g.map(sizes, left.stored, element)
 
 
-def product(g: Builder, left: Value, right: Value, role: Role = "matrix") -> Value:
+def product(g: Builder, left: Value, right: Value) -> Value:
     """(..., rows, depth) times (..., columns, depth), with the leading axes broadcast."""
     batch = tuple(torch.broadcast_shapes(left.sizes[:-2], right.sizes[:-2]))
     sizes = (*batch, left.sizes[-2], right.sizes[-2])
@@ -76,7 +76,7 @@ def product(g: Builder, left: Value, right: Value, role: Role = "matrix") -> Val
         left, right = g.reshape(left, (math.prod(sizes[:-1]), left.sizes[-1])), g.reshape(right, right.sizes[-2:])
     else:
         left, right = (g.expand(each, (*batch, *each.sizes[-2:])) for each in (left, right))
-    operands = g.operand(left, "matrix"), g.operand(right, role)
+    operands = g.operand(left, "matrix"), g.operand(right, "matrix")
     found = g.reshape(g.define(Product, (*left.sizes[:-1], sizes[-1]), left.stored, *operands), sizes)
     scales = [each for each in (left_scale, right_scale and g.transposed(right_scale)) if each is not None]
     if not scales:
@@ -185,7 +185,7 @@ def _convolve_doubled(g: Builder, small: Value, taps: Value, window: Window) -> 
         return tree(add, [padded_read(g, taps, place, 0) for place in places])
 
     matrix = g.reshape(g.map((2, 2, outputs, 2, 2, channels), taps.stored, summed), (4, outputs, 4 * channels))
-    operands = g.operand(small, "rows"), g.operand(matrix, "filter"), replace(window, doubling=True)
+    operands = g.operand(small, "rows"), g.operand(matrix, "matrix"), replace(window, doubling=True)
     found = g.define(Product, (4, images * height * width, outputs), small.stored, *operands)
     return g.permute(g.reshape(found, (2, 2, images, height, width, outputs)), (2, 3, 0, 4, 1, 5))
 
@@ -197,13 +197,13 @@ def _convolve(g: Builder, x: Value, weight: Value, window: Window, groups: int) 
         return _direct_convolution(g, x, weight, window, (images, outputs, down, across), groups)
     image, taps = g.permute(x, (0, 2, 3, 1)), g.permute(weight, (0, 2, 3, 1))
     if groups == 1 and window == Window((1, 1)):
-        found = product(g, image, g.reshape(taps, (outputs, x.sizes[1])), "filter")
+        found = product(g, image, g.reshape(taps, (outputs, x.sizes[1])))
     elif groups == 1 and (small := _before_doubling(g, image, window)) is not None:
         found = _convolve_doubled(g, small, taps, window)
     else:
         if groups == 1 and x.sizes[1] % 16 and not g.machine.is_cpu:
             image, taps, window = _widened(g, image, taps, window)
-        matrix = g.operand(g.reshape(taps, (groups, outputs // groups, math.prod(taps.sizes[1:]))), "filter")
+        matrix = g.operand(g.reshape(taps, (groups, outputs // groups, math.prod(taps.sizes[1:]))), "matrix")
         sizes = (groups, images * down * across, outputs // groups)
         found = g.permute(g.define(Product, sizes, x.stored, g.operand(image, "rows"), matrix, window), (1, 0, 2))
     return g.permute(g.reshape(found, (images, down, across, outputs)), (0, 3, 1, 2))
