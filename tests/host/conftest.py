@@ -1,12 +1,14 @@
 import pytest
 from fake_gpu import FakeGpu
 
-from tilewright.runtime import driver
+from tilewright.runtime import driver, gpu_module
 
 
 def forget_the_driver():
-    for function in (driver.entry, driver._attribute, driver._module):
+    for function in (driver.entry, driver._attribute):
         function.cache_clear()
+    for handles in (gpu_module._loaded, gpu_module._retired, gpu_module._in_users_graphs):
+        handles.clear()
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ It reads structures and constants through cuda-bindings, so it checks the runtim
 """
 
 import ctypes
+import itertools
 import threading
 from contextlib import contextmanager
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
@@ -59,7 +60,8 @@ class FakeGpu:
         self.capabilities, self.thread = list(capabilities), ThreadState()
         self.calls, self.launches, self.maps, self.attributes, self.functions = [], [], {}, {}, {}
         self.parameter_types, self.capturing, self.launch_status, self.clusters = [], False, 0, RESIDENT_CLUSTERS
-        self._callbacks = []
+        self.version, self.shared_bytes, self.modules, self.graphs, self.executables = 13000, 227 << 10, {}, {}, {}
+        self._callbacks, self._allowed, self._nodes, self._handles = [], {}, {}, itertools.count(1 << 42)
 
     def install(self, monkeypatch):
         monkeypatch.setattr(driver, "_address", self.address)
@@ -104,6 +106,10 @@ class FakeGpu:
     def cuGetErrorName(self, status, name):
         self.error_name = name[0] = cu.CUresult(status).name.encode()
 
+    @takes(INT)
+    def cuDriverGetVersion(self, version):
+        version[0] = self.version
+
     @takes(INT, c_int)
     def cuDeviceGet(self, device, ordinal):
         device[0] = ordinal
@@ -112,6 +118,7 @@ class FakeGpu:
     def cuDeviceGetAttribute(self, value, attribute, device):
         value[0] = {
             "MULTIPROCESSOR_COUNT": MULTIPROCESSORS,
+            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.shared_bytes,
             "COMPUTE_CAPABILITY_MAJOR": self.capabilities[device][0],
             "COMPUTE_CAPABILITY_MINOR": self.capabilities[device][1],
         }[cu.CUdevice_attribute(attribute).name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
@@ -136,23 +143,37 @@ class FakeGpu:
     def cuThreadExchangeStreamCaptureMode(self, mode):
         mode[0], self.thread.capture_mode = self.thread.capture_mode, mode[0]
 
+    def breaks_a_capture(self):
+        return self.capturing and self.thread.capture_mode != cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+    @takes(c_void_p, INT)
+    def cuStreamIsCapturing(self, stream, status):
+        status[0] = self.capturing
+
     @takes(POINTER_TO_POINTER, c_void_p)
     def cuModuleLoadData(self, module, image):
-        if self.capturing and self.thread.capture_mode != cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED:
+        if self.breaks_a_capture():
             return cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
         if not self.thread.context or ctypes.string_at(image, 4) != b"\x7fELF":
             return cu.CUresult.CUDA_ERROR_INVALID_VALUE
-        module[0] = self.thread.context
+        module[0] = next(self._handles)
+        self.modules[module[0]] = self.thread.context
+
+    @takes(c_void_p)
+    def cuModuleUnload(self, module):
+        if self.breaks_a_capture() or self.modules.pop(module) != self.thread.context:
+            return cu.CUresult.CUDA_ERROR_INVALID_VALUE
 
     @takes(POINTER_TO_POINTER, c_void_p, c_char_p)
     def cuModuleGetFunction(self, function, module, name):
-        function[0] = (1 << 41) + len(self.functions)
+        known = (handle for handle, each in self.functions.items() if each == (name.decode(), module))
+        function[0] = next(known, (1 << 41) + len(self.functions))
         self.functions[function[0]] = name.decode(), module
 
     @takes(c_void_p, c_int, c_int)
     def cuFuncSetAttribute(self, function, attribute, value):
         name = cu.CUfunction_attribute(attribute).name.removeprefix("CU_FUNC_ATTRIBUTE_")
-        self.attributes[self.functions[function][0], name] = value
+        self.attributes[self.functions[function][0], name] = self._allowed[function, name] = value
 
     @takes(INT, c_void_p, c_int, c_size_t)
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, count, function, threads, shared_bytes):
@@ -191,19 +212,84 @@ class FakeGpu:
     def cuTensorMapReplaceAddress(self, address, tensor):
         self.maps[address] = self.maps[address] | {"address": tensor}
 
-    @takes(c_void_p, c_void_p, POINTER_TO_POINTER, c_void_p)
-    def cuLaunchKernelEx(self, config, function, table, extra):
-        name, context = self.functions[function]
-        if extra or context != self.thread.context:
-            return cu.CUresult.CUDA_ERROR_INVALID_HANDLE
-        launch = read_config(config)
-        launch.name, launch.device = name, context - self.context_of(0)
+    def describe(self, launch, function, table):
+        launch.name, launch.module = self.functions[function]
+        launch.function, launch.device = function, self.thread.context - self.context_of(0)
         launch.parameters = [
             kind.from_address(table[index]).value if kind else self.maps[table[index]]
             for index, kind in enumerate(self.parameter_types)
         ]
+        return launch
+
+    def start(self, launch):
+        if self.modules.get(launch.module) != self.thread.context:
+            return cu.CUresult.CUDA_ERROR_INVALID_HANDLE
+        if launch.shared_bytes > self._allowed[launch.function, "MAX_DYNAMIC_SHARED_SIZE_BYTES"]:
+            return cu.CUresult.CUDA_ERROR_INVALID_VALUE
         self.launches.append(launch)
         return self.launch_status
+
+    @takes(c_void_p, c_void_p, POINTER_TO_POINTER, c_void_p)
+    def cuLaunchKernelEx(self, config, function, table, extra):
+        if extra:
+            return cu.CUresult.CUDA_ERROR_INVALID_VALUE
+        return self.start(self.describe(read_config(config), function, table))
+
+    @takes(POINTER_TO_POINTER, c_uint)
+    def cuGraphCreate(self, graph, flags):
+        graph[0] = next(self._handles)
+        self.graphs[graph[0]] = {}
+
+    @takes(POINTER_TO_POINTER, c_void_p, POINTER_TO_POINTER, c_size_t, c_void_p)
+    def cuGraphAddKernelNode(self, node, graph, dependencies, count, description):
+        kernel = cu.CUDA_KERNEL_NODE_PARAMS_v2(_ptr=description)
+        grid, block = (tuple(getattr(kernel, f"{part}Dim{axis}") for axis in "XYZ") for part in ("grid", "block"))
+        launch = SimpleNamespace(grid=grid, block=block, shared_bytes=kernel.sharedMemBytes, cluster=None)
+        launch.dependent, node[0] = False, next(self._handles)
+        table = ctypes.cast(kernel.kernelParams, POINTER_TO_POINTER)
+        self._nodes[node[0]] = self.describe(launch, int(kernel.func), table)
+        self.graphs[graph][node[0]] = dependencies[:count]
+
+    @takes(c_void_p, c_int, c_void_p)
+    def cuGraphKernelNodeSetAttribute(self, node, attribute, value):
+        if attribute != cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
+            return cu.CUresult.CUDA_ERROR_INVALID_VALUE
+        cluster = cu.CUlaunchAttributeValue(_ptr=value).clusterDim
+        self._nodes[node].cluster = cluster.x, cluster.y, cluster.z
+
+    @takes(c_void_p, POINTER_TO_POINTER, POINTER_TO_POINTER, c_void_p, c_size_t)
+    def cuGraphAddDependencies(self, graph, source, sink, data, count):
+        edge = cu.CUgraphEdgeData(_ptr=data)
+        programmatic = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        if (count, edge.from_port, edge.type) != (1, cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, programmatic):
+            return cu.CUresult.CUDA_ERROR_INVALID_VALUE
+        self.graphs[graph][sink[0]].append(source[0])
+        self._nodes[sink[0]].dependent = True
+
+    @takes(POINTER_TO_POINTER, c_void_p, c_uint64)
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        """Only a chain will do, since any other graph lets kernels run out of order."""
+        nodes = list(self.graphs[graph])
+        if self.breaks_a_capture() or any(self.graphs[graph][x] != nodes[:k][-1:] for k, x in enumerate(nodes)):
+            return cu.CUresult.CUDA_ERROR_INVALID_VALUE
+        executable[0] = next(self._handles)
+        self.executables[executable[0]] = [self._nodes[node] for node in nodes]
+
+    @takes(c_void_p, c_void_p)
+    def cuGraphLaunch(self, executable, stream):
+        if not self.thread.context:
+            return cu.CUresult.CUDA_ERROR_INVALID_CONTEXT
+        launches = [SimpleNamespace(**vars(node), stream=stream or 0) for node in self.executables[executable]]
+        return max(map(self.start, launches), default=0)
+
+    @takes(c_void_p)
+    def cuGraphDestroy(self, graph):
+        del self.graphs[graph]
+
+    @takes(c_void_p)
+    def cuGraphExecDestroy(self, executable):
+        del self.executables[executable]
+        return self.breaks_a_capture()
 
 
 def read_config(address):

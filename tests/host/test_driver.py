@@ -1,6 +1,7 @@
 """What the runtime asks of the driver. The modules are written by hand, so that each feature is sure to be met."""
 
 import ctypes
+import gc
 import runpy
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -21,6 +22,7 @@ from tilewright.ir.program import Kernel, Program
 from tilewright.ir.stmt import Store
 from tilewright.runtime import driver
 from tilewright.runtime.cuda import CudaExecutable
+from tilewright.runtime.cuda_graph import CudaGraph
 
 SOURCE = 'extern "C" __global__ void first() {}\nextern "C" __global__ void second() {}\n'
 ROWS_OF_X = TensorMap(0, 2, ("64", "a2"), ("128",), (64, 8), 128)
@@ -238,6 +240,85 @@ def test_a_driver_without_a_usable_gpu_says_what_is_missing(gpu, compile_as, mon
     gpu.capabilities.clear()
     with pytest.raises(ToolchainError, match="sees no GPU"):
         compile_as(PLAIN)
+
+
+def executable(*launches):
+    return CudaExecutable(copy_program(), CudaModule("sm_90a", SOURCE, "", launches))
+
+
+def test_a_graph_replays_what_its_launches_would_have_done(gpu, compile_as):
+    second = replace(PLAIN, name="second", blocks="a2 * 4", cluster=4, persistent=True, dependent=True)
+    kernel, y = executable(PLAIN, second), half(50)
+    launches = [lambda x=x: kernel(x, y, len(x)) for x in (half(50), half(3))]
+    graph = CudaGraph(launches, 0)
+    assert not gpu.launches and not gpu.graphs
+    gpu.thread.stream = 0x7F12_3456_7890
+    for launch in (graph, *launches):
+        launch()
+    assert len(gpu.launches) == 8 and gpu.launches[:4] == gpu.launches[4:]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(graph).result()
+    assert len(gpu.launches) == 12
+
+
+def test_a_driver_without_programmatic_edges_gets_plain_ones(gpu, compile_as):
+    kernel = executable(replace(PLAIN, dependent=True))
+    kernel(half(8), half(8), 8)
+    gpu.version = 12020
+    CudaGraph([lambda: kernel(half(8), half(8), 8)] * 2, 0)()
+    assert [launch.dependent for launch in gpu.launches] == [True, False, False]
+
+
+def test_a_graph_takes_no_launch_of_another_thread_or_after_a_failure(gpu, compile_as):
+    kernel = compile_as(PLAIN)
+    with ThreadPoolExecutor(1) as pool:
+        graph = CudaGraph([lambda: kernel(half(1)), lambda: pool.submit(kernel, half(2)).result()], 0)
+    with pytest.raises(ArgumentError):
+        CudaGraph([kernel], 0)
+    kernel(half(3))
+    graph()
+    assert [launch.parameters[2] for launch in gpu.launches] == [2, 3, 1] and not gpu.graphs
+
+
+def test_equal_cubins_keep_their_own_shared_memory(gpu, compile_as):
+    large, small = executable(PLAIN), executable(replace(PLAIN, shared_bytes=512))
+    for kernel in (large, small, large):
+        kernel(half(8), half(8), 8)
+    assert [launch.shared_bytes for launch in gpu.launches] == [100_000, 512, 100_000]
+
+
+def test_code_is_unloaded_after_its_last_user_but_never_by_the_collector(gpu, compile_as):
+    def launch(shared_bytes):
+        executable(replace(PLAIN, shared_bytes=shared_bytes))(half(8), half(8), 8)
+        gpu.calls.clear()
+        gc.collect()
+        assert not gpu.calls
+
+    graph = CudaGraph([lambda: launch(16)], 0)
+    launch(32)
+    launch(48)
+    graph()
+    assert (len(gpu.modules), len(gpu.executables)) == (2, 1)
+    del graph
+    gpu.capturing = True
+    launch(64)
+    assert (len(gpu.modules), len(gpu.executables)) == (1, 0)
+
+
+@pytest.mark.parametrize("capturing", [False, True])
+def test_code_that_the_user_captured_stays_loaded(gpu, compile_as, capturing):
+    gpu.thread.stream, gpu.capturing = 7, capturing
+    executable(PLAIN)(half(8), half(8), 8)
+    gc.collect()
+    CudaGraph([], 0)
+    assert len(gpu.modules) == capturing
+
+
+def test_a_gpu_with_less_shared_memory_is_refused_before_loading(gpu, compile_as):
+    gpu.shared_bytes = 64 << 10
+    with pytest.raises(ResourceError, match="needs 100000 bytes of shared memory, but GPU 0 allows a block 65536"):
+        compile_as(PLAIN)(half(8))
+    assert not gpu.modules
 
 
 def test_a_compiled_product_describes_its_operands_to_tma(gpu):

@@ -10,6 +10,7 @@ from tilewright.compiler import modules
 from tilewright.compiler.options import Options
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError, InternalError, ProgramError
+from tilewright.ir.locks import fork_safe
 from tilewright.ir.memo import memoised
 from tilewright.ir.program import Program
 from tilewright.runtime.cpu import CpuExecutable
@@ -27,7 +28,7 @@ class Builds:
     def __init__(self, program: Program, options: Options) -> None:
         self.program, self.options = program, options
         self._executables: dict[tuple[Target, frozenset[int]], Any] = {}
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
 
     @memoised
     def _needs_threads(self) -> bool:

@@ -14,6 +14,7 @@ import torch
 
 from tilewright.errors import ProgramError
 from tilewright.ir.expr import Buffer, Var
+from tilewright.ir.locks import fork_safe
 from tilewright.ir.printer import Names, text
 from tilewright.runtime.launcher import describer, used_by, written_by
 
@@ -28,7 +29,7 @@ is_script_tracing = torch._C._is_tracing
 dispatch_modes = torch._C._len_torch_dispatch_stack
 
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
-_DEFINING = threading.Lock()
+_DEFINING = fork_safe(threading.Lock())
 _SERIALS = itertools.count()
 ENROLLED: WeakValueDictionary[str, Callable[..., Any]] = WeakValueDictionary()
 

@@ -22,6 +22,7 @@ _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
 _BACKENDS = ("event", "cupti", "cudagraph")
 _FLUSH_BYTES = 256 << 20  # Several times any GPU's L2.
 _MOST_CALLS = 10_000
+_CYCLES_PER_MS = 3_000_000  # More than any GPU's clock has.
 
 
 def do_bench(
@@ -41,7 +42,8 @@ def do_bench(
 
     `warmup` and `rep` are budgets in milliseconds; `_n_warmup` and `_n_repeat` set the numbers of calls instead.
     On a GPU, L2 is flushed before each timed call, and `backend` is "event", "cupti" (the kernels' own time) or
-    "cudagraph". `device="cpu"` uses the host's clock, as does a process that has not touched a GPU.
+    "cudagraph" (without the host's time, as in a graph's replay). `device="cpu"` uses the host's clock, as does a
+    process that has not touched a GPU.
     """
     if backend not in _BACKENDS:
         raise ArgumentError(f"backend must be one of {_BACKENDS}, not {backend!r}")
@@ -78,10 +80,9 @@ def _by_clock(fn: Action, count: int) -> list[float]:
 def _gpu_sampler(fn: Action, backend: str) -> Callable[[int], list[float]]:
     flush = torch.empty(_FLUSH_BYTES // 8, dtype=torch.int64, device="cuda").bitwise_not_
     if backend == "cudagraph":
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            fn()
-        fn = graph.replay
+        # A capture would disturb other threads. Instead the GPU is held up until the host has queued the whole call.
+        head_start = int(2 * statistics.median(_by_clock(fn, 3)) * _CYCLES_PER_MS)
+        return partial(_by_events, fn, lambda: (torch.cuda._sleep(head_start), flush()))
     return partial(_by_trace if backend == "cupti" else _by_events, fn, flush)
 
 
@@ -92,18 +93,25 @@ def _by_events(fn: Action, flush: Action, count: int) -> list[float]:
         start.record()
         fn()
         end.record()
-    torch.cuda.synchronize()
-    return [start.elapsed_time(end) for start, end in pairs]
+    _wait_for_stream()
+    with driver.outside_capture():
+        return [start.elapsed_time(end) for start, end in pairs]
+
+
+def _wait_for_stream() -> None:
+    """Waiting for the whole device would end another thread's capture."""
+    with driver.outside_capture():
+        torch.cuda.current_stream().synchronize()
 
 
 def _by_trace(fn: Action, flush: Action, count: int) -> list[float]:
     """Adds up what ran on the GPU between one flush and the next."""
-    torch.cuda.synchronize()
+    _wait_for_stream()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         for _ in range(count):
             flush()
             fn()
-        torch.cuda.synchronize()
+        _wait_for_stream()
     events = [event for event in trace.events() or () if event.device_type.name == "CUDA"]
     times: list[float] = []
     for event in sorted(events, key=lambda event: event.time_range.start):

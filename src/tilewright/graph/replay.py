@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -16,7 +17,10 @@ from torch import Tensor
 
 from tilewright.graph.memory import Arena, pack
 from tilewright.graph.plan import Memory, Plan, bind
-from tilewright.graph.steps import Launch
+from tilewright.graph.steps import Launch, Step
+from tilewright.ir.locks import fork_safe
+from tilewright.runtime import driver
+from tilewright.runtime.cuda_graph import CudaGraph
 
 MOST_GRAPHS = 16
 FEWEST_LAUNCHES = 4
@@ -44,7 +48,7 @@ class _Recording:
 
 class Replayer:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
         self._recordings: OrderedDict[Key, _Recording | None] = OrderedDict()
         self._storage: Tensor | None = None
         self._last_use: torch.cuda.Event | None = None
@@ -67,7 +71,8 @@ class Replayer:
 
     def _release(self) -> None:
         if self._last_use is not None:
-            self._last_use.synchronize()
+            with driver.outside_capture():
+                self._last_use.synchronize()
         self._recordings = OrderedDict.fromkeys(self._recordings)
         self._storage = self._last_use = None
 
@@ -126,9 +131,9 @@ class Replayer:
         }
         memory = {**residents, **in_place, **arena.memory(self._reserve(arena.bytes, plan.machine.device))}
         actions: list[Callable[[], object]] = []
-        for is_ours, run in groupby(steps.run, key=lambda step: isinstance(step, Launch)):
+        for is_node, run in groupby(steps.run, key=partial(_is_node, plan)):
             bound = [bind(step, plan.kernels, memory) for step in run]
-            actions += [captured(bound)] if is_ours else bound
+            actions += [CudaGraph(bound, plan.machine.device.index)] if is_node else bound
         places = {
             position: view.of(memory) for position, view in enumerate(steps.inputs) if view.block in arena.offsets
         }
@@ -143,14 +148,6 @@ def _arena_of(plan: Plan) -> Arena:
     return pack(lives, {*plan.resident, *steps.updated})
 
 
-@torch.inference_mode(False)
-def captured(launches: Sequence[Callable[[], object]]) -> Callable[[], object]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            for launch in launches:
-                launch()
-        finally:
-            graph.capture_end()
-    return graph.replay
+def _is_node(plan: Plan, step: Step) -> bool:
+    """A kernel with scratch tensors of its own gets new ones on each call, so it cannot lie in a graph."""
+    return isinstance(step, Launch) and not plan.kernels[step.recipe].program.scratch

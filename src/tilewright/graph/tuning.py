@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from tilewright.graph.plan import bind
 from tilewright.graph.steps import Block, Launch
 from tilewright.kernels.launch import Recipe
 from tilewright.kernels.machine import Machine
+from tilewright.runtime.cuda_graph import CudaGraph
 
 log = logging.getLogger("tilewright")
 AGREEMENT = 0.02
@@ -70,8 +72,10 @@ class Tuner:
         return {block: memory[block] for block in shared}, self._time(run)
 
     def _time(self, run: Callable[[], None]) -> float:
-        on_gpu = self._machine.device.type == "cuda"
-        milliseconds = do_bench(run, warmup=2, rep=10, backend="cudagraph" if on_gpu else "event", return_mode="median")
+        device = self._machine.device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            timed = CudaGraph([run], device.index) if device.type == "cuda" else run
+            milliseconds = do_bench(timed, warmup=2, rep=10, return_mode="median", device=device.type)
         assert isinstance(milliseconds, float)
         return milliseconds
 

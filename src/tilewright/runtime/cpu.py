@@ -1,10 +1,10 @@
 """Builds and runs programs for the cpu target."""
 
 import ctypes
+import os
 import struct
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -13,29 +13,36 @@ from tilewright.backends.cpu.writer import INCLUDE, PRODUCT_FLAGS, PROGRAM_FLAGS
 from tilewright.errors import KernelFault, ResourceError, Span
 from tilewright.ir.expr import Buffer, Var
 from tilewright.ir.program import Program
-from tilewright.runtime.cxx import build_library
+from tilewright.runtime.cxx import address, build_library
+
+# Blocks run on torch's own OpenMP threads. A second pool would compete with them while they spin after each operator.
+_TORCH = ctypes.CDLL(torch._C.__file__)
+_PARALLEL = address(_TORCH, "GOMP_parallel") if hasattr(_TORCH, "GOMP_parallel") else None
+_PAUSE_SOFT = 1  # omp_pause_resource_t
+_gemm_libraries: WeakValueDictionary[str, ctypes.CDLL] = WeakValueDictionary()
+
+
+def _run_serially() -> None:
+    global _PARALLEL
+    _PARALLEL = None
+
+
+# GNU OpenMP would wait for ever, in a forked child, for the threads of its parent's pool. So the forking thread ends
+# its pool, and each process starts another when it needs one. Before OpenMP 5 there is no way to.
+if hasattr(_TORCH, "omp_pause_resource_all"):
+    os.register_at_fork(before=lambda: _TORCH.omp_pause_resource_all(_PAUSE_SOFT))
+else:
+    os.register_at_fork(after_in_child=_run_serially)
 
 
 class _Team(ctypes.Structure):
     _fields_ = (("run", ctypes.c_void_p), ("threads", ctypes.c_int))
 
 
-def _address(function: Any) -> int | None:
-    return ctypes.cast(function, ctypes.c_void_p).value
-
-
-@cache
-def _openmp() -> int | None:
-    """The entry point of the OpenMP runtime that torch uses, if it has one.
-
-    Blocks run on torch's own threads. A second pool would compete with them while they spin after each operator.
-    """
-    return _address(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None))
-
-
-@cache
-def _product(source: str) -> int | None:
-    return _address(build_library(source, include=INCLUDE, flags=PRODUCT_FLAGS).multiply)
+def _gemm_library(source: str) -> ctypes.CDLL:
+    """Programs with the same GEMM share one."""
+    found = _gemm_libraries.get(source)
+    return found or _gemm_libraries.setdefault(source, build_library(source, include=INCLUDE, flags=PRODUCT_FLAGS))
 
 
 def _slot(argument: Buffer | Var) -> str:
@@ -50,11 +57,11 @@ class Entry:
     def __init__(
         self, library: ctypes.CDLL, name: str, span: Span | None, faults: Sequence[tuple[str, Span | None]]
     ) -> None:
-        self._run, self._name, self._span, self._faults = library.run, name, span, faults
+        self._run, self._name, self._span, self._faults = library["run"], name, span, faults
         self._run.argtypes = (_Team, ctypes.c_char_p)
 
     def __call__(self, arguments: bytes) -> None:
-        status = self._run(_Team(_openmp(), torch.get_num_threads()), arguments)
+        status = self._run(_Team(_PARALLEL, torch.get_num_threads()), arguments)
         if status < 0:
             raise ResourceError(f"there is not enough memory for the tiles of `{self._name}`", self._span)
         if status > 0:
@@ -69,7 +76,8 @@ class CpuExecutable:
         self.program, self.source = program, module.source
         library = build_library(module.source, include=INCLUDE, flags=PROGRAM_FLAGS)
         self._entry = Entry(library, program.name, program.span, module.faults)
-        self._products = [_product(source) for source in module.products]
+        self._gemm_libraries = [_gemm_library(source) for source in module.products]
+        self._products = [address(each, "multiply") for each in self._gemm_libraries]
         self._slots = struct.Struct("".join(map(_slot, program.arguments)) + "Q" * len(self._products))
 
     def __call__(self, *arguments: torch.Tensor | int | float) -> None:

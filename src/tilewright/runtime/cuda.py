@@ -7,8 +7,7 @@ their addresses. The function that launches is generated, and only stores what h
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_void_p
-from dataclasses import replace
+from ctypes import c_void_p
 from types import CodeType
 from typing import Any
 
@@ -21,7 +20,8 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Buffer, Var, const
 from tilewright.ir.memo import memoised
 from tilewright.ir.program import Program
-from tilewright.runtime import driver, nvrtc
+from tilewright.runtime import cuda_graph, driver, nvrtc
+from tilewright.runtime.gpu_module import GpuModule
 
 MAX_BLOCKS = 2**31 - 1
 
@@ -52,40 +52,30 @@ class CudaExecutable:
         self._check_chip(device)
         driver.enter_context(device)
         cells = [_cell(argument) for argument in self.program.arguments]
+        loaded = GpuModule.load(self.binary.cubin, self.module.launches, device)
         scope: dict[str, Any] = {
             "DEVICE": device,
             "current_stream": driver.current_stream,
-            "launch_kernel": driver.entry("cuLaunchKernelEx"),
+            "module": loaded,
+            "builders": cuda_graph.builders,
+            "launch_function": cuda_graph.launch_function,
+            "cuLaunchKernelEx": driver.entry("cuLaunchKernelEx"),
             "replace_address": driver.entry("cuTensorMapReplaceAddress"),
             "failure": driver.failure,
             "too_many": self._too_many,
             "bits_of": _bits_of,
             **{f"cell{index}": cell for index, cell in enumerate(cells)},
         }
-        with driver.outside_capture():
-            for number, launch in enumerate(self.module.launches):
-                state = self._prepare(launch, cells, device)
-                scope |= {f"{name}_{number}": value for name, value in state.items()}
+        for number, launch in enumerate(self.module.launches):
+            scope |= {f"{name}_{number}": value for name, value in self._prepare(launch, cells, loaded).items()}
         exec(self._code, scope)
         run: Callable[..., None] = scope["run"]
         return run
 
-    def _prepare(self, launch: Launch, cells: Sequence[Any], device: int) -> dict[str, object]:
-        function = driver.load_function(self.binary.cubin, launch, device)
-        if launch.may_halve and launch.blocks.isdigit():
-            halved = replace(launch, cluster=launch.cluster // 2)
-            whole, half = (driver.resident_blocks(function, each, device) for each in (launch, halved))
-            launch = halved if whole < int(launch.blocks) <= half else launch  # That saves a second wave.
-        config = driver.launch_config(launch, dependent=launch.dependent)
-        state: dict[str, object] = {"function": function, "config": config, "config_pointer": byref(config)}
-        if launch.persistent or launch.cluster > 1:
-            state["resident"] = driver.resident_blocks(function, launch, device)
-            if not state["resident"]:
-                raise ResourceError(
-                    f"GPU {device} cannot hold {launch.cluster} block(s) of `{launch.name}` at once",
-                    self.program.span,
-                    note=f"each has {launch.threads} threads and {launch.shared_bytes} bytes of shared memory",
-                )
+    def _prepare(self, launch: Launch, cells: Sequence[Any], loaded: GpuModule) -> dict[str, object]:
+        config, resident = loaded.configure(launch)
+        state: dict[str, object] = {"function": loaded.functions[launch.name], "resident": resident}
+        state |= {"config": config, "config_pointer": ctypes.pointer(config)}
         table = (c_void_p * len(launch.parameters))()
         for position, parameter in enumerate(launch.parameters):
             if isinstance(parameter, TensorMap):
@@ -112,7 +102,10 @@ class CudaExecutable:
     @memoised
     def host_source(self) -> str:
         arguments = self.program.arguments
-        lines = ["stream = current_stream(DEVICE)"]
+        lines = [
+            "stream = current_stream(DEVICE)",
+            "launch_kernel = launch_function(module, stream) if stream or builders else cuLaunchKernelEx",
+        ]
         for index, argument in enumerate(arguments):
             narrow = isinstance(argument, Var) and argument.dtype.is_narrow_float
             lines.append(

@@ -1,11 +1,13 @@
 """The system's C++ compiler: source text in, a loaded library out."""
 
+import _ctypes
 import ctypes
 import os
 import shlex
 import shutil
 import subprocess
 import tempfile
+import weakref
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -87,14 +89,24 @@ def library_image(source: str, *, include: Sequence[Path] = (), flags: Sequence[
 
 
 def load_library(image: bytes) -> ctypes.CDLL:
-    """Each call loads a copy of its own."""
+    """Each call loads a copy of its own, which lasts as long as the result or any function taken from it.
+
+    A process may map only some 65,000 areas of memory, and each library takes five.
+    """
     with tempfile.NamedTemporaryFile(prefix="tilewright-", suffix=".so") as file:
         file.write(image)
         file.flush()
         try:
-            return ctypes.CDLL(file.name)
+            library = ctypes.CDLL(file.name)
         except OSError as error:
             if "undefined symbol" in str(error):
                 raise InternalError(f"the generated library does not load: {error}") from None
             hint = "set TMPDIR to a folder from which programs may run"
             raise ToolchainError(f"a compiled kernel does not load: {error}", help=hint) from None
+    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    return library
+
+
+def address(library: ctypes.CDLL, function: str) -> int:
+    """It is good only while the caller keeps `library`."""
+    return ctypes.c_void_p.from_buffer_copy(library[function]).value or 0

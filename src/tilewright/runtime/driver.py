@@ -19,17 +19,17 @@ from tilewright.backends.cuda.module import Launch, TensorMap
 from tilewright.errors import KernelFault, TilewrightError, ToolchainError
 
 _ABI_VERSION = 12000  # Entry points are asked for as CUDA 12.0 declares them, the first with clusters and tensor maps.
+EDGE_DATA_VERSION = 12030  # From this one on, an edge of a graph can allow programmatic dependent launch.
+_LATER_ABI = {"cuGraphAddDependencies": EDGE_DATA_VERSION}
 _LEGACY_STREAM = 1  # CU_GET_PROC_ADDRESS_LEGACY_STREAM: stream 0 means what it means to PyTorch.
-_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute
-_MAX_DYNAMIC_SHARED_BYTES, _NON_PORTABLE_CLUSTER_SIZE = 8, 14  # CUfunction_attribute
-_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
+_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SHARED_BYTES_OPT_IN = 16, 75, 76, 97  # CUdevice_attribute
+_CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 _CAPTURE_RELAXED = 2  # CUstreamCaptureMode
 _UNSIGNED_BY_WIDTH = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType. TMA only moves bits.
 _SWIZZLE_BY_SPAN = {16: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZERO = 0, 2, 0
 _NO_DEVICE = 100  # CUresult
 _FAULTS = (700, 710, 714, 715, 716, 717, 718, 719)  # CUresult: a kernel broke a rule, and the context is lost.
-_PORTABLE_CLUSTER = 8
 _WITHOUT_A_GPU = 'target="cpu" and target="sim" run without a GPU, and target="cuda -arch=sm_90a" compiles without one'
 
 # What PyTorch's own generated code calls: the public forms cost microseconds. A CPU build lacks the first two.
@@ -43,8 +43,8 @@ def _address(name: str) -> int:
         find = getattr(ctypes.CDLL("libcuda.so.1"), "cuGetProcAddress_v2", None)
     except OSError as error:
         raise ToolchainError("no NVIDIA driver was found", note=str(error).strip(), help=_WITHOUT_A_GPU) from None
-    address = c_void_p()
-    if find is None or find(name.encode(), byref(address), _ABI_VERSION, c_uint64(_LEGACY_STREAM), None) or not address:
+    address, abi = c_void_p(), _LATER_ABI.get(name, _ABI_VERSION)
+    if find is None or find(name.encode(), byref(address), abi, c_uint64(_LEGACY_STREAM), None) or not address:
         raise ToolchainError(f"the NVIDIA driver lacks {name}", help="install a driver for CUDA 12 or later")
     return address.value or 0
 
@@ -126,6 +126,11 @@ def multiprocessors(device: int) -> int:
     return _attribute(device, _MULTIPROCESSOR_COUNT)
 
 
+def shared_bytes(device: int) -> int:
+    """The most shared memory that a block may have."""
+    return _attribute(device, _SHARED_BYTES_OPT_IN)
+
+
 def chip(device: int) -> Chip:
     """The description that gets the most out of a GPU."""
     major, minor = capability(device)
@@ -152,7 +157,7 @@ def enter_context(device: int) -> None:
 
 @contextmanager
 def outside_capture() -> Iterator[None]:
-    """Lets this thread make calls that a capture of a CUDA graph would forbid, and that put no work on a stream."""
+    """Lets this thread make calls that anyone's capture of a CUDA graph would forbid, but that cannot harm it."""
     mode = c_int(_CAPTURE_RELAXED)
     call("cuThreadExchangeStreamCaptureMode", byref(mode))
     try:
@@ -185,27 +190,10 @@ def launch_config(launch: Launch, *, dependent: bool) -> LaunchConfig:
     if launch.cluster > 1:
         settings[_CLUSTER_DIMENSION] = (launch.cluster, 1, 1)
     if dependent:
-        settings[_PROGRAMMATIC_STREAM_SERIALIZATION] = (1,)
+        settings[PROGRAMMATIC_STREAM_SERIALIZATION] = (1,)
     attributes = _array(_LaunchAttribute, [(name, 0, value) for name, value in settings.items()])
     grid, block = (launch.cluster, 1, 1), (launch.threads, 1, 1)
     return LaunchConfig(*grid, *block, launch.shared_bytes, None, attributes if settings else None, len(settings))
-
-
-@cache
-def _module(cubin: bytes, device: int) -> c_void_p:
-    """A module is never unloaded, since a CUDA graph may replay its kernels long after their owner has gone."""
-    module = c_void_p()
-    call("cuModuleLoadData", byref(module), cubin)
-    return module
-
-
-def load_function(cubin: bytes, launch: Launch, device: int) -> c_void_p:
-    function = c_void_p()
-    call("cuModuleGetFunction", byref(function), _module(cubin, device), launch.name.encode())
-    call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes)
-    if launch.cluster > _PORTABLE_CLUSTER:
-        call("cuFuncSetAttribute", function, _NON_PORTABLE_CLUSTER_SIZE, 1)
-    return function
 
 
 def resident_blocks(function: c_void_p, launch: Launch, device: int) -> int:

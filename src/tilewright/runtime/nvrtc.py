@@ -10,6 +10,7 @@ import torch
 
 from tilewright.backends.cuda.module import INCLUDE, CudaModule
 from tilewright.errors import ArgumentError, InternalError, TilewrightError, ToolchainError
+from tilewright.ir.locks import delaying_forks
 from tilewright.runtime.cache import cached
 
 _SOURCE_NAME = "kernel.cu"
@@ -99,6 +100,7 @@ def _fetch(program: object, product: str) -> bytes:
     return bytes(content)
 
 
+@delaying_forks()
 def _compile(module: CudaModule, flags: Sequence[str], product: Literal["CUBIN", "PTX"]) -> tuple[bytes, str]:
     headers = {**_headers(), "wgmma.cuh": module.wgmma_header}
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]

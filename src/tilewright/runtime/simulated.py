@@ -1,24 +1,23 @@
 """Target `sim`: builds a CUDA module for the host, and runs it on the simulator's core."""
 
-import _ctypes
 import ctypes
 import os
 import sys
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
 from tilewright.backends.cuda.module import CudaModule
 from tilewright.errors import ArgumentError
+from tilewright.ir.locks import delaying_forks, fork_safe
 from tilewright.ir.program import Program
 from tilewright.runtime.cxx import build_library
 from tilewright.sim import abi, driver, sources
 from tilewright.sim.lines import KernelLines
 
 _RESIDENT_CLUSTERS = 3  # Few, so that a persistent kernel's loop over tiles really loops.
-_ONE_AT_A_TIME = threading.Lock()  # The core has one machine, and borrows the process's signal handlers.
+_ONE_AT_A_TIME = fork_safe(threading.Lock())  # The core has one machine, and borrows the process's signal handlers.
 
 
 def _build(source: sources.Source) -> ctypes.CDLL:
@@ -43,9 +42,11 @@ def _run(launch: abi.Launch, lines: KernelLines) -> None:
     """The core returns every few milliseconds, which lets Ctrl-C through."""
     with _ONE_AT_A_TIME:
         core = _core()
-        core.tw_start(ctypes.byref(launch))
+        with delaying_forks():
+            core.tw_start(ctypes.byref(launch))
         while True:
-            outcome = core.tw_resume().contents
+            with delaying_forks():
+                outcome = core.tw_resume().contents
             if outcome.printed:
                 print(outcome.printed.decode(errors="replace"), end="", file=sys.stdout, flush=True)
             if outcome.state == abi.FINISHED:
@@ -63,8 +64,6 @@ class SimExecutable:
             library = pool.submit(_build, sources.kernel_source(module))
             _core()
             self._library = library.result()
-        # A process may map only some 65,000 areas of memory, and each library takes five.
-        weakref.finalize(self, _ctypes.dlclose, self._library._handle).atexit = False
         self._lines = [KernelLines(module, launch) for launch in module.launches]
 
     @property

@@ -18,10 +18,11 @@ from tilewright.errors import ArgumentError
 from tilewright.graph import indexing
 from tilewright.graph.boundary import check_placement, refuse_gradients, refuse_overlap
 from tilewright.graph.calls import Call
-from tilewright.graph.replay import captured
 from tilewright.graph.saved import file, steps, trees
 from tilewright.graph.saved.file import Json
+from tilewright.ir.locks import fork_safe
 from tilewright.runtime import driver
+from tilewright.runtime.cuda_graph import CudaGraph
 
 
 @dataclass
@@ -71,7 +72,8 @@ class LoadedEngine:
         size = max(plan["arena_bytes"] for plan in manifest["plans"])
         self._buffers[file.ARENA] = torch.empty(size, dtype=torch.uint8, device=device)
         self._libraries = steps.cpu_libraries(manifest, code) if device.type == "cpu" else []
-        self._lock, self._last_use = threading.Lock(), None if device.type == "cpu" else torch.cuda.Event()
+        self._lock = fork_safe(threading.Lock())
+        self._last_use = None if device.type == "cpu" else torch.cuda.Event()
         self._streams: set[int] = set()
         self._plans: dict[str, _Plan] = {}
         for plan in manifest["plans"]:
@@ -113,7 +115,7 @@ class LoadedEngine:
             for place, tensor in zip(plan.inputs, given, strict=True):
                 place.copy_(tensor)
             if may_replay and plan.has_run and plan.steps:
-                plan.replay = plan.replay or captured(plan.steps)
+                plan.replay = plan.replay or CudaGraph(plan.steps, self._device.index)
             for step in [plan.replay] if may_replay and plan.replay else plan.steps:
                 step()
             plan.has_run = True

@@ -6,14 +6,16 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from ctypes import byref, c_void_p
+from ctypes import c_void_p
 
 from torch import Tensor
 
 from tilewright.backends.cuda.module import Im2colMode, Launch, TensorMap
-from tilewright.errors import ArgumentError, ResourceError, ToolchainError
+from tilewright.errors import ArgumentError, ToolchainError
 from tilewright.graph.saved.file import Json
 from tilewright.runtime import cpu, cxx, driver
+from tilewright.runtime.cuda_graph import launch_function
+from tilewright.runtime.gpu_module import GpuModule
 
 Address = Callable[[Json], int]
 
@@ -34,9 +36,11 @@ def cpu_libraries(manifest: Json, code: Mapping[str, bytes]) -> list[ctypes.CDLL
 
 
 def cpu_call(step: Json, libraries: Sequence[ctypes.CDLL], address: Address) -> Callable[[], None]:
+    """The caller keeps `libraries` loaded."""
+
     def slot(parameter: Json) -> int:
         if "multiply" in parameter:
-            return ctypes.cast(libraries[parameter["multiply"]].multiply, c_void_p).value or 0
+            return cxx.address(libraries[parameter["multiply"]], "multiply")
         return address(parameter["address"]) if "address" in parameter else int(parameter["integer"] % 2**64)
 
     entry = cpu.Entry(libraries[step["library"]], step["name"], None, [(text, None) for text in step["faults"]])
@@ -60,19 +64,18 @@ def check_chip(target: Json, device: int) -> None:
         )
 
 
+def _launch(step: Json) -> Launch:
+    fields = {name: step[name] for name in ("threads", "shared_bytes", "cluster", "persistent", "dependent")}
+    return Launch(step["name"], (), str(step["blocks"]), **fields)
+
+
 class GpuLaunch:
     """Launches on the current stream. It is made, and called, with the context of `device` current."""
 
     def __init__(self, step: Json, cubin: bytes, address: Address, device: int) -> None:
-        launch = Launch(step["name"], (), "", step["threads"], step["shared_bytes"], step["cluster"])
-        self._name, self._device = step["name"], device
-        self._function = driver.load_function(cubin, launch, device)
-        self._config = driver.launch_config(launch, dependent=step["dependent"])
-        self._config.blocks = step["blocks"]
-        if step["persistent"] or step["cluster"] > 1:
-            if not (resident := driver.resident_blocks(self._function, launch, device)):
-                raise ResourceError(f"GPU {device} cannot hold {launch.cluster} block(s) of `{launch.name}` at once")
-            self._config.blocks = min(step["blocks"], resident) if step["persistent"] else step["blocks"]
+        self._name, self._module = step["name"], GpuModule.load(cubin, [_launch(step)], device)
+        self._config, resident = self._module.configure(_launch(step))
+        self._config.blocks = min(step["blocks"], resident or step["blocks"])
         self._values: list[object] = []
         pointers = [self._store(parameter, address) for parameter in step["parameters"]]
         self._table = (c_void_p * len(pointers))(*pointers) if pointers else None
@@ -94,6 +97,7 @@ class GpuLaunch:
         return ctypes.addressof(cell)
 
     def __call__(self) -> None:
-        self._config.stream = driver.current_stream(self._device)
-        if status := driver.entry("cuLaunchKernelEx")(byref(self._config), self._function, self._table, None):
+        self._config.stream = stream = driver.current_stream(self._module.device)
+        launch, function = launch_function(self._module, stream), self._module.functions[self._name]
+        if status := launch(ctypes.pointer(self._config), function, self._table, None):
             raise driver.failure(status, f"launching `{self._name}`")
