@@ -1,23 +1,25 @@
 """What the operators build the graph with. It composes views at once, and never defines the same value twice."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
 
 from tilewright.graph import indexing
 from tilewright.graph.indexing import Index, axes
-from tilewright.graph.nodes import Graph, Map, Node, Reduce, Role, Scatter, Value, stored_type, working_type
+from tilewright.graph.nodes import Check, Graph, Map, Node, Reduce, Role, Scatter, Value, stored_type, working_type
 from tilewright.ir.dtypes import BOOL, DType
-from tilewright.ir.expr import ZERO, Expr, Load, Var, binary, cast, const
+from tilewright.ir.expr import TRUE, ZERO, Expr, Load, Var, binary, cast, const
 from tilewright.ir.simplify import simplify
-from tilewright.ir.visit import subexpressions
+from tilewright.ir.visit import rewriter, subexpressions
 from tilewright.kernels.machine import Machine
 from tilewright.kernels.reduction import Combiner
 
 Operand: TypeAlias = Value | bool | int | float
 LARGEST_CLOSED_FORM = 48
+DEEPEST_PROOF = 3  # How many maps are looked into, to see whether a check must pass.
 
 
 class Unsupported(Exception):
@@ -114,6 +116,31 @@ class Builder:
             return base
         body, where = self.element(source, index, base.dtype), tuple(map(simplify, place(index)))
         return self.define(Scatter, base.sizes, base.stored, body, self.operand(base, "whole"), where, source.sizes)
+
+    def check(self, sizes: Sequence[int], condition: Callable[[Index], Expr], message: str) -> None:
+        """Makes a call fail unless `condition` holds at every index, whichever of those elements are ever used."""
+        index = axes(sizes)
+        if 0 not in sizes and not self.proves(body := simplify(condition(index))):
+            used = [size if i in body.variables else 1 for i, size in zip(index, sizes, strict=True)]
+            self.define(Check, used, torch.bool, body, message)
+
+    def proves(self, condition: Expr) -> bool:
+        """Whether it holds for any data, as a test of the range of a remainder does."""
+        for _ in range(DEEPEST_PROOF):
+            condition = simplify(rewriter(self.opened)(condition))
+        return condition is TRUE
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Takes back the nodes of a lowering that declines, since checks and effects would outlive their readers."""
+        nodes, known = len(self.graph.nodes), len(self._known)
+        try:
+            yield
+        except Unsupported:
+            del self.graph.nodes[nodes:]
+            while len(self._known) > known:
+                self._known.popitem()
+            raise
 
     def operand(self, value: Value, role: Role) -> Value:
         """`value` for a node that needs it in memory."""

@@ -1,21 +1,27 @@
 """Deals the nodes out to groups, in one pass, and orders the groups."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Set
 from itertools import count
 
 from tilewright.graph import groups, indexing
 from tilewright.graph.groups import Group, Member
-from tilewright.graph.nodes import Attention, Foreign, Graph, Map, Node, Product, Reduce, Value
+from tilewright.graph.nodes import Attention, Check, Foreign, Graph, Map, Node, Product, Reduce, Value
 from tilewright.graph.storage import Places, in_memory_order
+from tilewright.ir.expr import TRUE
 from tilewright.kernels.product import MOST_PRODUCTS
+
+MOST_CHECKS = 12
 
 
 def fuse(graph: Graph, places: Places) -> list[Group]:
     """Groups that between them compute every node, each after those that it reads."""
     fusion = _Fusion(places)
     for node in graph.nodes:
-        fusion.add(node)
-    return sorted(fusion.turns, key=fusion.turns.__getitem__)
+        if not isinstance(node, Check):
+            fusion.add(node)
+    checks = [node for node in graph.nodes if isinstance(node, Check) and node.body is not TRUE]
+    turns = fusion.check_groups(checks, graph.constants.keys()) | fusion.turns
+    return sorted(turns, key=turns.__getitem__)
 
 
 class _Fusion:
@@ -37,6 +43,19 @@ class _Fusion:
         self._homes.update(dict.fromkeys(node.outputs, group))
         if (kind := self._kind(node)) is not None:
             self._alike[kind] = group
+
+    def check_groups(self, checks: Iterable[Check], constants: Set[Value]) -> dict[Group, int]:
+        """A check runs as soon as it can, so before any write that it guards. Those that are due together share a
+        launch, unless they read only constants, which need checking just once."""
+        due: dict[tuple[int, bool], list[Check]] = {}
+        for node in checks:
+            turn = max((self.turns[each] + 1 for each in self._homes_of(node.inputs)), default=0)
+            due.setdefault((turn, constants >= set(node.inputs)), []).append(node)
+        return {
+            Group(anchors=[*nodes[start : start + MOST_CHECKS]], names=["check"]): turn
+            for (turn, _), nodes in due.items()
+            for start in range(0, len(nodes), MOST_CHECKS)
+        }
 
     def _homes_of(self, values: Iterable[Value]) -> Iterable[Group]:
         return (self._homes[owner] for value in values if (owner := self.places[value].owner) in self._homes)

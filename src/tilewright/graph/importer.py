@@ -22,13 +22,14 @@ from tilewright.errors import ProgramError
 from tilewright.graph import indexing
 from tilewright.graph.builder import Builder, Unsupported
 from tilewright.graph.capture import MODULE_LOCK, Capture
-from tilewright.graph.nodes import Foreign, Graph, Map, Scatter, Value, is_supported
-from tilewright.graph.operators import LOWERINGS
+from tilewright.graph.nodes import Effect, Foreign, Graph, Map, Scatter, Value, is_supported, source_of
+from tilewright.graph.operators import LOWERINGS, PRECONDITIONS
 from tilewright.graph.traces import has_plain_updates, updated_placeholder, written_arguments
-from tilewright.ir.expr import const
+from tilewright.ir.expr import Load, const
 
 _PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format", "requires_grad"))
-_ASSERTIONS = frozenset(("_assert_tensor_metadata", "_assert_async", "_assert_scalar", "sym_constrain_range_for_size"))
+_SETTLED_BY_TRACING = frozenset(("_assert_tensor_metadata", "sym_constrain_range_for_size"))
+_INDEX_ARGUMENTS = frozenset(("index", "indices", "target", "offsets"))
 _LITERALS = (torch.ops.aten.lift_fresh_copy.default, torch.ops.aten.lift_fresh.default)
 _DEEPEST_DECOMPOSITION = 4
 _signature_of = cache(inspect.signature)
@@ -103,15 +104,14 @@ def _copy(builder: Builder, value: Value, strides: tuple[int, ...]) -> Value:
 
 def _scatters_into(builder: Builder, value: Value, target: Value) -> bool:
     """Whether `value` is `target` after one or more scatters."""
-    node = builder.definitions.get(value)
-    if not isinstance(node, Scatter):
-        return False
     index = indexing.axes(value.sizes)
-    base = builder.opened(builder.read(node.base, index))
-    earlier = [
-        each for each in base.buffers if isinstance(each, Value) and each.sizes == value.sizes and base is each[index]
-    ]
-    return bool(earlier) and (earlier[0] is target or _scatters_into(builder, earlier[0], target))
+    while isinstance(node := builder.definitions.get(value), Scatter):
+        base = builder.opened(builder.read(node.base, index))
+        if not (isinstance(base, Load) and (source_of(base).sizes, base.indices) == (value.sizes, index)):
+            return False
+        if (value := source_of(base)) is target:
+            return True
+    return False
 
 
 class _Importer:
@@ -147,16 +147,18 @@ class _Importer:
         if target is torch.ops.higher_order.wrap_with_autocast and not args[2]:
             return self.run(args[4].graph, depth, args[5:])
         name = _name(target)
-        if name in _ASSERTIONS:
+        if name in _SETTLED_BY_TRACING:
             return None
         _check_result(node, name)
         if depth == 0:
             self.builder.name = name
         try:
-            return self._lower(node, args, kwargs)
+            with self.builder.attempt():
+                return self._lower(node, args, kwargs)
         except Unsupported as verdict:
             try:
-                return self._decompose(node, args, kwargs, depth)
+                with self.builder.attempt():
+                    return self._decompose(node, args, kwargs, depth)
             except Unsupported:
                 if depth:
                     raise
@@ -178,7 +180,7 @@ class _Importer:
             raise Unsupported(f"of its arguments ({error})") from None
         found = lowering(self.builder, result, *args, **options)
         for value, fake in zip(pytree.tree_leaves(found), pytree.tree_leaves(result), strict=True):
-            if (value.sizes, value.stored) != (fake.shape, fake.dtype):
+            if value is not None and (value.sizes, value.stored) != (fake.shape, fake.dtype):
                 raise Unsupported(f"its result is a {fake.dtype} of shape {tuple(fake.shape)}")
         return found
 
@@ -194,6 +196,8 @@ class _Importer:
         if (pieces := self._pieces.get(key)) is None or depth == _DEEPEST_DECOMPOSITION:
             raise Unsupported("it has no decomposition")
         values = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Value)]
+        if (check := PRECONDITIONS.get(_name(node.target))) and all(is_supported(each.stored) for each in values):
+            check(self.builder, *args, **kwargs)
         return self.run(pieces.graph, depth + 1, values)
 
     def _fall_back(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
@@ -214,8 +218,18 @@ class _Importer:
         function = _in_pytorch(node.target, leaves, structure, [fake for _, fake in given], used)
         label = str(node.target).removesuffix(".default") if isinstance(node.target, OpOverload) else name
         is_a_tile_kernel = any(isinstance(x, OpOverload) and x.namespace == NAMESPACE for x in (node.target, *leaves))
-        self.builder.graph.nodes.append(Foreign(label, function, inputs, outputs, "" if is_a_tile_kernel else reason))
+        reason = "" if is_a_tile_kernel else reason
+        self.builder.graph.nodes.append(Foreign(label, function, inputs, outputs, reason, _effect(node.target)))
         return shaped
+
+
+def _effect(target: Any) -> Effect | None:
+    """What an operator does besides giving its results. One that takes indices checks them."""
+    if not isinstance(target, OpOverload) or target.namespace not in ("aten", "prims"):
+        return "other"
+    if torch.Tag.nondeterministic_seeded in target.tags:
+        return "draws"
+    return "other" if any(each.name in _INDEX_ARGUMENTS for each in target._schema.arguments) else None
 
 
 def _name(target: Any) -> str:

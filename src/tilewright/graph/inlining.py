@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
+from torch import Tensor
+
 from tilewright.graph import indexing
 from tilewright.graph.builder import is_view
 from tilewright.graph.nodes import Attention, Elementwise, Foreign, Graph, Map, Node, Product, Scatter, Value, loads_of
@@ -122,6 +124,16 @@ def inline(node: Map, reader: Elementwise) -> None:
         reader.index = tuple(map(put_in, reader.index))
 
 
+def _for_its_effect(node: Foreign) -> Foreign:
+    """Without its outputs. A draw that only advances the generator computes nothing, so it is no fallback."""
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        node.function(*inputs)
+        return []
+
+    return replace(node, function=run, outputs=(), reason="" if node.effect == "draws" else node.reason)
+
+
 def inline_maps(graph: Graph) -> Graph:
     """Afterwards every node's outputs are needed, and every map is to be stored or is an operand."""
     costs, partial = _costs(graph), _partial_maps(graph)
@@ -130,9 +142,11 @@ def inline_maps(graph: Graph) -> Graph:
     wanted = {*graph.results, *graph.updates.values()}
     for original in reversed(graph.nodes):
         users = [user for output in original.outputs for user in readers.pop(output, ())]
-        if original.outputs and not users and wanted.isdisjoint(original.outputs):
-            continue
         node = replace(original)
+        if node.outputs and not users and wanted.isdisjoint(node.outputs):
+            if not (isinstance(node, Foreign) and node.effect):
+                continue
+            node = _for_its_effect(node)
         elementwise = [user for user in users if isinstance(user, Elementwise)]
         may_inline = isinstance(node, Map) and node.role is None and len(elementwise) == len(users)
         is_partial = original in partial

@@ -11,12 +11,13 @@ from tilewright.graph.few_rows import FewRows
 from tilewright.graph.formulas import Expression, make_formula
 from tilewright.graph.groups import Group
 from tilewright.graph.inlining import only_moves
-from tilewright.graph.nodes import Attention, Foreign, Graph, Map, Moments, Product, Scatter, Value, values_in
+from tilewright.graph.nodes import Attention, Check, Foreign, Graph, Map, Moments, Product, Scatter, Value, values_in
 from tilewright.graph.stacking import Stack
 from tilewright.graph.steps import ForeignCall, Recorder, Steps, View
-from tilewright.graph.storage import Places
+from tilewright.graph.storage import Places, in_memory_order
 from tilewright.graph.tallying import tallied_values
 from tilewright.ir.expr import Expr
+from tilewright.kernels.assertions import Assertion, run_assertions
 from tilewright.kernels.elementwise import run_copy, run_pointwise
 from tilewright.kernels.flash import run_attention
 from tilewright.kernels.formula import Formula
@@ -141,11 +142,18 @@ class _Lowering:
                 for scatter in few.scatters:
                     self._start_from_base(scatter, group)
                 few.emit(queue, self.places, tensor, self.graph.weights.keys() - self.graph.updates.keys())
+            case [Check(), *_]:
+                run_assertions(queue, [self._assertion(each) for each in group.anchors if isinstance(each, Check)])
             case [Foreign() as foreign]:
                 inputs, outputs = (
                     tuple(queue.view(tensor(v)) for v in part) for part in (foreign.inputs, foreign.outputs)
                 )
                 queue.steps.append(ForeignCall(foreign, inputs, outputs))
+
+    def _assertion(self, node: Check) -> Assertion:
+        order = in_memory_order(indexing.variables(indexing.axes(node.domain)), node.body, self.places)
+        formula, (condition,) = make_formula(order, {}, (node.body,), self.places, self.tensor)
+        return Assertion(formula, condition, node.message)
 
     def _multiply(self, first: Product, group: Group) -> None:
         left = self.tensor(first.left)

@@ -155,6 +155,17 @@ class Scatter(Elementwise):
 
 
 @dataclass(eq=False)
+class Check(Elementwise):
+    """Fails the call unless `body` holds at every position. Its `output` only gives it a name and a domain."""
+
+    message: str
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return ()
+
+
+@dataclass(eq=False)
 class Product(Node):
     """(..., rows, depth) times (..., columns, depth). With a `window`, `left` is a channels-last image instead, and the
     one leading axis counts the convolution's groups."""
@@ -186,15 +197,22 @@ class Moments(Node):
     eps: float
 
 
+Effect: TypeAlias = Literal["draws", "other"]
+
+
 @dataclass(eq=False)
 class Foreign:
-    """Work that PyTorch does. It is a fallback if it has a `reason`, and otherwise bookkeeping of our own."""
+    """Work that PyTorch does. It is a fallback if it has a `reason`, and otherwise bookkeeping of our own.
+
+    One with an `effect` runs even if nothing reads its outputs: it draws random numbers, or may do anything else.
+    """
 
     name: str
     function: Callable[..., Sequence[torch.Tensor]]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     reason: str = ""
+    effect: Effect | None = None
 
 
 @dataclass

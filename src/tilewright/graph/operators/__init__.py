@@ -1,6 +1,7 @@
 """ATen's operators in terms of the graph IR. Importing a module registers its operators."""
 
 from tilewright.graph.operators import (
+    assertions,
     attention,
     distributed,
     elementwise,
@@ -10,10 +11,12 @@ from tilewright.graph.operators import (
     reductions,
     windows,
 )
-from tilewright.graph.operators.registry import LOWERINGS
+from tilewright.graph.operators.registry import LOWERINGS, PRECONDITIONS
 
 __all__ = [
     "LOWERINGS",
+    "PRECONDITIONS",
+    "assertions",
     "attention",
     "distributed",
     "elementwise",

@@ -23,7 +23,7 @@ def _collective(name: str, g: Builder, result: Tensor, x: Value, *options: Any) 
         return [operators.wait_tensor(getattr(operators, name)(tensor.contiguous(), *options))]
 
     output = Value.new(name, result.shape, result.dtype)
-    g.graph.nodes.append(Foreign(name, run, (g.operand(x, "strided"),), (output,)))
+    g.graph.nodes.append(Foreign(name, run, (g.operand(x, "strided"),), (output,), effect="other"))
     return output
 
 

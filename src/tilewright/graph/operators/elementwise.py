@@ -70,6 +70,14 @@ def _fmod(a: Expr, b: Expr) -> Expr:
     return call("fmod", a, b) if a.dtype.is_float else a - scalars.truncated_quotient(a, b) * b
 
 
+def _with_divisor(function: Scalar, g: Builder, result: Tensor, x: Operand, other: Operand) -> Value:
+    """PyTorch fails an integer division by zero on the CPU. On a GPU it gives some number."""
+    if not result.is_floating_point() and g.machine.device.type == "cpu" and result.numel():
+        sizes, message = other.sizes if isinstance(other, Value) else (), f"integer division by zero in `{g.name}`"
+        g.check(sizes, lambda index: converted(g.element(other, index, working_type(result.dtype)), BOOL), message)
+    return elementwise(g, result, function, x, other, exact=True)
+
+
 for _name in (
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "asin", "acos",
     "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "sigmoid", "neg",
@@ -89,9 +97,9 @@ _register(_sign, 1, "sign", "sgn", exact=True)
 _register(_times, 2, "mul")
 _register(larger, 2, "maximum", "max.other", "clamp_min")
 _register(smaller, 2, "minimum", "min.other", "clamp_max")
-_register(scalars.remainder, 2, "remainder", exact=True)
-_register(scalars.floored_quotient, 2, "floor_divide", exact=True)
-_register(_fmod, 2, "fmod", exact=True)
+lowers("remainder")(partial(_with_divisor, scalars.remainder))
+lowers("floor_divide")(partial(_with_divisor, scalars.floored_quotient))
+lowers("fmod")(partial(_with_divisor, _fmod))
 _register(partial(_bitwise, "&", "and"), 2, "bitwise_and", "__and__", "__iand__")
 _register(partial(_bitwise, "|", "or"), 2, "bitwise_or", "__or__", "__ior__")
 _register(partial(_bitwise, "^", "!="), 2, "bitwise_xor", "__xor__", "__ixor__")
@@ -119,9 +127,7 @@ def quotient(g: Builder, result: Tensor, x: Operand, other: Operand, rounding_mo
 
     if rounding_mode is None:
         return elementwise(g, result, lambda a, b: a if is_const(b, 1) else divide(a, b), x, other)
-    return elementwise(
-        g, result, truncated if rounding_mode == "trunc" else scalars.floored_quotient, x, other, exact=True
-    )
+    return _with_divisor(truncated if rounding_mode == "trunc" else scalars.floored_quotient, g, result, x, other)
 
 
 @lowers("pow")

@@ -1,6 +1,5 @@
 """Views, concatenation, padding, gathers and scatters. All but the scatters are only addressing."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,8 +14,8 @@ from tilewright.graph.indexing import Index
 from tilewright.graph.nodes import Foreign, Value
 from tilewright.graph.operators.registry import lowers, require
 from tilewright.graph.operators.scalars import both
-from tilewright.ir.dtypes import BOOL
-from tilewright.ir.expr import ZERO, Expr, all_of, call, const, maximum, minimum, select
+from tilewright.ir.dtypes import BOOL, INT32, INT64
+from tilewright.ir.expr import ZERO, Expr, all_of, call, cast, const, maximum, minimum, select
 from tilewright.ir.simplify import simplify
 
 _VIEWS = (
@@ -117,25 +116,42 @@ def constant_pad(g: Builder, result: Tensor, x: Value, amounts: Sequence[int], v
 # ---- Indices that are data ----
 
 
-def _check_indices(low: int, size: int, name: str, indices: Tensor) -> list[Tensor]:
+def _check_on_host(low: int, size: int, name: str, indices: Tensor) -> list[Tensor]:
     if indices.numel() and not low <= (worst := indices.max() if indices.min() >= low else indices.min()) < size:
         raise ArgumentError(f"index {int(worst)} is out of range in `{name}`, which selects from {size} entries")
     return []
 
 
-def _position(g: Builder, indices: Value, index: Sequence[Expr], size: int, *, wraps: bool) -> Expr:
-    """An element of a tensor of indices. On the CPU, those that the caller supplies are also checked."""
-    require(indices.dtype.kind == "int", "it indexes with a mask")
-    found = g.element(indices, index)
-    if g.machine.device.type == "cpu" and is_view(found) and found.buffers <= set(g.graph.inputs):
-        check = partial(_check_indices, -size * wraps, size, g.name)
+def check_indices(g: Builder, indices: Value, low: int, size: int) -> None:
+    """The CPU can read the caller's own indices without a kernel, and then the error quotes the index."""
+
+    def is_inside(index: Index) -> Expr:
+        found = cast(g.read(indices, index), INT64)
+        return both(found >= low, found < size)
+
+    element = g.read(indices, indexing.axes(indices.sizes))
+    if g.machine.is_cpu and is_view(element) and element.buffers <= set(g.graph.inputs):
+        check = partial(_check_on_host, low, size, g.name)
         g.graph.nodes.append(Foreign("index check", check, (g.operand(indices, "strided"),), ()))
+    else:
+        g.check(indices.sizes, is_inside, f"an index is out of range in `{g.name}`, which selects from {size} entries")
+
+
+def _position(g: Builder, indices: Value, index: Sequence[Expr], size: int, *, wraps: bool) -> Expr:
+    """An element of a tensor of indices, all of which are checked. If it `wraps`, negative ones count from the end."""
+    require(indices.dtype.kind == "int", "it indexes with a mask")
+    check_indices(g, indices, -size * wraps, size)
+    found = g.element(indices, index)
     return simplify(select(found < 0, found + size, found)) if wraps else found
 
 
 def _gathered(g: Builder, x: Value, index: Sequence[Expr]) -> Expr:
-    """A kernel cannot raise, so an index out of range gives NaN, or 0 in an integer tensor."""
-    return padded_read(g, x, index, math.nan if x.dtype.is_float else 0)
+    """An index out of range fails its check. Clamping it gives the index algebra a range, and spares a mask."""
+    clamped = (
+        cast(minimum(maximum(i, 0), size - 1), INT32 if size < 2**31 else INT64)
+        for i, size in zip(index, x.sizes, strict=True)
+    )
+    return g.read(x, tuple(clamped)) if x.elements else const(0, x.dtype)
 
 
 @lowers("embedding")
@@ -223,6 +239,15 @@ def index_copy(g: Builder, result: Tensor, x: Value, dim: int, indices: Value, s
     require(x.sizes and len(source.sizes) == len(x.sizes), "it has no axes")
     position = partial(_position, g, indices, size=x.sizes[dim], wraps=False)
     return g.scatter(x, source, lambda index: replaced(index, dim, position([index[dim]])))
+
+
+@lowers("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(g: Builder, result: Tensor, x: Value, dim: int, indices: Value, value: Operand) -> Value:
+    """PyTorch decomposes it into `index_copy`, which rejects the negative indices that it takes."""
+    require(x.sizes, "it has no axes")
+    filling = g.map(replaced(x.sizes, dim, indices.elements), x.stored, lambda _: g.element(value, (), x.dtype))
+    position = partial(_position, g, indices, size=x.sizes[dim], wraps=True)
+    return g.scatter(x, filling, lambda index: replaced(index, dim, position([index[dim]])))
 
 
 @lowers("scatter.src", "scatter.value")

@@ -9,6 +9,7 @@ Lowering = Callable[..., Any]
 L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
+PRECONDITIONS: dict[str, Callable[..., None]] = {}
 
 
 def lowers(*names: str) -> Callable[[L], L]:
@@ -21,6 +22,16 @@ def lowers(*names: str) -> Callable[[L], L]:
     def register(lowering: L) -> L:
         LOWERINGS.update(dict.fromkeys(names, lowering))
         return lowering
+
+    return register
+
+
+def precondition(name: str) -> Callable[[L], L]:
+    """Registers `check(builder, *the operator's arguments)`, for what PyTorch checks but its decomposition does not."""
+
+    def register(check: L) -> L:
+        PRECONDITIONS[name] = check
+        return check
 
     return register
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.expr import Const, Expr, binary, call, const, equal, minimum, select
+from tilewright.ir.expr import FALSE, Const, Expr, binary, call, const, equal, minimum, select
 
 # The logit of the normal distribution function is x times this polynomial in x * x. The fit errs by 4e-6 in GELU.
 _NORMAL_LOGIT = (1.5956563, 7.2937582e-2, -2.4972314e-4, -6.1162041e-5, 2.2381661e-6)
@@ -52,28 +52,35 @@ def tree(combine: Callable[[Expr, Expr], Expr], terms: Sequence[Expr]) -> Expr:
     return combine(tree(combine, terms[:half]), tree(combine, terms[half:])) if half else terms[0]
 
 
-def nonzero(divisor: Expr) -> Expr:
-    """An integer divisor that cannot trap. Positions past the end of a tensor read 0."""
-    return select(equal(divisor, number(0, divisor)), number(1, divisor), divisor)
+def _is_minus_one(divisor: Expr) -> Expr:
+    return equal(divisor, number(-1, divisor)) if divisor.dtype.kind == "int" else FALSE
+
+
+def _safe(divisor: Expr) -> Expr:
+    """An integer divisor that cannot trap, as 0 does, and as -1 does under the least integer."""
+    return select(either(equal(divisor, number(0, divisor)), _is_minus_one(divisor)), number(1, divisor), divisor)
+
+
+def _floored(a: Expr, b: Expr) -> Expr:
+    return select(_is_minus_one(b), call("neg", a), a // _safe(b))
 
 
 def truncated_quotient(a: Expr, b: Expr) -> Expr:
-    b = nonzero(b)
-    inexact = both(binary("!=", a % b, number(0, a)), binary("!=", a < number(0, a), b < number(0, b)))
-    return select(inexact, a // b + number(1, a), a // b)
+    inexact = both(binary("!=", a % _safe(b), number(0, a)), binary("!=", a < number(0, a), b < number(0, b)))
+    return select(inexact, _floored(a, b) + number(1, a), _floored(a, b))
 
 
 def remainder(a: Expr, b: Expr) -> Expr:
     """The remainder that has the divisor's sign."""
     if not a.dtype.is_float:
-        return a % nonzero(b)
+        return a % _safe(b)
     rest, zero = call("fmod", a, b), number(0, a)
     return select(both(binary("!=", rest, zero), binary("!=", rest < zero, b < zero)), rest + b, rest)
 
 
 def floored_quotient(a: Expr, b: Expr) -> Expr:
     if not a.dtype.is_float:
-        return a // nonzero(b)
+        return _floored(a, b)
     return select(equal(b, number(0, b)), divide(a, b), call("nearbyint", divide(a - remainder(a, b), b)))
 
 
