@@ -56,7 +56,8 @@ def test_conversions_match_torch_at_every_value_and_every_tie(dtype):
     bench.run()
     for wide, narrow in zip(widened, narrowed, strict=True):
         assert_same_floats(wide, values)
-        assert_same_floats(narrow, floats.clamp(-largest, largest).to(dtype.as_torch()))
+        saturated = torch.where(floats.isinf() & (dtype == "float8_e5m2"), floats, floats.clamp(-largest, largest))
+    assert_same_floats(narrow, saturated.to(dtype.as_torch()))
 
 
 def test_nextafter_steps_through_every_narrow_value():

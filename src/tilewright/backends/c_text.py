@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.errors import InternalError, Span
-from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
 from tilewright.ir.expr import Access, Binary, Bitcast, Buffer, Call, Cast, Const, Expr, Extern, Select, Var, cast
 from tilewright.ir.functions import function
 from tilewright.ir.printer import Names
 from tilewright.ir.program import Program
-from tilewright.ir.simplify import bounds
+from tilewright.ir.simplify import bounds, may_wrap
 from tilewright.ir.stmt import Break, Continue, Evaluate, For, If, Let, Print, Stmt, While
 from tilewright.ir.visit import subexpressions, walk
 
@@ -61,6 +61,22 @@ def _literal(value: float, dtype: DType) -> str:
     else:
         text = repr(value) if dtype == FLOAT64 else f"{np.float32(value)}f"
     return text if dtype == FLOAT32 else f"{C_TYPES[dtype]}({text})"
+
+
+def _overflows_in_c(expr: Expr) -> bool:
+    """Whether C would leave the result undefined, as it does for int and all that is promoted to it."""
+    match expr:
+        case Binary("+" | "-" | "*" | "<<") | Call("neg") if expr.dtype.is_integer:
+            return expr.dtype not in (UINT32, UINT64) and may_wrap(expr)
+    return False
+
+
+def _as_unsigned(expr: Expr) -> Expr:
+    """The same bits from unsigned arithmetic, which wraps. C converts the right operand by itself."""
+    first, *others = expr.operands
+    continues = expr.dtype.bits >= 32 and isinstance(first, Binary) and _overflows_in_c(first)
+    first = _as_unsigned(first) if continues else cast(first, UINT64 if expr.dtype.bits == 64 else UINT32)
+    return Binary(expr.op, first, *others) if isinstance(expr, Binary) else expr.with_operands([first])
 
 
 class CWriter:
@@ -113,6 +129,10 @@ class CWriter:
             case Binary() | Call() if expr.operands[0].dtype.is_narrow_float:
                 wide = expr.with_operands([cast(operand, FLOAT32) for operand in expr.operands])
                 return self._ranked(cast(wide, expr.dtype))
+            case Binary("<<" | ">>" as op, a, b) if bounds(b)[0] < 0 or bounds(b)[1] >= a.dtype.bits:
+                return self._call("tw::shift_left" if op == "<<" else "tw::shift_right", a, b), _TIGHTEST
+            case _ if _overflows_in_c(expr):
+                return self._ranked(Cast(_as_unsigned(expr), expr.dtype))
             case Binary() | Call():
                 text, level = self._binary(expr) if isinstance(expr, Binary) else self._function(expr)
                 is_logic = isinstance(expr, Binary) and _LEVELS.get(expr.op, _BITWISE) < _BITWISE

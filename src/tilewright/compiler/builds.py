@@ -10,9 +10,12 @@ from tilewright.compiler import modules
 from tilewright.compiler.options import Options
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError, InternalError, ProgramError
+from tilewright.ir.expr import Var
 from tilewright.ir.locks import fork_safe
 from tilewright.ir.memo import memoised
 from tilewright.ir.program import Program
+from tilewright.passes.assumptions import assume_regular
+from tilewright.passes.divisions import check_divisions
 from tilewright.runtime.cpu import CpuExecutable
 from tilewright.runtime.cuda import CudaExecutable
 from tilewright.runtime.launcher import always_irregular
@@ -36,26 +39,32 @@ class Builds:
 
     def module(self, target: Target, irregular: frozenset[int] = frozenset()) -> CudaModule | None:
         """The CUDA code that `target` runs, if it runs any."""
+        return self._module(self.program, target, irregular)
+
+    def _module(self, program: Program, target: Target, irregular: frozenset[int]) -> CudaModule | None:
         if sizes := self.program.on_chip_sizes:
             raise ArgumentError(f"`{self.program.name}` has no code until a call gives the size `{sizes[0].name}`")
         if target.kind == "cpu" and not self._needs_threads:
             return None
         options = self.options.for_cuda(target.chip or _THREADS_ON_CPU, irregular | always_irregular(self.program))
-        return modules.lower(self.program, options)
+        return modules.lower(program, options)
 
     def executable(self, target: Target, irregular: frozenset[int] = frozenset()) -> Any:
-        takes_any_tensor = target.kind == "cpu" and not self.program.on_chip_sizes and not self._needs_threads
-        key = target, frozenset() if takes_any_tensor else irregular | always_irregular(self.program)
+        if target.kind == "cpu" and not self.program.on_chip_sizes and not self._needs_threads:  # It takes any tensor.
+            key = target, frozenset(index for index in irregular if isinstance(self.program.arguments[index], Var))
+        else:
+            key = target, irregular | always_irregular(self.program)
         with self._lock:
             if key not in self._executables:
                 self._executables[key] = self._build(*key)
             return self._executables[key]
 
     def _build(self, target: Target, irregular: frozenset[int]) -> Any:
-        module = self.module(target, irregular)
+        program = self.program if target.kind == "cuda" else check_divisions(self.program)
+        module = self._module(program, target, irregular)
         try:
             if module is None:
-                return CpuExecutable(self.program)
+                return CpuExecutable(assume_regular(program, irregular, aligned=False))
             if target.kind == "cuda":
                 return CudaExecutable(self.program, module, self.options.flags)
             return SimExecutable(self.program, module)

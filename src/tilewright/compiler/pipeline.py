@@ -22,6 +22,7 @@ from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.verify import verify
 from tilewright.ir.visit import rewrite
 from tilewright.passes import barriers, bounds, channels, normalise, overlap
+from tilewright.passes.assumptions import assume_regular
 from tilewright.passes.divergence import open_divergent_branches
 from tilewright.passes.forwarding import forward_steering_values
 from tilewright.passes.interleave import interleave_steps
@@ -34,7 +35,7 @@ from tilewright.passes.reductions import split_reductions
 from tilewright.passes.roles import Role, split_roles
 from tilewright.passes.split import add_cluster_scratch, split_loop
 from tilewright.passes.staging import stage_conflicts
-from tilewright.passes.tile_order import walk_tiles
+from tilewright.passes.tile_order import MOST_RESIDENT, walk_tiles
 from tilewright.passes.windows import read_through_windows
 
 
@@ -108,7 +109,7 @@ def _lower_scheduled(
     check_schedule(kernel, schedule, options)
     blocks = schedule.walk.blocks(kernel)
     rank = counter("rank", schedule.walk.cluster) if rank is None else rank
-    place = Placement(counter("block", blocks), Var("block_count", low=1), rank)
+    place = Placement(counter("block", blocks), Var("block_count", low=1, high=MOST_RESIDENT), rank)
     kernel = _with_barriers(kernel, kernel, schedule, place, options)
     if schedule.teams > 1:
         kernel = overlap.alternate_teams(kernel)
@@ -174,7 +175,7 @@ def _lower_by_roles(
 
 def lower_kernels(program: Program, options: CudaOptions) -> tuple[Program, list[LoweredKernel]]:
     """The program, with what is known of its strides, and each of its kernels as thread IR."""
-    program = normalise.assume_aligned_strides(program, options.irregular)
+    program = assume_regular(program, options.irregular)
     scalars = [argument for argument in program.arguments if isinstance(argument, Var)]
     unaligned = frozenset(tensor for tensor in program.tensors if program.arguments.index(tensor) in options.irregular)
     kernels = []

@@ -78,6 +78,15 @@ class DType(str):
                 return 0, (1 << self.bits) - 1
         return -math.inf, math.inf
 
+    def wrap(self, value: int) -> int:
+        """The value of this integer type that has the low bits of `value`."""
+        low = -(1 << self.bits - 1) if self.kind == "int" else 0
+        return (value - low) % (1 << self.bits) + low
+
+    def holds(self, low: float, high: float) -> bool:
+        least, greatest = self.limits
+        return least <= low and high <= greatest
+
     def as_torch(self) -> torch.dtype:
         return _TRAITS[self].torch
 

@@ -18,7 +18,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import torch
 
 from tilewright.errors import Span
-from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, promote
+from tilewright.ir.dtypes import BOOL, FLOAT8_E5M2, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, promote
 from tilewright.ir.functions import function
 from tilewright.ir.memo import memoised
 
@@ -139,7 +139,7 @@ class Binary(Expr, metaclass=_Interned):
     """An operation on two values of one type.
 
     `//` and `%` round toward minus infinity. A NaN loses in `min` and `max`. `and` and `or` are lazy.
-    int32 and int64 are taken never to overflow; the other integer types wrap.
+    Integers wrap. A shift by a negative count, or by the type's width or more, shifts every bit out.
     """
 
     op: Operator
@@ -159,7 +159,7 @@ class Binary(Expr, metaclass=_Interned):
 
 @dataclass(frozen=True, eq=False)
 class Cast(Expr, metaclass=_Interned):
-    """A conversion. Floats truncate to integers, narrow to the nearest even, and saturate into 8 bits."""
+    """Floats truncate to integers, narrow to the nearest even, and, if finite, saturate into 8 bits."""
 
     value: Expr
     dtype: DType
@@ -249,6 +249,7 @@ class Buffer:
     A `row_major` shared buffer is addressed by external code, so the compiler may not choose its layout.
     An `authored` one was allocated by the program itself, and not by the compiler or for an operation of the language.
     An `absolute` global buffer is no argument but all of memory: its one index is an address in bytes, and unchecked.
+    A counter that the compiler keeps in a buffer lies in `range(period)`.
     """
 
     name: str
@@ -260,6 +261,7 @@ class Buffer:
     row_major: bool = False
     absolute: bool = False
     authored: bool = False
+    period: int | None = None
 
     @memoised
     def sizes(self) -> tuple[int, ...]:
@@ -310,11 +312,10 @@ def const(value: int | float, dtype: DType | None = None) -> Const:
     if dtype == BOOL:
         return Const(bool(value), dtype)
     if dtype.is_integer:
-        low, high = dtype.limits
-        return Const(int((int(value) - low) % (high - low + 1) + low), dtype)
+        return Const(dtype.wrap(int(value)), dtype)
     if dtype == FLOAT64 or value == 0:
         return Const(float(value), dtype)
-    if dtype.bits == 8 and not math.isnan(value):
+    if dtype.bits == 8 and not math.isnan(value) and not (dtype == FLOAT8_E5M2 and math.isinf(value)):
         largest = torch.finfo(dtype.as_torch()).max
         value = max(-largest, min(largest, value))
     with torch._C._DisableTorchDispatch():
@@ -374,10 +375,7 @@ def _fold(op: Operator, a: Expr, b: Expr) -> Expr | None:
         if undefined or math.isnan(a.value) or math.isnan(b.value):
             return None
         result = PYTHON_OPERATORS[op](a.value, b.value)
-        if op in COMPARISONS:
-            return const(result)
-        overflows = a.dtype == INT32 and op in ("+", "-", "*") and not -(2**31) <= result < 2**31
-        return const(result, INT64 if overflows else a.dtype)
+        return const(result, BOOL if op in COMPARISONS else a.dtype)
     if a.dtype.is_integer:
         if (op in ("+", "-") and is_const(b, 0)) or (op in ("*", "//") and is_const(b, 1)):
             return a
@@ -454,7 +452,13 @@ def total(terms: Iterable[ExprLike]) -> Expr:
 
 
 def product(factors: Iterable[ExprLike]) -> Expr:
-    return reduce(operator.mul, factors, as_expr(1))
+    """Of sizes. Constants do not wrap here: their product is an int64 if it must be."""
+
+    def times(a: Expr, b: Expr) -> Expr:
+        is_large = isinstance(a, Const) and isinstance(b, Const) and abs(a.value * b.value) >= 2**31
+        return (cast(a, INT64) if is_large else a) * b
+
+    return reduce(times, exprs(factors), as_expr(1))
 
 
 def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -462,7 +466,7 @@ def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
     strides: list[Expr] = [ONE]
     for extent in reversed(shape[1:]):
         stays_small = strides[0] is ONE or (isinstance(extent, Const) and isinstance(strides[0], Const))
-        strides.insert(0, strides[0] * (extent if stays_small else cast(extent, INT64)))
+        strides.insert(0, product([strides[0], extent if stays_small else cast(extent, INT64)]))
     return tuple(strides[: len(shape)])
 
 

@@ -5,12 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tilewright.errors import Span
-from tilewright.ir.expr import Buffer, Expr, Var, const, maximum
+from tilewright.ir.dtypes import INT32, INT64
+from tilewright.ir.expr import AddressParameter, Buffer, Expr, Var, const, maximum
 from tilewright.ir.memo import memoised
 from tilewright.ir.stmt import Block
 from tilewright.ir.visit import buffers_in, relocate, substitute, substitute_in
 
 WARP, MOST_THREADS = 32, 1024
+
+
+def ordinary_range(argument: Var) -> tuple[int, int] | None:
+    """The values that a kernel is first compiled for, if not all: those that leave room to add and scale them."""
+    if argument.dtype not in (INT32, INT64) or isinstance(argument, AddressParameter):
+        return None
+    most = 2**28 if argument.dtype == INT32 else 2**48
+    return int(max(argument.low, -most)), int(min(argument.high, most))
 
 
 @dataclass(frozen=True)

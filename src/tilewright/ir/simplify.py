@@ -1,7 +1,8 @@
 """Integer algebra: ranges, divisibility, and a simplifier that uses both.
 
-An int32 or int64 expression is brought to a linear form, a constant plus multiples of atoms.
-Those two types are taken never to overflow, so a widening cast passes through a sum.
+An int32 or int64 expression is brought to a linear form, a constant plus multiples of atoms. Integers wrap, so that
+form equals the expression only modulo 2^32 or 2^64, which is enough to add and multiply. To divide, compare or widen
+takes the `exact` form, which looks into a sum only where its range proves that it does not wrap.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from tilewright.ir.expr import (
     Const,
     Expr,
     ExprLike,
+    Load,
     Select,
     Var,
     as_expr,
@@ -32,6 +34,7 @@ from tilewright.ir.expr import (
     const,
     select,
 )
+from tilewright.ir.visit import rewriter
 
 Bounds = tuple[float, float]
 _memoised = lru_cache(maxsize=1 << 16)
@@ -81,59 +84,77 @@ class Linear:
             low, high = low + min(ends), high + max(ends)
         return low, high
 
+    def fits(self, dtype: DType) -> bool:
+        return dtype.holds(*self.bounds)
+
+    def wrapped(self, dtype: DType) -> Linear:
+        """The form with the smallest numbers that has the same low bits."""
+        numbers = (self.constant, *self.terms.values())
+        if dtype.holds(min(numbers), max(numbers)):
+            return self
+        terms = {atom: dtype.wrap(c) for atom, c in self.terms.items() if dtype.wrap(c)}
+        return Linear(terms, dtype.wrap(self.constant))
+
     def expr(self, dtype: DType = INT32) -> Expr:
+        """The form's value, wrapped to `dtype`."""
+        form, least = self.wrapped(dtype), dtype.limits[0]
         result: Expr | None = None
-        for atom, coefficient in sorted(self.terms.items(), key=lambda term: term[1] < 0):
-            if result is None:
-                result = cast(atom, dtype) * coefficient
+        for atom, coefficient in sorted(form.terms.items(), key=lambda term: term[1] < 0):
+            if result is not None and least < coefficient < 0:
+                result -= cast(atom, dtype) * -coefficient
             else:
-                result = binary("+" if coefficient > 0 else "-", result, cast(atom, dtype) * abs(coefficient))
+                term = cast(atom, dtype) * coefficient
+                result = term if result is None else result + term
         if result is None:
-            return const(self.constant, dtype if -(2**31) <= self.constant < 2**31 else INT64)
-        return result - -self.constant if -(2**31) < self.constant < 0 else result + self.constant
+            return const(form.constant, dtype)
+        return result - -form.constant if least < form.constant < 0 else result + form.constant
 
 
 @_memoised
 def linear(expr: Expr) -> Linear:
-    """The linear form of an expression. Simplify it first to get the fewest atoms."""
+    """A form that has the expression's bits, but may differ from it where it wraps. Simplify first for fewest atoms."""
     if is_index(expr.dtype):
         match expr:
             case Const(value):
                 return Linear({}, int(value))
             case Binary("+", a, b):
-                return linear(a) + linear(b)
+                return (linear(a) + linear(b)).wrapped(expr.dtype)
             case Binary("-", a, b):
-                return linear(a) - linear(b)
+                return (linear(a) - linear(b)).wrapped(expr.dtype)
             case Binary("*", a, Const(factor)) | Binary("*", Const(factor), a):
-                return linear(a) * int(factor)
+                return (linear(a) * int(factor)).wrapped(expr.dtype)
             case Call("neg", (a,)):
-                return linear(a) * -1
+                return (linear(a) * -1).wrapped(expr.dtype)
             case Cast(value) if value.dtype == INT32:
-                return linear(value)
+                return exact(value)
+            case Cast(value) if value.dtype == INT64:
+                return linear(value).wrapped(INT32)
     return Linear({expr: 1})
 
 
-def _times(a: float, b: float) -> float:
-    return 0 if a == 0 or b == 0 else a * b
-
-
-def _floor_div(a: float, b: float) -> float:
-    return a if math.isinf(a) else (0 if a >= 0 else -1) if math.isinf(b) else a // b
+@_memoised
+def exact(expr: Expr) -> Linear:
+    """A form that equals the expression. A sum that may wrap is one atom, apart from low digits that cannot carry."""
+    form = linear(expr)
+    if form.fits(expr.dtype):
+        return form
+    small = _below_carry(form, 1 << expr.dtype.bits - 1)
+    return Linear({(form - small).expr(expr.dtype): 1}) + small
 
 
 def _binary_bounds(expr: Binary) -> Bounds | None:
     (a_low, a_high), (b_low, b_high) = bounds(expr.a), bounds(expr.b)
-    b_positive = max(b_low, 1)  # Division by zero is undefined.
+    b_positive = max(b_low, 1)  # A division by zero has no value.
     match expr.op:
         case "+":
             return a_low + b_low, a_high + b_high
         case "-":
             return a_low - b_high, a_high - b_low
         case "*":
-            ends = [_times(a, b) for a in (a_low, a_high) for b in (b_low, b_high)]
+            ends = [a * b for a in (a_low, a_high) for b in (b_low, b_high)]
             return min(ends), max(ends)
         case "//" if b_low >= 0 and b_high >= 1:
-            ends = [_floor_div(a, b) for a in (a_low, a_high) for b in (b_positive, b_high)]
+            ends = [a // b for a in (a_low, a_high) for b in (b_positive, b_high)]
             return min(ends), max(ends)
         case "%" if b_low >= 0 and b_high >= 1:
             return 0, min(b_high - 1, a_high if a_low >= 0 else math.inf)
@@ -143,60 +164,93 @@ def _binary_bounds(expr: Binary) -> Bounds | None:
             return max(a_low, b_low), max(a_high, b_high)
         case "&" if a_low >= 0 or b_low >= 0:
             return 0, min(high for low, high in ((a_low, a_high), (b_low, b_high)) if low >= 0)
-        case "|" | "^" if min(a_low, b_low) >= 0 and max(a_high, b_high) < math.inf:
+        case "|" | "^" if min(a_low, b_low) >= 0:
             return 0, (1 << int(max(a_high, b_high)).bit_length()) - 1
+        case "<<" if a_low >= 0 and b_low >= 0 and b_high < expr.dtype.bits:
+            return int(a_low) << int(b_low), int(a_high) << int(b_high)
         case ">>" if a_low >= 0:
             return 0, a_high
     return None
 
 
+def _unwrapped_bounds(expr: Expr) -> Bounds | None:
+    """The range of the last operation's result before it is wrapped, if anything is known."""
+    match expr:
+        case Const(value):
+            return value, value
+        case Var(low=low, high=high):
+            return max(low, expr.dtype.limits[0]), min(high, expr.dtype.limits[1])
+        case Load(buffer) if buffer.period:
+            return 0, buffer.period - 1
+        case Binary():
+            return _binary_bounds(expr)
+        case Select(_, a, b):
+            return min(bounds(a)[0], bounds(b)[0]), max(bounds(a)[1], bounds(b)[1])
+        case Call("neg", (a,)):
+            return -bounds(a)[1], -bounds(a)[0]
+        case Cast(value) if not value.dtype.is_float:
+            return bounds(value)
+    return None
+
+
+def may_wrap(expr: Expr) -> bool:
+    """Whether the last operation of an integer expression may give a result that its type does not hold."""
+    found = _unwrapped_bounds(expr)
+    return found is None or not expr.dtype.holds(*found)
+
+
 @_memoised
 def bounds(expr: Expr) -> Bounds:
-    """The least and the greatest value that an integer expression can take. An unknown end is infinite."""
-    anything = (-math.inf, math.inf) if is_index(expr.dtype) else expr.dtype.limits
-    found: Bounds | None = None
-    if expr.dtype.is_integer:
-        match expr:
-            case Const(value):
-                found = value, value
-            case Var(low=low, high=high):
-                found = max(low, anything[0]), min(high, anything[1])
-            case Binary():
-                found = _binary_bounds(expr)
-            case Select(_, a, b):
-                found = min(bounds(a)[0], bounds(b)[0]), max(bounds(a)[1], bounds(b)[1])
-            case Call("neg", (a,)):
-                found = -bounds(a)[1], -bounds(a)[0]
-            case Cast(value) if not value.dtype.is_float:
-                fits = expr.dtype.limits[0] <= bounds(value)[0] and bounds(value)[1] <= expr.dtype.limits[1]
-                found = bounds(value) if fits or value.dtype == INT32 else None
-    wraps = found is not None and (found[0] < anything[0] or found[1] > anything[1])
-    return anything if found is None or wraps else found
+    """The least and the greatest value that an integer expression can take."""
+    dtype = expr.dtype
+    if not dtype.is_integer:
+        return dtype.limits
+    low, high = _unwrapped_bounds(expr) or dtype.limits
+    if not dtype.holds(low, high):
+        form = linear(expr)
+        low, high = form.bounds if expr not in form.terms and form.fits(dtype) else dtype.limits
+    if high == dtype.limits[1] and is_index(dtype):  # Leaves room for the low digits that `exact` takes out.
+        high -= high % _power_of_two(_unwrapped_divisor(expr), dtype)
+    return low, high
+
+
+def _power_of_two(number: int, dtype: DType) -> int:
+    """The part of a divisor that survives wrapping."""
+    return math.gcd(number, 1 << dtype.bits - 1)
+
+
+def _unwrapped_divisor(expr: Expr) -> int:
+    """What `divisor` would be if the last operation did not wrap."""
+    match expr:
+        case Const(value):
+            return abs(int(value))
+        case Var():
+            return expr.divisor
+        case Binary("*", a, b):
+            return divisor(a) * divisor(b)
+        case Binary("+" | "-" | "%" | "min" | "max", a, b) | Select(_, a, b):
+            return math.gcd(divisor(a), divisor(b))
+        case Binary("^" | "|", a, b):
+            return _power_of_two(math.gcd(divisor(a), divisor(b)), expr.dtype)
+        case Binary("//", a, Const(by)) if by > 0 and divisor(a) % by == 0:
+            return divisor(a) // int(by)
+        case Cast(value) if is_index(value.dtype):
+            return divisor(value)
+    return 1
 
 
 @_memoised
 def divisor(expr: Expr) -> int:
     """A number that divides every value of the expression: 0 if that is always 0."""
-    if is_index(expr.dtype):
-        match expr:
-            case Const(value):
-                return abs(int(value))
-            case Var():
-                return expr.divisor
-            case Binary("*", a, b):
-                return divisor(a) * divisor(b)
-            case Binary("+" | "-" | "%" | "min" | "max" | "^" | "|", a, b) | Select(_, a, b):
-                return math.gcd(divisor(a), divisor(b))
-            case Binary("//", a, Const(by)) if by > 0 and divisor(a) % by == 0:
-                return divisor(a) // int(by)
-            case Cast(value) if value.dtype == INT32:
-                return divisor(value)
-    return 1
+    if not is_index(expr.dtype):
+        return 1
+    found = _unwrapped_divisor(expr)
+    return _power_of_two(found, expr.dtype) if found & (found - 1) and may_wrap(expr) else found
 
 
 def _atom(op: Any, form: Linear, by: int, dtype: DType) -> Linear:
-    narrow = all(atom.dtype == INT32 for atom in form.terms) and max(map(abs, form.bounds)) < 2**31
-    return Linear({binary(op, form.expr(INT32 if narrow else dtype), by): 1})
+    narrow = all(atom.dtype == INT32 for atom in form.terms) and form.fits(INT32)
+    return Linear({binary(op, form.expr(INT32 if narrow and by < 2**31 else dtype), by): 1})
 
 
 def _split_small(form: Linear, by: int) -> tuple[int, Linear, Linear] | None:
@@ -226,32 +280,38 @@ def _single(form: Linear) -> Expr | None:
 
 
 def _quotient(form: Linear, by: int, dtype: DType) -> Linear:
+    """`form // by`, for a form whose values `dtype` holds."""
     whole, rest = form.divide(by)
     low, high = rest.bounds
-    if math.isfinite(low) and math.isfinite(high) and low // by == high // by:
+    if low // by == high // by:
         return whole + Linear({}, int(low // by))
+    if not dtype.holds(low, high):
+        return _atom("//", form, by, dtype)
     if split := _split_small(rest, by):
         return whole + _quotient(split[1], by // split[0], dtype)
     match _single(rest):
-        case Binary("//", inner, Const(first)) if first > 0:
-            return whole + _quotient(linear(inner), by * int(first), inner.dtype)
+        case Binary("//", inner, Const(first)) if 0 < first * by <= inner.dtype.limits[1]:
+            return whole + _quotient(exact(inner), by * int(first), inner.dtype)
         case Binary("%", inner, Const(period)) if period > 0 and period % by == 0:
-            return whole + _remainder(_quotient(linear(inner), by, inner.dtype), int(period) // by, inner.dtype)
+            return whole + _remainder(_quotient(exact(inner), by, inner.dtype), int(period) // by, inner.dtype)
     return whole + _atom("//", rest, by, dtype)
 
 
 def _remainder(form: Linear, by: int, dtype: DType) -> Linear:
+    """`form % by`, for a form whose values `dtype` holds. If `by` is a power of two, they may also wrap."""
     rest = form.divide(by)[1]
     rest = Linear({atom: c for atom, c in rest.terms.items() if divisor(atom) * c % by}, rest.constant)
     low, high = rest.bounds
-    if math.isfinite(low) and math.isfinite(high) and low // by == high // by:
+    if low // by == high // by:
         return rest - Linear({}, int(low // by) * by)
+    if by & (by - 1) and not dtype.holds(low, high):
+        return _atom("%", form, by, dtype)
     if split := _split_small(rest, by):
         unit, large, small = split
         return _remainder(large, by // unit, dtype) * unit + small
     match _single(rest):
         case Binary("%", inner, Const(period)) if period > 0 and period % by == 0:
-            return _remainder(linear(inner), by, inner.dtype)
+            return _remainder(exact(inner), by, inner.dtype)
     return _atom("%", rest, by, dtype)
 
 
@@ -260,15 +320,15 @@ def _recombined(form: Linear) -> Linear:
     for atom, coefficient in form.terms.items():
         match atom:
             case Binary("%", whole, Const(by)) if by > 0:
-                above = _single(_quotient(linear(whole), int(by), whole.dtype))
+                above = _single(_quotient(exact(whole), int(by), whole.dtype))
                 for other, other_coefficient in form.terms.items():
                     if other_coefficient != coefficient * by:
                         continue
                     match other:
                         case _ if other is above:
-                            joined = linear(whole)
-                        case Binary("%", inner, Const(period)) if inner is above and period > 0:
-                            joined = _remainder(linear(whole), int(by * period), whole.dtype)
+                            joined = exact(whole)
+                        case Binary("%", inner, Const(period)) if inner is above and 0 < by * period < 2**31:
+                            joined = _remainder(exact(whole), int(by * period), whole.dtype)
                         case _:
                             continue
                     digits = Linear({atom: coefficient, other: other_coefficient})
@@ -277,7 +337,7 @@ def _recombined(form: Linear) -> Linear:
 
 
 def _comparison(expr: Binary) -> Expr:
-    difference = _recombined(linear(expr.a) - linear(expr.b))
+    difference = _recombined(exact(expr.a) - exact(expr.b))
     if expr.op in ("==", "!="):
         low, high = difference.bounds
         if low > 0 or high < 0 or low == high:
@@ -291,25 +351,26 @@ def _comparison(expr: Binary) -> Expr:
     difference -= _below_carry(difference, 0)
     difference = difference.divide(math.gcd(*difference.terms.values()) or 1)[0]
     left = Linear({atom: c for atom, c in difference.terms.items() if c > 0})
-    right = left - difference
-    if right.terms:
-        left, right = left - Linear({}, right.constant), Linear(right.terms)
-    return binary("<", left.expr(expr.a.dtype), right.expr(expr.a.dtype))
+    right, dtype = left - difference, expr.a.dtype
+    constant = Linear({}, right.constant)
+    sides = [(left - constant, right - constant)] * bool(right.terms) + [(left, right)]
+    return next((a.expr(dtype) < b.expr(dtype) for a, b in sides if a.fits(dtype) and b.fits(dtype)), expr)
 
 
 def _integer(expr: Expr) -> Expr:
     match expr:
         case Binary("//", a, Const(by)) if by > 0:
-            form = _quotient(linear(a), int(by), expr.dtype)
+            form = _quotient(exact(a), int(by), expr.dtype)
         case Binary("%", a, Const(by)) if by > 0:
-            form = _remainder(linear(a), int(by), expr.dtype)
+            form = _remainder(exact(a) if int(by) & int(by - 1) else linear(a), int(by), expr.dtype)
         case Binary("//" | "%" as op, a, b) if bounds(b)[0] >= 0 and divisor(b) > 1:
-            small = _below_carry(linear(a), divisor(b))
-            form = Linear({binary(op, (linear(a) - small).expr(expr.dtype), b): 1}) + small * (op == "%")
+            small = _below_carry(exact(a), divisor(b))
+            small = small if (exact(a) - small).fits(expr.dtype) else Linear({})
+            form = Linear({binary(op, (exact(a) - small).expr(expr.dtype), b): 1}) + small * (op == "%")
         case Binary(">>", a, Const(shift)) if 0 <= shift < 31:
-            form = _quotient(linear(a), 1 << int(shift), expr.dtype)
+            form = _quotient(exact(a), 1 << int(shift), expr.dtype)
         case Binary("min" | "max", a, b):
-            low, high = (linear(a) - linear(b)).bounds
+            low, high = (exact(a) - exact(b)).bounds
             if high <= 0 or low >= 0:
                 return a if (high <= 0) == (expr.op == "min") else b
             return expr
@@ -333,11 +394,20 @@ def simplify(expr: Expr) -> Expr:
     match expr:
         case Binary("<" | "<=" | "==" | "!=", a, _) if is_index(a.dtype):
             return _comparison(expr)
-        case Call("not", (Binary("<", a, b),)) if is_index(a.dtype):
-            return simplify(b <= a)
+        case Call("not", (Binary("<" | "<=" as op, a, b),)) if is_index(a.dtype):
+            return simplify(b <= a if op == "<" else b < a)
         case Select(condition, a, b) if (a, b) == (TRUE, FALSE):
             return condition
     return expr
+
+
+def without_wrapping(size: Expr) -> Expr:
+    """Arithmetic on int32 values, done in 64 bits: what it means as the length of a slice or of a grid."""
+
+    def widen(node: Expr) -> Expr:
+        return cast(node, INT64) if node.dtype == INT32 else node
+
+    return simplify(rewriter(widen)(size))
 
 
 def proves(condition: Expr) -> bool:
@@ -365,19 +435,27 @@ def counter(name: str, extent: ExprLike) -> Var:
     return Var(name, INT64 if extent.dtype == INT64 else INT32, 0, max(bounds(extent)[1] - 1, 0))
 
 
+def _wrapped(value: Any, expr: Expr) -> Any:
+    if not is_index(expr.dtype) or not may_wrap(expr) or (expr.dtype == INT64 and not isinstance(value, int)):
+        return value  # NumPy's int64 wraps by itself.
+    return expr.dtype.wrap(value)
+
+
 def evaluate(expr: Expr, values: Mapping[Var, Any]) -> Any:
-    """The value of integer arithmetic on `values`, which may be NumPy arrays. Else raises `LookupError`."""
+    """The value of integer arithmetic on `values`, which may be NumPy arrays of int64. Else raises `LookupError`."""
     match expr:
         case Const(value):
             return value
         case Var():
             return values[expr]
         case Cast(value) if is_index(expr.dtype) and (is_index(value.dtype) or value.dtype == BOOL):
-            return evaluate(value, values) * 1
+            return _wrapped(evaluate(value, values) * 1, expr)
         case Binary("min" | "max", a, b) if is_index(a.dtype):
             return evaluate(select(a < b if expr.op == "min" else b < a, a, b), values)
+        case Binary("<<" | ">>", a, b) if bounds(b)[0] < 0 or bounds(b)[1] >= a.dtype.bits:
+            pass
         case Binary(op, a, b) if is_index(a.dtype) or a.dtype == BOOL:
-            return PYTHON_OPERATORS[op](evaluate(a, values), evaluate(b, values))
+            return _wrapped(PYTHON_OPERATORS[op](evaluate(a, values), evaluate(b, values)), expr)
         case Select(condition, a, b) if is_index(a.dtype):
             otherwise = evaluate(b, values)
             return otherwise + evaluate(condition, values) * (evaluate(a, values) - otherwise)

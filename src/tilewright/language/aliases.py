@@ -1,6 +1,5 @@
 """The functions that give storage another shape, type or order."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -44,15 +43,17 @@ def _annotate(what: str, tensor: Buffer, **changes: Any) -> None:
 
 def _end(index: Expr, extents: Mapping[Expr, Expr], *, greatest: bool) -> Expr:
     """The greatest or the least value of a physical index, as the logical ones go through their `extents`."""
-    if math.isfinite(end := bounds(index)[greatest]):
-        return ir.const(int(end))
+    if all(isinstance(extents.get(var), Const) for var in index.variables):
+        return ir.const(int(bounds(index)[greatest]))
     if index.variables.isdisjoint(extents):
         return index
     match index:
         case Var():
-            return extents[index] - 1
+            return extents[index] - 1 if greatest else ir.ZERO
         case Binary("%", _, period) if greatest:
             return _end(period, extents, greatest=True) - 1
+        case Binary("%", _, period) if bounds(period)[0] >= 0:
+            return ir.ZERO
         case Binary("//", a, b) if b.variables.isdisjoint(extents) and bounds(b)[0] >= 0:
             return _end(a, extents, greatest=greatest) // b
         case Binary("+" | "-" as op, a, b):
@@ -65,6 +66,8 @@ def _end(index: Expr, extents: Mapping[Expr, Expr], *, greatest: bool) -> Expr:
             return _end(a, extents, greatest=greatest) * _end(b, extents, greatest=greatest)
         case Cast(value):
             return ir.cast(_end(value, extents, greatest=greatest), index.dtype)
+    if max(map(abs, bounds(index))) < 2**30:  # Such as the digit of a swizzle.
+        return ir.const(int(bounds(index)[greatest]))
     raise error(f"the range of the layout's index `{text(index)}` cannot be worked out")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.ir import expr as ir
 from tilewright.ir.dtypes import INT32, INT64, DType
 from tilewright.ir.expr import Buffer, Expr, Scope, Var
-from tilewright.ir.simplify import bounds, is_index, is_multiple, proves, simplify
+from tilewright.ir.simplify import bounds, is_index, is_multiple, linear, proves, simplify
 from tilewright.ir.stmt import Region, Store
 from tilewright.language.dtypes import element_type, is_dtype
 from tilewright.language.formats import DECLARED, format_of
@@ -33,6 +33,11 @@ def _sizes(sizes: Any, what: str) -> tuple[Expr, ...]:
     if any(bounds(size)[1] < 0 for size in found):
         raise error(f"{what} cannot be negative: {shape_text(found)}")
     return found
+
+
+def _divided(size: Expr, by: int) -> Expr:
+    whole, rest = linear(size).divide(by)
+    return simplify(size // by) if rest.terms else whole.expr(size.dtype)
 
 
 class Tensor:
@@ -82,7 +87,7 @@ class Tensor:
                         f"the rows of a tensor of {format.name} must be contiguous, and be whole bytes long and apart",
                         help=f"write a run-time length or stride as {run} * T.dynamic(...)",
                     )
-                length, *pitches = (simplify(each // run) for each in halved)
+                length, *pitches = (_divided(each, run) for each in halved)
                 shape = *shape[:-1], length
                 strides = (
                     ir.dense_strides(shape) if strides == ir.dense_strides(self._shape) else (*pitches, strides[-1])
@@ -214,7 +219,7 @@ def view_of(source: Any, shape: Any, spelling: Any) -> Tile:
     base, to = source.buffer, source.dtype if spelling is None else dtype(spelling)
     sizes = base.shape if shape is None else _sizes(shape, "the shape of a view")
     if shape is None and to.bits != source.dtype.bits:
-        sizes = (*sizes[:-1], simplify(sizes[-1] * source.dtype.bits // to.bits))
+        sizes = (*sizes[:-1], _divided(sizes[-1] * source.dtype.bits, to.bits))
     ours, theirs = (
         ir.product((ir.const(bits, INT64), *each)) for bits, each in ((to.bits, sizes), (source.dtype.bits, base.shape))
     )

@@ -10,10 +10,10 @@ from typing import Any
 
 from tilewright.errors import ProgramError
 from tilewright.ir import program
-from tilewright.ir.expr import Var
+from tilewright.ir.expr import Expr, Var, cast
 from tilewright.ir.loops import without_pipelining
 from tilewright.ir.program import MOST_THREADS
-from tilewright.ir.simplify import bounds, counter, simplify
+from tilewright.ir.simplify import bounds, counter, simplify, without_wrapping
 from tilewright.ir.stmt import Block, Let, Stmt, effects_of
 from tilewright.ir.visit import variables_in
 from tilewright.language.closing import closed
@@ -48,6 +48,12 @@ def _host_statements(trace: Trace, body: Block) -> Block:
     return tuple(kept)
 
 
+def _grid_extent(given: Any) -> Expr:
+    """The host works it out in Python's integers, so the kernel's own view of it must not wrap either."""
+    extent = integer(given, "a grid extent")
+    return simplify(cast(without_wrapping(extent), extent.dtype) if extent.variables else extent)
+
+
 class Kernel:
     """`with T.Kernel(gx, gy, gz, threads=128) as (x, y, z)` runs its body on each block of a grid."""
 
@@ -56,7 +62,7 @@ class Kernel:
             raise SignatureKnown
         self.span = here()
         import_source(prelude)
-        self.grid = tuple(simplify(integer(extent, "a grid extent")) for extent in grid or (1,))
+        self.grid = tuple(map(_grid_extent, grid or (1,)))
         if len(self.grid) > 3:
             raise error(f"a grid has at most 3 dimensions, not {len(self.grid)}")
         if any(bounds(extent)[1] < 0 for extent in self.grid):

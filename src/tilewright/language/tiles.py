@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import ZERO, Buffer, Expr, Load, cast
+from tilewright.ir.expr import ZERO, Buffer, Const, Expr, Load, cast
 from tilewright.ir.printer import text
-from tilewright.ir.simplify import bounds, linear, simplify
+from tilewright.ir.simplify import bounds, linear, simplify, without_wrapping
 from tilewright.ir.stmt import Region, Store
 from tilewright.language.formats import DECLARED
 from tilewright.language.snapshots import evaluated, pinned, without_loads
@@ -68,6 +68,13 @@ def _position(value: object, extent: Expr) -> Expr:
     return index + extent if _counts_from_end(index) else index
 
 
+def _distance(start: Expr, stop: Expr) -> Expr:
+    """A slice such as `k * 64 // 2 : (k + 1) * 64 // 2` has a static length, even where ranges do not prove it."""
+    length = simplify(stop - start)
+    ideal = length if isinstance(length, Const) else without_wrapping(stop - start)
+    return cast(ideal, length.dtype) if isinstance(ideal, Const) else length
+
+
 class Tile:
     """A buffer, or a slice of one. A slice has the axes that were sliced, and shares the buffer's storage."""
 
@@ -117,7 +124,7 @@ class Tile:
             if each.step is not None and (isinstance(each.step, Value) or each.step != 1):
                 raise error(f"a slice of `{self.name}` cannot have a step")
             start = ZERO if each.start is None else _position(each.start, extent)
-            length = simplify((extent if each.stop is None else _position(each.stop, extent)) - start)
+            length = _distance(start, extent if each.stop is None else _position(each.stop, extent))
             if bounds(length)[1] < 0:
                 raise error(f"a slice of `{self.name}` ends before it starts")
             offsets.append(start)

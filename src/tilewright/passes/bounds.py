@@ -13,13 +13,14 @@ from tilewright.ir.expr import (
     Select,
     Var,
     all_of,
+    binary,
     const,
     parts_of,
     select,
 )
 from tilewright.ir.loops import atomic_where, guarded, inside
 from tilewright.ir.program import Kernel
-from tilewright.ir.simplify import linear, negated, simplify
+from tilewright.ir.simplify import Linear, is_index, linear, negated, simplify
 from tilewright.ir.stmt import Atomic, Block, If, Stmt, Store
 from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import map_exprs, rewrite, rewriter, subexpressions, substitute_in, walk
@@ -64,12 +65,21 @@ def _usual_outcomes(loop: Spread) -> Iterator[tuple[Expr, Expr]]:
 
 def _for_all_iterations(test: Expr, loop: Spread, inner: frozenset[Var]) -> Expr:
     """A condition on the tile under which `test` holds throughout the loop. It is false if none is known."""
-    if not isinstance(test, Binary) or test.op != "<" or test.a.dtype.kind != "int" or test.buffers:
+    if not isinstance(test, Binary) or test.op not in ("<", "<=") or test.buffers:
         return FALSE
-    box, rest = (linear(test.a) - linear(test.b)).partition(inner)
-    if not all(atom.variables <= set(loop.vars) for atom in box.terms) or abs(box.bounds[1]) > 2**30:
+    (a_box, a_rest), (b_box, b_rest) = (linear(side).partition(inner) for side in (test.a, test.b))
+    dtype, boxes = test.a.dtype, (a_box, b_box)
+    if not is_index(dtype) or not all(atom.variables <= set(loop.vars) for box in boxes for atom in box.terms):
         return FALSE
-    return simplify(rest.expr(test.a.dtype) + int(box.bounds[1]) < 0)
+    if any(abs(end) > 2**27 for box in boxes for end in box.bounds):
+        return FALSE
+    a_worst = a_rest + Linear({}, int((a_box - b_box).bounds[1]))
+    holds = binary(test.op, a_worst.expr(dtype), b_rest.expr(dtype))
+    if all(form.fits(dtype) for form in (a_box + a_rest, b_box + b_rest, a_worst, b_rest)):
+        return simplify(holds)
+    far = int(dtype.limits[1]) - 2**29  # This far from the type's ends, nothing wraps.
+    margins = [margin for rest in (a_rest, b_rest) for margin in (rest.expr(dtype) > -far, rest.expr(dtype) < far)]
+    return simplify(all_of([*margins, holds]))
 
 
 def skip_needless_masks(kernel: Kernel, uniformity: Uniformity) -> Kernel:
@@ -83,12 +93,13 @@ def skip_needless_masks(kernel: Kernel, uniformity: Uniformity) -> Kernel:
         if not isinstance(loop, Spread) or loop.prefetch or loop.layout.register_count < FEWEST_WORTH_A_VERSION:
             return loop  # cp.async masks at no cost.
         inner = frozenset((*varying, *(var for stmt in walk([loop]) for var in stmt.binds)))
-        settled, conditions = {}, []
+        settled: dict[Expr, Expr] = {}
+        conditions: list[Expr] = []
         for test, outcome in dict(_usual_outcomes(loop)).items():
             condition = _for_all_iterations(test if outcome is TRUE else negated(test), loop, inner)
             if condition is not FALSE:
                 settled[test] = outcome
-                conditions.append(condition)
+                conditions += parts_of(condition, "and")
         if not settled:
             return loop
         body = rewrite(substitute_in(loop.body, settled), drop_idle_store)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from tilewright.errors import ProgramError
 from tilewright.ir.expr import (
@@ -24,7 +23,7 @@ from tilewright.ir.expr import (
     static,
 )
 from tilewright.ir.loops import as_loop, combine, guarded, over, read, write
-from tilewright.ir.program import Kernel, Program
+from tilewright.ir.program import Kernel
 from tilewright.ir.simplify import bounds, counter, linear, simplify, variable_for
 from tilewright.ir.stmt import (
     Block,
@@ -50,46 +49,14 @@ from tilewright.ir.visit import (
     instantiate,
     map_blocks,
     map_exprs,
-    relocate,
     rewrite,
     rewrite_blocks,
     subexpressions,
-    substitute,
     substitute_in,
 )
 from tilewright.passes.fragment_access import accesses_in, stores_in
 
 LONGEST_STATIC_EXTENT = 1 << 16
-
-
-def assume_aligned_strides(program: Program, irregular: Collection[int]) -> Program:
-    """Records that outer run-time strides are multiples of 16 bytes, apart from those of the `irregular` arguments."""
-    facts: dict[Any, Expr] = {}
-    for tensor in (each for each in program.tensors if program.arguments.index(each) not in irregular):
-        for stride in tensor.strides[:-1]:
-            known = facts.get(stride, stride)
-            if isinstance(known, Var) and known.divisor % (16 // tensor.dtype.bytes):
-                facts[stride] = replace(known, divisor=math.lcm(known.divisor, 16 // tensor.dtype.bytes))
-    if not facts:
-        return program
-
-    def known_sizes(sizes: tuple[Expr, ...]) -> tuple[Expr, ...]:
-        return tuple(substitute(size, facts) for size in sizes)
-
-    tensors = {t: replace(t, shape=known_sizes(t.shape), strides=known_sizes(t.strides)) for t in program.tensors}
-    kernels = []
-    for kernel in program.kernels:
-        body = substitute_in(kernel.body, facts)
-        for old, new in tensors.items():
-            body = relocate(body, old, new)
-        constants = tuple(tensors[tensor] for tensor in kernel.constants)
-        kernels.append(replace(kernel, grid=known_sizes(kernel.grid), body=body, constants=constants))
-    renamed = {**facts, **tensors}
-    roles = {
-        role: tuple(renamed.get(each, each) for each in getattr(program, role))
-        for role in ("params", "results", "scratch")
-    }
-    return replace(program, kernels=tuple(kernels), **roles)  # type: ignore[arg-type]
 
 
 def _simplified(block: Block) -> Block:

@@ -7,9 +7,11 @@ from tilewright.ir.dtypes import INT32
 from tilewright.ir.expr import Expr, Var, cast, ceildiv, equal, maximum, minimum, product, select
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import Kernel, TileOrder
-from tilewright.ir.simplify import counter, is_multiple, simplify, variable_for
+from tilewright.ir.simplify import bounds, counter, is_multiple, simplify, variable_for
 from tilewright.ir.stmt import Block, Let
 from tilewright.passes.machine import TileLoop
+
+MOST_RESIDENT = 1 << 14  # Far more blocks than any GPU holds at once.
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class TileWalk:
         return [simplify(each // self.cluster if axis == self.cluster_axis else each) for axis, each in enumerate(grid)]
 
     def blocks(self, kernel: Kernel) -> Expr:
-        return simplify(product(self.extents(kernel)) * self.cluster)
+        constants_first = sorted(self.extents(kernel), key=lambda extent: bool(extent.variables))
+        return simplify(product([self.cluster, *constants_first]))
 
     def describe(self) -> Iterator[str]:
         if self.persistent:
@@ -45,6 +48,11 @@ class TileWalk:
             yield f"clusters of {self.cluster} blocks"
 
 
+def _count(tiles: Expr) -> Expr:
+    """No grid of 2^31 tiles is launched, which ranges cannot see. This spares the signed forms of `//` and `%`."""
+    return simplify(maximum(tiles, 0))
+
+
 def _position(tile: Expr, extents: list[Expr], walk: TileWalk, lets: list[Let]) -> list[Expr]:
     def named(name: str, value: Expr) -> Expr:
         lets.append(Let(variable_for(name, value := simplify(value)), value))
@@ -55,10 +63,10 @@ def _position(tile: Expr, extents: list[Expr], walk: TileWalk, lets: list[Let]) 
     if walk.order is not None and walk.paired_axis is None and len(extents) > 1:
         across, along = (1, 0) if walk.order.along == "row" else (0, 1)
         band = max(1, walk.order.band // (walk.cluster if walk.cluster_axis == across else 1))
-        plane = extents[0] * extents[1]
+        plane, per_band = _count(extents[0] * extents[1]), _count(extents[along] * band)
         inside = named("in_plane", tile % plane)
-        first = named("band_start", inside // (extents[along] * band) * band)
-        in_band = named("in_band", inside % (extents[along] * band))
+        first = named("band_start", inside // per_band * band)
+        in_band = named("in_band", inside % per_band)
         whole = is_multiple(extents[across], band)
         height = band if whole else named("band_height", maximum(minimum(band, extents[across] - first), 1))
         position = {across: first + in_band % height, along: in_band // height}
@@ -75,7 +83,7 @@ def _position(tile: Expr, extents: list[Expr], walk: TileWalk, lets: list[Let]) 
 def walk_tiles(kernel: Kernel, walk: TileWalk, block: Var, block_count: Var) -> Kernel:
     """Binds the kernel's block variables from `block`, in a `TileLoop` if the walk is persistent."""
     extents = walk.extents(kernel)
-    tiles, worker, workers = simplify(product(extents)), block // walk.cluster, block_count // walk.cluster
+    tiles, worker, workers = _count(product(extents)), block // walk.cluster, block_count // walk.cluster
     tile = counter("tile", tiles)
     lets: list[Let] = []
     position = _position(tile, extents, walk, lets)
@@ -86,7 +94,7 @@ def walk_tiles(kernel: Kernel, walk: TileWalk, block: Var, block_count: Var) -> 
     if not walk.persistent:
         return replace(kernel, body=(Let(tile, simplify(worker)), *body))
     run = Var("run", low=1, high=2) if walk.paired_axis is not None else 1
-    rounds = Var("rounds", low=0)
+    rounds = Var("rounds", low=0, high=bounds(tiles)[1] + 1)
     step = counter("round", rounds)
     number = simplify((worker + step // run * workers) * run + step % run)
     body = (Let(tile, number), *body)

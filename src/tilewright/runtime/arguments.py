@@ -126,6 +126,10 @@ class Arguments:
         declared, note = self._declared(self._tensor(index).shape, shape)
         return self._error(index, f"would have a negative extent: its shape is {declared}", note=note)
 
+    def too_long(self, index: int) -> ArgumentError:
+        help = 'declare its sizes with T.dynamic(name, "int64")'
+        return self._error(index, "has an extent or a stride that does not fit int32", help=help)
+
     def not_contiguous(self, index: int, value: torch.Tensor) -> ArgumentError:
         return self._error(
             index,

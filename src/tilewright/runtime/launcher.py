@@ -11,10 +11,10 @@ from typing import Any, Literal
 import torch
 
 from tilewright.errors import ArgumentError
-from tilewright.ir.dtypes import STORED_NAMES, DType
+from tilewright.ir.dtypes import INT32, STORED_NAMES, DType
 from tilewright.ir.expr import ZERO, AddressParameter, Binary, Buffer, Const, Expr, Var, dense_strides
 from tilewright.ir.printer import python_text
-from tilewright.ir.program import Program
+from tilewright.ir.program import Program, ordinary_range
 from tilewright.ir.stmt import effects_of
 from tilewright.ir.visit import variables_in
 from tilewright.runtime import driver
@@ -308,6 +308,7 @@ class _Writer:
     def check_layout(self, tensor: Buffer) -> Iterator[str]:
         i, shape, strides = self.index[tensor], self.tuple_text(tensor.shape), self.tuple_text(tensor.strides)
         yield f"if shape{i} != {shape}: raise arguments.wrong_shape({i}, a{i}, {shape})"
+        yield from self.check_computed_sizes(tensor)
         if _is_dense(tensor):
             yield f"if not a{i}.is_contiguous(): raise arguments.not_contiguous({i}, a{i})"
             return
@@ -315,10 +316,17 @@ class _Writer:
         if tensor in self.written:
             yield f"arguments.check_writable({i}, shape{i}, strides{i})"
 
+    def check_computed_sizes(self, tensor: Buffer) -> Iterator[str]:
+        """A size such as `m * n` would wrap in the kernel."""
+        for size in dict.fromkeys((*tensor.shape, *tensor.strides)):
+            if size.operands and size.dtype == INT32:
+                yield f"if {self.text(size)} >= {2**31}: raise arguments.too_long({self.index[tensor]})"
+
     def allocate(self, tensor: Buffer) -> Iterator[str]:
         i, shape, strides = self.index[tensor], self.tuple_text(tensor.shape), self.tuple_text(tensor.strides)
         if signs := [f"{self.text(extent)} < 0" for extent in tensor.shape if not isinstance(extent, Const)]:
             yield f"if {' or '.join(signs)}: raise arguments.negative_shape({i}, {shape})"
+        yield from self.check_computed_sizes(tensor)
         if not _is_dense(tensor):
             yield f"arguments.check_writable({i}, {shape}, {strides})"
         yield f"a{i} = {self.new(tensor)}"
@@ -335,6 +343,10 @@ class _Writer:
             tests += [f"not {self.text(extent)}" for extent in tensor.shape if not isinstance(extent, Const)]
             tests += [f"{self.text(each)} % {period}" for each in tensor.strides[:-1] if not isinstance(each, Const)]
             yield f"if {' or '.join(tests)}: irregular |= {1 << i}"
+        for var in self.names:
+            if ordinary := ordinary_range(var):
+                i = self.index[var]
+                yield f"if not {ordinary[0]} <= a{i} <= {ordinary[1]}: irregular |= {1 << i}"
         values = ", ".join(map(self.value, self.program.arguments))
         yield f"local.variants[{'device' if self.on_gpu else -1}, irregular]({values})"
 

@@ -27,7 +27,7 @@ from tilewright.ir.expr import (
     parts_of,
     select,
 )
-from tilewright.ir.simplify import Linear, bounds, is_index, linear, simplify
+from tilewright.ir.simplify import Linear, bounds, exact, is_index, simplify
 from tilewright.ir.stmt import Assert, Atomic, Block, For, If, Let, Parallel, Print, Stmt, Store, While, effects_of
 from tilewright.ir.visit import jumps_out, loads_in, map_exprs, rewrite, rewriter, subexpressions, substitute_in, walk
 
@@ -92,7 +92,7 @@ class _Loop:
             self.setup.append(replace(let, value=value))
             self._varying.remove(name)
             self.body = others
-        elif is_test or (is_index(value.dtype) and self._as_limit(linear(value))):
+        elif is_test or (is_index(value.dtype) and self._as_limit(exact(value))):
             self.body = substitute_in(others, {name: value})
 
     def is_fixed(self, expr: Expr) -> bool:
@@ -101,21 +101,23 @@ class _Loop:
     def _as_limit(self, form: Linear) -> _Limit | None:
         moving = {atom: c for atom, c in form.terms.items() if not self.is_fixed(atom)}
         rest = form - Linear(moving)
+        if max(map(abs, rest.bounds)) > 2**62:  # Solving it might wrap.
+            return None
         match list(moving.items()):
             case []:
                 return _Limit(0, rest.expr(INT64))
             case [(atom, slope)] if atom is self.var:
                 return _Limit(slope, rest.expr(INT64))
             case [(Binary("//", dividend, Const(by)), 1)] if by > 0:  # x // by < n is x < n * by.
-                return self._as_limit(linear(dividend) + rest * int(by))
+                return self._as_limit(exact(dividend) + rest * int(by))
             case [(Binary("//", dividend, Const(by)), -1)] if by > 0:  # n < x // by is (n + 1) * by - 1 < x.
-                return self._as_limit(rest * int(by) + Linear({}, int(by) - 1) - linear(dividend))
+                return self._as_limit(rest * int(by) + Linear({}, int(by) - 1) - exact(dividend))
         return None
 
     def limit(self, test: Expr) -> _Limit | None:
         match test:
             case Binary("<" | "<=" as op, a, b) if is_index(a.dtype):
-                return self._as_limit(linear(simplify(a)) - linear(simplify(b)) - Linear({}, int(op == "<=")))
+                return self._as_limit(exact(simplify(a)) - exact(simplify(b)) - Linear({}, int(op == "<=")))
         return None
 
     def limits(self, condition: Expr) -> list[_Limit]:

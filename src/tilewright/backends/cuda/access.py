@@ -7,8 +7,8 @@ from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.thread_ir import invoke, looped, pointer, unrolled
 from tilewright.ir.expr import TRUE, Binary, Buffer, Expr, Load, Var, all_of, const, select
 from tilewright.ir.loops import guarded
-from tilewright.ir.program import WARP
-from tilewright.ir.simplify import counter, is_index, is_multiple, linear, simplify
+from tilewright.ir.program import MOST_THREADS, WARP
+from tilewright.ir.simplify import counter, exact, is_index, is_multiple, simplify
 from tilewright.ir.stmt import Block, If, Stmt, Store
 from tilewright.ir.visit import substitute
 
@@ -71,8 +71,8 @@ class _Vectors:
                     return True
                 case Binary("and", a, b):
                     return is_convex(a) and is_convex(b)
-                case Binary("<", a, b) if is_index(a.dtype):
-                    return set((linear(a) - linear(b)).partition([self.element])[0].terms) <= {self.element}
+                case Binary("<" | "<=", a, b) if is_index(a.dtype):
+                    return set((exact(a) - exact(b)).partition([self.element])[0].terms) <= {self.element}
             return False
 
         if not is_convex(self.each(condition)):
@@ -99,7 +99,7 @@ class MemoryAccess:
 
     def is_same_in_warp(self, expr: Expr) -> bool:
         in_warp = counter("in_warp", WARP)
-        expr = simplify(substitute(expr, {self.thread: Var("warp", low=0) * WARP + in_warp}))
+        expr = simplify(substitute(expr, {self.thread: counter("warp", MOST_THREADS // WARP) * WARP + in_warp}))
         return in_warp not in expr.variables and self._is_plain(expr)
 
     def _is_plain(self, expr: Expr) -> bool:

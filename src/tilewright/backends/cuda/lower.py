@@ -19,7 +19,7 @@ from tilewright.backends.cuda.wgmma_header import WgmmaForm
 from tilewright.ir.dtypes import UINT64
 from tilewright.ir.expr import ZERO, Buffer, Const, Expr, Extern, Var, all_of, equal
 from tilewright.ir.loops import guarded
-from tilewright.ir.program import WARP, Kernel
+from tilewright.ir.program import MOST_THREADS, WARP, Kernel
 from tilewright.ir.simplify import counter, simplify
 from tilewright.ir.stmt import Block, Copy, If, Let, Stmt, Sync
 from tilewright.ir.uniformity import Uniformity
@@ -74,7 +74,7 @@ class _Lowering:
         barrier: int | None = None,
     ) -> None:
         self.kernel, self.schedule, self.place, self.barrier = kernel, schedule, place, barrier
-        self.members = Var("cluster_size", low=1)
+        self.members = Var("cluster_size", low=1, high=16)
         self.rings = {channel: Ring(channel, schedule, self.members) for channel in schedule.depths}
         self.warp = counter("warp", math.ceil(kernel.threads / WARP))
         self.team = counter("team", schedule.teams)
@@ -194,7 +194,7 @@ class _Lowering:
     def with_producer(self, consumers: Block) -> tuple[Block, Block]:
         """The setting up of the rings, and the branch between the roles."""
         kernel, schedule = self.kernel, self.schedule
-        warp, warps = Var("block_warp", low=0), kernel.threads // WARP
+        warp, warps = counter("block_warp", MOST_THREADS // WARP), kernel.threads // WARP
         is_producer = all_of([equal(warp, warps * schedule.teams), elected()])
         producer: Block = (If(is_producer, self.role(producer_part(kernel.body), "producer")),)
         if schedule.registers:

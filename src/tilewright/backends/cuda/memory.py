@@ -16,9 +16,7 @@ from tilewright.layouts.shared import SharedLayout
 
 def _tensor_offset(tensor: Buffer, indices: Sequence[Expr]) -> Expr:
     """64 bits wide, unless the whole tensor is proved to lie within 2^31 elements."""
-    reach = sum(
-        bounds(cast(size, INT64) * stride)[1] for size, stride in zip(tensor.shape, tensor.strides, strict=True)
-    )
+    reach = sum(bounds(size)[1] * bounds(stride)[1] for size, stride in zip(tensor.shape, tensor.strides, strict=True))
     if reach > 2**31 and tensor.strides != (as_expr(1),):
         indices = [cast(index, INT64) for index in indices]
     return total(index * stride for index, stride in zip(indices, tensor.strides, strict=True))

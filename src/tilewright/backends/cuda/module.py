@@ -24,8 +24,8 @@ class CudaOptions:
     """How to compile a program.
 
     A tensor is *regular* if it is not empty, starts at a multiple of 16 bytes, and so is each of its run-time strides
-    other than the last. Fast paths rely on that, so the launcher checks it, and asks for a module in which
-    `irregular` lists the arguments that are not.
+    other than the last. An integer is if it lies in its `ordinary_range`. Fast paths rely on that, so the launcher
+    checks it, and asks for a module in which `irregular` lists the arguments that are not.
     """
 
     chip: Chip

@@ -10,7 +10,7 @@ from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.cuda.thread_ir import Declare, invoke, pointer, unrolled
 from tilewright.backends.cuda.tma import MapOf, boxes_of
 from tilewright.ir.dtypes import INT32, UINT32, UINT64
-from tilewright.ir.expr import TRUE, ZERO, Expr, binary, cast, const, equal, on_chip
+from tilewright.ir.expr import TRUE, ZERO, Buffer, Expr, binary, cast, const, equal, on_chip
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import WARP
 from tilewright.ir.stmt import Block, Stmt, Store
@@ -34,7 +34,7 @@ class Ring:
             on_chip(f"{name}_{role}", [self.depth], UINT64, "shared") for role in ("full", "empty")
         )
         self._step = on_chip(f"{name}_step", (), UINT32, "local")
-        self._stage = on_chip(f"{name}_stage", (), INT32, "local")
+        self._stage = Buffer(f"{name}_stage", (), INT32, "local", period=self.depth)
         self.stage = self._stage[0] if self.depth > 1 else ZERO
         self._parity = cast(self._step[0] // _unsigned(self.depth) % _unsigned(2), INT32)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from tilewright.backends.cuda.module import Im2colMode, TensorMap
-from tilewright.ir.dtypes import INT32
+from tilewright.ir.dtypes import INT32, INT64
 from tilewright.ir.expr import Buffer, Const, Expr, Var, all_of, cast, const, is_const, maximum, minimum, select
 from tilewright.ir.loops import inside
 from tilewright.ir.printer import python_text
@@ -30,7 +30,7 @@ class MapSpec:
         tensor, size = self.tensor, self.tensor.dtype.bytes
         # The stride of an axis of extent 1 is never used, but must still look valid.
         strides = [
-            const(16) if is_const(n, 1) else stride * size
+            const(16) if is_const(n, 1) else cast(stride, INT64) * size
             for n, stride in zip(tensor.shape, tensor.strides, strict=True)
         ]
         sizes, steps = (

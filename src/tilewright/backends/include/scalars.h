@@ -84,7 +84,7 @@ TW_INLINE u8 encode_e4m3(float value) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
   return pair;
 }
-TW_INLINE u8 encode_e5m2(float value) {
+TW_INLINE u8 saturated_e5m2(float value) {
   u16 pair;
   asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
   return pair;
@@ -96,14 +96,17 @@ TW_INLINE float decode_e4m3(u8 bits) {
 }
 #else
 TW_INLINE u8 encode_e4m3(float value) { return FormatE4M3::encode(value); }
-TW_INLINE u8 encode_e5m2(float value) { return FormatE5M2::encode(value); }
+TW_INLINE u8 saturated_e5m2(float value) { return FormatE5M2::encode(value); }
 TW_INLINE float decode_e4m3(u8 bits) { return FormatE4M3::decode(bits); }
 #endif
+// The code after the greatest finite one is infinity.
+TW_INLINE u8 encode_e5m2(float value) { return saturated_e5m2(value) + (bitcast<u32>(value) << 1 == 0xff000000); }
 TW_INLINE float decode_e5m2(u8 bits) { return decode_f16(bits << 8); }
 
 }  // namespace tw
 
-// Storage only: arithmetic goes through float. They round to nearest even, and the 8-bit ones saturate.
+// Storage only: arithmetic goes through float. They round to nearest even, and the 8-bit ones saturate,
+// apart from an infinity in e5m2.
 #ifndef TW_EXPLICIT  // Imported C++ expects conversions to be implicit, as CUDA's are.
 #define TW_EXPLICIT explicit
 #endif
@@ -127,21 +130,24 @@ namespace tw {
 template <class T> TW_INLINE T min(T a, T b) { return a < b ? a : b; }
 template <class T> TW_INLINE T max(T a, T b) { return a > b ? a : b; }
 template <class T> TW_INLINE bool is_negative(T x) { return x != T(0) && !(x > T(0)); }
-template <class T> TW_INLINE T abs(T x) { return is_negative(x) ? T(T(0) - x) : x; }
+template <class T> TW_INLINE T abs(T x) { return is_negative(x) ? T(0 - u64(x)) : x; }
 
-// A GPU gives some value for a zero divisor, and for the least integer over -1. A CPU would end the process.
+// Shifts by any count. One outside the type's width shifts every bit out.
+template <class T, class N> TW_INLINE T shift_left(T x, N count) { return u64(count) < 8 * sizeof(T) ? T(u64(x) << count) : T(0); }
+template <class T> TW_INLINE T shift_right(T x, T count) { return u64(count) < 8 * sizeof(T) ? T(x >> count) : T(-is_negative(x)); }
+
+// The least integer over -1 wraps. A GPU gives some value for a zero divisor, where a CPU would end the process.
 template <class T> TW_INLINE T truncated_div(T a, T b) {
 #ifndef __CUDACC_RTC__
   if (b == T(0)) return T(0);
-  if (is_negative(b) && b == T(-1)) return T(0 - u64(a));
 #endif
-  return a / b;
+  return is_negative(b) && b == T(-1) ? T(0 - u64(a)) : T(a / b);
 }
 template <class T> TW_INLINE T truncated_mod(T a, T b) {
 #ifndef __CUDACC_RTC__
-  if (b == T(0) || (is_negative(b) && b == T(-1))) return T(0);
+  if (b == T(0)) return T(0);
 #endif
-  return a % b;
+  return is_negative(b) && b == T(-1) ? T(0) : T(a % b);
 }
 template <class T> TW_INLINE T floor_div(T a, T b) {
   const T quotient = truncated_div(a, b), rest = truncated_mod(a, b);
