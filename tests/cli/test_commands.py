@@ -68,6 +68,28 @@ def test_an_export_that_takes_keywords_is_compiled(tmp_path, monkeypatch):
     torch.testing.assert_close(tw.load_engine(tmp_path / "model.engine")(a, target=b), (a - b).abs().mean())
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "explain -o script.py script.py",
+        "explain -o link.html script.py",
+        "explain -o script.py -m script",
+        "explain -o model.pt2 script.py",
+        "explain -o data.html script.py --input=data.html",
+        "compile -o link.html script.py",
+        "compile -o ./model.pt2 model.pt2",
+    ],
+)
+def test_no_output_overwrites_an_input(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("script.py", "model.pt2", "data.html"):
+        (tmp_path / name).write_text("precious")
+    (tmp_path / "link.html").hardlink_to(tmp_path / "script.py")
+    with pytest.raises(tw.TilewrightError, match="would overwrite"):
+        invoke(*words.split())
+    assert {path.read_text() for path in tmp_path.iterdir()} == {"precious"}
+
+
 def test_clearing_the_cache_spares_other_files(folder):
     cache.cached(["key"], lambda: bytes(1 << 20))
     (folder / "ab").mkdir(exist_ok=True)

@@ -42,6 +42,7 @@ def test_launches_are_those_of_the_live_engine(gpu, tmp_path):
         kernel(*(on_gpu(each.of(memory)) if isinstance(each, View) else each for each in live.arguments))
         steps.GpuLaunch(stored, code[stored["cubin"]], lambda at: buffers[at["buffer"]].data_ptr() + at["offset"], 0)()
         assert gpu.launches[-1] == gpu.launches[-2]
+        assert stored["may_halve"] == kernel._builds.module(kernel._target).launches[0].may_halve
     parameters = [each for launch in gpu.launches for each in launch.parameters]
     assert any(isinstance(each, dict) and "lower" in each for each in parameters) and 2 in parameters
 
@@ -53,6 +54,26 @@ def test_format_1_still_launches_and_names_the_chip_that_it_needs(gpu):
             steps.GpuLaunch(step, code[step["cubin"]], lambda place: (1 << 32) + place["offset"], 0)()
     assert len(gpu.launches) == len(manifest["plans"][0]["steps"]) and gpu.maps
     gpu.capabilities[1] = (8, 9)
-    steps.check_chip(manifest["target"], 0)
+    steps.check_gpu(manifest, code, 0)
     with pytest.raises(tw.TilewrightError, match="saved for sm_90a, but GPU 1 is an sm_89"):
-        steps.check_chip(manifest["target"], 1)
+        steps.check_gpu(manifest, code, 1)
+
+
+def test_too_little_shared_memory_and_too_old_a_driver_are_refused(gpu):
+    with file.read(FORMAT_1 / "sm_90a.engine") as (manifest, code, _):
+        gpu.version = 12080
+        with pytest.raises(tw.TilewrightError, match="compiled by CUDA 13, but the NVIDIA driver is for CUDA 12"):
+            steps.check_gpu(manifest, code, 0)
+        gpu.version, gpu.shared_bytes = 13000, 1024
+        with pytest.raises(tw.TilewrightError, match="shared memory, but GPU 1 allows a block 1024"):
+            steps.check_gpu(manifest, code, 1)
+
+
+def test_a_saved_launch_halves_its_clusters_to_fit_one_wave(gpu, monkeypatch):
+    monkeypatch.setattr(driver, "resident_blocks", lambda function, launch, device: {4: 120, 2: 132}[launch.cluster])
+    with file.read(FORMAT_1 / "sm_90a.engine") as (manifest, code, _):
+        driver.enter_context(0)
+        for may_halve in (False, True):
+            step = manifest["plans"][0]["steps"][0] | {"blocks": 128, "cluster": 4, "may_halve": may_halve}
+            steps.GpuLaunch(step, code[step["cubin"]], lambda place: 1 << 32, 0)()
+    assert [launch.cluster[0] for launch in gpu.launches] == [4, 2]

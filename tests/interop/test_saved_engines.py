@@ -1,6 +1,10 @@
 """An engine that is saved and loaded gives the same bits, and what cannot be stored or read is refused."""
 
+import gc
+import multiprocessing
 import os
+import resource
+import signal
 import subprocess
 import sys
 from collections import OrderedDict, namedtuple
@@ -128,7 +132,9 @@ def test_an_index_out_of_range_is_still_refused(saved):
         (lambda data: data[:-1], "cut short"),
         (lambda data: data[:100], "cut short"),
         (lambda data: b"", "cut short"),
-        (lambda data: data.replace(b'engine_format":"1"', b'engine_format":"2"'), "has format 2"),
+        (lambda data: data.replace(b'engine_format":"2"', b'engine_format":"3"'), "has format 3"),
+        (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "does not match its checksum"),
+        (lambda data: data[:-1].replace(b'format":"2"', b'format":"1"') + bytes([data[-1] ^ 1]), "its checksum"),
         (lambda data: data.replace(b'offset\\":0', b'offset\\":8'), "is damaged"),
         (lambda data: data.replace(b"\x7fELF", b"\x7fELG"), "is damaged"),
         (lambda data: data.replace(b',"state/0/', b',"state/9/'), "lacks `state/0/"),
@@ -150,6 +156,82 @@ def test_a_save_that_fails_leaves_the_old_file_and_nothing_else(saved, tmp_path,
     with pytest.raises(tw.TilewrightError, match="No space left"):
         saved[0].save(tmp_path / "old")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_every_chunk_of_a_weight_is_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(file, "CHUNK_BYTES", 100)
+    path, weight = tmp_path / "engine", torch.randint(256, (1000,), dtype=torch.uint8)
+    file.write(path, {}, {}, {"state/empty": weight[:0], "state/weight": weight})
+    with file.read(path) as (_, _, state):
+        assert torch.equal(state["state/weight"], weight)
+    whole = path.read_bytes()
+    for back in range(2, 1000, 99):
+        path.write_bytes(whole[:-back] + bytes([whole[-back] ^ 0x40]) + whole[1 - back :])
+        with pytest.raises(tw.TilewrightError, match="`state/weight` does not match"), file.read(path):
+            pass
+
+
+@pytest.fixture(params=["unnamed drafts", "named drafts"])
+def has_unnamed_drafts(request, monkeypatch, tmp_path):
+    if request.param == "named drafts":
+        monkeypatch.setattr(os, "O_TMPFILE", 0)  # Opening then fails, as on a file system without the feature.
+    try:
+        os.close(os.open(tmp_path, os.O_TMPFILE | os.O_WRONLY))
+    except OSError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_save_follows_a_link_and_keeps_the_permissions(saved, tmp_path, has_unnamed_drafts, mode):
+    link, real, plain = tmp_path / "link", tmp_path / "real", tmp_path / "plain"
+    link.symlink_to("real")
+    plain.touch()
+    saved[0].save(link)
+    assert real.stat().st_mode == plain.stat().st_mode
+    real.chmod(mode)
+    os.utime(real, (0, 0))
+    saved[0].save(link)
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == mode and real.stat().st_mtime > 0
+    assert sorted(tmp_path.iterdir()) == [link, plain, real] and tw.load_engine(link)
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        file.write(pipe, {}, {"code/0": b"text"}, {})
+        assert reader.read().endswith(b"text") and pipe.is_fifo()
+
+
+def test_a_killed_save_leaves_no_draft(tmp_path, has_unnamed_drafts):
+    def save():
+        file.write(tmp_path / "engine", {}, {"code/0": bytes(1 << 16)}, {})
+
+    def die_while_saving():
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        save()
+
+    writer = multiprocessing.get_context("fork").Process(target=die_while_saving)
+    writer.start()
+    writer.join(60)
+    assert writer.exitcode == -signal.SIGXFSZ and len(list(tmp_path.iterdir())) == (not has_unnamed_drafts)
+    save()
+    assert list(tmp_path.iterdir()) == [tmp_path / "engine"]
+
+
+def test_a_dropped_engine_gives_back_its_code(tmp_path):
+    def libraries():
+        gc.collect()
+        return {line.split()[5] for line in Path("/proc/self/maps").read_text().splitlines() if "/tilewright-" in line}
+
+    x = torch.randn(40, 64)
+    tw.compile_model(nn.Linear(64, 64), (x,), target="cpu").save(tmp_path / "engine")
+    before, loaded = libraries(), tw.load_engine(tmp_path / "engine")
+    assert libraries() > before and loaded(x).shape == x.shape
+    del loaded
+    assert libraries() == before
 
 
 def test_a_save_holds_the_weights_as_they_are_now(saved, tmp_path):
@@ -187,6 +269,39 @@ def test_an_input_is_updated_in_place_and_views_may_lie_anywhere(tmp_path):
     loaded, x = tw.load_engine(tmp_path / "engine"), torch.randn(9, 7, device=DEVICE).t()
     for calls in (1, 2, 3):
         torch.testing.assert_close((*loaded(x, total), total), (2 * calls * x[3, 1:], x[:0], calls * x[3, 1:]))
+
+
+def test_an_update_is_counted_and_may_not_overlap_another_input(tmp_path):
+    x, total = torch.randn(2, 8, device=DEVICE).unbind()
+    tw.compile_model(Function(lambda x, total: total.add_(x) + x), (x.clone(), total.clone())).save(tmp_path / "engine")
+    loaded, total = tw.load_engine(tmp_path / "engine"), total.clone()
+    version = total._version
+    loaded(x, total)
+    assert total._version > version
+    with pytest.raises(tw.TilewrightError, match="overlaps"):
+        loaded(total, total)
+
+
+def test_lists_and_dicts_are_changed_as_the_module_changes_them(tmp_path):
+    def step(x, state, *, window):
+        state["total"] = state["total"] + x
+        state["inner"][1][:] = reversed(state["inner"][1])
+        state["flag"] = (state.pop("flag")[0], 0.5)
+        window.append(x)
+        return window.pop(0) + state["total"]
+
+    def start():
+        x, y, z = (torch.full((3,), value, device=DEVICE) for value in (1.0, 2.0, 3.0))
+        return {"total": x, "inner": [None, [y, z]], "flag": (True, 0.5)}, [x * 4, x * 5]
+
+    (state, window), (eager_state, eager_window) = start(), start()
+    tw.compile_model(Function(step), (window[0] * 2, state), {"window": window}).save(tmp_path / "engine")
+    loaded, inner = tw.load_engine(tmp_path / "engine"), state["inner"][1]
+    for x in torch.randn(3, 3, device=DEVICE):
+        found, wanted = loaded(x, state, window=window), step(x, eager_state, window=eager_window)
+        torch.testing.assert_close((found, state["total"], window), (wanted, eager_state["total"], eager_window))
+        torch.testing.assert_close(inner, eager_state["inner"][1])
+        assert window[-1] is x and state["inner"][1] is inner and state["flag"] == (True, 0.5)
 
 
 @pytest.mark.filterwarnings("ignore:.*runs in PyTorch")

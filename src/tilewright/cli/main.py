@@ -1,6 +1,8 @@
 """The commands and their options."""
 
+import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +12,7 @@ import tilewright as tw
 from tilewright.cli import scripts
 from tilewright.errors import ArgumentError
 from tilewright.runtime import cache
+from tilewright.runtime.files import replacing
 
 app = typer.Typer(
     help="A GPU compiler for deep learning.",
@@ -33,6 +36,22 @@ def _show_version(wanted: bool) -> None:
     if wanted:
         print(tw.__version__)
         raise typer.Exit
+
+
+def _refuse_inputs(output: Path, inputs: Iterable[str | Path]) -> None:
+    for each in inputs:
+        if output.exists() and os.path.exists(each) and output.samefile(each):
+            raise ArgumentError(f"the output would overwrite the input {each}", help="name another file with -o")
+
+
+def _refuse_all_but_a_page(output: Path) -> None:
+    """A script may import or read any file, so only one that is named or begins like a page is replaced."""
+    if output.is_file() and output.suffix.lower() not in (".html", ".htm"):
+        with output.open("rb") as file:
+            if not b"<!doctype html".startswith(file.read(14).lower()):
+                raise ArgumentError(
+                    f"the page would overwrite {output}, which is no HTML page", help="name another file with -o"
+                )
 
 
 @app.callback()
@@ -71,10 +90,14 @@ def explain(
     from tilewright.cli.page import page
     from tilewright.cli.subjects import subjects_of
 
-    output = output.resolve()  # The script may change the working folder.
+    output = output.absolute()  # The script may change the working folder.
+    _refuse_inputs(output, [script, *(word.rpartition("=")[2] for word in arguments or ()), *(arguments or ())])
+    _refuse_all_but_a_page(output)
     output.parent.mkdir(parents=True, exist_ok=True)
     scripts.choose_target(target)
-    output.write_text(page(Path(script).name, subjects_of(script, arguments or (), is_module=module)), encoding="utf-8")
+    text = page(Path(script).name, subjects_of(script, arguments or (), is_module=module))
+    with replacing(output) as file:
+        file.write(text.encode())
     print(f"wrote {output}")
 
 
@@ -88,8 +111,7 @@ def compile_export(
     from tilewright.cli.subjects import engine_of_export
 
     output = output or export.parent / f"{export.stem}.engine"
-    if output.resolve() == export.resolve():
-        raise ArgumentError(f"the engine would overwrite {export}", help="name another file with -o")
+    _refuse_inputs(output, [export])
     scripts.choose_target(target)
     engine, _, _ = engine_of_export(export)
     engine.save(output)

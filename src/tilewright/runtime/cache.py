@@ -7,7 +7,6 @@ folder cannot be written, the work is simply done again. Past its limit, the ent
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -16,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from tilewright.errors import ArgumentError
+from tilewright.runtime.files import replacing
 
 _PACKAGE = Path(__file__).parents[1]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -108,10 +108,8 @@ def store(key: Sequence[str], content: bytes) -> None:
     path = _path(key)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
-            draft = Path(drafts, path.name)
-            draft.write_bytes(hashlib.sha256(content).digest() + content)
-            draft.replace(path)
+        with replacing(path, durable=False) as file:
+            file.write(hashlib.sha256(content).digest() + content)
         # A trim reads the whole folder. The name draws a lot for one, so processes need share no running total.
         if int(path.name, 16) % (limit() // _TRIMS_PER_FILL + 1) <= len(content):
             trim(limit())

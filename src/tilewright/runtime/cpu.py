@@ -73,7 +73,7 @@ class CpuExecutable:
 
     def __init__(self, program: Program) -> None:
         module = lower_for_cpu(program)
-        self.program, self.source = program, module.source
+        self.program, self.module, self.source = program, module, module.source
         library = build_library(module.source, include=INCLUDE, flags=PROGRAM_FLAGS)
         self._entry = Entry(library, program.name, program.span, module.faults)
         self._gemm_libraries = [_gemm_library(source) for source in module.products]

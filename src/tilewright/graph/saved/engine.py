@@ -18,7 +18,7 @@ from tilewright.errors import ArgumentError
 from tilewright.graph import indexing
 from tilewright.graph.boundary import check_placement, refuse_gradients, refuse_overlap
 from tilewright.graph.calls import Call
-from tilewright.graph.saved import file, steps, trees
+from tilewright.graph.saved import changes, file, steps, trees
 from tilewright.graph.saved.file import Json
 from tilewright.ir.locks import fork_safe
 from tilewright.runtime import driver
@@ -126,6 +126,7 @@ class LoadedEngine:
                 place.cpu() if spec["to_host"] else place.clone()
                 for place, spec in zip(plan.outputs, plan.manifest["outputs"], strict=True)
             ]
+        changes.apply(plan.manifest["changes"], call.given, results)
         return trees.decode(plan.manifest["result"], results)
 
     def _in_saved_order(self, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -179,6 +180,6 @@ def load_engine(path: str | os.PathLike[str]) -> LoadedEngine:
         driver.require_gpu()
         torch.cuda.init()
         device = driver.current_device()
-        steps.check_chip(manifest["target"], device)
+        steps.check_gpu(manifest, code, device)
         driver.enter_context(device)
         return LoadedEngine(manifest, code, state, torch.device("cuda", device))

@@ -2,24 +2,24 @@
 
 import hashlib
 import json
-import os
-import tempfile
+import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import safetensors
-import safetensors.torch
-import torch
 from torch import Tensor
 
 from tilewright.errors import ArgumentError
+from tilewright.runtime.files import replacing
 
 Json: TypeAlias = Any
-FORMAT = 1
+FORMAT = 2
 ARENA = "arena"
 CODE, STATE = "code/", "state/"
+CHUNK_BYTES = 16 << 20
 _NAMING_FIELDS = ("buffer", "cubin", "binary", "source")
 _MARK = "tilewright_engine_format"
 
@@ -28,28 +28,50 @@ def _checksum(manifest: str, code: Mapping[str, bytes]) -> str:
     return hashlib.sha256(b"".join([manifest.encode(), *(code[name] for name in sorted(code))])).hexdigest()
 
 
-def write(path: Path, manifest: Json, code: Mapping[str, bytes], state: Mapping[str, Tensor]) -> None:
-    """The file appears whole or not at all, and an older one lasts until then."""
-    text = json.dumps(manifest, separators=(",", ":"))
-    metadata = {_MARK: str(FORMAT), "manifest": text, "sha256": _checksum(text, code)}
-    tensors = {name: torch.frombuffer(bytearray(content), dtype=torch.uint8) for name, content in code.items()}
+@contextmanager
+def _summing(state: Mapping[str, Tensor]) -> Iterator[dict[str, list[Future[int]]]]:
+    """The CRC-32 of each chunk. zlib releases the GIL, so they are worked out side by side and in the background."""
+    pool = ThreadPoolExecutor()
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tilewright-") as drafts:
-            draft = Path(drafts, "engine")
-            draft.touch()
-            permissions = draft.stat().st_mode  # Those of any new file. safetensors would make it private.
-            safetensors.torch.save_file(tensors | dict(state), draft, metadata)
-            draft.chmod(permissions)
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ArgumentError(f"{path} cannot be written: {getattr(error, 'strerror', error)}") from None
+        yield {
+            name: [pool.submit(zlib.crc32, chunk.numpy().data) for chunk in tensor.split(CHUNK_BYTES)]
+            for name, tensor in state.items()
+        }
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def write(path: Path, manifest: Json, code: Mapping[str, bytes], state: Mapping[str, Tensor]) -> None:
+    """The file appears whole or not at all. safetensors' own writer would leave a draft behind if it were killed."""
+    with _summing(state) as sums:
+        manifest = manifest | {"crc32": {name: [each.result() for each in chunks] for name, chunks in sums.items()}}
+    text = json.dumps(manifest, separators=(",", ":"))
+    header: Json = {"__metadata__": {_MARK: str(FORMAT), "manifest": text, "sha256": _checksum(text, code)}}
+    contents, end = {**code, **{name: tensor.numpy().data for name, tensor in state.items()}}, 0
+    for name, content in contents.items():
+        header[name] = {"dtype": "U8", "shape": [len(content)], "data_offsets": [end, end := end + len(content)]}
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    try:
+        with replacing(path) as file:
+            file.writelines([len(encoded).to_bytes(8, "little"), encoded, *contents.values()])
+    except OSError as error:
+        raise ArgumentError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def _from_format_1(manifest: Json) -> Json:
+    def step(fields: Json) -> Json:
+        return {"may_halve": False} | fields if fields["kind"] == "launch" else fields
+
+    plans = [{"changes": []} | plan | {"steps": [*map(step, plan["steps"])]} for plan in manifest["plans"]]
+    return {"crc32": {}} | manifest | {"plans": plans}
 
 
 @contextmanager
 def read(path: Path) -> Iterator[tuple[Json, dict[str, bytes], dict[str, Tensor]]]:
-    """The manifest, the code and the state. The tensors may lie in the file itself, so they must be copied."""
+    """The manifest, the code and the state. The tensors may lie in the file itself, so they must be copied.
+
+    The state is checked meanwhile, so it may be used only once the context has been left.
+    """
     if not path.is_file():
         raise ArgumentError(f"there is no file {path}")
     try:
@@ -60,8 +82,8 @@ def read(path: Path) -> Iterator[tuple[Json, dict[str, bytes], dict[str, Tensor]
         metadata, names = file.metadata() or {}, file.keys()
         if _MARK not in metadata:
             raise ArgumentError(f"{path} is a safetensors file, but not a saved engine")
-        if metadata[_MARK] != str(FORMAT):
-            message = f"{path} has format {metadata[_MARK]}, but this Tilewright reads only format {FORMAT}"
+        if metadata[_MARK] not in ("1", str(FORMAT)):
+            message = f"{path} has format {metadata[_MARK]}, but this Tilewright reads only formats 1 to {FORMAT}"
             raise ArgumentError(message, help="upgrade Tilewright")
         code = {name: file.get_tensor(name).numpy().tobytes() for name in names if name.startswith(CODE)}
         if metadata.get("sha256") != _checksum(metadata.get("manifest", ""), code):
@@ -74,6 +96,11 @@ def read(path: Path) -> Iterator[tuple[Json, dict[str, bytes], dict[str, Tensor]
             return fields
 
         manifest = json.loads(metadata["manifest"], object_hook=note)
-        if missing := named - {ARENA, *code, *state}:
+        manifest = manifest if "crc32" in manifest else _from_format_1(manifest)
+        if missing := (named | manifest["crc32"].keys()) - {ARENA, *code, *state}:
             raise ArgumentError(f"{path} is damaged: it lacks `{min(missing)}`")
-        yield manifest, code, state
+        with _summing({name: state[name] for name in manifest["crc32"]}) as sums:
+            yield manifest, code, state
+            for name, chunks in sums.items():
+                if [each.result() for each in chunks] != manifest["crc32"][name]:
+                    raise ArgumentError(f"{path} is damaged: `{name}` does not match its checksum")

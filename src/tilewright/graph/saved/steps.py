@@ -15,9 +15,10 @@ from tilewright.errors import ArgumentError, ToolchainError
 from tilewright.graph.saved.file import Json
 from tilewright.runtime import cpu, cxx, driver
 from tilewright.runtime.cuda_graph import launch_function
-from tilewright.runtime.gpu_module import GpuModule
+from tilewright.runtime.gpu_module import GpuModule, check_fit
 
 Address = Callable[[Json], int]
+LAUNCH_FIELDS = ("threads", "shared_bytes", "cluster", "persistent", "dependent", "may_halve")
 
 
 def cpu_libraries(manifest: Json, code: Mapping[str, bytes]) -> list[ctypes.CDLL]:
@@ -54,7 +55,9 @@ def check_range(step: Json, indices: Tensor) -> None:
         raise ArgumentError(f"index {int(outside[0])} is out of range, as it selects from {step['end']} entries")
 
 
-def check_chip(target: Json, device: int) -> None:
+def check_gpu(manifest: Json, code: Mapping[str, bytes], device: int) -> None:
+    """Refuses before anything is put on the GPU."""
+    target = manifest["target"]
     if not driver.runs_code_for(target["capability"], device):
         raise ToolchainError(
             "the engine was saved for {}, but GPU {} is an sm_{}{}".format(
@@ -62,11 +65,13 @@ def check_chip(target: Json, device: int) -> None:
             ),
             help="compile the model and save it again on this GPU",
         )
+    largest = sorted((step for plan in manifest["plans"] for step in plan["steps"]), key=lambda x: x["shared_bytes"])
+    for name, step in {step["cubin"]: step for step in largest}.items():
+        check_fit(code[name], [_launch(step)], device)
 
 
 def _launch(step: Json) -> Launch:
-    fields = {name: step[name] for name in ("threads", "shared_bytes", "cluster", "persistent", "dependent")}
-    return Launch(step["name"], (), str(step["blocks"]), **fields)
+    return Launch(step["name"], (), str(step["blocks"]), **{name: step[name] for name in LAUNCH_FIELDS})
 
 
 class GpuLaunch:

@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections import OrderedDict, namedtuple
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +24,21 @@ class Record(OrderedDict[str, Any]):
 
     def __getitem__(self, key: str | int | slice) -> Any:
         return super().__getitem__(key) if isinstance(key, str) else tuple(super().values())[key]
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | dict):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    return value if isinstance(value, dict) else {}
+
+
+def walk(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each container and leaf, with the keys and positions that lead to it."""
+    yield path, value
+    for key, child in _children(value).items():
+        yield from walk(child, (*path, key))
 
 
 def encode(value: Any, tensors: Sequence[Tensor]) -> Json:
@@ -48,14 +63,14 @@ def _encode(value: Any, positions: Mapping[int, int]) -> Json:
     if isinstance(value, dict):
         return {"dict" if type(value) in (dict, OrderedDict) else "record": pairs(value)}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {"record": pairs({each.name: getattr(value, each.name) for each in dataclasses.fields(value)})}
+        return {"record": pairs(_children(value))}
     raise ArgumentError(
         f"a saved engine cannot take or return a {type(value).__name__}",
         help="wrap the module in one that deals only in tensors, numbers and strings, in tuples, lists and dicts",
     )
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _named_tuple(*names: str) -> Any:
     return namedtuple("Result", names)
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.backends.cpu import lower_for_cpu
 from tilewright.backends.cpu.writer import INCLUDE, PRODUCT_FLAGS, PROGRAM_FLAGS
 from tilewright.backends.cuda.module import CudaModule, TensorMap
 from tilewright.compiler.kernel import JITKernel
@@ -19,8 +18,9 @@ from tilewright.errors import ArgumentError, InternalError
 from tilewright.graph.calls import Call
 from tilewright.graph.memory import pack
 from tilewright.graph.plan import Plan
-from tilewright.graph.saved import file, trees
+from tilewright.graph.saved import changes, file, trees
 from tilewright.graph.saved.file import Json
+from tilewright.graph.saved.steps import LAUNCH_FIELDS
 from tilewright.graph.steps import Block, ForeignCall, Launch, View
 from tilewright.kernels.launch import dtype_name
 from tilewright.runtime import cxx, nvrtc
@@ -77,10 +77,10 @@ def _bytes_of(tensor: Tensor, block: Block) -> Tensor:
     return stretch.to("cpu", copy=True).view(torch.uint8)
 
 
-def _dispatched(kernel: JITKernel, step: Launch, room: Tensor) -> tuple[frozenset[int], list[Any]]:
+def _dispatched(kernel: JITKernel, step: Launch) -> tuple[frozenset[int], list[Any]]:
     """The irregular arguments and the values of `program.arguments`, as the launcher itself finds them.
 
-    It is given views of `room`, which is never touched. They are as aligned as the views of a loaded engine.
+    It is given views of memory that is never touched. They are as aligned as the views of a loaded engine.
     """
     found: list[Any] = []
 
@@ -90,7 +90,8 @@ def _dispatched(kernel: JITKernel, step: Launch, room: Tensor) -> tuple[frozense
     program = kernel.program
     if kernel.out_idx or program.results or program.scratch:
         raise InternalError(f"`{program.name}` allocates tensors outside the engine's plan")
-    memory = dict.fromkeys((view.block for view in step.views), room)
+    sizes = {view.block: 8 * (view.block.bytes // 8 + 1) for view in step.views}
+    memory = {block: torch.empty(size, dtype=torch.uint8, device="cpu") for block, size in sizes.items()}
     given = [each.of(memory) if isinstance(each, View) else each for each in step.arguments]
     Launcher(program, (), "cpu", select, lambda _: None).call(*given)
     return found[0], [*step.arguments, *found[1][len(given) :]]
@@ -104,9 +105,6 @@ class _PlanWriter:
         ends = {view.block: range(len(steps.run) + 1) for view in (*steps.inputs, *steps.results)}
         self.arena = pack(plan.lives | ends, plan.resident)
         self.places = {block: (file.ARENA, offset) for block, offset in self.arena.offsets.items()}
-        self.room = torch.empty(
-            8 * max((block.bytes // 8 + 1 for block in plan.lives), default=0), dtype=torch.uint8, device="cpu"
-        )
         for block, tensor in steps.given.items():
             if block in plan.lives:
                 identity = tensor.device, tensor.data_ptr(), block.bytes
@@ -137,6 +135,7 @@ class _PlanWriter:
         return {
             "arguments": trees.encode(example.arguments, example.tensors),
             "result": trees.encode(plan.outline.filled(results), results),
+            "changes": changes.encode(plan.outline, example, results),
             "arena_bytes": self.arena.bytes,
             "inputs": [{**self.tensor(view), "updated": view.block in steps.updated} for view in steps.inputs],
             "outputs": [
@@ -153,12 +152,12 @@ class _PlanWriter:
                 yield {"kind": "check_range", "tensor": self.tensor(step.inputs[0]), "low": low, "end": end}
             return
         kernel = self.plan.kernels[step.recipe]
-        irregular, values = _dispatched(kernel, step, self.room)
+        irregular, values = _dispatched(kernel, step)
         module = kernel._builds.module(self.plan.machine.target, irregular)
         if not self.plan.machine.is_cpu and module is not None:
             yield from self.gpu_launches(kernel, module, values)
         elif module is None:
-            yield self.cpu_call(kernel, values)
+            yield self.cpu_call(kernel, irregular, values)
         else:
             raise ArgumentError(f"`{kernel.program.name}` runs by way of the simulator, so it cannot be saved")
 
@@ -169,8 +168,8 @@ class _PlanWriter:
             raise InternalError(f"the format has no parameter like {value!r}")
         return {"integer": value, "bytes": size}
 
-    def cpu_call(self, kernel: JITKernel, values: Sequence[View | int]) -> Json:
-        module, add = lower_for_cpu(kernel.program), self.contents.add_library
+    def cpu_call(self, kernel: JITKernel, irregular: frozenset[int], values: Sequence[View | int]) -> Json:
+        module, add = kernel._builds.executable(self.plan.machine.target, irregular).module, self.contents.add_library
         products = [{"multiply": add(source, PRODUCT_FLAGS)} for source in module.products]
         return {
             "kind": "call",
@@ -206,11 +205,7 @@ class _PlanWriter:
                     "name": launch.name,
                     "cubin": cubin,
                     "blocks": blocks,
-                    "threads": launch.threads,
-                    "shared_bytes": launch.shared_bytes,
-                    "cluster": launch.cluster,
-                    "persistent": launch.persistent,
-                    "dependent": launch.dependent,
+                    **{name: getattr(launch, name) for name in LAUNCH_FIELDS},
                     "parameters": [*map(parameter, launch.parameters)],
                 }
 
