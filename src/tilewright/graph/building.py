@@ -20,11 +20,10 @@ from tilewright.compiler.targets import Target
 from tilewright.errors import TilewrightError
 from tilewright.graph.forks import forked
 from tilewright.ir.pickling import pickled
-from tilewright.kernels.launch import Recipe, build
+from tilewright.kernels.launch import Recipe, build, is_built
 from tilewright.runtime import cache, nvrtc
 
 FEWEST_PROCESSES, MOST_PROCESSES = 4, 32
-_built: set[int] = set()  # Hashes of what this process has built.
 
 
 def build_all(recipes: Iterable[Recipe], target: Target, *, skip_failures: bool = False) -> dict[Recipe, JITKernel]:
@@ -33,9 +32,7 @@ def build_all(recipes: Iterable[Recipe], target: Target, *, skip_failures: bool 
     progress = partial(track, auto_refresh=False, console=console, transient=True, disable=not is_shown)
     with closing(_outcomes(distinct, target, skip_failures)) as outcomes:
         built = progress(outcomes, "Building kernels", len(distinct))
-        kernels = {recipe: kernel for recipe, kernel in built if kernel is not None}
-    _built.update(hash((recipe, target)) for recipe in kernels)
-    return kernels
+        return {recipe: kernel for recipe, kernel in built if kernel is not None}
 
 
 def _kernel(recipe: Recipe, target: Target, skip_failures: bool) -> JITKernel | None:
@@ -54,7 +51,7 @@ def _outcomes(
     recipes: Sequence[Recipe], target: Target, skip_failures: bool
 ) -> Generator[tuple[Recipe, JITKernel | None], None, None]:
     left = dict.fromkeys(recipes)
-    new = [recipe for recipe in recipes if hash((recipe, target)) not in _built]
+    new = [recipe for recipe in recipes if not is_built(recipe, target)]
     processes = min(worker_count(), len(new), MOST_PROCESSES)
     if processes >= FEWEST_PROCESSES and target.kind == "cuda" and sys.platform == "linux" and cache.is_cache_enabled():
         nvrtc.version()  # Loaded once, for all.

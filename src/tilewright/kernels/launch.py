@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -117,9 +118,18 @@ class Recipe:
         return self.traced or self.factory(annotations, *self.options)
 
 
-@lru_cache(maxsize=4096)
+_in_use: WeakValueDictionary[tuple[Recipe, Target], JITKernel] = WeakValueDictionary()
+
+
+@lru_cache(maxsize=256)
 def build(recipe: Recipe, target: Target) -> JITKernel:
-    return JITKernel(recipe.program(), target=target)
+    """A kernel is shared for as long as a plan holds it, or it is among the latest. Then its code is unloaded."""
+    key = recipe, target
+    return _in_use.get(key) or _in_use.setdefault(key, JITKernel(recipe.program(), target=target))
+
+
+def is_built(recipe: Recipe, target: Target) -> bool:
+    return (recipe, target) in _in_use
 
 
 class Queue:
