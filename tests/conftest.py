@@ -25,6 +25,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("TILEWRIGHT_VERIFY_IR", "1")
     # Workers of pytest-xdist inherit the variable, so that a run has one folder.
     if not os.environ.get("TILEWRIGHT_CACHE_DIR"):
         folder = os.environ["TILEWRIGHT_CACHE_DIR"] = tempfile.mkdtemp(prefix="tilewright-tests-")

@@ -12,6 +12,7 @@ from typing import Any
 from tilewright.backends.cuda.module import Allocation, CudaModule, CudaOptions, Im2colMode, Launch, Remark, TensorMap
 from tilewright.compiler import pipeline
 from tilewright.errors import Span
+from tilewright.ir.pass_runner import is_dumping
 from tilewright.ir.printer import text
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Assert
@@ -23,6 +24,8 @@ _COMPILER = package_digest()  # Read at import, so that it describes the code th
 
 
 def lower(program: Program, options: CudaOptions) -> CudaModule:
+    if is_dumping():  # A cache hit would run no pass.
+        return pipeline.lower_for_cuda(program, options)
     positions = list(_positions(program))
     places = {span: place for place, span in enumerate(positions)}
     statements = [stmt for kernel in program.kernels for stmt in walk(kernel.body)]

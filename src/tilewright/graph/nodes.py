@@ -215,10 +215,22 @@ class Foreign:
     effect: Effect | None = None
 
 
+@dataclass(frozen=True)
+class Place:
+    """A value's elements lie in the memory of `owner`, and have its dtype. Offsets and strides count elements."""
+
+    owner: Value
+    strides: tuple[int, ...]
+    offset: int = 0
+
+
+Places = dict[Value, Place]
+
+
 @dataclass
 class Graph:
     """`strides` are those that the inputs, weights, constants and results have. `updates` maps an input or a weight
-    to its value after the call."""
+    to its value after the call. `places` is empty until layouts are chosen."""
 
     nodes: list[Node | Foreign] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)
@@ -227,3 +239,4 @@ class Graph:
     results: list[Value] = field(default_factory=list)
     updates: dict[Value, Value] = field(default_factory=dict)
     strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)
+    places: Places = field(default_factory=dict)

@@ -18,6 +18,8 @@ from tilewright.graph.fusion import fuse
 from tilewright.graph.habits import Habits
 from tilewright.graph.importer import import_program
 from tilewright.graph.inlining import inline_maps
+from tilewright.graph.ir.printer import text
+from tilewright.graph.ir.verify import verify
 from tilewright.graph.lowering import lower
 from tilewright.graph.nodes import Graph
 from tilewright.graph.plan import Plan
@@ -26,6 +28,7 @@ from tilewright.graph.stacking import stack_products
 from tilewright.graph.steps import Launch, Recorder, Steps
 from tilewright.graph.storage import place_values, split_products
 from tilewright.graph.tuning import Tuner
+from tilewright.ir.pass_runner import PassRunner
 from tilewright.kernels.machine import Machine
 
 
@@ -39,16 +42,19 @@ class Settings:
 
 
 def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits | None = None) -> Steps:
-    graph = inline_maps(stack_products(graph))
-    graph, places = place_values(graph)
-    graph = gather_few_rows(graph, places, machine)
-    graph = split_products(graph, places)
-    graph = join_in_place(graph, places)
-    groups = fuse(graph, places)
+    run = PassRunner("graph", graph, (machine, settings), text, verify)
+    graph = run(stack_products, graph)
+    graph = run(inline_maps, graph)
+    graph = run(place_values, graph)
+    graph = run(gather_few_rows, graph, graph.places, machine)
+    graph = run(split_products, graph, graph.places)
+    graph = run(join_in_place, graph, graph.places)
+    groups = run(fuse, graph, graph.places)
     tuner = Tuner(machine) if settings.tune else None
 
     def record() -> Steps:
-        return lower(graph, groups, places, Recorder(machine, generic=settings.generic, tuner=tuner, habits=habits))
+        recorder = Recorder(machine, generic=settings.generic, tuner=tuner, habits=habits)
+        return run(lower, graph, groups, graph.places, recorder)
 
     return record() if habits is None else habits.settle(record)
 

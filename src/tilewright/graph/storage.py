@@ -1,12 +1,14 @@
 """Chooses how each stored value lies in memory, and finds the operands that are only views of other values."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilewright.graph import indexing
 from tilewright.graph.builder import is_view
 from tilewright.graph.indexing import axes, dense_strides
 from tilewright.graph.nodes import Foreign, Graph, Map, Node, Product, Reduce, Scatter, Value, loads_of, source_of
+from tilewright.graph.nodes import Place as Place
+from tilewright.graph.nodes import Places as Places
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Cast, Expr, Load, Var
 from tilewright.ir.simplify import simplify
@@ -15,18 +17,6 @@ from tilewright.kernels.machine import round_up
 from tilewright.kernels.product import MOST_PRODUCTS
 
 MOST_CONVERTED_AGAIN = 512  # A product converts an operand itself if the other one has no more rows than this.
-
-
-@dataclass(frozen=True)
-class Place:
-    """A value's elements lie in the memory of `owner`, and have its dtype. Offsets and strides count elements."""
-
-    owner: Value
-    strides: tuple[int, ...]
-    offset: int = 0
-
-
-Places = dict[Value, Place]
 
 
 def position(load: Load, places: Places) -> Expr:
@@ -101,8 +91,8 @@ def _own_strides(node: Map, places: Places) -> tuple[int, ...]:
     return dense_strides((*sizes[:-1], row))
 
 
-def place_values(graph: Graph) -> tuple[Graph, Places]:
-    """Afterwards no operand that is a view has a node."""
+def place_values(graph: Graph) -> Graph:
+    """Afterwards the graph has its `places`, and no operand that is a view has a node."""
     places = {value: Place(value, strides) for value, strides in graph.strides.items()}
     convertible: dict[Value, bool] = {}
     for node in graph.nodes:
@@ -119,7 +109,7 @@ def place_values(graph: Graph) -> tuple[Graph, Places]:
         nodes.append(node)
         for output in node.outputs:
             places.setdefault(output, Place(output, _strides(node, output, places)))
-    return replace(graph, nodes=nodes), places
+    return replace(graph, nodes=nodes, places=places)
 
 
 def _strides(node: Node | Foreign, output: Value, places: Places) -> tuple[int, ...]:

@@ -54,7 +54,7 @@ def python_text(expr: Expr, names: Mapping[Var, str]) -> str:
     raise LookupError(expr)
 
 
-class _Printer:
+class Printer:
     def __init__(self) -> None:
         self.name = Names()
 
@@ -139,7 +139,7 @@ class _Printer:
 
 
 def text(node: Program | Kernel | Stmt | Expr | tuple[Stmt, ...]) -> str:
-    printer = _Printer()
+    printer = Printer()
     match node:
         case Program():
             return "\n".join(printer.program(node))

@@ -26,7 +26,7 @@ from tilewright.ir.stmt import (
 from tilewright.ir.visit import is_loop, subexpressions
 
 
-def _expression_fault(expr: Expr) -> str | None:
+def expression_fault(expr: Expr) -> str | None:
     match expr:
         case Binary(_, a, b) if a.dtype != b.dtype:
             return "the operands differ in type"
@@ -64,7 +64,7 @@ def _visit(block: Block, bound: frozenset[Var], in_loop: bool, in_parallel: bool
         faults = (
             f"`{unbound[0]}` is not bound" if unbound else None,
             _statement_fault(stmt, in_loop, in_parallel),
-            *map(_expression_fault, subexpressions(*stmt.expressions)),
+            *map(expression_fault, subexpressions(*stmt.expressions)),
         )
         if fault := next(filter(None, faults), None):
             raise InternalError(f"invalid IR: {fault}; this is a bug in Tilewright", stmt.span, note=text(stmt))

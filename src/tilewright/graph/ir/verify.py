@@ -1,0 +1,85 @@
+"""Checks the graph IR's invariants, so that a broken pass fails here and not as a wrong result.
+
+It asks a node only for its inputs, outputs and fields, so a new kind needs no case.
+"""
+
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import fields, is_dataclass
+
+from tilewright.errors import InternalError
+from tilewright.graph.indexing import axes, variables
+from tilewright.graph.ir.printer import text
+from tilewright.graph.nodes import Elementwise, Foreign, Graph, Node, Place, Value, values_in
+from tilewright.ir.expr import Expr
+from tilewright.ir.verify import expression_fault
+from tilewright.ir.visit import subexpressions
+
+
+def verify(graph: Graph) -> None:
+    """Each value is defined once and before it is read, each expression is well formed, and each view is in bounds."""
+    defined = {*graph.inputs, *graph.weights, *graph.constants}
+    for node in graph.nodes:
+        for fault in _node_faults(node, defined, graph.places):
+            raise _invalid(fault, text(node))
+        defined.update(node.outputs)
+    for fault in _boundary_faults(graph, defined):
+        raise _invalid(fault)
+
+
+def _invalid(fault: str, note: str = "") -> InternalError:
+    return InternalError(f"invalid graph IR: {fault}; this is a bug in Tilewright", note=note)
+
+
+def _node_faults(node: Node | Foreign, defined: Set[Value], places: Mapping[Value, Place]) -> Iterator[str]:
+    for value in node.inputs:
+        if (places[value].owner if value in places else value) not in defined:
+            yield f"`{value.name}` is read before it is defined"
+    for number, value in enumerate(node.outputs):
+        if value in defined or value in node.outputs[:number]:
+            yield f"`{value.name}` is defined twice"
+    if places:
+        for value in (*node.inputs, *node.outputs):
+            yield from _place_faults(value, places)
+    roots = list(_expressions(node))
+    yield from filter(None, map(expression_fault, subexpressions(*roots)))
+    if isinstance(node, Elementwise):
+        own = frozenset(variables(axes(node.domain)))
+        yield from (f"`{var.name}` is no axis of the node" for root in roots for var in root.variables - own)
+        yield from (f"`{value.name}` is read but is no input" for value in set(values_in(*roots)) - set(node.inputs))
+
+
+def _expressions(item: object) -> Iterator[Expr]:
+    if isinstance(item, Expr):
+        yield item
+    elif isinstance(item, tuple | list):
+        for each in item:
+            yield from _expressions(each)
+    elif is_dataclass(item) and not isinstance(item, Value | type):
+        yield from _expressions([getattr(item, each.name) for each in fields(item)])
+
+
+def _last_offset(value: Value, place: Place) -> int:
+    return place.offset + sum((size - 1) * stride for size, stride in zip(value.sizes, place.strides, strict=True))
+
+
+def _place_faults(value: Value, places: Mapping[Value, Place]) -> Iterator[str]:
+    place = places.get(value)
+    if place is None or len(place.strides) != len(value.sizes):
+        yield f"`{value.name}` lacks a stride for each axis"
+    elif (whole := places.get(place.owner)) is None or whole.owner is not place.owner:
+        yield f"`{value.name}` is a view of a value that has no memory of its own"
+    elif value.elements and not 0 <= place.offset <= _last_offset(value, place) <= _last_offset(place.owner, whole):
+        yield f"the view `{value.name}` reaches outside `{place.owner.name}`"
+
+
+def _boundary_faults(graph: Graph, defined: Set[Value]) -> Iterator[str]:
+    for value in (*graph.results, *graph.updates.values()):
+        if value not in defined:
+            yield f"the result `{value.name}` is never defined"
+    given = {*graph.inputs, *graph.weights, *graph.constants}
+    for value in (*given, *graph.results):
+        if value not in graph.strides or len(graph.strides[value]) != len(value.sizes):
+            yield f"`{value.name}` lacks a stride for each axis"
+    for old, new in graph.updates.items():
+        if old not in given or (old.sizes, old.stored) != (new.sizes, new.stored):
+            yield f"`{new.name}` cannot update `{old.name}`"
