@@ -1,6 +1,8 @@
 """A forked child works, whatever the parent's other threads were doing."""
 
 import multiprocessing
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -107,6 +109,21 @@ def test_a_child_runs_a_kernel_that_its_parent_is_running(target):
         check(kernel, x)
     finally:
         torch.set_num_threads(threads)
+
+
+def test_a_child_that_is_the_first_to_import_us_can_fork_again():
+    script = """
+import os, signal, torch
+torch.set_num_threads(2)
+torch.ones(1 << 20).sum()
+if not os.fork():
+    signal.alarm(60)
+    import tilewright.runtime.cpu
+    os.fork()
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_child_compiles_while_its_parent_does():

@@ -12,15 +12,15 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
 from tilewright.compiler.kernel import JITKernel
-from tilewright.ir.expr import TRUE, Access, Buffer, Const, Expr, Extern
+from tilewright.ir.expr import TRUE, Access, Buffer, Expr, Extern
 from tilewright.ir.loops import inside
+from tilewright.ir.pickling import pickled
 from tilewright.ir.program import Program
 from tilewright.ir.simplify import counter
 from tilewright.ir.stmt import Assert, Atomic, Region, Stmt, Store, While
@@ -47,14 +47,6 @@ def may_crash(program: Program) -> bool:
     )
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        """Interned expressions must go through their constructors."""
-        if isinstance(obj, Expr) and type(type(obj)) is type(Const):
-            return type(obj), tuple(getattr(obj, each.name) for each in fields(obj))  # type: ignore[arg-type]
-        return NotImplemented
-
-
 class Rehearsal:
     """The other process, which is started when it is first needed, and again after each crash."""
 
@@ -74,11 +66,10 @@ class Rehearsal:
         if kernel.target.startswith("sim") or not may_crash(kernel.program):
             return ""
         process, channel = self._child = self._child or _start()
-        job, tensors = io.BytesIO(), io.BytesIO()
-        _Pickler(job).dump((kernel.prim_func, {**options, "target": kernel.target}))
+        job, tensors = pickled((kernel.prim_func, {**options, "target": kernel.target})), io.BytesIO()
         torch.save(list(inputs), tensors)
         try:
-            channel.send((job.getvalue(), tensors.getvalue(), self._gpu))
+            channel.send((job, tensors.getvalue(), self._gpu))
             channel.recv()
         except (EOFError, OSError):  # It cannot get as far as the launch, as when a GPU serves only one process.
             self.close()

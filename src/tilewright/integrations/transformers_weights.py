@@ -165,7 +165,7 @@ class PackedLayer(nn.Module):
             return tensor.to(converted.device) if tensor is words and converted.dtype != words.dtype else converted
 
         words, ranges = self.words, self.ranges
-        super()._apply(spare_words, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(spare_words, recurse)
         if self.ranges is not ranges:
             _copies.pop(self, None)
         return self
@@ -173,9 +173,9 @@ class PackedLayer(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """A checkpoint is that of an ordinary layer, so any library can load it."""
         destination[prefix + "weight"] = self.weight if keep_vars else self.weight.detach()
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Packed weights stay packed: those of another quantised layer, and the codes that release 0.1 stored."""
         weight, own = state_dict.get(prefix + "weight"), {"words": self.words, "ranges": self.ranges}
         packed = {name: state_dict.get(prefix + name) for name in own}
@@ -194,22 +194,23 @@ class PackedLayer(nn.Module):
             current = self.weight
             assert isinstance(current, UnpackedWeight)
             self._adopt(current.copy)
-        nn.Module._load_from_state_dict(self, state_dict, prefix, *rest)  # type: ignore[no-untyped-call]
+        nn.Module._load_from_state_dict(self, state_dict, prefix, *rest)
 
 
 def _packed_source(weight: UnpackedWeight, like: PackedLayer) -> PackedLayer | None:
     """The layer whose whole weight this still is, if that is packed as `like` is."""
     layer = getattr(weight.copy.on_write, "__self__", None)
-    is_alike = type(layer) is type(like) and (layer.bits, layer.group) == (like.bits, like.group)  # type: ignore[union-attr]
-    is_current = is_alike and layer._held_copy() is weight.copy  # type: ignore[union-attr]
-    return layer if is_current and weight.plain.is_set_to(weight.copy.parameter) else None
+    if not isinstance(layer, PackedLayer) or layer._held_copy() is not weight.copy:
+        return None
+    is_alike = (type(layer), layer.bits, layer.group) == (type(like), like.bits, like.group)
+    return layer if is_alike and weight.plain.is_set_to(weight.copy.parameter) else None
 
 
 def _refuse_traced_write(copy: Unpacked) -> None:
     raise ProgramError("the module writes to the weight of a quantised layer", help="make that change before the call")
 
 
-class PackedLinear(PackedLayer, nn.Linear):  # type: ignore[misc]
+class PackedLinear(PackedLayer, nn.Linear):  # type: ignore[override]
     ordinary = nn.Linear
 
     def __init__(self, weight: Tensor, bias: Tensor | None, bits: int, group: int) -> None:
@@ -280,7 +281,7 @@ def quantise(model: nn.Module, weights: str) -> None:
         group, kind = next(size for size in GROUPS if _depth(layer) % size == 0), _PACKED[type(layer)]
         layer.__class__ = kind
         try:
-            kind._pack(layer, BITS[weights], group)  # type: ignore[arg-type]
+            kind._pack(layer, BITS[weights], group)
         finally:
             if "weight" in layer._parameters:  # Memory ran out, say.
                 layer.__class__ = kind.ordinary

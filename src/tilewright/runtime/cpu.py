@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 from collections.abc import Sequence
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 import torch
@@ -19,6 +20,7 @@ from tilewright.runtime.cxx import address, build_library
 _TORCH = ctypes.CDLL(torch._C.__file__)
 _PARALLEL = address(_TORCH, "GOMP_parallel") if hasattr(_TORCH, "GOMP_parallel") else None
 _PAUSE_SOFT = 1  # omp_pause_resource_t
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of proc_pid_stat(5)
 _gemm_libraries: WeakValueDictionary[str, ctypes.CDLL] = WeakValueDictionary()
 
 
@@ -27,9 +29,15 @@ def _run_serially() -> None:
     _PARALLEL = None
 
 
+def _is_a_fork() -> bool:
+    status = Path("/proc/self/stat")
+    return not status.exists() or bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+
+
 # GNU OpenMP would wait for ever, in a forked child, for the threads of its parent's pool. So the forking thread ends
-# its pool, and each process starts another when it needs one. Before OpenMP 5 there is no way to.
-if hasattr(_TORCH, "omp_pause_resource_all"):
+# its pool, and each process starts another when it needs one. That takes OpenMP 5, and would itself wait for ever in a
+# process that was forked before this import.
+if hasattr(_TORCH, "omp_pause_resource_all") and not _is_a_fork():
     os.register_at_fork(before=lambda: _TORCH.omp_pause_resource_all(_PAUSE_SOFT))
 else:
     os.register_at_fork(after_in_child=_run_serially)

@@ -47,7 +47,8 @@ def write(path: Path, manifest: Json, code: Mapping[str, bytes], state: Mapping[
         manifest = manifest | {"crc32": {name: [each.result() for each in chunks] for name, chunks in sums.items()}}
     text = json.dumps(manifest, separators=(",", ":"))
     header: Json = {"__metadata__": {_MARK: str(FORMAT), "manifest": text, "sha256": _checksum(text, code)}}
-    contents, end = {**code, **{name: tensor.numpy().data for name, tensor in state.items()}}, 0
+    contents: dict[str, bytes | memoryview] = {**code, **{name: tensor.numpy().data for name, tensor in state.items()}}
+    end = 0
     for name, content in contents.items():
         header[name] = {"dtype": "U8", "shape": [len(content)], "data_offsets": [end, end := end + len(content)]}
     encoded = json.dumps(header, separators=(",", ":")).encode()
