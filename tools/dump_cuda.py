@@ -134,7 +134,7 @@ def lowering_digest() -> str:
 
 def main() -> None:
     global recording
-    gc.disable()  # Nearly all that compiling makes stays alive.
+    gc.disable()  # Nearly all that a case makes lives as long as it does, so one pass after each is enough.
     sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples")]
     known = cases()
     print("\n".join(known))
@@ -146,6 +146,7 @@ def main() -> None:
         path = Path(folder, f"{name}.json")
         if path.exists() or (words and not any(word in name for word in words)):
             continue
+        gc.collect(0)
         recording, started = Recording(), time.process_time()
         try:
             with torch.no_grad(), redirect_stdout(sys.stderr):
