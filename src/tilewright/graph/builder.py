@@ -3,13 +3,29 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import torch
 
 from tilewright.graph import indexing
 from tilewright.graph.indexing import Index, axes
-from tilewright.graph.nodes import Check, Graph, Map, Node, Reduce, Role, Scatter, Value, stored_type, working_type
+from tilewright.graph.nodes import (
+    Check,
+    Foreign,
+    Graph,
+    Joined,
+    Map,
+    Node,
+    Reduce,
+    Role,
+    Scatter,
+    Value,
+    is_supported,
+    source_of,
+    stored_type,
+    working_type,
+)
 from tilewright.ir.dtypes import BOOL, DType
 from tilewright.ir.expr import TRUE, ZERO, Expr, Load, Var, binary, cast, const
 from tilewright.ir.simplify import simplify
@@ -41,7 +57,8 @@ def is_view(body: Expr) -> bool:
 
 def _is_free(body: Expr) -> bool:
     """Whether an element costs nothing to find again: it is a view, or a little arithmetic on its index."""
-    return is_view(body) or (not body.buffers and sum(1 for _ in subexpressions(body)) <= LARGEST_CLOSED_FORM)
+    is_closed = not body.buffers and sum(1 for _ in subexpressions(body)) <= LARGEST_CLOSED_FORM
+    return (is_view(body) or is_closed) and indexing.is_compact(body)
 
 
 class Builder:
@@ -75,6 +92,14 @@ class Builder:
             return const(operand, dtype)
         found = self.read(operand, index[len(index) - len(operand.sizes) :])
         return found if dtype is None else converted(found, dtype)
+
+    def exact(self, value: Value, index: Sequence[Expr]) -> Expr:
+        """An element as PyTorch would hold it. A fused value skips its rounding, and so an overflow, even if it has
+        been widened since. A function with jumps would magnify that."""
+        found = self.read(value, index[len(index) - len(value.sizes) :])
+        if isinstance(found, Load) and source_of(found).stored != value.stored:
+            found = rounded(found, source_of(found).stored)
+        return rounded(found, value.stored)
 
     def opened(self, expr: Expr) -> Expr:
         """`expr`, or the expression behind it if it is an element of a map."""
@@ -146,6 +171,26 @@ class Builder:
         """`value` for a node that needs it in memory."""
         body = self.read(value, axes(value.sizes)) if value.elements else const(0, value.dtype)
         return self.define(Map, value.sizes, value.stored, body, role)
+
+    def copy(self, value: Value, strides: tuple[int, ...]) -> Value:
+        """`value` in memory of its own. Two copies that are equal are still two tensors."""
+        copy = Value.new(value.name, value.sizes, value.stored)
+        self.graph.strides[copy] = strides
+        if is_supported(value.stored):
+            self.graph.nodes.append(Map(copy, self.read(value, axes(value.sizes)), "copy"))
+        else:
+            self.graph.nodes.append(Foreign("copy", lambda tensor: [tensor], (value,), (copy,)))
+        return copy
+
+    def join(self, parts: Sequence[Value], axis: int) -> Value:
+        """A concatenation in memory, into which each part is written by a kernel of its own."""
+        *starts, end = accumulate((part.sizes[axis] for part in parts), initial=0)
+        whole = Value.new(self.name, replaced(parts[0].sizes, axis, end), parts[0].stored)
+        strides = self.graph.strides[whole] = indexing.dense_strides(whole.sizes)
+        offsets = {self.copy(part, strides): start * strides[axis] for part, start in zip(parts, starts, strict=True)}
+        self.definitions[whole] = Joined(whole, offsets)
+        self.graph.nodes.append(self.definitions[whole])
+        return whole
 
     # ---- Views ----
 

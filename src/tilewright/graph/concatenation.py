@@ -1,26 +1,15 @@
 """Has products write their results straight into the concatenations that they are part of."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 from tilewright.graph import indexing
 from tilewright.graph.builder import is_view, replaced
-from tilewright.graph.nodes import Foreign, Graph, Map, Node, Product, Value, source_of
+from tilewright.graph.nodes import Foreign, Graph, Joined, Map, Node, Product, Value, source_of
 from tilewright.graph.storage import Place, Places
 from tilewright.ir.expr import Binary, Const, Expr, Load, Select
 
 ALIGNMENT = 16
-
-
-@dataclass(eq=False)
-class Joined(Node):
-    """No work: each of `parts` is stored in the output's memory, from the offset given."""
-
-    parts: dict[Value, int]
-
-    @property
-    def inputs(self) -> tuple[Value, ...]:
-        return tuple(self.parts)
 
 
 def join_in_place(graph: Graph, places: Places) -> Graph:

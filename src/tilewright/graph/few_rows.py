@@ -15,7 +15,7 @@ from tilewright.graph.builder import is_view
 from tilewright.graph.formulas import make_formula
 from tilewright.graph.groups import own_axes, result
 from tilewright.graph.indexing import Digits, Index, axes, extent, variables
-from tilewright.graph.inlining import inline
+from tilewright.graph.inlining import inlined
 from tilewright.graph.nodes import (
     Foreign,
     Graph,
@@ -317,9 +317,9 @@ class _Gathering:
         found: dict[Node, _Segment] = {}
         for reader in self._readers_of([*products, *between]):
             if isinstance(reader, Map | Scatter):
-                whole = replace(reader)
+                whole = reader
                 for each in reversed(between):
-                    inline(each, whole)
+                    whole = inlined(each, whole)
                 if segment := _segment(whole, products):
                     found[reader] = segment
         for _ in products:

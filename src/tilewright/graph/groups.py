@@ -164,6 +164,8 @@ def try_to_join(group: Group, node: Map | Reduce, places: Places, position: Inde
     body = indexing.at(substitute(node.body, values), node.domain, position)
     if sum(1 for _ in arithmetic(body)) > 2 * LARGEST_BODY or len(loads_of(body)) > MOST_LOADS:
         return False
+    if not indexing.is_compact(body):
+        return False
     if any(isinstance(anchor, Attention) for anchor in group.anchors) and _calls_math(body):
         return False  # Attention is built with fast math, which would reach its epilogue too.
     rank, columns = len(node.output.sizes), set(group.column_axes)

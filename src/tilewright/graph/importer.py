@@ -22,7 +22,7 @@ from tilewright.errors import ProgramError
 from tilewright.graph import indexing
 from tilewright.graph.builder import Builder, Unsupported
 from tilewright.graph.capture import MODULE_LOCK, Capture
-from tilewright.graph.nodes import Effect, Foreign, Graph, Map, Scatter, Value, is_supported, source_of
+from tilewright.graph.nodes import Effect, Foreign, Graph, Scatter, Value, is_supported, source_of
 from tilewright.graph.operators import LOWERINGS, PRECONDITIONS
 from tilewright.graph.traces import has_plain_updates, updated_placeholder, written_arguments
 from tilewright.ir.expr import Load, const
@@ -32,6 +32,7 @@ _SETTLED_BY_TRACING = frozenset(("_assert_tensor_metadata", "sym_constrain_range
 _INDEX_ARGUMENTS = frozenset(("index", "indices", "target", "offsets"))
 _LITERALS = (torch.ops.aten.lift_fresh_copy.default, torch.ops.aten.lift_fresh.default)
 _DEEPEST_DECOMPOSITION = 4
+MOST_OPERATORS = 200_000
 _signature_of = cache(inspect.signature)
 
 
@@ -46,6 +47,11 @@ class Imported:
 def import_program(captured: Capture, builder: Builder) -> Imported:
     trace, graph, importer = captured.trace, builder.graph, _Importer(builder)
     values = importer.values
+    if (count := len(trace.graph.nodes)) > MOST_OPERATORS:
+        raise ProgramError(
+            f"the module's trace has {count:,} operators and tensors, and the limit is {MOST_OPERATORS:,}",
+            help="loops are unrolled, so compile the body of a long one instead",
+        )
     for number, node in enumerate(trace.inputs):
         values[node] = _declare(graph, f"tensors_{number}", node.meta["val"])
         graph.inputs.append(values[node])
@@ -53,10 +59,10 @@ def import_program(captured: Capture, builder: Builder) -> Imported:
     importer.run(trace.graph, depth=0)
     updates = {values[node]: value for node, value in importer.updates.items()}
     updates |= {values[node]: values[new] for node, new in trace.updates.items()}
-    graph.results += [_copy(builder, values[node], _result_strides(node.meta["val"])) for node in trace.results]
+    graph.results += [builder.copy(values[node], _result_strides(node.meta["val"])) for node in trace.results]
     for target, value in updates.items():
         in_place = _scatters_into(builder, value, target)
-        graph.updates[target] = value if in_place else _copy(builder, value, indexing.dense_strides(value.sizes))
+        graph.updates[target] = value if in_place else builder.copy(value, indexing.dense_strides(value.sizes))
     return Imported(graph, tuple(node.meta["val"].device for node in trace.results))
 
 
@@ -89,17 +95,6 @@ def _result_strides(fake: Tensor) -> tuple[int, ...]:
     if fake.is_contiguous() or 0 in fake.stride():
         return indexing.dense_strides(fake.shape)
     return indexing.dense_strides(fake.shape, sorted(range(fake.dim()), key=lambda axis: -fake.stride()[axis]))
-
-
-def _copy(builder: Builder, value: Value, strides: tuple[int, ...]) -> Value:
-    """`value` in memory of its own. Two results that are equal are still two tensors."""
-    copy = Value.new(value.name, value.sizes, value.stored)
-    builder.graph.strides[copy] = strides
-    if is_supported(value.stored):
-        builder.graph.nodes.append(Map(copy, builder.read(value, indexing.axes(value.sizes)), "copy"))
-    else:
-        builder.graph.nodes.append(Foreign("copy", lambda tensor: [tensor], (value,), (copy,)))
-    return copy
 
 
 def _scatters_into(builder: Builder, value: Value, target: Value) -> bool:

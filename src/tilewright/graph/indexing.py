@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import ZERO, Binary, Const, Expr, Var, cast, total
+from tilewright.ir.expr import ZERO, Binary, Const, Expr, Var, cast, const, total
 from tilewright.ir.simplify import bounds, counter, evaluate, linear, simplify
-from tilewright.ir.visit import subexpressions, substitute
+from tilewright.ir.visit import rewriter, subexpressions, substitute
 
 Index = tuple[Expr, ...]
+DEEPEST_EXPRESSION, LONGEST_INDEX = 64, 256
 _AXES: dict[tuple[str, int, Var | None], Var] = {}
 
 
@@ -82,6 +83,23 @@ def unflatten(position: Expr, sizes: Sequence[int]) -> Index:
     )
 
 
+@lru_cache(maxsize=1 << 16)
+def _bulk(expr: Expr) -> tuple[int, int]:
+    """The depth of an expression, and the length of its longest index arithmetic, written out in full."""
+    if not expr.operands:
+        return 1, 1
+    depths, lengths = zip(*map(_bulk, expr.operands), strict=True)
+    is_index = expr.dtype.is_integer or not (expr.buffers or expr.dtype.is_float)
+    return 1 + max(depths), 1 + sum(lengths) if is_index else max(lengths)
+
+
+def is_compact(expr: Expr) -> bool:
+    """Whether one kernel should evaluate it. Each reshape of a transpose can double the length of an index, and the
+    passes recurse on depth. So a value is stored rather than let either grow without bound."""
+    depth, length = _bulk(expr)
+    return depth <= DEEPEST_EXPRESSION and length <= LONGEST_INDEX
+
+
 def is_inside(index: Sequence[Expr], sizes: Sequence[int]) -> bool:
     return all(bounds(i)[0] >= 0 and bounds(i)[1] < size for i, size in zip(index, sizes, strict=True))
 
@@ -99,16 +117,21 @@ def as_strides(position: Expr, index: Sequence[Expr]) -> tuple[int, tuple[int, .
     return form.constant, tuple(form.terms.get(each, 0) for each in index)
 
 
+@lru_cache(maxsize=1 << 14)
+def _value_at(position: Expr, var: Var | None, steps: int) -> float:
+    """Its value where `var` is `steps` and the other axes are 0. Shared subexpressions are evaluated once."""
+    values = {each: steps if each is var else 0 for each in position.variables}
+    return float(evaluate(rewriter(lambda expr: const(evaluate(expr, values), expr.dtype))(position), {}))
+
+
 def slopes(position: Expr, order: Sequence[Var]) -> list[float]:
     """How fast `position` grows along each axis: at its first step, or on average if that stays put.
 
     So an axis that is several merged ones, such as heads and their width, counts as its innermost. No loads may occur.
     """
-    origin = dict.fromkeys(position.variables, 0)
-    start = evaluate(position, origin)
 
     def over(var: Var, steps: int) -> float:
-        return float(abs(evaluate(position, {**origin, var: steps}) - start) / steps)
+        return abs(_value_at(position, var, steps) - _value_at(position, None, 0)) / steps
 
     return [over(var, 1) or over(var, extent(var) - 1) for var in order]
 

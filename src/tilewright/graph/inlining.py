@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from tilewright.graph.nodes import Attention, Elementwise, Foreign, Graph, Map, 
 from tilewright.ir.expr import Binary, Call, Cast, Const, Expr, Load, Select, Var
 from tilewright.ir.simplify import is_index, simplify
 from tilewright.ir.visit import substitute
+
+E = TypeVar("E", bound=Elementwise)
 
 CHEAP = 12  # A map that costs no more than this is computed again wherever it is needed.
 LARGEST_BODY = 160
@@ -72,9 +75,12 @@ def _partial_maps(graph: Graph) -> set[Node]:
     return {node for node in graph.nodes if isinstance(node, Map) and node.output.elements < behind[node.output]}
 
 
+def _roots(reader: Elementwise) -> tuple[Expr, ...]:
+    return (reader.body, *reader.index) if isinstance(reader, Scatter) else (reader.body,)
+
+
 def _loads(reader: Elementwise, value: Value) -> list[Load]:
-    roots = (reader.body, *reader.index) if isinstance(reader, Scatter) else (reader.body,)
-    return [load for load in loads_of(*roots) if load.buffer is value]
+    return [load for load in loads_of(*_roots(reader)) if load.buffer is value]
 
 
 def _share(body: Expr, load: Load) -> float:
@@ -110,7 +116,9 @@ def _should_inline(node: Map, readers: list[Elementwise], cost: float, is_partia
     return not must_be_stored and (cost <= CHEAP or only_moves(node.body))
 
 
-def inline(node: Map, reader: Elementwise) -> None:
+def inlined(node: Map, reader: E) -> E:
+    """A copy of `reader` that computes the elements of `node` for itself."""
+
     def put_in(expr: Expr) -> Expr:
         # An index may itself read the value, so this repeats until none does.
         while loads := [load for load in loads_of(expr) if load.buffer is node.output]:
@@ -119,9 +127,21 @@ def inline(node: Map, reader: Elementwise) -> None:
             expr = simplify(substitute(expr, bodies))
         return expr
 
-    reader.body, reader.inlined = put_in(reader.body), tuple(dict.fromkeys((*node.operators, *reader.inlined)))
-    if isinstance(reader, Scatter):
-        reader.index = tuple(map(put_in, reader.index))
+    names = tuple(dict.fromkeys((*node.operators, *reader.inlined)))
+    found = replace(reader, body=put_in(reader.body), inlined=names)
+    if isinstance(found, Scatter):
+        found.index = tuple(map(put_in, found.index))
+    return found
+
+
+def _try_to_inline(node: Map, readers: list[Elementwise]) -> bool:
+    """Changes all the readers, or none."""
+    changed = [inlined(node, reader) for reader in readers]
+    if not all(indexing.is_compact(root) for each in changed for root in _roots(each)):
+        return False
+    for reader, each in zip(readers, changed, strict=True):
+        vars(reader).update(vars(each))
+    return True
 
 
 def _for_its_effect(node: Foreign) -> Foreign:
@@ -148,11 +168,13 @@ def inline_maps(graph: Graph) -> Graph:
                 continue
             node = _for_its_effect(node)
         elementwise = [user for user in users if isinstance(user, Elementwise)]
-        may_inline = isinstance(node, Map) and node.role is None and len(elementwise) == len(users)
-        is_partial = original in partial
-        if may_inline and isinstance(node, Map) and _should_inline(node, elementwise, costs[node.output], is_partial):
-            for user in elementwise:
-                inline(node, user)
+        if (
+            isinstance(node, Map)
+            and node.role is None
+            and len(elementwise) == len(users)
+            and _should_inline(node, elementwise, costs[node.output], original in partial)
+            and _try_to_inline(node, elementwise)
+        ):
             for user in elementwise:
                 for value in set(node.inputs).intersection(user.inputs):
                     readers.setdefault(value, {})[user] = None

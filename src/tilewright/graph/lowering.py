@@ -6,12 +6,23 @@ import torch
 from torch import Tensor
 
 from tilewright.graph import indexing
-from tilewright.graph.concatenation import Joined
 from tilewright.graph.few_rows import FewRows
 from tilewright.graph.formulas import Expression, make_formula
 from tilewright.graph.groups import Group
 from tilewright.graph.inlining import only_moves
-from tilewright.graph.nodes import Attention, Check, Foreign, Graph, Map, Moments, Product, Scatter, Value, values_in
+from tilewright.graph.nodes import (
+    Attention,
+    Check,
+    Foreign,
+    Graph,
+    Joined,
+    Map,
+    Moments,
+    Product,
+    Scatter,
+    Value,
+    values_in,
+)
 from tilewright.graph.stacking import Stack
 from tilewright.graph.steps import ForeignCall, Recorder, Steps, View
 from tilewright.graph.storage import Places, in_memory_order

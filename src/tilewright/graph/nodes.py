@@ -197,6 +197,17 @@ class Moments(Node):
     eps: float
 
 
+@dataclass(eq=False)
+class Joined(Node):
+    """No work: each of `parts` is stored in the output's memory, from the offset given."""
+
+    parts: dict[Value, int]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(self.parts)
+
+
 Effect: TypeAlias = Literal["draws", "other"]
 
 

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from tilewright.graph import indexing
-from tilewright.graph.concatenation import Joined
 from tilewright.graph.groups import Group
-from tilewright.graph.nodes import Moments, Product, Value
+from tilewright.graph.nodes import Joined, Moments, Product, Value
 from tilewright.graph.storage import Places
 from tilewright.ir.simplify import simplify
 

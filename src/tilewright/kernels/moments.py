@@ -109,17 +109,17 @@ def moments_kernel(
                             counts[i, j] += count
                             sums[i, j] += count * distance
                             squares[i, j] += spread + count * distance * distance
-            share = 1.0 / (T.cast(extent_of(params, pixels), FLOAT) * each)
+            elements = T.cast(extent_of(params, pixels), FLOAT) * each
             for i, j in T.Parallel(1, height * each):
                 terms[i, j] = counts[i, j] * pivots[i, j] + sums[i, j]
             T.reduce_sum(terms, total, dim=1)
             for i, j in T.Parallel(1, height * each):
-                away = pivots[i, j] - total[i] * share
+                away = pivots[i, j] - total[i] / elements
                 terms[i, j] = squares[i, j] + away * (2 * sums[i, j] + counts[i, j] * away)
             T.reduce_sum(terms, energy, dim=1)
             for i, j in T.Parallel(1, each):
-                params[out][0, n, group * each + j] = total[i] * share
-                params[out][1, n, group * each + j] = T.rsqrt(T.max(energy[i], 0.0) * share + eps)
+                params[out][0, n, group * each + j] = total[i] / elements
+                params[out][1, n, group * each + j] = T.rsqrt(T.max(energy[i], 0.0) / elements + eps)
 
     return moments
 

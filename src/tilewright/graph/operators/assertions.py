@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.graph.builder import Builder, converted, rounded
+from tilewright.graph.builder import Builder, converted
 from tilewright.graph.indexing import Index
 from tilewright.graph.nodes import Value
 from tilewright.graph.operators.elementwise import full
@@ -20,7 +20,7 @@ def assertion(g: Builder, result: None, condition: Value | bool, assert_msg: str
     message = assert_msg or f"the value given to `{g.name}` is zero"
     if isinstance(condition, Value):
         require(condition.elements == 1, "its tensor does not have one element")
-        g.check(condition.sizes, lambda i: converted(rounded(g.read(condition, i), condition.stored), BOOL), message)
+        g.check(condition.sizes, lambda i: converted(g.exact(condition, i), BOOL), message)
     else:
         g.check((), lambda _: const(bool(condition)), message)
 
@@ -42,7 +42,7 @@ def are_probabilities(g: Builder, x: Value, target: Value, *_options: Any, **_na
     for name, value in (("input", x), ("target", target)):
 
         def is_inside(index: Index, value: Value = value) -> Expr:
-            element = rounded(g.read(value, index), value.stored)
+            element = g.exact(value, index)
             return both(element >= number(0, element), element <= number(1, element))
 
         g.check(value.sizes, is_inside, f"the {name} of `{g.name}` is out of range: it must be between 0 and 1")

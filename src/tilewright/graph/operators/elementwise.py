@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.graph.builder import Builder, Operand, converted, rounded
-from tilewright.graph.indexing import Index
+from tilewright.graph.indexing import Index, axes
 from tilewright.graph.nodes import Value, source_of, working_type
 from tilewright.graph.operators import scalars
 from tilewright.graph.operators.registry import lowers, require
@@ -20,6 +20,9 @@ Scalar = Callable[..., Expr]
 
 
 def _element(g: Builder, operand: Operand, index: Index, dtype: torch.dtype, *, exact: bool) -> Expr:
+    if exact and isinstance(operand, Value):
+        element = converted(g.exact(operand, index), working_type(dtype))
+        return element if operand.stored == dtype else rounded(element, dtype)
     element = g.element(operand, index, working_type(dtype))
     return rounded(element, dtype) if exact else element
 
@@ -95,11 +98,11 @@ _register(lambda x: x * call("sigmoid", x), 1, "silu")
 _register(lambda x: call("not" if x.dtype == BOOL else "invert", x), 1, "bitwise_not")
 _register(_sign, 1, "sign", "sgn", exact=True)
 _register(_times, 2, "mul")
-_register(larger, 2, "maximum", "max.other", "clamp_min")
-_register(smaller, 2, "minimum", "min.other", "clamp_max")
 lowers("remainder")(partial(_with_divisor, scalars.remainder))
 lowers("floor_divide")(partial(_with_divisor, scalars.floored_quotient))
 lowers("fmod")(partial(_with_divisor, _fmod))
+_register(partial(binary, "<<"), 2, "bitwise_left_shift", "__lshift__", "__ilshift__")
+_register(partial(binary, ">>"), 2, "bitwise_right_shift", "__rshift__", "__irshift__")
 _register(partial(_bitwise, "&", "and"), 2, "bitwise_and", "__and__", "__iand__")
 _register(partial(_bitwise, "|", "or"), 2, "bitwise_or", "__or__", "__ior__")
 _register(partial(_bitwise, "^", "!="), 2, "bitwise_xor", "__xor__", "__ixor__")
@@ -151,10 +154,21 @@ def leaky_relu(g: Builder, result: Tensor, x: Value, negative_slope: float = 0.0
     return elementwise(g, result, lambda a, slope: select(a > number(0, a), a, a * slope), x, negative_slope)
 
 
+def _limited(function: Scalar, g: Builder, result: Tensor, x: Value, limit: Operand) -> Value:
+    """A limit commutes with rounding, but not with one to a narrower type, whose overflow it must see."""
+    element = g.read(x, axes(x.sizes))
+    is_widened = isinstance(element, Load) and source_of(element).stored.itemsize < result.itemsize
+    return elementwise(g, result, function, x, limit, exact=is_widened)
+
+
+lowers("maximum", "max.other", "clamp_min")(partial(_limited, larger))
+lowers("minimum", "min.other", "clamp_max")(partial(_limited, smaller))
+
+
 @lowers("clamp", "clip")
 def clamp(g: Builder, result: Tensor, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
-    x = x if min is None else elementwise(g, result, larger, x, min)
-    return x if max is None else elementwise(g, result, smaller, x, max)
+    x = x if min is None else _limited(larger, g, result, x, min)
+    return x if max is None else _limited(smaller, g, result, x, max)
 
 
 @lowers("hardtanh")
@@ -209,11 +223,24 @@ lowers("logical_not")(partial(_logical, partial(call, "not")))
 def _classify(name: str, g: Builder, result: Tensor, x: Value) -> Value:
     if not x.dtype.is_float:
         return full(g, result, result.shape, name == "isfinite")
-    return g.map(result.shape, result.dtype, lambda index: call(name, rounded(g.read(x, index), x.stored)))
+    return g.map(result.shape, result.dtype, lambda index: call(name, g.exact(x, index)))
 
 
 for _name in ("isnan", "isinf", "isfinite"):
     lowers(_name)(partial(_classify, _name))
+
+
+@lowers("nan_to_num")
+def nan_to_num(g: Builder, result: Tensor, x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+    if not x.dtype.is_float:
+        return x
+    most = torch.finfo(x.stored).max
+
+    def function(a: Expr, undefined: Expr, high: Expr, low: Expr) -> Expr:
+        return select(call("isnan", a), undefined, select(call("isinf", a), select(a > number(0, a), high, low), a))
+
+    numbers = nan or 0.0, most if posinf is None else posinf, -most if neginf is None else neginf
+    return elementwise(g, result, function, x, *numbers, exact=True)
 
 
 @lowers("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
@@ -251,13 +278,11 @@ def convert(g: Builder, result: Tensor, x: Value, *_options: Any, **_named: Any)
     def element(index: Index) -> Expr:
         given = g.element(x, index)
         is_widened = isinstance(given, Load) and source_of(given).stored == result.dtype
-        return given if is_widened or x.stored == result.dtype else rounded(_as_stored(given, x, result), result.dtype)
+        if is_widened or x.stored == result.dtype:
+            return given
+        return rounded(given if result.is_floating_point() else g.exact(x, index), result.dtype)
 
     return x if (x.stored, x.sizes) == (result.dtype, result.shape) else g.map(result.shape, result.dtype, element)
-
-
-def _as_stored(element: Expr, x: Value, result: Tensor) -> Expr:
-    return element if result.is_floating_point() else rounded(element, x.stored)
 
 
 @lowers("copy")

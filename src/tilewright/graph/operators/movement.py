@@ -18,6 +18,7 @@ from tilewright.ir.dtypes import BOOL, INT32, INT64
 from tilewright.ir.expr import ZERO, Expr, all_of, call, cast, const, maximum, minimum, select
 from tilewright.ir.simplify import simplify
 
+MOST_FUSED_PARTS, PARTS_PER_LAUNCH = 64, 32  # A concatenation of more parts is written to memory, a run at a time.
 _VIEWS = (
     "view.default", "_unsafe_view", "reshape", "flatten.using_ints", "unflatten.int", "view_as", "reshape_as",
     "permute", "transpose.int", "t", "mT", "numpy_T", "swapaxes", "swapdims", "movedim", "squeeze", "unsqueeze",
@@ -59,6 +60,19 @@ def flip(g: Builder, result: Tensor, x: Value, dims: Sequence[int]) -> Value:
     return g.view(x, x.sizes, lambda index: [x.sizes[a] - 1 - i if a in flipped else i for a, i in enumerate(index)])
 
 
+@lowers("roll")
+def roll(g: Builder, result: Tensor, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    if not (dims and x.sizes):
+        return g.reshape(roll(g, result, g.reshape(x, (x.elements,)), shifts, (0,)), x.sizes)
+
+    def source(index: Index) -> Index:
+        for shift, dim in zip(shifts, dims, strict=True):
+            index = replaced(index, dim, (index[dim] + -shift % x.sizes[dim]) % x.sizes[dim])
+        return index
+
+    return g.view(x, x.sizes, source)
+
+
 @lowers("repeat")
 def repeat(g: Builder, result: Tensor, x: Value, repeats: Sequence[int]) -> Value:
     added = len(repeats) - len(x.sizes)
@@ -75,7 +89,15 @@ def concatenate(g: Builder, result: Tensor, tensors: Sequence[Value], dim: int =
         middle = start + sum(part.sizes[dim] for part in parts[:half])
         return select(index[dim] < middle, element(index, parts[:half], start), element(index, parts[half:], middle))
 
-    return g.map(result.shape, result.dtype, lambda index: element(index, [x for x in tensors if x.elements], 0))
+    def joined(parts: Sequence[Value]) -> Value:
+        sizes = replaced(result.shape, dim, sum(part.sizes[dim] for part in parts))
+        return g.map(sizes, result.dtype, lambda index: element(index, parts, 0))
+
+    if not (filled := [x for x in tensors if x.elements]):
+        return g.map(result.shape, result.dtype, lambda _: ZERO)
+    if len(filled) <= MOST_FUSED_PARTS:
+        return joined(filled)
+    return g.join([joined(filled[k : k + PARTS_PER_LAUNCH]) for k in range(0, len(filled), PARTS_PER_LAUNCH)], dim)
 
 
 @lowers("stack")

@@ -44,11 +44,13 @@ class Along:
         return partial(self.g.read, self.g.reduce(combiner, self.kept, self.extents, of))
 
     def mean(self, term: Callable[[Index], Expr]) -> Callable[[Index], Expr]:
+        """It divides, since a product with the reciprocal would miss the mean of equal values by a rounding."""
         total = self.reduce("sum", term)
-        return lambda index: total(index) * number(1 / self.count, total(index))
+        return lambda index: divide(total(index), number(self.count, total(index)))
 
-    def spread(self, x: Callable[[Index], Expr], mean: Callable[[Index], Expr]) -> Callable[[Index], Expr]:
-        return self.mean(lambda index: (x(index) - mean(index)) * (x(index) - mean(index)))
+    def squares(self, x: Callable[[Index], Expr], mean: Callable[[Index], Expr]) -> Callable[[Index], Expr]:
+        """The sum of the squared distances from the mean."""
+        return self.reduce("sum", lambda index: (x(index) - mean(index)) * (x(index) - mean(index)))
 
     def finish(self, result: Tensor, element: Callable[[Index], Expr]) -> Value:
         return self.g.reshape(self.g.map(self.kept, result.dtype, element), result.shape)
@@ -79,10 +81,10 @@ def _variance(
     along, read = Along(g, x.sizes, dim), partial(g.read, x)
     freedom = along.count - (1 if correction is None else correction)
     require(freedom > 0, "it has no degrees of freedom")
-    spread = along.spread(read, along.mean(read))
+    squares = along.squares(read, along.mean(read))
 
     def element(index: Index) -> Expr:
-        variance = spread(index) * const(along.count / freedom, x.dtype)
+        variance = divide(squares(index), const(freedom, x.dtype))
         return call("sqrt", variance) if root else variance
 
     return along.finish(result, element)
@@ -95,7 +97,7 @@ lowers("std.correction")(partial(_variance, True))
 def _truth(combiner: Combiner, g: Builder, result: Tensor, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     require(dim is None or isinstance(dim, int) or dim, "it reduces no axis")
     along = Along(g, x.sizes, dim)
-    found = along.reduce(combiner, lambda index: cast(converted(rounded(g.read(x, index), x.stored), BOOL), INT32))
+    found = along.reduce(combiner, lambda index: cast(converted(g.exact(x, index), BOOL), INT32))
     return along.finish(result, found)
 
 
@@ -104,7 +106,7 @@ lowers("all")(partial(_truth, "min"))
 
 
 def _comparable(g: Builder, x: Value, index: Index) -> Expr:
-    element = rounded(g.read(x, index), x.stored)
+    element = g.exact(x, index)
     return cast(element, INT32) if element.dtype.bits < 32 else element
 
 
@@ -210,11 +212,16 @@ def _affine(g: Builder, x: Expr, weight: Value | None, bias: Value | None, index
     return x if bias is None else x + g.element(bias, index, x.dtype)
 
 
+def _inverse_root(along: Along, squares: Callable[[Index], Expr], eps: float) -> Callable[[Index], Expr]:
+    """A norm's scale. `rsqrt` is not exact, so a division would gain nothing here."""
+    return lambda i: call("rsqrt", squares(i) * number(1 / along.count, squares(i)) + number(eps, squares(i)))
+
+
 def _standardised(g: Builder, x: Value, dims: Dims, eps: float) -> Callable[[Index], Expr]:
     along, read = Along(g, x.sizes, dims), partial(g.read, x)
     centre = along.mean(read)
-    spread = along.spread(read, centre)
-    return lambda index: (read(index) - centre(index)) * call("rsqrt", spread(index) + const(eps, x.dtype))
+    scale = _inverse_root(along, along.squares(read, centre), eps)
+    return lambda index: (read(index) - centre(index)) * scale(index)
 
 
 @lowers("layer_norm")
@@ -236,11 +243,10 @@ def layer_norm(
 def rms_norm(
     g: Builder, result: Tensor, x: Value, shape: Sequence[int], weight: Value | None = None, eps: float | None = None
 ) -> Value:
-    energy = Along(g, x.sizes, range(-len(shape), 0)).mean(lambda index: g.read(x, index) * g.read(x, index))
-    floor = const(torch.finfo(x.dtype.as_torch()).eps if eps is None else eps, x.dtype)
-    return g.map(
-        x.sizes, result.dtype, lambda i: _affine(g, g.read(x, i) * call("rsqrt", energy(i) + floor), weight, None, i)
-    )
+    along = Along(g, x.sizes, range(-len(shape), 0))
+    squares = along.reduce("sum", lambda index: g.read(x, index) * g.read(x, index))
+    scale = _inverse_root(along, squares, torch.finfo(x.dtype.as_torch()).eps if eps is None else eps)
+    return g.map(x.sizes, result.dtype, lambda i: _affine(g, g.read(x, i) * scale(i), weight, None, i))
 
 
 @lowers("group_norm")

@@ -130,9 +130,21 @@ def _ratios(x: Value, result: Tensor, factors: Sequence[float | None] | None) ->
     return [(old, new, 1 / factor if factor else old / new) for old, new, factor in axes]
 
 
+def _ignored_scales(result: Tensor, *, is_exact: bool) -> tuple[int, ...]:
+    """The whole ratios of new to old size at which PyTorch's nearest kernel for this device ignores the scale factor."""
+    rank = result.dim() - 2
+    if result.device.type != "cpu":
+        return (1,) if rank == 2 else ()
+    is_channels_last = result.shape[1] > 3 and result.stride(1) == 1
+    is_vectorised = rank > 1 and (is_channels_last or (rank == 2 and sum(result.shape[2:]) <= 128))
+    return (1, 2) if is_vectorised and not is_exact else ()
+
+
 def _nearest(centre: float, g: Builder, result: Tensor, x: Value, output_size: Any, scale_factors: Any) -> Value:
+    ignored = _ignored_scales(result, is_exact=centre > 0)
+
     def source(i: Expr, old: int, new: int, step: float) -> Expr:
-        if new in (old, 2 * old, 4 * old, 8 * old) and step == old / new:
+        if new / old in ignored or (new / old in (1, 2, 4, 8) and step == old / new):
             return i // (new // old)
         return minimum(cast((cast(i, FLOAT32) + centre) * step, INT32), old - 1)
 
@@ -146,7 +158,8 @@ def _nearest(centre: float, g: Builder, result: Tensor, x: Value, output_size: A
 def _linear(g: Builder, result: Tensor, x: Value, output_size: Any, align_corners: bool, scale_factors: Any) -> Value:
     require(x.dtype.is_float, f"its dtype is {x.stored}")
     ratios = _ratios(x, result, scale_factors)
-    require(all(old != new or step == 1 for old, new, step in ratios), "its scale leaves a size unchanged")
+    if result.device.type == "cpu" or x.sizes == result.shape:  # PyTorch then copies along an axis that keeps its size.
+        ratios = [(old, new, 1 if old == new else step) for old, new, step in ratios]
 
     def element(index: Index, axis: int = 2) -> Expr:
         if axis == len(index):
@@ -162,6 +175,13 @@ def _linear(g: Builder, result: Tensor, x: Value, output_size: Any, align_corner
         return a * (const(1, x.dtype) - share) + b * share
 
     return g.map(result.shape, result.dtype, element)
+
+
+@lowers("upsample_bicubic2d.vec")
+def bicubic(g: Builder, result: Tensor, x: Value, *_options: Any) -> Value:
+    """On a GPU PyTorch copies an image that keeps its size, whatever the scale. Its decomposition serves the rest."""
+    require(result.device.type != "cpu" and x.sizes == result.shape, "Tilewright has no kernel for it")
+    return x
 
 
 @lowers("grid_sampler", "grid_sampler_2d")
