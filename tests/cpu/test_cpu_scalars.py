@@ -57,7 +57,7 @@ def test_conversions_match_torch_at_every_value_and_every_tie(dtype):
     for wide, narrow in zip(widened, narrowed, strict=True):
         assert_same_floats(wide, values)
         saturated = torch.where(floats.isinf() & (dtype == "float8_e5m2"), floats, floats.clamp(-largest, largest))
-    assert_same_floats(narrow, saturated.to(dtype.as_torch()))
+        assert_same_floats(narrow, saturated.to(dtype.as_torch()))
 
 
 def test_nextafter_steps_through_every_narrow_value():

@@ -206,3 +206,29 @@ def test_a_candidate_that_crashes_or_never_ends_does_not_end_the_search(timed, m
     assert result.config == {"tile": 16} and timed == [8, 16, 32]
     [(_, crashed), (_, overran)] = result.skipped
     assert "ended its process with status 7" in crashed and "more than 4 s" in overran
+
+
+def doubling(out_idx, dtype):
+    @tw.jit(out_idx=out_idx, target="cpu")
+    def double(n, tile=64):
+        @T.prim_func
+        def main(A: T.Tensor((n,), dtype), B: T.Tensor((n,), dtype)):
+            with T.Kernel(n // tile, threads=32) as block:
+                for i in T.Parallel(tile):
+                    B[block * tile + i] = A[block * tile + i] * 2
+
+        return main
+
+    return double
+
+
+@pytest.mark.parametrize("out_idx, dtype", [([-1], "float32"), (None, "float32"), ([-1], "int32")])
+def test_a_candidate_that_misses_a_short_tail_is_rejected(out_idx, dtype):
+    tuned = tw.autotune(configs=[{"tile": 1000}], ref_prog=lambda a, *_: a * 2, warmup=1, rep=1)
+    with pytest.raises(tw.TilewrightError, match=r"not written|far from"):
+        tuned(doubling(out_idx, dtype))(4032)
+
+
+def test_candidates_that_miss_a_tail_cannot_outvote_one_that_does_not():
+    tuned = tw.autotune(configs=[{"tile": tile} for tile in (1000, 500, 64)], warmup=1, rep=1)
+    assert tuned(doubling([-1], "float32"))(4032).config == {"tile": 64}

@@ -176,3 +176,57 @@ def test_the_helper_modules_resolve_without_an_import_of_their_own():
     assert T.fp8.determine_fp8_type("e5m2") == "float8_e5m2"
     with pytest.raises(tw.TilewrightError, match="compress is not supported"):
         importlib.import_module("tilewright.utils.sparse").compress()
+
+
+def gathers_of_gathers(A):
+    index = A[0]
+    for _ in range(2000):
+        index = A[index]
+    A[1] = index
+
+
+def doubles_its_text(A):
+    x = A[0]
+    for _ in range(18):
+        x = (x // A[1]) ^ x
+    A[1] = T.if_then_else(A[2] > 0, x, 0)
+
+
+def stores_for_ever(A):
+    while True:
+        A[0] = 1
+
+
+@T.macro
+def nests(A, depth=100):
+    for _ in T.serial(2):
+        if depth:
+            nests(A, depth - 1)
+        A[0] += 1
+
+
+def with_body(body):
+    @T.prim_func
+    def main(A: T.Tensor((8,), "int32")):
+        with T.Kernel(1, threads=32):
+            body(A)
+
+    return main
+
+
+@pytest.mark.parametrize(
+    "body, message",
+    [
+        (gathers_of_gathers, "nested too deeply"),
+        (doubles_its_text, "parts; the limit"),
+        (stores_for_ever, "more than 20000 statements"),
+        (nests, "nested more than 64"),
+    ],
+)
+def test_a_program_beyond_a_limit_is_refused(body, message):
+    with pytest.raises(tw.TilewrightError, match=message):
+        with_body(body)
+
+
+def test_deep_loops_within_the_limit_compile():
+    assert tw.compile(with_body(lambda A: nests(A, 40)), target="sim").get_kernel_source().count("for (") == 41

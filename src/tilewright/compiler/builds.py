@@ -10,10 +10,11 @@ from tilewright.compiler import modules
 from tilewright.compiler.options import Options
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError, InternalError, ProgramError
-from tilewright.ir.expr import Var
+from tilewright.ir.limits import refusing_deep_recursion
 from tilewright.ir.locks import fork_safe
 from tilewright.ir.memo import memoised
 from tilewright.ir.program import Program
+from tilewright.passes.aliases import merge_aliases
 from tilewright.passes.assumptions import assume_regular
 from tilewright.passes.divisions import check_divisions
 from tilewright.runtime.cpu import CpuExecutable
@@ -51,16 +52,18 @@ class Builds:
 
     def executable(self, target: Target, irregular: frozenset[int] = frozenset()) -> Any:
         if target.kind == "cpu" and not self.program.on_chip_sizes and not self._needs_threads:  # It takes any tensor.
-            key = target, frozenset(index for index in irregular if isinstance(self.program.arguments[index], Var))
+            key = target, irregular - frozenset(map(self.program.arguments.index, self.program.tensors))
         else:
             key = target, irregular | always_irregular(self.program)
         with self._lock:
             if key not in self._executables:
-                self._executables[key] = self._build(*key)
+                with refusing_deep_recursion(self.program.name, self.program.span):
+                    self._executables[key] = self._build(*key)
             return self._executables[key]
 
     def _build(self, target: Target, irregular: frozenset[int]) -> Any:
-        program = self.program if target.kind == "cuda" else check_divisions(self.program)
+        program = merge_aliases(self.program, irregular)
+        program = program if target.kind == "cuda" else check_divisions(program)
         module = self._module(program, target, irregular)
         try:
             if module is None:

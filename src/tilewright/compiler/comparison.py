@@ -47,11 +47,36 @@ def as_list(result: Any) -> list[Any]:
     return [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
 
 
-def assert_outputs_close(got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor | None], **tolerances: Any) -> None:
-    """Compares values, whatever their types and devices. A reference may give None to leave an output open."""
+def _far_off(ours: torch.Tensor, theirs: torch.Tensor, rtol: float, atol: float) -> torch.Tensor:
+    """Where rounding cannot be the cause. Where terms cancel, its errors go with the size of a typical element."""
+    last_place = torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
+    a, b = (x.detach().to(ours.device, torch.float64) for x in (ours, theirs))
+    typical = b.nan_to_num(0, 0, 0).square().mean().sqrt()
+    allowed = 4 * (atol + (rtol + last_place) * torch.maximum(b.abs(), typical))
+    is_quantised = not ours.is_floating_point() and ours.dtype != torch.bool and ours.itemsize == 1
+    return ((a - b).abs() > allowed + is_quantised) | (a.isinf() != b.isinf())
+
+
+def assert_outputs_close(
+    got: Sequence[torch.Tensor],
+    wanted: Sequence[torch.Tensor | None],
+    rtol: float,
+    atol: float,
+    max_mismatched_ratio: float | None,
+) -> None:
+    """Compares values, whatever their types and devices. A reference may give None to leave an output open.
+
+    No ratio excuses a stray NaN, which is what an element that was not written holds. With no ratio, one element in a
+    hundred may miss the tolerances, but only narrowly.
+    """
+    ratio = 0.01 if max_mismatched_ratio is None else max_mismatched_ratio
     if len(got) != len(wanted):
         raise AssertionError(f"the kernel has {len(got)} output(s), but the reference has {len(wanted)}")
     for index, (ours, theirs) in enumerate(zip(got, wanted, strict=True)):
         if theirs is not None:
             names: dict[str, Any] = {"base_name": f"output {index}", "ref_name": "the reference"}
-            torch_assert_close(ours, theirs, check_device=False, check_dtype=False, **names, **tolerances)
+            torch_assert_close(ours, theirs, rtol, atol, ratio, check_device=False, check_dtype=False, **names)
+            if count := int((ours.float().isnan() & ~theirs.float().isnan().to(ours.device)).sum()):
+                raise AssertionError(f"{count} element(s) of output {index} were not written, or are NaN")
+            if max_mismatched_ratio is None and (count := int(_far_off(ours, theirs, rtol, atol).sum())):
+                raise AssertionError(f"{count} element(s) of output {index} are far from the reference")

@@ -43,6 +43,7 @@ from tilewright.runtime.cuda import CudaExecutable
 from tilewright.runtime.launcher import DeviceKind, Launcher
 
 log = logging.getLogger("tilewright")
+_LIBRARY = Path(__file__).parents[1] / "kernels"
 _EXECUTION_BACKENDS = (None, "auto", "tvm_ffi", "cython", "nvrtc", "ctypes", "dlpack")
 
 
@@ -154,7 +155,11 @@ class JITKernel:
         """Its `run` is the launch that checks nothing, for callers that own their tensors, such as the graph engine."""
         if (kind, poison) not in self._launchers:
             select, elsewhere = partial(self._select, kind), partial(self._elsewhere, kind, poison)
-            self._launchers[kind, poison] = Launcher(self.program, self.out_idx, kind, select, elsewhere, poison)
+            # The library's own callers work out which of their views may overlap.
+            is_ours = self.program.span is not None and Path(self.program.span.file).parent == _LIBRARY
+            self._launchers[kind, poison] = Launcher(
+                self.program, self.out_idx, kind, select, elsewhere, poison, checks_overlap=not is_ours
+            )
         return self._launchers[kind, poison]
 
     def _select(self, kind: DeviceKind, device: int, irregular: frozenset[int]) -> Callable[..., object]:

@@ -37,6 +37,7 @@ from tilewright.passes.reductions import split_reductions
 from tilewright.passes.roles import Role, split_roles
 from tilewright.passes.split import add_cluster_scratch, split_loop
 from tilewright.passes.staging import stage_conflicts
+from tilewright.passes.tf32 import mark_tf32_buffers, round_shared_operands
 from tilewright.passes.tile_order import MOST_RESIDENT, walk_tiles
 from tilewright.passes.windows import read_through_windows
 
@@ -88,6 +89,7 @@ def _lower_scheduled(
     kernel = run(normalise.fold_clear_into_gemm, kernel)
     if chip.is_hopper and options.use_wgmma and options.choice("join"):
         kernel = run(join_gemms, kernel, pays=lambda joint: keeps_rows_whole(joint, threads))
+        kernel = run(mark_tf32_buffers, kernel)  # The joint buffers are new.
     kernel, rank = run(split_loop, kernel, chip.shared_bytes, remarks) if chip.is_hopper else (kernel, None)
 
     # Instructions, and who loads what.
@@ -104,6 +106,7 @@ def _lower_scheduled(
     kernel = run(channels.form_channels, kernel, streamed)
     kernel = run(normalise.expand_tile_operations, kernel, keep=streamed)
     kernel = run(prefetch_loads, kernel, remarks)
+    kernel = run(round_shared_operands, kernel)
     kernel, layouts = _with_layouts(run, kernel, anchors, options, remarks)
 
     # The schedule. Slabs take shared memory, so they are given up if nothing else fits.
@@ -163,6 +166,7 @@ def _lower_by_roles(
         has_warpgroups = options.use_wgmma and role.first % WARPGROUP == 0
         own, anchors = run(select_gemms, own, replace(options, use_wgmma=has_warpgroups), remarks)
         own = run(normalise.expand_tile_operations, own, keep=())
+        own = run(round_shared_operands, own)
         prepared.append(_with_layouts(run, own, anchors, options, remarks))
 
     whole = replace(kernel, body=tuple(stmt for own, _ in prepared for stmt in own.body))
@@ -191,6 +195,8 @@ def _lower_kernels(run: PassRunner, program: Program, options: CudaOptions) -> t
     for kernel in program.kernels:
         verify(kernel, scalars)
         kernel = run(normalise.simplify_all, kernel)
+        if options.chip.is_hopper:  # Elsewhere all operands pass through registers, and are rounded there.
+            kernel = run(mark_tf32_buffers, kernel)
         roles = split_roles(kernel, partial(can_issue, kernel=kernel, options=options, unaligned=unaligned))
         attempt = partial(_lower_by_roles, run, kernel, roles) if roles else partial(_lower_to_fit, run, kernel)
         try:

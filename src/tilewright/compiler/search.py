@@ -39,7 +39,7 @@ class Settings:
     supply_prog: Callable[[list[KernelParam]], Sequence[Any]] | None = None
     rtol: float = 1e-2
     atol: float = 1e-2
-    max_mismatched_ratio: float = 0.01
+    max_mismatched_ratio: float | None = None
     skip_check: bool = False
     manual_check_prog: Callable[[list[Any], list[Any]], object] | None = None
     cache_input_tensors: bool = False  # Changes nothing: candidates with one signature always get the same values.
@@ -256,15 +256,21 @@ class Search:
     def agree(self, got: list[Any], wanted: list[Any]) -> bool:
         try:
             self.compare(got, wanted)
+            self.compare(wanted, got)
         except AssertionError:
             return False
         return True
 
     def outvote(self) -> None:
-        """With no reference, the answer that most candidates give is taken to be right, or on a tie the first."""
+        """With no reference, the answer that most candidates give is taken to be right, or on a tie the first.
+
+        An answer that leaves more elements unwritten than another does cannot win.
+        """
         for problem in self.problems.values():
             groups = [[each for each in group if not each.failure] for _, group in problem.answers]
-            majority = max(groups, key=len, default=[])
+            gaps = [sum(int(each.float().isnan().sum()) for each in answer) for answer, _ in problem.answers]
+            ranked = (pair for pair in zip(groups, gaps, strict=True) if pair[0])
+            majority, _ = max(ranked, key=lambda pair: (-pair[1], len(pair[0])), default=([], 0))
             for candidate in (each for group in groups if group is not majority for each in group):
                 self.skip(candidate, f"its output differs from that of {majority[0].config}")
 

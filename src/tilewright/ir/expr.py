@@ -67,6 +67,12 @@ class Expr:
         """The buffers that this expression reads."""
         return frozenset().union(*(operand.buffers for operand in self.operands))
 
+    @memoised
+    def dimensions(self) -> tuple[int, int]:
+        """How deep the expression is, and how many nodes it has when it is written out."""
+        parts = [operand.dimensions for operand in self.operands]
+        return 1 + max((depth for depth, _ in parts), default=0), 1 + sum(size for _, size in parts)
+
     def __bool__(self) -> bool:
         raise TypeError("an IR expression has no truth value at compile time")
 
@@ -249,6 +255,7 @@ class Buffer:
     A `row_major` shared buffer is addressed by external code, so the compiler may not choose its layout.
     An `authored` one was allocated by the program itself, and not by the compiler or for an operation of the language.
     An `absolute` global buffer is no argument but all of memory: its one index is an address in bytes, and unchecked.
+    Whatever writes a `tf32` buffer rounds to TF32, since only GEMMs read it.
     A counter that the compiler keeps in a buffer lies in `range(period)`.
     """
 
@@ -261,6 +268,7 @@ class Buffer:
     row_major: bool = False
     absolute: bool = False
     authored: bool = False
+    tf32: bool = False
     period: int | None = None
 
     @memoised
@@ -390,7 +398,7 @@ def binary(op: Operator, a: ExprLike, b: ExprLike) -> Expr:
     return _binary(op, as_expr(a), as_expr(b))
 
 
-@lru_cache(maxsize=1 << 16)  # Index arithmetic repeats itself, and this is most of the time that tracing takes.
+@lru_cache(maxsize=1 << 13)  # Index arithmetic repeats itself, and this is most of the time that tracing takes.
 def _binary(op: Operator, a: Expr, b: Expr) -> Expr:
     dtype = promote(a.dtype, b.dtype)
     a, b = cast(a, dtype), cast(b, dtype)

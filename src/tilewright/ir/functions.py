@@ -48,6 +48,7 @@ FUNCTIONS: dict[str, Function] = {
 COARSE_FUNCTIONS: dict[str, Function] = {
     **{f"coarse_{name}": Function(f"tw::coarse::{name}") for name in _WITH_COARSE_FORM},
     "coarse_divide": Function("tw::coarse::divide", 2),
+    "round_to_tf32": Function("tw::round_to_tf32"),
 }
 
 ROUNDING_MODES = {"rn": "NEAREST", "rz": "TO_ZERO", "ru": "UP", "rd": "DOWN"}

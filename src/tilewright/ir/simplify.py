@@ -37,7 +37,7 @@ from tilewright.ir.expr import (
 from tilewright.ir.visit import rewriter
 
 Bounds = tuple[float, float]
-_memoised = lru_cache(maxsize=1 << 16)
+_memoised = lru_cache(maxsize=1 << 13)  # Enough for a kernel. More would only keep the IR of earlier ones alive.
 
 
 def is_index(dtype: DType) -> bool:

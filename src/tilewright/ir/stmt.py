@@ -374,7 +374,7 @@ class Gemm(TileOp):
     """`dst += a @ b`, or `dst = a @ b` where the load-free condition `accumulate` is false.
 
     All three are static 2-D regions inside on-chip buffers, and `dst` is in a fragment. `a` is (M, K) and `b` is
-    (K, N): a transposed operand has its `axes` in falling order. float32 operands may be cut to TF32 unless `exact`.
+    (K, N): a transposed operand has its `axes` in falling order. Unless `exact`, float32 may be rounded to TF32.
     """
 
     a: Region

@@ -6,12 +6,14 @@ from typing import Any, cast
 from tilewright.ir import expr as ir
 from tilewright.ir.expr import Buffer, Expr, Var
 from tilewright.ir.loops import guarded, inside, on_each_thread, over, read
+from tilewright.ir.program import Kernel
 from tilewright.ir.simplify import simplify
-from tilewright.ir.stmt import Atomic, Block, Combiner, MemoryOrder, Update
+from tilewright.ir.stmt import Atomic, Block, Combiner, MemoryOrder, Region, Update
+from tilewright.ir.uniformity import Uniformity
 from tilewright.language.regions import keeping, paired, region_of, with_an_axis
 from tilewright.language.snapshots import without_loads
 from tilewright.language.tiles import Element, Tile
-from tilewright.language.trace import error, here, in_kernel, whole_block
+from tilewright.language.trace import Trace, error, here, in_kernel, launch, whole_block
 from tilewright.language.values import Value, converted
 
 _ORDERS = ("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
@@ -30,6 +32,15 @@ def _check_atomic(what: str, op: Update, buffer: Buffer) -> None:
     if dtype.bits < (16 if dtype.is_float else 32) or (op == "|" and dtype.is_float):
         floats = "" if op == "|" else ", and floats of 16, 32 and 64 bits"
         raise error(f"{what} does not support {dtype}", note=f"it takes integers of 32 and 64 bits{floats}")
+
+
+def _depends_on_the_thread(trace: Trace, target: Region, src: Region | None) -> bool:
+    """Whether each thread names its own part, and so updates it by itself. Otherwise the block does it once."""
+    places = (*target.starts, *target.shape)
+    if (src is not None and src.buffer.scope != "local") or not any(place.variables for place in places):
+        return False
+    state, so_far = launch("an atomic"), tuple(stmt for frame in trace.frames for stmt in frame.body)
+    return Uniformity(Kernel("", state.grid, state.blocks, 1, state.thread, so_far)).varies(*places)
 
 
 def _atomic(what: str, op: Update, dst: Any, value: Any, memory_order: str | None, return_prev: bool) -> Any:
@@ -52,7 +63,8 @@ def _atomic(what: str, op: Update, dst: Any, value: Any, memory_order: str | Non
         exists = ir.TRUE if buffer.scope == "global" else inside(buffer, indices)
         return guarded(exists, [Atomic(op, buffer, indices, item, order, span=span)], span)
 
-    if src is not None and src.buffer.scope == "local":
+    is_local = src is not None and src.buffer.scope == "local"
+    if (is_local and trace.in_parallel) or (not trace.in_parallel and _depends_on_the_thread(trace, target, src)):
         trace.emit(*on_each_thread(target.shape, body, span))
     else:
         rank = len(target.shape)

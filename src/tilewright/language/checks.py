@@ -22,6 +22,7 @@ from tilewright.ir.stmt import (
 )
 from tilewright.ir.visit import subexpressions, substitute, walk
 from tilewright.language.declarations import is_symbol
+from tilewright.language.on_chip import check_accumulators, check_overruns
 from tilewright.language.tiles import shape_text
 
 
@@ -44,6 +45,8 @@ def check_program(program: Program) -> None:
             _check_ranges(stmt)
             if isinstance(stmt, Parallel):
                 _Races(stmt).block(stmt.body, ())
+        check_overruns(kernel)
+        check_accumulators(kernel)
 
 
 def _unbound(var: Var, span: Span | None) -> ProgramError:
@@ -99,6 +102,7 @@ class _Races:
     """Refuses a parallel loop in which several iterations update one element, or one thread's array is shared out."""
 
     def __init__(self, loop: Parallel) -> None:
+        self.span = loop.span
         self.variables = [var for var in loop.vars if var.high > 0]
         # What each name or private buffer is computed from: parallel variables, and loads.
         self.sources: dict[Var | Buffer, frozenset[Expr]] = {var: frozenset((var,)) for var in self.variables}
@@ -139,7 +143,13 @@ class _Races:
     def block(self, block: Block, guards: tuple[Expr, ...]) -> None:
         for stmt in block:
             for buffer, indices in _accesses(stmt):
-                if buffer.scope == "local" and any(index.variables & set(self.variables) for index in indices):
+                # Of a tile's atomic update, the thread that is given an element supplies the value.
+                is_supplied = isinstance(stmt, Atomic) and stmt.span == self.span
+                if (
+                    buffer.scope == "local"
+                    and not is_supplied
+                    and any(index.variables & set(self.variables) for index in indices)
+                ):
                     message = f"a T.Parallel variable cannot index `{buffer.name}`, which each thread has for itself"
                     raise ProgramError(message, stmt.span, help="allocate it with T.alloc_fragment")
             match stmt:

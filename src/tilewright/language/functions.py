@@ -15,6 +15,7 @@ import torch
 from tilewright.errors import ProgramError, Span
 from tilewright.ir.dtypes import INT64, NAMES
 from tilewright.ir.expr import AddressParameter, Buffer, Var
+from tilewright.ir.limits import refusing_deep_recursion
 from tilewright.ir.printer import text
 from tilewright.ir.program import Program
 from tilewright.language.checks import check_program
@@ -119,13 +120,14 @@ class Body:
     def trace(self, values: Mapping[str, Any], types: Mapping[str, Any], constants: Mapping[str, int]) -> PrimFunc:
         """The program for these compile-time `values`. `types` annotates the run-time parameters of the signature."""
         unrolled: frozenset[Span] = frozenset()
-        while True:
-            try:
-                trace, result = self._run(values, types, dict(constants), unrolled)
-            except Unroll as request:
-                unrolled |= request.loops
-            else:
-                return result if isinstance(result, PrimFunc) else self._finish(trace, result, values)
+        with refusing_deep_recursion(self.function.__name__, self.span):
+            while True:
+                try:
+                    trace, result = self._run(values, types, dict(constants), unrolled)
+                except Unroll as request:
+                    unrolled |= request.loops
+                else:
+                    return result if isinstance(result, PrimFunc) else self._finish(trace, result, values)
 
     def _run(
         self,

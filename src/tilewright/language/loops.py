@@ -11,6 +11,7 @@ from typing import Any
 from tilewright.errors import Span
 from tilewright.ir import expr as ir
 from tilewright.ir.expr import ONE, Const, Expr, Var
+from tilewright.ir.limits import MOST_UNROLLED_STATEMENTS
 from tilewright.ir.loops import nest
 from tilewright.ir.simplify import bounds, counter, simplify
 from tilewright.ir.stmt import Block, For, Let, Stmt, effects_of
@@ -63,10 +64,19 @@ class Loop:
             return ()
         if not self.is_parallel:
             hints = {} if in_parallel else {"stages": self.stages, "split": self.split}
-            return nest(variables, self.extents, body, span, unroll=self.unroll, **hints)
+            copies = self.rounds if self.is_static else 1
+            unroll = self.unroll and copies * _unrolled_length(body) <= MOST_UNROLLED_STATEMENTS
+            return nest(variables, self.extents, body, span, unroll=unroll, **hints)
         if jumps_out(body):  # A `continue` needs a sequential loop to act on.
             body = (For(counter("once", 1), ONE, body, span=span),)
         return (_one_space(ParallelStmt(variables, self.extents, body, span=span)),)
+
+
+def _unrolled_length(block: Block) -> int:
+    def copies(stmt: Stmt) -> int:
+        return ir.static(stmt.extent) if isinstance(stmt, For) and stmt.unroll and isinstance(stmt.extent, Const) else 1
+
+    return sum(copies(stmt) * max(sum(map(_unrolled_length, stmt.blocks)), 1) for stmt in block)
 
 
 def _one_space(outer: ParallelStmt) -> ParallelStmt:

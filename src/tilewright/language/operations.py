@@ -196,7 +196,7 @@ def gemm(
     *,
     exact: bool = False,
 ) -> None:
-    """`C += A @ B`, or `C = A @ B` where `clear_accum` holds. float32 operands are cut to TF32 unless `exact`."""
+    """`C += A @ B`, or `C = A @ B` where `clear_accum` holds. Unless `exact`, float32 is rounded to TF32."""
     trace = whole_block("T.gemm")
     a, b = _matrix(A, "A of T.gemm", transpose_A), _matrix(B, "B of T.gemm", transpose_B)
     dst = _matrix(C, "C of T.gemm")

@@ -74,7 +74,10 @@ def preserved(expr: Expr, frame: Frame, time: int) -> Expr:
     if trace is None:
         return expr
     in_a_later_loop = any(each.opened > time and each.kind != "branch" for each in trace.frames)
-    if not in_a_later_loop and all(trace.last_written.get(buffer, 0) < time for buffer in expr.buffers):
+    watched = set(expr.buffers)
+    if frame.is_open and any(buffer.scope == "global" for buffer in watched):  # A call may pass one tensor twice.
+        watched.update(buffer for buffer in trace.last_written if buffer.scope == "global")
+    if not in_a_later_loop and all(trace.last_written.get(buffer, 0) < time for buffer in watched):
         return expr
     if not frame.is_open:
         raise error("a value is used after the end of the run-time block that loaded it", help="use T.alloc_var")

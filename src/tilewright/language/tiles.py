@@ -13,7 +13,7 @@ from tilewright.ir.simplify import bounds, linear, simplify, without_wrapping
 from tilewright.ir.stmt import Region, Store
 from tilewright.language.formats import DECLARED
 from tilewright.language.snapshots import evaluated, pinned, without_loads
-from tilewright.language.trace import ACTIVE, current, error, here, in_kernel
+from tilewright.language.trace import current, error, here, in_kernel
 from tilewright.language.values import Unfrozen, Value, converted, dtype, integer, shown
 
 
@@ -49,16 +49,11 @@ class Variable(Element, Unfrozen):
 
 
 def _counts_from_end(index: Expr) -> bool:
-    """Whether an index is provably negative.
+    """Whether an index is negative by its form, as `-1` and `-i - 1` are.
 
-    `block * 64 - 1` is not: its meaning must not change when a small input leaves one block, or one step of a loop.
+    `i - 2` is not: its meaning must not change when a small input leaves few blocks, or few steps of a loop.
     """
-    if bounds(index)[1] >= 0:
-        return False
-    trace = ACTIVE.get()
-    blocks = trace.launch.blocks if trace is not None and trace.launch is not None else ()
-    rising = (var for atom, factor in linear(index).terms.items() if factor > 0 for var in atom.variables)
-    return not any(var in blocks or var.low == var.high for var in rising)
+    return bounds(index)[1] < 0 and all(factor < 0 for factor in linear(index).terms.values())
 
 
 def _position(value: object, extent: Expr) -> Expr:

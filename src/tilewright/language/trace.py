@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 
 from tilewright.errors import ProgramError, Span
 from tilewright.ir.expr import Buffer, Expr, Var
+from tilewright.ir.limits import DEEPEST_BLOCK, MOST_STATEMENTS, check_expression
 from tilewright.ir.program import Kernel, TileOrder
 from tilewright.ir.stmt import Block, Combiner, Let, Stmt
 from tilewright.language.views import View
@@ -119,6 +120,7 @@ class Trace:
     # The variables that hold these expressions, for as long as nothing is written.
     known: dict[Expr, Var] = field(default_factory=dict)
     last_written: dict[Buffer, int] = field(default_factory=dict)
+    statement_count: int = 0
     unnamed: set[Var | Buffer] = field(default_factory=set)
 
     @property
@@ -126,6 +128,8 @@ class Trace:
         return any(frame.kind == "parallel" for frame in self.frames)
 
     def open(self, kind: FrameKind) -> Frame:
+        if len(self.frames) > DEEPEST_BLOCK:
+            raise error(f"run-time loops and branches are nested more than {DEEPEST_BLOCK} deep")
         self.known.clear()
         self.frames.append(Frame(kind))
         return self.frames[-1]
@@ -139,7 +143,13 @@ class Trace:
 
     def emit(self, *statements: Stmt) -> None:
         frame = self.frames[-1]
+        self.statement_count += len(statements)
+        if self.statement_count > MOST_STATEMENTS:
+            message = f"`{self.name}` has more than {MOST_STATEMENTS} statements"
+            raise error(message, help="Python unrolls its own loops; write a run-time one with T.serial")
         for stmt in statements:
+            for expr in stmt.expressions:
+                check_expression(expr, stmt.span)
             if not isinstance(stmt, Let):
                 self.known.clear()
                 self.last_written.update(dict.fromkeys(self.aliases(stmt.effects.writes), tick()))

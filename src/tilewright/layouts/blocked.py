@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import lru_cache
 
 from tilewright.layouts.registers import Digit, Layout
 
@@ -27,7 +27,7 @@ def _blocked(shape: tuple[int, ...], order: Sequence[int], vector: int, threads:
     return Layout(shape, (*thread_digits, Digit(threads[-1])), tuple(register_digits))
 
 
-@cache
+@lru_cache(maxsize=1024)
 def coalesced(shape: tuple[int, ...], threads: int, fast_axis: int = -1, element_bytes: int = 4) -> Layout:
     """The layout that is cheapest to move to and from memory that is contiguous along `fast_axis`."""
     if not shape:
@@ -53,7 +53,7 @@ def coalesced(shape: tuple[int, ...], threads: int, fast_axis: int = -1, element
     return _blocked(shape, order, *min(choices, key=cost))
 
 
-@cache
+@lru_cache(maxsize=1024)
 def for_outer_products(shape: tuple[int, int], threads: int) -> Layout:
     """An accumulator for plain multiply-adds: each thread's part is near square, so that it loads few operands."""
 

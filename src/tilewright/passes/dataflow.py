@@ -83,16 +83,19 @@ def backward_slice(block: Block, is_root: Callable[[Stmt], bool], wanted: Collec
                 need(inner, nested=True)
         return stmt
 
+    def is_wanted(stmt: Stmt) -> bool:
+        return is_root(stmt) or (not stmt.blocks and not needed.isdisjoint((*stmt.binds, *stmt.outputs)))
+
     def cut(stmts: Block, keep_jumps: bool) -> Iterator[Stmt]:
         for stmt in stmts:
             if is_root(stmt):
                 yield need(stmt, nested=True)
             elif stmt.blocks:
-                jumps = any(any(cut(inner, False)) for inner in stmt.blocks) if is_loop(stmt) else keep_jumps
+                jumps = any(map(is_wanted, walk([stmt]))) if is_loop(stmt) else keep_jumps
                 kept = map_blocks(stmt, partial(cut, keep_jumps=jumps))
                 if any(kept.blocks):
                     yield need(kept, nested=False)
-            elif (keep_jumps and isinstance(stmt, Break | Continue)) or needed & {*stmt.binds, *stmt.outputs}:
+            elif (keep_jumps and isinstance(stmt, Break | Continue)) or is_wanted(stmt):
                 yield need(stmt, nested=False)
 
     while True:

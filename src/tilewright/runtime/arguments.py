@@ -13,6 +13,7 @@ from tilewright.errors import ArgumentError
 from tilewright.ir.expr import Buffer, Expr, Var
 from tilewright.ir.printer import python_text
 from tilewright.ir.program import Program
+from tilewright.passes.aliases import alias_number, alias_obstacle
 
 
 def limits(var: Var) -> tuple[int, int]:
@@ -43,6 +44,27 @@ def _is_read_only(array: Any) -> bool:
     return not array.flags.writeable if isinstance(array, np.ndarray) else hasattr(array, "at")
 
 
+def _steps(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """Each extent above 1, with its stride in bytes."""
+    return [(n, stride * tensor.itemsize) for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if n > 1]
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.itemsize, tensor.shape, _steps(tensor)
+
+
+def _are_disjoint(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the two are proved to interleave, as different columns of one matrix do."""
+
+    def reach(tensor: torch.Tensor, period: int) -> int:
+        return tensor.itemsize + sum((n - 1) * stride for n, stride in _steps(tensor) if stride % period)
+
+    periods = {stride for tensor in (a, b) for _, stride in _steps(tensor) if stride}
+    distance = b.data_ptr() - a.data_ptr()
+    is_empty = not a.numel() or not b.numel()
+    return is_empty or any(reach(a, period) <= distance % period <= period - reach(b, period) for period in periods)
+
+
 class Arguments:
     """The rules for the arguments of one program. An `index` is a position in `program.arguments`.
 
@@ -57,6 +79,7 @@ class Arguments:
         written: Collection[Buffer],
     ) -> None:
         self._program, self._inputs, self._origins, self._written = program, inputs, origins, written
+        self._obstacles: dict[tuple[int, int], str | None] = {}
 
     def _error(self, index: int, problem: str, **extras: str) -> ArgumentError:
         argument = self._program.arguments[index]
@@ -155,6 +178,22 @@ class Arguments:
                     help="pass `.contiguous()` of it",
                 )
             reach += stride * (extent - 1)
+
+    def overlap(self, index: int, other: int, value: torch.Tensor, other_value: torch.Tensor) -> int:
+        """For two tensors whose stretches of memory meet: the launcher's bit for their being one tensor, or else 0."""
+        name = self._tensor(other).name
+        if _layout(value) != _layout(other_value):
+            if _are_disjoint(value, other_value):
+                return 0
+            reason = "two arguments may be the same tensor, but may not share a part of their memory"
+        else:
+            if (index, other) not in self._obstacles:
+                self._obstacles[index, other] = alias_obstacle(self._program, self._tensor(index), self._tensor(other))
+            if (obstacle := self._obstacles[index, other]) is None or not value.numel():
+                return 1 << alias_number(self._program, index, other)
+            reason = obstacle
+        problem = f"overlaps `{name}`, and the kernel writes one of them"
+        raise self._error(index, problem, note=reason, help="pass `.clone()` of the one that is read")
 
     def negated_view(self, index: int) -> ArgumentError:
         return self._error(index, "is a lazily negated view", help="pass `.resolve_neg()` of it")

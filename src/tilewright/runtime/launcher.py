@@ -6,6 +6,7 @@ suits the tensors' alignment. In the source, `a3` is argument 3 of `program.argu
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import combinations
 from typing import Any, Literal
 
 import torch
@@ -15,8 +16,8 @@ from tilewright.ir.dtypes import INT32, STORED_NAMES, DType
 from tilewright.ir.expr import ZERO, AddressParameter, Binary, Buffer, Const, Expr, Var, dense_strides
 from tilewright.ir.printer import python_text
 from tilewright.ir.program import Program, ordinary_range
-from tilewright.ir.stmt import effects_of
-from tilewright.ir.visit import variables_in
+from tilewright.ir.stmt import Atomic, Evaluate, Let, Store, effects_of
+from tilewright.ir.visit import variables_in, walk
 from tilewright.runtime import driver
 from tilewright.runtime.arguments import Arguments, is_array, limits
 
@@ -33,6 +34,7 @@ class Launcher:
     nothing. `select(device, irregular)` gives each thread the function that does the work (see `CudaOptions` for
     `irregular`); on "cuda" that is handed addresses for tensors. `elsewhere(given)` answers a call that has a tensor on
     another device. With `poison`, outputs start out as NaN or -1, which exposes what a kernel fails to write.
+    With `checks_overlap`, `call` finds the tensors that share memory with one that is written.
     """
 
     def __init__(
@@ -43,8 +45,9 @@ class Launcher:
         select: Select,
         elsewhere: Callable[[Sequence[object]], object],
         poison: bool = False,
+        checks_overlap: bool = False,
     ) -> None:
-        writer = _Writer(program, outputs, kind)
+        writer = _Writer(program, outputs, kind, checks_overlap)
         empty = driver.empty_strided if kind == "cuda" else _empty_on_host
         self.source = writer.source()
         self.arguments = Arguments(program, writer.inputs, writer.origins, writer.written)
@@ -54,6 +57,7 @@ class Launcher:
             "arguments": self.arguments,
             "elsewhere": elsewhere,
             "is_array": is_array,
+            "increment_version": torch._C._increment_version,
             "local": _PerThread(select),
             "current_device": driver.current_device,
             "device_of": _device_of,
@@ -142,8 +146,11 @@ def _solve(size: Expr, var: Var, value: str) -> str | None:
 
 
 class _Writer:
-    def __init__(self, program: Program, outputs: Sequence[int], kind: DeviceKind) -> None:
+    def __init__(
+        self, program: Program, outputs: Sequence[int], kind: DeviceKind, checks_overlap: bool = False
+    ) -> None:
         self.program, self.outputs, self.on_gpu = program, outputs, kind == "cuda"
+        self.checks_overlap = checks_overlap and not any(kernel.may_overlap for kernel in program.kernels)
         self.index = {argument: index for index, argument in enumerate(program.arguments)}
         self.names = {argument: f"a{index}" for argument, index in self.index.items() if isinstance(argument, Var)}
         self.inputs = [param for index, param in enumerate(program.params) if index not in outputs]
@@ -189,7 +196,7 @@ class _Writer:
             "except RuntimeError as error: raise arguments.unreadable(error) from None",
             *["if current_device() != device:", "    with on_device(device): return call(*given)"] * self.on_gpu,
             *(line for tensor in self.allocated for line in self.allocate(tensor)),
-            *self.dispatch(),
+            *self.dispatch([*self.check_overlap(), *self.advance_versions()]),
             f"return {self.returned()}",
         ]
         run = [
@@ -335,7 +342,38 @@ class _Writer:
     def new(self, tensor: Buffer) -> str:
         return f"empty({self.tuple_text(tensor.shape)}, {self.tuple_text(tensor.strides)}, torch_{tensor.dtype})"
 
-    def dispatch(self) -> Iterator[str]:
+    def check_overlap(self) -> Iterator[str]:
+        tensors = [tensor for tensor in self.given if tensor in self.used and self.checks_overlap]
+        pairs = [(a, b) for a, b in combinations(tensors, 2) if a in self.written or b in self.written]
+        for tensor in dict.fromkeys(tensor for pair in pairs for tensor in pair):
+            steps = zip(tensor.shape, tensor.strides, strict=True)
+            last = " + ".join(f"({self.text(extent)} - 1) * {self.text(stride)}" for extent, stride in steps) or "0"
+            yield f"end{self.index[tensor]} = p{self.index[tensor]} + ({last} + 1) * {tensor.dtype.bytes}"
+        for i, j in ((self.index[a], self.index[b]) for a, b in pairs):
+            yield f"if p{i} < end{j} and p{j} < end{i}: irregular |= arguments.overlap({i}, {j}, a{i}, a{j})"
+
+    def advance_versions(self) -> Iterator[str]:
+        """So that autograd, and whatever else watches a tensor, sees the write. It may come through any address."""
+        if written := "".join(f"a{self.index[tensor]}, " for tensor in self.given if tensor in self.written):
+            yield f"increment_version(({written}))"
+        for position, param in enumerate(self.inputs):
+            if isinstance(param, AddressParameter) and param in self.written_addresses():
+                yield f"if isinstance(given[{position}], Tensor): increment_version((given[{position}],))"
+
+    def written_addresses(self) -> set[Var]:
+        """The variables that the addresses of the program's writes are computed from."""
+        found: set[Var] = set()
+        for kernel in self.program.kernels:
+            for stmt in reversed(list(walk(kernel.body))):
+                if isinstance(stmt, Store | Atomic) and stmt.buffer.absolute:
+                    found.update(stmt.indices[0].variables)
+                elif isinstance(stmt, Evaluate) or (
+                    isinstance(stmt, Let) and stmt.var in found and not stmt.value.buffers
+                ):
+                    found.update(stmt.value.variables)
+        return found
+
+    def dispatch(self, checks: Iterable[str] = ()) -> Iterator[str]:
         yield f"irregular = {sum(1 << index for index in always_irregular(self.program))}"
         for tensor in self.used:
             i, period = self.index[tensor], ALIGNMENT // tensor.dtype.bytes
@@ -347,6 +385,7 @@ class _Writer:
             if ordinary := ordinary_range(var):
                 i = self.index[var]
                 yield f"if not {ordinary[0]} <= a{i} <= {ordinary[1]}: irregular |= {1 << i}"
+        yield from checks
         values = ", ".join(map(self.value, self.program.arguments))
         yield f"local.variants[{'device' if self.on_gpu else -1}, irregular]({values})"
 

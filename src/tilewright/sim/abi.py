@@ -27,7 +27,7 @@ class Allocation(Structure):
 
 class Map(Structure):
     _fields_ = (
-        *_integers("tensor element_bytes rank swizzle im2col"),
+        *_integers("tensor element_bytes rank swizzle im2col tf32"),
         *((name, c_int64 * 5) for name in ("sizes", "strides", "box")),
         *((name, c_int64 * 2) for name in ("lower", "upper", "steps")),
     )

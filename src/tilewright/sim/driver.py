@@ -53,6 +53,8 @@ def _broken_rules(spec: TensorMap, address: int, sizes: list[int], strides: list
         yield f"the rank must be 1 to 5, and sizes {sizes}, strides {strides} and box {spec.box} must agree on it"
     if spec.element_bytes not in (1, 2, 4, 8) or spec.swizzle not in (16, 32, 64, 128):
         yield f"there are no elements of {spec.element_bytes} bytes with a swizzle of {spec.swizzle}"
+    if spec.tf32 and spec.element_bytes != 4:
+        yield "only elements of 4 bytes can be rounded to TF32"
     if address % 16:
         yield "the tensor must start at a multiple of 16 bytes"
     if any(stride % 16 or not 0 <= stride < 1 << 40 for stride in strides):
@@ -82,7 +84,7 @@ def _broken_rules(spec: TensorMap, address: int, sizes: list[int], strides: list
 def _encode_map(spec: TensorMap, tensor: abi.Tensor, sizes: list[int], strides: list[int]) -> abi.Map:
     for rule in _broken_rules(spec, tensor.data or 0, sizes, strides):
         raise KernelFault(f"illegal tensor map of `{tensor.name.decode()}`: {rule}")
-    head = (spec.argument, spec.element_bytes, len(sizes), spec.swizzle, spec.im2col is not None)
+    head = (spec.argument, spec.element_bytes, len(sizes), spec.swizzle, spec.im2col is not None, spec.tf32)
     shape = (tuple(sizes), (spec.element_bytes, *strides))
     if mode := spec.im2col:
         return abi.Map(*head, *shape, (*spec.box, 1, 1), tuple(mode.lower), tuple(mode.upper), tuple(mode.steps[1:3]))

@@ -58,7 +58,8 @@ class TensorMap:
     """A TMA descriptor of a tensor argument, passed to the kernel by value.
 
     Dimensions go innermost first. `strides` are in bytes and omit the innermost. `swizzle` is the span in bytes:
-    128, 64 or 32, or 16 for none. In im2col mode `box` is (channels, pixels).
+    128, 64 or 32, or 16 for none. In im2col mode `box` is (channels, pixels). With `tf32`, a load rounds float32
+    to the nearest TF32 value, with ties to even.
     """
 
     argument: int
@@ -68,6 +69,7 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int
     im2col: Im2colMode | None = None
+    tf32: bool = False
 
 
 @dataclass(frozen=True)

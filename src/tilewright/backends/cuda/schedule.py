@@ -8,6 +8,7 @@ from tilewright.backends.cuda.chips import KIB, register_limit
 from tilewright.backends.cuda.module import CudaOptions
 from tilewright.errors import InternalError, ResourceError
 from tilewright.ir.expr import Buffer
+from tilewright.ir.limits import LARGEST_FRAGMENT_SHARE, LARGEST_LOCAL_BYTES
 from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import For
 from tilewright.ir.visit import walk
@@ -107,6 +108,12 @@ def check_schedule(kernel: Kernel, schedule: Schedule, options: CudaOptions) -> 
     """Refuses a schedule that the chip cannot hold, or under which the roles would wait for each other for ever."""
     if schedule.shared_bytes > options.chip.shared_bytes:
         raise _overflow(kernel, schedule, options)
+    for buffer in (each for each in kernel.buffers if each.scope in ("fragment", "local")):
+        most = LARGEST_FRAGMENT_SHARE if buffer.scope == "fragment" else LARGEST_LOCAL_BYTES // buffer.dtype.bytes
+        share = math.prod(buffer.sizes) // (kernel.threads if buffer.scope == "fragment" else 1)
+        if share > most:
+            message = f"each thread would hold {share} elements of `{buffer.name}`; the limit is {most}"
+            raise ResourceError(message, buffer.span or kernel.span, help="use smaller tiles")
     for stmt in walk(kernel.body):
         if isinstance(stmt, Release) and stmt.lag >= schedule.depths[stmt.channel]:
             raise InternalError("a stage is held until after the load that needs it", stmt.span)

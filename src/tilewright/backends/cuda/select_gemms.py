@@ -10,7 +10,7 @@ from tilewright.backends.cuda.thread_ir import WARPGROUP
 from tilewright.errors import Remark
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, DType
 from tilewright.ir.expr import ZERO, Buffer, Expr, Load, all_of, cast, const, exprs, on_chip, select
-from tilewright.ir.loops import guarded, over
+from tilewright.ir.loops import guarded, over, read, write
 from tilewright.ir.program import MOST_THREADS, WARP, Kernel
 from tilewright.ir.simplify import counter, is_multiple, negated, simplify
 from tilewright.ir.stmt import Block, Copy, Fill, For, Gemm, Reduce, Region, Stmt, Store
@@ -20,6 +20,7 @@ from tilewright.layouts.registers import Layout
 from tilewright.layouts.shared import SWIZZLE_ROWS, shared_layout
 from tilewright.layouts.tensor_core import DEPTH_BYTES, WarpGrid
 from tilewright.passes.machine import AsyncGemm, WarpGemm
+from tilewright.passes.tf32 import rounded
 
 WIDEST_WGMMA = 256
 
@@ -80,6 +81,13 @@ def _operand_obstacle(operand: Region, k_axis: int) -> str | None:
     )
     if not is_multiple(operand.starts[-2], SWIZZLE_ROWS) or not is_multiple(operand.starts[-1], unit):
         return f"the slice of `{buffer.name}` may not start at a multiple of 8 rows and {unit} columns"
+    return None
+
+
+def _rounding_obstacle(op: Gemm) -> str | None:
+    for buffer in (op.a.buffer, op.b.buffer):
+        if buffer.dtype == FLOAT32 and buffer.scope == "shared" and not buffer.tf32:
+            return f"`{buffer.name}` has other readers too, so it cannot be rounded to TF32 where it lies"
     return None
 
 
@@ -149,12 +157,22 @@ class _Selector:
         sums = self.new_fragment(f"{op.dst.buffer.name}_sums", layout, dtype, op)
         return guarded(op.accumulate, [Copy(sums, op.dst, span=op.span)]), sums, (Copy(op.dst, sums, span=op.span),)
 
+    def in_registers(self, op: Gemm, layout: Layout) -> tuple[Block, Region]:
+        """The whole of A as the tensor cores take it, and what makes it so if it is not `op.a` itself."""
+        dtype = op.a.buffer.dtype
+        if self.claim(op.a, layout, dtype) and dtype != FLOAT32:
+            return (), op.a
+        a = self.new_fragment(f"{op.a.buffer.name}_operand", layout, dtype, op)
+        if dtype != FLOAT32:
+            return (Copy(a, op.a, span=op.span),), a
+        return (over(a.shape, lambda at: write(a, at, rounded(read(op.a, at)), op.span), op.span),), a
+
     def with_wgmma(self, op: Gemm, grid: WarpGrid) -> Block:
         before, sums, after = self.accumulating(op, grid.accumulator())
         a, dtype = op.a, op.a.buffer.dtype
-        if a.buffer.scope != "shared" and not self.claim(a, layout := grid.a_operand(a.sizes[1], dtype.bytes), dtype):
-            a = self.new_fragment(f"{a.buffer.name}_operand", layout, dtype, op)
-            before += (Copy(a, op.a, span=op.span),)
+        if a.buffer.scope != "shared":
+            prepare, a = self.in_registers(op, grid.a_operand(a.sizes[1], dtype.bytes))
+            before += prepare
         width = _wgmma_width(op, grid, self.kernel.all_threads)
         assert width is not None
         return *before, AsyncGemm(sums, a, op.b, op.accumulate, grid=grid, width=width, span=op.span), *after
@@ -179,14 +197,17 @@ class _Selector:
             def fetch(position: Sequence[Expr]) -> Block:
                 source = [index + step * depth if axis == k_axis else index for axis, index in enumerate(position)]
                 exists = all_of(index < size for index, size in zip(source, operand.shape, strict=True))
-                value = select(exists, Load(operand.buffer, operand.element(source)), const(0, operand.buffer.dtype))
+                value = rounded(Load(operand.buffer, operand.element(source)))
+                value = select(exists, value, const(0, value.dtype))
                 return (Store(part.buffer, tuple(position), cast(simplify(value), dtype), span=op.span),)
 
             loads.append(over(part.shape, fetch, op.span))
             return part
 
-        if k % depth == 0 and self.claim(op.a, grid.a_operand(k, a_type.bytes), a_type):
-            a = Region(op.a.buffer, (ZERO, step * depth), (0, 1), exprs((grid.m, depth)))
+        if k % depth == 0 and self.claim(op.a, layout := grid.a_operand(k, a_type.bytes), a_type):
+            prepare, whole = self.in_registers(op, layout)
+            before += prepare
+            a = Region(whole.buffer, (ZERO, step * depth), (0, 1), exprs((grid.m, depth)))
         else:
             a = fetched(op.a, 1, grid.a_operand(depth, a_type.bytes), a_type)
         b = fetched(op.b, 0, grid.b_operand(depth, b_type.bytes), b_type)
@@ -226,6 +247,7 @@ class _Selector:
             return self.with_fma(op)
         if self.options.chip.is_hopper and self.options.use_wgmma:
             grid = _wgmma_grid(op, threads, self.kernel.all_threads)
+            grid = grid if isinstance(grid, str) else _rounding_obstacle(op) or grid
             if isinstance(grid, WarpGrid):
                 return self.with_wgmma(op, grid)
             self.remarks.append(Remark(f"this product uses mma.sync and not wgmma: {grid}", op.span))

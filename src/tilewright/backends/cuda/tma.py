@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.backends.cuda.module import Im2colMode, TensorMap
 from tilewright.ir.dtypes import INT32, INT64
@@ -25,6 +25,7 @@ class MapSpec:
     box: tuple[int, ...]
     span: int
     im2col: Im2colMode | None = None
+    tf32: bool = False
 
     def describe(self, argument: int, names: Mapping[Var, str]) -> TensorMap:
         tensor, size = self.tensor, self.tensor.dtype.bytes
@@ -36,7 +37,7 @@ class MapSpec:
         sizes, steps = (
             tuple(python_text(each, names) for each in reversed(part)) for part in (tensor.shape, strides[:-1])
         )
-        return TensorMap(argument, size, sizes, steps, self.box[::-1], self.span, self.im2col)
+        return TensorMap(argument, size, sizes, steps, self.box[::-1], self.span, self.im2col, self.tf32)
 
 
 @dataclass(frozen=True)
@@ -165,5 +166,6 @@ def boxes_of(op: Stmt, layout: SharedLayout, unaligned: Collection[Buffer], part
             if not is_multiple(offset * size, layout.alignment):
                 return f"the part that is filled does not start at a multiple of {layout.alignment} bytes"
             place = position, sizes, offset, layout.span
-            boxes.append(tiled_box(op.src, *place) if isinstance(op, Copy) else _im2col_box(op, *place))
+            box = tiled_box(op.src, *place) if isinstance(op, Copy) else _im2col_box(op, *place)
+            boxes.append(replace(box, map=replace(box.map, tf32=dst.buffer.tf32)))
     return boxes

@@ -26,7 +26,7 @@ struct Allocation {
 
 // Dimensions go innermost first, and `strides` are in bytes.
 struct Map {
-  i64 tensor, element_bytes, rank, swizzle, im2col;
+  i64 tensor, element_bytes, rank, swizzle, im2col, tf32;
   i64 sizes[5], strides[5], box[5], lower[2], upper[2], steps[2];
 };
 

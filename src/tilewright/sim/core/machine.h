@@ -89,6 +89,7 @@ struct TmaLoad {
   Mbarrier* barrier;
   u32 operation;
   int line;
+  bool tf32;
   List<Copy> copies;
 };
 

@@ -69,12 +69,19 @@ static const List<Chunk>& chunks_of(const Map& map, const Transfer& transfer, co
 
 // ---- Loads ----
 
-static void begin_load(const Tensor& tensor, const List<Chunk>& chunks, Place barrier_place) {
+// CU_TENSOR_MAP_DATA_TYPE_TFLOAT32: finite values go to the nearest with 10 bits of mantissa, and ties to even.
+static void round_to_tf32(u32* words, int count) {
+  for (u32* word = words; word < words + count; ++word)
+    if (isfinite(bitcast<float>(*word))) *word = (*word + 0xfff + (*word >> 13 & 1)) & ~0x1fffu;
+}
+
+static void begin_load(const Map& map, const List<Chunk>& chunks, Place barrier_place) {
+  const Tensor& tensor = launch->tensors[map.tensor];
   Mbarrier& barrier = mbarrier_at(barrier_place);
   if (!barrier.fenced)
     fault_at(self->line, text("barrier_init_fence must follow its initialisation at @%d@", barrier.init_line),
              "missing proxy fence: a TMA load signals the mbarrier at %s", name_of(barrier_place));
-  TmaLoad& load = *cluster->loads.push(new TmaLoad{&barrier, begin_operation(), self->line});
+  TmaLoad& load = *cluster->loads.push(new TmaLoad{&barrier, begin_operation(), self->line, bool(map.tf32)});
   load.copies.reserve(chunks.size);
   for (Chunk chunk : chunks) {
     chunk.place.block = barrier_place.block;
@@ -88,10 +95,10 @@ void tma_load(const Transfer& transfer, int line) {
   const Map& map = checked_map(transfer);
   const List<Chunk>& chunks = chunks_of(map, transfer, "a TMA load");
   Place barrier = shared_place(transfer.barrier, 8, "an mbarrier");
-  if (!transfer.multicast) return begin_load(launch->tensors[map.tensor], chunks, barrier);
+  if (!transfer.multicast) return begin_load(map, chunks, barrier);
   for (u32 ranks = u16(transfer.blocks); ranks; ranks &= ranks - 1) {
     barrier.block = &running_block(__builtin_ctz(ranks), "multicasts to a buffer");
-    begin_load(launch->tensors[map.tensor], chunks, barrier);
+    begin_load(map, chunks, barrier);
   }
 }
 
@@ -102,7 +109,10 @@ bool complete_a_load() {
     const unsigned i = (start + step) % loads.size;
     TmaLoad* const load = loads[i];
     if (!load->barrier->waiters.size) continue;
-    for (const Copy& copy : load->copies) copy.land();
+    for (const Copy& copy : load->copies) {
+      copy.land();
+      if (load->tf32) round_to_tf32((u32*)copy.to, 4);
+    }
     cluster->completions[load->operation] = {cluster->now, load->barrier->agent};
     complete_bytes(*load->barrier, 16 * load->copies.size);
     loads.remove_unordered(i);

@@ -145,6 +145,8 @@ template <int COUNT, bool TRANSPOSE> void store_matrices(void* row, const void* 
 
 // ---- mma.sync ----
 
+inline float round_to_tf32(float value) { return isfinite(value) ? bitcast<float>((bitcast<u32>(value) + 0x1000) & ~0x1fffu) : value; }
+
 template <class D, class A, class B> void mma(D* d, const A* a, const B* b, TW_LINE) {
   static_assert(sim::MULTIPLIES<D, A, B>);
   sim::core->mma(d, a, b, sim::ELEMENT<A>, sim::ELEMENT<B>, line);

@@ -45,10 +45,8 @@ TW_INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" :::
 TW_INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 template <class... Values> TW_INLINE void print(const char* pattern, Values... values) { printf(pattern, values...); }
-TW_INLINE void fail(const char* message) {
-  printf("%s\n", message);
-  __trap();
-}
+// What CUDA's assert() expands to. The driver prints the message, and reports a device-side assertion.
+TW_INLINE void fail(const char* message) { __assertfail(message, "tilewright", 0, "kernel", 1); }
 
 // ---- Global and shared memory ----
 
@@ -127,6 +125,13 @@ template <int COUNT, bool TRANSPOSE> TW_INLINE void store_matrices(void* row, co
 }
 
 // ---- mma.sync ----
+
+// "cvt": to the nearest TF32 value, with ties away from zero.
+TW_INLINE float round_to_tf32(float value) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bitcast<float>(bits);
+}
 
 // d += a @ b on a 16 x 8 tile that is 32 bytes deep. `d` has four values, `a` four registers and `b` two.
 // float operands are cut to TF32.
