@@ -1,5 +1,8 @@
 """Integers wrap as PyTorch's do, and a division by zero is a fault."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -123,3 +126,31 @@ def test_infinity_in_eight_bits(target, device):
             T.fill(B[2, :], 1e9)
 
     assert tw.compile(main, 0, target=target)().float()[:, 0].tolist() == [-torch.inf, torch.inf, 57344]
+
+
+ASSERTS = """
+import sys, torch, tilewright as tw, tilewright.language as T
+
+@T.prim_func
+def main(A: T.Tensor((40,), "int32")):
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel(40):
+            T.device_assert(A[i] < 39, "100% of ids must be small")
+
+kernel = tw.compile(main, target=sys.argv[1])
+kernel(ids := torch.zeros(40, dtype=torch.int32, device=sys.argv[2]))
+print("passed with", ids.sum().item())
+kernel(ids + 39)
+ids.cpu()
+"""
+
+
+def test_a_false_assertion_stops_the_kernel_with_its_message(target, device, tmp_path):
+    """In a process of its own, since a device-side assertion ends that process's use of the GPU."""
+    if "arch" in target:
+        pytest.skip("no chip differs here")
+    (script := tmp_path / "asserts.py").write_text(ASSERTS)
+    done = subprocess.run([sys.executable, script, target, device], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and "passed with 0" in done.stdout, done.stderr
+    assert "100% of ids must be small" in done.stderr and "asserts.py:8" in done.stderr
+    assert ("device-side assert" if device == "cuda" else "KernelFault") in done.stderr
