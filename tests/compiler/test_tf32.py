@@ -56,3 +56,12 @@ def test_rounding_does_not_cost_wgmma(path):
     report = tw.compile(gemm(path), target="cuda -arch=sm_90a", pass_configs=PATHS[path]).report()
     assert any("wgmma" in each for each in report.instructions) and not report.serialised, report
     assert ("TMA load" in report.instructions) == (not PATHS[path])
+
+
+def test_tma_rounds_ties_to_even(target, device):
+    kernel = tw.compile(gemm("plain"), [2, 3], target=target)
+    if "TMA load" not in kernel.report().instructions:
+        pytest.skip("this target has no TMA")
+    a = torch.zeros(M, K, device=device)
+    a[:4, 0] = torch.tensor([2049, 2051, -2049, 4095])
+    assert kernel(a, torch.eye(N, K, device=device))[0][:4, 0].tolist() == [2048, 2052, -2048, 4096]

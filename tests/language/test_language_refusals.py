@@ -137,7 +137,7 @@ ACCEPTED = """
 hiding a loop's variable                  :: for i in T.serial(2):|  for i in T.Parallel(64):|    row[i] = i
 a new value in a parallel loop            :: x = block|for i in T.Parallel(64):|  x = x + i|  V[x] = 0
 a temporary in two loops                  :: for i in range(2):|  x = V[i]|for i in range(2):|  x = B[i]|  V[i] = x
-one iteration accumulates                 :: T.clear(row)|for i, j in T.Parallel(64, 64):|  if j == 0:|    row[i] += f[i, j]
+one iteration accumulates                 :: T.clear(row)|for i, j in T.Parallel(8, 8):|  if j == 0:|    row[i] += V[j]
 both digits of an index                   :: T.clear(f)|for i in T.Parallel(64):|  f[i // 8, i % 8] += V[i]
 one of each pair accumulates              :: T.clear(row)|for i in T.Parallel(64):|  if i % 2:|    row[i // 2] += V[i]
 a guard excludes the bad index            :: for i in T.Parallel(8):|  V[i] = row[i + 64] if i > 8 else 0
