@@ -1,6 +1,7 @@
 """A quantised model behaves like an ordinary one that holds the quantised weights."""
 
 import copy
+import ctypes
 import io
 
 import pytest
@@ -112,6 +113,13 @@ def add(layer):
     layer.weight += 0.01
 
 
+def write_by_address(layer):
+    """As a tile kernel does."""
+    weight = layer.weight
+    ctypes.memset(weight.data_ptr(), 0, 8)
+    torch.autograd.graph.increment_version(weight)
+
+
 def write_twice_through_views(layer):
     first, second = layer.weight[0], layer.weight.T.unbind()[1]
     first.zero_()
@@ -127,6 +135,7 @@ def write_twice_through_views(layer):
         add_to_data,
         add,
         write_twice_through_views,
+        write_by_address,
         lambda layer: nn.init.constant_(layer.weight, 0.1),
         lambda layer: layer.state_dict()["weight"].mul_(1.01),
         lambda layer: torch._foreach_mul_([layer.weight], 1.01),

@@ -117,8 +117,6 @@ class PackedLayer(nn.Module):
             return UnpackedWeight.of(copy.parameter, copy)
 
     def _adopt(self, copy: Unpacked) -> None:
-        if self._parameters.get("weight") is copy.parameter:
-            return
         if self._held_copy() is not copy:
             raise ArgumentError(
                 "this copy of a quantised layer's weight is from before the layer was moved or given another weight",
@@ -194,6 +192,7 @@ class PackedLayer(nn.Module):
             current = self.weight
             assert isinstance(current, UnpackedWeight)
             self._adopt(current.copy)
+            current.copy.is_written = True
         nn.Module._load_from_state_dict(self, state_dict, prefix, *rest)
 
 

@@ -17,16 +17,13 @@ class Unpacked:
         self.parameter, self.on_write = nn.Parameter(values, requires_grad=False), on_write
         self.is_written = False
 
-    def state(self, view: Tensor) -> tuple[object, ...]:
-        """`.data` has a version counter of its own, and assigning to it replaces the storage."""
-        return view._version, _storage(self.parameter), self.parameter.requires_grad
-
 
 class UnpackedWeight(Tensor):
     """Stands for `plain`, a view of `copy`. Every function gets `plain` in its place, and is watched."""
 
     plain: Tensor
     copy: Unpacked
+    _seen: tuple[object, ...]
 
     @staticmethod
     def of(plain: Tensor, copy: Unpacked) -> "UnpackedWeight":
@@ -34,7 +31,22 @@ class UnpackedWeight(Tensor):
             is_real = type(plain) in (Tensor, nn.Parameter)
             watched = Tensor._make_subclass(UnpackedWeight, plain if is_real else torch.empty(0, device="meta"))
         watched.plain, watched.copy = plain, copy
+        watched._seen = watched._state()
         return watched
+
+    def _state(self) -> tuple[object, ...]:
+        """`.data` has a version counter of its own, and assigning to it replaces the storage."""
+        return self.plain._version, _storage(self.copy.parameter), self.copy.parameter.requires_grad
+
+    def _report_writes(self) -> None:
+        seen, self._seen = self._seen, self._state()
+        if seen != self._seen and not self.copy.is_written:
+            self.copy.on_write(self.copy)
+            self.copy.is_written = True
+
+    def __del__(self) -> None:
+        """A tile kernel writes through the address, and only advances the version counter."""
+        self._report_writes()
 
     @classmethod
     def __torch_function__(
@@ -43,13 +55,10 @@ class UnpackedWeight(Tensor):
         watched = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls)]
         if not watched:
             raise ArgumentError("a quantised layer's weight cannot be passed in this container", help="pass a list")
-        before = [each.copy.state(each.plain) for each in watched]
         args, kwargs = pytree.tree_map_only(cls, lambda each: each.plain, (args, kwargs or {}))
         result = func(*args, **kwargs or {})
-        for each, state in zip(watched, before, strict=True):
-            if each.copy.state(each.plain) != state:
-                each.copy.on_write(each.copy)
-                each.copy.is_written = True
+        for each in watched:
+            each._report_writes()
         watched = [each for each in watched if not each.copy.is_written]  # The others are ordinary weights now.
         if watched and func in (Tensor.numpy, Tensor.__array__):
             result.flags.writeable = False  # NumPy's writes could not be seen.
