@@ -186,6 +186,7 @@ def test_kernels_make_an_autograd_function(wrap):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript tracer")
 def test_torchscript_records_the_kernel_and_not_only_its_empty_result():
     kernel, x = scale.compile(randn(3, 8), 2.0), randn(3, 8)
     traced = torch.jit.trace(lambda x: kernel(x, 2.0), randn(3, 8))
