@@ -18,6 +18,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from dataclasses import fields, is_dataclass
 from functools import partial
 from pathlib import Path
 
@@ -29,7 +30,7 @@ from tilewright.compiler import modules
 from tilewright.compiler.builds import Builds
 from tilewright.ir.expr import Var
 
-LAUNCH_FIELDS = ("parameters", "blocks", "threads", "shared_bytes", "cluster", "persistent", "dependent", "constants")
+LAUNCH_FIELDS = ("blocks", "threads", "shared_bytes", "cluster", "persistent", "dependent", "constants")
 ROOT = Path(tw.__file__).parents[2]
 HOPPER, AMPERE = "sim -arch=sm_90a", "sim -arch=sm_80"
 LOWERING = ("ir", "layouts", "passes", "backends", "compiler")  # The folders that turn tile IR into CUDA.
@@ -58,10 +59,19 @@ class Recording:
 recording = Recording()
 
 
+def without_defaults(record: object) -> object:
+    """So that a new field of a tensor map does not make every kernel differ."""
+    if not is_dataclass(record):
+        return record
+    return {each.name: value for each in fields(record) if (value := getattr(record, each.name)) != each.default}
+
+
 def described(module) -> str:
     """The source without the positions that assertions print, and how each of its kernels is launched."""
     lines = [re.sub(r'[^\s"]+\.py:\d+', "FILE:LINE", module.source)]
-    lines += [f"launch.{name}: {getattr(launch, name)}" for launch in module.launches for name in LAUNCH_FIELDS]
+    for launch in module.launches:
+        lines += [f"launch.parameter: {without_defaults(each)}" for each in launch.parameters]
+        lines += [f"launch.{name}: {getattr(launch, name)}" for name in LAUNCH_FIELDS]
     return "\n".join(lines)
 
 
