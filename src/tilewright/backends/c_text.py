@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.errors import InternalError, Span
-from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
+from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT16, INT32, INT64, UINT32, UINT64, DType
 from tilewright.ir.expr import Access, Binary, Bitcast, Buffer, Call, Cast, Const, Expr, Extern, Select, Var, cast
 from tilewright.ir.functions import function
 from tilewright.ir.printer import Names
@@ -132,6 +132,8 @@ class CWriter:
             case Binary("<<" | ">>" as op, a, b) if bounds(b)[0] < 0 or bounds(b)[1] >= a.dtype.bits:
                 return self._call("tw::shift_left" if op == "<<" else "tw::shift_right", a, b), _TIGHTEST
             case _ if _overflows_in_c(expr):
+                if expr.dtype == INT16:
+                    return self._call("tw::wrapped<i16>", _as_unsigned(expr)), _TIGHTEST
                 return self._ranked(Cast(_as_unsigned(expr), expr.dtype))
             case Binary() | Call():
                 text, level = self._binary(expr) if isinstance(expr, Binary) else self._function(expr)

@@ -130,7 +130,20 @@ namespace tw {
 template <class T> TW_INLINE T min(T a, T b) { return a < b ? a : b; }
 template <class T> TW_INLINE T max(T a, T b) { return a > b ? a : b; }
 template <class T> TW_INLINE bool is_negative(T x) { return x != T(0) && !(x > T(0)); }
-template <class T> TW_INLINE T abs(T x) { return is_negative(x) ? T(0 - u64(x)) : x; }
+
+// The low bits, as a T. On an H100, "neg.s16" and "abs.s16" of -32768 acted as 32768 in the instructions that followed.
+// So the empty statement keeps NVRTC from narrowing the arithmetic to 16 bits.
+template <class T> TW_INLINE T wrapped(u64 bits) {
+#ifdef __CUDACC_RTC__
+  if constexpr (sizeof(T) == 2) {
+    u32 word = bits;
+    asm("" : "+r"(word));
+    bits = word;
+  }
+#endif
+  return T(bits);
+}
+template <class T> TW_INLINE T abs(T x) { return is_negative(x) ? wrapped<T>(0 - u64(x)) : x; }
 
 // Shifts by any count. One outside the type's width shifts every bit out.
 template <class T, class N> TW_INLINE T shift_left(T x, N count) { return u64(count) < 8 * sizeof(T) ? T(u64(x) << count) : T(0); }
@@ -141,7 +154,7 @@ template <class T> TW_INLINE T truncated_div(T a, T b) {
 #ifndef __CUDACC_RTC__
   if (b == T(0)) return T(0);
 #endif
-  return is_negative(b) && b == T(-1) ? T(0 - u64(a)) : T(a / b);
+  return is_negative(b) && b == T(-1) ? wrapped<T>(0 - u64(a)) : T(a / b);
 }
 template <class T> TW_INLINE T truncated_mod(T a, T b) {
 #ifndef __CUDACC_RTC__
