@@ -101,3 +101,27 @@ def test_a_write_through_an_address_advances_the_version():
     x, y = torch.ones(8), torch.zeros(8)
     tw.compile(main, target="cpu")(x, y)
     assert (x._version, y._version) == (0, 1) and torch.equal(x, y)
+
+
+def test_a_residual_may_be_the_output_and_a_factor_may_not(target, device):
+    rows = T.Tensor((T.dynamic("m"), 64), "float16")
+
+    @T.prim_func
+    def main(A: rows, W: T.Tensor((64, 64), "float16"), Residual: rows, Out: rows):
+        with T.Kernel(2, T.ceildiv(A.shape[0], 64), threads=128) as (x, y):
+            a, w = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            acc = T.alloc_fragment((64, 32), "float32")
+            T.copy(Residual[y * 64, x * 32], acc)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[y * 64, k * 32], a)
+                T.copy(W[k * 32, x * 32], w)
+                T.gemm(a, w, acc)
+            T.copy(acc, Out[y * 64, x * 32])
+
+    kernel = tw.compile(main, target=target)
+    a, w, out = (torch.randint(-2, 3, (n, 64), device=device).half() for n in (100, 64, 100))
+    wanted = a.float() @ w.float() + out
+    kernel(a, w, out, out)
+    assert torch.equal(out.float(), wanted)
+    with pytest.raises(tw.TilewrightError, match="overlaps"):
+        kernel(a, w, out, a)

@@ -111,3 +111,21 @@ def test_an_atomic_on_a_tile_runs_once_a_block_unless_each_thread_names_its_own(
     tw.compile(main, target=target)(whole, rows)
     assert whole.tolist() == [3, 6, 9, 12]
     assert rows.tolist() == [[192, 288, 384, 480]] * 2 + [[3, 6, 9, 12]]
+
+
+def test_a_run_time_extent_that_overruns_a_fragment_is_a_fault(target, device):
+    @T.prim_func
+    def main(A: T.Tensor((16,), "float32"), count: T.int32):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_fragment((16,), "float32")
+            T.copy(A, tile)
+            for i in T.Parallel(count):
+                tile[i] += 1
+            T.copy(tile, A)
+
+    kernel, a = tw.compile(main, target=target), torch.zeros(16, device=device)
+    kernel(a, 16)
+    assert a.sum() == 16
+    if device == "cpu":
+        with pytest.raises(tw.TilewrightError, match="outside `tile`"):
+            kernel(a, 17)

@@ -14,6 +14,7 @@ from tilewright.ir.expr import (
     Expr,
     Load,
     Var,
+    all_of,
     call,
     cast,
     ceildiv,
@@ -24,8 +25,9 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.loops import as_loop, combine, guarded, over, read, write
 from tilewright.ir.program import Kernel
-from tilewright.ir.simplify import bounds, counter, linear, simplify, variable_for
+from tilewright.ir.simplify import bounds, counter, linear, negated, simplify, variable_for
 from tilewright.ir.stmt import (
+    Assert,
     Block,
     Break,
     Copy,
@@ -203,7 +205,11 @@ def _cut_at_fragments(loop: Parallel) -> Block:
             return _cut_at_fragments(Parallel(tuple(variables), tuple(extents), body, span=loop.span)) if body else ()
 
         end = int(reach)
-        beyond = () if _reach(var, unguarded) == end else part(end, simplify(extent - end))
+        if overrun := [store.buffer.name for store in stores_in(sure) if _reach(var, [store]) == end]:
+            runs = all_of(other > 0 for other in loop.extents if other is not extent)
+            beyond: Block = (Assert(negated(runs), f"a store lies outside `{overrun[0]}`", span=loop.span),)
+        else:
+            beyond = () if _reach(var, unguarded) == end else part(end, simplify(extent - end))
         return *part(0, minimum(extent, end)), *guarded(extent > end, beyond, loop.span)
     return (loop,)
 
