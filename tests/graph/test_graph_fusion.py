@@ -184,3 +184,11 @@ def test_the_unused_results_of_an_operator_that_runs_in_pytorch_may_have_any_sha
     module = nn.EmbeddingBag(5, 4, mode="sum", include_last_offset=True)
     args = torch.tensor([1, 2, 3, 0]), torch.tensor([0, 2, 4])
     torch.testing.assert_close(tw.compile_model(module, args, target="cpu")(*args), module(*args))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_weights_are_made_channels_last_in_one_launch(target, device, dtype):
+    layers = nn.Conv2d(16, 48, 3), nn.Conv2d(48, 96, 3, padding=1), nn.Conv2d(96, 14, 3, groups=2)
+    engine = agrees(nn.Sequential(*layers).to(dtype), (torch.randn(1, 16, 7, 7).to(dtype),), target, device)
+    assert [each.name for each in engine.report().kernels].count("channels_last") == 1
+    assert engine.report().derived == ("0.weight", "1.weight", "2.weight")

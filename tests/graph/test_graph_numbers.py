@@ -31,6 +31,10 @@ def test_the_least_integer_over_minus_one_wraps(target, device):
     assert [each.tolist() for each in engine(a.to(device), b.to(device))] == [[-(2**31), -7], [0, 0]]
 
 
+def test_a_float_wraps_into_a_byte(target, device):
+    same(lambda x: x.to(torch.uint8), [torch.tensor([-1.5, 255.9, 300.0, -200.0])], target, device)
+
+
 def test_statistics_of_equal_values_are_exact(target, device):
     def model(x):
         pooled = F.adaptive_avg_pool1d(x, 1)[:, 0], F.avg_pool1d(x, 41)[:, 0]

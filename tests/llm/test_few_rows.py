@@ -73,7 +73,7 @@ def check(module, inputs, target, device, dtype):
 def test_rotary_embedding_and_cache_writes_are_epilogues(rows, target, device):
     inputs = torch.randn(rows, 264), torch.randn(16), torch.randn(16), torch.tensor([4])
     names = check(Projections(rows), inputs, target, device, torch.float16)
-    assert names == ["reduction"] * (rows > 1) + ["few_rows"]
+    assert names == ["assertions"] * (target != "cpu") + ["reduction"] * (rows > 1) + ["few_rows"]
 
 
 def test_a_gated_block_of_one_row_is_two_launches(target, device):

@@ -26,7 +26,7 @@ from tilewright.graph.nodes import (
     stored_type,
     working_type,
 )
-from tilewright.ir.dtypes import BOOL, DType
+from tilewright.ir.dtypes import BOOL, INT32, DType
 from tilewright.ir.expr import TRUE, ZERO, Expr, Load, Var, binary, cast, const
 from tilewright.ir.simplify import simplify
 from tilewright.ir.visit import rewriter, subexpressions
@@ -43,7 +43,10 @@ class Unsupported(Exception):
 
 
 def converted(expr: Expr, dtype: DType) -> Expr:
-    return binary("!=", expr, const(0, expr.dtype)) if dtype == BOOL and expr.dtype != BOOL else cast(expr, dtype)
+    """As in PyTorch, a float becomes a narrow integer by way of a wide one, and so wraps."""
+    if dtype == BOOL and expr.dtype != BOOL:
+        return binary("!=", expr, const(0, expr.dtype))
+    return cast(cast(expr, INT32) if expr.dtype.is_float and dtype.is_integer and dtype.bits < 32 else expr, dtype)
 
 
 def rounded(expr: Expr, dtype: torch.dtype) -> Expr:

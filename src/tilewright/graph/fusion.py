@@ -4,13 +4,14 @@ from collections.abc import Hashable, Iterable, Set
 from itertools import count
 
 from tilewright.graph import groups, indexing
+from tilewright.graph.few_rows import FewRows
 from tilewright.graph.groups import Group, Member
-from tilewright.graph.nodes import Attention, Check, Foreign, Graph, Map, Node, Product, Reduce, Value
+from tilewright.graph.nodes import Attention, Check, Foreign, Graph, Map, Node, Product, Reduce, Scatter, Value
 from tilewright.graph.storage import Places, in_memory_order
 from tilewright.ir.expr import TRUE
 from tilewright.kernels.product import MOST_PRODUCTS
 
-MOST_CHECKS = 12
+MOST_CHECKS, LONGEST_WAIT = 12, 8
 
 
 def fuse(graph: Graph, places: Places) -> list[Group]:
@@ -45,12 +46,20 @@ class _Fusion:
             self._alike[kind] = group
 
     def check_groups(self, checks: Iterable[Check], constants: Set[Value]) -> dict[Group, int]:
-        """A check runs as soon as it can, so before any write that it guards. Those that are due together share a
-        launch, unless they read only constants, which need checking just once."""
+        """A check runs before any write or effect that follows its inputs. It waits a few launches for others to share
+        a launch with, unless it reads only constants, which need checking just once."""
+        effects = [turn for group, turn in self.turns.items() if any(map(_is_visible, group.anchors))]
+        ready = {
+            node: max((self.turns[each] + 1 for each in self._homes_of(node.inputs)), default=0) for node in checks
+        }
         due: dict[tuple[int, bool], list[Check]] = {}
-        for node in checks:
-            turn = max((self.turns[each] + 1 for each in self._homes_of(node.inputs)), default=0)
-            due.setdefault((turn, constants >= set(node.inputs)), []).append(node)
+        shared: dict[int, int] = {}
+        latest = -1
+        for turn in sorted(set(ready.values()), reverse=True):
+            may_wait = turn < latest <= turn + LONGEST_WAIT and not any(turn <= each < latest for each in effects)
+            shared[turn] = latest = latest if may_wait else turn
+        for node, turn in ready.items():
+            due.setdefault((shared[turn], constants >= set(node.inputs)), []).append(node)
         return {
             Group(anchors=[*nodes[start : start + MOST_CHECKS]], names=["check"]): turn
             for (turn, _), nodes in due.items()
@@ -104,6 +113,11 @@ class _Fusion:
         if isinstance(node, Reduce):
             return groups.of_reduction(node, self.places)
         return Group(anchors=[node], names=[node.name if isinstance(node, Foreign) else node.output.name])
+
+
+def _is_visible(node: Node | Foreign) -> bool:
+    """Whether it may leave a trace outside the arena, or act on what a failed check has spoilt."""
+    return isinstance(node, Foreign | Scatter) or (isinstance(node, FewRows) and bool(node.scatters))
 
 
 def _add_product(group: Group, node: Product) -> Group | None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from typing import TypeVar
 
 from torch import Tensor
@@ -154,6 +155,13 @@ def _for_its_effect(node: Foreign) -> Foreign:
     return replace(node, function=run, outputs=(), reason="" if node.effect == "draws" else node.reason)
 
 
+def _with_lone_draws_first(nodes: list[Node | Foreign]) -> list[Node | Foreign]:
+    """Draws that only advance the generator, such as LayerDrop's, would each cut a CUDA graph in two."""
+    effects = (node for node in nodes if isinstance(node, Foreign) and node.effect)
+    first = dict.fromkeys(takewhile(lambda node: node.effect == "draws" and not (node.inputs or node.outputs), effects))
+    return [*first, *(node for node in nodes if node not in first)]
+
+
 def inline_maps(graph: Graph) -> Graph:
     """Afterwards every node's outputs are needed, and every map is to be stored or is an operand."""
     costs, partial = _costs(graph), _partial_maps(graph)
@@ -182,4 +190,4 @@ def inline_maps(graph: Graph) -> Graph:
         kept.append(node)
         for value in node.inputs:
             readers.setdefault(value, {})[node] = None
-    return replace(graph, nodes=kept[::-1])
+    return replace(graph, nodes=_with_lone_draws_first(kept[::-1]))

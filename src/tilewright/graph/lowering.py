@@ -27,6 +27,7 @@ from tilewright.graph.stacking import Stack
 from tilewright.graph.steps import ForeignCall, Recorder, Steps, View
 from tilewright.graph.storage import Places, in_memory_order
 from tilewright.graph.tallying import tallied_values
+from tilewright.graph.weight_layout import ChannelsLast
 from tilewright.ir.expr import Expr
 from tilewright.kernels.assertions import Assertion, run_assertions
 from tilewright.kernels.elementwise import run_copy, run_pointwise
@@ -48,7 +49,7 @@ def _rearranged_weights(graph: Graph) -> Iterator[Value]:
     """The weights that are copied into another layout, because a kernel cannot read them where they lie."""
     for node in graph.nodes:
         is_operand = isinstance(node, Map) and node.role in ("matrix", "rows") and only_moves(node.body)
-        if is_operand and graph.weights.keys() >= set(node.inputs):
+        if isinstance(node, ChannelsLast) or (is_operand and graph.weights.keys() >= set(node.inputs)):
             yield from node.inputs
 
 
@@ -147,6 +148,8 @@ class _Lowering:
                 run_moments(queue, tensor(moments.image), moments.groups, moments.eps, tensor(moments.output), tallies)
             case [Stack() as stack]:
                 run_stack(queue, tensor(stack.left), list(map(tensor, stack.weights)), tensor(stack.output))
+            case [ChannelsLast() as copies]:
+                copies.emit(queue, tensor)
             case [Scatter() as scatter]:
                 self._scatter(scatter, group)
             case [FewRows() as few]:

@@ -28,6 +28,7 @@ from tilewright.graph.stacking import stack_products
 from tilewright.graph.steps import Launch, Recorder, Steps
 from tilewright.graph.storage import place_values, split_products
 from tilewright.graph.tuning import Tuner
+from tilewright.graph.weight_layout import gather_weight_copies
 from tilewright.ir.pass_runner import PassRunner
 from tilewright.kernels.machine import Machine
 
@@ -46,6 +47,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits 
     graph = run(stack_products, graph)
     graph = run(inline_maps, graph)
     graph = run(place_values, graph)
+    graph = run(gather_weight_copies, graph, graph.places)
     graph = run(gather_few_rows, graph, graph.places, machine)
     graph = run(split_products, graph, graph.places)
     graph = run(join_in_place, graph, graph.places)

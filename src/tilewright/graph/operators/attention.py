@@ -100,7 +100,8 @@ def attend(
     seed = None
     if scoring.dropout:
         seed = Value.new("seed", (1,), torch.int64)
-        g.graph.nodes.append(Foreign("dropout seed", partial(_draw_seed, g.machine.device), (), (seed,)))
+        draw = partial(_draw_seed, g.machine.device)
+        g.graph.nodes.append(Foreign("dropout seed", draw, (), (seed,), effect="draws"))
     operands = (g.operand(each, "rows") for each in (query, key, value))
     extras = (each and g.operand(g.distinct(each), "strided") for each in (bias, mask))
     found = g.define(Attention, (*query.sizes[:3], value.sizes[3]), query.stored, *operands, scoring, *extras, seed)

@@ -131,7 +131,7 @@ def _ratios(x: Value, result: Tensor, factors: Sequence[float | None] | None) ->
 
 
 def _ignored_scales(result: Tensor, *, is_exact: bool) -> tuple[int, ...]:
-    """The whole ratios of new to old size at which PyTorch's nearest kernel for this device ignores the scale factor."""
+    """The ratios of new to old size at which PyTorch's nearest kernel for this device ignores the scale factor."""
     rank = result.dim() - 2
     if result.device.type != "cpu":
         return (1,) if rank == 2 else ()
