@@ -12,6 +12,7 @@ from tilewright.backends.cuda.module import TensorMap
 from tilewright.graph.saved import file, steps, writer
 from tilewright.graph.steps import View
 from tilewright.ir.expr import Buffer
+from tilewright.kernels.machine import Machine
 from tilewright.runtime import driver
 
 FORMAT_1 = Path(__file__).parents[1] / "interop" / "format_1"
@@ -25,8 +26,10 @@ def parameter_types(kernel, launch):
     return [getattr(ctypes, f"c_int{8 * width}", None) for width in widths]
 
 
-def test_launches_are_those_of_the_live_engine(gpu, tmp_path):
-    module, x = torch.nn.Conv2d(64, 64, 3, padding=1).half(), torch.randn(2, 64, 24, 24).half()
+@pytest.mark.parametrize(("dtype", "kind"), [(torch.float16, "UINT16"), (torch.float32, "TFLOAT32")])
+def test_launches_are_those_of_the_live_engine(gpu, tmp_path, monkeypatch, dtype, kind):
+    monkeypatch.setattr(Machine, "allows_tf32", lambda self, convolution=False: True)
+    module, x = torch.nn.Conv2d(64, 64, 3, padding=1, dtype=dtype), torch.randn(2, 64, 24, 24, dtype=dtype)
     engine = tw.compile_model(module, (x,), target="sim", dynamic_shapes=({0: torch.export.Dim("batch")},))
     engine.save(tmp_path / "engine")
     (entry,) = engine._entries.values()
@@ -44,7 +47,8 @@ def test_launches_are_those_of_the_live_engine(gpu, tmp_path):
         assert gpu.launches[-1] == gpu.launches[-2]
         assert stored["may_halve"] == kernel._builds.module(kernel._target).launches[0].may_halve
     parameters = [each for launch in gpu.launches for each in launch.parameters]
-    assert any(isinstance(each, dict) and "lower" in each for each in parameters) and 2 in parameters
+    assert {each["kind"] for each in parameters if isinstance(each, dict) and "lower" in each} == {kind}
+    assert 2 in parameters
 
 
 def test_format_1_still_launches_and_names_the_chip_that_it_needs(gpu):

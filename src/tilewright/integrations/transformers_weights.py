@@ -163,7 +163,7 @@ class PackedLayer(nn.Module):
             return tensor.to(converted.device) if tensor is words and converted.dtype != words.dtype else converted
 
         words, ranges = self.words, self.ranges
-        super()._apply(spare_words, recurse)
+        super()._apply(spare_words, recurse)  # type: ignore[no-untyped-call]
         if self.ranges is not ranges:
             _copies.pop(self, None)
         return self
@@ -209,7 +209,7 @@ def _refuse_traced_write(copy: Unpacked) -> None:
     raise ProgramError("the module writes to the weight of a quantised layer", help="make that change before the call")
 
 
-class PackedLinear(PackedLayer, nn.Linear):  # type: ignore[override]
+class PackedLinear(PackedLayer, nn.Linear):  # type: ignore[misc, override]
     ordinary = nn.Linear
 
     def __init__(self, weight: Tensor, bias: Tensor | None, bits: int, group: int) -> None:

@@ -60,8 +60,13 @@ def write(path: Path, manifest: Json, code: Mapping[str, bytes], state: Mapping[
 
 
 def _from_format_1(manifest: Json) -> Json:
+    def parameter(fields: Json) -> Json:
+        return {"tensor_map": {"tf32": False} | fields["tensor_map"]} if "tensor_map" in fields else fields
+
     def step(fields: Json) -> Json:
-        return {"may_halve": False} | fields if fields["kind"] == "launch" else fields
+        if fields["kind"] != "launch":
+            return fields
+        return {"may_halve": False} | fields | {"parameters": [*map(parameter, fields["parameters"])]}
 
     plans = [{"changes": []} | plan | {"steps": [*map(step, plan["steps"])]} for plan in manifest["plans"]]
     return {"crc32": {}} | manifest | {"plans": plans}

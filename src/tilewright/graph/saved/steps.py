@@ -89,7 +89,8 @@ class GpuLaunch:
         if spec := parameter.get("tensor_map"):
             mode = spec["im2col"] and Im2colMode(*(tuple(spec["im2col"][key]) for key in ("lower", "upper", "steps")))
             sizes, strides = (tuple(map(str, spec[key])) for key in ("sizes", "strides"))
-            description = TensorMap(0, spec["element_bytes"], sizes, strides, tuple(spec["box"]), spec["swizzle"], mode)
+            layout = sizes, strides, tuple(spec["box"]), spec["swizzle"], mode
+            description = TensorMap(0, spec["element_bytes"], *layout, spec["tf32"])
             slot = driver.TensorMapSlot(description)
             slot.encode(address(spec["address"]), spec["sizes"], spec["strides"])
             self._values.append(slot)

@@ -193,6 +193,7 @@ class _PlanWriter:
                 "strides": [eval(stride, scope) for stride in each.strides],
                 "box": each.box,
                 "swizzle": each.swizzle,
+                "tf32": each.tf32,
                 "im2col": mode and {"lower": mode.lower, "upper": mode.upper, "steps": mode.steps},
             }
             return {"tensor_map": description}
