@@ -189,6 +189,12 @@ def test_approximations(on):
     torch.testing.assert_close(out[[0, 2, 3, 4, 5, 6]], expected, rtol=2**-21, atol=0)
 
 
+def test_rounding_to_tf32_takes_ties_away_from_zero(on):
+    x = torch.tensor([2048.9, 2049, -2049, 2051, 4095, 0, torch.inf, -torch.inf]).repeat(4)
+    run(warps(), "to_tf32", {"x": x}, on=on)
+    assert x.tolist() == [2048, 2050, -2050, 2052, 4096, 0, torch.inf, -torch.inf] * 4
+
+
 def test_print(on, capfd):
     run(warps(), "greet", {"number": 7, "limit": 7}, on=on)
     ctypes.CDLL(None).fflush(None)  # The driver prints through the C library.

@@ -122,6 +122,11 @@ TW_KERNEL(32, 1) approximations(const float* x, float* out) {
   for (int i = 0; i < 7; ++i) tw::store(out + 32 * i + lane, results[i]);
 }
 
+TW_KERNEL(32, 1) to_tf32(float* x) {
+  const int lane = tw::thread_index();
+  tw::store(x + lane, tw::round_to_tf32(tw::load(x + lane)));
+}
+
 TW_KERNEL(32, 1) greet(int number, int limit) {
   if (tw::thread_index() == 5) tw::print("%lld is %g%%\n", i64(number), 0.5 * number);
   if (number > limit) tw::fail("100% too large");
