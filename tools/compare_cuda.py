@@ -122,15 +122,20 @@ def _title(source: str) -> str:
     return found[1] if found else "kernel"
 
 
+def _likeness(old: str, new: str) -> float:
+    return difflib.SequenceMatcher(None, old.splitlines(), new.splitlines()).quick_ratio()
+
+
 def differences(old: Case, new: Case, *, ignore_names: bool) -> Iterator[tuple[str, list[str]]]:
-    """A summary and a diff for each way in which the two differ. Changed kernels are paired by order and name."""
+    """A summary and a diff for each way in which the two differ. A changed kernel is paired with its closest namesake."""
     before, after = ([without_names(x) if ignore_names else x for x in case.kernels] for case in (old, new))
     gone = [(_title(source), text) for source, text in zip(old.kernels, before, strict=True) if text not in after]
     come = [(_title(source), text) for source, text in zip(new.kernels, after, strict=True) if text not in before]
     labels = {text: f"{_title(source)}#{n}" for n, (source, text) in enumerate(zip(old.kernels, before, strict=True))}
+    titles = set(map(_title, new.kernels))
     for title, text in come:
-        if match := next((each for each in gone if each[0] == title or ignore_names), None):
-            gone.remove(match)
+        if candidates := [each for each in gone if each[0] == title or each[0] not in titles]:
+            gone.remove(match := max(candidates, key=lambda each: _likeness(each[1], text)))
             labels[text] = labels[match[1]]
             yield f"{labels[text]} changed", _diff(match[1].splitlines(), text.splitlines())
         else:
