@@ -127,7 +127,7 @@ def _likeness(old: str, new: str) -> float:
 
 
 def differences(old: Case, new: Case, *, ignore_names: bool) -> Iterator[tuple[str, list[str]]]:
-    """A summary and a diff for each way in which the two differ. A changed kernel is paired with its closest namesake."""
+    """A summary and a diff for each difference. A changed kernel is paired with its closest namesake."""
     before, after = ([without_names(x) if ignore_names else x for x in case.kernels] for case in (old, new))
     gone = [(_title(source), text) for source, text in zip(old.kernels, before, strict=True) if text not in after]
     come = [(_title(source), text) for source, text in zip(new.kernels, after, strict=True) if text not in before]
