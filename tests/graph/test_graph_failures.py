@@ -21,6 +21,7 @@ INDEXED = {
     "index_fill": (lambda table, i: table.index_fill(0, i, 7), True),
     "scatter": (lambda table, i: table.scatter(0, i[:, None], 3.0), False),
     "one_hot": (lambda table, i: F.one_hot(i, 5), False),
+    "max_unpool": (lambda table, i: F.max_unpool1d(table[None, :1, :3], i[None, None], 2, output_size=[5]), False),
     "sliced away": (lambda table, i: table[i][:1], True),
     "never read": (lambda table, i: (table[i], table + 1)[1], True),
 }

@@ -1,5 +1,7 @@
 """Operators that fail on some values. A `Check` stands for each condition, apart from the operator's result."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -35,6 +37,11 @@ def functional_assertion(g: Builder, result: Tensor, condition: Value | bool, as
 def one_hot(g: Builder, result: Tensor, x: Value, num_classes: int) -> Value:
     check_indices(g, x, 0, num_classes)
     return g.map(result.shape, result.dtype, lambda i: equal(g.read(x, i[:-1]), cast(i[-1], x.dtype)))
+
+
+@precondition("max_unpool2d", "max_unpool3d")
+def are_pixels(g: Builder, x: Value, indices: Value, output_size: Sequence[int], *_options: Any) -> None:
+    check_indices(g, indices, 0, math.prod(output_size))
 
 
 @precondition("binary_cross_entropy")

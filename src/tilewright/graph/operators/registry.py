@@ -26,11 +26,11 @@ def lowers(*names: str) -> Callable[[L], L]:
     return register
 
 
-def precondition(name: str) -> Callable[[L], L]:
+def precondition(*names: str) -> Callable[[L], L]:
     """Registers `check(builder, *the operator's arguments)`, for what PyTorch checks but its decomposition does not."""
 
     def register(check: L) -> L:
-        PRECONDITIONS[name] = check
+        PRECONDITIONS.update(dict.fromkeys(names, check))
         return check
 
     return register
