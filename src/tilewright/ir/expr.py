@@ -46,6 +46,18 @@ class _Interned(type):
         return node
 
 
+_NOTHING: frozenset[Any] = frozenset()
+
+
+def _union(parts: Iterable[frozenset[Any]]) -> frozenset[Any]:
+    """One of the parts itself, if it holds the others. A set is larger than the node that remembers it."""
+    found = _NOTHING
+    for part in parts:
+        if not part <= found:
+            found = part if found <= part else found | part
+    return found
+
+
 class Expr:
     """A typed scalar. Its operators build expressions, apart from `==`, which compares nodes: see `equal`."""
 
@@ -60,12 +72,12 @@ class Expr:
 
     @memoised
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*(operand.variables for operand in self.operands))
+        return _union(operand.variables for operand in self.operands)
 
     @memoised
     def buffers(self) -> frozenset[Buffer]:
         """The buffers that this expression reads."""
-        return frozenset().union(*(operand.buffers for operand in self.operands))
+        return _union(operand.buffers for operand in self.operands)
 
     @memoised
     def dimensions(self) -> tuple[int, int]:
