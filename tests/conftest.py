@@ -17,6 +17,7 @@ def gpu_targets():
 
 
 def pytest_addoption(parser):
+    parser.addoption("--renew-golden", action="store_true", help="rewrite the golden CUDA files")
     parser.addoption(
         "--targets",
         default=os.environ.get("TW_TARGET"),
