@@ -242,7 +242,7 @@ def test_attention_dropout_follows_the_generator():
 @pytest.mark.parametrize(
     "function, message",
     [
-        (lambda x: x + 1 if x.sum() > 0 else x, "cannot be exported"),
+        (lambda x: x + 1 if x.sum() > 0 else x, "depends on a tensor's values"),
         (lambda x: x[x > 0], "depends on a tensor's values"),
         (lambda x: x.sum().item(), "depends on a tensor's values"),
         (lambda x: F.batch_norm(x, x.new_zeros(16), x.new_ones(16), training=True), "eval"),
@@ -267,7 +267,6 @@ def test_bad_calls_are_refused():
         "dtype torch.float16": lambda: engine(x.half()),
         "do not fit": lambda: engine(x, x),
         "compiled for the tensors": lambda: engine(3),
-        "is a set": lambda: engine({1}),
         "meta": lambda: engine(x.to("meta")),
         "tuple of example arguments": lambda: tw.compile_model(module, x),
         "torch.nn.Module": lambda: tw.compile_model(torch.sin, (x,)),
@@ -326,6 +325,7 @@ def test_blocks_that_live_together_never_overlap():
     assert arena.bytes < sum(sizes) / 2
 
 
+@torch.no_grad()
 def test_accelerate_keeps_the_module_and_takes_any_shape():
     module = mlp()
     plain, signature = copy.deepcopy(module), inspect.signature(module.forward)

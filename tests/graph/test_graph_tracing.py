@@ -1,7 +1,6 @@
-"""Recording a module gives the trace that export would, or else leaves the work to export."""
+"""What the recorder makes of writes, autocast, control flow, and tensors that Python reads."""
 
 import inspect
-import logging
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ from tilewright.graph.calls import Call
 class Layer(nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.function, self.linear, self.table, self.seen = function, nn.Linear(8, 8), torch.randn(8), []
+        self.function, self.linear, self.table = function, nn.Linear(8, 8), torch.randn(8)
         self.block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
         self.count = torch.tensor(2)
         self.register_buffer("total", torch.zeros(8))
@@ -25,13 +24,8 @@ class Layer(nn.Module):
         return self.function(self, x)
 
 
-def operators(trace):
-    calls = (node for node in trace.graph.nodes if node.op == "call_function" and "assert" not in node.name)
-    return [(node.target, getattr(node.meta.get("val"), "shape", None)) for node in calls]
-
-
 def captured(module, x):
-    return capture.capture(module, module, Call.of(inspect.signature(module.forward), (x,), {}))
+    return capture.capture(module, module, Call.of(inspect.signature(module.forward), (x,), {}), x.device, "engine")
 
 
 def through_a_view(self, x):
@@ -49,11 +43,6 @@ def with_new_memory(self, x):
 def under_autocast(self, x):
     with torch.autocast("cpu", torch.bfloat16):
         return self.linear(x).float()
-
-
-def remembering(self, x):
-    self.seen.append(x.shape)
-    return x + 1
 
 
 PLAIN = {
@@ -74,24 +63,28 @@ def test_a_plain_module_is_recorded_and_computes_the_same(name, monkeypatch):
         torch.testing.assert_close(found, module(x))
 
 
-def test_layers_are_recorded_as_they_are_exported(monkeypatch):
-    module, x = Layer(PLAIN["layers"]), torch.randn(2, 5, 8)
-    recorded = captured(module, x).trace
-    monkeypatch.setattr(capture, "_recorded", lambda *_: None)
-    exported = captured(module, x).trace
-    assert operators(recorded) == operators(exported)
-    assert {name for name, _ in recorded.state.values()} == {name for name, _ in module.named_parameters()}
+def test_a_write_through_a_view_is_functionalised():
+    module, x = Layer(through_a_view), torch.randn(2, 5, 8)
+    torch.testing.assert_close(tw.compile_model(module, (x,), target="cpu")(x), module(x))
 
 
-@pytest.mark.parametrize("function", [through_a_view, under_autocast, remembering])
-def test_what_recording_cannot_follow_is_exported(function, caplog):
-    module, x = Layer(function), torch.randn(2, 5, 8)
-    with caplog.at_level(logging.INFO, "tilewright"):
-        engine = tw.compile_model(module, (x,), target="cpu")
-    assert "traced by torch.export" in caplog.text
-    assert module.seen == [] and type(module.linear.weight) is nn.Parameter
+def test_autocast_inside_forward_runs_on_our_kernels():
+    module, x = Layer(under_autocast), torch.randn(2, 5, 8)
+    engine = tw.compile_model(module, (x,), target="cpu")
+    assert not engine.report().fallbacks
     with torch.no_grad():
-        torch.testing.assert_close(engine(x), module(x), atol=2e-2 * (function is under_autocast) + 1e-5, rtol=0)
+        torch.testing.assert_close(engine(x), module(x), atol=2e-2, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs in PyTorch")
+def test_torch_cond_chooses_on_each_call():
+    def branching(self, x):
+        y = x + self.table
+        return torch.cond(x.sum() > 0, lambda z: z * y, lambda z: z - y, (x,)) + 1
+
+    module, x = Layer(branching), torch.rand(2, 5, 8)
+    engine = tw.compile_model(module, (x,), target="cpu")
+    torch.testing.assert_close((engine(x), engine(-x)), (x * (x + module.table) + 1, -module.table + 1 + 0 * x))
 
 
 def test_a_tensor_that_is_given_other_memory_is_refused():
@@ -127,7 +120,7 @@ def test_a_tensor_whose_values_python_reads_is_followed(name):
 
 def test_a_tensor_that_only_operators_read_is_not_watched():
     module, x = Layer(lambda self, x: under_autocast(self, x * self.table * self.count)), torch.randn(2, 5, 8)
-    assert not captured(module, x).spelled_out
+    assert all(part.content is None for part in captured(module, x).weights.values())
 
 
 @pytest.mark.parametrize("step", [1, torch.tensor(1)])
@@ -147,6 +140,6 @@ def test_a_tensor_that_is_both_updated_and_read_by_python_is_refused():
 
 
 def test_memory_that_another_library_would_read_is_refused():
-    module = Layer(lambda self, x: x * float(np.from_dlpack(self.total)[0]))
+    module = Layer(lambda self, x: x * self.total.data_ptr())
     with pytest.raises(tw.TilewrightError, match="another library"):
         tw.compile_model(module, (torch.randn(2, 5, 8),), target="cpu")

@@ -319,12 +319,12 @@ def test_what_cannot_be_stored_is_refused(function, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_engine_whose_module_has_changed_is_not_saved(tmp_path):
+def test_a_module_is_saved_as_it_is_now(tmp_path):
     module = Function(torch.neg)
     engine = tw.compile_model(module, (torch.eye(2, device=DEVICE),))
     module.function = torch.abs
-    with pytest.raises(tw.TilewrightError, match="has not been called since"):
-        engine.save(tmp_path / "engine")
+    engine.save(tmp_path / "engine")
+    assert tw.load_engine(tmp_path / "engine")(-torch.ones(2, 2, device=DEVICE)).sum() == 4
 
 
 # ---- Files that release 0.1 wrote. They are never to be written again. ----

@@ -250,24 +250,6 @@ def test_threads_take_turns(llama):
     assert found == {k: llama[1].generate(**each, max_new_tokens=8).tolist() for k, each in enumerate(prompts)}
 
 
-def test_a_generation_does_not_meet_the_fake_weights_of_another_threads_trace(llama, monkeypatch):
-    inputs, found, original = prompt(3), [], transformers.LlamaModel.forward
-    other = threading.Thread(target=lambda: found.append(llama[0].generate(**inputs, **options)))
-    options = {"max_new_tokens": 2, "output_hidden_states": True}
-
-    def forward(*args, **kwargs):
-        if other.ident is None:
-            other.start()
-            other.join(0.5)
-        return original(*args, **kwargs)
-
-    monkeypatch.setattr(transformers.LlamaModel, "forward", forward)
-    with pytest.warns(UserWarning, match="output_hidden_states"), torch.no_grad():
-        llama[0](prompt(6)["input_ids"])
-        other.join()
-    assert torch.equal(found[0], llama[1].generate(**inputs, **options))
-
-
 def assert_falls_back(pair, inputs, reason, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -309,7 +291,7 @@ def test_a_hook_and_training_mode_run_in_pytorch():
 def test_a_model_that_cannot_be_traced_runs_in_pytorch():
     rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 2.0}
     config = transformers.LlamaConfig(**SIZES, **COMMON, num_hidden_layers=1, rope_parameters=rope)
-    assert_falls_back(pair_of(config), prompt(4), "cannot be exported")
+    assert_falls_back(pair_of(config), prompt(4), "tensor's values")
 
 
 def test_a_window_that_only_the_cache_has_runs_in_pytorch():

@@ -129,9 +129,10 @@ def _section(subject: Subject, parts: dict[JITKernel, KernelPart]) -> Section:
         return Section(subject, described([function]), cost)
     call = Call.of(function._signature, subject.args or (), subject.kwargs)
     with torch.inference_mode():
-        plan = function._prepare(call)[0].plan
+        bound = function._prepare(call)
+        plan = bound.entry.plan
         kernels = described([plan.kernels[step.recipe] for step in plan.launches])
-        rows = list(_rows(plan, conformed(call, plan), parts))
+        rows = list(_rows(plan, conformed(bound.tensors, plan), parts))
     kind = plan.machine.target.kind
     return Section(subject, kernels, None, plan, rows, None if kind == "sim" else time_of(subject.call, kind, BUDGET))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -19,13 +20,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tilewright.compiler.kernel import JITKernel, log, worker_count
 from tilewright.compiler.operators import dispatch_modes, enrol, is_dynamo_tracing, opaque, specialised
 from tilewright.errors import ArgumentError, ProgramError, Span, TilewrightError
+from tilewright.guards import Guards, Watch, depend_on
 from tilewright.ir.expr import Buffer
+from tilewright.ir.locks import fork_safe
 from tilewright.ir.memo import memoised
 from tilewright.language import PrimFunc, StridedTensor, Tensor, Value
 from tilewright.language.functions import Body, is_run_time
 from tilewright.runtime.arguments import as_tensor, is_array
 
 Values = tuple[Any, ...]
+MOST_STATES = 16
 _ABSENT: Any = object()
 _PLAIN = frozenset((int, str, type(None)))
 _OPTIONS = frozenset(inspect.signature(JITKernel).parameters) - {"func"}
@@ -109,11 +113,14 @@ class _Place:
 
 @dataclass
 class _Family:
-    """What one set of compile-time arguments leads to: a kernel for each set of `T.const` values."""
+    """What one set of compile-time arguments leads to: kernels for each set of `T.const` values.
+
+    Each has the guards for the globals, closures and objects that its trace read.
+    """
 
     types: dict[str, Any] = field(default_factory=dict)
     constants: dict[str, list[_Place]] = field(default_factory=dict)
-    kernels: dict[tuple[int, ...], JITKernel] = field(default_factory=dict)
+    kernels: dict[tuple[int, ...], list[tuple[Guards, JITKernel]]] = field(default_factory=dict)
 
 
 class JITFunction:
@@ -135,6 +142,7 @@ class JITFunction:
         self._body = Body(func) if is_plain and not _holds_a_program(func.__code__) else None
         self._roles: _Roles | None = None
         self._families: dict[object, _Family] = {}
+        self._lock = fork_safe(threading.RLock())
         self._handle = enrol(self)
 
     def __repr__(self) -> str:
@@ -184,8 +192,7 @@ class JITFunction:
     def get_tir(self, *args: Any, **kwargs: Any) -> PrimFunc:
         """The program for a call. It takes the arguments of `compile`."""
         values, named = self._partial(args, kwargs)
-        family = self._family(values)
-        return self._program(values, family, self._constants(family, values, named))
+        return self._trace(values, named)[-1]
 
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
@@ -228,11 +235,32 @@ class JITFunction:
 
     def _kernel(self, values: Values, named: Mapping[str, Any]) -> JITKernel:
         family = self._family(values)
-        constants = self._constants(family, values, named)
-        kernel = family.kernels.get(constants)
-        if kernel is None:
-            kernel = family.kernels.setdefault(constants, self._build(self._program(values, family, constants)))
+        known = family.kernels.get(self._constants(family, values, named), ())
+        with self._lock:
+            for guards, kernel in known:
+                if guards.holds():
+                    depend_on(guards)
+                    return kernel
+        guards, learned, constants, program = self._trace(values, named)
+        kernel = self._build(program)
+        with self._lock:
+            family.types, family.constants = learned.types, learned.constants
+            family.kernels[constants] = [(guards, kernel), *family.kernels.get(constants, ())][:MOST_STATES]
+        depend_on(guards)
         return kernel
+
+    def _trace(self, values: Values, named: Mapping[str, Any]) -> tuple[Guards, _Family, tuple[int, ...], PrimFunc]:
+        """What the function does to Python's objects happens once for each trace, and is not guarded."""
+        roles = self._learn_roles(values)
+
+        def trace() -> tuple[_Family, tuple[int, ...], PrimFunc]:
+            family = self._learn_family(values, roles)
+            constants = self._constants(family, values, named)
+            return family, constants, self._program(values, family, constants)
+
+        watch = Watch([self.func, *(values[position] for position in roles.compile_time)], strict=False)
+        traced = watch.run(trace)
+        return watch.guards([change for change, _ in watch.changes(lambda _: False)[0]]), *traced
 
     def _kernel_while_tracing(self, values: Values) -> JITKernel:
         run_time = self._roles.run_time if self._roles else ()

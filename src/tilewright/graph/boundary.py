@@ -1,7 +1,11 @@
 """What an engine requires of the tensors that it is given, and what it does with those that are laid out otherwise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+from types import SimpleNamespace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +15,7 @@ from tilewright.graph.calls import Call
 from tilewright.graph.plan import Plan
 
 ALIGNMENT = 16
+_MOST_OVERLAP_WORK = 1000  # Beyond this, two interleaved views are taken to overlap.
 
 
 class OverlapError(ArgumentError):
@@ -26,15 +31,6 @@ def refuse_gradients(call: Call) -> None:
             )
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
-
-
 def check_placement(call: Call, position: int, device: torch.device) -> None:
     tensor = call.tensors[position]
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
@@ -45,23 +41,10 @@ def check_placement(call: Call, position: int, device: torch.device) -> None:
         )
 
 
-def example_of(call: Call, device: torch.device) -> Call:
-    """The call with new tensors, since export confuses one that is passed twice. A plan keeps their strides."""
-
-    def fresh(position: int, tensor: Tensor) -> Tensor:
-        check_placement(call, position, device)
-        strides = indexing.dense_strides(tensor.shape) if _overlaps_itself(tensor) else tensor.stride()
-        return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
-
-    return call.with_tensors([fresh(position, tensor) for position, tensor in enumerate(call.tensors)])
-
-
-def conformed(call: Call, plan: Plan) -> list[Tensor]:
-    """The call's tensors, or copies of those that do not lie as the plan expects."""
+def conformed(tensors: Sequence[Tensor], plan: Plan) -> list[Tensor]:
+    """The tensors, or copies of those that do not lie as the plan expects."""
     device, inputs = plan.machine.device, []
-    for position, (tensor, view) in enumerate(zip(call.tensors, plan.steps.inputs, strict=True)):
-        if tensor.device != device or tensor.layout != torch.strided:
-            check_placement(call, position, device)
+    for tensor, view in zip(tensors, plan.steps.inputs, strict=True):
         same = all(a == b or size == 1 for a, b, size in zip(tensor.stride(), view.strides, view.shape, strict=True))
         if (
             same
@@ -74,25 +57,55 @@ def conformed(call: Call, plan: Plan) -> list[Tensor]:
     return inputs
 
 
-def refuse_overlap(call: Call, updated: Sequence[bool], residents: Mapping[Tensor, bool]) -> None:
-    """A plan takes its tensors to be distinct, which matters as soon as it writes to one."""
+class Footprint(NamedTuple):
+    """The bytes that a tensor reaches over."""
 
-    def stretch(tensor: Tensor) -> range:
-        return range(
-            tensor.data_ptr(), tensor.data_ptr() + indexing.span(tensor.shape, tensor.stride()) * tensor.itemsize
+    start: int
+    end: int
+    tensor: Tensor
+    is_updated: bool
+
+    @staticmethod
+    def of(tensor: Tensor, is_updated: bool) -> "Footprint":
+        start = tensor.data_ptr()
+        return Footprint(
+            start, start + indexing.span(tensor.shape, tensor.stride()) * tensor.itemsize, tensor, is_updated
         )
 
-    inputs = list(zip(map(stretch, call.tensors), updated, strict=True))
-    others = [*inputs, *((stretch(tensor), is_updated) for tensor, is_updated in residents.items())]
-    for position, (own, is_updated) in enumerate(inputs):
-        clashes = (
-            k != position
-            and (is_updated or other_is_updated)
-            and max(own.start, other.start) < min(own.stop, other.stop)
-            for k, (other, other_is_updated) in enumerate(others)
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        """For NumPy's test of overlap, which reads no element."""
+        strides = tuple(stride * self.tensor.itemsize for stride in self.tensor.stride())
+        form = {"shape": tuple(self.tensor.shape), "strides": strides, "typestr": f"|V{self.tensor.itemsize}"}
+        return {**form, "data": (self.start, True), "version": 3}
+
+
+def overlapping(footprints: Iterable[Footprint]) -> Tensor | None:
+    """One of two tensors that share an element while one of them is updated, or one that is updated and has it twice.
+
+    A plan takes its tensors to be distinct, which matters as soon as it writes to one.
+    """
+    reaching: list[Footprint] = []
+    for each in sorted((each for each in footprints if each.end > each.start), key=itemgetter(0)):
+        if each.is_updated and indexing.overlaps_itself(each.tensor.shape, each.tensor.stride()):
+            return each.tensor
+        reaching = [other for other in reaching if other.end > each.start]
+        for other in reaching:
+            if (each.is_updated or other.is_updated) and _share(each, other):
+                return other.tensor if each.is_updated else each.tensor
+        reaching.append(each)
+    return None
+
+
+def _share(a: Footprint, b: Footprint) -> bool:
+    x, y = (np.asarray(SimpleNamespace(__array_interface__=each.__array_interface__)) for each in (a, b))
+    return a.tensor.device == b.tensor.device and np.may_share_memory(x, y, _MOST_OVERLAP_WORK)  # type: ignore[arg-type]
+
+
+def refuse_overlap(call: Call, footprints: Iterable[Footprint]) -> None:
+    if (tensor := overlapping(footprints)) is not None:
+        names = [name for name, each in zip(call.tensor_names, call.tensors, strict=True) if each is tensor]
+        raise OverlapError(
+            f"{f'input `{names[0]}`' if names else 'a tensor of the module'} overlaps memory that is updated in place",
+            help="use `.clone()` of it",
         )
-        if any(clashes) or (is_updated and _overlaps_itself(call.tensors[position])):
-            raise OverlapError(
-                f"input `{call.tensor_names[position]}` overlaps memory that the module updates in place",
-                help="pass `.clone()` of it",
-            )

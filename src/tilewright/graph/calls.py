@@ -1,32 +1,32 @@
-"""The arguments and results of a call, as flat lists of tensors."""
+"""The arguments of a call as a flat list, and what the call does to their lists and dicts."""
 
 import enum
 import inspect
-import io
-import pickle
-import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from tilewright.errors import ArgumentError, ProgramError
+from tilewright.errors import ArgumentError
+from tilewright.guards import Change, Obstacle
+from tilewright.guards.objects import is_same
 
-_LEAVES = (
-    Tensor, type(None), bool, int, float, complex, str, bytes, enum.Enum, np.number, np.bool_,
-    torch.Size, torch.dtype, torch.device, types.FunctionType,
-)  # fmt: skip
+_PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device))
 _MUTABLE = (list, dict, OrderedDict, defaultdict)
+
+
+def _is_plain(leaf: object) -> bool:
+    return type(leaf) in _PLAIN or isinstance(leaf, np.number | np.bool_)
 
 
 @dataclass(frozen=True)
 class Call:
-    """Arguments by their parameters' names. `leaves` are the tensors and plain values inside them.
+    """Arguments by their parameters' names. `leaves` are the tensors, plain values and other objects inside them.
 
     The first `positional` were given without a name. `given` has the caller's own lists and dicts, where `arguments`
     makes new ones.
@@ -45,18 +45,20 @@ class Call:
         except TypeError as error:
             raise ArgumentError(f"the arguments do not fit the module's forward: {error}") from None
         leaves, structure = pytree.tree_flatten(given)
-        call = Call(signature, structure, leaves, len(args), given)
-        for position, leaf in enumerate(leaves):
-            if not isinstance(leaf, _LEAVES):
-                raise ArgumentError(
-                    f"argument `{call.names[position]}` is a {type(leaf).__name__}, which an engine cannot take",
-                    help="pass tensors, numbers and strings, in any nest of tuples, lists and dicts",
-                )
-        return call
+        return Call(signature, structure, leaves, len(args), given)
 
     @property
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+
+    @property
+    def objects(self) -> list[Any]:
+        """Guards see to these."""
+        return [leaf for leaf in self.leaves if not (isinstance(leaf, Tensor | enum.Enum) or _is_plain(leaf))]
+
+    @property
+    def containers(self) -> list[Any]:
+        return [part for part in parts_of(self.given) if type(part) in _MUTABLE]
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -74,8 +76,25 @@ class Call:
 
     @property
     def traits(self) -> tuple[Any, ...]:
-        """With the structure, all that a trace depends on. `repr` tells 0.0 from -0.0, and NaN equals NaN."""
-        return tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else repr(leaf) for leaf in self.leaves)
+        """With the structure and the objects, all of the arguments that a trace depends on, their layouts aside."""
+        first: dict[int, int] = {}
+        traits: list[Any] = [self.positional]
+        for position, leaf in enumerate(self.leaves):
+            if not isinstance(leaf, Tensor):  # `repr` tells 0.0 from -0.0, and NaN equals NaN.
+                traits.append(repr(leaf) if _is_plain(leaf) else leaf if isinstance(leaf, enum.Enum) else type(leaf))
+            elif leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized:
+                raise ArgumentError(f"input `{self.names[position]}` is not an ordinary dense tensor")
+            else:
+                form = leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad, type(leaf)
+                traits.append((form, first.setdefault(id(leaf), position), self._tags(position) if vars(leaf) else ""))
+        return tuple(traits)
+
+    def _tags(self, position: int) -> str:
+        """The attributes that somebody has set on a tensor."""
+        tags = {name: value for name, value in vars(self.leaves[position]).items() if not name.startswith("_")}
+        if not all(map(_is_plain, pytree.tree_leaves(tags))):
+            raise ArgumentError(f"input `{self.names[position]}` has attributes that are not numbers or strings")
+        return repr(tags) if tags else ""
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
         others = iter(tensors)
@@ -83,27 +102,29 @@ class Call:
         return Call(self.signature, self.structure, leaves, self.positional)
 
     def apply(self, function: Callable[..., Any]) -> Any:
-        """The result, for an `Outline`. It includes whatever `function` does to the lists and dicts it is given."""
+        """The result, or a `Returned` if `function` changes the lists and dicts that it is given."""
         bound = inspect.BoundArguments(self.signature, self.arguments)
-        parts = _parts(bound.arguments)
-        known = {id(part): _Part(k) for k, part in enumerate(parts) if isinstance(part, (Tensor, *_MUTABLE))}
+        parts = parts_of(bound.arguments)
+        known = {id(part): Argument(k) for k, part in enumerate(parts) if not _is_plain(part)}
 
         def contents(container: Any) -> list[tuple[Any, Any]]:
-            items = enumerate(container) if isinstance(container, list) else container.items()
+            if type(container) in _MUTABLE:
+                items = enumerate(container) if isinstance(container, list) else container.items()
+            else:
+                items = enumerate(pytree.tree_leaves(container, is_leaf=lambda part: part is not container))
             return [(key, known.get(id(each), each)) for key, each in items]
 
-        def identities(items: Sequence[tuple[Any, Any]]) -> list[tuple[Any, int]]:
-            return [(key, id(each)) for key, each in items]
-
-        before = {k: contents(part) for k, part in enumerate(parts) if type(part) in _MUTABLE}
+        before = {k: contents(part) for k, part in enumerate(parts) if not pytree.tree_is_leaf(part)}
         # Hooks and decorators can tell a keyword from a positional argument.
         named = dict([*zip(self.signature.parameters, bound.args, strict=False)][self.positional :])
         result = function(*bound.args[: self.positional], **named, **bound.kwargs)
-        changes = {k: now for k, old in before.items() if identities(now := contents(parts[k])) != identities(old)}
-        return _WithChanges(result, changes) if changes else result
+        changes = {k: now for k, old in before.items() if not is_same(tuple(now := contents(parts[k])), tuple(old))}
+        for position in (position for position in changes if type(parts[position]) not in _MUTABLE):
+            raise Obstacle(f"it changes an argument that is a {type(parts[position]).__name__}")
+        return Returned(result, changes) if changes else result
 
 
-def _parts(arguments: Any) -> list[Any]:
+def parts_of(arguments: Any) -> list[Any]:
     """Every container and leaf, in an order that depends only on the structure."""
     parts: list[Any] = []
     pytree.tree_leaves(arguments, is_leaf=lambda part: bool(parts.append(part)))  # type: ignore[func-returns-value]
@@ -111,76 +132,33 @@ def _parts(arguments: Any) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class _Part:
+class Argument:
+    """One of `parts_of` the arguments."""
+
     position: int
 
 
 @dataclass(frozen=True)
-class _WithChanges:
-    """`changes` has the new keys and values of some of the arguments' parts."""
+class Returned:
+    """A result, with the call's side effects. `changes` has the new keys and values of some of the arguments' parts."""
 
     result: Any
-    changes: dict[int, list[tuple[Any, Any]]]
+    changes: dict[int, list[tuple[Any, Any]]] = field(default_factory=dict)
+    effects: Sequence[Change] = ()
+
+    @staticmethod
+    def of(returned: Any, effects: Sequence[Change]) -> Any:
+        if not effects:
+            return returned
+        return replace(returned if isinstance(returned, Returned) else Returned(returned), effects=effects)
 
     def make_changes(self, arguments: Any) -> None:
-        parts = _parts(arguments)
+        parts = parts_of(arguments) if self.changes else []
         for position, items in self.changes.items():
             container = parts[position]
-            contents = {key: parts[each.position] if isinstance(each, _Part) else each for key, each in items}
+            contents = {key: parts[each.position] if isinstance(each, Argument) else each for key, each in items}
             container.clear()
             if isinstance(container, list):
                 container.extend(contents.values())
             else:
                 container.update(contents)
-
-
-class Outline:
-    """A result with its tensors left out. Any object can be outlined, such as a key-value cache or a distribution.
-
-    Pickling is the one protocol that all of them follow for taking themselves apart. The bytes never leave memory.
-    """
-
-    def __init__(self, result: Any, tensors: list[Tensor]) -> None:
-        """Appends the result's distinct tensors to `tensors`."""
-        self._kept: list[Any] = []
-        self._is_tensor = isinstance(result, Tensor)
-        positions: dict[int, int] = {}
-
-        def name(part: Any) -> tuple[bool, int] | None:
-            if isinstance(part, torch.SymInt | torch.SymFloat | torch.SymBool):
-                raise ProgramError(
-                    "a result is a number that depends on a tensor's values",
-                    help="return the tensor, not its `.item()`",
-                )
-            if not isinstance(part, Tensor | nn.Module | type | types.FunctionType):
-                return None
-            collected: list[Any] = tensors if isinstance(part, Tensor) else self._kept
-            if id(part) not in positions:
-                positions[id(part)] = len(collected)
-                collected.append(part)
-            return isinstance(part, Tensor), positions[id(part)]
-
-        class Writer(pickle.Pickler):
-            persistent_id = staticmethod(name)
-
-        stream = io.BytesIO()
-        Writer(stream).dump(result)
-        self._bytes = stream.getvalue()
-
-    def filled(self, tensors: Sequence[Tensor], call: Call | None = None) -> Any:
-        """The result. The lists and dicts of `call` are changed as those of the traced call were."""
-        found = tensors[0] if self._is_tensor else _Reader(self._bytes, tensors, self._kept).load()
-        if not isinstance(found, _WithChanges):
-            return found
-        if call is not None:
-            found.make_changes(call.given)
-        return found.result
-
-
-class _Reader(pickle.Unpickler):
-    def __init__(self, data: bytes, tensors: Sequence[Tensor], kept: Sequence[Any]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._parts = kept, tensors
-
-    def persistent_load(self, name: tuple[bool, int]) -> Any:
-        return self._parts[name[0]][name[1]]

@@ -4,8 +4,8 @@ import inspect
 import os
 import threading
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
@@ -16,19 +16,22 @@ from torch import nn
 from torch.utils._pytree import TreeSpec
 
 from tilewright.compiler.targets import Target
-from tilewright.errors import ArgumentError, ResourceError
-from tilewright.graph import state
-from tilewright.graph.boundary import conformed, example_of, refuse_gradients, refuse_overlap
+from tilewright.errors import ArgumentError, KernelFault, ProgramError, ResourceError, TilewrightError
+from tilewright.graph.boundary import OverlapError, check_placement, refuse_gradients
 from tilewright.graph.calls import Call
-from tilewright.graph.capture import MODULE_LOCK
+from tilewright.graph.capture import TRACING_LOCK, Capture, Door, Refusal, capture
+from tilewright.graph.entry import BoundCall, Entry
+from tilewright.graph.frontend import ambient
 from tilewright.graph.habits import Habits
-from tilewright.graph.pipeline import Settings, make_plan
-from tilewright.graph.plan import Memory, Plan
-from tilewright.graph.replay import Replayer, is_worth_replaying
+from tilewright.graph.pipeline import Settings, collector_paused, make_plan
+from tilewright.graph.plan import Plan
+from tilewright.graph.replay import Replayer
 from tilewright.graph.report import EngineReport
 from tilewright.graph.saved import writer
 from tilewright.graph.shapes import Shapes
 from tilewright.graph.steps import ForeignCall
+from tilewright.guards import Guards
+from tilewright.ir.locks import fork_safe
 from tilewright.kernels.machine import Machine
 
 MOST_PLANS = 32
@@ -38,27 +41,18 @@ class OutOfMemoryError(ResourceError, torch.OutOfMemoryError):
     """It is PyTorch's error too, so that a caller's handler for that still works."""
 
 
-class _Entry:
-    """A plan, the call that it is for, and what the weights were like when it last ran."""
+class Unplanned(TilewrightError):
+    """A drop-in engine cannot serve a call, which has had no effect. So PyTorch still can."""
 
-    def __init__(self, plan: Plan, call: Call) -> None:
-        self.example = call.with_tensors([torch.empty(0, device="meta") for _ in call.tensors])
-        self.plan, self.is_replayed = plan, is_worth_replaying(plan)
-        self.weights, self.sources = list(plan.steps.given.values()), list(plan.steps.derived.values())
-        self._forms, self._contents = state.Forms(self.weights), state.contents(plan.spelled_out)
-        self.has_strays = any(tensor.device != plan.machine.device for tensor in self.weights)
-        self.addresses: list[int] | None = None
-        self.versions: list[int] | None = None
-        self.residents: Memory = {}
-
-    def is_current(self) -> bool:
-        return self._forms.are_current() and state.contents(self.plan.spelled_out) == self._contents
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
 
 
 class Engine:
     """A compiled module, which is called like the module. It reads the module's weights where they are.
 
-    It keeps a plan for each set of shapes and plain arguments that it has seen, and starts again if the module changes.
+    It keeps a plan for each set of arguments and each state of the module that it has seen.
     Engines that are given one `replayer` share its arena.
     """
 
@@ -74,143 +68,214 @@ class Engine:
         self._module, self._function, self._signature, self._settings = module, function, signature, settings
         self._shapes: Shapes | None = None
         self._structures: list[TreeSpec] = []
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
-        self._snapshot: state.Snapshot | None = None
+        self._entries: OrderedDict[int, Entry] = OrderedDict()  # By identity, with the last used at the end.
+        self._refusals: deque[tuple[Hashable, Guards, Refusal]] = deque(maxlen=MOST_PLANS)
+        self._examples: OrderedDict[Hashable, _Example] = OrderedDict()
+        self._last_report: EngineReport | None = None
         self._replayer, self._habits = replayer or Replayer(), Habits()
         self._reported: set[str] = set()
-        self._lock = threading.RLock()
+        self._lock = fork_safe(threading.RLock())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call.of(self._signature, args, kwargs)
-        refuse_gradients(call)
         try:
-            return self._run(call)
+            if self._settings.door == "drop-in":
+                return self._drop_in(args, kwargs)
+            call = Call.of(self._signature, args, kwargs)
+            refuse_gradients(call)
+            if observer := ambient.observer():
+                raise ArgumentError(f"an engine cannot run under {observer}, which would not see its kernels")
+            with torch.no_grad():
+                return self._prepare(call).run()
         except torch.OutOfMemoryError as error:
             reason = ". ".join(str(error).split(". ")[:3])
         # Raised out here, the error keeps no frame alive that holds the failed call's tensors.
         self._replayer.release()
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in call.tensors if tensor.dim() > 1)
+        shapes = ", ".join(str(tuple(x.shape)) for x in Call.of(self._signature, args, kwargs).tensors if x.dim() > 1)
         raise OutOfMemoryError(
             f"the GPU ran out of memory in {type(self._module).__name__}, on inputs of shape {shapes}",
             note=reason,
             help="use a smaller batch or size; the module is unharmed, and the engine has given back its arena",
         )
 
-    def _run(self, call: Call) -> Any:
-        with torch.no_grad():
-            entry, residents = self._prepare(call)
-            plan, given = entry.plan, call.tensors
-            device, updated = plan.machine.device, [view.block in plan.steps.updated for view in plan.steps.inputs]
-            if plan.steps.updated:
-                refuse_overlap(
-                    call, updated, {tensor: block in plan.steps.updated for block, tensor in residents.items()}
-                )
-            inputs = conformed(call, plan)
-            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                replays = entry.is_replayed and not torch.cuda.is_current_stream_capturing()
-                results = self._replayer.run(plan, inputs, residents) if replays else plan.run(inputs, residents)
-            for tensor, used, is_updated in zip(given, inputs, updated, strict=True):
-                if is_updated and used is not tensor:
-                    tensor.copy_(used)
-            placed = [each.to(place) for each, place in zip(results, plan.result_devices, strict=True)]
-            return plan.outline.filled(placed, call)
+    def _drop_in(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            bound = self._prepare(Call.of(self._signature, args, kwargs))
+        except (torch.OutOfMemoryError, Warning):
+            raise
+        except Exception as error:
+            raise Unplanned(error) from error
+        try:
+            return bound.run()
+        except OverlapError as error:
+            raise Unplanned(error) from error
+        except TilewrightError as fault:
+            if bound.entry.plan.steps.updated:
+                raise
+            raise Unplanned(KernelFault(fault.message)) from fault
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self._entries) or self._last_report is not None
 
     def report(self) -> EngineReport:
         """Describes the plan that was used last."""
         with self._lock:
-            if not self._entries:
-                raise ArgumentError("the engine has nothing to report, because it has not been called since it changed")
-            return EngineReport.of(next(reversed(self._entries.values())).plan)
+            if self._entries:
+                return EngineReport.of(next(reversed(self._entries.values())).plan)
+            if self._last_report is None:
+                raise ArgumentError("the engine has nothing to report, because it has not been called")
+            return self._last_report
 
     def refresh(self) -> None:
-        """Renews the rearranged copies of weights, which `report().derived` lists.
-
-        Needed only after such a weight was changed in a way that PyTorch does not count, as through `.data`.
-        """
-        with self._lock, MODULE_LOCK, torch.no_grad():
-            for entry in self._entries.values():
-                if entry.is_current():
-                    entry.plan.set_up()
+        """Discards the plans and frees their memory. No right answer needs this."""
+        with self._lock:
+            self._last_report = self.report() if self._entries else self._last_report
+            self._replayer.forget([each.plan for each in self._entries.values()])
+            self._entries.clear()
+            self._refusals.clear()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file for `load_engine`, with a plan for each set of shapes that the engine has met."""
-        with self._lock, MODULE_LOCK, torch.no_grad():
-            entries = list(self._entries.values())
-            is_current = self._is_current()
-            if not (entries and is_current and all(each.is_current() for each in entries)):
-                raise ArgumentError("the engine cannot be saved, because it has not been called since it changed")
-            entries = [entry for entry in entries if entry.plan.machine == entries[-1].plan.machine]
-            for entry in entries:
-                self._follow_weights(entry)
-            writer.save(Path(path), self._signature, {entry.plan: entry.example for entry in entries})
+        """Writes one file for `load_engine`: the module as it is now, for each set of shapes that was met."""
+        with self._lock, torch.no_grad():
+            if not self._examples:
+                raise ArgumentError("the engine cannot be saved, because it has not been called")
+            calls = [each.call() for each in self._examples.values()]
+            device = self._device_of(calls[-1])
+            plans = {self._plan_to_save(call): call for call in calls if self._device_of(call) == device}
+            writer.save(Path(path), self._signature, plans)
 
-    def _prepare(self, call: Call) -> tuple[_Entry, Memory]:
-        """The plan for a call, up to date with the module, and the tensors that it reads besides the inputs."""
+    def _plan_to_save(self, call: Call) -> Plan:
+        entry = self._find(call, self._key(call))
+        if (
+            entry is None
+            or entry.entry.contract.has_effects
+            or entry.entry.contract.sources
+            or entry.entry.contract.carried
+        ):
+            try:
+                plan = self._compile(call, "file")[0]
+            except Refusal as refusal:
+                raise ArgumentError(f"the engine cannot be saved, because {refusal.reason}", refusal.span) from None
+            plan.set_up()
+            return plan
+        return entry.entry.plan
+
+    # ---- Finding the plan for a call ----
+
+    def _key(self, call: Call) -> Hashable:
+        if call.structure not in self._structures:
+            self._structures.append(call.structure)
+        return self._structures.index(call.structure), call.traits, self._device_of(call), ambient.switches()
+
+    def _prepare(self, call: Call) -> BoundCall:
         with self._lock:
-            if call.structure not in self._structures:
-                self._structures.append(call.structure)
-            key = self._structures.index(call.structure), call.traits, self._device_of(call), state.precision()
-            with MODULE_LOCK:
-                entry = self._entries.get(key)
-                if not self._is_current() or (entry is not None and not entry.is_current()):
-                    self._discard_plans()
-                    entry = None
-            entry = self._entries[key] = entry or self._compile(call, key[2])
-            self._entries.move_to_end(key)
-            while len(self._entries) > MOST_PLANS:
-                self._replayer.forget([self._entries.popitem(last=False)[1].plan])
-            self._follow_weights(entry)
-            return entry, entry.residents
+            key = self._key(call)
+            if found := self._find(call, key):
+                return found
+            with TRACING_LOCK:  # The state may have been that which another thread's trace had not yet undone.
+                found = self._find(call, key)
+            for _ in range(3):
+                if found := found or self._add(call, key):
+                    return found
+            raise Refusal(f"{type(self._module).__name__} cannot be compiled, because its state keeps changing")
 
-    def _is_current(self) -> bool:
-        return self._snapshot is not None and self._snapshot.is_current()
+    def _find(self, call: Call, key: Hashable) -> BoundCall | None:
+        objects, has_changed = call.objects, False
+        for entry in reversed(self._entries.values()):
+            if entry.key == key:
+                if (binding := entry.match(call, objects)) is not None:
+                    self._entries.move_to_end(id(entry))
+                    if entry.follow_weights() or has_changed:
+                        self._release_stale(entry)
+                    return entry.bound(call, binding)
+                has_changed = True
+        for refused, guards, refusal in self._refusals:
+            if refused == key and guards.match(objects) is not None:
+                raise refusal.bare()
+        return None
 
-    def _discard_plans(self) -> None:
-        self._replayer.forget([each.plan for each in self._entries.values()])
-        self._entries.clear()
+    def _release_stale(self, current: Entry) -> None:
+        """Plans for other states must not keep alive the weights that the module has dropped."""
+        for entry in self._entries.values():
+            if entry is not current and not entry.holds_only(current):
+                entry.release()
+        for _, guards, _ in self._refusals:
+            guards.release()
 
-    def _follow_weights(self, entry: _Entry) -> None:
-        addresses, versions = state.addresses(entry.weights), state.versions(entry.sources)
-        if addresses != entry.addresses or entry.has_strays:
-            if entry.addresses is not None:
-                self._replayer.forget([entry.plan])
-            entry.residents = entry.plan.residents()
-        if addresses != entry.addresses or versions != entry.versions:
-            entry.plan.set_up()
-        entry.addresses, entry.versions = addresses, versions
+    def _add(self, call: Call, key: Hashable) -> BoundCall | None:
+        """`None` if another thread has changed the state meanwhile."""
+        self._admit(call, key)
+        try:
+            plan, captured = self._compile(call, self._settings.door)
+        except Refusal as refusal:
+            if refusal.guards is not None:
+                self._refusals.appendleft((key, refusal.guards, refusal.bare()))
+            raise
+        entry = Entry(key, plan, captured, self._replayer)
+        self._entries[id(entry)] = entry
+        self._examples[key] = _Example(call)
+        self._examples.move_to_end(key)
+        while len(self._entries) > MOST_PLANS:
+            self._replayer.forget([self._entries.popitem(last=False)[1].plan])
+        while len(self._examples) > MOST_PLANS:
+            self._examples.popitem(last=False)
+        for step in plan.steps.run:
+            if isinstance(step, ForeignCall) and step.node.reason and step.node.name not in self._reported:
+                self._reported.add(step.node.name)
+                warnings.warn(f"`{step.node.name}` runs in PyTorch, because {step.node.reason}", stacklevel=5)
+        with TRACING_LOCK:
+            return self._find(call, key)
 
-    def _unwatched(self) -> Iterable[object]:
-        """Attributes whose contents reach the kernels by some other way than the trace."""
+    def _admit(self, call: Call, key: Hashable) -> None:
+        """Raises if no plan is to be made for this call."""
+        if self._shapes is not None:
+            self._shapes.check(call)
+
+    def _opaque(self) -> Collection[object]:
+        """Objects whose contents reach the kernels by some other way than the trace."""
         return ()
 
     def _device_of(self, call: Call) -> torch.device:
         """That of the inputs. As in PyTorch, a tensor with no axes may be on the CPU whatever the others are on."""
-        with MODULE_LOCK:
-            tensors = chain(call.tensors, self._module.parameters(), self._module.buffers())
-            found = next((x.device for x in tensors if x.dim() or x.device.type != "cpu"), None)
+        tensors = chain(call.tensors, self._module.parameters(), self._module.buffers())
+        found = next((x.device for x in tensors if x.dim() or x.device.type != "cpu"), None)
         on_gpu = Target.parse(self._settings.target).kind == "cuda" if found is None else False
         return found or (torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
 
-    @torch.inference_mode(False)
-    def _compile(self, call: Call, device: torch.device) -> _Entry:
-        if self._shapes is not None:
-            self._shapes.check(call)
+    @collector_paused()
+    def _compile(self, call: Call, door: Door) -> tuple[Plan, Capture]:
+        device = self._device_of(call)
         if device.type == "meta":
             raise ArgumentError("meta tensors hold no data, so an engine cannot run on them")
         machine = Machine.find(self._settings.target, device)
-        with torch.no_grad():
-            example = example_of(call, device)
-            plan = make_plan(self._module, self._function, example, machine, self._settings, self._habits)
-        for block, tensor in plan.steps.given.items():
-            if tensor.device != device and tensor.dim():
-                raise ArgumentError(f"`{block.name}` is on device {tensor.device}, but the inputs are on {device}")
-        with MODULE_LOCK:
-            self._snapshot = state.Snapshot(self._module, self._unwatched())
-        for step in plan.steps.run:
-            if isinstance(step, ForeignCall) and step.node.reason and step.node.name not in self._reported:
-                self._reported.add(step.node.name)
-                warnings.warn(f"`{step.node.name}` runs in PyTorch, because {step.node.reason}", stacklevel=6)
-        return _Entry(plan, call)
+        for position in range(len(call.tensors)):
+            check_placement(call, position, device)
+        captured = capture(self._module, self._function, call, device, door, self._opaque())
+        try:
+            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), _without_default_device():
+                return make_plan(captured, machine, self._settings, self._habits), captured
+        except ProgramError as error:
+            raise Refusal.of(self._module, error.message, error.span, error.help, captured.contract.guards) from error
+
+
+def _without_default_device() -> Any:
+    return torch._C.DisableTorchFunction() if torch._C._len_torch_function_stack() else nullcontext()
+
+
+class _Example:
+    """What is needed to trace a call again, without its data."""
+
+    def __init__(self, call: Call) -> None:
+        self._forms = [(x.shape, x.stride(), x.dtype, x.device) for x in call.tensors]
+        self._unsaved = [type(each).__name__ for each in call.objects]
+        self._call = None if self._unsaved else call.with_tensors([torch.empty(0, device="meta")] * len(self._forms))
+
+    def call(self) -> Call:
+        if self._call is None:
+            raise ArgumentError(f"a saved engine cannot take a {self._unsaved[0]}")
+        return self._call.with_tensors(
+            [torch.empty_strided(shape, strides, dtype=dtype, device=on) for shape, strides, dtype, on in self._forms]
+        )
 
 
 def compile_model(
@@ -225,7 +290,7 @@ def compile_model(
     """Compiles `module` for inference on arguments like `args` and `kwargs`, whose values do not matter.
 
     `dynamic_shapes` names the sizes that may vary, as for `torch.export.export`. With `tune`, the best few schedules of
-    each product, convolution and attention are timed, where otherwise a cost model picks one.
+    each GEMM, convolution and attention are timed, where otherwise a cost model picks one.
     """
     if not isinstance(module, nn.Module):
         raise ArgumentError(f"compile_model takes a torch.nn.Module, not {type(module).__name__}")
@@ -235,7 +300,8 @@ def compile_model(
     engine = Engine(module, module, signature, Settings(target, dynamic_shapes is not None, tune))
     call = Call.of(signature, args, kwargs or {})
     refuse_gradients(call)
-    engine._shapes = Shapes(call.with_tensors([each.detach() for each in call.tensors]), dynamic_shapes)
     with torch.no_grad():
+        engine._key(call)
+        engine._shapes = Shapes(call.with_tensors([each.detach() for each in call.tensors]), dynamic_shapes)
         engine._prepare(call)
     return engine

@@ -21,10 +21,10 @@ from tilewright.compiler.operators import NAMESPACE
 from tilewright.errors import ProgramError
 from tilewright.graph import indexing
 from tilewright.graph.builder import Builder, Unsupported
-from tilewright.graph.capture import MODULE_LOCK, Capture
+from tilewright.graph.capture import TRACING_LOCK
 from tilewright.graph.nodes import Effect, Foreign, Graph, Scatter, Value, is_supported, source_of
 from tilewright.graph.operators import LOWERINGS, PRECONDITIONS
-from tilewright.graph.traces import has_plain_updates, updated_placeholder, written_arguments
+from tilewright.graph.traces import Trace, has_plain_updates, updated_placeholder, written_arguments
 from tilewright.ir.expr import Load, const
 
 _PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format", "requires_grad"))
@@ -44,8 +44,8 @@ class Imported:
     result_devices: tuple[torch.device, ...]
 
 
-def import_program(captured: Capture, builder: Builder) -> Imported:
-    trace, graph, importer = captured.trace, builder.graph, _Importer(builder)
+def import_program(trace: Trace, builder: Builder) -> Imported:
+    graph, importer = builder.graph, _Importer(builder)
     values = importer.values
     if (count := len(trace.graph.nodes)) > MOST_OPERATORS:
         raise ProgramError(
@@ -74,10 +74,6 @@ def _declare(graph: Graph, name: str, tensor: Tensor) -> Value:
 
 def _state(builder: Builder, name: str, tensor: Any, node: fx.Node) -> Value:
     """A weight, which is read where it lies on every call, or a tensor that `forward` spells out."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
-        raise ProgramError(
-            f"`{name}` is a {type(tensor).__name__} with layout {tensor.layout}; only plain tensors are supported"
-        )
     is_literal = all(user.target in _LITERALS for user in node.users)
     if is_literal and tensor.numel() == 1 and is_supported(tensor.dtype) and not tensor.is_meta:
         return builder.map(
@@ -137,14 +133,9 @@ class _Importer:
         args, kwargs = given
         if target is operator.getitem:
             return args[0][args[1]]
-        if target is torch.ops.higher_order.wrap_with_set_grad_enabled:
-            return self.run(args[1].graph, depth, args[2:])
-        if target is torch.ops.higher_order.wrap_with_autocast and not args[2]:
-            return self.run(args[4].graph, depth, args[5:])
         name = _name(target)
         if name in _SETTLED_BY_TRACING:
             return None
-        _check_result(node, name)
         if depth == 0:
             self.builder.name = name
         try:
@@ -239,16 +230,6 @@ def _owns_storage(fake: Tensor) -> bool:
     return fake.untyped_storage().nbytes() == fake.numel() * fake.itemsize
 
 
-def _check_result(node: fx.Node, name: str) -> None:
-    for leaf in pytree.tree_leaves(node.meta.get("val")):
-        sizes = leaf.shape if isinstance(leaf, Tensor) else [leaf]
-        if any(isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) for size in sizes):
-            raise ProgramError(
-                f"`{name}` gives a number or a shape that depends on a tensor's values, which cannot be planned",
-                help='torch.compile(module, backend="tilewright") compiles the parts around it',
-            )
-
-
 def _traced_decomposition(target: Any, fakes: Sequence[Any], structure: pytree.TreeSpec) -> fx.GraphModule | None:
     if not isinstance(target, OpOverload) or torch.Tag.nondeterministic_seeded in target.tags:
         return None
@@ -268,7 +249,7 @@ def _traced_decomposition(target: Any, fakes: Sequence[Any], structure: pytree.T
         torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in fakes if isinstance(x, Tensor)
     ]
     try:
-        with MODULE_LOCK, torch.no_grad():
+        with TRACING_LOCK, torch.no_grad():
             pieces: fx.GraphModule = make_fx(of_tensors, tracing_mode="fake")(*examples)
     except Exception:  # Whatever PyTorch cannot trace, it can still run.
         return None

@@ -64,6 +64,16 @@ def span(sizes: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
 
 
+def overlaps_itself(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements of a view may be one in memory, as those of an expanded tensor are."""
+    reach = 0
+    for stride, size in sorted(zip(strides, sizes, strict=True)):
+        if size > 1 and stride <= reach:
+            return 0 not in sizes
+        reach += stride * (size - 1)
+    return False
+
+
 def offset(index: Sequence[Expr], sizes: Sequence[int], strides: Sequence[int] | None = None) -> Expr:
     return _offset(tuple(index), tuple(sizes), dense_strides(sizes) if strides is None else tuple(strides))
 

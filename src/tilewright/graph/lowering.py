@@ -116,7 +116,7 @@ class _Lowering:
         steps.inputs, steps.results = list(map(view, graph.inputs)), list(map(view, graph.results))
         state = graph.weights | graph.constants
         steps.given = {view(value).block: tensor for value, tensor in state.items() if value in self.tensors}
-        steps.derived = {value.name: graph.weights[value] for value in _rearranged_weights(graph)}
+        steps.derived = [value.name for value in _rearranged_weights(graph)]
         steps.updated = {view(value).block for value in graph.updates}
         return steps
 

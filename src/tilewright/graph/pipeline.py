@@ -1,17 +1,13 @@
-"""From a module to a plan, step by step."""
+"""From a trace to a plan, step by step."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
-
-from torch import nn
 
 from tilewright.graph.builder import Builder
 from tilewright.graph.building import build_all
-from tilewright.graph.calls import Call
-from tilewright.graph.capture import capture
+from tilewright.graph.capture import Capture, Door
 from tilewright.graph.concatenation import join_in_place
 from tilewright.graph.few_rows import gather_few_rows
 from tilewright.graph.fusion import fuse
@@ -23,7 +19,6 @@ from tilewright.graph.ir.verify import verify
 from tilewright.graph.lowering import lower
 from tilewright.graph.nodes import Graph
 from tilewright.graph.plan import Plan
-from tilewright.graph.sharding import capture_rank, is_sharded
 from tilewright.graph.stacking import stack_products
 from tilewright.graph.steps import Launch, Recorder, Steps
 from tilewright.graph.storage import place_values, split_products
@@ -40,6 +35,7 @@ class Settings:
     target: str
     generic: bool
     tune: bool = False
+    door: Door = "engine"
 
 
 def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits | None = None) -> Steps:
@@ -62,7 +58,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits 
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Compiling makes millions of objects that stay alive, and the collector would go through them again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -74,14 +70,10 @@ def _collector_paused() -> Iterator[None]:
             gc.collect(1)  # One pass over them, in place of one for each of the young generations.
 
 
-@_collector_paused()
-def make_plan(
-    module: nn.Module, function: Callable[..., Any], call: Call, machine: Machine, settings: Settings, habits: Habits
-) -> Plan:
-    captured = (capture_rank if is_sharded(module) else capture)(module, function, call)
-    imported = import_program(captured, Builder(machine, settings.generic))
+def make_plan(captured: Capture, machine: Machine, settings: Settings, habits: Habits) -> Plan:
+    imported = import_program(captured.trace, Builder(machine, settings.generic))
     steps = schedule(imported.graph, machine, settings, habits if settings.generic and not settings.tune else None)
     kernels = build_all(
         (step.recipe for step in (*steps.setup, *steps.run) if isinstance(step, Launch)), machine.target
     )
-    return Plan(steps, kernels, machine, captured.outline, imported.result_devices, captured.spelled_out)
+    return Plan(steps, kernels, machine, captured.contract.outline, imported.result_devices)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.compiler.kernel import JITKernel
-from tilewright.graph.calls import Outline
+from tilewright.graph.frontend.outline import Outline
 from tilewright.graph.memory import lifetimes, pack
 from tilewright.graph.steps import Block, ForeignCall, Launch, Step, Steps, View
 from tilewright.kernels.launch import Recipe
@@ -41,10 +41,9 @@ class Plan:
         machine: Machine,
         outline: Outline,
         result_devices: Sequence[torch.device],
-        spelled_out: Sequence[Tensor],
     ) -> None:
         self.steps, self.kernels, self.machine = steps, kernels, machine
-        self.outline, self.result_devices, self.spelled_out = outline, result_devices, spelled_out
+        self.outline, self.result_devices = outline, result_devices
         self.lives, prepared = lifetimes(steps.run), lifetimes(steps.setup)
         kept = [block for block in prepared if block in self.lives and block not in steps.given]
         self.kept = pack(dict.fromkeys(kept, range(1))).allocate(machine.device)

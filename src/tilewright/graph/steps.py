@@ -77,7 +77,7 @@ class Steps:
     inputs: list[View] = field(default_factory=list)
     results: list[View] = field(default_factory=list)
     given: dict[Block, Tensor] = field(default_factory=dict)
-    derived: dict[str, Tensor] = field(default_factory=dict)
+    derived: list[str] = field(default_factory=list)
     updated: set[Block] = field(default_factory=set)
 
 

@@ -33,6 +33,15 @@ def written_arguments(operation: Any) -> list[int]:
     return [k for k, each in enumerate(operation._schema.arguments) if each.alias_info and each.alias_info.is_write]
 
 
+def written_nodes(node: fx.Node) -> list[fx.Node]:
+    """The operands that an operator writes."""
+    positions, found = written_arguments(node.target), list[fx.Node]()
+    for position in positions if node.target is not torch.ops.aten.detach_.default else ():
+        name = node.target._schema.arguments[position].name  # type: ignore[union-attr]
+        fx.node.map_arg(node.args[position] if position < len(node.args) else node.kwargs.get(name), found.append)
+    return found
+
+
 def storages(value: object) -> list[int]:
     """What identifies the memory of each tensor in `value`."""
     leaves = pytree.tree_leaves(value)
@@ -42,20 +51,8 @@ def storages(value: object) -> list[int]:
 def has_plain_updates(graph: fx.Graph) -> bool:
     """Whether each in-place operator can be read as making a new value, because no other view shows its effect.
 
-    Otherwise PyTorch must rewrite the graph without them, which takes longer than the export itself.
+    Otherwise PyTorch must rewrite the graph without them, which takes longer than the trace itself.
     """
-    nested = (
-        (each for each in graph.owning_module.modules() if each is not graph.owning_module)
-        if graph.owning_module
-        else ()
-    )
-    if any(
-        written_arguments(node.target)
-        for each in nested
-        if isinstance(each, fx.GraphModule)
-        for node in each.graph.nodes
-    ):
-        return False
     position = {node: place for place, node in enumerate(graph.nodes)}
     views: dict[int, list[fx.Node]] = {}
     for node in graph.nodes:

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from tilewright.errors import ArgumentError, ProgramError
-from tilewright.graph.boundary import OverlapError
+from tilewright.compiler.targets import Target
+from tilewright.errors import ArgumentError
 from tilewright.graph.engine import Engine
+from tilewright.graph.frontend import ambient
 from tilewright.graph.pipeline import Settings
-from tilewright.integrations.dynamo_graphs import placeholders, split_off_views, unwrap_numbers, use_real_autocast
+from tilewright.integrations.drop_in import DropInEngine, InPyTorch, serve
+from tilewright.integrations.dynamo_graphs import placeholders, unwrap_numbers, use_real_autocast
 
 MOST_ENGINES = 32
 
@@ -54,8 +56,8 @@ class _Runner:
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], settings: Settings) -> None:
         use_real_autocast(graph)
-        self._is_number, self._views = unwrap_numbers(graph), split_off_views(graph)
-        self._graph, self._settings, self._is_refused, self._has_warned = graph, settings, False, False
+        self._is_number = unwrap_numbers(graph)
+        self._graph, self._settings, self._has_warned = graph, settings, False
         self._parameters = [k for k, each in enumerate(examples) if isinstance(each, nn.Parameter)]
         self._weights = [
             k
@@ -72,33 +74,33 @@ class _Runner:
         weights = {k: tensor for k, tensor in held.items() if values[k] is tensor}
         if engine is None or len(weights) < len(held):
             module = _Bound(self._graph, weights)
-            engine = Engine(module, module, inspect.signature(module.forward), self._settings)
+            engine = DropInEngine(module, module, inspect.signature(module.forward), self._settings)
             engines[key] = weights, engine
             for oldest in list(engines)[:-MOST_ENGINES]:
                 engines.pop(oldest, None)
         return weights, engine
 
-    def _compute(self, values: Sequence[Any]) -> Any:
-        if not self._is_refused:
-            weights, engine = self._engine_for(values)
-            try:
-                return engine(*(each for k, each in enumerate(values) if k not in weights))
-            except (ProgramError, OverlapError) as error:
-                if not self._has_warned:
-                    warnings.warn(f"a graph of torch.compile runs in PyTorch, because {error.message}", stacklevel=2)
-                self._is_refused, self._has_warned = isinstance(error, ProgramError), True
-        with torch.no_grad():
-            return self._graph(*values)
-
     def run(self, *given: Any) -> Any:
         values = [each.item() if is_number else each for each, is_number in zip(given, self._is_number, strict=True)]
-        computed = self._compute(values)
-        with torch.no_grad():
-            return self._views(*values, computed)
+        try:
+            if observer := ambient.observer():
+                raise InPyTorch(f"it is called under {observer}")
+            weights, engine = self._engine_for(values)
+            return serve(engine, *(each for k, each in enumerate(values) if k not in weights))
+        except InPyTorch as verdict:
+            if str(verdict) and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(f"a graph of torch.compile runs in PyTorch, because {verdict}", stacklevel=2)
+        return self._graph(*values)
 
 
 def backend(
-    graph: fx.GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+    graph: fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+    name: str | None = None,
 ) -> Callable[..., Any]:
     """`options` may hold "target" and "tune", as for `compile_model`. The mode "max-autotune" also tunes."""
     options = {"target": "auto", "tune": (mode or "").startswith("max-autotune"), **(options or {})}
@@ -106,5 +108,7 @@ def backend(
         raise ArgumentError(
             f"the tilewright back end has no option {unknown.pop()!r}", note='it has "target" and "tune"'
         )
-    settings = Settings(options["target"], any(isinstance(each, torch.SymInt) for each in examples), options["tune"])
+    Target.parse(options["target"])
+    is_dynamic = any(isinstance(each, torch.SymInt) for each in examples)
+    settings = Settings(options["target"], is_dynamic, options["tune"], door="drop-in")
     return _Runner(graph, examples, settings).run

@@ -1,12 +1,9 @@
-"""Makes one of Dynamo's graphs fit for an engine, which takes plain numbers and gives tensors that share no memory."""
+"""Makes one of Dynamo's graphs fit for an engine."""
 
-from collections import Counter
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-
-from tilewright.graph.traces import storages
+from torch import fx
 
 
 def placeholders(graph: fx.GraphModule) -> list[fx.Node]:
@@ -42,42 +39,3 @@ def use_real_autocast(graph: fx.GraphModule) -> None:
     for node in graph.graph.nodes:
         node.target = real.get(node.target, node.target)
     graph.recompile()
-
-
-def _storages(node: fx.Node) -> set[int]:
-    return set(storages(node.meta.get("example_value")))
-
-
-def _placement(node: fx.Node) -> str:
-    """As text, since comparing symbolic sizes would add guards."""
-    x = node.meta["example_value"]
-    return str((x.shape, x.stride(), x.storage_offset(), x.dtype, x.is_conj()) if isinstance(x, Tensor) else node)
-
-
-def split_off_views(graph: fx.GraphModule) -> fx.GraphModule:
-    """Results that share memory with an input or with each other must go on doing so: code after a break may write one.
-
-    `graph` now gives what they are views of. The second graph takes the inputs and that, and gives the real results.
-    """
-    output, inputs, tail = graph.graph.output_node(), placeholders(graph), fx.Graph()
-    holders = Counter(storage for node in {*inputs, *output.all_input_nodes} for storage in _storages(node))
-    late: dict[fx.Node, fx.Node] = {node: tail.placeholder(node.name) for node in inputs}
-    computed, bases = fx.Proxy(tail.placeholder("computed")), list[fx.Node]()
-
-    def in_tail(node: fx.Node) -> fx.Node:
-        if node not in late:
-            shared = {storage for storage in _storages(node) if holders[storage] > 1}
-            sources = [each for each in node.all_input_nodes if shared & _storages(each)]
-            if not sources:
-                late[node] = computed[len(bases)].node  # type: ignore[index]
-                bases.append(node)
-            elif same := [each for each in sources if _placement(each) == _placement(node)]:
-                late[node] = in_tail(same[0])  # The node may work in place, and must not run twice.
-            else:
-                late[node] = tail.node_copy(node, in_tail)
-        return late[node]
-
-    tail.output(fx.node.map_arg(output.args[0], in_tail))
-    output.args = (tuple(bases),)
-    graph.recompile()
-    return fx.GraphModule(graph, tail)

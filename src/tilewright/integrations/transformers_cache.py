@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.dlpack import from_dlpack
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 
@@ -69,6 +71,7 @@ class Store:
         self.start, self.count = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
         self._owner: Callable[[], Any] = _nobody
         self._views: list[Tensor] = []
+        self._lent: list[Tensor] = []
         self._written, self._count, self._is_masked = 0, 0, False
 
     def show(self, mask: Tensor | None) -> None:
@@ -110,7 +113,9 @@ class Store:
     def publish(self, cache: Any) -> None:
         cache.layers.extend(DynamicLayer() for _ in self.shapes[len(cache.layers) :])
         self._owner, self._views = weakref.ref(cache), []
-        for layer, keys, values in zip(cache.layers, self.tensors[::2], self.tensors[1::2], strict=True):
+        # The same memory under other storages, which live exactly as long as somebody has a view.
+        self._lent = self._lent or [from_dlpack(each) for each in self.tensors]
+        for layer, keys, values in zip(cache.layers, self._lent[::2], self._lent[1::2], strict=True):
             if not layer.is_initialized:
                 layer.lazy_initialization(keys, values)
             kept = self.length
@@ -120,16 +125,18 @@ class Store:
             self._views += layer.keys, layer.values
 
     def release(self) -> None:
-        """Gives the cache that has views of the tensors, if it is still in use, copies instead."""
+        """Gives the cache that has views of the tensors copies instead. Anyone else with a view keeps that tensor."""
         cache, self._owner, self._views = self._owner(), _nobody, []
-        if cache is None:
-            return
         own = {each.untyped_storage().data_ptr() for each in self.tensors}
-        for layer in cache.layers:
+        for layer in cache.layers if cache is not None else ():
             layer.keys, layer.values = (
                 each.clone() if each is not None and each.untyped_storage().data_ptr() in own else each
                 for each in (layer.keys, layer.values)
             )
+        lent, self._lent = [StorageWeakRef(each.untyped_storage()) for each in self._lent], []
+        for position in (position for position, storage in enumerate(lent) if not storage.expired()):
+            with torch.inference_mode(False):
+                self.tensors[position] = torch.zeros_like(self.tensors[position])
 
 
 class _TracedLayer(DynamicLayer):  # type: ignore[misc]

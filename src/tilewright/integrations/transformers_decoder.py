@@ -14,12 +14,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils import _pytree as pytree
 from transformers.cache_utils import DynamicCache
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from tilewright.errors import ProgramError
+from tilewright.errors import TilewrightError
+from tilewright.graph.boundary import conformed
 from tilewright.graph.calls import Call
+from tilewright.graph.capture import Refusal, capture
 from tilewright.graph.engine import Engine
-from tilewright.graph.pipeline import Settings
+from tilewright.graph.entry import Entry
+from tilewright.graph.pipeline import Settings, collector_paused
+from tilewright.graph.plan import Memory
 from tilewright.integrations.transformers_cache import LayerShape, Store, is_plain, traced_cache
 from tilewright.kernels.machine import power_of_two
 
@@ -29,29 +37,43 @@ CHUNK_TOKENS = {"cuda": (2048, 512), "cpu": (64,)}
 SHORTEST_CHUNK = 32
 FIRST_CACHE_TOKENS, SMALLEST_CAPACITY = 4096, 512
 
-Step = Callable[[Sequence[Tensor]], Tensor]
-
 
 class Unserved(Exception):
     """A call must run in PyTorch. The message says why."""
 
 
+@dataclass(frozen=True)
+class _Step:
+    """A plan that runs with no check, on tensors like those that it was found for."""
+
+    entry: Entry
+    residents: Memory
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
+        carried = [part.value for part in self.entry.contract.carried]
+        inputs = conformed([*tensors, *carried], self.entry.plan) if carried else tensors
+        for logger, level, message in self.entry.contract.logged:
+            logger.log(level, message)
+        return self.entry.launch(inputs, self.residents)[0]
+
+
 class _StepEngine(Engine):
-    def is_current(self) -> bool:
-        return self._is_current()
+    def pinned(self, *args: Any) -> _Step:
+        bound = self._prepare(Call.of(self._signature, args, {}))
+        plan = bound.entry.plan
+        # Steps are padded, and are started before they are asked for.
+        if bound.entry.contract.has_effects or plan.steps.updated - {
+            x.block for x in plan.steps.inputs[: len(pytree.tree_leaves(args[:-1]))]
+        }:
+            raise Unserved("its forward changes its own state")
+        return _Step(bound.entry, bound.residents)
 
-    def pinned(self, *args: Any) -> Step:
-        """Runs the plan for these arguments on tensors like theirs. It takes the module to stay as it is now."""
-        entry, residents = self._prepare(Call.of(self._signature, args, {}))
-        plan, device = entry.plan, entry.plan.machine.device
-
-        def run(tensors: Sequence[Tensor]) -> Tensor:
-            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                if entry.is_replayed:
-                    return self._replayer.run(plan, tensors, residents)[0]
-                return plan.run(tensors, residents)[0]
-
-        return run
+    def is_current(self, step: _Step) -> bool:
+        with self._lock:
+            if not step.entry.guards.holds():
+                return False
+            step.entry.follow_weights()
+            return step.entry.residents is step.residents
 
 
 @dataclass(frozen=True)
@@ -64,8 +86,20 @@ class _Guess:
 
 
 def _is_foreign(hook: object) -> bool:
-    """A hook would be traced once, and its effects and its later state lost. Those that shard a module have neither."""
+    """A hook would see padded chunks, and steps that nobody asked for. Those that shard a module do not mind."""
     return not str(getattr(hook, "__module__", "")).startswith(("torch.distributed.", "transformers."))
+
+
+def _has_own_attention(config: Any) -> bool:
+    """Only a mask hides the unused part of the cache, and transformers' own functions are known to take one."""
+    name = config._attn_implementation
+    functions = ALL_ATTENTION_FUNCTIONS.get(name), ALL_MASK_ATTENTION_FUNCTIONS.get(name)
+    modules = (getattr(each, "__module__", "transformers.") for each in functions if each is not None)
+    return name in ("sdpa", "eager") and all(str(each).startswith("transformers.") for each in modules)
+
+
+def _reason(error: TilewrightError) -> str:
+    return error.reason if isinstance(error, Refusal) and error.reason else error.message
 
 
 def _chunks(count: int, sizes: Sequence[int]) -> list[int]:
@@ -90,10 +124,11 @@ class Decoder:
         self._counts_positions: dict[bool, bool] = {}  # With a mask, and without.
         self._refusal = self._failure = ""
         self._store: Store | None = None
-        self._steps: dict[int, Step] = {}
+        self._steps: dict[int, _Step] = {}
         self._positions: Tensor | None = None  # Those of the last call, if a step may be started after it.
         self._guess: _Guess | None = None
         self._guesses_right = self._may_change = True
+        self._has_had_effects = self._is_offset = False
         self._stream: torch.cuda.Stream | None = None
 
     def _step(
@@ -104,10 +139,10 @@ class Decoder:
         start: Tensor,
         count: Tensor,
         cached: Sequence[Tensor],
-        config: str,
+        windows: Sequence[int | None],
     ) -> Any:
-        """The logits after the first `count` tokens. `config` is there so that a plan does not outlive the settings."""
-        cache = traced_cache(cached, start, count, [each.window for each in self._shapes])
+        """The logits after the first `count` tokens."""
+        cache = traced_cache(cached, start, count, windows)
         last = count - 1 if tokens.shape[1] > 1 else 1
         return self._call(tokens, cache, attention_mask=shown, position_ids=positions, logits_to_keep=last).logits
 
@@ -144,8 +179,10 @@ class Decoder:
         if getattr(model, "hf_quantizer", None) or len(devices) != 1 or model.device.type not in CHUNK_TOKENS:
             return "it is quantised by another library, or is not on one GPU or on the CPU"
         hooks = (chain(each._forward_hooks.values(), each._forward_pre_hooks.values()) for each in modules[1:])
-        if any(map(_is_foreign, chain.from_iterable(hooks))):
+        if _global_forward_hooks or _global_forward_pre_hooks or any(map(_is_foreign, chain.from_iterable(hooks))):
             return "a submodule has a forward hook"
+        if not _has_own_attention(model.config):
+            return f"its attention function, {model.config._attn_implementation!r}, is not transformers' sdpa or eager"
         return "autocast is on" if torch.is_autocast_enabled(model.device.type) else ""
 
     def _has_position(self, length: int) -> bool:
@@ -170,10 +207,10 @@ class Decoder:
             raise Unserved("the cache does not match the model and the batch")
 
     def _find_shapes(self, device: torch.device) -> list[LayerShape]:
-        """Runs one token in PyTorch. The configuration does not tell how a sharded model has divided its heads."""
+        """Traces one token. The configuration does not tell how a sharded model has divided its heads."""
         cache = DynamicCache(config=self._model.config)
         if is_plain(cache):
-            self._call(torch.zeros((1, 1), dtype=torch.int64, device=device), cache)
+            cache = self._traced_cache(device)
         layers: list[Any] = cache.layers
         # Our cache forgets nothing, so the model's own mask has to hide what a sliding cache would have dropped.
         has_window = hasattr(inspect.getmodule(type(self._model.base_model)), "create_sliding_window_causal_mask")
@@ -185,6 +222,23 @@ class Decoder:
             return list(map(LayerShape.of, layers))
         self._refusal = self._failure
         raise Unserved(self._failure)
+
+    @collector_paused()
+    def _traced_cache(self, device: torch.device) -> Any:
+        def first_step(tokens: Tensor) -> Any:
+            self._call(tokens, cache := DynamicCache(config=self._model.config))
+            return cache
+
+        call = Call.of(inspect.signature(first_step), [torch.zeros((1, 1), dtype=torch.int64, device=device)], {})
+        try:
+            captured = capture(self._model, first_step, call, device, "engine")
+        except TilewrightError as error:
+            self._refusal = self._failure = _reason(error)
+            raise Unserved(self._failure) from error
+        if captured.contract.has_effects:  # If it only fills a cache of its own, the next call is served.
+            self._has_had_effects, self._refusal = True, "its forward changes its own state" * self._has_had_effects
+            raise Unserved("its forward changes its own state")
+        return captured.contract.outline.filled([node.meta["val"] for node in captured.trace.results])
 
     def _check_default_positions(self, *, has_mask: bool) -> None:
         """Given no positions, most models count the tokens. Some skip the padding, or start elsewhere."""
@@ -222,17 +276,18 @@ class Decoder:
         try:
             for size in (size for size in sizes if size not in self._steps):
                 example = [store.start.new_empty((store.batch, size)) for _ in range(2)]
-                self._steps[size] = self.engine.pinned(*example, *state, self._config)
-        except ProgramError as error:
-            self._refusal = self._failure = str(error).partition("\n")[0]
-            raise Unserved(self._failure) from error
+                self._steps[size] = self.engine.pinned(*example, *state, [each.window for each in self._shapes])
+        except (TilewrightError, Unserved) as error:
+            self._refusal = _reason(error) if isinstance(error, TilewrightError) else str(error)
+            raise Unserved(self._refusal) from error
 
     def _run(self, store: Store, tokens: Tensor, positions: Tensor) -> Tensor:
         return self._steps[tokens.shape[1]]([tokens, positions, store.shown, store.start, store.count, *store.tensors])
 
     def advance(self, cache: Any, tokens: Tensor, mask: Tensor | None, positions: Tensor | None) -> Tensor:
         """Adds the tokens to `cache`, and gives the logits of the last. If it raises `Unserved`, it has not."""
-        if self._may_change and self._steps and not self.engine.is_current():  # As by switching adapters.
+        steps = (step for size, step in self._steps.items() if (size == 1) == (tokens.shape[1] == 1))
+        if self._may_change and not all(map(self.engine.is_current, steps)):  # As by switching adapters.
             self.close()
             self.open(may_change=True)
         if self._refusal:
@@ -249,6 +304,8 @@ class Decoder:
             self._check_default_positions(has_mask=mask is not None)
             positions = torch.arange(past, length, device=tokens.device)
         tokens, positions = tokens.long(), positions.to(tokens.device, torch.int64).expand(tokens.shape)
+        if not is_current or tokens.shape[1] > 1:
+            self._is_offset = not hasattr(self._model.config, "rope_parameters") and int(positions.max()) >= length
         guess = self._guess
         if guess and store and is_current and _is_right(guess, tokens, positions) and store.shows(mask, length):
             self._join()
@@ -281,6 +338,8 @@ class Decoder:
             return
         length = store.length + 1
         if text.shape != (store.batch, length) or length > store.capacity or not self._has_position(length):
+            return
+        if self._is_offset:  # The next position might lie past the end of the model's table.
             return
         tokens, positions = text[:, -1:].to(previous, copy=True).contiguous(), previous[:, -1:] + 1
         try:

@@ -22,9 +22,11 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from tilewright.graph.engine import Engine
-from tilewright.integrations.modules import _Forward
+from tilewright.integrations.drop_in import Forward, InPyTorch, Original
+from tilewright.integrations.patching import Patch, install
 from tilewright.integrations.transformers_decoder import Decoder, Unserved
 from tilewright.integrations.transformers_weights import quantise
+from tilewright.ir.locks import fork_safe
 
 _CACHE_NAMES = ("cache", "past_key_values")
 _CACHE_FIELD = next(each.name for each in dataclasses.fields(CausalLMOutputWithPast) if each.name in _CACHE_NAMES)
@@ -35,15 +37,15 @@ _PLAIN = (Tensor, int, float, str, type(None), GenerationConfig, Cache)
 LOOKS_AHEAD = ("cuda",)  # The devices that run beside the host.
 
 
-class _CausalForward(_Forward):
+class _CausalForward(Forward):
     """Without a cache and outside `generate()`, a call is compiled for its shapes, like that of any module."""
 
     def __init__(self, module: nn.Module, original: Callable[..., Any] | None, target: str) -> None:
         super().__init__(module, original, target)
-        self._decoder = Decoder(module, self.__wrapped__, target)
-        self._lock = threading.RLock()
+        self._decoder = Decoder(module, self.plain, target)
+        self._lock = fork_safe(threading.RLock())
         self._thread: int | None = None
-        self._depth, self._has_warned = 0, False
+        self._depth, self._has_explained = 0, False
 
     @property
     def engines(self) -> list[Engine]:
@@ -56,7 +58,7 @@ class _CausalForward(_Forward):
             self._depth += 1
             try:
                 if self._depth == 1:
-                    self._thread, self._has_warned = threading.get_ident(), False
+                    self._thread, self._has_explained = threading.get_ident(), False
                     self._decoder.open(may_change=may_change)
                 yield
             finally:
@@ -72,26 +74,30 @@ class _CausalForward(_Forward):
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._thread == threading.get_ident():
             return self._step(args, kwargs)
-        if not any(isinstance(each, Cache) for each in (*args, *kwargs.values())):
-            with self._lock:  # A trace puts fakes in place of the weights, which a generation must not meet.
-                return super()._run(args, kwargs)
-        with self.generating(), torch.no_grad():
+        has_cache = any(kwargs.get(name) is not None for name in _CACHE_NAMES)
+        if not (has_cache or any(isinstance(each, Cache) for each in (*args, *kwargs.values()))):
+            return super()._run(args, kwargs)
+        if not isinstance(kwargs.get("cache"), Cache | None):
+            raise InPyTorch("its cache is a paged one, as that of `generate_batch` is")
+        with self.generating():
             return self._step(args, kwargs)
 
     def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             return self._decode(dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs)
         except Unserved as reason:
-            if not self._has_warned:
-                self._has_warned = True
+            if not self._has_explained:
+                self._has_explained = True
                 warnings.warn(f"{type(self.module).__name__} runs in PyTorch, because {reason}", stacklevel=2)
-        return self.__wrapped__(*args, **kwargs)
+        return self.plain(*args, **kwargs)
 
     def _decode(self, given: dict[str, Any]) -> Any:
         config: Any = self.module.config
         given = {name: getattr(config, name, None) for name in ("output_attentions", "output_hidden_states")} | given
         if others := [name for name, each in given.items() if name not in _SERVED and not _is_unset(name, each)]:
             raise Unserved(f"it is given `{others[0]}`")
+        if torch.is_grad_enabled() and any(each.requires_grad for each in self.module.parameters()):
+            raise Unserved("gradients are needed; for inference, call it under `torch.no_grad()`")
         if self._depth > 1:
             raise Unserved("`generate()` was called from inside itself")
         if given.get("use_cache") is False or not given.get("return_dict", config.return_dict):
@@ -105,9 +111,9 @@ class _CausalForward(_Forward):
         if not isinstance(kept, int) or (kept != 1 and tokens.shape[1] > 1):
             raise Unserved("the logits of more than the last token are asked for")
         cache = next((given[name] for name in _CACHE_NAMES if given.get(name) is not None), None)
-        return CausalLMOutputWithPast(
-            logits=self._decoder.advance(cache, tokens, mask, positions), **{_CACHE_FIELD: cache}
-        )
+        with torch.no_grad():
+            logits = self._decoder.advance(cache, tokens, mask, positions)
+        return CausalLMOutputWithPast(logits=logits, **{_CACHE_FIELD: cache})
 
 
 def _is_matrix(given: Any) -> bool:
@@ -144,19 +150,19 @@ def _runs_other_code(model: Any, arguments: Any) -> bool:
     return is_replaced or is_patched or any(hooks) or has_callback
 
 
-class _Generate:
+class _Generate(Patch):
     """Tells the model's `forward` when a generation starts and ends."""
 
     def __init__(self, model: Any, original: Callable[..., Any] | None) -> None:
-        self._model, self._original = model, original
-        self.__wrapped__ = original or type(model).generate.__get__(model)
+        self._model, self._plain = model, Original(model, "generate", original)
+        self.original, self.__wrapped__ = self._plain.original, self._plain.__wrapped__
         self.__signature__ = inspect.signature(self.__wrapped__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = vars(self._model).get("forward")
         if not isinstance(forward, _CausalForward):
-            return self.__wrapped__(*args, **kwargs)
-        may_change = self._original is not None or _runs_other_code(self._model, (args, kwargs))
+            return self._plain(*args, **kwargs)
+        may_change = self.original is not None or _runs_other_code(self._model, (args, kwargs))
         is_unusual = len(args) > 1 or kwargs.get("custom_generate") or kwargs.get("cache_implementation")
         takes_criteria = "stopping_criteria" in self.__signature__.parameters
         if self._model.device.type in LOOKS_AHEAD and takes_criteria and not is_unusual:
@@ -164,10 +170,10 @@ class _Generate:
             lookout = _Lookout(forward, kwargs.get("max_new_tokens", config.max_new_tokens))
             kwargs["stopping_criteria"] = StoppingCriteriaList([lookout, *(kwargs.get("stopping_criteria") or ())])
         with forward.generating(may_change=may_change or bool(is_unusual)):
-            return self.__wrapped__(*args, **kwargs)
+            return self._plain(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Generate, (self._model, self._original)
+        return _Generate, (self._model, self.original)
 
 
 def accelerate_generator(module: nn.Module, target: str, weights: str | None) -> bool:
@@ -179,7 +185,7 @@ def accelerate_generator(module: nn.Module, target: str, weights: str | None) ->
     forward = _CausalForward(model, model.forward, target)
     if weights is not None:
         quantise(model, weights)
-    model.forward = forward
+    install(model, "forward", forward)
     if not isinstance(model.generate, _Generate):
-        model.generate = _Generate(model, vars(model).get("generate"))
+        install(model, "generate", _Generate(model, vars(model).get("generate")))
     return True

@@ -20,6 +20,7 @@ import torch
 from tilewright.errors import Span
 from tilewright.ir.dtypes import BOOL, FLOAT8_E5M2, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, promote
 from tilewright.ir.functions import function
+from tilewright.ir.locks import fork_safe
 from tilewright.ir.memo import memoised
 
 Scope = Literal["global", "shared", "fragment", "local"]
@@ -34,7 +35,7 @@ class _Interned(type):
     """Makes a constructor return the existing node with the same fields, if there is one."""
 
     _nodes: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Any]] = weakref.WeakValueDictionary()
-    _lock = threading.Lock()
+    _lock = fork_safe(threading.Lock())
 
     def __call__(cls, *fields: Any) -> Any:
         # 0.0 equals -0.0 and NaN equals nothing, so a float is keyed by its text.

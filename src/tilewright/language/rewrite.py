@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar
 
+from tilewright.ir.locks import fork_safe
 from tilewright.language.control import BUILTINS
 from tilewright.language.scope import Scope
 from tilewright.language.source import Namespace, parse
@@ -326,7 +327,7 @@ def _rewrite(function: FunctionType) -> Rewritten:
 
 # Keyed by identity: code objects compare equal even when their files, or the annotations in their bodies, differ.
 _CACHE: dict[int, Rewritten] = {}
-_REWRITING = threading.Lock()  # Early releases of Python 3.11 fail if two threads are inside `ast.parse`.
+_REWRITING = fork_safe(threading.Lock())  # Early releases of Python 3.11 fail if two threads are inside `ast.parse`.
 
 
 def rewritten(function: FunctionType) -> Rewritten:

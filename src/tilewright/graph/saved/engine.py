@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tilewright.errors import ArgumentError
 from tilewright.graph import indexing
-from tilewright.graph.boundary import check_placement, refuse_gradients, refuse_overlap
+from tilewright.graph.boundary import Footprint, check_placement, refuse_gradients, refuse_overlap
 from tilewright.graph.calls import Call
 from tilewright.graph.saved import changes, file, steps, trees
 from tilewright.graph.saved.file import Json
@@ -110,7 +110,7 @@ class LoadedEngine:
         plan, given = self._plan_for(call), call.tensors
         updated = [each["updated"] for each in plan.manifest["inputs"]]
         if any(updated):
-            refuse_overlap(call, updated, {})
+            refuse_overlap(call, map(Footprint.of, given, updated))
         with self._lock, torch.no_grad(), self._turn() as may_replay:
             for place, tensor in zip(plan.inputs, given, strict=True):
                 place.copy_(tensor)

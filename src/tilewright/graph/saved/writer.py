@@ -15,7 +15,7 @@ from tilewright.backends.cpu.writer import INCLUDE, PRODUCT_FLAGS, PROGRAM_FLAGS
 from tilewright.backends.cuda.module import CudaModule, TensorMap
 from tilewright.compiler.kernel import JITKernel
 from tilewright.errors import ArgumentError, InternalError
-from tilewright.graph.calls import Call
+from tilewright.graph.calls import Call, Returned
 from tilewright.graph.memory import pack
 from tilewright.graph.plan import Plan
 from tilewright.graph.saved import changes, file, trees
@@ -132,9 +132,10 @@ class _PlanWriter:
     def manifest(self, example: Call) -> Json:
         plan, steps = self.plan, self.plan.steps
         results = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta") for x in steps.results]
+        returned = plan.outline.filled(results)
         return {
             "arguments": trees.encode(example.arguments, example.tensors),
-            "result": trees.encode(plan.outline.filled(results), results),
+            "result": trees.encode(returned.result if isinstance(returned, Returned) else returned, results),
             "changes": changes.encode(plan.outline, example, results),
             "arena_bytes": self.arena.bytes,
             "inputs": [{**self.tensor(view), "updated": view.block in steps.updated} for view in steps.inputs],
@@ -142,7 +143,7 @@ class _PlanWriter:
                 {**self.tensor(view), "to_host": device.type != plan.machine.device.type}
                 for view, device in zip(steps.results, plan.result_devices, strict=True)
             ],
-            "steps": [each for step in steps.run for each in self.steps(step)],
+            "steps": [each for step in steps.run if not _is_idle(step) for each in self.steps(step)],
         }
 
     def steps(self, step: Launch | ForeignCall) -> Iterator[Json]:
@@ -211,8 +212,15 @@ class _PlanWriter:
                 }
 
 
+def _is_idle(step: Launch | ForeignCall) -> bool:
+    """A draw whose result is unused only advances PyTorch's generator, which a saved engine does not follow."""
+    return isinstance(step, ForeignCall) and step.node.effect == "draws" and not step.node.outputs
+
+
 def _refuse_pytorch(plan: Plan) -> None:
-    names = {step.node.name for step in plan.steps.run if isinstance(step, ForeignCall)} - {_INDEX_CHECK}
+    names = {step.node.name for step in plan.steps.run if isinstance(step, ForeignCall) and not _is_idle(step)} - {
+        _INDEX_CHECK
+    }
     if names:
         raise ArgumentError(
             f"the engine cannot be saved, because it calls PyTorch for {', '.join(f'`{x}`' for x in sorted(names))}",

@@ -1,0 +1,68 @@
+"""PyTorch's global and thread-local switches, which decide how any module computes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.utils._device import DeviceContext
+
+_DEVICES = ("cuda", "cpu")
+
+
+def precision() -> tuple[str, str]:
+    return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+
+
+def switches() -> tuple[object, ...]:
+    """Those that every trace depends on."""
+    autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in _DEVICES]
+    modes = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
+    devices = [mode.device for mode in modes if isinstance(mode, DeviceContext)]
+    return torch.is_grad_enabled(), torch.get_default_dtype(), *precision(), *autocast, *devices
+
+
+@contextmanager
+def restored() -> Iterator[list[str]]:
+    """Puts back the switches that the code inside leaves changed, and then lists them."""
+    matmul, conv, changed = torch.backends.cuda.matmul, torch.backends.cudnn.conv, list[str]()  # type: ignore[attr-defined]
+    grad, dtype, (for_matmul, for_conv) = torch.is_grad_enabled(), torch.get_default_dtype(), precision()
+    try:
+        yield changed
+    finally:
+        if torch.is_grad_enabled() != grad:
+            changed.append("the grad mode")
+            torch.set_grad_enabled(grad)
+        if torch.get_default_dtype() != dtype:
+            changed.append("the default dtype")
+            torch.set_default_dtype(dtype)
+        if precision() != (for_matmul, for_conv):
+            changed.append("TF32")
+            matmul.fp32_precision, conv.fp32_precision = for_matmul, for_conv
+
+
+def observer() -> str:
+    """What, if anything, needs to see each of PyTorch's operators now. An engine calls none."""
+    if torch._C._is_tracing():
+        return "torch.jit.trace"
+    if torch._C._functorch.peek_interpreter_stack() is not None:
+        return "a torch.func transform"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    if torch._C._len_torch_dispatch_stack():
+        return "a dispatch mode"
+    modes = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
+    return "" if all(isinstance(mode, DeviceContext) for mode in modes) else "a torch function mode"
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Has `torch.compiler.is_compiling()` say yes, on which libraries skip their checks of values.
+
+    The flags are the whole process's, so they are set only while the tracing thread asks.
+    """
+    flags = torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag
+    torch.compiler._is_compiling_flag = torch.compiler._is_exporting_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag = flags

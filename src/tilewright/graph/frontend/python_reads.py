@@ -1,0 +1,94 @@
+"""Catches what Python can learn of a tensor, or do to one, without any operator showing it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tilewright.compiler.operators import opaque
+from tilewright.graph.frontend.recorder import Recorder
+from tilewright.graph.traces import form_of
+
+
+def _methods(names: str) -> frozenset[Any]:
+    return frozenset(getattr(Tensor, name) for name in names.split())
+
+
+def _properties(names: str, accessor: str) -> frozenset[Any]:
+    return frozenset(getattr(vars(torch._C.TensorBase)[name], accessor) for name in names.split())
+
+
+_ARRAYS = _methods("numpy __array__")
+_READERS = _ARRAYS | _methods(
+    "item __bool__ __int__ __index__ __float__ __complex__ tolist __dlpack__ __repr__ __format__"
+)
+_LAYOUTS = _methods("stride is_contiguous dim_order is_set_to")
+_OFFSETS = _methods("storage_offset as_strided as_strided_") | {torch.as_strided}
+_ADDRESSES = _methods("data_ptr untyped_storage storage") | _properties("_version grad", "__get__")
+_ANNOTATIONS = _methods("requires_grad_ register_hook retain_grad") | _properties("requires_grad grad", "__set__")
+_FROM_LISTS = frozenset((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new))
+_INDEXERS = _methods("__getitem__ __setitem__")
+(_GET_DATA,), (_SET_DATA,) = _properties("data", "__get__"), _properties("data", "__set__")
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for each in values:
+        if isinstance(each, Tensor):
+            yield each
+        elif type(each) in (tuple, list):
+            yield from _tensors(each)
+
+
+class PythonReads(TorchFunctionMode):
+    """Like any such mode, it also keeps PyTorch's layers from their fused kernels."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self.reads_strides = self.reads_offsets = False
+
+    @opaque
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, recorder = kwargs or {}, self._recorder
+        for tensor in _tensors((*args, *kwargs.values())):
+            recorder.watch.touch(tensor)
+        if function in _READERS:
+            return self._read(function, args, kwargs)
+        if function == _GET_DATA:
+            return args[0].detach()
+        if function == _SET_DATA:
+            if form_of(recorder.fake(args[0])) != form_of(recorder.fake(args[1])):
+                recorder.watch.stop("it assigns to a tensor's `.data`", help="write `.copy_()`, or bind a new name")
+            return None
+        if function in _ADDRESSES:
+            recorder.watch.stop("it asks for a tensor's memory, version or gradient, as for another library's use")
+        elif function in _ANNOTATIONS and recorder.is_outside(args[0]):
+            recorder.watch.stop("it changes how autograd treats a tensor that outlives the call")
+        elif function in _FROM_LISTS or function in _INDEXERS:
+            self._note_listed((*args, *kwargs.values()) if function in _FROM_LISTS else _index_of(args))
+        self.reads_offsets |= function in _OFFSETS
+        self.reads_strides |= function in _LAYOUTS or self.reads_offsets
+        return function(*args, **kwargs)
+
+    def _read(self, function: Any, args: Any, kwargs: Any) -> Any:
+        value = self._recorder.value(args[0])
+        with _disable_current_modes():
+            # Nothing could follow a write to the memory.
+            found = function(value.clone() if function is Tensor.__dlpack__ else value, *args[1:], **kwargs)
+        if function in _ARRAYS:
+            found.flags.writeable = False
+        return found
+
+    def _note_listed(self, arguments: Any) -> None:
+        """PyTorch reads a real tensor that stands for a number in a list with no operator."""
+        for tensor in _tensors([each for each in arguments if isinstance(each, list | tuple)]):
+            if not isinstance(tensor, FakeTensor):
+                self._recorder.value(tensor)
+
+
+def _index_of(args: Any) -> Any:
+    return args[1] if isinstance(args[1], tuple) else args[1:2]

@@ -1,0 +1,340 @@
+"""Writes down each operator that Python calls, and gives it fake results.
+
+The module keeps its real tensors throughout: a fake takes one's place only inside an operator. So another thread can
+run the module, or load a checkpoint into it, meanwhile. Composite operators are recorded whole.
+"""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import CellType, FunctionType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, fx, nn
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from tilewright.compiler.operators import opaque
+from tilewright.graph import indexing
+from tilewright.graph.frontend.ambient import compiling, precision
+from tilewright.graph.traces import form_of, storages, written_arguments, written_nodes
+from tilewright.guards import Obstacle, Part, Watch
+from tilewright.guards.objects import content_of
+
+aten = torch.ops.aten
+MOST_FOLDED = 4096  # Elements. Each call compares the tensors that a Python number was computed from.
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_WITHOUT_EFFECTS = ("aten", "prim", "profiler")  # Their operators that give and write no tensor only answer questions.
+# These may give their operand, or a view of it, though their schemas do not say so.
+_DROPOUTS = frozenset(("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"))
+_HIDDEN_VIEWS = frozenset(
+    [
+        "atleast_1d",
+        "atleast_2d",
+        "atleast_3d",
+        "broadcast_tensors",
+        "cartesian_prod",
+        "conj_physical",
+        "meshgrid",
+        "sum_to_size",
+        "to_dense",
+        "type_as",
+        "unsafe_chunk",
+    ]
+)
+ON_VALUES = "which depends on a tensor's values"
+
+
+class NeedsGradients(Obstacle):
+    """Autograd would record an operator."""
+
+
+class Recorder(TorchDispatchMode):
+    """`state` has the placeholder of each tensor that was there before, and `literals` those that Python spelled out.
+
+    With `sees_gradients`, an operator that autograd would record stops the trace.
+    """
+
+    supports_higher_order_operators = True
+    watch: Watch
+
+    def __init__(self, *, sees_gradients: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.fakes, self.graph = FakeTensorMode(allow_non_fake_inputs=True), fx.Graph()
+        self.inputs: dict[fx.Node, Tensor] = {}
+        self.state: dict[fx.Node, Part] = {}
+        self.literals: dict[fx.Node, Tensor] = {}
+        self.sees_gradients, self._precision, self._is_muted = sees_gradients, precision(), False
+        self._fakes: dict[
+            int, tuple[Tensor, Tensor]
+        ] = {}  # By the identity of the real tensor, which this keeps alive.
+        self._nodes: dict[int, tuple[fx.Node, tuple[object, ...]]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Below autograd, which would take composite operators apart, and count writes that do not happen."""
+        was_caching = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # It would keep fakes, and give copies of weights.
+        try:
+            with self.fakes, torch._C._AutoDispatchBelowADInplaceOrView(), self:
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(was_caching)
+
+    def surroundings(self) -> dict[Callable[..., Any], Callable[[], AbstractContextManager[Any]]]:
+        """The contexts in which some of PyTorch's own functions must run during a trace."""
+        found: dict[Any, Any] = dict.fromkeys((torch.compiler.is_compiling, torch.compiler.is_exporting), compiling)
+        if sharding := sys.modules.get("torch.distributed.tensor._sharding_prop"):
+            # It finds a result's shape by running the operator on whole, empty tensors.
+            found[sharding.ShardingPropagator._propagate_tensor_meta_non_cached] = self._muted
+        return found
+
+    @contextmanager
+    def _muted(self) -> Iterator[None]:
+        was_muted, self._is_muted = self._is_muted, True
+        try:
+            yield
+        finally:
+            self._is_muted = was_muted
+
+    # ---- Tensors and their nodes ----
+
+    def _placeholder(self, like: Tensor) -> fx.Node:
+        """Each has memory of its own. That the real ones do too is checked on each call that writes one."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            if like.layout != torch.strided or like.is_nested or like.is_quantized or like.is_conj() or like.is_neg():
+                self.watch.stop("it uses a tensor that is not an ordinary dense one")
+            meta = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+            fake = FakeTensor(self.fakes, meta, like.device)
+        with self.graph.inserting_before():
+            return self._holding(self.graph.placeholder("tensor"), fake)
+
+    def input(self, real: Tensor, *, is_state_too: bool) -> Tensor:
+        """What the module is given for one of the call's tensors. One that it also holds must be that very object."""
+        with _disable_current_modes():
+            like = real.detach().resolve_conj().resolve_neg()
+            if indexing.overlaps_itself(real.shape, real.stride()):  # It is copied, as a plan cannot expect this.
+                like = torch.empty(real.shape, dtype=real.dtype, device=real.device)
+        node = self._placeholder(like)
+        self.inputs[node], fake = real, node.meta["val"]
+        fake.requires_grad_(real.requires_grad)
+        vars(fake).update({name: value for name, value in vars(real).items() if not name.startswith("_")})
+        if is_state_too:
+            self._fakes[id(real)] = fake, real
+        return real if is_state_too else fake
+
+    def fake(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self._fakes:
+            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                self.watch.stop(f"it returns or keeps a {type(tensor).__name__}, which is not a plain tensor")
+            node = self._placeholder(tensor)
+            self.state[node], self._fakes[id(tensor)] = self.watch.part_of(tensor), (node.meta["val"], tensor)
+        return self._fakes[id(tensor)][0]
+
+    def node(self, tensor: Tensor) -> fx.Node:
+        """The node that has the present value of `tensor`."""
+        fake = self.fake(tensor)
+        if id(fake) not in self._nodes:
+            self.watch.stop("it uses a fake tensor that is left from another trace")
+        node, form = self._nodes[id(fake)]
+        if form != form_of(fake):
+            self.watch.stop("it gives a tensor other memory or another shape")
+        return node
+
+    def is_outside(self, tensor: Tensor) -> bool:
+        """Whether the caller or the module holds this very tensor."""
+        return not isinstance(tensor, FakeTensor) or any(node.meta["val"] is tensor for node in self.inputs)
+
+    def _holding(self, node: fx.Node, value: Any) -> fx.Node:
+        node.meta["val"] = value
+        if isinstance(value, Tensor):
+            self._nodes[id(value)] = node, form_of(value)
+        elif isinstance(value, tuple | list):
+            for number, part in enumerate(value):
+                self._holding(self.graph.call_function(operator.getitem, (node, number)), part)
+        return node
+
+    def value(self, tensor: Tensor) -> Tensor:
+        """The real elements, for Python to read. They must follow from small tensors of the module's, or from none."""
+        with (
+            self.watch.paused(),
+            _disable_current_modes(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableAutocast(),
+        ):
+            wanted = self.node(tensor)
+            needed = {wanted}
+            for node in reversed(self.graph.nodes):
+                needed.update(node.all_input_nodes if node in needed else ())
+            written = {
+                each for node in self.graph.nodes for x in written_nodes(node) for each in storages(x.meta["val"])
+            }
+            values: dict[fx.Node, Any] = {}
+            for node in (node for node in self.graph.nodes if node in needed):
+                if node in self.inputs or not (node.op == "placeholder" or _is_repeatable(node.target)):
+                    self._stop_at_values()
+                if not written.isdisjoint(storages(node.meta["val"])):
+                    self.watch.stop("it both updates a tensor and reads it as Python numbers")
+                if part := self.state.get(node):
+                    if node is not wanted and part.value.numel() > MOST_FOLDED:
+                        self._stop_at_values()
+                    part.content, values[node] = content_of(part.value), part.value.detach()
+                elif node in self.literals:
+                    values[node] = self.literals[node]
+                else:
+                    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                    values[node] = node.target(*args, **kwargs)
+            return values[wanted]  # type: ignore[no-any-return]
+
+    def _stop_at_values(self) -> NoReturn:
+        self.watch.stop(
+            f"Python reads a number or takes a branch, {ON_VALUES}",
+            help="tw.accelerate compiles the submodules around such code",
+        )
+
+    # ---- Operators ----
+
+    @opaque
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(not issubclass(each, FakeTensor) and each not in (Tensor, nn.Parameter) for each in types):
+            # A subclass, such as a distributed tensor, comes back with plain ones. It expects no composite operator.
+            return self._take_apart(operation, args, kwargs) if _is_composite(operation) else NotImplemented
+        # PyTorch's own bookkeeping, such as a device mesh's, puts our fakes aside.
+        if operation.namespace == "prim" or self._is_muted or torch._C._get_dispatch_mode(_FAKE) is not self.fakes:
+            return operation(*args, **kwargs)
+        try:
+            if isinstance(operation, HigherOrderOperator):
+                return self._record(*_with_closures_lifted(operation, args, kwargs))
+            if _is_taken_apart(operation, args):
+                return self._take_apart(operation, args, kwargs)
+            with self.watch.paused():
+                return self._record(operation, args, kwargs)
+        except DataDependentOutputException:
+            self._stop_at_values()
+        except DynamicOutputShapeException:
+            self.watch.stop(f"`{operation._opname}` gives a result whose shape {ON_VALUES.removeprefix('which ')}")
+        except Exception as error:
+            # The module may catch it, where a real tensor might not have raised it.
+            self.watch.obstacle = self.watch.obstacle or error
+            raise
+
+    def _take_apart(self, operation: OpOverload, args: Any, kwargs: Any) -> Any:
+        with torch.overrides.enable_reentrant_dispatch(), self:
+            return operation._op_dk(_COMPOSITE, *args, **kwargs)
+
+    def _record(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        if operation is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            # A literal is made anew on each call, so it may be written.
+            self.literals[node := self._placeholder(args[0])] = args[0]
+            operation, args = aten.lift_fresh_copy.default, (node.meta["val"],)
+        tags = getattr(operation, "tags", ())
+        if torch.Tag.data_dependent_output in tags:
+            args, kwargs = pytree.tree_map_only(Tensor, self.value, (args, kwargs))
+            with _disable_current_modes():
+                return operation(*args, **kwargs)
+        if torch.Tag.inplace_view in tags and operation is not aten.detach_.default and self.is_outside(args[0]):
+            self.watch.stop(f"`{operation._opname}` changes the shape or the memory of a tensor that outlives the call")
+        operands: list[Tensor] = []
+
+        def node_of(argument: Any) -> Any:
+            operands.extend([argument] if isinstance(argument, Tensor) else ())
+            return self.node(argument) if isinstance(argument, Tensor) else argument
+
+        nodes: Any = fx.node.map_aggregate((args, kwargs), node_of)
+        self._check_modes(operation, operands)
+        args, kwargs = fx.node.map_arg(nodes, lambda node: node.meta["val"])
+        with torch._C._DisableAutocast() if isinstance(operation, OpOverload) else nullcontext():
+            result = operation(*args, **kwargs)
+        is_answer = getattr(operation, "namespace", "") in _WITHOUT_EFFECTS and not isinstance(
+            result, Tensor | tuple | list
+        )
+        if written_arguments(operation) or not is_answer or "assert" in operation.__name__:
+            self._holding(self.graph.call_function(operation, tuple(nodes[0]), dict(nodes[1])), result)
+        return result
+
+    def _check_modes(self, operation: Any, operands: Sequence[Tensor]) -> None:
+        if operation is not aten.detach.default:
+            self.check_gradients(operands)
+        if "tf32" in self._precision and precision() != self._precision:
+            self.watch.stop("it switches TF32 on or off")
+
+    def check_gradients(self, tensors: Sequence[Tensor]) -> None:
+        if self.sees_gradients and torch.is_grad_enabled():
+            with torch._C.DisableTorchFunction():
+                if any(each.requires_grad for each in tensors):
+                    self.watch.obstacle = self.watch.obstacle or NeedsGradients("gradients are needed")
+                    raise self.watch.obstacle
+
+
+def _is_repeatable(operation: Any) -> bool:
+    if operation is operator.getitem:
+        return True
+    is_builtin = isinstance(operation, OpOverload) and operation.namespace == "aten"
+    return is_builtin and torch.Tag.nondeterministic_seeded not in operation.tags and "empty" not in operation._opname
+
+
+def _is_taken_apart(operation: OpOverload, args: Sequence[Any]) -> bool:
+    """Whether a composite operator must be recorded as its pieces, since something that matters happens among them."""
+    name = operation._opname
+    if operation.namespace != "aten" or name in _HIDDEN_VIEWS:
+        needs_it = True  # A user's own composite is Python, which may read anything.
+    elif name in _DROPOUTS:
+        needs_it = not args[2] or args[1] == 0
+    elif name == "einsum" and len(args[1]) == 1:
+        needs_it = True
+    else:
+        needs_it = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+        needs_it = needs_it and not operation.is_view and not _has_autocast_rule(operation)
+    return needs_it and _is_composite(operation)
+
+
+def _is_composite(operation: Any) -> bool:
+    is_dispatched = isinstance(operation, OpOverload) and operation.namespace != "prim"
+    return is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), _COMPOSITE)
+
+
+def _has_autocast_rule(operation: OpOverload) -> bool:
+    keys = (torch._C.DispatchKey.AutocastCUDA, torch._C.DispatchKey.AutocastCPU)
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key) for key in keys)
+
+
+def _with_closures_lifted(operation: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, Any]:
+    """PyTorch runs the functions of `torch.cond` and its like on each call. Fakes that they hold become operands."""
+
+    def rebuilt(value: Any, replace: Callable[[Tensor], Tensor], depth: int = 0) -> Any:
+        if isinstance(value, FakeTensor) and depth:
+            return replace(value)
+        if type(value) in (tuple, list):
+            return type(value)(rebuilt(each, replace, depth) for each in value)
+        if type(value) is not FunctionType or not value.__closure__ or depth > 4:
+            return value
+        cells = tuple(CellType(rebuilt(cell.cell_contents, replace, depth + 1)) for cell in value.__closure__)
+        function = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
+        function.__kwdefaults__ = value.__kwdefaults__
+        return function
+
+    def lifted(args: Any, kwargs: Any, closed: Sequence[Tensor]) -> Any:
+        tensors = iter(closed)
+        return operation(*rebuilt(tuple(args), lambda _: next(tensors)), **kwargs)
+
+    held: list[Tensor] = []
+    rebuilt(args, lambda fake: held.append(fake) or fake)  # type: ignore[func-returns-value]
+    lifted.__name__ = operation.name()
+    return lifted, (args, kwargs, held), {}

@@ -1,0 +1,11 @@
+"""Guards: when may the result of tracing some Python be used again?
+
+Listing the places to check leaves each unlisted one stale. So a `Watch` finds what the trace could have read, from the
+code that ran. That state, compared before and after, gives the trace's side effects, and it gives the `Guards`.
+"""
+
+from tilewright.guards.check import Binding, Guards
+from tilewright.guards.reach import Change, Part
+from tilewright.guards.watch import Obstacle, Watch, depend_on, users_line
+
+__all__ = ["Binding", "Change", "Guards", "Obstacle", "Part", "Watch", "depend_on", "users_line"]

@@ -1,0 +1,325 @@
+"""Checks, before each call, that all that a trace could have read is as it was.
+
+A model has tens of thousands of such values. So their addresses are first compared in bulk, with no Python loop. Only
+an object that fails that is matched against its part, where an equal value or a tensor of the same form will do.
+"""
+
+import ctypes
+import gc
+import heapq
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import chain, repeat
+from operator import attrgetter, itemgetter
+from types import BuiltinFunctionType, MethodType
+from typing import Any, TypeAlias
+
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+
+from tilewright.guards.objects import ABSENT, MEMOISED, cached_results, content_of, dict_of, form_of, is_same
+from tilewright.guards.reach import Change, Part, is_special_method
+
+Probe: TypeAlias = tuple[Callable[[], object], object]
+Binding: TypeAlias = Mapping[Part, Any]
+"""The objects of one call that stand for the parts of the traced call's arguments."""
+
+_IMMUTABLE = (attrgetter, tuple, frozenset, slice, MethodType, BuiltinFunctionType, property, staticmethod, classmethod)
+_ANYTHING: Any = object()
+_POINTER = ctypes.sizeof(ctypes.py_object)
+
+
+class _Addresses:
+    """The addresses of all that is directly inside some parts.
+
+    They keep nothing alive. An address can be used again only if it was that of a value which no part expects.
+    """
+
+    def __init__(self, parts: Iterable[Part]) -> None:
+        self._holders: list[object] = []
+        self._namespaces: list[dict[str, Any]] = []
+        self._names: list[str] = []
+        containers: list[Any] = []
+        for part in parts:
+            value, kind = part.value, part.kind
+            if kind is None and not part.is_wide:
+                self._namespaces += repeat(value, len(part.attributes))
+                self._names += part.attributes
+            elif issubclass(part.cls, dict | list | set):
+                containers.append(value)
+            elif not issubclass(part.cls, (*_IMMUTABLE, Tensor, type)):
+                self._holders.append(value)
+            if part.cls is MEMOISED:
+                containers += [each for each in gc.get_referents(value) if type(each) is dict]
+            elif kind is not None and kind.has_dict and part.cls.__module__ != "collections":
+                containers.append(dict_of(value))
+        # Most are a module's empty tables of hooks. A subclass's own `__len__` and `__iter__` must not run.
+        plain = [each for each in containers if type(each).__module__ in ("builtins", "collections")]
+        self._empty, self._filled = [each for each in plain if not each], [each for each in plain if each]
+        self._keyed: list[Any] = [each for each in self._filled if isinstance(each, dict)]
+        self._keyed += [dict.keys(x) for x in containers if isinstance(x, dict) and type(x).__module__ != "builtins"]
+        self._holders += [each for each in containers if type(each).__module__ not in ("builtins", "collections")]
+        self._holders += self._filled
+        self._keyed = list({id(each): each for each in self._keyed}.values())
+
+    def read(self) -> object:
+        named = map(dict.get, self._namespaces, self._names, repeat(ABSENT))
+        values = (*gc.get_referents(*self._holders), *chain.from_iterable(self._keyed), *named)
+        addresses = ctypes.string_at(id(values) + tuple.__basicsize__, _POINTER * len(values))
+        return addresses, any(self._empty), list(map(len, self._filled))
+
+
+class _Group:
+    """Parts that are checked together."""
+
+    def __init__(self, parts: Iterable[Part] = ()) -> None:
+        self.parts = list(parts)
+        self._addresses = _Addresses(self.parts)
+        self._known = self._addresses.read()
+
+    def changed(self) -> list[Part] | None:
+        """`None` if nothing at all is different."""
+        if not self.parts or self._addresses.read() == self._known:
+            return None
+        return [part for part in self.parts if _fingerprint(part) != part.fingerprint]
+
+
+def _fingerprint(part: Part) -> object:
+    return _Addresses((part,)).read()
+
+
+def _expected_values(part: Part) -> list[object]:
+    """They may be equal to the expected leaves without being those objects, and their addresses must stay theirs."""
+    attributes = part.value if part.kind is None else part.kind.attributes(part.value)
+    named = [attributes.get(name) for name, expected in part.attributes.items() if expected is not _ANYTHING]
+    return named + (part.kind.items(part.value) if part.kind and part.items else [])
+
+
+def _closure(roots: Iterable[Part]) -> dict[Part, None]:
+    """Each part comes after one that refers to it."""
+    found = dict.fromkeys(roots)
+    pending = list(found)
+    for part in pending:
+        for child in part.children:
+            if child not in found:
+                found[child] = None
+                pending.append(child)
+    return found
+
+
+class _Mismatch(Exception):
+    def __init__(self, part: Part, key: object = None) -> None:
+        self.part, self.key = part, key
+
+
+class Guards:
+    """Matching rebinds the parts, so callers take turns. `generation` counts the times that a tensor was replaced.
+
+    With `by_identity`, the code asked for the `id` of something, so no instance may stand for another.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[Part],
+        arguments: Sequence[Any],
+        names: Collection[str],
+        probes: Sequence[Probe],
+        ignored: Iterable[Change] = (),
+        *,
+        by_identity: bool = False,
+    ) -> None:
+        self.generation, self._roots, self._arguments, self._by_identity = 0, roots, arguments, by_identity
+        self.any_tensor: type | None = None  # A type that may stand for any tensor's, as a tracer's fakes do.
+        self._names, self._probes = frozenset(names), probes
+        self._any_items = {change.part for change in ignored if change.items is not None}
+        for change in ignored:
+            change.part.attributes.update(dict.fromkeys(change.attributes, _ANYTHING))
+            change.part.items = [] if change.part in self._any_items else change.part.items
+        self._order = {part: place for place, part in enumerate(_closure(roots))}
+        self._passing = {part for part in _closure(x for x in arguments if type(x) is Part) if part not in self._order}
+        self._volatile = [part for part in self._order if part.kind and part.kind.volatile]
+        self.tensors = [part for part in self._order if issubclass(part.cls, Tensor)]
+        self._formed = [part for part in self.tensors if part.form is not None]
+        self._read = [part for part in self.tensors if part.content is not None]
+        self._steady: _Group | None = None
+        self._restless = _Group()  # Those that have been seen to change, and so probably will again.
+        self._forms: Any = None
+        self._mismatch: tuple[Part, object] | None = None
+        self._by_id = {id(part.value): part for part in self._order}
+        self._formed_values = [part.value for part in self._formed]
+
+    def is_passing(self, part: Part) -> bool:
+        """Whether it is inside an argument, and so is another object on each call."""
+        return part in self._passing
+
+    def find(self, value: object) -> Part | None:
+        return self._by_id.get(id(value))
+
+    @property
+    def difference(self) -> str:
+        """What the last match failed on."""
+        return "a global setting" if self._mismatch is None else self._mismatch[0].describe(self._mismatch[1])
+
+    def forget_arguments(self) -> None:
+        for part in self._passing:
+            part.value = None
+
+    def release(self) -> None:
+        """Lets go of the objects, which may have been replaced for good. The next match starts from the roots."""
+        roots = set(self._roots)
+        for part in self._order:
+            part.value, part.held = part.value if part in roots or self._is_fixed(part) else None, []
+        self._steady, self._restless, self._forms, self._formed_values = None, _Group(), None, []
+        self._by_id = {id(part.value): part for part in self._order if part.value is not None}
+
+    def holds(self) -> bool:
+        """For a trace that had no arguments."""
+        return self.match(()) is not None
+
+    def match(self, arguments: Sequence[Any]) -> Binding | None:
+        for question, answer in self._probes:
+            if question() != answer:
+                return None
+        try:
+            binding = self._match_objects(arguments)
+            self._match_tensors()
+        except _Mismatch as mismatch:
+            self._mismatch = mismatch.part, mismatch.key
+            return None
+        return binding
+
+    def _match_objects(self, arguments: Sequence[Any]) -> Binding:
+        restless = self._restless.changed()
+        stirred = list(self._order) if self._steady is None else self._steady.changed()
+        if restless is None and stirred is None and not (arguments or self._volatile):
+            return {}
+        match = _Match(self, [*(restless or ()), *(stirred or ()), *self._volatile])
+        for expected, argument in zip(self._arguments, arguments, strict=True):
+            if not match.accepts(expected, argument):
+                raise _Mismatch(expected if type(expected) is Part else self._roots[0])
+        match.finish()
+        rebound = [part for part in match.bound if part not in self._passing and part.value is not match.bound[part]]
+        for part in rebound:
+            self._by_id.pop(id(part.value), None)
+        for part in rebound:
+            part.value = match.bound[part]
+            self._by_id[id(part.value)] = part
+        if any(part.form is not None for part in rebound):
+            self.generation += 1
+            self._formed_values = [part.value for part in self._formed]
+        if rebound or restless is not None or stirred is not None:
+            self._regroup([*rebound, *(restless or ()), *(stirred or ())], is_steady_stale=stirred is not None)
+        return match.bound
+
+    def _regroup(self, changed: Sequence[Part], *, is_steady_stale: bool) -> None:
+        for part in changed:
+            part.fingerprint, part.held = _fingerprint(part), _expected_values(part)
+        restless = dict.fromkeys(self._restless.parts)
+        if self._steady is not None:
+            is_steady_stale |= not restless.keys() >= set(changed)
+            restless |= dict.fromkeys(changed)
+        self._restless = _Group(restless)
+        if is_steady_stale:
+            self._steady = _Group(part for part in self._order if part not in restless)
+
+    def _match_tensors(self) -> None:
+        # PyTorch's own check makes no Python objects. It also fails for what does not matter, such as a grad mode.
+        if self._formed and (self._forms is None or not self._forms.check(*self._formed_values)):
+            for part in self._formed:
+                if form_of(part.value) != part.form:
+                    raise _Mismatch(part)
+            self._forms = TensorGuards(*self._formed_values, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        for part in self._read:
+            if content_of(part.value) != part.content:
+                raise _Mismatch(part)
+
+    def _is_fixed(self, part: Part) -> bool:
+        """Whether no other object may stand for it. A tensor subclass has tensors inside it that are known apart."""
+        if issubclass(part.cls, Tensor):
+            return part.cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ and part.cls.__name__ != "FakeTensor"
+        return issubclass(part.cls, type | MEMOISED) or (self._by_identity and part.cls.__module__ != "builtins")
+
+
+class _Match:
+    """Matches some parts against their objects, and whatever those hold that is new. It changes no part."""
+
+    def __init__(self, guards: Guards, suspects: Iterable[Part]) -> None:
+        self.bound: dict[Part, Any] = {}
+        self._guards, self._taken = guards, set[int]()
+        self._suspects = sorted({(guards._order[part], part) for part in suspects}, key=itemgetter(0))
+        self._new: list[Part] = []
+        self._opened: set[Part] = set()
+
+    def accepts(self, expected: Any, value: Any) -> bool:
+        if type(expected) is not Part:
+            return expected is _ANYTHING or is_same(expected, value)
+        if expected in self.bound:
+            return self.bound[expected] is value
+        if not self._is_instance(value, expected):
+            return False
+        self.bound[expected] = value
+        if expected.value is not value or expected in self._guards._passing:
+            self._new.append(expected)
+            if expected in self._guards._passing:
+                return True
+            # Whatever else held the old object must now hold this one.
+            for each in filter(self._guards._order.__contains__, expected.referrers):
+                heapq.heappush(self._suspects, (self._guards._order[each], each))
+            return not self._guards._is_fixed(expected)
+        return True
+
+    def _is_instance(self, value: object, part: Part) -> bool:
+        return type(value) is part.cls or (type(value) is self._guards.any_tensor and issubclass(part.cls, Tensor))
+
+    def finish(self) -> None:
+        while self._new or self._suspects:
+            part = self._new.pop() if self._new else heapq.heappop(self._suspects)[1]
+            if part not in self._opened and (part in self.bound or part.value is not None):
+                self._opened.add(part)
+                self._open(part, self.bound.setdefault(part, part.value))
+        # Objects that were distinct must still be: the code may compare them with `is`, or write one and read another.
+        owners: dict[int, Part] = {}
+        for part, value in self.bound.items():
+            other = owners.setdefault(id(value), part)
+            other = self._guards._by_id.get(id(value), part) if other is part else other
+            is_shared = other is not part and self.bound.get(other, other.value) is value
+            if is_shared and not issubclass(part.cls, _IMMUTABLE) and not (part.is_namespace or other.is_namespace):
+                raise _Mismatch(part)
+
+    def _open(self, part: Part, value: Any) -> None:
+        kind, guards = part.kind, self._guards
+        attributes = value if kind is None else kind.attributes(value)
+        for name, expected in part.attributes.items():
+            if not self.accepts(expected, attributes.get(name, ABSENT)):
+                raise _Mismatch(part, name)
+        if kind is None:
+            return
+        is_class = issubclass(part.cls, type)
+        for name in attributes.keys() - part.attributes.keys():
+            is_special = is_class and is_special_method(name, attributes[name])
+            is_read = (part.is_wide or name in guards._names) and not (is_class and str(name).startswith("__"))
+            if is_special or is_read:
+                raise _Mismatch(part, name)
+        if not self._is_instance(value, part) or (
+            kind.state and not kind.is_generator and kind.state(value) != part.state
+        ):
+            raise _Mismatch(part)
+        if part in guards._passing and part.form is not None:
+            if form_of(value) != part.form or (part.content is not None and content_of(value) != part.content):
+                raise _Mismatch(part)
+        elif part.cls is MEMOISED:
+            self._open_cache(part, cached_results(value))
+        elif part not in guards._any_items:
+            items = kind.items(value)
+            if len(items) != len(part.items):
+                raise _Mismatch(part)
+            for position, (expected, item) in enumerate(zip(part.items, items, strict=True)):
+                if not self.accepts(expected, item):
+                    raise _Mismatch(part, items[position - position % 2] if isinstance(value, dict) else None)
+
+    def _open_cache(self, part: Part, results: Sequence[Any]) -> None:
+        """It may have gained results, but must have lost none."""
+        present = set(map(id, results))
+        for expected in part.items:
+            value = expected.value if type(expected) is Part else expected
+            if id(value) not in present or not self.accepts(expected, value):
+                raise _Mismatch(part)

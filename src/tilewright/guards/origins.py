@@ -1,0 +1,104 @@
+"""Whose code and objects a trace depends on, and what a piece of code can name."""
+
+import dis
+import enum
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType
+
+# The parts of PyTorch that models are written in. The rest of it is the machinery that runs them.
+_MODEL_LEVEL = ("torch.nn.", "torch.ao.", "torch.distributions.", "torch.optim.")
+_STANDARD_FOLDER = sysconfig.get_path("stdlib")
+_ITEM_STORES = frozenset(("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"))
+_FIRST_IN_PLACE_OPERATOR = 13  # BINARY_OP's argument for `+=`.
+_REFLECTION = frozenset(("__dict__", "__getattribute__", "__reduce_ex__", "attrgetter", "methodcaller"))
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()  # Any other package too, such as transformers.
+    STANDARD = enum.auto()  # It acts on the user's objects, but its own globals are not the user's concern.
+    MACHINERY = enum.auto()  # Its state is caches, which change nothing that it computes.
+
+
+@lru_cache(maxsize=4096)
+def origin_of(module: str | None) -> Origin:
+    package = str(module).partition(".")[0]
+    if package in ("torch", "numpy", "tilewright"):
+        return Origin.USER if f"{module}.".startswith(_MODEL_LEVEL) else Origin.MACHINERY
+    file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD_FOLDER
+    is_standard = package in sys.stdlib_module_names and file.startswith(_STANDARD_FOLDER)
+    return Origin.STANDARD if is_standard else Origin.USER
+
+
+@dataclass(frozen=True)
+class Names:
+    """What one code object mentions.
+
+    `attributes` include its string constants, which `getattr` may be given. `stored` are the attributes and globals
+    that it assigns. `loose` are the names of code that `eval` runs, whose globals may be a copy of anyone's.
+    """
+
+    attributes: frozenset[str]
+    constants: frozenset[str]
+    globals: frozenset[str]
+    imports: frozenset[str]
+    loose: frozenset[str]
+    stored: frozenset[str]
+    stores_items: bool
+    is_reflective: bool
+
+
+def _strings(constants: tuple[object, ...] | frozenset[object]) -> Iterator[str]:
+    for each in constants:
+        if isinstance(each, str):
+            yield from filter(str.isidentifier, re.split(r"[.}:!\[]", each))  # As in "a.b" and "{0.b}".
+        elif isinstance(each, tuple | frozenset):
+            yield from _strings(each)
+
+
+def _instructions(code: CodeType) -> Iterator[tuple[str, int]]:
+    """`dis.get_instructions` takes twenty times as long."""
+    raw, high = code.co_code, 0
+    for opcode, low in zip(raw[::2], raw[1::2], strict=True):
+        if opcode:
+            yield dis.opname[opcode], high | low
+            high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
+
+
+@lru_cache(maxsize=8192)
+def names_in(code: CodeType) -> Names:
+    operands: dict[str, set[int]] = {}
+    for operation, operand in _instructions(code):
+        operands.setdefault(operation, set()).add(operand >> 1 if operation == "LOAD_GLOBAL" else operand)
+
+    def named_by(*operations: str) -> frozenset[str]:
+        return frozenset(code.co_names[index] for each in operations for index in operands.get(each, ()))
+
+    constants, assigned = frozenset(_strings(code.co_consts)), named_by("STORE_GLOBAL", "DELETE_GLOBAL")
+    return Names(
+        attributes=constants | {*code.co_names, code.co_name},
+        constants=constants,
+        globals=named_by("LOAD_GLOBAL") | assigned,
+        imports=named_by("IMPORT_NAME"),
+        loose=named_by("LOAD_NAME"),
+        stored=named_by("STORE_ATTR", "DELETE_ATTR") | assigned,
+        stores_items=not _ITEM_STORES.isdisjoint(operands)
+        or max(operands.get("BINARY_OP", {0})) >= _FIRST_IN_PLACE_OPERATOR,
+        is_reflective=not _REFLECTION.isdisjoint(code.co_names),
+    )
+
+
+@lru_cache(maxsize=1024)
+def asks_for_a_constant_name(code: CodeType, offset: int) -> bool:
+    """Whether the call of `getattr` or `hasattr` at `offset` has a literal as its second argument."""
+    earlier = [each for each in dis.get_instructions(code) if each.offset <= offset]
+    call, pushes = earlier[-1], [each for each in earlier[:-1] if each.opname != "PRECALL"]
+    if call.opname not in ("CALL", "PRECALL") or call.arg not in (2, 3):
+        return False
+    name, *default = pushes[1 - call.arg :]
+    is_straight = not any(each.is_jump_target for each in earlier if each.offset >= name.offset)
+    return is_straight and name.opname == "LOAD_CONST" and all(each.opname == "LOAD_CONST" for each in default)
