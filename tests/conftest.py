@@ -7,6 +7,9 @@ import tempfile
 import pytest
 import torch
 
+from tests.runtime.fake_gpu import FakeGpu
+from tilewright.runtime import driver, gpu_module
+
 HOST_TARGETS = ["cpu", "sim", "sim -arch=sm_80"]
 
 
@@ -54,3 +57,41 @@ def device(target):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def forget_the_driver():
+    for function in (driver.entry, driver._attribute):
+        function.cache_clear()
+    for handles in (gpu_module._loaded, gpu_module._retired, gpu_module._in_users_graphs):
+        handles.clear()
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Two H100s behind a driver that only records."""
+    fake = FakeGpu()
+    forget_the_driver()
+    fake.install(monkeypatch)
+    yield fake
+    forget_the_driver()
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def exact_inference():
+    """PyTorch lets float32 convolutions use TF32 by default, and engines follow it."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    with torch.no_grad():
+        yield
+    torch.backends.cudnn.allow_tf32 = before
+
+
+@pytest.fixture(scope="session")
+def default_target():
+    """One target and its device, for the tests that are too long to run on each."""
+    return ("cuda", "cuda") if torch.cuda.is_available() else ("cpu", "cpu")

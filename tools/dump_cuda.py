@@ -93,7 +93,7 @@ def llama(batch: int, prompt: int, weights: str | None = None, **config: int) ->
     """Prefill and a decoding step through `generate()`, in the chunks that a GPU takes."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    from tilewright.integrations.transformers_decoder import CHUNK_TOKENS
+    from tilewright.integrations.transformers.decoder import CHUNK_TOKENS
 
     CHUNK_TOKENS["cpu"] = CHUNK_TOKENS["cuda"]
     with torch.device("meta"):

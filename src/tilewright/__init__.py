@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from tilewright import language
-from tilewright.compiler.autotuner import autotune
 from tilewright.compiler.jit import jit
 from tilewright.compiler.kernel import JITKernel, compile, par_compile
 from tilewright.compiler.options import PassConfigKey
-from tilewright.compiler.supply import TensorSupplyType
+from tilewright.compiler.tuning.autotuner import autotune
+from tilewright.compiler.tuning.supply import TensorSupplyType
 from tilewright.errors import TilewrightError
 from tilewright.runtime.cache import disable_cache, enable_cache, is_cache_enabled
 
 if _TYPE_CHECKING:
-    from tilewright.graph.engine import compile_model
-    from tilewright.graph.saved.engine import load_engine
-    from tilewright.integrations.modules import accelerate, engines
+    from tilewright.executor.saved.engine import load_engine
+    from tilewright.graph.engine.engine import compile_model
+    from tilewright.integrations.accelerate.modules import accelerate, engines
     from tilewright.integrations.tilelang.math import cdiv, next_power_of_2
 
 __version__ = "0.1.0"
@@ -46,10 +46,10 @@ __all__ = [
 
 # Names that are imported on first use, for the sake of start-up time, and the modules that hold them.
 _LAZY = {
-    "accelerate": "tilewright.integrations.modules",
-    "compile_model": "tilewright.graph.engine",
-    "engines": "tilewright.integrations.modules",
-    "load_engine": "tilewright.graph.saved.engine",
+    "accelerate": "tilewright.integrations.accelerate.modules",
+    "compile_model": "tilewright.graph.engine.engine",
+    "engines": "tilewright.integrations.accelerate.modules",
+    "load_engine": "tilewright.executor.saved.engine",
     "cdiv": "tilewright.math",
     "next_power_of_2": "tilewright.math",
     "DataType": "tilewright.tvm",

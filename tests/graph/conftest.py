@@ -16,6 +16,6 @@ def pytest_collection_modifyitems(config, items):
     """Unless it is asked for, the simulated Ampere is left to tests/kernels, since the graphs are the same."""
     if not config.getoption("--targets"):
         here = Path(__file__).parent
-        spare = [item for item in items if item.path.parent == here and "sim-sm_80" in item.name]
+        spare = [item for item in items if here in item.path.parents and "sim-sm_80" in item.name]
         config.hook.pytest_deselected(items=spare)
         items[:] = [item for item in items if item not in spare]

@@ -1,6 +1,6 @@
 """A seeded generator of small graphs, heavy on views around products, reductions and attention.
 
-python tests/graph/random_graphs.py 0:500 --target sim
+python -m tests.graph.random_graphs 0:500 --target sim
 """
 
 import argparse
@@ -10,11 +10,11 @@ import traceback
 
 import torch
 import torch.nn.functional as F
-from graph_helpers import reference
 from torch import nn
 from torch.export import Dim
 
 import tilewright as tw
+from tests.graph.helpers import reference
 
 SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 40, 64)
 LARGEST = 40_000

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import tilewright as tw
 import tilewright.language as T
 from tilewright import kernels
-from tilewright.kernels.flash_schedules import AttentionProblem, attention_schedules
-from tilewright.kernels.machine import Machine
+from tilewright.kernels.core.device import Machine
+from tilewright.kernels.flash_attention.heuristics import AttentionProblem, attention_schedules
 
 GPU_TARGET, GPU_DEVICE = ("cuda", "cuda") if torch.cuda.is_available() else ("sim", "cpu")
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tilewright.backends.cuda.module import CudaOptions
-from tilewright.compiler.pipeline import lower_kernels
-from tilewright.graph.steps import Recorder
-from tilewright.kernels.formula import Formula
-from tilewright.kernels.machine import Machine
-from tilewright.kernels.product import run_product
+from tilewright.backends.cuda.pipeline import lower_kernels
+from tilewright.graph.codegen.recorder import Recorder
+from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.epilogue import Formula
+from tilewright.kernels.gemm.dense import run_product
 
 HOPPER = Machine.find("cuda -arch=sm_90a", torch.device("meta"))
 

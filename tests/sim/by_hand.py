@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from tilewright.backends.cuda.mma.wgmma_header import WgmmaForm, wgmma_header
 from tilewright.backends.cuda.module import Allocation, CudaModule, Launch, TensorMap
-from tilewright.backends.cuda.wgmma_header import WgmmaForm, wgmma_header
 from tilewright.errors import Span
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Buffer, Var

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from by_hand import allocations, gemm, module_of, run, tiled
 
+from tests.sim.by_hand import allocations, gemm, module_of, run, tiled
 from tilewright.errors import ArgumentError, KernelFault
 from tilewright.runtime import simulated
 from tilewright.runtime.cxx import build_library

@@ -10,7 +10,7 @@ import tilewright as tw
 import tilewright.language as T
 from tilewright.backends.cuda.chips import CHIPS
 from tilewright.backends.cuda.module import CudaOptions
-from tilewright.compiler.pipeline import lower_for_cuda
+from tilewright.backends.cuda.pipeline import lower_for_cuda
 from tilewright.errors import KernelFault, Span
 from tilewright.runtime.simulated import SimExecutable
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from by_hand import KERNELS, dtype_of, gemm, module_of, run, tiled
 
+from tests.sim.by_hand import KERNELS, dtype_of, gemm, module_of, run, tiled
 from tilewright.backends.cuda.module import INCLUDE, Im2colMode, Launch
 from tilewright.errors import KernelFault
 from tilewright.runtime import nvrtc

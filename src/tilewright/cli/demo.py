@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.compiler.timing import do_bench
+from tilewright.compiler.tuning.timing import do_bench
 
 
 @tw.jit(out_idx=[-1])

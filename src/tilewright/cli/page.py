@@ -9,19 +9,19 @@ import jinja2
 import torch
 
 import tilewright as tw
+from tilewright.backends.cuda import pipeline
 from tilewright.backends.cuda.chips import CHIPS
 from tilewright.cli.bench import BUDGET
 from tilewright.cli.roofline import Cost, cost_of, time_of
 from tilewright.cli.subjects import Subject
-from tilewright.compiler import pipeline
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.report import Report
 from tilewright.errors import Span
-from tilewright.graph.boundary import conformed
-from tilewright.graph.calls import Call
-from tilewright.graph.engine import Engine
-from tilewright.graph.plan import Plan, bind
-from tilewright.graph.steps import Block, Launch, View
+from tilewright.executor.arguments import Call
+from tilewright.executor.boundary import conformed
+from tilewright.executor.executable import Block, Launch, View
+from tilewright.executor.plan import Plan, bind
+from tilewright.graph.engine.engine import Engine
 from tilewright.ir.expr import Buffer
 from tilewright.layouts.registers import Layout
 from tilewright.runtime.launcher import always_irregular, written_by

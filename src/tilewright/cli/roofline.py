@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tilewright.compiler.kernel import JITKernel
-from tilewright.compiler.timing import do_bench
+from tilewright.compiler.tuning.timing import do_bench
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.simplify import evaluate
 from tilewright.ir.stmt import Block, For, Gemm, If, Let

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from tilewright.backends.cuda.chips import CHIPS
 from tilewright.compiler.targets import Target
-from tilewright.kernels.machine import Machine
+from tilewright.kernels.core.device import Machine
 
 _TAKE_A_DEVICE = (torch.Tensor.to, torch._C._nn._parse_to)
 _UNSAID = ['tilewright: tensors for the device "cuda" are kept on the CPU, and times are the CPU\'s']

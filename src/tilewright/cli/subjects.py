@@ -17,13 +17,13 @@ from torch.utils import _pytree as pytree
 
 from tilewright.cli.scripts import run_script
 from tilewright.compiler.kernel import JITKernel
-from tilewright.compiler.operators import dispatch_modes, is_dynamo_tracing
 from tilewright.compiler.targets import Target
+from tilewright.compiler.torch_op import dispatch_modes, is_dynamo_tracing
 from tilewright.errors import ArgumentError
-from tilewright.graph.engine import Engine, compile_model
+from tilewright.graph.engine.engine import Engine, compile_model
 from tilewright.runtime.arguments import as_tensor
 
-_OUR_OWN_CALLERS = ("tilewright.graph.", "tilewright.compiler.search")
+_OUR_OWN_CALLERS = ("tilewright.graph.", "tilewright.executor.", "tilewright.compiler.tuning.search")
 
 
 @dataclass(frozen=True)

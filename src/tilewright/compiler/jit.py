@@ -18,14 +18,14 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.compiler.kernel import JITKernel, log, worker_count
-from tilewright.compiler.operators import dispatch_modes, enrol, is_dynamo_tracing, opaque, specialised
+from tilewright.compiler.torch_op import dispatch_modes, enrol, is_dynamo_tracing, opaque, specialised
 from tilewright.errors import ArgumentError, ProgramError, Span, TilewrightError
 from tilewright.guards import Guards, Watch, depend_on
 from tilewright.ir.expr import Buffer
 from tilewright.ir.locks import fork_safe
 from tilewright.ir.memo import memoised
 from tilewright.language import PrimFunc, StridedTensor, Tensor, Value
-from tilewright.language.functions import Body, is_run_time
+from tilewright.language.frontend.functions import Body, is_run_time
 from tilewright.runtime.arguments import as_tensor, is_array
 
 Values = tuple[Any, ...]

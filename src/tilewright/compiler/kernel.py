@@ -20,7 +20,10 @@ import torch
 
 from tilewright.backends.cuda.module import CudaModule
 from tilewright.compiler.builds import Builds
-from tilewright.compiler.operators import (
+from tilewright.compiler.options import Options
+from tilewright.compiler.report import KernelReport, Report
+from tilewright.compiler.targets import Target, TargetLike
+from tilewright.compiler.torch_op import (
     as_operator,
     dispatch_modes,
     enrol,
@@ -28,11 +31,8 @@ from tilewright.compiler.operators import (
     is_script_tracing,
     opaque,
 )
-from tilewright.compiler.options import Options
-from tilewright.compiler.profiler import Profiler
-from tilewright.compiler.report import KernelReport, Report
-from tilewright.compiler.supply import TensorSupplyType
-from tilewright.compiler.targets import Target, TargetLike
+from tilewright.compiler.tuning.profiler import Profiler
+from tilewright.compiler.tuning.supply import TensorSupplyType
 from tilewright.errors import ArgumentError, TilewrightError, ToolchainError
 from tilewright.ir.expr import Buffer, Const, Expr, Var
 from tilewright.ir.memo import memoised

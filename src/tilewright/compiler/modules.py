@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
+from tilewright.backends.cuda import pipeline
 from tilewright.backends.cuda.module import Allocation, CudaModule, CudaOptions, Im2colMode, Launch, Remark, TensorMap
-from tilewright.compiler import pipeline
 from tilewright.errors import Span
 from tilewright.ir.pass_runner import is_dumping
 from tilewright.ir.printer import text

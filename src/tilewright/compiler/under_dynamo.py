@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from tilewright.compiler.operators import ENROLLED
-from tilewright.language.values import dtype
+from tilewright.compiler.torch_op import ENROLLED
+from tilewright.language.types.values import dtype
 
 
 class _Built:

@@ -5,27 +5,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tilewright.graph.builder import Builder
-from tilewright.graph.building import build_all
-from tilewright.graph.capture import Capture, Door
-from tilewright.graph.concatenation import join_in_place
-from tilewright.graph.few_rows import gather_few_rows
-from tilewright.graph.fusion import fuse
-from tilewright.graph.habits import Habits
-from tilewright.graph.importer import import_program
-from tilewright.graph.inlining import inline_maps
+from tilewright.executor.executable import Launch, Steps
+from tilewright.executor.plan import Plan
+from tilewright.graph.codegen.autotune import Tuner
+from tilewright.graph.codegen.build import build_all
+from tilewright.graph.codegen.habits import Habits
+from tilewright.graph.codegen.lowering import lower
+from tilewright.graph.codegen.recorder import Recorder
+from tilewright.graph.frontend.capture import Capture, Door
+from tilewright.graph.frontend.importer import import_program
+from tilewright.graph.ir.builder import Builder
+from tilewright.graph.ir.nodes import Graph
 from tilewright.graph.ir.printer import text
 from tilewright.graph.ir.verify import verify
-from tilewright.graph.lowering import lower
-from tilewright.graph.nodes import Graph
-from tilewright.graph.plan import Plan
-from tilewright.graph.stacking import stack_products
-from tilewright.graph.steps import Launch, Recorder, Steps
-from tilewright.graph.storage import place_values, split_products
-from tilewright.graph.tuning import Tuner
-from tilewright.graph.weight_layout import gather_weight_copies
+from tilewright.graph.passes.concat import join_in_place
+from tilewright.graph.passes.fusion import fuse
+from tilewright.graph.passes.horizontal_fusion import stack_products
+from tilewright.graph.passes.inline import inline_maps
+from tilewright.graph.passes.layout import place_values, split_products
+from tilewright.graph.passes.skinny_gemm import gather_few_rows
+from tilewright.graph.passes.weight_layout import gather_weight_copies
 from tilewright.ir.pass_runner import PassRunner
-from tilewright.kernels.machine import Machine
+from tilewright.kernels.core.device import Machine
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,14 @@ from torch import Tensor
 
 import tilewright.language as T
 from tilewright.errors import ArgumentError
-from tilewright.kernels.elementwise import run_pointwise
-from tilewright.kernels.flash import WIDEST_HEAD, Scoring, run_attention
-from tilewright.kernels.formula import Formula, Function, Point, first_value
-from tilewright.kernels.launch import Queue, Traced
-from tilewright.kernels.machine import Machine
-from tilewright.kernels.moments import run_moments
-from tilewright.kernels.product import MOST_PRODUCTS, Window, run_product
-from tilewright.kernels.reduction import Combiner, Statistic, run_reduction
+from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.epilogue import Formula, Function, Point, first_value
+from tilewright.kernels.core.launch import Queue, Traced
+from tilewright.kernels.elementwise.pointwise import run_pointwise
+from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Scoring, run_attention
+from tilewright.kernels.gemm.dense import MOST_PRODUCTS, Window, run_product
+from tilewright.kernels.reduction.moments import run_moments
+from tilewright.kernels.reduction.rowwise import Combiner, Statistic, run_reduction
 
 Epilogue = Callable[..., Traced]
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)

@@ -3,40 +3,27 @@
 from typing import Any as _Any
 
 from tilewright.ir.dtypes import NAMES as _DTYPE_NAMES
-from tilewright.language import (
+from tilewright.language import fp8
+from tilewright.language.core.formats import FORMATS as _FORMATS
+from tilewright.language.frontend.functions import PrimFunc, macro, prim_func
+from tilewright.language.kernel import Kernel
+from tilewright.language.lowering.grid_sync import sync_grid
+from tilewright.language.ops import (
     atomics,
     external,
-    fp8,
     hints,
-    operations,
     reducers,
-    roles,
     scalars,
     scans,
+    tile_ops,
     unsupported,
+    warp_specialize,
     warps,
 )
-from tilewright.language.aliases import Layout, annotate_layout, annotate_safe_value, reshape, view
-from tilewright.language.debugging import device_assert
-from tilewright.language.debugging import device_print as _print
-from tilewright.language.declarations import (
-    Ref,
-    StridedTensor,
-    Tensor,
-    alloc_fragment,
-    alloc_global,
-    alloc_local,
-    alloc_shared,
-    alloc_var,
-    const,
-    dynamic,
-    empty,
-)
-from tilewright.language.declarations import Unchecked as _Unchecked
-from tilewright.language.dtypes import ALIASES as _DTYPE_ALIASES
-from tilewright.language.formats import FORMATS as _FORMATS
-from tilewright.language.functions import PrimFunc, macro, prim_func
-from tilewright.language.hints import (
+from tilewright.language.ops.aliases import Layout, annotate_layout, annotate_safe_value, reshape, view
+from tilewright.language.ops.debugging import device_assert
+from tilewright.language.ops.debugging import device_print as _print
+from tilewright.language.ops.hints import (
     annotate_compile_flags,
     annotate_constant_buffers,
     annotate_min_blocks_per_sm,
@@ -44,12 +31,23 @@ from tilewright.language.hints import (
     annotate_restrict_buffers,
     use_swizzle,
 )
-from tilewright.language.kernel import Kernel
-from tilewright.language.loops import Parallel, Persistent, Pipelined, grid, serial, unroll
-from tilewright.language.operations import GemmWarpPolicy, clear, copy, fill, gemm, im2col, reduce, transpose
-from tilewright.language.phases import sync_grid
-from tilewright.language.pointers import make_tensor, ptr
-from tilewright.language.positions import (
+from tilewright.language.ops.loops import Parallel, Persistent, Pipelined, grid, serial, unroll
+from tilewright.language.ops.pointers import make_tensor, ptr
+from tilewright.language.ops.scalars import (
+    Cast,
+    cast,
+    ceildiv,
+    clamp,
+    if_then_else,
+    index_to_coordinates,
+    infinity,
+    max_value,
+    min_value,
+    reinterpret,
+    truncdiv,
+    truncmod,
+)
+from tilewright.language.ops.thread_index import (
     get_block_binding,
     get_block_bindings,
     get_block_extent,
@@ -64,22 +62,24 @@ from tilewright.language.positions import (
     shuffle_elect,
     thread_binding,
 )
-from tilewright.language.scalars import (
-    Cast,
-    cast,
-    ceildiv,
-    clamp,
-    if_then_else,
-    index_to_coordinates,
-    infinity,
-    max_value,
-    min_value,
-    reinterpret,
-    truncdiv,
-    truncmod,
+from tilewright.language.ops.tile_ops import GemmWarpPolicy, clear, copy, fill, gemm, im2col, reduce, transpose
+from tilewright.language.types.declarations import (
+    Ref,
+    StridedTensor,
+    Tensor,
+    alloc_fragment,
+    alloc_global,
+    alloc_local,
+    alloc_shared,
+    alloc_var,
+    const,
+    dynamic,
+    empty,
 )
-from tilewright.language.tiles import Tile
-from tilewright.language.values import Value, dtype
+from tilewright.language.types.declarations import Unchecked as _Unchecked
+from tilewright.language.types.dtypes import ALIASES as _DTYPE_ALIASES
+from tilewright.language.types.tiles import Tile
+from tilewright.language.types.values import Value, dtype
 
 __all__ = [
     "Cast",
@@ -166,13 +166,13 @@ _SYNONYMS = {
 _FROM_TABLES: dict[str, _Any] = {
     **{name: dtype(name) for name in (*_DTYPE_NAMES, *_DTYPE_ALIASES, *_FORMATS)},
     **scalars.MATH,
-    **operations.REDUCTIONS,
+    **tile_ops.REDUCTIONS,
     **atomics.ATOMICS,
     **scans.SCANS,
     **reducers.REDUCERS,
     **warps.WARP_LEVEL,
     **external.EXTERNAL,
-    **roles.ROLES,
+    **warp_specialize.ROLES,
     **dict.fromkeys(hints.IGNORED, hints.ignore),
     **_SYNONYMS,
 }

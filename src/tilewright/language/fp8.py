@@ -1,7 +1,7 @@
 """The names of the 8-bit float types on this platform."""
 
-from tilewright.language.trace import error
-from tilewright.language.values import dtype
+from tilewright.language.core.trace import error
+from tilewright.language.types.values import dtype
 
 _TYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 

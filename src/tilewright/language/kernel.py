@@ -16,11 +16,11 @@ from tilewright.ir.program import MOST_THREADS
 from tilewright.ir.simplify import bounds, counter, simplify, without_wrapping
 from tilewright.ir.stmt import Block, Let, Stmt, effects_of
 from tilewright.ir.visit import variables_in
-from tilewright.language.closing import closed
-from tilewright.language.external import import_source
-from tilewright.language.positions import LoneIndex
-from tilewright.language.trace import Launch, Trace, current, error, here
-from tilewright.language.values import Value, integer, static_int
+from tilewright.language.core.trace import Launch, Trace, current, error, here
+from tilewright.language.lowering.finalize import closed
+from tilewright.language.ops.external import import_source
+from tilewright.language.ops.thread_index import LoneIndex
+from tilewright.language.types.values import Value, integer, static_int
 
 
 class SignatureKnown(BaseException):

@@ -1,1 +1,1 @@
-"""Passes from tile IR to tile IR. `compiler/pipeline.py` lists them in order."""
+"""Passes from tile IR to tile IR. `backends/cuda/pipeline.py` lists them in order."""

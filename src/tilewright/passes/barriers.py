@@ -23,7 +23,7 @@ from tilewright.passes.machine import (
     Spread,
     TileLoop,
 )
-from tilewright.passes.packing import Packing
+from tilewright.passes.smem_alloc import Packing
 
 # Two accesses of one buffer, both of the same kind other than "write", need no order. An atomic's kind is its operator.
 Kind = Literal["read", "write", "own part"] | Combiner

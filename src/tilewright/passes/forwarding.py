@@ -11,8 +11,8 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import Block, Copy, Let, Parallel, Stmt, Store, effects_of
 from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import map_exprs, rewrite_blocks, rewriter, splice, substitute, walk
-from tilewright.passes.channels import is_transfer
 from tilewright.passes.dataflow import backward_slice, overwrites, read_only
+from tilewright.passes.multibuffering import is_transfer
 
 
 def _formula(stmt: Stmt, kernel: Kernel) -> Store | None:

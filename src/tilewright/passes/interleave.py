@@ -7,9 +7,9 @@ from tilewright.ir.loops import guarded
 from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import Block, For, Region, Stmt, Store, Sync, effects_of
 from tilewright.ir.visit import rewrite, splice, walk
+from tilewright.passes.layout_conversion import spread_over
 from tilewright.passes.layout_inference import Layouts
 from tilewright.passes.machine import AwaitPrefetches, CommitPrefetches, Spread, WarpGemm
-from tilewright.passes.staging import spread_over
 
 SPARE_REGISTERS = 48
 

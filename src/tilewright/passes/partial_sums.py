@@ -14,8 +14,8 @@ from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import jumps_out, rewrite, splice, walk
 from tilewright.layouts.registers import Layout
 from tilewright.passes.dataflow import starts_afresh
+from tilewright.passes.layout_conversion import spread_over
 from tilewright.passes.machine import LaneReduce, Spread, ThreadReduce
-from tilewright.passes.staging import spread_over
 
 
 def _is_linear(value: Expr, sums: Collection[Buffer]) -> bool:

@@ -10,9 +10,9 @@ from tilewright.ir.simplify import counter
 from tilewright.ir.stmt import Block, For, Reduce, Region, Stmt, Store
 from tilewright.ir.visit import rewrite
 from tilewright.layouts.registers import Digit, Layout, weighted
+from tilewright.passes.layout_conversion import spread_over
 from tilewright.passes.layout_inference import Layouts
 from tilewright.passes.machine import LaneReduce, ThreadReduce
-from tilewright.passes.staging import spread_over
 
 
 def _lane_masks(layout: Layout, axis: int) -> tuple[tuple[int, ...], list[Digit]]:

@@ -6,16 +6,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from tilewright.backends.cuda import products, reductions
+from tilewright.backends.cuda import reductions
 from tilewright.backends.cuda.chips import Chip
 from tilewright.backends.cuda.memory import Memory
+from tilewright.backends.cuda.mma import emit
+from tilewright.backends.cuda.mma.wgmma_header import WgmmaForm
+from tilewright.backends.cuda.passes.split_k import SUM_VECTOR
+from tilewright.backends.cuda.passes.tma_pipeline import producer_part
 from tilewright.backends.cuda.rings import Ring
 from tilewright.backends.cuda.schedule import MBARRIER_BYTES, Schedule
-from tilewright.backends.cuda.slabs import lower_slab_store
 from tilewright.backends.cuda.thread_ir import WARPGROUP, Declare, elected, intrinsic, invoke, pointer
 from tilewright.backends.cuda.tma import Box, MapSpec, boxes_of
+from tilewright.backends.cuda.tma_store import lower_slab_store
 from tilewright.backends.cuda.vectorise import lower_spread
-from tilewright.backends.cuda.wgmma_header import WgmmaForm
 from tilewright.ir.dtypes import UINT64
 from tilewright.ir.expr import ZERO, Buffer, Const, Expr, Extern, Var, all_of, equal
 from tilewright.ir.loops import guarded
@@ -26,11 +29,9 @@ from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import buffers_in, map_blocks, rewrite, variables_in, walk
 from tilewright.passes import machine
 from tilewright.passes.barriers import read_by_threads
-from tilewright.passes.channels import producer_part
 from tilewright.passes.dependent_launch import await_previous_kernel, preload_constants
 from tilewright.passes.layout_inference import Layouts
-from tilewright.passes.roles import Role
-from tilewright.passes.split import SUM_VECTOR
+from tilewright.passes.warp_specialize import Role
 
 Part = Literal["consumer", "producer", "bystander"]
 
@@ -120,11 +121,11 @@ class _Lowering:
             case machine.Spread():
                 return lower_spread(stmt, memory, self.varying)
             case machine.WarpGemm():
-                return products.lower_mma(stmt, memory)
+                return emit.lower_mma(stmt, memory)
             case machine.AsyncGemm():
-                return products.lower_wgmma(stmt, memory, self.warp)
+                return emit.lower_wgmma(stmt, memory, self.warp)
             case machine.AwaitGemms():
-                return products.lower_gemm_wait(stmt, memory)
+                return emit.lower_gemm_wait(stmt, memory)
             case machine.LaneReduce():
                 return reductions.lower_lane_reduce(stmt, memory)
             case machine.ThreadReduce():
@@ -253,7 +254,7 @@ def _tidied(body: Block) -> Block:
 
 def _wgmma_forms(kernels: Sequence[Kernel]) -> tuple[WgmmaForm, ...]:
     statements = (stmt for kernel in kernels for stmt in walk(kernel.body))
-    return tuple(products.wgmma_form(stmt) for stmt in statements if isinstance(stmt, machine.AsyncGemm))
+    return tuple(emit.wgmma_form(stmt) for stmt in statements if isinstance(stmt, machine.AsyncGemm))
 
 
 def lower(

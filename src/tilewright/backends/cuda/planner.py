@@ -8,9 +8,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tilewright.backends.cuda.chips import KIB, register_limit
+from tilewright.backends.cuda.mma.selection import instruction_registers
 from tilewright.backends.cuda.module import CudaOptions
+from tilewright.backends.cuda.passes.overlap import product_phase
+from tilewright.backends.cuda.passes.tma_pipeline import channels_of, producer_part
 from tilewright.backends.cuda.schedule import Schedule
-from tilewright.backends.cuda.select_gemms import instruction_registers
 from tilewright.backends.cuda.shared_layouts import shared_layouts
 from tilewright.backends.cuda.thread_ir import WARPGROUP
 from tilewright.backends.cuda.tma import boxes_of
@@ -20,12 +22,11 @@ from tilewright.ir.simplify import bounds, is_multiple
 from tilewright.ir.stmt import Copy, For, If, Let, Stmt, While
 from tilewright.ir.visit import walk
 from tilewright.layouts.registers import Layout
-from tilewright.passes.channels import channels_of, is_transfer, producer_part
 from tilewright.passes.dataflow import derived_from, uses
 from tilewright.passes.machine import AsyncGemm, Channel, SlabStore
-from tilewright.passes.overlap import product_phase
-from tilewright.passes.packing import END, START, Need, lifetime, pack
-from tilewright.passes.tile_order import TileWalk
+from tilewright.passes.multibuffering import is_transfer
+from tilewright.passes.smem_alloc import END, START, Need, lifetime, pack
+from tilewright.passes.tile_scheduler import TileWalk
 
 HOPPER_SMS = 132
 DEEPEST_RING = 6

@@ -1,6 +1,7 @@
 """Lowers the parts of a reduction to thread IR: within a thread, across lanes, and across the blocks of a cluster."""
 
 from tilewright.backends.cuda.memory import Memory
+from tilewright.backends.cuda.passes.split_k import SUM_VECTOR
 from tilewright.backends.cuda.thread_ir import intrinsic, invoke, pointer, registers, unrolled
 from tilewright.ir.expr import ZERO, Buffer, Expr, Var, all_of, call, cast, equal, select, total
 from tilewright.ir.loops import combine, guarded, identity
@@ -8,7 +9,6 @@ from tilewright.ir.simplify import simplify
 from tilewright.ir.stmt import Block, Let, Stmt, Store
 from tilewright.layouts.registers import weighted
 from tilewright.passes.machine import ClusterSum, LaneReduce, ThreadReduce
-from tilewright.passes.split import SUM_VECTOR
 
 CHAINS = 4  # Independent chains of steps that keep the arithmetic unit busy.
 

@@ -14,8 +14,8 @@ from tilewright.ir.stmt import For
 from tilewright.ir.visit import walk
 from tilewright.layouts.shared import SharedLayout
 from tilewright.passes.machine import AwaitPrefetches, Channel, Release
-from tilewright.passes.packing import Packing
-from tilewright.passes.tile_order import TileWalk
+from tilewright.passes.smem_alloc import Packing
+from tilewright.passes.tile_scheduler import TileWalk
 
 MBARRIER_BYTES = 8
 

@@ -8,8 +8,8 @@ from tilewright.ir.program import WARP, Kernel
 from tilewright.ir.stmt import Stmt
 from tilewright.ir.visit import loads_in, walk, with_ancestors
 from tilewright.layouts.shared import SharedLayout, shared_layout
-from tilewright.passes.channels import is_transfer
 from tilewright.passes.machine import AsyncGemm, Spread
+from tilewright.passes.multibuffering import is_transfer
 
 
 def _reads_along_rows(stmt: Stmt, around: Sequence[Stmt], buffer: Buffer) -> bool:

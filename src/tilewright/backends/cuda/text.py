@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from tilewright.backends.c_text import C_TYPES, CWriter, string_literal
 from tilewright.backends.cuda.chips import Chip
 from tilewright.backends.cuda.lower import ThreadKernel
+from tilewright.backends.cuda.mma.wgmma_header import wgmma_header
 from tilewright.backends.cuda.module import Allocation, CudaModule, Launch, TensorMap
 from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.cuda.thread_ir import Declare, intrinsic, pointer
-from tilewright.backends.cuda.wgmma_header import wgmma_header
 from tilewright.errors import Remark
 from tilewright.ir.expr import ZERO, Access, Address, Buffer, Expr, Extern, Var
 from tilewright.ir.printer import python_text

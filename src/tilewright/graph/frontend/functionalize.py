@@ -8,7 +8,7 @@ from torch import fx, nn
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
-from tilewright.graph.traces import Trace, has_plain_updates
+from tilewright.graph.frontend.fx_graph import Trace, has_plain_updates
 
 
 class _Replay(nn.Module):

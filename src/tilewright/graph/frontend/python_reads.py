@@ -9,9 +9,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tilewright.compiler.operators import opaque
+from tilewright.compiler.torch_op import opaque
+from tilewright.graph.frontend.fx_graph import form_of
 from tilewright.graph.frontend.recorder import Recorder
-from tilewright.graph.traces import form_of
 
 
 def _methods(names: str) -> frozenset[Any]:

@@ -23,10 +23,10 @@ from torch._subclasses.fake_tensor import (
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from tilewright.compiler.operators import opaque
-from tilewright.graph import indexing
+from tilewright.compiler.torch_op import opaque
 from tilewright.graph.frontend.ambient import compiling, precision
-from tilewright.graph.traces import form_of, storages, written_arguments, written_nodes
+from tilewright.graph.frontend.fx_graph import form_of, storages, written_arguments, written_nodes
+from tilewright.graph.ir import indexing
 from tilewright.guards import Obstacle, Part, Watch
 from tilewright.guards.objects import content_of
 

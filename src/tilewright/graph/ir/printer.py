@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.graph.nodes import Foreign, Graph, Node, Value
+from tilewright.graph.ir.nodes import Foreign, Graph, Node, Value
 from tilewright.ir.expr import Buffer, Expr
 from tilewright.ir.printer import Printer
-from tilewright.kernels.launch import dtype_name
+from tilewright.kernels.core.launch import dtype_name
 
 
 def _is_default(field: Field[Any], value: object) -> bool:

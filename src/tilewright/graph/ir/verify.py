@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import fields, is_dataclass
 
 from tilewright.errors import InternalError
-from tilewright.graph.indexing import axes, variables
+from tilewright.graph.ir.indexing import axes, variables
+from tilewright.graph.ir.nodes import Elementwise, Foreign, Graph, Node, Place, Value, values_in
 from tilewright.graph.ir.printer import text
-from tilewright.graph.nodes import Elementwise, Foreign, Graph, Node, Place, Value, values_in
 from tilewright.ir.expr import Expr
 from tilewright.ir.verify import expression_fault
 from tilewright.ir.visit import subexpressions

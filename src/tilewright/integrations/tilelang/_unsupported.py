@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from tilewright.language.unsupported import Unsupported
+from tilewright.language.ops.unsupported import Unsupported
 
 
 class _Importer:

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from tilewright.compiler.comparison import torch_assert_close as torch_assert_close
 from tilewright.compiler.targets import Target
+from tilewright.compiler.tuning.comparison import torch_assert_close as torch_assert_close
 from tilewright.integrations.tilelang.contrib.nvcc import get_target_compute_version, parse_compute_version
 
 Mode = Literal["ge", "gt", "eq", "le", "lt"]

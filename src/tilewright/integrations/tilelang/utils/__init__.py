@@ -1,7 +1,7 @@
 """Utilities."""
 
-from tilewright.compiler.comparison import torch_assert_close
-from tilewright.compiler.supply import TensorSupplyType
+from tilewright.compiler.tuning.comparison import torch_assert_close
+from tilewright.compiler.tuning.supply import TensorSupplyType
 from tilewright.integrations.tilelang._unsupported import all_the_rest
 
 from . import tensor

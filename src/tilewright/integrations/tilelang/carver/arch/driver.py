@@ -3,7 +3,7 @@
 import torch
 
 from tilewright.compiler.targets import Target
-from tilewright.kernels.machine import Machine
+from tilewright.kernels.core.device import Machine
 from tilewright.runtime import driver
 
 

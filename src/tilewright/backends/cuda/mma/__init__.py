@@ -1,0 +1,1 @@
+"""Matrix instructions: choosing wgmma or mma.sync, and emitting them."""

@@ -1,0 +1,215 @@
+"""Lets the tensor cores run under a kernel's other work: loop rotation, late waits, and turns between warpgroups."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+
+from tilewright.backends.cuda.passes.tma_pipeline import channels_of
+from tilewright.ir.expr import ZERO, Buffer, Expr, maximum
+from tilewright.ir.loops import guarded
+from tilewright.ir.program import Kernel
+from tilewright.ir.simplify import counter, simplify
+from tilewright.ir.stmt import Block, Effects, Evaluate, For, Let, Parallel, Stmt, Store, Sync, effects_of
+from tilewright.ir.visit import instantiate, jumps_out, map_blocks, rewrite, splice, variables_in, walk
+from tilewright.passes.dataflow import backward_slice, read_only
+from tilewright.passes.machine import (
+    AsyncGemm,
+    AwaitGemms,
+    AwaitPrefetches,
+    Channel,
+    PassTurn,
+    Receive,
+    Release,
+    TakeTurn,
+    TileLoop,
+)
+from tilewright.passes.multibuffering import is_transfer
+
+
+def _has_gemm(block: Sequence[Stmt]) -> bool:
+    return any(isinstance(stmt, AsyncGemm) for stmt in walk(block))
+
+
+# ---- Rotation ----
+
+
+def rotate_loops(kernel: Kernel, streamed: Collection[Buffer], fits: Callable[[Sequence[Stmt]], bool]) -> Kernel:
+    """Moves a loop's closing product into the next step, behind the opening one, so that it runs under the arithmetic.
+
+    `head; middle; tail` becomes `head(k); tail(k - 1); middle(k)`, which is legal if head and tail are independent.
+    `fits` says whether there are enough registers for these products to be under way together.
+    """
+    tensors = read_only(kernel)
+
+    def only_issues(stmt: Stmt) -> bool:
+        return isinstance(stmt, AsyncGemm) or (is_transfer(stmt) and stmt.outputs[0] in streamed)
+
+    def rotate(loop: Stmt) -> Stmt | Block:
+        if not isinstance(loop, For) or not loop.stages or jumps_out(loop.body):
+            return loop
+        body = loop.body
+        start = next((index for index, stmt in enumerate(body) if isinstance(stmt, AsyncGemm)), len(body))
+        head = body[:start] + tuple(takewhile(only_issues, body[start:]))
+        tail = tuple(takewhile(only_issues, reversed(body[len(head) :])))[::-1]
+        middle = body[len(head) : len(body) - len(tail)]
+        names = backward_slice(head + middle, lambda _: False, variables_in(tail))
+        if (
+            not _has_gemm(tail)
+            or _has_gemm(middle)
+            or effects_of(head).conflicts(effects_of(tail))
+            or not (effects_of(middle).writes & effects_of(tail).touches).isdisjoint(streamed)  # A lease spans no step.
+            or not all(isinstance(stmt, Let) and stmt.effects.reads <= tensors for stmt in names)
+            or not fits(head + tail)
+        ):
+            return loop
+
+        def tail_of(step: Expr) -> Block:
+            return instantiate(names + tail, {loop.var: step})
+
+        extent = simplify(loop.extent - 1)
+        step = counter(loop.var.name, extent)
+        both = instantiate(head + middle, {loop.var: step + 1})
+        steady = replace(loop, var=step, extent=extent, body=both[: len(head)] + tail_of(step) + both[len(head) :])
+        rotated = (*instantiate(head + middle, {loop.var: ZERO}), steady, *tail_of(maximum(extent, 0)))
+        return guarded(loop.extent > 0, rotated, loop.span)
+
+    return replace(kernel, body=rewrite(kernel.body, rotate))
+
+
+# ---- Late waits ----
+
+
+@dataclass
+class _Running:
+    """A product that was issued, and the releases that must wait for it."""
+
+    gemm: AsyncGemm
+    releases: list[Release] = field(default_factory=list)
+
+    def blocks(self, stmt: Stmt) -> bool:
+        own = self.gemm.effects
+        if isinstance(stmt, AsyncGemm) and stmt.dst == self.gemm.dst and stmt.grid == self.gemm.grid:
+            return False  # Products into one accumulator are ordered by the hardware.
+        received = {inner.channel for inner in walk([stmt]) if isinstance(inner, Receive)}
+        return bool(own.conflicts(stmt.effects)) or any(release.channel in received for release in self.releases)
+
+
+def _await(gemms: Sequence[AsyncGemm], pending: int) -> AwaitGemms:
+    operands = dict.fromkeys(buffer for gemm in gemms for buffer in (gemm.a.buffer, gemm.b.buffer))
+    results = dict.fromkeys(gemm.dst.buffer for gemm in gemms)
+    return AwaitGemms(pending, tuple(operands), tuple(results), span=gemms[-1].span)
+
+
+def _with_one_step_in_flight(loop: For, can_lag: Callable[[Channel], bool]) -> Block | None:
+    """A loop that only issues products leaves a step's products running, and frees their operands a step late."""
+    gemms = [stmt for stmt in loop.body if isinstance(stmt, AsyncGemm)]
+    releases = [stmt for stmt in loop.body if isinstance(stmt, Release)]
+    scalars = [stmt for stmt in loop.body if not isinstance(stmt, AsyncGemm | Receive | Release)]
+    products = effects_of(gemms)
+    operands = Effects(reads=frozenset(buffer for gemm in gemms for buffer in (gemm.a.buffer, gemm.b.buffer)))
+    if (
+        not gemms
+        or not all(
+            isinstance(stmt, Let | Store) and stmt.effects.touches.isdisjoint(products.touches) for stmt in scalars
+        )
+        or operands.conflicts(products)
+        or len({release.channel for release in releases}) < len(releases)
+        or not all(can_lag(release.channel) for release in releases)
+    ):
+        return None
+    late = guarded(loop.var > 0, [replace(release, lag=1) for release in releases], loop.span)
+    body = (*(stmt for stmt in loop.body if stmt not in releases), AwaitGemms(len(gemms), span=loop.span), *late)
+    # The idle wait in front pins the first values, which the C++ compiler would otherwise set on the way to the last
+    # wait. That would make ptxas serialise the products.
+    last = _await(gemms, 0)
+    return guarded(loop.extent > 0, [replace(last, operands=()), replace(loop, body=body), last, *releases], loop.span)
+
+
+def place_gemm_waits(kernel: Kernel) -> Kernel:
+    """Waits for each product only where its result or its operands' storage is next needed."""
+
+    def visit(block: Block) -> Block:
+        result: list[Stmt] = []
+        running: list[_Running] = []
+
+        def retire(count: int) -> None:
+            done = [running.pop(0) for _ in range(count)]
+            if done:
+                result.append(_await([each.gemm for each in done], len(running)))
+                result.extend(release for each in done for release in each.releases)
+
+        for stmt in block:
+            if isinstance(stmt, Release):
+                readers = [each for each in running if each.gemm.effects.reads & set(stmt.channel.buffers)]
+                (readers[-1].releases if readers else result).append(stmt)
+                continue
+            signals = any(isinstance(inner, Sync | Evaluate) for inner in walk([stmt]))
+            is_opaque = jumps_out([stmt]) or signals or any(map(_has_gemm, stmt.blocks))
+            retire(max((n + 1 for n, each in enumerate(running) if is_opaque or each.blocks(stmt)), default=0))
+            lagging = _with_one_step_in_flight(stmt, lambda c: c.stages > 1) if isinstance(stmt, For) else None
+            result.extend(lagging or (map_blocks(stmt, visit),))
+            if isinstance(stmt, AsyncGemm):
+                running.append(_Running(stmt))
+        retire(len(running))
+        return tuple(result)
+
+    return replace(kernel, body=visit(kernel.body))
+
+
+# ---- Turns ----
+
+
+def take_turns(kernel: Kernel) -> Kernel:
+    """Makes warpgroups issue a step's products one after the other, so that one's arithmetic runs under another's.
+
+    It applies to loops whose products are issued together, and that have other work and no barrier.
+    """
+
+    def order(loop: Stmt) -> Stmt:
+        if not isinstance(loop, For) or not loop.stages or any(isinstance(stmt, Sync) for stmt in walk(loop.body)):
+            return loop
+        issues = [index for index, stmt in enumerate(loop.body) if isinstance(stmt, AsyncGemm)]
+        if len(issues) < 2 or any(map(_has_gemm, (block for stmt in loop.body for block in stmt.blocks))):
+            return loop
+        before, turn, after = loop.body[: issues[0]], loop.body[issues[0] : issues[-1] + 1], loop.body[issues[-1] + 1 :]
+        has_arithmetic = any(
+            buffer.scope == "fragment" for stmt in after if stmt.blocks for buffer in stmt.effects.writes
+        )
+        if not has_arithmetic or not all(isinstance(stmt, AsyncGemm | Receive | Let) for stmt in turn):
+            return loop
+        return replace(loop, body=(*before, TakeTurn(span=loop.span), *turn, PassTurn(span=loop.span), *after))
+
+    return replace(kernel, body=rewrite(kernel.body, order))
+
+
+def product_phase(body: Block) -> Stmt | None:
+    """The one top-level statement with all of a tile's products and pipelined loads, if it does little else."""
+    busy = [s for s in body if _has_gemm([s]) or any(isinstance(r, Receive) and r is not s for r in walk([s]))]
+    once = [stmt.channel for stmt in body if isinstance(stmt, Receive)]
+    if len(busy) != 1 or len(set(once)) < len(once) or set(once) & set(channels_of(tuple(busy))):
+        return None
+    waits = [stmt for stmt in walk(busy) if isinstance(stmt, AwaitGemms)]
+    only_products = not any(isinstance(stmt, Parallel) for stmt in walk(busy))
+    return busy[0] if only_products and any(wait.pending for wait in waits) else None
+
+
+def alternate_teams(kernel: Kernel) -> Kernel:
+    """Makes the teams, which take alternate tiles, multiply in turn. One's epilogue runs under the other's products."""
+    phase = product_phase(next(stmt for stmt in kernel.body if isinstance(stmt, TileLoop)).body)
+    assert phase is not None
+    turn = TakeTurn(span=phase.span), phase, PassTurn(span=phase.span)
+    return replace(kernel, body=splice(kernel.body, {phase: turn}))
+
+
+def describe(kernel: Kernel) -> list[str]:
+    """What overlaps in the kernel, in words for its report."""
+    lines = []
+    for stmt in walk(kernel.body):
+        match stmt:
+            case AwaitPrefetches(_, buffers):
+                lines.append(f"{', '.join(buffer.name for buffer in buffers)}: {buffers[0].sizes[0]} stages")
+            case AwaitGemms(pending, results=results) if pending:
+                lines.append(f"a product runs on under {'the arithmetic' if results else 'the next step'}")
+            case TakeTurn():
+                lines.append("consumers take turns at the tensor cores")
+    return list(dict.fromkeys(lines))

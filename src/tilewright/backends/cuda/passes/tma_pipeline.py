@@ -1,0 +1,110 @@
+"""Hands loads to a producer warp, which runs ahead of the other threads through rings of buffer versions."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from itertools import combinations
+
+from tilewright.errors import Remark
+from tilewright.ir.expr import Buffer
+from tilewright.ir.loops import are_disjoint
+from tilewright.ir.program import Kernel
+from tilewright.ir.stmt import Atomic, Block, For, Parallel, Stmt, TileOp
+from tilewright.ir.uniformity import Uniformity
+from tilewright.ir.visit import map_blocks, rewrite_blocks, walk, with_ancestors
+from tilewright.passes.dataflow import backward_slice, read_only
+from tilewright.passes.machine import Channel, Receive, Release
+from tilewright.passes.multibuffering import Lease, find_leases, is_transfer
+
+
+def _fill_the_same_parts(leases: Sequence[Lease]) -> bool:
+    """Whether every filling writes the same disjoint static regions, so that no version lacks what another has."""
+    parts = [[load.dst for load in lease.loads if isinstance(load, TileOp)] for lease in leases]
+    disjoint = all(are_disjoint(a, b) for a, b in combinations(parts[0], 2))
+    return disjoint and all(set(each) == set(parts[0]) and len(each) == len(parts[0]) for each in parts)
+
+
+def _producer_can_follow(kernel: Kernel, loads: Collection[Stmt], uniformity: Uniformity) -> bool:
+    """Whether one thread can work out when and from where to load, with nothing but the read-only tensors."""
+    tensors = read_only(kernel)
+    return not any(
+        isinstance(stmt, Parallel | Atomic)
+        or uniformity.varies(*stmt.expressions)
+        or any(buffer.scope != "local" and buffer not in tensors for buffer in stmt.effects.reads)
+        for stmt in walk(backward_slice(kernel.body, lambda stmt: stmt in loads))
+    )
+
+
+def choose_streamed(kernel: Kernel, obstacle: Callable[[Stmt], str | None], remarks: list[Remark]) -> frozenset[Buffer]:
+    """The shared buffers that the producer can fill. `obstacle` says why the copy engine cannot do a transfer."""
+    transfers: dict[Buffer, list[Stmt]] = defaultdict(list)
+    for stmt in walk(kernel.body):
+        if is_transfer(stmt):
+            transfers[stmt.outputs[0]].append(stmt)
+    uniformity, streamed = Uniformity(kernel), []
+    for buffer, loads in transfers.items():
+        reason = next(filter(None, map(obstacle, loads)), None)
+        if reason is None:
+            leases = find_leases(kernel.body, buffer, is_transfer)
+            if not leases or not _fill_the_same_parts(leases):
+                reason = "it is written in other ways too, or read where no one copy has surely just filled it"
+            elif not _producer_can_follow(kernel, loads, uniformity):
+                reason = "its source, address or condition depends on data that the kernel writes"
+            else:
+                streamed.append(buffer)
+                continue
+        remarks.append(Remark(f"`{buffer.name}` is not loaded by TMA: {reason}", loads[0].span))
+    return frozenset(streamed)
+
+
+def sink_loads(kernel: Kernel, streamed: Collection[Buffer]) -> Kernel:
+    """Moves each streamed load down to its first reader, so that loads are issued in the order they are needed."""
+
+    def sink(block: Block) -> Sequence[Stmt]:
+        result: list[Stmt] = []
+        held: list[Stmt] = []
+        for stmt in block:
+            if is_transfer(stmt) and stmt.outputs[0] in streamed:
+                held.append(stmt)
+                continue
+            result += [load for load in held if load.outputs[0] in stmt.effects.reads]
+            result.append(stmt)
+            held = [load for load in held if load.outputs[0] not in stmt.effects.reads]
+        return result + held
+
+    return replace(kernel, body=rewrite_blocks(kernel.body, sink))
+
+
+def form_channels(kernel: Kernel, streamed: Collection[Buffer]) -> Kernel:
+    """Turns sunk loads into `Receive` and `Release`. Buffers that are always used together share one channel."""
+    stages = {
+        stmt: next((loop.stages for loop in reversed(around) if isinstance(loop, For) and loop.stages), 1)
+        for stmt, around in with_ancestors(kernel.body)
+    }
+    groups: dict[tuple[tuple[Stmt, Stmt], ...], dict[Buffer, list[Lease]]] = defaultdict(dict)
+    for buffer in kernel.buffers:
+        if buffer in streamed:
+            leases = find_leases(kernel.body, buffer, is_transfer) or []
+            groups[tuple((lease.readers[0], lease.readers[-1]) for lease in leases)][buffer] = leases
+    before: dict[Stmt, list[Stmt]] = defaultdict(list)
+    after: dict[Stmt, list[Stmt]] = defaultdict(list)
+    for uses, members in groups.items():
+        channel = Channel(tuple(members), max(stages[first] for first, _ in uses))
+        for index, (first, last) in enumerate(uses):
+            loads = tuple(load for leases in members.values() for load in leases[index].loads)
+            before[first].append(Receive(channel, loads, span=loads[0].span))
+            after[last].append(Release(channel, span=last.span))
+
+    def visit(block: Block) -> Block:
+        kept = (stmt for stmt in block if not (is_transfer(stmt) and stmt.outputs[0] in streamed))
+        return tuple(new for stmt in kept for new in (*before[stmt], map_blocks(stmt, visit), *after[stmt]))
+
+    return replace(kernel, body=visit(kernel.body))
+
+
+def channels_of(block: Block) -> tuple[Channel, ...]:
+    return tuple(dict.fromkeys(stmt.channel for stmt in walk(block) if isinstance(stmt, Receive)))
+
+
+def producer_part(block: Block) -> Block:
+    return backward_slice(block, lambda stmt: isinstance(stmt, Receive))

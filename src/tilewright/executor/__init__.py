@@ -1,0 +1,1 @@
+"""Compiled graphs as plain data, and how they are run, saved and loaded."""

@@ -1,0 +1,111 @@
+"""What an engine requires of the tensors that it is given, and what it does with those that are laid out otherwise."""
+
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tilewright.errors import ArgumentError
+from tilewright.executor.arguments import Call
+from tilewright.executor.plan import Plan
+from tilewright.graph.ir import indexing
+
+ALIGNMENT = 16
+_MOST_OVERLAP_WORK = 1000  # Beyond this, two interleaved views are taken to overlap.
+
+
+class OverlapError(ArgumentError):
+    """Raised before the call has had any effect."""
+
+
+def refuse_gradients(call: Call) -> None:
+    for position, tensor in enumerate(call.tensors):
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ArgumentError(
+                f"input `{call.tensor_names[position]}` requires gradients, but an engine only does inference",
+                help="call it under torch.no_grad(), or pass `.detach()` of the tensor",
+            )
+
+
+def check_placement(call: Call, position: int, device: torch.device) -> None:
+    tensor = call.tensors[position]
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise ArgumentError(f"input `{call.tensor_names[position]}` is not an ordinary dense tensor")
+    if tensor.device != device and (tensor.dim() or tensor.device.type != "cpu"):
+        raise ArgumentError(
+            f"input `{call.tensor_names[position]}` is on device {tensor.device}, but the engine runs on {device}"
+        )
+
+
+def conformed(tensors: Sequence[Tensor], plan: Plan) -> list[Tensor]:
+    """The tensors, or copies of those that do not lie as the plan expects."""
+    device, inputs = plan.machine.device, []
+    for tensor, view in zip(tensors, plan.steps.inputs, strict=True):
+        same = all(a == b or size == 1 for a, b, size in zip(tensor.stride(), view.strides, view.shape, strict=True))
+        if (
+            same
+            and tensor.device == device
+            and not (tensor.data_ptr() % ALIGNMENT or tensor.is_neg() or tensor.is_conj())
+        ):
+            inputs.append(tensor)
+        else:
+            inputs.append(torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device).copy_(tensor))
+    return inputs
+
+
+class Footprint(NamedTuple):
+    """The bytes that a tensor reaches over."""
+
+    start: int
+    end: int
+    tensor: Tensor
+    is_updated: bool
+
+    @staticmethod
+    def of(tensor: Tensor, is_updated: bool) -> "Footprint":
+        start = tensor.data_ptr()
+        return Footprint(
+            start, start + indexing.span(tensor.shape, tensor.stride()) * tensor.itemsize, tensor, is_updated
+        )
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        """For NumPy's test of overlap, which reads no element."""
+        strides = tuple(stride * self.tensor.itemsize for stride in self.tensor.stride())
+        form = {"shape": tuple(self.tensor.shape), "strides": strides, "typestr": f"|V{self.tensor.itemsize}"}
+        return {**form, "data": (self.start, True), "version": 3}
+
+
+def overlapping(footprints: Iterable[Footprint]) -> Tensor | None:
+    """One of two tensors that share an element while one of them is updated, or one that is updated and has it twice.
+
+    A plan takes its tensors to be distinct, which matters as soon as it writes to one.
+    """
+    reaching: list[Footprint] = []
+    for each in sorted((each for each in footprints if each.end > each.start), key=itemgetter(0)):
+        if each.is_updated and indexing.overlaps_itself(each.tensor.shape, each.tensor.stride()):
+            return each.tensor
+        reaching = [other for other in reaching if other.end > each.start]
+        for other in reaching:
+            if (each.is_updated or other.is_updated) and _share(each, other):
+                return other.tensor if each.is_updated else each.tensor
+        reaching.append(each)
+    return None
+
+
+def _share(a: Footprint, b: Footprint) -> bool:
+    x, y = (np.asarray(SimpleNamespace(__array_interface__=each.__array_interface__)) for each in (a, b))
+    return a.tensor.device == b.tensor.device and np.may_share_memory(x, y, _MOST_OVERLAP_WORK)  # type: ignore[arg-type]
+
+
+def refuse_overlap(call: Call, footprints: Iterable[Footprint]) -> None:
+    if (tensor := overlapping(footprints)) is not None:
+        names = [name for name, each in zip(call.tensor_names, call.tensors, strict=True) if each is tensor]
+        raise OverlapError(
+            f"{f'input `{names[0]}`' if names else 'a tensor of the module'} overlaps memory that is updated in place",
+            help="use `.clone()` of it",
+        )

@@ -1,0 +1,51 @@
+"""What a call does to the lists and dicts among its arguments, as JSON."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tilewright.executor.arguments import Argument, Call, Returned, parts_of
+from tilewright.executor.saved import trees
+from tilewright.executor.saved.file import Json
+from tilewright.graph.frontend.outline import Outline
+
+
+def encode(outline: Outline, example: Call, results: Sequence[Tensor]) -> Json:
+    """Each change names a container by its path in the arguments, and gives all its new items."""
+    found = outline.filled(results)
+    if not isinstance(found, Returned):
+        return []
+    arguments = example.arguments
+    parts, paths = parts_of(arguments), {id(part): path for path, part in trees.walk(arguments)}
+
+    def path(position: int) -> Json:
+        return trees.encode(paths[id(parts[position])], ())
+
+    def item(value: Any) -> Json:
+        is_given = isinstance(value, Argument)
+        return {"argument": path(value.position)} if is_given else {"new": trees.encode(value, results)}
+
+    return [
+        {"path": path(position), "items": [[trees.encode(key, ()), item(value)] for key, value in items]}
+        for position, items in found.changes.items()
+    ]
+
+
+def apply(changes: Json, arguments: Any, results: Sequence[Tensor]) -> None:
+    """Paths are those from before the call."""
+    parts = dict(trees.walk(arguments)) if changes else {}
+
+    def item(value: Json) -> Any:
+        return (
+            parts[trees.decode(value["argument"], ())] if "argument" in value else trees.decode(value["new"], results)
+        )
+
+    for change in changes:
+        container = parts[trees.decode(change["path"], ())]
+        items = {trees.decode(key, ()): item(value) for key, value in change["items"]}
+        container.clear()
+        if isinstance(container, list):
+            container.extend(items.values())
+        else:
+            container.update(items)

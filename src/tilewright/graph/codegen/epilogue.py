@@ -1,0 +1,139 @@
+"""Turns a group's expressions into the callables and views that the kernel library takes.
+
+What is left of an expression names no tensor, size or stride, so equal layers share a kernel.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from torch import Tensor
+
+import tilewright.language as T
+from tilewright.graph.ir import indexing
+from tilewright.graph.ir.builder import is_view
+from tilewright.graph.ir.indexing import Digits
+from tilewright.graph.ir.nodes import Places, Value, loads_of, source_of, stored_type
+from tilewright.graph.passes.groups import result
+from tilewright.graph.passes.layout import position
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Buffer, Cast, Expr, Load, Var, cast
+from tilewright.ir.visit import rewriter
+from tilewright.kernels.core.epilogue import Formula, Point
+from tilewright.language.types.values import operand
+
+
+@dataclass(frozen=True, eq=False)
+class _Given(Var):
+    """Stands for `getattr(point, name)[number]`."""
+
+    number: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class _Table(Buffer):
+    number: int = 0
+
+
+@cache
+def _given(field: str, number: int, dtype: DType) -> _Given:
+    return _Given(field, dtype, number=number)
+
+
+@cache
+def _table(number: int, dtype: DType) -> _Table:
+    return _Table("table", (), dtype, "global", number=number)
+
+
+@dataclass(frozen=True)
+class Expression:
+    """A function of a point. Expressions are interned, so two of these are equal if they compute the same."""
+
+    body: Expr
+
+    def __call__(self, point: Point) -> T.Value:
+        def bind(expr: Expr) -> Expr:
+            if isinstance(expr, _Given):
+                return cast(operand(getattr(point, expr.name)[expr.number]), expr.dtype)
+            if isinstance(expr, Load) and isinstance(expr.buffer, _Table):
+                element: T.Value = point.tables[expr.buffer.number][tuple(map(T.Value, expr.indices)) or 0]
+                return element.expr
+            return expr
+
+        return T.Value(rewriter(bind)(self.body))
+
+
+def make_formula(
+    order: Sequence[Var],
+    stores: Mapping[Value, tuple[Sequence[Expr], Expr]],
+    others: Sequence[Expr],
+    places: Places,
+    tensor: Callable[[Value], Tensor],
+) -> tuple[Formula, list[Expression]]:
+    """The formula that stores each value's expression at its index, and `others` as functions of the same point.
+
+    A load becomes a strided operand if cutting the axes into digits allows, and otherwise indexes a table.
+    """
+    bodies = [*(body for _, body in stores.values()), *others]
+    digits, strided = Digits.of(order), []
+    for load in loads_of(*bodies):
+        is_plain = is_view(load) and indexing.is_inside(load.indices, source_of(load).sizes)
+        if is_plain and (finer := digits.straightened(position(load, places))):
+            digits = finer
+            strided.append(load)
+    shape = tuple(map(indexing.extent, digits.order))
+
+    def view(value: Value, start: int, strides: tuple[int, ...]) -> Tensor:
+        return tensor(value).as_strided(shape, strides, tensor(value).storage_offset() + start)
+
+    def layout(load: Load) -> tuple[Value, int, tuple[int, ...]]:
+        found = indexing.as_strides(digits(position(load, places)), digits.order)
+        assert found is not None, "cutting axes further keeps strides plain"
+        return source_of(load), *found
+
+    layouts = {load: layout(load) for load in strided}
+    operands, tables, counted = list(dict.fromkeys(layouts.values())), dict[Value, int](), dict[Var, int]()
+
+    def as_operand(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and expr in layouts:
+            return cast(
+                _given("operands", operands.index(layouts[expr]), stored_type(source_of(expr).stored)), expr.dtype
+            )
+        return expr
+
+    def anonymous(expr: Expr) -> Expr:
+        match expr:
+            case Load(Value() as value, index):
+                table = _table(tables.setdefault(value, len(tables)), stored_type(value.stored))
+                return cast(Load(table, tuple(index[axis] for axis in _outermost_first(tensor(value)))), expr.dtype)
+            case Var() if expr in digits.order:
+                return _given("counters", counted.setdefault(expr, len(counted)), expr.dtype)
+            case Var() if not isinstance(expr, _Given):
+                number = int(expr.name.removeprefix("result"))
+                assert expr is result(number, expr.dtype)
+                return _given("values", number, expr.dtype)
+            case Cast(Cast(inner), dtype) if (
+                inner.dtype == dtype and dtype.is_narrow_float and expr.value.dtype.bits == 32
+            ):
+                return inner if expr.value.dtype.is_float else expr
+        return expr
+
+    with_operands, finished = rewriter(as_operand), rewriter(anonymous)
+    functions = [Expression(finished(digits(with_operands(body)))) for body in bodies]
+    formula = Formula(
+        shape,
+        tuple(functions[: len(stores)]),
+        tuple(view(*layout(Load(value, tuple(index)))) for value, (index, _) in stores.items()),
+        tuple(view(*each) for each in operands),
+        tuple(_as_table(tensor(value)) for value in tables),
+        tuple(digits.order.index(var) for var in counted),
+    )
+    return formula, functions[len(stores) :]
+
+
+def _outermost_first(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.dim()), key=lambda axis: (tensor.shape[axis] > 1, -tensor.stride()[axis]))
+
+
+def _as_table(tensor: Tensor) -> Tensor:
+    return tensor.permute(_outermost_first(tensor)) if tensor.dim() else tensor.view(1)

@@ -1,0 +1,1 @@
+"""The object that stands in for a module, and keeps its plans."""

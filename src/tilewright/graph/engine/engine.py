@@ -1,0 +1,307 @@
+"""The object that stands in for a module."""
+
+import inspect
+import os
+import threading
+import warnings
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import TreeSpec
+
+from tilewright.compiler.targets import Target
+from tilewright.errors import ArgumentError, KernelFault, ProgramError, ResourceError, TilewrightError
+from tilewright.executor.arguments import Call
+from tilewright.executor.boundary import OverlapError, check_placement, refuse_gradients
+from tilewright.executor.executable import ForeignCall
+from tilewright.executor.plan import Plan
+from tilewright.executor.replay import Replayer
+from tilewright.executor.saved import writer
+from tilewright.graph.codegen.habits import Habits
+from tilewright.graph.engine.entry import BoundCall, Entry
+from tilewright.graph.engine.report import EngineReport
+from tilewright.graph.engine.shapes import Shapes
+from tilewright.graph.frontend import ambient
+from tilewright.graph.frontend.capture import TRACING_LOCK, Capture, Door, Refusal, capture
+from tilewright.graph.pipeline import Settings, collector_paused, make_plan
+from tilewright.guards import Guards
+from tilewright.ir.locks import fork_safe
+from tilewright.kernels.core.device import Machine
+
+MOST_PLANS = 32
+
+
+class OutOfMemoryError(ResourceError, torch.OutOfMemoryError):
+    """It is PyTorch's error too, so that a caller's handler for that still works."""
+
+
+class Unplanned(TilewrightError):
+    """A drop-in engine cannot serve a call, which has had no effect. So PyTorch still can."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+
+
+class Engine:
+    """A compiled module, which is called like the module. It reads the module's weights where they are.
+
+    It keeps a plan for each set of arguments and each state of the module that it has seen.
+    Engines that are given one `replayer` share its arena.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        function: Callable[..., Any],
+        signature: inspect.Signature,
+        settings: Settings,
+        replayer: Replayer | None = None,
+    ) -> None:
+        Target.parse(settings.target)
+        self._module, self._function, self._signature, self._settings = module, function, signature, settings
+        self._shapes: Shapes | None = None
+        self._structures: list[TreeSpec] = []
+        self._entries: OrderedDict[int, Entry] = OrderedDict()  # By identity, with the last used at the end.
+        self._refusals: deque[tuple[Hashable, Guards, Refusal]] = deque(maxlen=MOST_PLANS)
+        self._examples: OrderedDict[Hashable, _Example] = OrderedDict()
+        self._last_report: EngineReport | None = None
+        self._replayer, self._habits = replayer or Replayer(), Habits()
+        self._reported: set[str] = set()
+        self._lock = fork_safe(threading.RLock())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if self._settings.door == "drop-in":
+                return self._drop_in(args, kwargs)
+            call = Call.of(self._signature, args, kwargs)
+            refuse_gradients(call)
+            if observer := ambient.observer():
+                raise ArgumentError(f"an engine cannot run under {observer}, which would not see its kernels")
+            with torch.no_grad():
+                return self._prepare(call).run()
+        except torch.OutOfMemoryError as error:
+            reason = ". ".join(str(error).split(". ")[:3])
+        # Raised out here, the error keeps no frame alive that holds the failed call's tensors.
+        self._replayer.release()
+        shapes = ", ".join(str(tuple(x.shape)) for x in Call.of(self._signature, args, kwargs).tensors if x.dim() > 1)
+        raise OutOfMemoryError(
+            f"the GPU ran out of memory in {type(self._module).__name__}, on inputs of shape {shapes}",
+            note=reason,
+            help="use a smaller batch or size; the module is unharmed, and the engine has given back its arena",
+        )
+
+    def _drop_in(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            bound = self._prepare(Call.of(self._signature, args, kwargs))
+        except (torch.OutOfMemoryError, Warning):
+            raise
+        except Exception as error:
+            raise Unplanned(error) from error
+        try:
+            return bound.run()
+        except OverlapError as error:
+            raise Unplanned(error) from error
+        except TilewrightError as fault:
+            if bound.entry.plan.steps.updated:
+                raise
+            raise Unplanned(KernelFault(fault.message)) from fault
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self._entries) or self._last_report is not None
+
+    def report(self) -> EngineReport:
+        """Describes the plan that was used last."""
+        with self._lock:
+            if self._entries:
+                return EngineReport.of(next(reversed(self._entries.values())).plan)
+            if self._last_report is None:
+                raise ArgumentError("the engine has nothing to report, because it has not been called")
+            return self._last_report
+
+    def refresh(self) -> None:
+        """Discards the plans and frees their memory. No right answer needs this."""
+        with self._lock:
+            self._last_report = self.report() if self._entries else self._last_report
+            self._replayer.forget([each.plan for each in self._entries.values()])
+            self._entries.clear()
+            self._refusals.clear()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file for `load_engine`: the module as it is now, for each set of shapes that was met."""
+        with self._lock, torch.no_grad():
+            if not self._examples:
+                raise ArgumentError("the engine cannot be saved, because it has not been called")
+            calls = [each.call() for each in self._examples.values()]
+            device = self._device_of(calls[-1])
+            plans = {self._plan_to_save(call): call for call in calls if self._device_of(call) == device}
+            writer.save(Path(path), self._signature, plans)
+
+    def _plan_to_save(self, call: Call) -> Plan:
+        entry = self._find(call, self._key(call))
+        if (
+            entry is None
+            or entry.entry.contract.has_effects
+            or entry.entry.contract.sources
+            or entry.entry.contract.carried
+        ):
+            try:
+                plan = self._compile(call, "file")[0]
+            except Refusal as refusal:
+                raise ArgumentError(f"the engine cannot be saved, because {refusal.reason}", refusal.span) from None
+            plan.set_up()
+            return plan
+        return entry.entry.plan
+
+    # ---- Finding the plan for a call ----
+
+    def _key(self, call: Call) -> Hashable:
+        if call.structure not in self._structures:
+            self._structures.append(call.structure)
+        return self._structures.index(call.structure), call.traits, self._device_of(call), ambient.switches()
+
+    def _prepare(self, call: Call) -> BoundCall:
+        with self._lock:
+            key = self._key(call)
+            if found := self._find(call, key):
+                return found
+            with TRACING_LOCK:  # The state may have been that which another thread's trace had not yet undone.
+                found = self._find(call, key)
+            for _ in range(3):
+                if found := found or self._add(call, key):
+                    return found
+            raise Refusal(f"{type(self._module).__name__} cannot be compiled, because its state keeps changing")
+
+    def _find(self, call: Call, key: Hashable) -> BoundCall | None:
+        objects, has_changed = call.objects, False
+        for entry in reversed(self._entries.values()):
+            if entry.key == key:
+                if (binding := entry.match(call, objects)) is not None:
+                    self._entries.move_to_end(id(entry))
+                    if entry.follow_weights() or has_changed:
+                        self._release_stale(entry)
+                    return entry.bound(call, binding)
+                has_changed = True
+        for refused, guards, refusal in self._refusals:
+            if refused == key and guards.match(objects) is not None:
+                raise refusal.bare()
+        return None
+
+    def _release_stale(self, current: Entry) -> None:
+        """Plans for other states must not keep alive the weights that the module has dropped."""
+        for entry in self._entries.values():
+            if entry is not current and not entry.holds_only(current):
+                entry.release()
+        for _, guards, _ in self._refusals:
+            guards.release()
+
+    def _add(self, call: Call, key: Hashable) -> BoundCall | None:
+        """`None` if another thread has changed the state meanwhile."""
+        self._admit(call, key)
+        try:
+            plan, captured = self._compile(call, self._settings.door)
+        except Refusal as refusal:
+            if refusal.guards is not None:
+                self._refusals.appendleft((key, refusal.guards, refusal.bare()))
+            raise
+        entry = Entry(key, plan, captured, self._replayer)
+        self._entries[id(entry)] = entry
+        self._examples[key] = _Example(call)
+        self._examples.move_to_end(key)
+        while len(self._entries) > MOST_PLANS:
+            self._replayer.forget([self._entries.popitem(last=False)[1].plan])
+        while len(self._examples) > MOST_PLANS:
+            self._examples.popitem(last=False)
+        for step in plan.steps.run:
+            if isinstance(step, ForeignCall) and step.node.reason and step.node.name not in self._reported:
+                self._reported.add(step.node.name)
+                warnings.warn(f"`{step.node.name}` runs in PyTorch, because {step.node.reason}", stacklevel=5)
+        with TRACING_LOCK:
+            return self._find(call, key)
+
+    def _admit(self, call: Call, key: Hashable) -> None:
+        """Raises if no plan is to be made for this call."""
+        if self._shapes is not None:
+            self._shapes.check(call)
+
+    def _opaque(self) -> Collection[object]:
+        """Objects whose contents reach the kernels by some other way than the trace."""
+        return ()
+
+    def _device_of(self, call: Call) -> torch.device:
+        """That of the inputs. As in PyTorch, a tensor with no axes may be on the CPU whatever the others are on."""
+        tensors = chain(call.tensors, self._module.parameters(), self._module.buffers())
+        found = next((x.device for x in tensors if x.dim() or x.device.type != "cpu"), None)
+        on_gpu = Target.parse(self._settings.target).kind == "cuda" if found is None else False
+        return found or (torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
+
+    @collector_paused()
+    def _compile(self, call: Call, door: Door) -> tuple[Plan, Capture]:
+        device = self._device_of(call)
+        if device.type == "meta":
+            raise ArgumentError("meta tensors hold no data, so an engine cannot run on them")
+        machine = Machine.find(self._settings.target, device)
+        for position in range(len(call.tensors)):
+            check_placement(call, position, device)
+        captured = capture(self._module, self._function, call, device, door, self._opaque())
+        try:
+            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), _without_default_device():
+                return make_plan(captured, machine, self._settings, self._habits), captured
+        except ProgramError as error:
+            raise Refusal.of(self._module, error.message, error.span, error.help, captured.contract.guards) from error
+
+
+def _without_default_device() -> Any:
+    return torch._C.DisableTorchFunction() if torch._C._len_torch_function_stack() else nullcontext()
+
+
+class _Example:
+    """What is needed to trace a call again, without its data."""
+
+    def __init__(self, call: Call) -> None:
+        self._forms = [(x.shape, x.stride(), x.dtype, x.device) for x in call.tensors]
+        self._unsaved = [type(each).__name__ for each in call.objects]
+        self._call = None if self._unsaved else call.with_tensors([torch.empty(0, device="meta")] * len(self._forms))
+
+    def call(self) -> Call:
+        if self._call is None:
+            raise ArgumentError(f"a saved engine cannot take a {self._unsaved[0]}")
+        return self._call.with_tensors(
+            [torch.empty_strided(shape, strides, dtype=dtype, device=on) for shape, strides, dtype, on in self._forms]
+        )
+
+
+def compile_model(
+    module: nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    target: str = "auto",
+    dynamic_shapes: Any = None,
+    tune: bool = False,
+) -> Engine:
+    """Compiles `module` for inference on arguments like `args` and `kwargs`, whose values do not matter.
+
+    `dynamic_shapes` names the sizes that may vary, as for `torch.export.export`. With `tune`, the best few schedules of
+    each GEMM, convolution and attention are timed, where otherwise a cost model picks one.
+    """
+    if not isinstance(module, nn.Module):
+        raise ArgumentError(f"compile_model takes a torch.nn.Module, not {type(module).__name__}")
+    if not isinstance(args, tuple | list):
+        raise ArgumentError(f"args must be a tuple of example arguments, not {type(args).__name__}", help="write (x,)")
+    signature = inspect.signature(module.forward)
+    engine = Engine(module, module, signature, Settings(target, dynamic_shapes is not None, tune))
+    call = Call.of(signature, args, kwargs or {})
+    refuse_gradients(call)
+    with torch.no_grad():
+        engine._key(call)
+        engine._shapes = Shapes(call.with_tensors([each.detach() for each in call.tensors]), dynamic_shapes)
+        engine._prepare(call)
+    return engine

@@ -1,0 +1,133 @@
+"""A plan, with all that ties it to the Python that it was traced from."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.executor.arguments import Call, Returned
+from tilewright.executor.boundary import Footprint, conformed, refuse_overlap
+from tilewright.executor.plan import Memory, Plan
+from tilewright.executor.replay import Replayer, is_worth_replaying
+from tilewright.graph.frontend.capture import Capture, layout_of
+from tilewright.guards import Binding, Part
+
+_GONE = torch.empty(0, device="meta")
+
+
+class Entry:
+    """`key` stands for the arguments and PyTorch's switches. The engine's lock guards `match` and `release`."""
+
+    def __init__(self, key: Hashable, plan: Plan, captured: Capture, replayer: Replayer) -> None:
+        self.key, self.plan, self.contract, self._replayer = key, plan, captured.contract, replayer
+        self.guards, steps = captured.contract.guards, plan.steps
+        self.is_replayed = is_worth_replaying(plan)
+        self._weights = {
+            block: captured.weights[id(x)] for block, x in steps.given.items() if id(x) in captured.weights
+        }
+        self.updated = [view.block in steps.updated for view in steps.inputs]
+        self._generation: int | None = None
+        self._tensors: list[Tensor] = []
+        self._addresses: list[int] | None = None
+        self.residents: Memory = {}
+        self.footprints: list[Footprint] = []
+        self._is_set_up = False
+
+    def match(self, call: Call, objects: Sequence[Any]) -> Binding | None:
+        """For a call that has this entry's key."""
+        tensors, layouts = call.tensors, self.contract.layouts
+        if layouts is not None and layouts[:-1] != [layout_of(x, with_offset=bool(layouts[-1])) for x in tensors]:
+            return None
+        if (binding := self.guards.match(objects)) is not None:
+            for tensor, part in zip(tensors, self.contract.shared, strict=True):
+                if self.guards.find(tensor) if part is None else binding.get(part, part.value) is not tensor:
+                    return None
+        return binding
+
+    def follow_weights(self) -> bool:
+        """Reads the weights where they lie now, and says whether any has moved."""
+        if self._generation != self.guards.generation:
+            self._generation, tensors = self.guards.generation, [part.value for part in self._weights.values()]
+            if list(map(id, tensors)) != list(map(id, self._tensors)):
+                self._tensors, self._addresses = tensors, None
+                self.plan.steps.given.update(zip(self._weights, tensors, strict=True))
+        if (addresses := list(map(Tensor.data_ptr, self._tensors))) == self._addresses:
+            return False
+        self._replayer.forget([self.plan]) if self._is_set_up else None
+        self._addresses, self.residents = addresses, self.plan.residents()
+        if updated := self.plan.steps.updated:
+            self.footprints = [Footprint.of(self.residents[block], block in updated) for block in self._weights]
+        if not self._is_set_up:
+            self.plan.set_up()
+            self._is_set_up = True
+        return True
+
+    def holds_only(self, other: "Entry") -> bool:
+        """Whether every tensor that this keeps alive is still in the state that `other` has just matched."""
+        held = (*self._tensors, *(part.value for part in self.guards.tensors))
+        return all(tensor is None or other.guards.find(tensor) for tensor in held)
+
+    def release(self) -> None:
+        """Lets go of the weights, but stays ready for their return."""
+        self._replayer.forget([self.plan])
+        self.guards.release()
+        self.plan.steps.given.update(dict.fromkeys(self._weights, _GONE))
+        self._generation, self._tensors, self._addresses, self.residents, self.footprints = None, [], None, {}, []
+
+    def bound(self, call: Call, binding: Binding) -> "BoundCall":
+        return BoundCall(self, call, binding)
+
+    def launch(self, inputs: Sequence[Tensor], residents: Memory) -> list[Tensor]:
+        """The inputs must lie as the plan expects."""
+        device = self.plan.machine.device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            if self.is_replayed and not torch.cuda.is_current_stream_capturing():
+                return self._replayer.run(self.plan, inputs, residents)
+            return self.plan.run(inputs, residents)
+
+
+class BoundCall:
+    """All that one call needs of an entry, taken under the engine's lock so that it can run without it."""
+
+    def __init__(self, entry: Entry, call: Call, binding: Binding) -> None:
+        self.entry, self._call, self._binding = entry, call, binding
+        self.residents, self._footprints = entry.residents, entry.footprints
+        self.tensors = [*call.tensors, *map(self._resolve, entry.contract.carried)]
+
+    def _resolve(self, part: Part) -> Any:
+        return self._binding.get(part, part.value)
+
+    def run(self) -> Any:
+        entry, given = self.entry, self.tensors
+        plan, contract = entry.plan, entry.contract
+        footprints: list[Footprint] = []
+        if plan.steps.updated:
+            # The trace knew which tensors were one, and used the first.
+            distinct = {
+                id(x): Footprint.of(x, is_updated)
+                for x, is_updated in zip(given[::-1], entry.updated[::-1], strict=True)
+            }
+            footprints = [*distinct.values(), *self._footprints]
+            refuse_overlap(self._call, footprints)
+        with torch.no_grad(), torch._C._DisableAutocast():  # The trace has the casts.
+            inputs = conformed(given, plan)
+            results = entry.launch(inputs, self.residents)
+            if footprints:
+                for tensor, used, is_updated in zip(given, inputs, entry.updated, strict=True):
+                    if is_updated and used is not tensor:
+                        tensor.copy_(used)
+                torch.autograd.graph.increment_version([each.tensor for each in footprints if each.is_updated])
+            results = [each.to(place) for each, place in zip(results, plan.result_devices, strict=True)]
+            if contract.sources is not None:
+                results = [source.of(results, given, self._resolve) for source in contract.sources]
+        for logger, level, message in contract.logged:
+            logger.log(level, message)
+        returned = contract.outline.filled(results, self._resolve)
+        if not isinstance(returned, Returned):
+            return returned
+        returned.make_changes(self._call.given)
+        for change in returned.effects:
+            change.apply(self._resolve(change.part))
+        return returned.result

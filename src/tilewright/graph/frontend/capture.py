@@ -1,0 +1,341 @@
+"""Traces a call, and finds its guards and its side effects. The user's objects are left as they were."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+
+from tilewright.errors import ProgramError, Span, TilewrightError
+from tilewright.executor.arguments import Call, Returned
+from tilewright.graph.frontend import ambient
+from tilewright.graph.frontend.functionalize import functionalized
+from tilewright.graph.frontend.fx_graph import Trace, storages, written_nodes
+from tilewright.graph.frontend.outline import Outline, Source, holds_fakes
+from tilewright.graph.frontend.python_reads import PythonReads
+from tilewright.graph.frontend.recorder import NeedsGradients, Recorder
+from tilewright.graph.frontend.standalone import as_updates, replacements
+from tilewright.guards import Change, Guards, Obstacle, Part, Watch, users_line
+from tilewright.ir.locks import fork_safe
+
+# A trace's side effects are there until it undoes them, and no other trace may take them for the user's.
+TRACING_LOCK = fork_safe(threading.RLock())
+_ATTEMPTS = 3
+
+Door: TypeAlias = Literal["engine", "drop-in", "file"]
+"""Whom a trace is for.
+
+- engine: results are tensors of their own, and there are no gradients.
+- drop-in: results share memory as they do in PyTorch, and a call that needs gradients is refused.
+- file: as for an engine, but there is no Python object to have a side effect on.
+"""
+
+
+class Refusal(ProgramError):
+    """The call is not one pure graph. With `guards`, that stays so while they hold."""
+
+    guards: Guards | None = None
+    reason = ""
+
+    @classmethod
+    def of(cls, owner: object, reason: str, span: Span | None, help: str, guards: Guards | None) -> "Refusal":
+        found = cls(f"{type(owner).__name__} cannot be compiled, because {reason}", span, help=help)
+        found.reason, found.guards = reason, guards
+        return found
+
+    def bare(self) -> "Refusal":
+        """A copy to keep, with no traceback or cause, which would hold the call's tensors."""
+        found = type(self)(self.message, self.span, help=self.help)
+        found.reason = self.reason
+        return found
+
+
+class GradientsNeeded(Refusal):
+    pass
+
+
+@dataclass(frozen=True)
+class Contract:
+    """What must hold for a trace to stand for a call, and what must be done besides running it.
+
+    `carried` are tensors of the module's or inside the arguments that follow the call's own as inputs, since they are
+    other tensors on each call, or lie elsewhere. `shared` has the part, if any, that each of the call's tensors is.
+    `layouts` are those tensors' strides and offsets, if they matter.
+    """
+
+    guards: Guards
+    outline: Outline
+    sources: Sequence[Source] | None
+    carried: Sequence[Part]
+    shared: Sequence[Part | None]
+    layouts: Sequence[object] | None
+    has_effects: bool
+    logged: Sequence[tuple[logging.Logger, int, str]]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """`weights` has the part of each tensor in the trace's state, by the tensor's identity."""
+
+    trace: Trace
+    contract: Contract
+    weights: dict[int, Part]
+
+
+@dataclass
+class _Run:
+    """One run of the function. Its `changes` stay in place until they are undone."""
+
+    watch: Watch
+    reads: PythonReads
+    inputs: list[fx.Node] = field(default_factory=list)
+    changes: list[tuple[Change, Change]] = field(default_factory=list)
+    undoings: list[Callable[[], None]] = field(default_factory=list)
+    is_disturbed: bool = False
+    tensors: list[Tensor] = field(default_factory=list)
+    returned: Any = None
+
+
+def layout_of(tensor: Tensor, *, with_offset: bool) -> object:
+    return tensor.stride(), with_offset and tensor.storage_offset()
+
+
+def capture(
+    owner: object,
+    function: Callable[..., Any],
+    call: Call,
+    device: torch.device,
+    door: Door,
+    opaque: Collection[object] = (),
+) -> Capture:
+    """Traces `function`, which is the module `owner` or works on it. What is inside the `opaque` objects may change."""
+    shared: set[int] = set()
+    with TRACING_LOCK:
+        for _ in range(_ATTEMPTS):
+            tracer = _Tracer(owner, function, call, device, door, opaque, shared)
+            try:
+                found = tracer.capture()
+            except (Obstacle, Exception) as error:
+                raise tracer.refusal(error) from (error if isinstance(error, Exception) else None)
+            finally:
+                for undo in (undo for run in reversed(tracer.runs) for undo in run.undoings):
+                    undo()
+            newly_shared = {k for k, tensor in enumerate(call.tensors) if tracer.runs[0].watch.find(tensor)} - shared
+            if not (newly_shared or tracer.runs[0].is_disturbed):
+                found.contract.guards.forget_arguments()
+                return found
+            shared |= newly_shared
+    raise Refusal(f"{type(owner).__name__} cannot be compiled, because another thread keeps changing it")
+
+
+class _Tracer:
+    def __init__(
+        self,
+        owner: object,
+        function: Callable[..., Any],
+        call: Call,
+        device: torch.device,
+        door: Door,
+        opaque: Collection[object],
+        shared: Collection[int],
+    ) -> None:
+        self.runs: list[_Run] = []
+        self._owner, self._function, self._call, self._device, self._door = owner, function, call, device, door
+        self._opaque, self._shared = opaque, shared
+        self._recorder = Recorder(sees_gradients=door == "drop-in")
+
+    def refusal(self, error: BaseException) -> Refusal:
+        if isinstance(error, Obstacle):
+            reason, span, help = error.reason, error.span, error.help
+        elif isinstance(error, TilewrightError):
+            reason, span, help = error.message, error.span, error.help
+        else:
+            first_line = str(error).strip().partition("\n")[0][:300]
+            reason, span, help = f"tracing it raised {type(error).__name__}: {first_line}", _line_of(error), ""
+        kind = GradientsNeeded if isinstance(error, NeedsGradients) else Refusal
+        guards = None
+        if self.runs and not isinstance(error, MemoryError | torch.OutOfMemoryError):
+            # It must outlast the changes that the call goes on to make in PyTorch.
+            guards = self.runs[0].watch.guards([change for change, _ in self.runs[0].changes])
+            guards.forget_arguments()
+        return kind.of(self._owner, reason, span, help, guards)
+
+    def _run(self) -> _Run:
+        recorder, call = self._recorder, self._call
+        roots = self._owner, self._function
+        watch = recorder.watch = Watch(
+            roots, call.objects, strict=True, opaque=self._opaque, around=recorder.surroundings()
+        )
+        self.runs.append(run := _Run(watch, PythonReads(recorder)))
+        earlier, given = len(recorder.inputs), dict[int, Tensor]()
+        for position, tensor in enumerate(call.tensors):
+            # Of a tensor that is given twice, the second placeholder stays unused.
+            is_state_too = position in self._shared and id(tensor) not in given
+            given.setdefault(id(tensor), recorder.input(tensor, is_state_too=is_state_too))
+        run.inputs = list(recorder.inputs)[earlier:]
+        traced = call.with_tensors([given[id(tensor)] for tensor in call.tensors])
+        try:
+            with ambient.restored() as switches, recorder.recording(), run.reads:
+                run.returned = watch.run(partial(traced.apply, self._function))
+        finally:
+            run.changes, run.is_disturbed = watch.changes(partial(holds_fakes, watch=watch))
+            run.undoings = [partial(undoing.apply, undoing.part.value) for _, undoing in run.changes]
+            watch.forget_traced(partial(holds_fakes, watch=watch))
+            states = watch.restore_states()
+        for part in states:
+            assert part.kind is not None
+            watch.stop(
+                "it draws a random number in Python" if part.kind.is_generator else f"it writes {part.describe()}"
+            )
+        for name in switches:
+            watch.stop(f"it changes {name}")
+        if any(map(watch.find, call.containers)) and (run.changes or isinstance(run.returned, Returned)):
+            watch.stop("it changes its state or its arguments, and the two have a list or a dict in common")
+        return run
+
+    def capture(self) -> Capture:
+        recorder, first = self._recorder, self._run()
+        effects = [] if self._door == "file" else [change for change, _ in first.changes]
+        outline = Outline(Returned.of(first.returned, effects), first.tensors, first.watch)
+        recorder.check_gradients([each for each in first.tensors if not recorder.is_outside(each)])
+        keeps_aliases = self._door == "drop-in" or bool(effects)
+        results, sources = self._sources(first) if keeps_aliases else (list(map(recorder.node, first.tensors)), None)
+        state, literals, last = (
+            dict(recorder.state),
+            dict(recorder.literals),
+            next(reversed(recorder.graph.nodes), None),
+        )
+        written = {each for node in recorder.graph.nodes for x in written_nodes(node) for each in _storages(x)}
+        if any(part.content is not None and _storages(node) & written for node, part in state.items()):
+            first.watch.stop("it both updates a tensor and reads it as Python numbers")
+        layouts = self._layouts(first, written, sources or (), state)
+        updates, logged = self._settle(first, results) if first.changes or first.watch.logged else ({}, [])
+        guards = first.watch.guards()
+        replaced = {id(old) for old, new in replacements(first.changes) if old is not new}
+        carried = {
+            node: part
+            for node, part in state.items()
+            if guards.is_passing(part)
+            or (self._door != "file" and (id(part.value) in replaced or part.value.device != self._device))
+        }
+        graph = self._graph_until(last, {*first.inputs, *state, *literals}, [*results, *updates.values()])
+        weights = {node: (part.path or "constant", part.value) for node, part in state.items() if node not in carried}
+        weights |= {node: (f"constant{number}", tensor) for number, (node, tensor) in enumerate(literals.items())}
+        trace = functionalized(Trace(graph, [*first.inputs, *carried], weights, [*results, *updates.values()], {}))
+        moved = dict(zip(weights, trace.state, strict=True))
+        trace.updates.update(
+            {moved[node]: new for node, new in zip(updates, trace.results[len(results) :], strict=True)}
+        )
+        shared = [first.watch.find(tensor) for tensor in self._call.tensors]
+        contract = Contract(guards, outline, sources, [*carried.values()], shared, layouts, bool(effects), logged)
+        parts = {id(part.value): part for node, part in state.items() if node not in carried}
+        return Capture(replace(trace, results=trace.results[: len(results)]), contract, parts)
+
+    def _settle(self, first: _Run, results: Sequence[fx.Node]) -> tuple[dict[fx.Node, fx.Node], list[Any]]:
+        """Runs the function again, on the state that it left. That run must leave the state fit for its own trace.
+
+        Gives the in-place updates that stand for the side effects in a file, and the messages that every call logs.
+        """
+        recorder = self._recorder
+        after = {node: recorder.node(part.value) for node, part in recorder.state.items()}
+        second = self._run()
+        guards = second.watch.guards()
+        guards.any_tensor = FakeTensor
+        if guards.match(self._call.objects) is None:
+            first.watch.stop(
+                f"it changes {guards.difference} on every call, so that no plan would serve twice",
+                help="keep such state in a tensor of one shape, or use tw.accelerate, which compiles submodules",
+            )
+        for logger, level, message in first.watch.logged:
+            if (logger, level, message) not in second.watch.logged:
+                logger.log(level, message)
+        if self._door != "file":
+            return {}, second.watch.logged
+        Outline(Returned.of(second.returned, []), second.tensors, second.watch)
+        runs = (first.inputs, results, first.changes), (second.inputs, second.tensors, second.changes)
+        return as_updates(recorder, after, *runs), []
+
+    def _graph_until(self, last: fx.Node | None, placeholders: Collection[fx.Node], results: list[fx.Node]) -> fx.Graph:
+        """Without what a second run has added. Placeholders come first."""
+        graph, is_late = self._recorder.graph, last is None or last.op == "placeholder"
+        late = []
+        for node in graph.nodes:
+            if node.op == "placeholder":
+                late += [] if node in placeholders else [node]
+            else:
+                late += [node] if is_late else []
+                is_late |= node is last
+        for node in reversed(late):
+            graph.erase_node(node)
+        graph.output(results)
+        return graph
+
+    def _sources(self, run: _Run) -> tuple[list[fx.Node], list[Source] | None]:
+        """The nodes to compute, and how the run's tensors share memory with them, the inputs and the state."""
+        recorder = self._recorder
+        holders = Counter(storages([each for each in run.tensors if isinstance(each, FakeTensor)]))
+        bases: dict[int, fx.Node] = {}
+        for node in (node for node in recorder.graph.nodes if isinstance(node.meta["val"], Tensor)):
+            bases.setdefault(storages(node.meta["val"])[0], node)
+        results: dict[fx.Node, int] = {}
+
+        def computed(tensor: Tensor) -> tuple[str, int]:
+            return "result", results.setdefault(recorder.node(tensor), len(results))
+
+        def source(tensor: Tensor) -> Source:
+            if not isinstance(tensor, FakeTensor):
+                return Source(run.watch.find(tensor) or run.watch.part_of(tensor))
+            [storage] = storages(tensor)
+            node, base = bases[storage], bases[storage].meta["val"]
+            if node.op != "placeholder" and (holders[storage] == 1 or tensor is base):
+                return Source(computed(tensor))
+            origin = ("input", run.inputs.index(node)) if node in run.inputs else recorder.state.get(node)
+            if tensor is base:
+                return Source(origin or computed(base))
+            real = recorder.inputs.get(node, base)
+            is_dense = origin or base.untyped_storage().nbytes() == base.numel() * base.itemsize
+            if tensor.dtype != base.dtype or tensor.is_conj() or real.stride() != base.stride() or not is_dense:
+                run.watch.stop("a result shares memory with another tensor, in a way that a plan cannot repeat")
+            return Source(origin or computed(base), (tensor.shape, tensor.stride(), int(tensor.storage_offset())))
+
+        sources = list(map(source, run.tensors))
+        is_plain = sources == [Source(("result", position)) for position in range(len(sources))]
+        return list(results), None if is_plain else sources
+
+    def _layouts(
+        self, run: _Run, written: Collection[int], sources: Sequence[Source], state: dict[fx.Node, Part]
+    ) -> list[object] | None:
+        """Strides decide whether `contiguous` or `reshape` copies, and so whether a write or an alias gets through."""
+        tensors, reads = self._call.tensors, run.reads
+        if reads.reads_offsets and any(
+            x.storage_offset() for x in (*tensors, *(part.value for part in state.values()))
+        ):
+            run.watch.stop("it works with the offset of a tensor that does not start where its memory does")
+        may_alias = set(run.inputs)
+        for node in self._recorder.graph.nodes:
+            if getattr(node.target, "is_view", False) or getattr(node.target, "_opname", "") in ("clone", "getitem"):
+                may_alias.update([node] if may_alias.intersection(node.all_input_nodes[:1]) else ())
+        returned = set(storages([each for each in run.tensors if isinstance(each, FakeTensor)]))
+        shown = {*written, *(returned if self._door == "drop-in" or sources else ())}
+        if reads.reads_strides or any(not _storages(node).isdisjoint(shown) for node in may_alias):
+            return [layout_of(tensor, with_offset=reads.reads_offsets) for tensor in tensors] + [reads.reads_offsets]
+        return None
+
+
+def _storages(node: fx.Node) -> set[int]:
+    return set(storages(node.meta["val"]))
+
+
+def _line_of(error: BaseException) -> Span | None:
+    entry, span = error.__traceback__, None
+    while entry is not None:
+        if (line := users_line(entry.tb_frame)) and line.file == entry.tb_frame.f_code.co_filename:
+            span = Span(line.file, entry.tb_lineno)
+        entry = entry.tb_next
+    return span

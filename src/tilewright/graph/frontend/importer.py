@@ -1,0 +1,283 @@
+"""Turns a trace into the graph IR.
+
+Each operator is lowered if we know it, else broken into operators that we know, else left to PyTorch.
+"""
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from tilewright.compiler.torch_op import NAMESPACE
+from tilewright.errors import ProgramError
+from tilewright.graph.frontend.capture import TRACING_LOCK
+from tilewright.graph.frontend.fx_graph import Trace, has_plain_updates, updated_placeholder, written_arguments
+from tilewright.graph.ir import indexing
+from tilewright.graph.ir.builder import Builder, Unsupported
+from tilewright.graph.ir.nodes import Effect, Foreign, Graph, Scatter, Value, is_supported, source_of
+from tilewright.graph.ops import LOWERINGS, PRECONDITIONS
+from tilewright.ir.expr import Load, const
+
+_PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format", "requires_grad"))
+_SETTLED_BY_TRACING = frozenset(("_assert_tensor_metadata", "sym_constrain_range_for_size"))
+_INDEX_ARGUMENTS = frozenset(("index", "indices", "target", "offsets"))
+_LITERALS = (torch.ops.aten.lift_fresh_copy.default, torch.ops.aten.lift_fresh.default)
+_DEEPEST_DECOMPOSITION = 4
+MOST_OPERATORS = 200_000
+_signature_of = cache(inspect.signature)
+
+
+@dataclass(frozen=True)
+class Imported:
+    """`result_devices` are where the module leaves its results."""
+
+    graph: Graph
+    result_devices: tuple[torch.device, ...]
+
+
+def import_program(trace: Trace, builder: Builder) -> Imported:
+    graph, importer = builder.graph, _Importer(builder)
+    values = importer.values
+    if (count := len(trace.graph.nodes)) > MOST_OPERATORS:
+        raise ProgramError(
+            f"the module's trace has {count:,} operators and tensors, and the limit is {MOST_OPERATORS:,}",
+            help="loops are unrolled, so compile the body of a long one instead",
+        )
+    for number, node in enumerate(trace.inputs):
+        values[node] = _declare(graph, f"tensors_{number}", node.meta["val"])
+        graph.inputs.append(values[node])
+    values |= {node: _state(builder, name, tensor, node) for node, (name, tensor) in trace.state.items()}
+    importer.run(trace.graph, depth=0)
+    updates = {values[node]: value for node, value in importer.updates.items()}
+    updates |= {values[node]: values[new] for node, new in trace.updates.items()}
+    graph.results += [builder.copy(values[node], _result_strides(node.meta["val"])) for node in trace.results]
+    for target, value in updates.items():
+        in_place = _scatters_into(builder, value, target)
+        graph.updates[target] = value if in_place else builder.copy(value, indexing.dense_strides(value.sizes))
+    return Imported(graph, tuple(node.meta["val"].device for node in trace.results))
+
+
+def _declare(graph: Graph, name: str, tensor: Tensor) -> Value:
+    value = Value.new(name, tensor.shape, tensor.dtype)
+    graph.strides[value] = tuple(tensor.stride())
+    return value
+
+
+def _state(builder: Builder, name: str, tensor: Any, node: fx.Node) -> Value:
+    """A weight, which is read where it lies on every call, or a tensor that `forward` spells out."""
+    is_literal = all(user.target in _LITERALS for user in node.users)
+    if is_literal and tensor.numel() == 1 and is_supported(tensor.dtype) and not tensor.is_meta:
+        return builder.map(
+            tensor.shape, tensor.dtype, lambda _: const(tensor.item(), Value.new("", (), tensor.dtype).dtype)
+        )
+    if is_literal:
+        tensor = tensor.to(builder.machine.device)
+    value = _declare(builder.graph, name, tensor)
+    (builder.graph.constants if is_literal else builder.graph.weights)[value] = tensor
+    return value
+
+
+def _result_strides(fake: Tensor) -> tuple[int, ...]:
+    """Dense strides, with the axes in the order that PyTorch would have left them in."""
+    if fake.is_contiguous() or 0 in fake.stride():
+        return indexing.dense_strides(fake.shape)
+    return indexing.dense_strides(fake.shape, sorted(range(fake.dim()), key=lambda axis: -fake.stride()[axis]))
+
+
+def _scatters_into(builder: Builder, value: Value, target: Value) -> bool:
+    """Whether `value` is `target` after one or more scatters."""
+    index = indexing.axes(value.sizes)
+    while isinstance(node := builder.definitions.get(value), Scatter):
+        base = builder.opened(builder.read(node.base, index))
+        if not (isinstance(base, Load) and (source_of(base).sizes, base.indices) == (value.sizes, index)):
+            return False
+        if (value := source_of(base)) is target:
+            return True
+    return False
+
+
+class _Importer:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.values: dict[fx.Node, Any] = {}
+        self.updates: dict[fx.Node, Value] = {}
+        self._pieces: dict[str, fx.GraphModule | None] = {}
+
+    def run(self, graph: fx.Graph, depth: int, arguments: Sequence[Any] | None = None) -> Any:
+        """Imports a graph, and gives its results. At a `depth` above 0, it is one operator's decomposition."""
+        if arguments is not None:
+            self.values.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                self.values[node] = operator.attrgetter(node.target)(graph.owning_module)
+                if isinstance(self.values[node], Tensor):
+                    raise Unsupported("its decomposition holds a tensor")
+            elif node.op == "call_function":
+                self.values[node] = self._call(node, depth)
+                if arguments is None and written_arguments(node.target) and (target := updated_placeholder(node)):
+                    self.updates[target] = self.values[node]
+        return fx.node.map_arg(graph.output_node().args[0], self.values.__getitem__)
+
+    def _call(self, node: fx.Node, depth: int) -> Any:
+        target: Any = node.target
+        given: Any = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args, kwargs = given
+        if target is operator.getitem:
+            return args[0][args[1]]
+        name = _name(target)
+        if name in _SETTLED_BY_TRACING:
+            return None
+        if depth == 0:
+            self.builder.name = name
+        try:
+            with self.builder.attempt():
+                return self._lower(node, args, kwargs)
+        except Unsupported as verdict:
+            try:
+                with self.builder.attempt():
+                    return self._decompose(node, args, kwargs, depth)
+            except Unsupported:
+                if depth:
+                    raise
+                return self._fall_back(node, args, kwargs, str(verdict))
+
+    def _lower(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name, result = _name(node.target), node.meta.get("val")
+        lowering = LOWERINGS.get(f"{name}.{getattr(node.target, '_overloadname', '')}") or LOWERINGS.get(name)
+        if lowering is None:
+            raise Unsupported("Tilewright has no kernel for it")
+        dtypes = [each.stored for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Value)]
+        for dtype in (*dtypes, *(each.dtype for each in pytree.tree_leaves(result) if isinstance(each, Tensor))):
+            if not is_supported(dtype):
+                raise Unsupported(f"its dtype is {dtype}")
+        options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
+        try:
+            _signature_of(lowering).bind(self.builder, result, *args, **options)
+        except TypeError as error:
+            raise Unsupported(f"of its arguments ({error})") from None
+        found = lowering(self.builder, result, *args, **options)
+        for value, fake in zip(pytree.tree_leaves(found), pytree.tree_leaves(result), strict=True):
+            if value is not None and (value.sizes, value.stored) != (fake.shape, fake.dtype):
+                raise Unsupported(f"its result is a {fake.dtype} of shape {tuple(fake.shape)}")
+        return found
+
+    def _decompose(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any], depth: int) -> Any:
+        fakes, structure = pytree.tree_flatten(
+            fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+        )
+        key = repr(
+            (node.target, structure, [(x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in fakes])
+        )
+        if key not in self._pieces and depth < _DEEPEST_DECOMPOSITION:
+            self._pieces[key] = _traced_decomposition(node.target, fakes, structure)
+        if (pieces := self._pieces.get(key)) is None or depth == _DEEPEST_DECOMPOSITION:
+            raise Unsupported("it has no decomposition")
+        values = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Value)]
+        if (check := PRECONDITIONS.get(_name(node.target))) and all(is_supported(each.stored) for each in values):
+            check(self.builder, *args, **kwargs)
+        return self.run(pieces.graph, depth + 1, values)
+
+    def _fall_back(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
+        name, result = _name(node.target), node.meta.get("val")
+        fakes = pytree.tree_leaves(fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val")))
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        given = [(leaf, fake) for leaf, fake in zip(leaves, fakes, strict=True) if isinstance(leaf, Value)]
+        if "batch_norm" in name or "instance_norm" in name:
+            raise ProgramError(f"`{name}` cannot be compiled: {reason}", help="call .eval() on the module first")
+        if "as_strided" in name and not (given[0][1].is_contiguous() and _owns_storage(given[0][1])):
+            raise ProgramError("`as_strided` is supported only on a whole, contiguous tensor")
+        inputs = tuple(
+            self.builder.operand(value, "strided") if is_supported(value.stored) else value for value, _ in given
+        )
+        shaped = pytree.tree_map_only(Tensor, lambda fake: Value.new(name, fake.shape, fake.dtype), result)
+        used = _used_results(node)
+        outputs = tuple(each for each in pytree.tree_leaves(used(shaped)) if isinstance(each, Value))
+        function = _in_pytorch(node.target, leaves, structure, [fake for _, fake in given], used)
+        label = str(node.target).removesuffix(".default") if isinstance(node.target, OpOverload) else name
+        is_a_tile_kernel = any(isinstance(x, OpOverload) and x.namespace == NAMESPACE for x in (node.target, *leaves))
+        reason = "" if is_a_tile_kernel else reason
+        self.builder.graph.nodes.append(Foreign(label, function, inputs, outputs, reason, _effect(node.target)))
+        return shaped
+
+
+def _effect(target: Any) -> Effect | None:
+    """What an operator does besides giving its results. One that takes indices checks them."""
+    if not isinstance(target, OpOverload) or target.namespace not in ("aten", "prims"):
+        return "other"
+    if torch.Tag.nondeterministic_seeded in target.tags:
+        return "draws"
+    return "other" if any(each.name in _INDEX_ARGUMENTS for each in target._schema.arguments) else None
+
+
+def _name(target: Any) -> str:
+    """The name in the table of lowerings. An in-place operator has that of its plain form."""
+    if not isinstance(target, OpOverload):
+        return str(getattr(target, "__name__", target))
+    name = target._opname if target._opname.endswith("__") else target._opname.removesuffix("_")
+    return name if target.namespace == "aten" else f"{target.namespace}.{name}"
+
+
+def _owns_storage(fake: Tensor) -> bool:
+    return fake.untyped_storage().nbytes() == fake.numel() * fake.itemsize
+
+
+def _traced_decomposition(target: Any, fakes: Sequence[Any], structure: pytree.TreeSpec) -> fx.GraphModule | None:
+    if not isinstance(target, OpOverload) or torch.Tag.nondeterministic_seeded in target.tags:
+        return None
+    composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    function = target.decompose if composite else decomposition_table.get(target)
+    if function is None:
+        return None
+
+    def of_tensors(*tensors: Tensor) -> Any:
+        others = iter(tensors)
+        args, kwargs = pytree.tree_unflatten([next(others) if isinstance(x, Tensor) else x for x in fakes], structure)
+        if written_arguments(target):
+            args = (args[0].clone(), *args[1:])
+        return function(*args, **kwargs)
+
+    examples = [
+        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in fakes if isinstance(x, Tensor)
+    ]
+    try:
+        with TRACING_LOCK, torch.no_grad():
+            pieces: fx.GraphModule = make_fx(of_tensors, tracing_mode="fake")(*examples)
+    except Exception:  # Whatever PyTorch cannot trace, it can still run.
+        return None
+    return pieces if has_plain_updates(pieces.graph) else None
+
+
+def _used_results(node: fx.Node) -> Callable[[Any], Any]:
+    """Picks the results that are read. The others, which serve a backward pass, may not have their traced shapes."""
+    numbers = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
+    is_unpacked = numbers and all(user.target is operator.getitem for user in node.users)
+    return operator.itemgetter(*dict.fromkeys(numbers)) if is_unpacked else lambda results: results
+
+
+def _in_pytorch(
+    target: Any, leaves: Sequence[Any], structure: pytree.TreeSpec, fakes: Sequence[Tensor], used: Callable[[Any], Any]
+) -> Callable[..., list[Tensor]]:
+    """Runs an operator on tensors that are laid out and placed as they were when it was traced."""
+    layouts = [(_result_strides(fake), fake.device) for fake in fakes]
+    writes = bool(written_arguments(target))
+
+    def prepared(tensor: Tensor, strides: tuple[int, ...], device: torch.device) -> Tensor:
+        if (tensor.stride(), tensor.device) == (strides, device) and not (writes or tensor.storage_offset()):
+            return tensor
+        return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device).copy_(tensor)
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        others = (prepared(tensor, *layout) for tensor, layout in zip(tensors, layouts, strict=True))
+        args, kwargs = pytree.tree_unflatten([next(others) if isinstance(x, Value) else x for x in leaves], structure)
+        return [each for each in pytree.tree_leaves(used(target(*args, **kwargs))) if isinstance(each, Tensor)]
+
+    return run

@@ -1,0 +1,253 @@
+"""The graph IR: a list of nodes that each define values, once.
+
+There are few kinds. Everything elementwise, and every view, is a `Map`: a scalar expression of the tile IR that says
+what one element is, in terms of elements of earlier values. Fusing is then only substitution.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import torch
+
+from tilewright.ir.dtypes import FLOAT32, NAMES, DType
+from tilewright.ir.expr import Buffer, Expr, Load, exprs
+from tilewright.kernels.core.launch import dtype_name
+from tilewright.kernels.flash_attention.forward import Scoring
+from tilewright.kernels.gemm.dense import Window
+from tilewright.kernels.reduction.rowwise import Combiner
+
+
+def is_supported(dtype: torch.dtype) -> bool:
+    """Whether kernels take it. PyTorch's casts to 8-bit floats overflow where ours saturate, so those stay with it."""
+    return dtype_name(dtype) in NAMES and not (dtype.is_floating_point and dtype.itemsize == 1)
+
+
+def stored_type(dtype: torch.dtype) -> DType:
+    return DType(dtype_name(dtype))
+
+
+def working_type(dtype: torch.dtype) -> DType:
+    """The type that arithmetic on `dtype` is done in."""
+    return stored_type(dtype).wide if is_supported(dtype) else FLOAT32
+
+
+@dataclass(frozen=True, eq=False)
+class Value(Buffer):
+    """A tensor. Its `dtype` is the working type, and it is rounded to `stored` only if it ends up in memory."""
+
+    stored: torch.dtype = torch.float32
+
+    @staticmethod
+    def new(name: str, sizes: Iterable[int], stored: torch.dtype) -> Value:
+        return Value(name, exprs(sizes), working_type(stored), "global", stored=stored)
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.sizes)
+
+
+def loads_of(*roots: Expr) -> list[Load]:
+    """Each distinct load once, parents first."""
+    loads, seen, pending = [], set(), list(reversed(roots))
+    while pending:
+        if (expr := pending.pop()).buffers and expr not in seen:
+            seen.add(expr)
+            loads += [expr] if isinstance(expr, Load) else []
+            pending += reversed(expr.operands)
+    return loads
+
+
+def source_of(load: Load) -> Value:
+    assert isinstance(load.buffer, Value)
+    return load.buffer
+
+
+def values_in(*roots: Expr) -> tuple[Value, ...]:
+    return tuple(dict.fromkeys(map(source_of, loads_of(*roots))))
+
+
+@dataclass(eq=False)
+class Node:
+    output: Value
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return (self.output,)
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        """The values that it reads."""
+        return tuple(each for name, each in vars(self).items() if isinstance(each, Value) and name != "output")
+
+
+@dataclass(eq=False)
+class Elementwise(Node):
+    """A node that evaluates `body` at every position of `domain`, whose indices are `indexing.axes(domain)`."""
+
+    body: Expr
+    inlined: tuple[str, ...] = field(default=(), kw_only=True)
+
+    @property
+    def domain(self) -> tuple[int, ...]:
+        return self.output.sizes
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        """The module's operators whose work this is, for reports."""
+        return (*self.inlined, self.output.name)
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return values_in(self.body)
+
+
+Role: TypeAlias = Literal["strided", "matrix", "rows", "whole", "copy"]
+"""What a node that is not elementwise needs of an operand. It is copied only if no view of a stored value will do.
+
+- strided: any strides.
+- matrix: one of the last two axes is contiguous. The kernel can convert the elements.
+- rows: the last axis is contiguous.
+- whole: all of a stored value, as it is.
+- copy: memory of its own, as a result must have.
+"""
+
+
+@dataclass(eq=False)
+class Map(Elementwise):
+    role: Role | None = None
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        return self.inlined if self.role else super().operators
+
+
+@dataclass(eq=False)
+class Reduce(Elementwise):
+    """Combines `body` over the further axes `extents`."""
+
+    combiner: Combiner
+    extents: tuple[int, ...]
+
+    @property
+    def domain(self) -> tuple[int, ...]:
+        return (*self.output.sizes, *self.extents)
+
+
+@dataclass(eq=False)
+class Scatter(Elementwise):
+    """`base`, with the element at `index` replaced by `body` for every position of `extents`."""
+
+    base: Value
+    index: tuple[Expr, ...]
+    extents: tuple[int, ...]
+
+    @property
+    def domain(self) -> tuple[int, ...]:
+        return self.extents
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.base, *values_in(self.body, *self.index))
+
+
+@dataclass(eq=False)
+class Check(Elementwise):
+    """Fails the call unless `body` holds at every position. Its `output` only gives it a name and a domain."""
+
+    message: str
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return ()
+
+
+@dataclass(eq=False)
+class Product(Node):
+    """(..., rows, depth) times (..., columns, depth). With a `window`, `left` is a channels-last image instead, and the
+    one leading axis counts the convolution's groups."""
+
+    left: Value
+    right: Value
+    window: Window | None = None
+
+
+@dataclass(eq=False)
+class Attention(Node):
+    """See `kernels.flash_attention.forward.run_attention`."""
+
+    query: Value
+    key: Value
+    value: Value
+    scoring: Scoring
+    bias: Value | None = None
+    mask: Value | None = None
+    seed: Value | None = None
+
+
+@dataclass(eq=False)
+class Moments(Node):
+    """See `kernels.reduction.moments.run_moments`."""
+
+    image: Value
+    groups: int
+    eps: float
+
+
+@dataclass(eq=False)
+class Joined(Node):
+    """No work: each of `parts` is stored in the output's memory, from the offset given."""
+
+    parts: dict[Value, int]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(self.parts)
+
+
+Effect: TypeAlias = Literal["draws", "other"]
+
+
+@dataclass(eq=False)
+class Foreign:
+    """Work that PyTorch does. It is a fallback if it has a `reason`, and otherwise bookkeeping of our own.
+
+    One with an `effect` runs even if nothing reads its outputs: it draws random numbers, or may do anything else.
+    """
+
+    name: str
+    function: Callable[..., Sequence[torch.Tensor]]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    reason: str = ""
+    effect: Effect | None = None
+
+
+@dataclass(frozen=True)
+class Place:
+    """A value's elements lie in the memory of `owner`, and have its dtype. Offsets and strides count elements."""
+
+    owner: Value
+    strides: tuple[int, ...]
+    offset: int = 0
+
+
+Places = dict[Value, Place]
+
+
+@dataclass
+class Graph:
+    """`strides` are those that the inputs, weights, constants and results have. `updates` maps an input or a weight
+    to its value after the call. `places` is empty until layouts are chosen."""
+
+    nodes: list[Node | Foreign] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)
+    weights: dict[Value, torch.Tensor] = field(default_factory=dict)
+    constants: dict[Value, torch.Tensor] = field(default_factory=dict)
+    results: list[Value] = field(default_factory=list)
+    updates: dict[Value, Value] = field(default_factory=dict)
+    strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)
+    places: Places = field(default_factory=dict)

@@ -1,0 +1,28 @@
+"""ATen's operators in terms of the graph IR. Importing a module registers its operators."""
+
+from tilewright.graph.ops import (
+    assertions,
+    attention,
+    distributed,
+    elementwise,
+    matmul,
+    movement,
+    pooling,
+    quantized,
+    reductions,
+)
+from tilewright.graph.ops.registry import LOWERINGS, PRECONDITIONS
+
+__all__ = [
+    "LOWERINGS",
+    "PRECONDITIONS",
+    "assertions",
+    "attention",
+    "distributed",
+    "elementwise",
+    "matmul",
+    "movement",
+    "pooling",
+    "quantized",
+    "reductions",
+]

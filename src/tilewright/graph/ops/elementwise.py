@@ -1,0 +1,355 @@
+"""Arithmetic, comparisons, activations, conversions, and tensors made from nothing."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.graph.ir.builder import Builder, Operand, converted, rounded
+from tilewright.graph.ir.indexing import Index, axes
+from tilewright.graph.ir.nodes import Value, source_of, working_type
+from tilewright.graph.ops import scalars
+from tilewright.graph.ops.registry import lowers, require
+from tilewright.graph.ops.scalars import divide, larger, number, smaller
+from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64
+from tilewright.ir.expr import Expr, Load, Operator, binary, call, cast, const, is_const, select
+
+Scalar = Callable[..., Expr]
+
+
+def _element(g: Builder, operand: Operand, index: Index, dtype: torch.dtype, *, exact: bool) -> Expr:
+    if exact and isinstance(operand, Value):
+        element = converted(g.exact(operand, index), working_type(dtype))
+        return element if operand.stored == dtype else rounded(element, dtype)
+    element = g.element(operand, index, working_type(dtype))
+    return rounded(element, dtype) if exact else element
+
+
+def elementwise(g: Builder, result: Tensor, function: Scalar, *operands: Operand, exact: bool = False) -> Value:
+    """`function` of the operands, in the result's working type.
+
+    Fused values skip their roundings. A function with jumps would magnify that, so it asks for `exact` operands.
+    """
+
+    def element(index: Index) -> Expr:
+        return function(*(_element(g, operand, index, result.dtype, exact=exact) for operand in operands))
+
+    return g.map(result.shape, result.dtype, element)
+
+
+def _register(function: Scalar, arity: int, *names: str, exact: bool = False) -> None:
+    def unary(g: Builder, result: Tensor, x: Operand) -> Value:
+        return elementwise(g, result, function, x, exact=exact)
+
+    def of_two(g: Builder, result: Tensor, x: Operand, other: Operand) -> Value:
+        return elementwise(g, result, function, x, other, exact=exact)
+
+    lowers(*names)(unary if arity == 1 else of_two)
+
+
+def _times(a: Expr, b: Expr) -> Expr:
+    return scalars.both(a, b) if a.dtype == BOOL else a if is_const(b, 1) else b if is_const(a, 1) else a * b
+
+
+def _plus(a: Expr, b: Expr) -> Expr:
+    return scalars.either(a, b) if a.dtype == BOOL else a + b
+
+
+def _bitwise(on_integers: Operator, on_bools: Operator, a: Expr, b: Expr) -> Expr:
+    return binary(on_bools if a.dtype == BOOL else on_integers, a, b)
+
+
+def _to_whole(name: str, x: Expr) -> Expr:
+    return call(name, x) if x.dtype.is_float else x
+
+
+def _sign(x: Expr) -> Expr:
+    return x if x.dtype == BOOL else select(x > number(0, x), number(1, x), select(x < number(0, x), number(-1, x), 0))
+
+
+def _fmod(a: Expr, b: Expr) -> Expr:
+    return call("fmod", a, b) if a.dtype.is_float else a - scalars.truncated_quotient(a, b) * b
+
+
+def _with_divisor(function: Scalar, g: Builder, result: Tensor, x: Operand, other: Operand) -> Value:
+    """PyTorch fails an integer division by zero on the CPU. On a GPU it gives some number."""
+    if not result.is_floating_point() and g.machine.device.type == "cpu" and result.numel():
+        sizes, message = other.sizes if isinstance(other, Value) else (), f"integer division by zero in `{g.name}`"
+        g.check(sizes, lambda index: converted(g.element(other, index, working_type(result.dtype)), BOOL), message)
+    return elementwise(g, result, function, x, other, exact=True)
+
+
+for _name in (
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "asin", "acos",
+    "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "sigmoid", "neg",
+):  # fmt: skip
+    _register(partial(call, _name), 1, _name)
+for _name, _ours in {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "nearbyint"}.items():
+    _register(partial(_to_whole, _ours), 1, _name, exact=True)
+for _name in ("atan2", "hypot", "copysign"):
+    _register(partial(call, _name), 2, _name)
+_register(lambda x: call("abs", x) if x.dtype.kind in ("int", "float") else x, 1, "abs")
+_register(lambda x: x * x, 1, "square")
+_register(lambda x: divide(number(1, x), x), 1, "reciprocal")
+_register(lambda x: larger(x, number(0, x)), 1, "relu")
+_register(lambda x: x * call("sigmoid", x), 1, "silu")
+_register(lambda x: call("not" if x.dtype == BOOL else "invert", x), 1, "bitwise_not")
+_register(_sign, 1, "sign", "sgn", exact=True)
+_register(_times, 2, "mul")
+lowers("remainder")(partial(_with_divisor, scalars.remainder))
+lowers("floor_divide")(partial(_with_divisor, scalars.floored_quotient))
+lowers("fmod")(partial(_with_divisor, _fmod))
+_register(partial(binary, "<<"), 2, "bitwise_left_shift", "__lshift__", "__ilshift__")
+_register(partial(binary, ">>"), 2, "bitwise_right_shift", "__rshift__", "__irshift__")
+_register(partial(_bitwise, "&", "and"), 2, "bitwise_and", "__and__", "__iand__")
+_register(partial(_bitwise, "|", "or"), 2, "bitwise_or", "__or__", "__ior__")
+_register(partial(_bitwise, "^", "!="), 2, "bitwise_xor", "__xor__", "__ixor__")
+
+
+@lowers("add")
+def add(g: Builder, result: Tensor, x: Operand, other: Operand, alpha: float = 1) -> Value:
+    return elementwise(g, result, lambda a, b, c: _plus(a, _times(b, c)), x, other, alpha)
+
+
+@lowers("sub")
+def subtract(g: Builder, result: Tensor, x: Operand, other: Operand, alpha: float = 1) -> Value:
+    return elementwise(g, result, lambda a, b, c: a - _times(b, c), x, other, alpha)
+
+
+@lowers("rsub")
+def subtract_from(g: Builder, result: Tensor, x: Operand, other: Operand, alpha: float = 1) -> Value:
+    return subtract(g, result, other, x, alpha)
+
+
+@lowers("div", "true_divide")
+def quotient(g: Builder, result: Tensor, x: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
+    def truncated(a: Expr, b: Expr) -> Expr:
+        return call("trunc", divide(a, b)) if a.dtype.is_float else scalars.truncated_quotient(a, b)
+
+    if rounding_mode is None:
+        return elementwise(g, result, lambda a, b: a if is_const(b, 1) else divide(a, b), x, other)
+    return _with_divisor(truncated if rounding_mode == "trunc" else scalars.floored_quotient, g, result, x, other)
+
+
+@lowers("pow")
+def power(g: Builder, result: Tensor, base: Operand, exponent: Operand) -> Value:
+    def function(a: Expr, b: Expr) -> Expr:
+        simple = None if isinstance(exponent, Value) or a.dtype == BOOL else scalars.power(a, exponent)
+        require(simple is not None or a.dtype.is_float, "it raises an integer to a power that is not a small constant")
+        return call("pow", a, b) if simple is None else simple
+
+    return elementwise(g, result, function, base, exponent)
+
+
+@lowers("gelu")
+def gelu(g: Builder, result: Tensor, x: Value, approximate: str = "none") -> Value:
+    exact_form = partial(scalars.gelu, coarse=result.itemsize == 2)
+    return elementwise(g, result, scalars.tanh_gelu if approximate == "tanh" else exact_form, x)
+
+
+@lowers("leaky_relu")
+def leaky_relu(g: Builder, result: Tensor, x: Value, negative_slope: float = 0.01) -> Value:
+    return elementwise(g, result, lambda a, slope: select(a > number(0, a), a, a * slope), x, negative_slope)
+
+
+def _limited(function: Scalar, g: Builder, result: Tensor, x: Value, limit: Operand) -> Value:
+    """A limit commutes with rounding, but not with one to a narrower type, whose overflow it must see."""
+    element = g.read(x, axes(x.sizes))
+    is_widened = isinstance(element, Load) and source_of(element).stored.itemsize < result.itemsize
+    return elementwise(g, result, function, x, limit, exact=is_widened)
+
+
+lowers("maximum", "max.other", "clamp_min")(partial(_limited, larger))
+lowers("minimum", "min.other", "clamp_max")(partial(_limited, smaller))
+
+
+@lowers("clamp", "clip")
+def clamp(g: Builder, result: Tensor, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    x = x if min is None else _limited(larger, g, result, x, min)
+    return x if max is None else _limited(smaller, g, result, x, max)
+
+
+@lowers("hardtanh")
+def hardtanh(g: Builder, result: Tensor, x: Value, min_val: float = -1, max_val: float = 1) -> Value:
+    return clamp(g, result, x, min_val, max_val)
+
+
+# ---- Conditions ----
+
+
+def _common_type(*operands: Operand) -> torch.dtype:
+    """PyTorch's promotion, in which tensors with no axes count for less."""
+    a, b = (
+        torch.empty((1,) * bool(each.sizes), dtype=each.stored, device="meta") if isinstance(each, Value) else each
+        for each in operands
+    )
+    return torch.result_type(a, b)
+
+
+def _compare(op: Operator, swapped: bool, g: Builder, result: Tensor, x: Operand, other: Operand) -> Value:
+    dtype = _common_type(x, other)
+
+    def element(index: Index) -> Expr:
+        a, b = (_element(g, operand, index, dtype, exact=True) for operand in (x, other))
+        a, b = (cast(each, INT32) if each.dtype == BOOL else each for each in (a, b))
+        return binary(op, b, a) if swapped else binary(op, a, b)
+
+    return g.map(result.shape, result.dtype, element)
+
+
+_COMPARISONS: dict[str, tuple[Operator, bool]] = {
+    "eq": ("==", False), "ne": ("!=", False), "lt": ("<", False), "le": ("<=", False),
+    "gt": ("<", True), "ge": ("<=", True),
+}  # fmt: skip
+for _name, (_op, _swapped) in _COMPARISONS.items():
+    lowers(_name)(partial(_compare, _op, _swapped))
+
+
+def _logical(function: Scalar, g: Builder, result: Tensor, *operands: Value) -> Value:
+    def element(index: Index) -> Expr:
+        return function(*(converted(_element(g, x, index, x.stored, exact=True), BOOL) for x in operands))
+
+    return g.map(result.shape, result.dtype, element)
+
+
+lowers("logical_and")(partial(_logical, scalars.both))
+lowers("logical_or")(partial(_logical, scalars.either))
+lowers("logical_xor")(partial(_logical, partial(binary, "!=")))
+lowers("logical_not")(partial(_logical, partial(call, "not")))
+
+
+def _classify(name: str, g: Builder, result: Tensor, x: Value) -> Value:
+    if not x.dtype.is_float:
+        return full(g, result, result.shape, name == "isfinite")
+    return g.map(result.shape, result.dtype, lambda index: call(name, g.exact(x, index)))
+
+
+for _name in ("isnan", "isinf", "isfinite"):
+    lowers(_name)(partial(_classify, _name))
+
+
+@lowers("nan_to_num")
+def nan_to_num(g: Builder, result: Tensor, x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+    if not x.dtype.is_float:
+        return x
+    most = torch.finfo(x.stored).max
+
+    def function(a: Expr, undefined: Expr, high: Expr, low: Expr) -> Expr:
+        return select(call("isnan", a), undefined, select(call("isinf", a), select(a > number(0, a), high, low), a))
+
+    numbers = nan or 0.0, most if posinf is None else posinf, -most if neginf is None else neginf
+    return elementwise(g, result, function, x, *numbers, exact=True)
+
+
+@lowers("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
+def where(g: Builder, result: Tensor, condition: Value, x: Operand, other: Operand) -> Value:
+    def element(index: Index) -> Expr:
+        arms = (_element(g, arm, index, result.dtype, exact=not isinstance(arm, Value)) for arm in (x, other))
+        return select(g.element(condition, index, BOOL), *arms)
+
+    return g.map(result.shape, result.dtype, element)
+
+
+@lowers("masked_fill")
+def masked_fill(g: Builder, result: Tensor, x: Value, mask: Value, value: Operand) -> Value:
+    return where(g, result, mask, value, x)
+
+
+def _triangle(sign: int, g: Builder, result: Tensor, x: Value, diagonal: int = 0) -> Value:
+    def element(index: Index) -> Expr:
+        return select((index[-1] - index[-2] - diagonal) * sign >= 0, g.read(x, index), const(0, x.dtype))
+
+    return g.map(x.sizes, x.stored, element)
+
+
+lowers("triu")(partial(_triangle, 1))
+lowers("tril")(partial(_triangle, -1))
+
+
+# ---- Conversions ----
+
+
+@lowers("to", "_to_copy", "type_as", "prims.convert_element_type")
+def convert(g: Builder, result: Tensor, x: Value, *_options: Any, **_named: Any) -> Value:
+    """All that the options decide is the result's dtype. A conversion that is written out always rounds."""
+
+    def element(index: Index) -> Expr:
+        given = g.element(x, index)
+        is_widened = isinstance(given, Load) and source_of(given).stored == result.dtype
+        if is_widened or x.stored == result.dtype:
+            return given
+        return rounded(given if result.is_floating_point() else g.exact(x, index), result.dtype)
+
+    return x if (x.stored, x.sizes) == (result.dtype, result.shape) else g.map(result.shape, result.dtype, element)
+
+
+@lowers("copy")
+def copy(g: Builder, result: Tensor, _destination: Value, src: Operand, non_blocking: bool = False) -> Value:
+    return convert(g, result, src) if isinstance(src, Value) else full(g, result, result.shape, src)
+
+
+lowers("fill")(copy)
+
+
+@lowers(
+    "clone", "contiguous", "alias", "detach", "lift_fresh", "lift_fresh_copy", "positive", "resolve_neg", "resolve_conj"
+)
+def same(g: Builder, result: Tensor, x: Value) -> Value:
+    return x
+
+
+@lowers("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+def dropout(g: Builder, result: Tensor, x: Value, p: float, train: bool) -> Value:
+    require(not (train and p), "the module is in training mode")
+    return x
+
+
+# ---- New tensors ----
+
+
+@lowers("full")
+def full(g: Builder, result: Tensor, _like: Any, fill_value: float, dtype: Any = None) -> Value:
+    return elementwise(g, result, lambda value: value, fill_value, exact=True)
+
+
+lowers("full_like")(full)
+
+
+@lowers("new_full")
+def new_full(
+    g: Builder, result: Tensor, _like: Value, size: Sequence[int], fill_value: float, dtype: Any = None
+) -> Value:
+    return full(g, result, size, fill_value)
+
+
+@lowers("scalar_tensor")
+def scalar_tensor(g: Builder, result: Tensor, value: float, dtype: Any = None) -> Value:
+    return full(g, result, (), value)
+
+
+def _filled(value: int, g: Builder, result: Tensor, *_shape: Any, dtype: Any = None) -> Value:
+    return full(g, result, result.shape, value)
+
+
+lowers("ones", "ones_like", "new_ones")(partial(_filled, 1))
+lowers("zeros", "zeros_like", "new_zeros", "zero")(partial(_filled, 0))
+lowers("empty", "empty_like", "new_empty", "empty_strided", "empty_permuted")(partial(_filled, 0))
+
+
+@lowers("arange")
+def arange(g: Builder, result: Tensor, *ends: float, dtype: Any = None) -> Value:
+    start, step = ends[0] if len(ends) > 1 else 0, ends[2] if len(ends) > 2 else 1
+    wide = INT64 if isinstance(start, int) and isinstance(step, int) else FLOAT64
+
+    def element(index: Index) -> Expr:
+        value = cast(index[0], wide) * const(step, wide) + const(start, wide)
+        return rounded(converted(value, working_type(result.dtype)), result.dtype)
+
+    return g.map(result.shape, result.dtype, element)
+
+
+@lowers("prims.iota")
+def iota(g: Builder, result: Tensor, length: int, start: int, step: int, dtype: Any = None) -> Value:
+    return arange(g, result, start, start + length * step, step)

@@ -1,0 +1,215 @@
+"""Pooling, resizing and sampling, over the last axes of a tensor."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+from operator import add
+from typing import Any
+
+from torch import Tensor
+
+from tilewright.graph.ir.builder import Builder
+from tilewright.graph.ir.indexing import Index
+from tilewright.graph.ir.nodes import Value
+from tilewright.graph.ops.movement import padded_read
+from tilewright.graph.ops.registry import lowers, require
+from tilewright.graph.ops.scalars import divide, larger, number, smaller, tree
+from tilewright.ir import expr as ir
+from tilewright.ir.dtypes import FLOAT32, INT32
+from tilewright.ir.expr import Expr, all_of, call, cast, const, exprs, maximum, minimum, select
+
+MOST_UNROLLED_TAPS = 25
+_BILINEAR, _ZEROS, _BORDER = 0, 0, 1  # ATen's numbers for how `grid_sample` interpolates and pads.
+Term = Callable[[Index, Index], Expr]
+
+
+def _per_axis(values: int | Sequence[int], rank: int) -> list[int]:
+    listed = [values] if isinstance(values, int) else list(values)
+    return listed * rank if len(listed) == 1 else listed
+
+
+def _over_window(g: Builder, result: Tensor, size: Sequence[int], term: Term, *, sums: bool) -> Callable[[Index], Expr]:
+    """The sum or the maximum of `term(index, tap)` over a window. Small windows are written out, and so fuse freely."""
+    if math.prod(size) <= MOST_UNROLLED_TAPS:
+        taps = [exprs(tap) for tap in product(*map(range, size))]
+        return lambda index: tree(add if sums else larger, [term(index, tap) for tap in taps])
+    found = g.reduce("sum" if sums else "max", result.shape, size, term)
+    if sums or not found.dtype.is_float:
+        return partial(g.read, found)
+    has_nan = g.reduce("max", result.shape, size, lambda index, tap: cast(call("isnan", term(index, tap)), INT32))
+    return lambda index: select(g.read(has_nan, index) > 0, const(math.nan, found.dtype), g.read(found, index))
+
+
+def _max_pool(
+    rank: int,
+    g: Builder,
+    result: Tensor,
+    x: Value,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> Value:
+    size, steps, pads, gaps = (
+        _per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation)
+    )
+
+    def term(index: Index, tap: Index) -> Expr:
+        parts = zip(index[-rank:], tap, steps, gaps, pads, strict=True)
+        source = [i * step + t * gap - pad for i, t, step, gap, pad in parts]
+        if max(gaps) > 1:
+            return padded_read(g, x, (*index[:-rank], *source), x.dtype.limits[0])
+        # The nearest pixel inside the image is in the window too, and counting it twice does not change a maximum.
+        nearest = (minimum(maximum(i, 0), extent - 1) for i, extent in zip(source, x.sizes[-rank:], strict=True))
+        return g.read(x, (*index[:-rank], *nearest))
+
+    return g.map(result.shape, result.dtype, _over_window(g, result, size, term, sums=False))
+
+
+def _average_pool(
+    rank: int,
+    g: Builder,
+    result: Tensor,
+    x: Value,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    require(x.dtype.is_float, f"its dtype is {x.stored}")
+    size, steps, pads = (_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding))
+
+    def starts(index: Index) -> list[Expr]:
+        return [i * step - pad for i, step, pad in zip(index[-rank:], steps, pads, strict=True)]
+
+    def term(index: Index, tap: Index) -> Expr:
+        return padded_read(g, x, (*index[:-rank], *map(add, starts(index), tap)), 0)
+
+    def count(index: Index) -> Expr:
+        margins = pads if count_include_pad else [0] * rank
+        parts = zip(starts(index), size, x.sizes[-rank:], margins, strict=True)
+        covered = (minimum(i + taps, extent + margin) - maximum(i, -margin) for i, taps, extent, margin in parts)
+        return cast(divisor_override or ir.product(covered), x.dtype)
+
+    total = _over_window(g, result, size, term, sums=True)
+    return g.map(result.shape, result.dtype, lambda index: divide(total(index), count(index)))
+
+
+def _adaptive_average_pool(rank: int, g: Builder, result: Tensor, x: Value, output_size: Any) -> Value:
+    extents = list(zip(x.sizes[-rank:], result.shape[-rank:], strict=True))
+    if all(old % new == 0 for old, new in extents):
+        return _average_pool(rank, g, result, x, [old // new for old, new in extents])
+
+    def windows(index: Index) -> list[tuple[Expr, Expr]]:
+        pairs = zip(index[-rank:], extents, strict=True)
+        return [(i * old // new, ir.ceildiv((i + 1) * old, new) - i * old // new) for i, (old, new) in pairs]
+
+    def term(index: Index, tap: Index) -> Expr:
+        starts, lengths = zip(*windows(index), strict=True)
+        inside = all_of(t < length for t, length in zip(tap, lengths, strict=True))
+        return select(inside, g.read(x, (*index[:-rank], *map(add, starts, tap))), const(0, x.dtype))
+
+    def count(index: Index) -> Expr:
+        return cast(ir.product(length for _, length in windows(index)), x.dtype)
+
+    total = _over_window(g, result, [-(-old // new) + 1 for old, new in extents], term, sums=True)
+    return g.map(result.shape, result.dtype, lambda index: divide(total(index), count(index)))
+
+
+# ---- Resizing ----
+
+
+def _ratios(x: Value, result: Tensor, factors: Sequence[float | None] | None) -> list[tuple[int, int, float]]:
+    """For each axis of the image: its old and new extents, and the step through the old for each pixel of the new."""
+    given = factors or [None] * (len(x.sizes) - 2)
+    axes = zip(x.sizes[2:], result.shape[2:], given, strict=True)
+    return [(old, new, 1 / factor if factor else old / new) for old, new, factor in axes]
+
+
+def _ignored_scales(result: Tensor, *, is_exact: bool) -> tuple[int, ...]:
+    """The ratios of new to old size at which PyTorch's nearest kernel for this device ignores the scale factor."""
+    rank = result.dim() - 2
+    if result.device.type != "cpu":
+        return (1,) if rank == 2 else ()
+    is_channels_last = result.shape[1] > 3 and result.stride(1) == 1
+    is_vectorised = rank > 1 and (is_channels_last or (rank == 2 and sum(result.shape[2:]) <= 128))
+    return (1, 2) if is_vectorised and not is_exact else ()
+
+
+def _nearest(centre: float, g: Builder, result: Tensor, x: Value, output_size: Any, scale_factors: Any) -> Value:
+    ignored = _ignored_scales(result, is_exact=centre > 0)
+
+    def source(i: Expr, old: int, new: int, step: float) -> Expr:
+        if new / old in ignored or (new / old in (1, 2, 4, 8) and step == old / new):
+            return i // (new // old)
+        return minimum(cast((cast(i, FLOAT32) + centre) * step, INT32), old - 1)
+
+    def element(index: Index) -> Expr:
+        pairs = zip(index[2:], _ratios(x, result, scale_factors), strict=True)
+        return g.read(x, (*index[:2], *(source(i, *ratio) for i, ratio in pairs)))
+
+    return g.map(result.shape, result.dtype, element)
+
+
+def _linear(g: Builder, result: Tensor, x: Value, output_size: Any, align_corners: bool, scale_factors: Any) -> Value:
+    require(x.dtype.is_float, f"its dtype is {x.stored}")
+    ratios = _ratios(x, result, scale_factors)
+    if result.device.type == "cpu" or x.sizes == result.shape:  # PyTorch then copies along an axis that keeps its size.
+        ratios = [(old, new, 1 if old == new else step) for old, new, step in ratios]
+
+    def element(index: Index, axis: int = 2) -> Expr:
+        if axis == len(index):
+            return g.read(x, index)
+        (old, new, step), i, half = ratios[axis - 2], cast(index[axis], x.dtype), const(0.5, x.dtype)
+        if align_corners:
+            place = i * const((old - 1) / max(new - 1, 1), x.dtype)
+        else:
+            place = maximum((i + half) * const(step, x.dtype) - half, const(0, x.dtype))
+        low = minimum(cast(place, INT32), old - 1)
+        share = place - cast(low, x.dtype)
+        a, b = (element((*index[:axis], at, *index[axis + 1 :]), axis + 1) for at in (low, minimum(low + 1, old - 1)))
+        return a * (const(1, x.dtype) - share) + b * share
+
+    return g.map(result.shape, result.dtype, element)
+
+
+@lowers("upsample_bicubic2d.vec")
+def bicubic(g: Builder, result: Tensor, x: Value, *_options: Any) -> Value:
+    """On a GPU PyTorch copies an image that keeps its size, whatever the scale. Its decomposition serves the rest."""
+    require(result.device.type != "cpu" and x.sizes == result.shape, "Tilewright has no kernel for it")
+    return x
+
+
+@lowers("grid_sampler", "grid_sampler_2d")
+def grid_sample(g: Builder, result: Tensor, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
+    require(len(x.sizes) == 4 and x.stored == grid.stored, "it samples a volume, or its dtypes differ")
+    require(mode == _BILINEAR and padding in (_ZEROS, _BORDER), "it is not bilinear, or reflects")
+
+    def neighbours(coordinate: Expr, size: int) -> list[tuple[Expr, Expr]]:
+        """The two pixels around a coordinate from -1 to 1, each with its weight."""
+        place = coordinate * number((size - corners) / 2, coordinate) + number((size - 1) / 2, coordinate)
+        first, last = (0, size - 1) if padding == _BORDER else (-2, size)  # Further out, all is zero too.
+        place = smaller(larger(place, number(first, place)), number(last, place))
+        low = call("floor", place)
+        pixel = cast(select(call("isnan", low), number(0, low), low), INT32)
+        return [(pixel, low + number(1, low) - place), (pixel + 1, place - low)]
+
+    def element(index: Index) -> Expr:
+        n, channel, *position = index
+        across, down = (neighbours(g.read(grid, (n, *position, const(k))), x.sizes[3 - k]) for k in range(2))
+        return tree(add, [padded_read(g, x, (n, channel, y, z), 0) * (a * b) for y, a in down for z, b in across])
+
+    return g.map(result.shape, result.dtype, element)
+
+
+for _rank, _name in enumerate(("linear", "bilinear", "trilinear"), start=1):
+    lowers(f"max_pool{_rank}d")(partial(_max_pool, _rank))
+    lowers(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
+    lowers(f"adaptive_avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")(partial(_adaptive_average_pool, _rank))
+    lowers(f"upsample_nearest{_rank}d.vec")(partial(_nearest, 0.0))
+    lowers(f"_upsample_nearest_exact{_rank}d.vec")(partial(_nearest, 0.5))
+    lowers(f"upsample_{_name}{_rank}d.vec")(_linear)

@@ -1,0 +1,1 @@
+"""Passes over the graph IR. `graph/pipeline.py` lists them in order."""

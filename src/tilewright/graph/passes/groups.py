@@ -1,0 +1,213 @@
+"""A group is the work of one kernel: some anchors, and the maps and reductions that can be computed beside them.
+
+A group counts through its `order` of axes. Each *member* is a value of which it holds one element at each position, or
+one for each row. A node joins if it reads the members only at that element, and its own elements can be stored with
+plain strides. Nothing else is asked of it, and so every group that forms can be built.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+from tilewright.graph.ir import indexing
+from tilewright.graph.ir.builder import is_view
+from tilewright.graph.ir.indexing import Digits, Index, applied, axes, variables
+from tilewright.graph.ir.nodes import Attention, Foreign, Map, Node, Places, Reduce, Value, loads_of, source_of
+from tilewright.graph.passes.inline import LARGEST_BODY, arithmetic
+from tilewright.graph.passes.layout import in_memory_order
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Call, Expr, Load, Var
+from tilewright.ir.simplify import simplify
+from tilewright.ir.visit import substitute
+from tilewright.kernels.reduction.rowwise import Combiner
+
+MOST_MEMBERS, MOST_LOADS = 12, 40
+
+
+@cache
+def result(number: int, dtype: DType) -> Var:
+    """What the kernel itself computes at a position: an accumulator, or a statistic of the row."""
+    return Var(f"result{number}", dtype)
+
+
+@dataclass(frozen=True)
+class Member:
+    """The element at `index` is `value`."""
+
+    index: Index
+    value: Expr
+
+
+@dataclass(frozen=True)
+class RowStatistic:
+    combiner: Combiner
+    term: Expr
+    round: int
+
+
+@dataclass(eq=False)
+class Group:
+    """With `statistics`, the last axes of `order`, which hold `columns` elements, are the ones that are reduced."""
+
+    order: tuple[Var, ...] = ()
+    anchors: list[Node | Foreign] = field(default_factory=list)
+    members: dict[Value, Member] = field(default_factory=dict)
+    statistics: list[RowStatistic] = field(default_factory=list)
+    columns: int = 1
+    names: list[str] = field(default_factory=list)
+
+    @property
+    def column_axes(self) -> tuple[Var, ...]:
+        start = next(k for k in range(len(self.order), -1, -1) if indexing.elements(self.order[k:]) >= self.columns)
+        return self.order[start:]
+
+    def refine(self, digits: Digits) -> None:
+        self.order = digits.order
+        if digits.cuts:
+            self.members = {v: Member(tuple(map(digits, m.index)), digits(m.value)) for v, m in self.members.items()}
+            self.statistics = [replace(each, term=digits(each.term)) for each in self.statistics]
+
+    def add_statistic(self, node: Reduce, index: Index, term: Expr) -> None:
+        earlier = [each for k, each in enumerate(self.statistics) if result(k, each.term.dtype) in term.variables]
+        self.members[node.output] = Member(index, result(len(self.statistics), term.dtype))
+        self.statistics.append(RowStatistic(node.combiner, term, 1 + max((each.round for each in earlier), default=-1)))
+        self.names += node.operators
+
+
+def own_axes(sizes: Sequence[int]) -> Index:
+    """A group's axes, which must differ from those of the nodes that are substituted into it."""
+    return axes(sizes, "g")
+
+
+def of_anchor(node: Node) -> Group:
+    index = own_axes(node.output.sizes)
+    member = Member(index, result(0, node.output.dtype))
+    return Group(tuple(variables(index)), [node], {node.output: member}, names=[node.output.name])
+
+
+def of_map(node: Map, places: Places) -> Group:
+    index, strides = own_axes(node.output.sizes), places[node.output].strides
+    order = sorted(variables(index), key=lambda var: -strides[index.index(var)])
+    member = Member(index, indexing.at(node.body, node.domain, index))
+    return Group(tuple(order), members={node.output: member}, names=list(node.operators or ["copy"]))
+
+
+def of_reduction(node: Reduce, places: Places) -> Group:
+    index, rank = own_axes(node.domain), len(node.output.sizes)
+    term = indexing.at(node.body, node.domain, index)
+    rows, columns = (in_memory_order(variables(part), term, places) for part in (index[:rank], index[rank:]))
+    group = Group((*rows, *columns), columns=math.prod(node.extents))
+    group.add_statistic(node, index[:rank], term)
+    return group
+
+
+def inverse(load: Load, domain: Index, element: Index) -> tuple[Digits, dict[Var, Expr]] | None:
+    """Where in `domain` a load reads the given `element` of its value, if it reads each element of it.
+
+    That is the domain's digits, and the values of those that the load depends on.
+    """
+    sizes = source_of(load).sizes
+    read = indexing.offset(load.indices, sizes)
+    digits = Digits.of(domain).straightened(read) if is_view(load) else None
+    found = digits and indexing.as_strides(digits(read), digits.order)
+    if not digits or not found or found[0]:
+        return None
+    solved, wanted, expected = {}, indexing.offset(element, sizes), 1
+    for stride, var in sorted(
+        ((s, v) for s, v in zip(found[1], digits.order, strict=True) if s), key=lambda pair: pair[0]
+    ):
+        if stride != expected:
+            return None
+        expected *= indexing.extent(var)
+        solved[var] = simplify(wanted // stride % indexing.extent(var))
+    return (digits, solved) if expected == math.prod(sizes) else None
+
+
+def _alignment(group: Group, node: Map | Reduce, load: Load, places: Places) -> Index | None:
+    """The position in the node's domain that belongs to each position of the group, going by a load of a member."""
+    domain, member = axes(node.domain), group.members[source_of(load)]
+    if (found := inverse(load, domain, member.index)) is None:
+        return None
+    digits, solved = found
+    if free := [var for var in digits.order if var not in solved]:
+        # The node reads the member again and again, which suits a row's statistic if that is once for each column.
+        columns = group.column_axes
+        if indexing.elements(free) != group.columns or any(i.variables & set(columns) for i in member.index):
+            return None
+        free = in_memory_order(free, digits(node.body), places)
+        column = indexing.offset(columns, [indexing.extent(var) for var in columns])
+        solved.update(zip(free, indexing.unflatten(column, [indexing.extent(var) for var in free]), strict=True))
+    return tuple(applied(digits(each), solved) for each in domain)
+
+
+def _calls_math(body: Expr) -> bool:
+    return any(isinstance(expr, Call) and expr.dtype.is_float and expr.name != "neg" for expr in arithmetic(body))
+
+
+def try_to_join(group: Group, node: Map | Reduce, places: Places, position: Index | None = None) -> bool:
+    """Adds `node` to the group if that is valid. `position` is its place in its domain, if it reads no member."""
+    if len(group.members) >= MOST_MEMBERS or (isinstance(node, Reduce) and not group.statistics):
+        return False
+    loads = [load for load in loads_of(node.body) if load.buffer in group.members]
+    if position is None:
+        position = _alignment(group, node, max(loads, key=lambda load: source_of(load).elements), places)
+    if position is None:
+        return False
+    values: dict[Expr, Expr] = {}
+    for load in loads:
+        member, index = group.members[source_of(load)], [indexing.at(i, node.domain, position) for i in load.indices]
+        inside = is_view(load) and indexing.is_inside(load.indices, source_of(load).sizes)
+        if not (inside and indexing.is_same_element(index, member.index, source_of(load).sizes)):
+            return False
+        values[load] = member.value
+    body = indexing.at(substitute(node.body, values), node.domain, position)
+    if sum(1 for _ in arithmetic(body)) > 2 * LARGEST_BODY or len(loads_of(body)) > MOST_LOADS:
+        return False
+    if not indexing.is_compact(body):
+        return False
+    if any(isinstance(anchor, Attention) for anchor in group.anchors) and _calls_math(body):
+        return False  # Attention is built with fast math, which would reach its epilogue too.
+    rank, columns = len(node.output.sizes), set(group.column_axes)
+    if isinstance(node, Reduce):
+        covers_a_row = math.prod(node.extents) == group.columns and all(i.variables <= columns for i in position[rank:])
+        if not covers_a_row or any(i.variables & columns for i in position[:rank]):
+            return False
+    digits = Digits.of(group.order).straightened(
+        indexing.offset(position[:rank], node.output.sizes, places[node.output].strides)
+    )
+    if digits is None:
+        return False
+    if isinstance(node, Reduce):
+        group.add_statistic(node, position[:rank], body)
+    else:
+        group.members[node.output] = Member(position, body)
+        group.names += node.operators
+    group.refine(digits)
+    return True
+
+
+def try_to_absorb(producer: Group, node: Reduce, places: Places) -> bool:
+    """Turns a group of one map into the reduction that reads it, which then computes the map as it goes."""
+    if producer.anchors or producer.statistics or len(producer.members) != 1:
+        return False
+    [(value, member)], fresh = producer.members.items(), of_reduction(node, places)
+    [statistic] = fresh.statistics
+    loads = [load for load in loads_of(statistic.term) if load.buffer is value]
+    if (
+        len(loads) != 1
+        or math.prod(node.domain) != value.elements
+        or inverse(loads[0], fresh.order, member.index) is None
+    ):
+        return False
+    digits = Digits.of(fresh.order).straightened(indexing.offset(loads[0].indices, value.sizes, places[value].strides))
+    if digits is None:
+        return False
+    element = applied(
+        member.value, {v: i for v, i in zip(member.index, loads[0].indices, strict=True) if isinstance(v, Var)}
+    )
+    producer.order, producer.columns = fresh.order, fresh.columns
+    producer.members = {value: Member(loads[0].indices, element)}
+    producer.add_statistic(node, fresh.members[node.output].index, substitute(statistic.term, {loads[0]: element}))
+    producer.refine(digits)
+    return True

@@ -1,0 +1,63 @@
+"""Merges the many small products that share one input, as when every layer projects the same embedding."""
+
+from dataclasses import dataclass, replace
+
+from tilewright.graph.ir.indexing import axes
+from tilewright.graph.ir.nodes import Foreign, Graph, Map, Node, Product, Value, source_of
+from tilewright.ir.expr import Load
+from tilewright.ir.simplify import simplify
+from tilewright.kernels.core.device import ceil_div
+from tilewright.kernels.gemm.grouped import MOST_WEIGHTS, starts
+
+FEWEST_PRODUCTS = 8  # Fewer are better off in a product's own kernel, with their epilogues.
+MOST_ROWS = 1280
+
+
+@dataclass(eq=False)
+class Stack(Node):
+    """See `kernels.gemm.grouped.run_stack`. It has no epilogue, so a bias is left to whoever reads the result."""
+
+    left: Value
+    weights: tuple[Value, ...]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.left, *self.weights
+
+
+def stack_products(graph: Graph) -> Graph:
+    """Afterwards each product that was merged is a view of a `Stack`."""
+    maps = {node.output: node for node in graph.nodes if isinstance(node, Map)}
+    families: dict[Value, list[tuple[Product, Value]]] = {}
+    for node in graph.nodes:
+        if type(node) is Product and node.window is None and (weight := _weight_of(node, maps[node.right], graph)):
+            families.setdefault(node.left, []).append((node, weight))
+    changes: dict[Node | Foreign, list[Node]] = {}
+    for left, family in families.items():
+        if len(family) >= FEWEST_PRODUCTS:
+            share = ceil_div(len(family), ceil_div(len(family), MOST_WEIGHTS))
+            for first in range(0, len(family), share):
+                changes |= _stacked(left, dict(family[first : first + share]))
+    return replace(graph, nodes=[each for node in graph.nodes for each in changes.get(node, (node,))])
+
+
+def _weight_of(node: Product, right: Map, graph: Graph) -> Value | None:
+    """The row-major weight that a short product's right operand is the whole of."""
+    body, sizes = right.body, node.right.sizes
+    if len(sizes) != 2 or node.left.sizes[0] > MOST_ROWS or not isinstance(body, Load) or body.indices != axes(sizes):
+        return None
+    weight = source_of(body)
+    is_plain = weight in graph.weights and (weight.sizes, weight.stored) == (sizes, node.left.stored)
+    return weight if is_plain and graph.strides[weight] == (sizes[1], 1) else None
+
+
+def _stacked(left: Value, weights: dict[Product, Value]) -> dict[Node | Foreign, list[Node]]:
+    *firsts, width = starts([weight.sizes[0] for weight in weights.values()])
+    leader = next(iter(weights))
+    stack = Stack(Value.new(leader.output.name, (left.sizes[0], width), left.stored), left, tuple(weights.values()))
+    changes: dict[Node | Foreign, list[Node]] = {}
+    for node, first in zip(weights, firsts, strict=True):
+        row, column = axes(node.output.sizes)
+        view = Map(node.output, Load(stack.output, (row, simplify(column + first))))
+        changes[node] = [stack, view] if node is leader else [view]
+    return changes

@@ -1,0 +1,204 @@
+"""Decides which maps exist in memory. The others are substituted into the nodes that read them, and dead work goes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import takewhile
+from typing import TypeVar
+
+from torch import Tensor
+
+from tilewright.graph.ir import indexing
+from tilewright.graph.ir.builder import is_view
+from tilewright.graph.ir.nodes import (
+    Attention,
+    Elementwise,
+    Foreign,
+    Graph,
+    Map,
+    Node,
+    Product,
+    Scatter,
+    Value,
+    loads_of,
+)
+from tilewright.ir.expr import Binary, Call, Cast, Const, Expr, Load, Select, Var
+from tilewright.ir.simplify import is_index, simplify
+from tilewright.ir.visit import substitute
+
+E = TypeVar("E", bound=Elementwise)
+
+CHEAP = 12  # A map that costs no more than this is computed again wherever it is needed.
+LARGEST_BODY = 160
+_CHEAP_FUNCTIONS = ("neg", "abs", "not", "invert", "rsqrt", "isnan", "isinf")
+
+
+def arithmetic(body: Expr) -> Iterator[Expr]:
+    """The distinct operations on elements, without the arithmetic on positions."""
+    seen, pending = {body}, [body]
+    while pending:
+        expr = pending.pop()
+        if expr.buffers or expr.dtype.is_float:
+            yield expr
+            fresh = [each for each in expr.operands if each not in seen]
+            seen.update(fresh)
+            pending += fresh
+
+
+def _own_cost(body: Expr) -> int:
+    def of(expr: Expr) -> int:
+        if isinstance(expr, Load):
+            return 0 if is_view(expr) else CHEAP + 1
+        if isinstance(expr, Call):
+            return 1 if expr.name in _CHEAP_FUNCTIONS else CHEAP + 1
+        is_choice_of_source = isinstance(expr, Select) and not expr.condition.buffers
+        return int(isinstance(expr, Binary | Select) and not is_choice_of_source)
+
+    return sum(map(of, arithmetic(body)))
+
+
+def only_moves(body: Expr) -> bool:
+    """Whether each element is a constant or an element of some value, as after concatenation or padding."""
+    return _own_cost(body) == 0 and not any(
+        isinstance(expr, Cast) and not is_index(expr.dtype) for expr in arithmetic(body)
+    )
+
+
+def _costs(graph: Graph) -> dict[Value, float]:
+    """What it costs to compute an element again. Work that an epilogue could do once is never worth repeating."""
+    costs: dict[Value, float] = {}
+    for node in graph.nodes:
+        if isinstance(node, Product | Attention):
+            costs[node.output] = math.inf
+        elif isinstance(node, Map):
+            costs[node.output] = _own_cost(node.body) + sum(costs.get(each, 0) for each in node.inputs)
+    return costs
+
+
+def _partial_maps(graph: Graph) -> set[Node]:
+    """Those with fewer elements than a product that they come from. They are no epilogue until joined again."""
+    behind: dict[Value, int] = {}
+    for node in graph.nodes:
+        if isinstance(node, Product):
+            behind[node.output] = node.output.elements
+        elif isinstance(node, Map):
+            behind[node.output] = max((behind.get(each, 0) for each in node.inputs), default=0)
+    return {node for node in graph.nodes if isinstance(node, Map) and node.output.elements < behind[node.output]}
+
+
+def _roots(reader: Elementwise) -> tuple[Expr, ...]:
+    return (reader.body, *reader.index) if isinstance(reader, Scatter) else (reader.body,)
+
+
+def _loads(reader: Elementwise, value: Value) -> list[Load]:
+    return [load for load in loads_of(*_roots(reader)) if load.buffer is value]
+
+
+def _share(body: Expr, load: Load) -> float:
+    """At most what part of its positions `body` needs `load` at, if it is a concatenation in some way."""
+
+    @cache
+    def of(expr: Expr) -> float:
+        match expr:
+            case _ if expr is load or load.buffer not in expr.buffers:
+                return expr is load
+            case Select(Binary("<", Var() as axis, Const(end)), a, b):
+                first = end / indexing.extent(axis)
+                return first * of(a) + (1 - first) * of(b)
+        return min(sum(map(of, expr.operands)), 1)
+
+    return of(body)
+
+
+def _should_inline(node: Map, readers: list[Elementwise], cost: float, is_partial: bool) -> bool:
+    size, loads = sum(1 for _ in arithmetic(node.body)), [_loads(reader, node.output) for reader in readers]
+    if any(
+        sum(1 for _ in arithmetic(r.body)) + size * len(each) > LARGEST_BODY
+        for r, each in zip(readers, loads, strict=True)
+    ):
+        return False
+    uses = ((reader, load) for reader, each in zip(readers, loads, strict=True) for load in each)
+    if (
+        sum(math.prod(r.domain) * (_share(r.body, load) if is_partial else 1) for r, load in uses)
+        <= node.output.elements
+    ):
+        return True
+    must_be_stored = any(isinstance(r, Map) and r.role not in (None, "copy") and is_view(r.body) for r in readers)
+    return not must_be_stored and (cost <= CHEAP or only_moves(node.body))
+
+
+def inlined(node: Map, reader: E) -> E:
+    """A copy of `reader` that computes the elements of `node` for itself."""
+
+    def put_in(expr: Expr) -> Expr:
+        # An index may itself read the value, so this repeats until none does.
+        while loads := [load for load in loads_of(expr) if load.buffer is node.output]:
+            innermost = [load for load in loads if not any(node.output in index.buffers for index in load.indices)]
+            bodies = {load: indexing.at(node.body, node.output.sizes, load.indices) for load in innermost}
+            expr = simplify(substitute(expr, bodies))
+        return expr
+
+    names = tuple(dict.fromkeys((*node.operators, *reader.inlined)))
+    found = replace(reader, body=put_in(reader.body), inlined=names)
+    if isinstance(found, Scatter):
+        found.index = tuple(map(put_in, found.index))
+    return found
+
+
+def _try_to_inline(node: Map, readers: list[Elementwise]) -> bool:
+    """Changes all the readers, or none."""
+    changed = [inlined(node, reader) for reader in readers]
+    if not all(indexing.is_compact(root) for each in changed for root in _roots(each)):
+        return False
+    for reader, each in zip(readers, changed, strict=True):
+        vars(reader).update(vars(each))
+    return True
+
+
+def _for_its_effect(node: Foreign) -> Foreign:
+    """Without its outputs. A draw that only advances the generator computes nothing, so it is no fallback."""
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        node.function(*inputs)
+        return []
+
+    return replace(node, function=run, outputs=(), reason="" if node.effect == "draws" else node.reason)
+
+
+def _with_lone_draws_first(nodes: list[Node | Foreign]) -> list[Node | Foreign]:
+    """Draws that only advance the generator, such as LayerDrop's, would each cut a CUDA graph in two."""
+    effects = (node for node in nodes if isinstance(node, Foreign) and node.effect)
+    first = dict.fromkeys(takewhile(lambda node: node.effect == "draws" and not (node.inputs or node.outputs), effects))
+    return [*first, *(node for node in nodes if node not in first)]
+
+
+def inline_maps(graph: Graph) -> Graph:
+    """Afterwards every node's outputs are needed, and every map is to be stored or is an operand."""
+    costs, partial = _costs(graph), _partial_maps(graph)
+    readers: dict[Value, dict[Node | Foreign, None]] = {}
+    kept: list[Node | Foreign] = []
+    wanted = {*graph.results, *graph.updates.values()}
+    for original in reversed(graph.nodes):
+        users = [user for output in original.outputs for user in readers.pop(output, ())]
+        node = replace(original)
+        if node.outputs and not users and wanted.isdisjoint(node.outputs):
+            if not (isinstance(node, Foreign) and node.effect):
+                continue
+            node = _for_its_effect(node)
+        elementwise = [user for user in users if isinstance(user, Elementwise)]
+        if (
+            isinstance(node, Map)
+            and node.role is None
+            and len(elementwise) == len(users)
+            and _should_inline(node, elementwise, costs[node.output], original in partial)
+            and _try_to_inline(node, elementwise)
+        ):
+            for user in elementwise:
+                for value in set(node.inputs).intersection(user.inputs):
+                    readers.setdefault(value, {})[user] = None
+            continue
+        kept.append(node)
+        for value in node.inputs:
+            readers.setdefault(value, {})[node] = None
+    return replace(graph, nodes=_with_lone_draws_first(kept[::-1]))

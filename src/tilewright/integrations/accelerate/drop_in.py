@@ -1,0 +1,203 @@
+"""A `forward` that can replace any module's: what it cannot compile, it compiles in parts or leaves to PyTorch."""
+
+import inspect
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilewright.errors import ArgumentError, KernelFault, TilewrightError
+from tilewright.executor.arguments import Call
+from tilewright.executor.boundary import OverlapError
+from tilewright.graph.engine.engine import Engine, Unplanned
+from tilewright.graph.frontend import ambient
+from tilewright.graph.frontend.capture import GradientsNeeded, Refusal
+from tilewright.graph.pipeline import Settings
+from tilewright.integrations.accelerate.patching import Patch, install
+
+FREE_PLANS = 8  # After this many, a part is compiled only for shapes that recur. Its shapes may depend on the data.
+_MOST_REMEMBERED = 1024
+
+
+class InPyTorch(Exception):
+    """A call must run in PyTorch, and has had no effect yet. The message, if any, is for a warning."""
+
+    def __init__(self, reason: str = "", *, splits: bool = False) -> None:
+        super().__init__(reason)
+        self.splits = splits
+
+
+def serve(engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    """Calls a drop-in engine, or raises `InPyTorch`."""
+    try:
+        return engine(*args, **kwargs)
+    except Unplanned as failure:
+        cause = failure.cause
+    if isinstance(cause, InPyTorch):
+        raise cause
+    if isinstance(cause, GradientsNeeded):
+        raise InPyTorch("gradients are needed; for inference, call it under `torch.no_grad()`")
+    if isinstance(cause, KernelFault):  # PyTorch raises the error that the caller expects, or runs its handler.
+        raise InPyTorch()
+    if isinstance(cause, TilewrightError):
+        reason = cause.reason if isinstance(cause, Refusal) else cause.message
+        raise InPyTorch(reason + (f" ({cause.span})" if cause.span else ""), splits=not isinstance(cause, OverlapError))
+    raise InPyTorch(f"compiling it failed with {cause!r}, which is a bug in Tilewright", splits=True)
+
+
+class DropInEngine(Engine):
+    """It does not spend a trace on every call of code that keeps being refused, or whose shapes never recur."""
+
+    is_part = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._failures: dict[Hashable, tuple[int, int, Refusal]] = {}
+        self._sightings: Counter[Hashable] = Counter()
+
+    def _admit(self, call: Call, key: Hashable) -> None:
+        for leaf in call.leaves:
+            if type(leaf) not in (Tensor, nn.Parameter) and hasattr(type(leaf), "__torch_function__"):
+                raise InPyTorch(f"it is given a {type(leaf).__name__}, which is not a plain tensor")
+        if self.is_part and len(self._entries) >= FREE_PLANS and not self._sightings.pop(key, 0):
+            self._sightings = Counter() if len(self._sightings) > _MOST_REMEMBERED else self._sightings
+            self._sightings[key] += 1
+            raise InPyTorch()
+
+    def _add(self, call: Call, key: Any) -> Any:
+        kind = key[0], torch.is_grad_enabled()
+        count, wait, refusal = self._failures.get(kind, (0, 0, None))
+        if refusal is not None and wait:
+            self._failures[kind] = count, wait - 1, refusal
+            raise refusal.bare()
+        try:
+            found = super()._add(call, key)
+        except Refusal as error:
+            self._failures[kind] = count + 1, 4 ** min(count, 5) // 16, error.bare()
+            raise
+        self._failures.pop(kind, None)
+        return found
+
+
+class Original:
+    """Calls what a patch has replaced. With no `original`, that is whatever method the module's class has now."""
+
+    original: Callable[..., Any] | None
+
+    def __init__(self, module: nn.Module, name: str, original: Callable[..., Any] | None) -> None:
+        original = original.original if isinstance(original, Patch) else original
+        is_method = getattr(original, "__func__", None) is getattr(type(module), name) and original.__self__ is module  # type: ignore[union-attr]
+        self._module, self._name, self.original = module, name, None if is_method else original
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        found: Callable[..., Any] = self.original or getattr(type(self._module), self._name).__get__(self._module)
+        return found
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+
+class Forward(Patch):
+    """Has the signature of the `forward` that it replaces, because libraries inspect that.
+
+    A *part* is the `forward` of a submodule of a module that could not be compiled whole. It lasts while its root does.
+    """
+
+    def __init__(self, module: nn.Module, original: Callable[..., Any] | None, target: str) -> None:
+        self.module, self.target, self.plain = module, target, Original(module, "forward", original)
+        self.original, self.__wrapped__ = self.plain.original, self.plain.__wrapped__
+        self.__signature__ = inspect.signature(self.__wrapped__)
+        self.engine = self._new_engine(Settings(target, generic=True, door="drop-in"))
+        self._root: Callable[[], Forward | None] | None = None
+        self._has_warned = False
+        self.prepare(module)
+
+    def _new_engine(self, settings: Settings) -> DropInEngine:
+        return DropInEngine(self.module, self.plain, self.__signature__, settings)
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [self.engine] if self._is_in_force() else []
+
+    @property
+    def is_copied(self) -> bool:
+        return self._root is None
+
+    def _is_in_force(self) -> bool:
+        root = self if self._root is None else self._root()
+        return root is self or (root is not None and vars(root.module).get("forward") is root)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Whoever is tracing an outer module wants to see the operators.
+        if torch.compiler.is_dynamo_compiling() or _is_tracing():
+            return self.plain(*args, **kwargs)
+        if self._root is not None and not self._is_in_force():
+            self.remove(self.module, "forward")
+            return self.plain(*args, **kwargs)
+        try:
+            if observer := ambient.observer():
+                raise InPyTorch(f"it is called under {observer}")
+            return self._run(args, kwargs)
+        except InPyTorch as verdict:
+            reason, splits = str(verdict), verdict.splits
+        added = self._split() if splits else []
+        root = self._root and self._root()
+        warns = bool(reason) and not (root or self)._has_warned
+        (root or self)._has_warned |= warns
+        try:
+            result = self.plain(*args, **kwargs)
+        except Exception:  # The call was wrong, which says nothing of the module.
+            (root or self)._has_warned &= not warns
+            for part in added:
+                part.remove(part.module, "forward")
+            raise
+        if warns:
+            rest = "; its submodules are compiled on their own" if added else ""
+            warnings.warn(f"{type(self.module).__name__} runs in PyTorch, because {reason}{rest}", stacklevel=4)
+        return result
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return serve(self.engine, *args, **kwargs)
+
+    def _split(self) -> list["Forward"]:
+        """Gives each submodule that has none a part, and returns the new ones."""
+        added = []
+        for child in _callable_children(self.module):
+            current = vars(child).get("forward")
+            if not (isinstance(current, Forward) and current._is_in_force()):
+                part = Forward(child, current, self.target)
+                part._root, part.engine.is_part = self._root or weakref.ref(self), True
+                install(child, "forward", part)
+                added.append(part)
+        return added
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module gets an engine of its own."""
+        return type(self), (self.module, self.original, self.target)
+
+
+def _is_tracing() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    return bool(torch._C._len_torch_dispatch_stack()) and any(map(torch._C._get_dispatch_mode, (keys.FAKE, keys.PROXY)))
+
+
+def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
+    """Those that do enough work to gain. One of PyTorch's layers with no weight is a single launch already."""
+    for child in module.children():
+        if isinstance(child, torch.jit.ScriptModule) or type(child).__name__ == "OptimizedModule":
+            continue
+        if type(child).forward is nn.Module.forward:
+            yield from _callable_children(child)
+        elif child._modules or child._parameters or not type(child).__module__.startswith("torch."):
+            yield child
+
+
+def require_module(obj: object, function: str) -> nn.Module:
+    if not isinstance(obj, nn.Module):
+        raise ArgumentError(f"{function} takes a torch.nn.Module or a diffusers pipeline, not {type(obj).__name__}")
+    return obj

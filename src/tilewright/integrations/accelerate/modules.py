@@ -1,0 +1,57 @@
+"""`accelerate`: the module stays the same object, and only its `forward` is replaced."""
+
+import sys
+import warnings
+from typing import TypeVar
+
+from torch import nn
+
+from tilewright.errors import ArgumentError
+from tilewright.graph.engine.engine import Engine
+from tilewright.integrations.accelerate.drop_in import Forward, require_module
+from tilewright.integrations.accelerate.patching import install
+
+M = TypeVar("M")
+OLDEST_TRANSFORMERS = (5, 4)
+
+
+def _is_from_diffusers(obj: object) -> bool:
+    return any(each.__module__.startswith("diffusers.") for each in type(obj).__mro__)
+
+
+def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M:
+    """Makes a module or a diffusers pipeline run on Tilewright's kernels from now on, and returns it.
+
+    It is compiled when it is first called with a set of shapes. `del module.forward` undoes this.
+    A language model's `generate()` is served too, and its `weights` may be quantised to "int8" or "int4".
+    """
+    if weights is None and _is_from_diffusers(obj):
+        from tilewright.integrations.diffusers.pipelines import accelerate_networks  # diffusers is optional.
+
+        accelerate_networks(obj, target)
+        return obj
+    if "transformers" in sys.modules and isinstance(obj, nn.Module) and hasattr(obj, "generate"):
+        version = sys.modules["transformers"].__version__
+        if tuple(map(int, version.split(".")[:2])) < OLDEST_TRANSFORMERS:
+            reason = "it needs transformers {}.{} or later, and this is {}".format(*OLDEST_TRANSFORMERS, version)
+            if weights is not None:
+                raise ArgumentError(f"{type(obj).__name__} cannot be quantised, because {reason}")
+            warnings.warn(f"{type(obj).__name__} runs in PyTorch, because {reason}", stacklevel=2)
+            return obj
+        from tilewright.integrations.transformers.models import accelerate_generator  # transformers is optional.
+
+        if accelerate_generator(obj, target, weights):
+            return obj
+    if weights is not None:
+        raise ArgumentError(f"`weights` is for transformers' language models, and not for a {type(obj).__name__}")
+    module = require_module(obj, "accelerate")
+    install(module, "forward", Forward(module, vars(module).get("forward"), target))
+    return obj
+
+
+def engines(obj: object) -> list[Engine]:
+    """The engines that have been built for an accelerated module and its submodules, or for a pipeline's."""
+    if _is_from_diffusers(obj) and isinstance(components := getattr(obj, "components", None), dict):
+        return [engine for each in components.values() if isinstance(each, nn.Module) for engine in engines(each)]
+    forwards = (vars(module).get("forward") for module in require_module(obj, "engines").modules())
+    return [engine for each in forwards if isinstance(each, Forward) for engine in each.engines if engine.has_run]

@@ -1,0 +1,114 @@
+"""The back end of `torch.compile(model, backend="tilewright")`, which PyTorch finds through an entry point."""
+
+import inspect
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from tilewright.compiler.targets import Target
+from tilewright.errors import ArgumentError
+from tilewright.graph.engine.engine import Engine
+from tilewright.graph.frontend import ambient
+from tilewright.graph.pipeline import Settings
+from tilewright.integrations.accelerate.drop_in import DropInEngine, InPyTorch, serve
+from tilewright.integrations.dynamo.graphs import placeholders, unwrap_numbers, use_real_autocast
+
+MOST_ENGINES = 32
+
+
+class _Bound(nn.Module):
+    """Dynamo passes a module's weights as arguments. This holds them again, so that they are read where they lie."""
+
+    def __init__(self, graph: fx.GraphModule, weights: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self.graph = graph
+        self.names = [node.name if position in weights else None for position, node in enumerate(placeholders(graph))]
+        for position, tensor in weights.items():
+            hold: Any = self.register_parameter if isinstance(tensor, nn.Parameter) else self.register_buffer
+            hold(self.names[position], tensor)
+
+    def forward(self, *inputs: Any) -> Any:
+        others = iter(inputs)
+        return self.graph(*(next(others) if name is None else getattr(self, name) for name in self.names))
+
+
+class _Engines(dict[Hashable, tuple[dict[int, Tensor], Engine]]):
+    """Engines, each with the weights that it holds by their positions among the graph's inputs."""
+
+    @staticmethod
+    def of(owner: object) -> "_Engines":
+        engines = vars(owner).get("_tilewright_engines")
+        if not isinstance(engines, _Engines):
+            engines = vars(owner)["_tilewright_engines"] = _Engines()
+        return engines
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A weight that is copied or saved takes none along, nor any class that `torch.load` would refuse."""
+        return OrderedDict, ()
+
+
+class _Runner:
+    """Runs one graph, for every module that Dynamo finds it to fit."""
+
+    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], settings: Settings) -> None:
+        use_real_autocast(graph)
+        self._is_number = unwrap_numbers(graph)
+        self._graph, self._settings, self._has_warned = graph, settings, False
+        self._parameters = [k for k, each in enumerate(examples) if isinstance(each, nn.Parameter)]
+        self._weights = [
+            k
+            for k, each in enumerate(examples)
+            if (k in self._parameters or hasattr(each, "_dynamo_static_input_type")) and not self._is_number[k]
+        ]
+
+    def _engine_for(self, values: Sequence[Any]) -> tuple[dict[int, Tensor], Engine]:
+        # Dynamo keeps its graphs for good. So an engine is kept on a parameter, and is collected with the module.
+        parameters = [values[k] for k in self._parameters]
+        engines, key = _Engines.of(next(iter(parameters), self)), (self, *map(id, parameters))
+        held, engine = engines.get(key) or ({k: values[k] for k in self._weights}, None)
+        # A buffer that has been replaced may be replaced on every call, so from then on it is an input.
+        weights = {k: tensor for k, tensor in held.items() if values[k] is tensor}
+        if engine is None or len(weights) < len(held):
+            module = _Bound(self._graph, weights)
+            engine = DropInEngine(module, module, inspect.signature(module.forward), self._settings)
+            engines[key] = weights, engine
+            for oldest in list(engines)[:-MOST_ENGINES]:
+                engines.pop(oldest, None)
+        return weights, engine
+
+    def run(self, *given: Any) -> Any:
+        values = [each.item() if is_number else each for each, is_number in zip(given, self._is_number, strict=True)]
+        try:
+            if observer := ambient.observer():
+                raise InPyTorch(f"it is called under {observer}")
+            weights, engine = self._engine_for(values)
+            return serve(engine, *(each for k, each in enumerate(values) if k not in weights))
+        except InPyTorch as verdict:
+            if str(verdict) and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(f"a graph of torch.compile runs in PyTorch, because {verdict}", stacklevel=2)
+        return self._graph(*values)
+
+
+def backend(
+    graph: fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    """`options` may hold "target" and "tune", as for `compile_model`. The mode "max-autotune" also tunes."""
+    options = {"target": "auto", "tune": (mode or "").startswith("max-autotune"), **(options or {})}
+    if unknown := options.keys() - {"target", "tune"}:
+        raise ArgumentError(
+            f"the tilewright back end has no option {unknown.pop()!r}", note='it has "target" and "tune"'
+        )
+    Target.parse(options["target"])
+    is_dynamic = any(isinstance(each, torch.SymInt) for each in examples)
+    settings = Settings(options["target"], is_dynamic, options["tune"], door="drop-in")
+    return _Runner(graph, examples, settings).run

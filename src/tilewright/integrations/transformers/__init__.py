@@ -1,0 +1,1 @@
+"""`accelerate` for transformers."""

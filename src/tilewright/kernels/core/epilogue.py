@@ -1,0 +1,212 @@
+"""The elementwise work that a kernel is given as callables: a whole pointwise kernel, or the epilogue of another."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor
+
+import tilewright.language as T
+from tilewright.kernels.core.access import Access, Digit, Space, is_aligned
+from tilewright.kernels.core.launch import Params, Signature, Slot, Traced
+from tilewright.kernels.core.partial_statistics import TileTally
+
+SLAB_COLUMNS = 32
+LARGEST_WIDE_SLAB = 8192
+
+
+class Point(NamedTuple):
+    """What a function is given at one position.
+
+    `values` are the kernel's own results there, such as its accumulators. The rest are as in `Formula`.
+    """
+
+    values: Sequence[Traced]
+    operands: Sequence[Traced]
+    tables: Sequence[Traced]
+    counters: Sequence[Traced]
+
+
+Function: TypeAlias = Callable[[Point], Traced]
+
+
+def first_value(point: Point) -> Traced:
+    return point.values[0]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Sets `outputs[k]` to `functions[k](point)` at every position of `shape`.
+
+    `outputs` and `operands` are views of that shape, with stride 0 where they are broadcast. `tables` are tensors that
+    the functions index for themselves, and `counted` the axes whose index they are told. Kernels are looked up by their
+    functions, so equal functions should compare equal.
+    """
+
+    shape: tuple[int, ...]
+    functions: tuple[Function, ...]
+    outputs: tuple[Tensor, ...]
+    operands: tuple[Tensor, ...] = ()
+    tables: tuple[Tensor, ...] = ()
+    counted: tuple[int, ...] = ()
+
+    @staticmethod
+    def storing(output: Tensor) -> "Formula":
+        """The epilogue that does nothing."""
+        return Formula(tuple(output.shape), (first_value,), (output,))
+
+    def cut(self, inner: int) -> "Formula | None":
+        """The same formula with last axes that make up `inner` positions, if that takes no more than cutting one."""
+        axis = next(k for k in reversed(range(len(self.shape))) if math.prod(self.shape[k:]) >= inner)
+        low, rest = divmod(inner, math.prod(self.shape[axis + 1 :]))
+        if not rest and low == self.shape[axis]:
+            return self
+        if rest or self.shape[axis] % low or axis in self.counted:
+            return None
+        parts = self.shape[axis] // low, low
+        return replace(
+            self,
+            shape=(*self.shape[:axis], *parts, *self.shape[axis + 1 :]),
+            outputs=tuple(each.unflatten(axis, parts) for each in self.outputs),
+            operands=tuple(each.unflatten(axis, parts) for each in self.operands),
+            counted=tuple(each + (each > axis) for each in self.counted),
+        )
+
+    def declare(
+        self, signature: Signature, sizes: Sequence[int], *, keep: Collection[int], staged: Collection[int] = ()
+    ) -> "Declared":
+        """Adds the tensors to a kernel that counts through parts of these `sizes`, the last of which is fixed.
+
+        The outputs get an axis for each part in `keep`. The operands in `staged` are to go through shared memory.
+        """
+        space = Space(signature, self.shape, sizes, fixed={len(sizes) - 1})
+        return Declared(
+            self.functions,
+            tuple(space.access(view, keep=keep, written=True) for view in self.outputs),
+            tuple(space.access(view) for view in self.operands),
+            tuple(signature.tensor(table, _outer_axes(table)) for table in self.tables),
+            tuple(space.digit(axis) for axis in self.counted),
+            frozenset(staged),
+        )
+
+    def boxes(self, sizes: Sequence[int]) -> dict[int, bool]:
+        """The operands whose tiles, in the last two parts, a bulk copy can fetch; and whether each has rows."""
+        space, rows = Space(Signature(generic=False), self.shape, sizes, ()), len(sizes) - 2
+        accesses = {k: space.access(view) for k, view in enumerate(self.operands) if is_aligned(view)}
+        fit = {k: each for k, each in accesses.items() if each.is_box(rows, rows + 1) and len(each.digits) <= 5}
+        return {k: bool(each.axes_in(rows)) for k, each in fit.items() if each.dtype != "bool"}
+
+
+def _is_scattered(output: Access, rows: int, height: int, width: int) -> bool:
+    """Whether a large tile's rows are scattered by sizes that come at launch, so that no bulk copy can store it.
+
+    Straight from the accumulators, that is many small stores with a division each, which take NVRTC minutes.
+    If columns are not contiguous either, each element is such a store.
+    """
+    is_scattered = any(digit.part == rows and isinstance(digit.unit, Slot) for digit in output.digits)
+    return is_scattered and height * width > (128 * 64 if output.is_box(rows + 1) else 64 * 32)
+
+
+def _slab_columns(height: int, width: int) -> int:
+    """How many columns of a tile go through shared memory at a time."""
+    return math.gcd(width, 2 * SLAB_COLUMNS if 2 * SLAB_COLUMNS * height <= LARGEST_WIDE_SLAB else SLAB_COLUMNS)
+
+
+@T.macro
+def _fill(slab: Traced, turn: Traced, turns: range, function: Function, point: Callable[..., Point]) -> None:
+    """Each turn has a branch of its own, because registers cannot be chosen at run time."""
+    if len(turns) == 1 or turn == turns[0]:
+        for i, j in T.Parallel(*slab.shape):
+            slab[i, j] = function(point(i, turns[0] * slab.shape[1] + j))
+    else:
+        _fill(slab, turn, turns[1:], function, point)
+
+
+def _outer_axes(table: Tensor) -> list[bool]:
+    return [stride > 1 for stride in table.stride()]
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A formula in terms of a kernel's parameters."""
+
+    functions: tuple[Function, ...]
+    outputs: tuple[Access, ...]
+    operands: tuple[Access, ...]
+    tables: tuple[int, ...]
+    counters: tuple[Digit | None, ...]
+    staged: frozenset[int]
+
+    def point(
+        self,
+        params: Params,
+        position: Sequence[Traced],
+        values: Sequence[Traced] = (),
+        operands: Sequence[Traced] | None = None,
+    ) -> Point:
+        """Pass `operands` if they have been fetched already."""
+        return Point(
+            values,
+            [each.load(params, position) for each in self.operands] if operands is None else operands,
+            [params[slot] for slot in self.tables],
+            [0 if digit is None else digit.of(params, position) for digit in self.counters],
+        )
+
+    def store(self, params: Params, position: Sequence[Traced], values: Sequence[Traced] = ()) -> None:
+        point = self.point(params, position, values)
+        for output, function in zip(self.outputs, self.functions, strict=True):
+            output.store(params, position, function(point))
+
+    @T.macro
+    def store_tile(
+        self,
+        params: Params,
+        corner: Sequence[Traced],
+        totals: Sequence[Traced],
+        transposed: bool = False,
+        tallies: Mapping[int, TileTally] | None = None,
+    ) -> None:
+        """Applies the formula to fragments that hold the tile at `corner` of the last two parts, or its transpose.
+
+        The outputs that `tallies` has the numbers of are also added to those.
+        """
+        height, width = totals[0].shape[:: -1 if transposed else 1]
+        readers = [
+            operand.tile_reader(params, corner, (height, width), staged=k in self.staged)
+            for k, operand in enumerate(self.operands)
+        ]
+
+        tallies = tallies or {}
+
+        def place(i: Traced, j: Traced) -> tuple[Traced, ...]:
+            return *corner[:-2], corner[-2] + i, corner[-1] + j
+
+        def point(i: Traced, j: Traced) -> Point:
+            values = [each[j, i] if transposed else each[i, j] for each in totals]
+            return self.point(params, place(i, j), values, [read(i, j) for read in readers])
+
+        for (function, dtype), numbers in self._alike().items():
+            outputs, taken = [self.outputs[k] for k in numbers], [tallies[k] for k in numbers if k in tallies]
+            if taken or (not transposed and any(_is_scattered(x, len(corner) - 2, height, width) for x in outputs)):
+                columns = width if transposed else _slab_columns(height, width)
+                slab = T.alloc_shared((height, columns), dtype)
+                for turn in T.serial(width // columns):
+                    _fill(slab, turn, range(width // columns), function, point)
+                    for i, j in T.Parallel(height, columns):
+                        for output in outputs:
+                            output.store(params, place(i, turn * columns + j), slab[i, j])
+                    for tally in dict.fromkeys(taken):
+                        tally.add(params, place(0, turn * columns), slab)
+            else:
+                for output in outputs:
+                    for a, b in T.Parallel(*totals[0].shape):
+                        i, j = (b, a) if transposed else (a, b)
+                        output.store(params, place(i, j), function(point(i, j)))
+
+    def _alike(self) -> dict[tuple[Function, str], list[int]]:
+        """The numbers of the outputs that get the same values, as a result and its place in a concatenation do."""
+        found: dict[tuple[Function, str], list[int]] = {}
+        for number, (output, function) in enumerate(zip(self.outputs, self.functions, strict=True)):
+            found.setdefault((function, output.dtype), []).append(number)
+        return found

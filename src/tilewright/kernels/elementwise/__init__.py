@@ -1,0 +1,1 @@
+"""Pointwise kernels and device-side assertions."""

@@ -1,0 +1,47 @@
+"""A kernel that does nothing but assert conditions on data, such as that indices are in range."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tilewright.language as T
+from tilewright.kernels.core.device import ceil_div
+from tilewright.kernels.core.epilogue import Declared, Formula, Function
+from tilewright.kernels.core.launch import Params, Queue, Size, Traced, extent_of
+
+THREADS = 256
+
+
+@dataclass(frozen=True)
+class Assertion:
+    """`condition` must hold at every position of `formula`, which has no outputs."""
+
+    formula: Formula
+    condition: Function
+    message: str
+
+
+def assertions_kernel(
+    types: Params, declared: Sequence[tuple[Declared, Size, Function, str]], blocks: Size, tile: int, index: str
+) -> Traced:
+    @T.prim_func
+    def assertions(*params: list(types)) -> None:  # type: ignore[valid-type]
+        with T.Kernel(extent_of(params, blocks), threads=THREADS) as block:
+            for formula, count, condition, message in declared:
+                for i in T.Parallel(tile):
+                    position = T.cast(block, index) * tile + i
+                    if position < extent_of(params, count):
+                        T.device_assert(condition(formula.point(params, (position, 0))), message)
+
+    return assertions
+
+
+def run_assertions(queue: Queue, assertions: Sequence[Assertion]) -> None:
+    """One launch serves them all, whatever their shapes."""
+    signature, counts = queue.signature(), [math.prod(each.formula.shape) for each in assertions]
+    declared = tuple(
+        (each.formula.declare(signature, (count, 1), keep=()), signature.size(count), each.condition, each.message)
+        for each, count in zip(assertions, counts, strict=True)
+    )
+    tile, index = 4096 if queue.machine.is_cpu else THREADS, "int32" if max(counts) < 2**30 else "int64"
+    queue.launch(assertions_kernel, signature, declared, signature.size(ceil_div(max(counts), tile)), tile, index)

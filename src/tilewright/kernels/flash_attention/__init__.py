@@ -1,0 +1,1 @@
+"""FlashAttention. The folder is not `attention`, because that is the library's function."""

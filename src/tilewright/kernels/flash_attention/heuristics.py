@@ -1,0 +1,127 @@
+"""The cost model that picks attention's tiles. Its units are those of `product_schedules`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+
+from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, round_up
+from tilewright.kernels.gemm.heuristics import MEMORY_BYTES, TENSOR_BYTES
+
+SOFTMAX_SCORES = 16.3  # Scores a cycle. The special-function unit alone would allow 16.
+QUERY_READ = 7.12  # Each step reads the queries again, which takes as long as multiplying them by this many keys.
+STEP_CYCLES = 105.0
+TILE_CYCLES = 3200.0
+BLOCK_CYCLES = 1040.0  # To start a block. Tiles whose length depends on a mask each get their own.
+MERGE_CYCLES = 3290.0
+# The share of the shorter of the products and the softmax that runs under the other, by the warpgroups on a processor.
+OVERLAP = {1: 0.0, 2: 0.507, 3: 0.669, 4: 0.52}
+NEIGHBOUR_OVERLAP = 0.988  # Separate blocks do not take turns, so they overlap less.
+WIDEST_RESULT = 256
+REGISTERS = {128: 250, 256: 235, 384: 160, 512: 112}  # Of one thread, by the number that compute.
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """`heads` counts those of the whole batch. `has_edges` says that more than the last tile of keys is cut short."""
+
+    heads: int
+    queries: int
+    keys: int
+    key_width: int
+    value_width: int
+    element_bytes: int
+    bias_bytes: int
+    has_mask: bool
+    has_edges: bool
+
+
+@dataclass(frozen=True)
+class AttentionSchedule:
+    """A block takes `queries` by `keys` scores a step and `columns` of the result. `splits` blocks share the keys."""
+
+    queries: int
+    keys: int
+    columns: int
+    threads: int
+    stages: int
+    splits: int
+    has_edges: bool
+
+
+def padded(width: int) -> int:
+    """The width of a shared tile whose rows are whole spans of a swizzle."""
+    return round_up(width, 64 if width > 32 else 32 if width > 16 else 16)
+
+
+def _tiles(problem: AttentionProblem, machine: Machine) -> Iterator[tuple[int, int, int]]:
+    """Queries, keys and threads."""
+    if problem.element_bytes == 4:
+        yield from ((rows, keys, 128) for rows, keys in product((8, 16, 32, 64), (8, 16, 32)))
+    elif machine.is_hopper:
+        yield from ((rows, keys, 2 * rows) for rows, keys in product((64, 128, 192, 256), (16, 32, 64, 80, 96, 128)))
+    else:
+        yield from ((rows, keys, max(2 * rows, 128)) for rows, keys in product((16, 64, 128), (16, 32, 64)))
+
+
+def _resident_blocks(problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule) -> int:
+    """How many blocks a processor has room for."""
+    rows, keys, columns = schedule.queries, schedule.keys, schedule.columns
+    stage = keys * ((padded(problem.key_width) + padded(columns)) * problem.element_bytes + rows * problem.bias_bytes)
+    fixed = rows * (padded(problem.key_width) + min(columns, 64)) * problem.element_bytes + 4096
+    scores, warps = rows * keys // schedule.threads, schedule.threads // 32 + 1
+    registers = (
+        rows * columns // schedule.threads + scores * (3 + problem.has_mask) // 2 + 30 + 8 * bool(problem.bias_bytes)
+    )
+    if registers > REGISTERS[schedule.threads]:
+        return 0
+    # Each of a processor's four schedulers has 512 registers a lane, for the warps that it is dealt.
+    by_registers = max(512 // registers * 4 // warps, 1)
+    return min(machine.shared_bytes // (fixed + schedule.stages * stage), by_registers)
+
+
+def cycles(problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule) -> float:
+    rows, keys, columns = schedule.queries, schedule.keys, schedule.columns
+    tiles = problem.heads * ceil_div(problem.queries, rows) * ceil_div(problem.value_width, columns) * schedule.splits
+    waves, warpgroups = ceil_div(tiles, machine.processors), schedule.threads // 128
+    together = min(_resident_blocks(problem, machine, schedule), waves, 4 // warpgroups)
+    overlap = OVERLAP[warpgroups * together] * (NEIGHBOUR_OVERLAP if together > 1 else 1)
+    products = rows * keys * (round_up(problem.key_width, 16) + columns) * problem.element_bytes / TENSOR_BYTES
+    products *= 1 + QUERY_READ / keys
+    softmax = rows * (keys + columns / 16) / SOFTMAX_SCORES
+    step = products + softmax - overlap * min(products, softmax) + STEP_CYCLES
+    steps = ceil_div(ceil_div(problem.keys, keys), schedule.splits)
+    work = waves * (steps * step + (TILE_CYCLES + BLOCK_CYCLES * problem.has_mask + rows * columns / 16) / together)
+    traffic = problem.heads * problem.keys * (problem.key_width + problem.value_width) * problem.element_bytes
+    memory = traffic / (MEMORY_BYTES * min(machine.processors, 1.5 * tiles))
+    return float((work**4 + memory**4) ** 0.25 + MERGE_CYCLES * (schedule.splits > 1))
+
+
+def _leaves_room(problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule) -> bool:
+    """Split, masked attention is a decoding step, which is faster if the next product can start loading beside it."""
+    return problem.heads * schedule.splits <= machine.processors and _resident_blocks(problem, machine, schedule) > 1
+
+
+@lru_cache(maxsize=4096)
+def attention_schedules(problem: AttentionProblem, machine: Machine) -> tuple[AttentionSchedule, ...]:
+    """The schedules that fit, best first."""
+    column_tiles = ceil_div(problem.value_width, WIDEST_RESULT)
+    columns = round_up(ceil_div(problem.value_width, column_tiles), 64 if column_tiles > 1 else 8)
+
+    def schedule(rows: int, keys: int, threads: int, stages: int, splits: int) -> AttentionSchedule:
+        has_edges = problem.has_edges or problem.keys % keys != 0
+        return AttentionSchedule(rows, keys, columns, threads, stages, splits, has_edges)
+
+    if machine.is_cpu:
+        return (schedule(min(power_of_two(problem.queries), 64), 64, 128, 0, 1),)
+    for stages in (2, 1):
+        found = [
+            schedule(rows, keys, threads, stages, splits)
+            for (rows, keys, threads), splits in product(_tiles(problem, machine), (1, 2, 4, 8, 16, 32))
+            if splits == 1 or (problem.queries <= rows and problem.keys >= 2 * keys * splits)
+        ]
+        if found := [each for each in found if _resident_blocks(problem, machine, each)]:
+            break
+    if problem.has_mask and min(found, key=lambda each: cycles(problem, machine, each)).splits > 1:
+        found = [each for each in found if _leaves_room(problem, machine, each)] or found
+    return tuple(sorted(found, key=lambda each: cycles(problem, machine, each)))

@@ -1,0 +1,1 @@
+"""GEMM: dense, grouped, skinny (GEMV) and dequantising. Convolution is an implicit GEMM."""

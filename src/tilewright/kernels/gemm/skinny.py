@@ -1,0 +1,185 @@
+"""Products of a few rows with large weights, which take as long as reading the weights does.
+
+Two blocks on each processor stream tiles of weights through its shared memory. As soon as one ends, a block of the next
+kernel takes its place, and its first loads fill the gap between the two kernels. A kernel has several *segments*, each
+with its own columns and epilogue, so projections of unequal widths share a launch.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+import tilewright.language as T
+from tilewright.kernels.core.device import ceil_div
+from tilewright.kernels.core.epilogue import Declared, Formula, Function
+from tilewright.kernels.core.launch import Params, Queue, Traced, dtype_name, extent_of
+from tilewright.kernels.gemm.dequant import Arranged, FoldedRows, arrange
+from tilewright.kernels.gemm.skinny_heuristics import PARTS, FewRowSchedule, Packing, few_row_schedules
+from tilewright.kernels.gemm.skinny_mainloops import Multiplier, OnePackedRow, OneRow, Problem, SeveralRows
+from tilewright.kernels.reduction.rowwise import Statistic
+
+
+@dataclass(frozen=True)
+class Weight:
+    """`elements` is (columns, depth), or else holds words, and `ranges` each group's scale and minimum in turn."""
+
+    elements: Tensor
+    ranges: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """The rows of a weight that make up an accumulator: `first`, plus each digit of the column times its stride."""
+
+    weight: int
+    first: int
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Write:
+    """Stores `value` at `index` of the `destination` with that number."""
+
+    destination: int
+    index: tuple[Function, ...]
+    value: Function
+
+
+@dataclass(frozen=True)
+class Segment:
+    """`formula` is over the rows and then the digits `columns`. Its points' values are those of the `sources`."""
+
+    columns: tuple[int, ...]
+    sources: tuple[Source, ...]
+    formula: Formula
+    writes: tuple[Write, ...]
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """A single row, as a function of a point of `formula`, whose values are the `statistics` of that row."""
+
+    formula: Formula
+    statistics: tuple[Statistic, ...]
+    element: Function
+
+
+@dataclass(frozen=True)
+class _Segment:
+    columns: tuple[int, ...]
+    sources: tuple[Source, ...]
+    formula: Declared
+    writes: tuple[Write, ...]
+
+    def weight_row(self, source: Source, column: Traced) -> Traced:
+        row = source.first
+        for extent, stride in zip(self.columns[:0:-1], source.strides[:0:-1], strict=True):
+            row, column = row + column % extent * stride, column // extent
+        return row + column * source.strides[0]
+
+
+def _width(segment: _Segment | Segment, height: int) -> int:
+    """The columns of one tile."""
+    return PARTS // len(segment.sources) * height
+
+
+@T.macro
+def _compute(multiplier: Multiplier, segment: _Segment, first: Traced) -> None:
+    """Every `blocks`-th tile of a segment, starting with tile `first`."""
+    params, problem, schedule = multiplier.params, multiplier.problem, multiplier.schedule
+    columns, width = math.prod(segment.columns), _width(segment, schedule.height)
+    parts = [(source, start) for source in segment.sources for start in range(0, width, schedule.height)]
+    for turn in T.serial(T.ceildiv(ceil_div(columns, width) - first, schedule.blocks)):
+        corner = (first + turn * schedule.blocks) * width
+        multiplier.start()
+        for step in T.Pipelined(multiplier.steps, num_stages=schedule.stages):
+            for part, (source, start) in enumerate(parts):
+                multiplier.fetch(source.weight, segment.weight_row(source, corner + start), part, step)
+            multiplier.multiply(step)
+        multiplier.finish()
+        for row, j in T.Parallel(multiplier.sums.shape[1], width):
+            if row < extent_of(params, problem.rows) and corner + j < columns:
+                values = [multiplier.sums[k * width + j, row] for k in range(len(segment.sources))]
+                point = segment.formula.point(params, (row, corner + j), values)
+                for write in segment.writes:
+                    index = tuple(each(point) for each in write.index)
+                    params[problem.destinations[write.destination]][index] = write.value(point)
+
+
+def few_rows_kernel(
+    types: Params, problem: Problem, kind: Traced, left: Traced, segments: Sequence[_Segment], schedule: FewRowSchedule
+) -> Traced:
+    """`kind` is a class of `Multiplier`, and `left` says where its rows come from."""
+    tiles = [ceil_div(math.prod(each.columns), _width(each, schedule.height)) for each in segments]
+
+    @T.prim_func
+    def few_rows(*params: types) -> None:  # type: ignore[valid-type]
+        with T.Kernel(min(schedule.blocks, sum(tiles)), threads=schedule.threads) as block:
+            T.annotate_min_blocks_per_sm(2)
+            T.annotate_pass_configs({"tw.schedule": {"persistent": 0}})  # The blocks already walk over the tiles.
+            T.annotate_constant_buffers(*[params[slot] for slot in problem.constants])
+            multiplier = kind(params, problem, schedule, left)
+            for number, segment in enumerate(segments):
+                _compute(multiplier, segment, (block + -sum(tiles[:number]) % schedule.blocks) % schedule.blocks)
+
+    return few_rows
+
+
+def run_few_rows(
+    queue: Queue,
+    left: Prologue | Tensor,
+    weights: Sequence[Weight],
+    packing: Packing | None,
+    segments: Sequence[Segment],
+    destinations: Sequence[Tensor],
+    *,
+    are_constant: bool,
+) -> None:
+    """Multiplies `left`, which is (rows, depth), by the weights, and has each segment write its results.
+
+    A segment has one source or two. If it has several digits of columns, the last is a multiple of `LOWEST_PART`.
+    """
+    rows, depth = (1, math.prod(left.formula.shape)) if isinstance(left, Prologue) else left.shape
+    dtype = (weights[0].elements if weights[0].ranges is None else weights[0].ranges).dtype
+    run = math.gcd(*(each.columns[-1] for each in segments if len(each.columns) > 1))
+
+    def issue(queue: Queue, schedule: FewRowSchedule) -> None:
+        signature = queue.signature()
+        slots = tuple(
+            tuple(signature.fixed_tensor(part) for part in (each.elements, each.ranges) if part is not None)
+            for each in weights
+        )
+        problem = Problem(
+            signature.size(rows, rows > 1),
+            depth,
+            dtype_name(dtype),
+            packing,
+            slots,
+            sum(slots, ()) if are_constant else (),
+            tuple(signature.tensor(each, [stride > 1 for stride in each.stride()]) for each in destinations),
+        )
+        kind: type[Multiplier]
+        source: Traced
+        if isinstance(left, Prologue):
+            kind = OnePackedRow if packing else OneRow
+            source = left.formula.declare(signature, (1, depth), keep=()), left.statistics, left.element
+        elif packing and schedule.folds:
+            arranged = arrange(queue, left, packing, schedule.padded(rows))
+            kind, source = FoldedRows, Arranged(*map(signature.fixed_tensor, arranged))
+        else:
+            kind, source = SeveralRows, (signature.tensor(left, (True, False)), schedule.padded(rows))
+        declared = tuple(
+            _Segment(
+                each.columns,
+                each.sources,
+                each.formula.declare(signature, (rows, math.prod(each.columns)), keep=()),
+                each.writes,
+            )
+            for each in segments
+        )
+        queue.launch(few_rows_kernel, signature, problem, kind, source, declared, schedule)
+
+    columns = sum(len(each.sources) * math.prod(each.columns) for each in segments)
+    queue.choose(few_row_schedules(queue.machine, (rows, columns, depth), dtype, packing, run), issue)

@@ -1,0 +1,1 @@
+"""Reductions: along rows, and GroupNorm's moments."""

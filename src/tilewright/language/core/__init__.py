@@ -1,0 +1,1 @@
+"""The state of a trace, which every other part of the language adds to."""

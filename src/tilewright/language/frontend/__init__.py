@@ -1,0 +1,1 @@
+"""Turns a Python function into a program: rewrites its syntax tree, runs it, and checks it."""

@@ -1,0 +1,1 @@
+"""Turns a traced kernel into plain tile IR."""

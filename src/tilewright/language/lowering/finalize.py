@@ -1,0 +1,60 @@
+"""Turns a traced kernel's body into plain IR: views, reducers and grid-wide barriers go, and set-up comes first."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.errors import ProgramError, Span
+from tilewright.ir.expr import Address
+from tilewright.ir.stmt import Block, Evaluate, Sync, effects_of
+from tilewright.ir.visit import buffers_in, relocate, rewrite, subexpressions, walk
+from tilewright.language.core.formats import DECLARED
+from tilewright.language.core.trace import Launch, Trace
+from tilewright.language.lowering.grid_sync import phases_of
+from tilewright.language.lowering.resolve_views import keep_rounded, resolve
+from tilewright.language.lowering.serialized_grid import in_turns, nested_barrier
+from tilewright.language.ops.aliases import laid_out
+from tilewright.language.ops.reducers import resolve_reducer
+
+
+def _without_unused_results(body: Block) -> Block:
+    """A function that returns nothing is often declared with a type."""
+    read = effects_of(body).reads
+    return rewrite(body, lambda s: replace(s, result=None) if isinstance(s, Evaluate) and s.result not in read else s)
+
+
+def _with_addressed_buffers_fixed(body: Block, state: Launch) -> Block:
+    """External code finds a shared buffer in the layout that it was annotated with, or else row-major."""
+    calls = [stmt.value for stmt in walk(body) if isinstance(stmt, Evaluate)]
+    for buffer in dict.fromkeys(each.buffer for each in subexpressions(*calls) if isinstance(each, Address)):
+        if buffer.scope == "shared" and buffer not in state.barriers:
+            if buffer in state.shared_layouts:
+                view = laid_out(buffer, state.shared_layouts[buffer])
+                body, buffer = resolve(body, view), view.base
+            body = relocate(body, buffer, replace(buffer, row_major=True))
+    return body
+
+
+def closed(trace: Trace, state: Launch, body: Block, span: Span) -> Sequence[Block]:
+    """The bodies of the launches that the kernel takes."""
+    for buffer in effects_of(body).touches - state.allocated - trace.views.keys():
+        if buffer.scope != "global":
+            raise ProgramError(f"`{buffer.name}` belongs to another kernel", span, help="use T.alloc_global")
+    for reducer, op in state.reducers.items():
+        body = resolve_reducer(body, reducer, op)
+    for buffer in buffers_in(body) if DECLARED else ():
+        if buffer in DECLARED and buffer not in trace.views:
+            body = keep_rounded(body, buffer, DECLARED[buffer])
+    for buffer in dict.fromkeys((*reversed(trace.views), *state.annotated)):
+        for view in (state.annotated.get(buffer), trace.views.get(buffer)):
+            if view is not None and buffer in effects_of(body).touches:
+                body = resolve(body, view)
+    body = _with_addressed_buffers_fixed(_without_unused_results(body), state)
+    if barrier := nested_barrier(body):
+        body = in_turns(body, trace, state, barrier.span)
+    launches = []
+    for phase in phases_of(body, trace, state):
+        effects = effects_of(phase)
+        barriers = [stmt for buffer, setup in state.barriers.items() if buffer in effects.touches for stmt in setup]
+        zeroed = [replace(stmt) for stmt in state.entry if stmt.effects.writes & effects.touches]
+        launches.append((*barriers, *[Sync(span=span)] * bool(barriers), *zeroed, *phase))
+    return launches

@@ -1,0 +1,199 @@
+"""Scalar functions: casts, limits, integer division, choices and math."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+
+from tilewright.ir import expr as ir
+from tilewright.ir.dtypes import BOOL, FLOAT32, INT32, INT64
+from tilewright.ir.functions import FUNCTIONS, ROUNDED_OPERATIONS, ROUNDING_MODES
+from tilewright.ir.simplify import bounds
+from tilewright.language.core.formats import DECLARED, format_of
+from tilewright.language.core.trace import error
+from tilewright.language.types import values
+from tilewright.language.types.dtypes import element_type, is_dtype
+from tilewright.language.types.tiles import Element
+from tilewright.language.types.values import Value, binary, call, condition, operand, promoted
+
+
+def _is_static(*args: object) -> bool:
+    return not any(isinstance(operand(arg), ir.Expr) for arg in args)
+
+
+def cast(value: Any, dtype: Any, **rounding: Any) -> Value:
+    if any(setting is not None for setting in rounding.values()):
+        raise error(f"T.cast does not support {', '.join(f'`{name}=`' for name in rounding)}")
+    return values.dtype(dtype)(value)
+
+
+def Cast(dtype: Any, value: Any) -> Value:
+    return cast(value, dtype)
+
+
+def reinterpret(value: Any, dtype: Any) -> Value:
+    """The bits of `value` as another type of the same width. The arguments may come in either order."""
+    if isinstance(value, str) or is_dtype(value):
+        value, dtype = dtype, value
+    if dtype == "handle":  # An address.
+        return cast(value, INT64)
+    source, to = ir.as_expr(operand(value)), element_type(dtype)
+    if isinstance(value, Element) and value.buffer in DECLARED and to.is_integer and to.bits == 8:
+        source = ir.cast(DECLARED[value.buffer].encode(source), to)
+    if (format := format_of(dtype)) and source.dtype.is_integer:
+        return Value(ir.cast(format.decode(ir.cast(source, INT32) % 2**format.bits), to))
+    if source.dtype == to:
+        return Value(source)
+    if source.dtype.bits != to.bits or BOOL in (source.dtype, to):
+        raise error(f"T.reinterpret needs two numeric types of one width, not {source.dtype} and {to}")
+    return Value(ir.Bitcast(source, to))
+
+
+def infinity(dtype: Any) -> Value:
+    if not element_type(dtype).is_float:
+        raise error(f"{dtype} has no infinity", help="use T.max_value(dtype) or T.min_value(dtype)")
+    return cast(float("inf"), dtype)
+
+
+def _finite_limits(dtype: Any) -> tuple[float, float]:
+    to, format = element_type(dtype), format_of(dtype)
+    if format is not None:
+        return format.limits
+    return (torch.finfo(to.as_torch()).min, torch.finfo(to.as_torch()).max) if to.is_float else to.limits
+
+
+def min_value(dtype: Any) -> Value:
+    """The least finite value."""
+    return cast(_finite_limits(dtype)[0], element_type(dtype))
+
+
+def max_value(dtype: Any) -> Value:
+    """The greatest finite value."""
+    return cast(_finite_limits(dtype)[1], element_type(dtype))
+
+
+def if_then_else(cond: Any, then: Any, otherwise: Any) -> Value:
+    """`then` where `cond` holds, else `otherwise`. Only the chosen arm is evaluated."""
+    return Value(ir.select(condition(cond), *promoted(then, otherwise)))
+
+
+def _extreme(op: ir.Operator, a: Any, b: Any) -> Any:
+    if not _is_static(a, b):
+        return binary(op, a, b)
+    result = b if a != a else a if b != b else ir.PYTHON_OPERATORS[op](a, b)
+    return float(result) if isinstance(a, float) or isinstance(b, float) else result
+
+
+def minimum(a: Any, b: Any, *more: Any) -> Any:
+    """The least operand. A NaN loses."""
+    return reduce(lambda x, y: _extreme("min", x, y), (b, *more), a)
+
+
+def maximum(a: Any, b: Any, *more: Any) -> Any:
+    """The greatest operand. A NaN loses."""
+    return reduce(lambda x, y: _extreme("max", x, y), (b, *more), a)
+
+
+def clamp(x: Any, min_val: Any, max_val: Any) -> Any:
+    return minimum(maximum(x, min_val), max_val)
+
+
+def absolute(x: Any) -> Any:
+    return abs(x) if _is_static(x) else call("abs", x)
+
+
+def ceildiv(a: Any, b: Any) -> Any:
+    """`a / b` rounded up, for a positive `b`."""
+    for each in (a, b):
+        values.integer(each, "an operand of T.ceildiv")
+    if _is_static(b) and b == 0:
+        raise error("T.ceildiv divides by zero")
+    return -(-a // b) if _is_static(a, b) else (a + (b - 1)) // b
+
+
+def truncdiv(a: Any, b: Any) -> Any:
+    """`a / b` rounded toward zero, as in C."""
+    if _is_static(a, b):
+        return abs(a) // abs(b) * (-1 if (a < 0) != (b < 0) else 1)
+    if all(bounds(each)[0] >= 0 for each in promoted(a, b)):
+        return a // b
+    return a // b + ((a % b != 0) & ((a < 0) ^ (b < 0)))
+
+
+def truncmod(a: Any, b: Any) -> Any:
+    return a - truncdiv(a, b) * b
+
+
+def rounded(x: Any, rounding_mode: str = "ties-to-even") -> Value:
+    modes = {"ties-to-even": "nearbyint", "ties-away-from-zero": "round"}
+    if rounding_mode not in modes:
+        raise error(f"T.round has no rounding mode {rounding_mode!r}", note=f"the modes are {' and '.join(modes)}")
+    return call(modes[rounding_mode], x)
+
+
+def ldexp(x: Any, exponent: Any) -> Value:
+    given = promoted(x, exponent)[0].dtype
+    if given.is_narrow_float:  # The exponent may not fit the narrow type.
+        return call("ldexp", cast(x, FLOAT32), cast(exponent, FLOAT32)).astype(given)
+    return call("ldexp", x, exponent)
+
+
+def logical_and(*conditions: Any) -> Value:
+    return Value(ir.all_of(map(condition, conditions)))
+
+
+def logical_or(*conditions: Any) -> Value:
+    return logical_not(logical_and(*map(logical_not, conditions)))
+
+
+def logical_not(cond: Any) -> Value:
+    return Value(ir.call("not", condition(cond)))
+
+
+def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
+    """The position of the `index`-th element of a row-major array."""
+    coordinates = []
+    for extent in reversed(shape):
+        coordinates.append(index % extent)
+        index = index // extent
+    return coordinates[::-1]
+
+
+def _from_table(name: str) -> Callable[..., Value]:
+    def function(*args: Any) -> Value:
+        return call(name, *args)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"The math function `{name}`. Narrow floats compute in float32 and round once."
+    return function
+
+
+def _exactly_rounded(name: str, arity: int) -> Callable[..., Value]:
+    def function(*args: Any, rounding_mode: str = "rn") -> Value:
+        """The exact result, rounded once: to the nearest ("rn"), toward zero ("rz"), up ("ru") or down ("rd")."""
+        if len(args) == arity + 1:
+            args, rounding_mode = args[:-1], args[-1]
+        if not isinstance(rounding_mode, str) or rounding_mode not in ROUNDING_MODES:
+            modes = ", ".join(ROUNDING_MODES)
+            raise error(f"T.{name} has no rounding mode {rounding_mode!r}", note=f"the modes are {modes}")
+        return call(f"{name}_{rounding_mode}", *args)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+MATH: dict[str, Callable[..., Any]] = {
+    **{name: _from_table(name) for name in FUNCTIONS if name not in ("neg", "invert", "not")},
+    # The exact functions serve for their approximate forms.
+    **{f"__{name}": _from_table(name) for name in ("exp", "exp10", "log", "log2", "log10", "sin", "cos", "tan")},
+    **{f"ieee_{name}": _exactly_rounded(f"ieee_{name}", arity) for name, arity in ROUNDED_OPERATIONS.items()},
+    "ieee_frsqrt": _from_table("ieee_frsqrt"),
+    "fast_rcp": lambda x: binary("/", 1, x),
+    "abs": absolute, "round": rounded, "ldexp": ldexp, "pow": values.power, "min": minimum, "max": maximum,
+    "floordiv": operator.floordiv, "floormod": operator.mod, "shift_left": operator.lshift,
+    "shift_right": operator.rshift, "bitwise_and": operator.and_, "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor, "bitwise_not": operator.invert,
+    "And": logical_and, "Or": logical_or, "Not": logical_not,
+}  # fmt: skip

@@ -1,0 +1,1 @@
+"""Scalars, buffers and their types, as the user sees them."""

@@ -1,0 +1,413 @@
+"""Each schedule is chosen where it should be, is right, and gives the same bits every time."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+import tilewright.language as T
+from tilewright.backends.cuda.chips import CHIPS
+from tilewright.backends.cuda.module import CudaOptions
+from tilewright.backends.cuda.pipeline import lower_for_cuda
+from tilewright.runtime.cuda import CudaExecutable
+from tilewright.runtime.simulated import SimExecutable
+
+
+@pytest.fixture(params=["sim", "cuda"])
+def hopper(request):
+    if request.param == "cuda" and (not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0)):
+        pytest.skip("needs a Hopper GPU")
+    return request.param
+
+
+def whole(*shape, dtype=torch.float16):
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+def run(program, target, inputs, expect=(), **schedule):
+    """The kernel's result. Its report must mention everything in `expect`."""
+    kernel = tw.compile(program, [-1], target=target, pass_configs={"tw.schedule": schedule})
+    report = str(kernel.report())
+    assert all(words in report for words in expect), report
+    assert not kernel.report().serialised, report
+    inputs = [x.to("cuda" if target.startswith("cuda") else "cpu") for x in inputs]
+    first, second = kernel(*inputs), kernel(*inputs)
+    assert torch.equal(first, second)
+    return first.cpu()
+
+
+def linear(m, n, k, tile=(64, 64, 32), threads=128, dtype="float16", split=1, stages=2):
+    """x @ w.T + residual, where the residual is one more load for each tile."""
+    (bm, bn, bk), wide = tile, "int32" if dtype == "int8" else "float32"
+
+    @T.prim_func
+    def main(
+        X: T.Tensor((m, k), dtype), W: T.Tensor((n, k), dtype), R: T.Tensor((m, n), wide), Y: T.Tensor((m, n), wide)
+    ):
+        with T.Kernel(T.ceildiv(n, bn), T.ceildiv(m, bm), threads=threads) as (column, row):
+            x, w = T.alloc_shared((bm, bk), dtype), T.alloc_shared((bn, bk), dtype)
+            residual, total = T.alloc_shared((bm, bn), wide), T.alloc_fragment((bm, bn), wide)
+            T.fill(total, 1)
+            for step in T.Pipelined(T.ceildiv(k, bk), num_stages=stages, split=split):
+                T.copy(X[row * bm, step * bk], x)
+                T.copy(W[column * bn, step * bk], w)
+                T.gemm(x, w, total, transpose_B=True)
+            T.copy(R[row * bm, column * bn], residual)
+            for i, j in T.Parallel(bm, bn):
+                Y[row * bm + i, column * bn + j] = total[i, j] + residual[i, j]
+
+    return main
+
+
+def check_linear(target, m, n, k, expect=(), schedule=None, program=None, **options):
+    dtype = getattr(torch, options.get("dtype", "float16"))
+    x, w = whole(m, k, dtype=dtype), whole(n, k, dtype=dtype)
+    residual = whole(m, n, dtype=torch.int32 if dtype == torch.int8 else torch.float32)
+    got = run(program or linear(m, n, k, **options), target, (x, w, residual), expect, **schedule or {})
+    assert torch.equal(got.double(), x.double() @ w.double().T + residual + 1)
+
+
+@pytest.mark.parametrize(
+    "schedule, words",
+    [
+        ({"persistent": 0}, "producer warp"),
+        ({"persistent": 1, "teams": 1}, "persistent grid"),
+        ({"persistent": 1, "teams": 2}, "2 teams"),
+        ({"multicast": 2}, "TMA multicast"),
+        ({"persistent": 1, "teams": 2, "multicast": 4}, "clusters of 4"),
+        ({"slabs": 0, "band": 3}, "bands of 3"),
+    ],
+)
+def test_a_ragged_product_is_right_under_every_schedule(hopper, schedule, words):
+    check_linear(hopper, 500, 300, 104, [words], schedule)
+
+
+def test_run_time_sizes_take_the_same_fast_paths_and_unaligned_ones_still_work(hopper):
+    program = linear(*T.dynamic("m, n, k"))
+    for sizes in [(200, 136, 72), (1, 8, 8), (70, 67, 37), (65, 64, 0)]:
+        check_linear(hopper, *sizes, ["TMA load", "TMA store"], program=program)
+
+
+@pytest.mark.parametrize(
+    "tile, threads, words",
+    [
+        ((64, 40, 16), 128, "m64n40k16"),
+        ((128, 160, 64), 256, "m64n160k16"),
+        ((192, 72, 32), 384, "m64n72k16"),
+        ((256, 24, 32), 512, "m64n24k16"),
+        ((64, 96, 32), 256, "m64n48k16"),
+        ((128, 32, 32), 128, "m64n32k16"),
+        ((48, 24, 16), 96, "mma.sync"),
+    ],
+)
+def test_any_tile_width_and_up_to_four_warpgroups(hopper, tile, threads, words):
+    check_linear(hopper, 270, 200, 88, [words], tile=tile, threads=threads)
+
+
+@pytest.mark.parametrize(
+    "dtype, depth", [("bfloat16", 16), ("float32", 8), ("float8_e4m3fn", 32), ("float8_e5m2", 32), ("int8", 32)]
+)
+def test_every_operand_type_reaches_the_tensor_cores(target, dtype, depth):
+    words = [] if target == "cpu" else ["mma.sync"] if "-arch" in target else [f"m64n64k{depth}"]
+    check_linear(target, 70, 72, 144, words, dtype=dtype, tile=(64, 64, 64))
+
+
+@pytest.mark.parametrize("split, tile", [(2, (64, 64, 32)), (5, (64, 64, 32)), (16, (64, 16, 32))])
+def test_a_split_loop_counts_the_first_value_and_the_epilogue_once(hopper, split, tile):
+    check_linear(hopper, 70, 40, 352, [f"clusters of {split}"], tile=tile, split=split)
+
+
+@pytest.mark.parametrize("stages, steps", [(2, 1), (2, 5), (4, 2), (3, 7)])
+def test_the_single_role_pipeline_is_right_for_any_trip_count(target, stages, steps):
+    check_linear(target, 64, 64, 32 * steps - 4, ["cp.async"] * (target != "cpu"), stages=stages)
+
+
+def attention(length, causal, threads):
+    rows, keys, width = threads // 2, 32, 32
+
+    @T.prim_func
+    def main(
+        Q: T.Tensor((2, length, width), "float16"),
+        K: T.Tensor((2, length, width), "float16"),
+        V: T.Tensor((2, length, width), "float16"),
+        Out: T.Tensor((2, length, width), "float16"),
+    ):
+        with T.Kernel(T.ceildiv(length, rows), 2, threads=threads) as (row, head):
+            q = T.alloc_shared((rows, width), "float16")
+            k, v = T.alloc_shared((keys, width), "float16"), T.alloc_shared((keys, width), "float16")
+            scores, weights = T.alloc_fragment((rows, keys), "float32"), T.alloc_fragment((rows, keys), "float16")
+            total = T.alloc_fragment((rows, width), "float32")
+            peak, decay, mass, added = (T.alloc_fragment((rows,), "float32") for _ in range(4))
+            T.copy(Q[head, row * rows, 0], q)
+            T.clear(total)
+            T.clear(mass)
+            T.fill(peak, -T.infinity("float32"))
+            for step in T.Pipelined(T.ceildiv((row + 1) * rows if causal else length, keys), num_stages=2):
+                T.copy(K[head, step * keys, 0], k)
+                T.copy(V[head, step * keys, 0], v)
+                T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(rows, keys):
+                    last = row * rows + i if causal else length - 1
+                    scores[i, j] = T.if_then_else(step * keys + j <= last, scores[i, j], -T.infinity("float32"))
+                T.copy(peak, decay)
+                T.reduce_max(scores, peak, dim=1, clear=False)
+                for i, j in T.Parallel(rows, keys):
+                    scores[i, j] = T.exp(scores[i, j] - peak[i])
+                T.reduce_sum(scores, added, dim=1)
+                for i in T.Parallel(rows):
+                    decay[i] = T.exp(decay[i] - peak[i])
+                    mass[i] = mass[i] * decay[i] + added[i]
+                for i, j in T.Parallel(rows, width):
+                    total[i, j] *= decay[i]
+                T.copy(scores, weights)
+                T.gemm(weights, v, total)
+            for i, j in T.Parallel(rows, width):
+                Out[head, row * rows + i, j] = total[i, j] / mass[i]
+
+    return main
+
+
+@pytest.mark.parametrize(
+    "length, causal, threads, schedule, words",
+    [
+        (20, False, 128, {}, "producer warp"),
+        (300, False, 384, {}, "take turns"),
+        (300, True, 256, {"persistent": 1}, "paired with short"),
+        (150, True, 128, {"persistent": 1}, "under the arithmetic"),
+        (150, False, 256, {"rotate": 0, "partial_sums": 0}, "A in registers"),
+    ],
+)
+def test_two_products_overlap_the_arithmetic_between_them(hopper, length, causal, threads, schedule, words):
+    q, k, v = (torch.randn(2, length, 32).half() / 2 for _ in range(3))
+    got = run(attention(length, causal, threads), hopper, (q, k, v), [words], **schedule)
+    wanted = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=causal, scale=1)
+    torch.testing.assert_close(got.double(), wanted, rtol=2e-3, atol=1e-3)
+
+
+def test_a_running_sum_is_shuffled_after_the_loop_and_a_running_maximum_in_it():
+    def shuffles_in_loop(**schedule):
+        kernel = tw.compile(attention(256, False, 128), target="sim", pass_configs={"tw.schedule": schedule})
+        source = kernel.get_kernel_source().rpartition("#pragma unroll 1\n")[2].splitlines()
+        end = source.index(source[0][: source[0].index("for")] + "}")
+        return sum("shuffle_xor" in line for line in source[:end])
+
+    assert (shuffles_in_loop(partial_sums=0), shuffles_in_loop()) == (4, 2)
+
+
+@pytest.mark.parametrize("stride, dilation, pad", [(1, 1, 1), (2, 1, ((0, 1), (2, 0))), ((1, 2), 2, 2)])
+def test_im2col_is_loaded_by_tma(hopper, stride, dilation, pad):
+    image, weight = whole(2, 7, 9, 32), whole(9 * 32, 24)
+    (top, bottom), (left, right) = pad if isinstance(pad, tuple) else ((pad, pad),) * 2
+    padded = F.pad(image.double().permute(0, 3, 1, 2), (left, right, top, bottom))
+    filters = weight.double().view(3, 3, 32, 24).permute(3, 2, 0, 1)
+    wanted = F.conv2d(padded, filters, stride=stride, dilation=dilation).permute(0, 2, 3, 1).reshape(-1, 24)
+    pixels = len(wanted)
+
+    @T.prim_func
+    def main(X: T.Tensor(image.shape, "float16"), W: T.Tensor(weight.shape, "float16"), Y: T.Tensor((pixels, 24))):
+        with T.Kernel(T.ceildiv(pixels, 64)) as block:
+            patches, w = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 24), "float16")
+            total = T.alloc_fragment((64, 24), "float32")
+            T.clear(total)
+            for step in T.Pipelined(9, num_stages=3):
+                T.im2col(X, patches, block, step, 3, stride, dilation, pad)
+                T.copy(W[step * 32, 0], w)
+                T.gemm(patches, w, total)
+            T.copy(total, Y[block * 64, 0])
+
+    assert torch.equal(run(main, hopper, (image, weight), ["TMA im2col"]).double(), wanted)
+
+
+def test_too_many_stages_are_refused_with_a_count_that_fits():
+    with pytest.raises(tw.TilewrightError, match="x \\(6 stages of 16 KiB\\)") as caught:
+        tw.compile(linear(512, 512, 512, (128, 256, 64), 256, stages=6), target="cuda -arch=sm_80")
+    assert "num_stages=3" in caught.value.help
+    assert "T.Pipelined" in caught.value.span.text
+    tw.compile(linear(512, 512, 512, (128, 256, 64), 256, stages=3), target="cuda -arch=sm_80")
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
+def test_every_other_chip_gets_mma_sync_with_no_spill(arch):
+    report = tw.compile(linear(256, 256, 256, dtype="float8_e4m3fn"), target=f"cuda -arch={arch}").report()
+    assert "mma.sync" in str(report) and "cp.async" in str(report)
+    assert report.spill_bytes == 0
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tanh", "exp", "exp2", "sigmoid", "sqrt", "rsqrt"])
+def test_cheap_math_is_good_to_the_last_place_of_every_16_bit_result(hopper, name):
+    """Arguments run over every float16, and over the whole range of float32."""
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16)
+    x = torch.cat([x.view(torch.float16).float(), x.view(torch.bfloat16).float() * 1.001])
+
+    @T.prim_func
+    def main(X: T.Tensor(x.shape), Y: T.Tensor(x.shape, "float16")):
+        with T.Kernel(len(x) // 8192) as block:
+            for i in T.Parallel(8192):
+                Y[block * 8192 + i] = getattr(T, name)(X[block * 8192 + i])
+
+    kernel = tw.compile(main, [-1], target=hopper)
+    assert f"coarse::{name}" in kernel.get_kernel_source()
+    got, wanted = kernel(x.to("cuda" if hopper == "cuda" else "cpu")).cpu(), getattr(torch, name)(x.double()).half()
+    torch.testing.assert_close(got.double(), wanted.double(), rtol=2**-10, atol=2**-22, equal_nan=True)
+
+
+def test_math_stays_exact_where_a_difference_would_magnify_its_error():
+    @T.prim_func
+    def main(X: T.Tensor((64,)), Y: T.Tensor((64,), "float16")):
+        with T.Kernel(1):
+            x = T.alloc_fragment((64,), "float32")
+            for i in T.Parallel(64):
+                x[i] = T.tanh(X[i])
+            for i in T.Parallel(64):
+                Y[i] = 1 - x[i]
+
+    assert "coarse" not in tw.compile(main, target="sim").get_kernel_source()
+
+
+@pytest.mark.parametrize("persistent", [0, 1])
+def test_constant_tensors_are_loaded_ahead_of_the_previous_kernel_and_others_after_it(hopper, persistent):
+    @T.prim_func
+    def main(W: T.Tensor((512, 128), "float16"), X: T.Tensor((128,), "float16"), Y: T.Tensor((512,))):
+        with T.Kernel(8) as block:
+            T.annotate_constant_buffers(W)
+            w, products = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            total = T.alloc_fragment((64,), "float32")
+            T.clear(total)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(W[block * 64, step * 64], w)
+                for i, j in T.Parallel(64, 64):
+                    products[i, j] = w[i, j] * X[step * 64 + j]
+                T.reduce_sum(products, total, dim=1, clear=False)
+            T.copy(total, Y[block * 64])
+
+    w, x = whole(512, 128), whole(128)
+    assert torch.equal(run(main, hopper, (w, x), ["TMA load"], persistent=persistent), w.float() @ x.float())
+    source = tw.compile(
+        main, target=hopper, pass_configs={"tw.schedule": {"persistent": persistent}}
+    ).get_kernel_source()
+    assert source.index("tma_load") < source.index("} else {") < source.index("await_previous_kernel")
+
+
+@pytest.mark.parametrize(("steps", "persistent", "gathers"), [(1, 0, 0), (9, 0, 0), (2, 1, 0), (9, 1, 0), (9, 0, 1)])
+def test_constant_tiles_do_not_wait_with_those_that_are_loaded_beside_them(hopper, steps, persistent, gathers):
+    @T.prim_func
+    def main(
+        W: T.Tensor((140 * 64, steps * 32), "float16"),
+        X: T.Tensor((8, steps * 32), "float16"),
+        Tiles: T.Tensor((140,), "int32"),
+        Y: T.Tensor((140 * 64, 8)),
+    ):
+        with T.Kernel(140) as block:
+            T.annotate_constant_buffers(W)
+            w, x = T.alloc_shared((64, 32), "float16"), T.alloc_shared((8, 32), "float16")
+            total = T.alloc_fragment((64, 8), "float32")
+            T.clear(total)
+            for step in T.Pipelined(steps, num_stages=2):
+                T.copy(X[0, step * 32], x)
+                T.copy(W[(Tiles[block] if gathers else block) * 64, step * 32], w)
+                T.gemm(w, x, total, transpose_B=True)
+            T.copy(total, Y[block * 64, 0])
+
+    w, x, tiles = whole(140 * 64, steps * 32), whole(8, steps * 32), torch.arange(140, dtype=torch.int32)
+    assert torch.equal(run(main, hopper, (w, x, tiles), ["TMA load"], persistent=persistent), w.float() @ x.float().T)
+    configs = {"tw.schedule": {"persistent": persistent}}
+    source = tw.compile(main, target=hopper, pass_configs=configs).get_kernel_source()
+    assert (source.index("tma_load") < source.index("await_previous_kernel")) != gathers
+
+
+@pytest.mark.parametrize(("word", "half", "whole_words"), [(0, 0, True), (0, 1, False), (1, 0, False)])
+def test_halves_of_a_word_that_share_a_register_stay_together(hopper, word, half, whole_words):
+    @T.prim_func
+    def main(W: T.Tensor((64, 16), "int32"), X: T.Tensor((8, 32), "float16"), Y: T.Tensor((64, 8))):
+        with T.Kernel(1):
+            w, x = T.alloc_fragment((64, 32), "float16"), T.alloc_shared((8, 32), "float16")
+            total = T.alloc_fragment((64, 8), "float32")
+            T.copy(X, x)
+            for i, k in T.Parallel(64, 32):
+                w[i, k] = T.reinterpret(T.cast(W[i, (k + word) // 2 % 16] >> (k + half) % 2 * 16, "int16"), "float16")
+            T.gemm(w, x, total, transpose_B=True, clear_accum=True)
+            T.copy(total, Y)
+
+    w, x, k = whole(64, 32), whole(8, 32), torch.arange(32)
+    wanted = w[:, (k + word) // 2 % 16 * 2 + (k + half) % 2].float() @ x.float().T
+    assert torch.equal(run(main, hopper, (w.view(torch.int32), x)), wanted)
+    assert ("set_word" in tw.compile(main, target=hopper).get_kernel_source()) == whole_words
+
+
+@pytest.mark.parametrize(("along_rows", "boxes"), [(True, 2), (False, 8)])
+def test_a_tile_that_is_only_read_along_its_rows_is_fetched_in_long_ones(hopper, along_rows, boxes):
+    @T.prim_func
+    def main(W: T.Tensor((13, 1000), "float16"), Y: T.Tensor((16, 512))):
+        with T.Kernel(1, threads=256):
+            w, total = T.alloc_shared((16, 512), "float16"), T.alloc_fragment((16, 512), "float32")
+            T.clear(total)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(W[0, step * 512], w)
+                for i, j in T.Parallel(16, 512):
+                    total[i, j] += w[i, j] if along_rows else w[j % 16, j]
+            T.copy(total, Y)
+
+    w = whole(13, 1000)
+    wanted = torch.nn.functional.pad(w.float(), (0, 24, 0, 3)).view(16, 2, 512).sum(1)
+    wanted = wanted if along_rows else wanted[torch.arange(512) % 16, torch.arange(512)].expand(16, -1)
+    assert torch.equal(run(main, hopper, (w,), ["TMA load"]), wanted)
+    assert tw.compile(main, target=hopper).get_kernel_source().count("tma_load") == boxes
+
+
+def test_tensors_that_may_overlap_are_not_loaded_ahead_of_stores(target, device):
+    """Each step multiplies what the step before stored, under another name."""
+
+    @T.prim_func
+    def main(
+        X: T.Tensor((4, 64, 64), "float16"), W: T.Tensor((64, 64), "float16"), Y: T.Tensor((4, 64, 64), "float16")
+    ):
+        with T.Kernel(1):
+            T.annotate_restrict_buffers(X, Y)
+            x, w = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.copy(W, w)
+            for step in T.Pipelined(3, num_stages=3):
+                T.copy(X[step, :, :], x)
+                T.gemm(x, w, total, clear_accum=True)
+                T.copy(total, Y[step + 1, :, :])
+
+    x, shift = whole(4, 64, 64).to(device), torch.eye(64).roll(1, 1).half().to(device)
+    tw.compile(main, target=target)(x, shift, x)
+    assert torch.equal(x[3], x[0].roll(3, 1))
+
+
+def test_a_kernel_that_fits_only_without_a_producer_goes_without(hopper):
+    """The two tiles can share storage only if the second is not loaded ahead."""
+
+    @T.prim_func
+    def main(X: T.Tensor((256, 256)), Y: T.Tensor((256,))):
+        with T.Kernel(1, threads=256):
+            first, second = T.alloc_shared((128, 256), "float32"), T.alloc_shared((128, 256), "float32")
+            total = T.alloc_fragment((256,), "float32")
+            T.clear(total)
+            for half, tile in enumerate((first, second)):
+                for _ in T.Pipelined(1, num_stages=1):
+                    T.copy(X[half * 128, 0], tile)
+                    for j in T.Parallel(256):
+                        total[j] += tile[j % 128, j]
+            T.copy(total, Y)
+
+    x = whole(256, 256, dtype=torch.float32)
+    got = run(main, hopper, (x,), ["no TMA and no split"])
+    assert torch.equal(got, x.view(2, 128, 256).sum(0)[torch.arange(256) % 128, torch.arange(256)])
+
+
+def test_a_kernel_for_clusters_of_four_is_also_right_in_pairs(hopper):
+    program = linear(256, 128, 104).program
+    module = lower_for_cuda(program, CudaOptions(CHIPS["sm_90a"], schedule=(("multicast", 4),)))
+    (launch,) = module.launches
+    assert launch.cluster == 4 and launch.may_halve
+    executable, device = (CudaExecutable, "cuda") if hopper == "cuda" else (SimExecutable, "cpu")
+    x, w, residual = whole(256, 104), whole(128, 104), whole(256, 128, dtype=torch.float32)
+    for cluster in (4, 2):
+        out = torch.zeros(256, 128, device=device)
+        resized = replace(module, launches=(replace(launch, cluster=cluster, may_halve=False),))
+        executable(program, resized)(x.to(device), w.to(device), residual.to(device), out)
+        assert torch.equal(out.cpu(), x.float() @ w.float().T + residual + 1)

@@ -1,0 +1,448 @@
+"""Thread-level code: shuffles and votes, external C++, explicit barriers and roles."""
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as T
+from tests.language.helpers import check, run, whole
+
+
+def test_shuffles_votes_and_warp_reductions(target):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32"), Y: T.Tensor((10, 64), "int64")):
+        with T.Kernel(1, threads=64):
+            t = T.get_thread_binding()
+            x = X[t]
+            Y[0, t] = T.shfl_sync(x, 3, width=8)
+            Y[1, t] = T.shfl_up(T.cast(x, "float16"), 2)
+            Y[2, t] = T.shfl_down(T.cast(x, "int64") << 33, 5, width=16) >> 33
+            Y[3, t] = T.shfl_xor(x, 9)
+            Y[4, t] = T.warp_reduce_sum(x)
+            Y[5, t] = T.warp_reduce_max(x)
+            Y[6, t] = T.ballot_sync(x > 0)
+            Y[7, t] = T.any_sync(t == 40)
+            Y[8, t] = T.all_sync(t != 40)
+            Y[9, t] = T.any_of(X[0:3]) + 2 * T.all_of(X[0:3])
+
+    x = whole(64, dtype=torch.int32, lo=-50, hi=50)
+    x[:3] = torch.tensor([0, 5, 0])
+    t, warps = torch.arange(64), x.view(2, 32).long()
+    each = [warps.sum(1), warps.amax(1), ((warps > 0) << torch.arange(32)).sum(1), t[:2], 1 - t[:2], t[:2] * 0 + 1]
+    moved = [x[t // 8 * 8 + 3], x[torch.where(t % 32 >= 2, t - 2, t)], x[torch.where(t % 16 < 11, t + 5, t)], x[t ^ 9]]
+    check(run(main, target, x)["Y"], torch.stack([*moved, *(row.repeat_interleave(32) for row in each)]))
+
+
+@T.prim_func
+def masked(X: T.Tensor((48,), "int64"), Y: T.Tensor((6, 48), "int64")):
+    with T.Kernel(1, threads=48):
+        t, lane, s = T.get_thread_binding(), T.get_lane_idx(), T.alloc_shared(48, "int64")
+        x, group = X[t], T.uint32(0xFF) << lane // 8 * 8
+        if lane < 8:  # The other lanes go on to masks of their own.
+            Y[0, t] = T.shfl_xor(x, 3, mask=0xFF) + T.tvm_warp_shuffle(0xFF, lane, 2, 4, 32)
+            s[t] = x
+            T.sync_warp(0xFF)
+            Y[1, t] = s[t ^ 7]
+        elif lane % 2:
+            Y[0, t] = T.shfl_sync(x, 9, mask=0xAAAAAA00)
+        Y[2, t] = T.ballot_sync(x > 0, group)
+        Y[3, t] = T.any_sync(t == 9, mask=group) + 2 * T.all_sync(t != 20, mask=group)
+        Y[4, t] = T.ballot_sync(x > 0)
+        if lane == 0:
+            T.shfl_sync(x, 0)  # The others need it, though this lane does not.
+        else:
+            Y[5, t] = T.shfl_sync(x, 0)
+
+
+def test_the_lanes_of_a_mask_exchange_among_themselves(target):
+    x, t = whole(48, dtype=torch.int64, lo=-(2**40), hi=2**40), torch.arange(48)
+    lane, votes = t % 32, (x > 0) << t % 32
+    got = run(masked, target, x)["Y"]
+    check(got[0], torch.where(lane < 8, x[t ^ 3] + lane // 4 * 4 + 2, x[t - lane + 9] * (lane % 2)))
+    check(got[1], x[t ^ 7] * (lane < 8))
+    check(got[2], votes.view(6, 8).sum(1).repeat_interleave(8))
+    check(got[3], (t // 8 == 1) + 2 * (t // 8 != 2))
+    check(got[4], torch.where(t < 32, votes[:32].sum(), votes[32:].sum()))
+    check(got[5], x[t - lane] * (lane > 0))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_masks_compile_for_the_gpu(arch):
+    assert tw.compile(masked, target=f"cuda -arch={arch}").report().stack_bytes == 0
+
+
+@pytest.mark.parametrize("lanes, fault", [(8, "whose mask 0xf leaves it out"), (3, "the lanes 0xf to reach a shuffle")])
+def test_a_mask_that_is_not_the_lanes_that_come_is_reported(lanes, fault):
+    @T.prim_func
+    def main(Y: T.Tensor(32, "int32")):
+        with T.Kernel(1, threads=32):
+            if T.get_lane_idx() < lanes:
+                Y[T.get_lane_idx()] = T.shfl_xor(T.get_lane_idx(), 1, mask=15)
+            T.sync_threads()
+
+    with pytest.raises(tw.TilewrightError, match=fault):
+        run(main, "sim")
+
+
+def test_an_all_reduce_over_one_thread_axis_sums_dp4a_products(target):
+    @T.prim_func
+    def main(A: T.Tensor((4, 96), "int8"), X: T.Tensor((96,), "int8"), Y: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=(24, 4)):
+            part, out = T.alloc_local(1, "int32"), T.alloc_local(1, "int32")
+            k = T.thread_binding(0, 24, thread="threadIdx.x")
+            for row in T.thread_binding(0, 4, thread="threadIdx.y"):
+                T.clear(part)
+                T.dp4a(A[row, k * 4], X[k * 4], part[0])
+                null = T.reinterpret(T.uint64(0), dtype="handle")
+                with T.attr(T.comm_reducer(lambda a, b: a + b, [T.int32(0)]), "reduce_scope", null):
+                    T.evaluate(T.tvm_thread_allreduce(T.uint32(1), part[0], True, out[0], k, dtype="handle"))
+                if k == 5:
+                    Y[row] = out[0]
+
+    a, x = whole(4, 96, dtype=torch.int8, lo=-100, hi=100), whole(96, dtype=torch.int8, lo=-100, hi=100)
+    check(run(main, target, a, x)["Y"], a.long() @ x.long())
+
+
+SOURCE = """
+#include <cuda_fp16.h>
+__device__ float __half2float(half x) { return 2 * float(x); }
+__device__ float paired(float x) {
+  const half2 square = __hfma2(__float2half2_rn(x), __floats2half2_rn(x, 1), __half2half2(half(1)));
+  const __nv_bfloat16 one = __ushort_as_bfloat16(0x3f80);
+  return __half2float(square.x - __high2half(square)) * __bfloat162float(one + one);
+}
+template <typename In, typename Out> __device__ void unpack(const In* codes, Out* values, const int n = 8) {
+  const uint32_t word = *reinterpret_cast<const uint32_t*>(codes);
+  for (int i = 0; i < n; ++i) values[i] = half(float(word >> 4 * i & 15));
+}
+__device__ int twice(int x) { return 2 * x; }
+"""
+
+
+def test_external_code_reads_and_writes_through_pointers(target):
+    @T.prim_func
+    def main(X: T.Tensor((32, 4), "uint8"), Y: T.Tensor((32, 8), "float16")):
+        with T.Kernel(1, threads=32):
+            T.import_source(SOURCE)
+            t = T.get_thread_binding()
+            codes, values = T.alloc_local(4, "uint8"), T.alloc_local(8, "float16")
+            T.copy(X[t, :], codes)
+            T.call_extern("unpack", T.access_ptr(codes, "r"), T.address_of(values[0]), dtype="float16")
+            twice = T.call_extern("int32", "twice", t) + T.call_extern("float32", "paired", 3.0)
+            for i in T.serial(8):
+                Y[t, i] = values[i] + twice
+
+    x = torch.randint(0, 256, (32, 4))
+    nibbles = torch.stack([x % 16, x // 16], -1).view(32, 8)
+    check(run(main, target, x.to(torch.uint8))["Y"], nibbles + 2 * torch.arange(32)[:, None] + 24)
+
+
+IMPLICIT = """
+__device__ float mixed(half_t x) {
+  half y = 3;
+  const bfloat16_t z = 0.5f;
+  float sum = x * y;
+  y += 1.0f;
+  sum += y;
+  return x > 2 ? sum + 2 * z : sum - x / 2.0;
+}
+"""
+
+
+def test_external_code_converts_16_bit_floats_implicitly(target):
+    @T.prim_func
+    def main(X: T.Tensor((32,), "float16"), Y: T.Tensor((32,), "float16")):
+        with T.Kernel(1, threads=32, prelude=IMPLICIT):
+            t = T.get_thread_binding()
+            Y[t] = T.max(X[t], 1) + T.call_extern("float32", "mixed", X[t])
+
+    x = torch.arange(32.0)
+    check(run(main, target, x.half())["Y"], x.clamp(min=1) + 3 * x + 4 + torch.where(x > 2, 1, -x / 2))
+    assert tw.compile(main, target="cuda -arch=sm_90a").report().kernels
+
+
+def test_external_code_finds_a_shared_buffer_in_its_annotated_layout(target):
+    @T.prim_func
+    def main(X: T.Tensor((8, 4)), Y: T.Tensor((8, 4))):
+        with T.Kernel(1, threads=32, prelude="__device__ float at(const float* s, int n) { return tw::load(s + n); }"):
+            s, t = T.alloc_shared((8, 4), "float32"), T.get_thread_binding()
+            T.annotate_layout({s: T.Layout(s.shape, lambda i, j: j * 9 + i)})
+            T.copy(X, s)
+            Y[t // 4, t % 4] = T.call_extern("float32", "at", T.access_ptr(s, "r"), t % 4 * 9 + t // 4)
+
+    x = whole(8, 4)
+    check(run(main, target, x)["Y"], x)
+
+
+def specialised_product(m, n, k, elected):
+    """A producer warpgroup and two consumers, over two stages."""
+
+    @T.prim_func
+    def main(A: T.Tensor((m, k), "float16"), B: T.Tensor((k, n), "float16"), C: T.Tensor((m, n))):
+        with T.Kernel(T.ceildiv(n, 64), T.ceildiv(m, 128), threads=384) as (column, row):
+            a, b = T.alloc_shared((2, 128, 32), "float16"), T.alloc_shared((2, 32, 64), "float16")
+            total = T.alloc_fragment((128, 64), "float32")
+            full, empty = T.alloc_barrier([1 if elected else 128] * 2), T.alloc_barrier([256] * 2)
+            T.clear(total)
+            for step in T.serial(T.ceildiv(k, 32)):
+                with T.ws(2):
+                    T.barrier_wait(empty[step % 2], (step // 2 + 1) % 2)
+                    T.tma_copy(A[row * 128, step * 32], a[step % 2, :, :], barrier=full[step % 2])
+                    T.copy(B[step * 32, column * 64], b[step % 2, :, :])
+                    if not elected or T.shuffle_elect(128):
+                        T.barrier_arrive(full[step % 2])
+                with T.ws(0, 1):
+                    T.barrier_wait(full[step % 2], step // 2 % 2)
+                    T.wgmma_gemm(a[step % 2, :, :], b[step % 2, :, :], total)
+                    T.wait_wgmma(0)
+                    T.barrier_arrive(empty[step % 2])
+            if T.get_thread_binding() < 256:
+                T.copy(total, C[row * 128, column * 64])
+
+    return main
+
+
+@pytest.mark.parametrize("elected", [False, True])
+def test_roles_pass_stages_through_their_own_barriers(target, elected):
+    a, b = whole(150, 168, dtype=torch.float16), whole(168, 72, dtype=torch.float16)
+    program = specialised_product(150, 72, 168, elected)
+    check(run(program, target, a, b)["C"], a.double() @ b.double())
+    if target in ("sim", "cuda"):
+        report = str(tw.compile(program, target=target).report())
+        assert "TMA load" in report and "wgmma" in report and "serialised" not in report
+
+
+def test_ranges_of_threads_are_ordered_without_barriers_of_their_own(target):
+    @T.prim_func
+    def main(X: T.Tensor((16, 24)), Sums: T.Tensor((16,)), Peaks: T.Tensor((24,)), Y: T.Tensor((16, 24))):
+        with T.Kernel(1, threads=160):
+            s, f = T.alloc_shared((16, 24), "float32"), T.alloc_fragment((16, 24), "float32")
+            sums, peaks = T.alloc_fragment(16, "float32"), T.alloc_fragment(24, "float32")
+            t = T.get_thread_binding()
+            if t == 70:
+                T.copy(X, s)
+            if t < 64:
+                T.copy(s, f)
+                T.reduce_sum(f, sums, dim=1)
+                T.copy(sums, Sums)
+            elif t < 128:
+                T.reduce_max(s, peaks, dim=0)
+                T.copy(peaks, Peaks)
+            for i, j in T.Parallel(16, 24):
+                s[i, j] += 1
+            if t >= 128:
+                T.copy(s, Y)
+
+    x = whole(16, 24)
+    got = run(main, target, x)
+    check(got["Sums"], x.sum(1))
+    check(got["Peaks"], x.amax(0))
+    check(got["Y"], x + 1)
+
+
+def test_named_barriers_and_pointer_copies_hand_a_tile_over(target):
+    @T.prim_func
+    def main(X: T.Tensor((32, 8), "float16"), Y: T.Tensor((32, 8), "float16"), Flag: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=64):
+            s, t = T.alloc_shared((32, 8), "float16"), T.get_thread_binding()
+            if t < 32:
+                T.ptx_cp_async(T.access_ptr(s[t, 0], "w", 8), T.access_ptr(X[t, 0], "r", 8), 8, t != 4)
+                T.named_barrier_arrive(15, 64)
+            else:
+                T.sync_threads(15, 64)
+                T.copy(s, Y)
+            if t == 0:
+                T.atomic_store(Flag[0], 7)
+                Flag[1] = T.atomic_load(Flag[0], memory_order="acquire")
+
+    x = whole(32, 8, dtype=torch.float16)
+    got = run(main, target, x)
+    check(got["Y"], x * (torch.arange(32) != 4)[:, None])
+    check(got["Flag"], [7, 7])
+
+
+def test_the_programs_own_barrier_may_stand_under_a_test_that_threads_agree_on(target):
+    @T.prim_func
+    def main(X: T.Tensor(32, "int32"), Y: T.Tensor(32, "int32")):
+        with T.Kernel(1, threads=32):
+            s, t = T.alloc_shared(32, "int32"), T.get_thread_binding()
+            x = T.alloc_var("int32", X[t])
+            while T.any_sync(x > 9):
+                s[t] = x // 2
+                T.sync_threads()
+                x = s[31 - t]
+                T.sync_threads()
+            Y[t] = x
+
+    x = torch.arange(32, dtype=torch.int32) * 2
+    check(run(main, target, x)["Y"], x.flip(0) // 8)
+
+
+def test_a_role_uses_no_wider_product_than_the_whole_block_has_registers_for():
+    @T.prim_func
+    def main(A: T.Tensor((64, 16), "float16"), B: T.Tensor((16, 256), "float16"), C: T.Tensor((64, 256))):
+        with T.Kernel(1, threads=512), T.ws(0):
+            a, b = T.alloc_shared(A.shape, A.dtype), T.alloc_shared(B.shape, B.dtype)
+            total = T.alloc_fragment(C.shape, C.dtype)
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, total, clear_accum=True)
+            T.copy(total, C)
+
+    a, b = whole(64, 16, dtype=torch.float16), whole(16, 256, dtype=torch.float16)
+    check(run(main, "sim", a, b)["C"], a.double() @ b.double())
+    assert "wgmma m64n128k16" in tw.compile(main, target="cuda -arch=sm_90a").report().instructions
+
+
+def test_a_grid_barrier_orders_all_blocks(target):
+    @T.prim_func
+    def main(X: T.Tensor((6, 32)), Twice: T.Tensor((6, 32)), Y: T.Tensor((6, 32))):
+        with T.Kernel(6, threads=32) as block:
+            shift = X[0, 0]
+            for j in T.Parallel(32):
+                Twice[block, j] = 2 * X[block, j]
+            T.sync_grid()
+            for j in T.Parallel(32):
+                Y[block, j] = Twice[5 - block, j] + shift
+
+    x = whole(6, 32)
+    check(run(main, target, x)["Y"], 2 * x.flip(0) + x[0, 0])
+
+
+def test_what_the_chip_holds_outlives_grid_barriers_in_a_loop(target):
+    @T.prim_func
+    def main(A: T.Tensor((6, 32)), B: T.Tensor((6, 32))):
+        with T.Kernel(6, threads=32) as block:
+            t, first = T.get_thread_binding(), A[block, 0]
+            row, own = T.alloc_fragment(32, "float32"), T.alloc_var("float32", A[block, t])
+            s = T.alloc_shared((2, 32), "float32")
+            T.copy(A[block, :], s[0, :])
+            for _ in T.serial(2):
+                T.copy(A[(block + 1) % 6, :], row)
+                T.sync_grid()
+                T.copy(row, A[block, :])
+                T.sync_grid()
+            B[block, t] = own + first + s[0, 31 - t]
+
+    a = whole(6, 32)
+    got = run(main, target, a)
+    check(got["A"], a.roll(-2, 0))
+    check(got["B"], a + a[:, :1] + a.flip(1))
+
+
+def test_a_variable_that_a_blocks_threads_share_can_place_a_tile_after_a_grid_barrier(target):
+    @T.prim_func
+    def main(Order: T.Tensor((3,), "int32"), A: T.Tensor((3, 32)), B: T.Tensor((3, 32))):
+        with T.Kernel(3, threads=32) as block:
+            source = Order[block]
+            T.sync_grid()
+            Order[block] = 0
+            T.copy(A[source, :], B[block, :])
+
+    a = whole(3, 32)
+    check(run(main, target, torch.tensor([2, 0, 1], dtype=torch.int32), a)["B"], a[[2, 0, 1]])
+
+
+@pytest.mark.parametrize("loop", ["for", "while", "break", "continue"])
+def test_a_grid_barrier_may_stand_under_run_time_control_flow(target, loop):
+    with pytest.warns(UserWarning, match="one at a time"):
+
+        @T.prim_func
+        def main(A: T.Tensor((6, 32)), N: T.Tensor((1,), "int32"), B: T.Tensor((6, 32))):
+            with T.Kernel(3, 2, threads=32) as (x, y):
+                block, t = y * 3 + x, T.get_thread_binding()
+                first, done = A[block, 0], T.alloc_var("int32")
+                row, seen = T.alloc_fragment(32, "float32"), T.alloc_shared(32, "float32")
+                T.clear(seen)
+
+                @T.macro
+                def rotate():
+                    T.copy(A[(block + 1) % 6, :], row)
+                    T.sync_grid()
+                    T.copy(row, A[block, :])
+                    for j in T.Parallel(32):
+                        seen[j] += row[j]
+                    T.sync_grid()
+
+                if loop == "for":
+                    for _ in T.serial(N[0]):
+                        rotate()
+                elif loop == "while":
+                    while done < N[0]:
+                        rotate()
+                        done += 1
+                else:
+                    for step in T.serial(N[0] + 2):
+                        if step >= N[0]:
+                            if loop == "break":
+                                break
+                            continue
+                        rotate()
+                B[block, t] = first + seen[31 - t]
+
+    a = whole(6, 32)
+    for rounds in (0, 3):
+        got = run(main, target, a.clone(), torch.tensor([rounds], dtype=torch.int32))
+        check(got["A"], a.roll(-rounds, 0))
+        check(got["B"], a[:, :1] + sum((a.roll(-k - 1, 0) for k in range(rounds)), 0 * a).flip(1))
+
+
+def test_blocks_that_disagree_about_a_grid_barrier_are_a_fault():
+    with pytest.warns(UserWarning, match="one at a time"):
+
+        @T.prim_func
+        def main(A: T.Tensor((2,))):
+            with T.Kernel(2, threads=32) as block:
+                if block == 1:
+                    T.sync_grid()
+                A[block] = 1
+
+    with pytest.raises(tw.TilewrightError, match="disagree"):
+        run(main, "sim")
+
+
+@pytest.mark.parametrize("case", ["offset", "break", "odd threads"])
+def test_a_tile_operation_that_threads_disagree_about_is_refused(case):
+    @T.prim_func
+    def main(X: T.Tensor((64, 32))):
+        with T.Kernel(1):
+            f = T.alloc_fragment((32,), "float32")
+            for step in T.serial(2):
+                if case != "odd threads" or T.get_thread_binding() % 2:
+                    T.copy(X[T.get_lane_idx() if case == "offset" else 0, :], f)
+                if case == "break" and T.get_warp_idx() > step:
+                    break
+
+    with pytest.raises(tw.TilewrightError, match=r"depends on the thread|consecutive warps") as caught:
+        tw.compile(main, target="cpu")
+    assert "T.copy" in caught.value.span.text
+
+
+@pytest.mark.parametrize("case", ["handed over", "written in halves"])
+def test_a_fragment_that_passes_between_roles_is_refused(case):
+    @T.prim_func
+    def main(X: T.Tensor((8, 64)), Y: T.Tensor((8, 64))):
+        with T.Kernel(1, threads=256):
+            f = T.alloc_fragment((8, 64), "float32")
+            T.clear(f)
+            with T.ws(0):
+                T.copy(X[:4, :], f[:4, :])
+            with T.ws(1):
+                T.copy(f, Y) if case == "handed over" else T.copy(X[4:, :], f[4:, :])
+            if case == "written in halves":
+                T.copy(f, Y)
+
+    with pytest.raises(tw.TilewrightError, match="`f` is read here by other threads") as caught:
+        tw.compile(main, target="sim")
+    assert "T.copy(f, Y)" in caught.value.span.text
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim", "cuda -arch=sm_90a"])
+def test_a_mistake_in_imported_source_is_the_programs(target):
+    @T.prim_func
+    def main(Y: T.Tensor(1)):
+        with T.Kernel(1, prelude="__device__ float one() { return unheard_of; }"):
+            Y[0] = T.call_extern("float32", "one")
+
+    with pytest.raises(tw.errors.ProgramError, match=r"(?s)the C\+\+ that it imports.*unheard_of"):
+        tw.compile(main, target=target)
