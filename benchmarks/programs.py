@@ -82,14 +82,14 @@ def attention(batch, heads, length, dim, causal, tile_q, tile_k, stages, threads
             logits = T.alloc_fragment((tile_q, tile_k), FLOAT)
             weights = T.alloc_fragment((tile_q, tile_k), HALF)
             total = T.alloc_fragment((tile_q, dim), FLOAT)
-            peak = T.alloc_fragment((tile_q,), FLOAT)
+            row_max = T.alloc_fragment((tile_q,), FLOAT)
             decay = T.alloc_fragment((tile_q,), FLOAT)
-            mass = T.alloc_fragment((tile_q,), FLOAT)
-            new_mass = T.alloc_fragment((tile_q,), FLOAT)
+            row_sum = T.alloc_fragment((tile_q,), FLOAT)
+            new_row_sum = T.alloc_fragment((tile_q,), FLOAT)
             T.copy(q[b, h, row * tile_q : (row + 1) * tile_q, :], q_tile)
             T.clear(total)
-            T.clear(mass)
-            T.fill(peak, -T.infinity(FLOAT))
+            T.clear(row_sum)
+            T.fill(row_max, -T.infinity(FLOAT))
             steps = T.ceildiv((row + 1) * tile_q, tile_k) if causal else T.ceildiv(length, tile_k)
             for step in T.Pipelined(steps, num_stages=stages):
                 T.copy(k[b, h, step * tile_k : (step + 1) * tile_k, :], k_tile)
@@ -98,22 +98,22 @@ def attention(batch, heads, length, dim, causal, tile_q, tile_k, stages, threads
                     for i, j in T.Parallel(tile_q, tile_k):
                         visible = step * tile_k + j <= row * tile_q + i
                         logits[i, j] = T.if_then_else(visible, logits[i, j], -T.infinity(FLOAT))
-                T.copy(peak, decay)
-                T.reduce_max(logits, peak, dim=1, clear=False)
+                T.copy(row_max, decay)
+                T.reduce_max(logits, row_max, dim=1, clear=False)
                 for i in T.Parallel(tile_q):
-                    decay[i] = T.exp2((decay[i] - peak[i]) * scale)
+                    decay[i] = T.exp2((decay[i] - row_max[i]) * scale)
                 for i, j in T.Parallel(tile_q, tile_k):
-                    logits[i, j] = T.exp2(logits[i, j] * scale - peak[i] * scale)
-                T.reduce_sum(logits, new_mass, dim=1)
+                    logits[i, j] = T.exp2(logits[i, j] * scale - row_max[i] * scale)
+                T.reduce_sum(logits, new_row_sum, dim=1)
                 for i in T.Parallel(tile_q):
-                    mass[i] = mass[i] * decay[i] + new_mass[i]
+                    row_sum[i] = row_sum[i] * decay[i] + new_row_sum[i]
                 for i, j in T.Parallel(tile_q, dim):
                     total[i, j] *= decay[i]
                 T.copy(logits, weights)
                 T.copy(v[b, h, step * tile_k : (step + 1) * tile_k, :], v_tile)
                 T.gemm(weights, v_tile, total, policy=by_rows)
             for i, j in T.Parallel(tile_q, dim):
-                total[i, j] /= mass[i]
+                total[i, j] /= row_sum[i]
             T.copy(total, staged)
             T.copy(staged, out[b, h, row * tile_q : (row + 1) * tile_q, :])
 

@@ -63,7 +63,7 @@ CASES = {case.__name__: case for case in (gemm_int4, gemm_fp8, decode_mla)}
 def race(name):
     example = importlib.import_module(name)
     inputs, kernel = example.inputs("cuda", **example.FULL), example.make(**example.FULL)
-    reference, products_us, rivals = CASES[name](example, *inputs)
+    reference, gemms_us, rivals = CASES[name](example, *inputs)
     entries = {"tilewright": yardstick.Entry(kernel, inputs, time.perf_counter())}
     for rival, runner in rivals.items():
         try:
@@ -71,8 +71,8 @@ def race(name):
         except (RuntimeError, ValueError) as error:  # PyTorch's private operators come and go between releases.
             print(f"{name} {rival} FAILED: {error!r:.400}")
     memory_us = sum(tensor.nbytes for tensor in (*inputs, entries["tilewright"].output)) / BYTES_PER_US
-    roofline = max(memory_us, products_us)
-    print(f"{name} {example.FULL}: memory {memory_us:.1f} us, products {products_us:.1f} us")
+    roofline = max(memory_us, gemms_us)
+    print(f"{name} {example.FULL}: memory {memory_us:.1f} us, products {gemms_us:.1f} us")
     for contender, result in yardstick.measure(entries, reference).items():
         share = roofline / result["us"]
         print(f"  {contender:16}{result['us']:8.1f} us {share:5.0%} of the roofline   error {result['error']}")

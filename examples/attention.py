@@ -31,14 +31,14 @@ def make(batch, heads, length, dim, block_Q=128, block_K=128, stages=2, threads=
             scores = T.alloc_fragment((block_Q, block_K), "float32")
             weights = T.alloc_fragment((block_Q, block_K), "float16")
             total = T.alloc_fragment((block_Q, dim), "float32")
-            peak = T.alloc_fragment((block_Q,), "float32")  # Each row's greatest score so far.
-            mass = T.alloc_fragment((block_Q,), "float32")  # The sum of its weights, relative to that.
+            row_max = T.alloc_fragment((block_Q,), "float32")  # Each row's greatest score so far.
+            row_sum = T.alloc_fragment((block_Q,), "float32")  # The sum of its weights, relative to that.
             decay = T.alloc_fragment((block_Q,), "float32")
 
             T.copy(Q[b, h, row * block_Q, 0], q)
             T.clear(total)
-            T.clear(mass)
-            T.fill(peak, -T.infinity("float32"))
+            T.clear(row_sum)
+            T.fill(row_max, -T.infinity("float32"))
             for step in T.Pipelined(T.ceildiv((row + 1) * block_Q, block_K), num_stages=stages):
                 T.copy(K[b, h, step * block_K, 0], k)
                 T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
@@ -46,14 +46,14 @@ def make(batch, heads, length, dim, block_Q=128, block_K=128, stages=2, threads=
                     visible = step * block_K + j <= row * block_Q + i
                     scores[i, j] = T.if_then_else(visible, scores[i, j], -T.infinity("float32"))
 
-                T.copy(peak, decay)
-                T.reduce_max(scores, peak, dim=1, clear=False)
+                T.copy(row_max, decay)
+                T.reduce_max(scores, row_max, dim=1, clear=False)
                 for i in T.Parallel(block_Q):
-                    decay[i] = T.exp2((decay[i] - peak[i]) * scale)
-                    mass[i] *= decay[i]
+                    decay[i] = T.exp2((decay[i] - row_max[i]) * scale)
+                    row_sum[i] *= decay[i]
                 for i, j in T.Parallel(block_Q, block_K):
-                    scores[i, j] = T.exp2(scores[i, j] * scale - peak[i] * scale)
-                T.reduce_sum(scores, mass, dim=1, clear=False)
+                    scores[i, j] = T.exp2(scores[i, j] * scale - row_max[i] * scale)
+                T.reduce_sum(scores, row_sum, dim=1, clear=False)
                 for i, j in T.Parallel(block_Q, dim):
                     total[i, j] *= decay[i]
 
@@ -61,7 +61,7 @@ def make(batch, heads, length, dim, block_Q=128, block_K=128, stages=2, threads=
                 T.copy(V[b, h, step * block_K, 0], v)
                 T.gemm(weights, v, total)
             for i, j in T.Parallel(block_Q, dim):
-                total[i, j] /= mass[i]
+                total[i, j] /= row_sum[i]
             T.copy(total, Out[b, h, row * block_Q, 0])
 
     return attention

@@ -31,16 +31,16 @@ def make(heads, length, dim, block, stages=2):
             weights = T.alloc_fragment((block, block), "float16")
 
             T.copy(Q[h, row * block, 0], q)
-            total, peak, mass = start_softmax(block, dim)
+            total, row_max, row_sum = start_softmax(block, dim)
             for step in T.Pipelined(Counts[h, row], num_stages=stages):
                 key = Lists[h, row, step] * block  # Loads still run ahead, though their addresses are data.
                 T.copy(K[h, key, 0], k)
                 T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
-                advance_softmax(scores, lambda i, j, key=key: key + j < length, scale, total, peak, mass)
+                advance_softmax(scores, lambda i, j, key=key: key + j < length, scale, total, row_max, row_sum)
                 T.copy(scores, weights)
                 T.copy(V[h, key, 0], v)
                 T.gemm(weights, v, total)
-            finish_softmax(total, mass)
+            finish_softmax(total, row_sum)
             T.copy(total, Out[h, row * block, 0])
 
     return attention_sparse

@@ -36,17 +36,17 @@ def make(heads, dim, block_Q=128, block_K=128, stages=2, threads=256):
 
             if first < end:
                 T.copy(Q[first : first + block_Q, h, :], q)
-                total, peak, mass = start_softmax(block_Q, dim)
+                total, row_max, row_sum = start_softmax(block_Q, dim)
                 for step in T.Pipelined(T.ceildiv(end - start, block_K), num_stages=stages):
                     key = start + step * block_K
                     T.copy(K[key : key + block_K, h, :], k)
                     T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
                     # The causal mask also hides the keys of the next sequence.
-                    advance_softmax(scores, lambda i, j, key=key: key + j <= first + i, scale, total, peak, mass)
+                    advance_softmax(scores, lambda i, j, key=key: key + j <= first + i, scale, total, row_max, row_sum)
                     T.copy(scores, weights)
                     T.copy(V[key : key + block_K, h, :], v)
                     T.gemm(weights, v, total)
-                finish_softmax(total, mass)
+                finish_softmax(total, row_sum)
                 T.copy(total, Out[first:end, h, :])  # No write passes the end of a slice.
 
     return attention_varlen

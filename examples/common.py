@@ -13,49 +13,49 @@ FAST_MATH = {"tl.enable_fast_math": True}
 def start_softmax(rows, dim):
     """Each row's weighted sum of values, its greatest score, and the sum of its weights relative to that."""
     total = T.alloc_fragment((rows, dim), "float32")
-    peak = T.alloc_fragment((rows,), "float32")
-    mass = T.alloc_fragment((rows,), "float32")
+    row_max = T.alloc_fragment((rows,), "float32")
+    row_sum = T.alloc_fragment((rows,), "float32")
     T.clear(total)
-    T.clear(mass)
-    T.fill(peak, -T.infinity("float32"))
-    return total, peak, mass
+    T.clear(row_sum)
+    T.fill(row_max, -T.infinity("float32"))
+    return total, row_max, row_sum
 
 
 @T.macro
-def advance_softmax(scores, visible, scale, total, peak, mass):
+def advance_softmax(scores, visible, scale, total, row_max, row_sum):
     """Turns the scores where `visible(i, j)` into weights, and the rest into 0. A row's first tile must show a key."""
-    decay = T.alloc_fragment(peak.shape, "float32")
+    decay = T.alloc_fragment(row_max.shape, "float32")
     for i, j in T.Parallel(*scores.shape):
         scores[i, j] = T.if_then_else(visible(i, j), scores[i, j], -T.infinity("float32"))
-    T.copy(peak, decay)
-    T.reduce_max(scores, peak, dim=1, clear=False)
-    for i in T.Parallel(*peak.shape):
-        decay[i] = T.exp2((decay[i] - peak[i]) * scale)
-        mass[i] *= decay[i]
+    T.copy(row_max, decay)
+    T.reduce_max(scores, row_max, dim=1, clear=False)
+    for i in T.Parallel(*row_max.shape):
+        decay[i] = T.exp2((decay[i] - row_max[i]) * scale)
+        row_sum[i] *= decay[i]
     for i, j in T.Parallel(*scores.shape):
-        scores[i, j] = T.exp2(scores[i, j] * scale - peak[i] * scale)
-    T.reduce_sum(scores, mass, dim=1, clear=False)
+        scores[i, j] = T.exp2(scores[i, j] * scale - row_max[i] * scale)
+    T.reduce_sum(scores, row_sum, dim=1, clear=False)
     for i, j in T.Parallel(*total.shape):
         total[i, j] *= decay[i]
 
 
 @T.macro
-def finish_softmax(total, mass):
+def finish_softmax(total, row_sum):
     for i, j in T.Parallel(*total.shape):
-        total[i, j] /= mass[i]
+        total[i, j] /= row_sum[i]
 
 
 def halves(device, *shapes):
     return [torch.randn(shape, dtype=torch.float16, device=device) for shape in shapes]
 
 
-def product_operands(device, M, N, K, **_):
+def gemm_operands(device, M, N, K, **_):
     a, b = halves(device, (M, K), (K, N))
     return a, b / K**0.5
 
 
-def check_product(kernel, device, **sizes):
-    a, b = product_operands(device, **sizes)
+def check_gemm(kernel, device, **sizes):
+    a, b = gemm_operands(device, **sizes)
     torch.testing.assert_close(kernel(a, b).float(), a.float() @ b.float(), rtol=1e-3, atol=1e-3)
 
 

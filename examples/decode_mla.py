@@ -34,15 +34,15 @@ def make(batch, heads, capacity, latent, rotary, block_H=64, block_K=64, stages=
             length = Lengths[b]
 
             T.copy(Q[b, h * block_H, 0], q)
-            total, peak, mass = start_softmax(block_H, latent)
+            total, row_max, row_sum = start_softmax(block_H, latent)
             for step in T.Pipelined(T.ceildiv(length, block_K), num_stages=stages):
                 key = step * block_K
                 T.copy(Cache[b, key, 0], cached)
                 T.gemm(q, cached, scores, transpose_B=True, clear_accum=True)
-                advance_softmax(scores, lambda i, j, key=key: key + j < length, scale, total, peak, mass)
+                advance_softmax(scores, lambda i, j, key=key: key + j < length, scale, total, row_max, row_sum)
                 T.copy(scores, weights)
                 T.gemm(weights, cached[:, :latent], total)
-            finish_softmax(total, mass)
+            finish_softmax(total, row_sum)
             T.copy(total, Out[b, h * block_H, 0])
 
     return decode_mla

@@ -25,8 +25,8 @@ def make(batch, heads, group, capacity, dim, splits, block_K=128, stages=2):
     @T.prim_func
     def decode_split(Q: Tokens, K: Cache, V: Cache, Lengths: T.Tensor((batch,), "int32"), Out: Tokens):
         Totals = T.alloc_global((batch, heads, splits, group, dim), "float32")
-        Peaks = T.alloc_global((batch, heads, splits, group), "float32")
-        Masses = T.alloc_global((batch, heads, splits, group), "float32")
+        RowMaxima = T.alloc_global((batch, heads, splits, group), "float32")
+        RowSums = T.alloc_global((batch, heads, splits, group), "float32")
 
         with T.Kernel(splits, heads, batch, threads=128) as (split, h, b):
             q = T.alloc_shared((ROWS, dim), "float16")
@@ -38,23 +38,25 @@ def make(batch, heads, group, capacity, dim, splits, block_K=128, stages=2):
             steps = T.ceildiv(length, block_K)
 
             T.copy(Q[b, h, 0, 0], q)
-            total, peak, mass = start_softmax(ROWS, dim)
+            total, row_max, row_sum = start_softmax(ROWS, dim)
             for step in T.Pipelined(split * steps // splits, (split + 1) * steps // splits, num_stages=stages):
                 key = step * block_K
                 T.copy(K[b, h, key, 0], k)
                 T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
-                advance_softmax(scores, lambda i, j, key=key: key + j < length, scale, total, peak, mass)
+                advance_softmax(scores, lambda i, j, key=key: key + j < length, scale, total, row_max, row_sum)
                 T.copy(scores, weights)
                 T.copy(V[b, h, key, 0], v)
                 T.gemm(weights, v, total)
             T.copy(total, Totals[b, h, split, 0, 0])
-            T.copy(peak, Peaks[b, h, split, 0])
-            T.copy(mass, Masses[b, h, split, 0])
+            T.copy(row_max, RowMaxima[b, h, split, 0])
+            T.copy(row_sum, RowSums[b, h, split, 0])
 
         with T.Kernel(group, heads, batch, threads=dim) as (g, h, b):
-            peaks = [Peaks[b, h, split, g] for split in range(splits)]
-            shares = [T.exp2((peak - max(peaks)) * scale) for peak in peaks]  # A split with no keys gets 0.
-            whole = sum(share * Masses[b, h, split, g] for split, share in enumerate(shares))
+            row_maxima = [RowMaxima[b, h, split, g] for split in range(splits)]
+            shares = [
+                T.exp2((row_max - max(row_maxima)) * scale) for row_max in row_maxima
+            ]  # A split with no keys gets 0.
+            whole = sum(share * RowSums[b, h, split, g] for split, share in enumerate(shares))
             for j in T.Parallel(dim):
                 Out[b, h, g, j] = sum(share * Totals[b, h, split, g, j] for split, share in enumerate(shares)) / whole
 

@@ -4,8 +4,8 @@ One warpgroup fills a ring of tiles by TMA, and two others multiply them. Each s
 its tiles have landed, and `empty` that they have been read.
 """
 
-from common import check_product as check
-from common import main, product_operands
+from common import check_gemm as check
+from common import gemm_operands, main
 
 import tilewright as tw
 import tilewright.language as T
@@ -48,4 +48,4 @@ def make(M, N, K, block_M=128, block_N=256, block_K=64, slots=3):
 
 
 if __name__ == "__main__":
-    main(make, product_operands, check, FULL, SMALL)
+    main(make, gemm_operands, check, FULL, SMALL)

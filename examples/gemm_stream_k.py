@@ -4,8 +4,8 @@ The steps of all tiles stand in one line, and each worker takes an equal stretch
 that several workers shared, in a fixed order.
 """
 
-from common import check_product as check
-from common import main, product_operands
+from common import check_gemm as check
+from common import gemm_operands, main
 
 import tilewright as tw
 import tilewright.language as T
@@ -57,4 +57,4 @@ def make(M, N, K, workers, block_M=128, block_N=256, block_K=64, stages=3, threa
 
 
 if __name__ == "__main__":
-    main(make, product_operands, check, FULL, SMALL)
+    main(make, gemm_operands, check, FULL, SMALL)

@@ -208,7 +208,7 @@ def test_a_module_that_holds_a_kernel_can_be_copied():
     assert copy.deepcopy(module).kernel is module.kernel
 
 
-class Foreign:
+class ExternCall:
     """An array that has nothing but the protocol."""
 
     def __init__(self, tensor):
@@ -225,7 +225,7 @@ def test_a_kernel_reads_and_writes_another_librarys_arrays():
 
 def test_an_eager_function_reads_its_sizes_from_any_array():
     x = randn(3, 8)
-    torch.testing.assert_close(scale.with_options()(Foreign(x), 2.0), x * 2)
+    torch.testing.assert_close(scale.with_options()(ExternCall(x), 2.0), x * 2)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ So a program has one right answer, whatever the order of summation.
 
 import math
 import random
-from collections import Counter as Tally
+from collections import Counter as PartialStatistics
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -83,7 +83,7 @@ class Draft:
     symbols: list = field(default_factory=list)
     tiles: list = field(default_factory=list)
     loops: list = field(default_factory=list)
-    names: Tally = field(default_factory=Tally)
+    names: PartialStatistics = field(default_factory=PartialStatistics)
     indent: int = 2
     shared_bytes: int = 0
 

@@ -107,7 +107,7 @@ def _maybe_conditional(draft):
     return nested(draft, f"if {block_condition(draft)}") if draft.chance(0.12) else nullcontext()
 
 
-def product_loop(draft):
+def gemm_loop(draft):
     """The main loop of a matrix product. Two products may share their left operand."""
     dtype, sum_type, limit = _types(draft)
     transposes = draft.chance(0.2), draft.chance(0.5)

@@ -6,7 +6,7 @@ import random
 
 from .draft import EXACT, SMALL, Counter, DoesNotFit, Draft, listed, require, tupled
 from .formulas import any_index, block_condition, element, element_condition, formula, limited
-from .products import attention, convolution, pipelined, product, product_loop
+from .products import attention, convolution, gemm_loop, pipelined, product
 from .transfers import convert, fetch, load, nested, store, store_unobserved, through_global
 
 
@@ -274,9 +274,9 @@ def branch(draft):
             _inner_steps(draft)
 
 
-OPENINGS = {product_loop: 8, attention: 3, convolution: 2, product: 4, streaming_sum: 2, fresh_load: 6}
+OPENINGS = {gemm_loop: 8, attention: 3, convolution: 2, product: 4, streaming_sum: 2, fresh_load: 6}
 STEPS = {
-    product: 8, product_loop: 1, elementwise: 9, update: 7, reduction: 7, normalisation: 3, conversion: 4, loop: 6,
+    product: 8, gemm_loop: 1, elementwise: 9, update: 7, reduction: 7, normalisation: 3, conversion: 4, loop: 6,
     branch: 3, extraction: 3, overwrite: 3, transposition: 2, regrouping: 1, serial_sum: 2, scalar_broadcast: 1,
     histogram: 1, fresh_load: 3, reload: 2, early_store: 2, round_trip: 1,
 }  # fmt: skip

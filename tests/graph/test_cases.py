@@ -98,10 +98,10 @@ def test_dynamic_batch_and_length_inside_and_outside_their_ranges(target, device
             engine(torch.randn(shape, device=device))
 
 
-@pytest.mark.parametrize(("depth", "kernel"), [(3, "pointwise"), (9, "product")])
+@pytest.mark.parametrize(("depth", "kernel"), [(3, "pointwise"), (9, "gemm")])
 def test_limits_batch_larger_than_a_grid_axis(target, device, depth, kernel):
     """Two of CUDA's three grid axes stop at 65535."""
-    if kernel == "product" and target.startswith("sim"):
+    if kernel == "gemm" and target.startswith("sim"):
         pytest.skip("a block for each matrix takes the simulator minutes; tests/compiler covers such a grid")
     engine = compare(Function(torch.bmm), (torch.randn(65600, 2, depth), torch.randn(65600, depth, 2)), target, device)
     assert engine.report().kernels[-1].name == kernel

@@ -7,15 +7,15 @@ from tilewright.backends.cuda.module import CudaOptions
 from tilewright.backends.cuda.pipeline import lower_kernels
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.epilogue import Formula
-from tilewright.kernels.gemm.dense import run_product
+from tilewright.kernels.core.epilogue import Epilogue
+from tilewright.kernels.gemm.dense import run_gemm
 
 HOPPER = Machine.find("cuda -arch=sm_90a", torch.device("meta"))
 
 
 class LargestSplits(Recorder):
     def choose(self, schedules, issue):
-        for schedule in sorted((x for x in schedules if x.split > 1), key=lambda x: -x.rows * x.columns)[:8]:
+        for schedule in sorted((x for x in schedules if x.split > 1), key=lambda x: -x.tile_m * x.tile_n)[:8]:
             issue(self, schedule)
 
 
@@ -27,9 +27,9 @@ def with_residual(point):
 def test_a_split_product_has_room_for_its_partial_sums_and_its_residual(residual):
     queue = LargestSplits(HOPPER, generic=False, tuner=None)
     left, right, out = (queue.empty(shape, torch.float16) for shape in ((480, 8192), (1280, 8192), (480, 1280)))
-    formula = Formula(out.shape, (with_residual,), (out,), (queue.empty(out.shape, residual),))
-    run_product(queue, left, [right.mT], formula, torch.float16, tallied={0: 2})
+    formula = Epilogue(out.shape, (with_residual,), (out,), (queue.empty(out.shape, residual),))
+    run_gemm(queue, left, [right.mT], formula, torch.float16, with_statistics={0: 2})
     assert len(queue.steps) == 8
     for step in queue.steps:
-        _, [kernel] = lower_kernels(step.recipe.program().program, CudaOptions(HOPPER.target.chip))
+        _, [kernel] = lower_kernels(step.spec.program().program, CudaOptions(HOPPER.target.chip))
         assert kernel.schedule.walk.cluster > 1 and not kernel.remarks, kernel.remarks

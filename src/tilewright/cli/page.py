@@ -103,7 +103,7 @@ def _rows(plan: Plan, inputs: Sequence[torch.Tensor], parts: dict[JITKernel, Ker
     for number, step in enumerate(plan.steps.run):
         bind(step, plan.kernels, memory)()
         if isinstance(step, Launch):
-            kernel = plan.kernels[step.recipe]
+            kernel = plan.kernels[step.spec]
             pairs = zip(kernel.program.params, step.arguments, strict=True)
             written = [view for param, view in pairs if isinstance(view, View) and param in written_by(kernel.program)]
             arguments = [each.of(memory) if isinstance(each, View) else each for each in step.arguments]
@@ -131,7 +131,7 @@ def _section(subject: Subject, parts: dict[JITKernel, KernelPart]) -> Section:
     with torch.inference_mode():
         bound = function._prepare(call)
         plan = bound.entry.plan
-        kernels = described([plan.kernels[step.recipe] for step in plan.launches])
+        kernels = described([plan.kernels[step.spec] for step in plan.launches])
         rows = list(_rows(plan, conformed(bound.tensors, plan), parts))
     kind = plan.machine.target.kind
     return Section(subject, kernels, None, plan, rows, None if kind == "sim" else time_of(subject.call, kind, BUDGET))

@@ -35,7 +35,7 @@ class Cost:
         return self.least / self.time if self.least and self.time else None
 
 
-def _products_in(block: Block) -> list[Gemm]:
+def _gemms_in(block: Block) -> list[Gemm]:
     return [stmt for stmt in walk(block) if isinstance(stmt, Gemm)]
 
 
@@ -62,7 +62,7 @@ def _flops(block: Block, values: dict[Var, Any]) -> float:
                 values.pop(stmt.var, None)
         elif isinstance(stmt, Gemm):
             total += 2 * math.prod(stmt.dst.sizes) * stmt.a.sizes[1]
-        elif not _products_in((stmt,)):
+        elif not _gemms_in((stmt,)):
             continue
         elif isinstance(stmt, For):
             total += _over([(stmt.var, stmt.extent)], stmt.body, values)
@@ -111,9 +111,9 @@ def cost_of(kernel: JITKernel, arguments: Sequence[Any], *, budget: float) -> Co
         time = time_of(lambda: kernel(*arguments), device, budget)
     if flops is None:
         return Cost(flops, traffic, time)
-    widths = [gemm.a.buffer.dtype.bytes for each in program.kernels for gemm in _products_in(each.body)]
-    for_products = flops / flops_per_ms(device, min(widths)) if widths else 0.0
-    least, bound = max((for_products, "products"), (traffic / bytes_per_ms(device), "memory"))
+    widths = [gemm.a.buffer.dtype.bytes for each in program.kernels for gemm in _gemms_in(each.body)]
+    for_gemms = flops / flops_per_ms(device, min(widths)) if widths else 0.0
+    least, bound = max((for_gemms, "products"), (traffic / bytes_per_ms(device), "memory"))
     return Cost(flops, traffic, time, least, bound)
 
 

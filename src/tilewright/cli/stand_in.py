@@ -78,7 +78,7 @@ def install(target: Target) -> None:
         name=f'Tilewright\'s target "{target}"',
         major=chip.capability[0],
         minor=chip.capability[1],
-        multi_processor_count=Machine.find("sim", torch.device("cpu")).processors,
+        multi_processor_count=Machine.find("sim", torch.device("cpu")).sms,
         shared_memory_per_block_optin=chip.shared_bytes,
         warp_size=32,
     )

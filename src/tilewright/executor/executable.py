@@ -7,8 +7,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from tilewright.graph.ir.nodes import Foreign
-from tilewright.kernels.core.launch import Recipe
+from tilewright.graph.ir.nodes import ExternCall
+from tilewright.kernels.core.launch import KernelSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class View:
 class Launch:
     """`operators` names the work of the module that the kernel does."""
 
-    recipe: Recipe
+    spec: KernelSpec
     arguments: tuple[View | int, ...]
     operators: tuple[str, ...] = ()
 
@@ -48,8 +48,8 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class ForeignCall:
-    node: Foreign
+class ExternStep:
+    node: ExternCall
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
 
@@ -58,7 +58,7 @@ class ForeignCall:
         return [*self.inputs, *self.outputs]
 
 
-Step: TypeAlias = Launch | ForeignCall
+Step: TypeAlias = Launch | ExternStep
 
 
 @dataclass

@@ -7,26 +7,26 @@ import torch
 from torch import Tensor
 
 from tilewright.compiler.kernel import JITKernel
-from tilewright.executor.executable import Block, ForeignCall, Launch, Step, Steps, View
+from tilewright.executor.executable import Block, ExternStep, Launch, Step, Steps, View
 from tilewright.executor.memory_plan import lifetimes, pack
 from tilewright.graph.frontend.outline import Outline
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.launch import Recipe
+from tilewright.kernels.core.launch import KernelSpec
 
 Memory = Mapping[Block, Tensor]
 
 
-def bind(step: Step, kernels: Mapping[Recipe, JITKernel], memory: Memory) -> Callable[[], object]:
+def bind(step: Step, kernels: Mapping[KernelSpec, JITKernel], memory: Memory) -> Callable[[], object]:
     if isinstance(step, Launch):
         return partial(
-            kernels[step.recipe], *(each.of(memory) if isinstance(each, View) else each for each in step.arguments)
+            kernels[step.spec], *(each.of(memory) if isinstance(each, View) else each for each in step.arguments)
         )
     return partial(
         _call_pytorch, step, [view.of(memory) for view in step.inputs], [view.of(memory) for view in step.outputs]
     )
 
 
-def _call_pytorch(step: ForeignCall, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+def _call_pytorch(step: ExternStep, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     for output, found in zip(outputs, step.node.function(*inputs), strict=True):
         output.copy_(found)
 
@@ -37,7 +37,7 @@ class Plan:
     def __init__(
         self,
         steps: Steps,
-        kernels: Mapping[Recipe, JITKernel],
+        kernels: Mapping[KernelSpec, JITKernel],
         machine: Machine,
         outline: Outline,
         result_devices: Sequence[torch.device],

@@ -84,7 +84,7 @@ class Replayer:
         return self._storage
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _in_stream_order(self) -> Iterator[None]:
         """Puts the current stream's use of the arena after the last one."""
         assert self._storage is not None
         stream, self._last_use = torch.cuda.current_stream(), self._last_use or torch.cuda.Event()
@@ -105,7 +105,7 @@ class Replayer:
                 while len(self._recordings) > MOST_GRAPHS:
                     self._recordings.popitem(last=False)
                 storage = self._reserve(max(_arena_of(plan).bytes, plan.arena.bytes), plan.machine.device)
-                with self._turn():
+                with self._in_stream_order():
                     return plan.run(inputs, residents, storage)
             recording = self._recordings[key] or self._record(plan, inputs, residents)
             self._recordings[key] = recording
@@ -114,7 +114,7 @@ class Replayer:
 
     def _replay(self, plan: Plan, recording: _Recording, inputs: Sequence[Tensor]) -> list[Tensor]:
         results = plan.new_results()
-        with self._turn():
+        with self._in_stream_order():
             for position, place in recording.inputs.items():
                 place.copy_(inputs[position])
             for action in recording.actions:
@@ -150,4 +150,4 @@ def _arena_of(plan: Plan) -> Arena:
 
 def _is_node(plan: Plan, step: Step) -> bool:
     """A kernel with scratch tensors of its own gets new ones on each call, so it cannot lie in a graph."""
-    return isinstance(step, Launch) and not plan.kernels[step.recipe].program.scratch
+    return isinstance(step, Launch) and not plan.kernels[step.spec].program.scratch

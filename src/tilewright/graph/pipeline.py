@@ -20,10 +20,10 @@ from tilewright.graph.ir.printer import text
 from tilewright.graph.ir.verify import verify
 from tilewright.graph.passes.concat import join_in_place
 from tilewright.graph.passes.fusion import fuse
-from tilewright.graph.passes.horizontal_fusion import stack_products
+from tilewright.graph.passes.horizontal_fusion import fuse_gemms_horizontally
 from tilewright.graph.passes.inline import inline_maps
-from tilewright.graph.passes.layout import place_values, split_products
-from tilewright.graph.passes.skinny_gemm import gather_few_rows
+from tilewright.graph.passes.layout import choose_layouts, split_gemms
+from tilewright.graph.passes.skinny_gemm import form_skinny_gemms
 from tilewright.graph.passes.weight_layout import gather_weight_copies
 from tilewright.ir.pass_runner import PassRunner
 from tilewright.kernels.core.device import Machine
@@ -41,19 +41,19 @@ class Settings:
 
 def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits | None = None) -> Steps:
     run = PassRunner("graph", graph, (machine, settings), text, verify)
-    graph = run(stack_products, graph)
+    graph = run(fuse_gemms_horizontally, graph)
     graph = run(inline_maps, graph)
-    graph = run(place_values, graph)
-    graph = run(gather_weight_copies, graph, graph.places)
-    graph = run(gather_few_rows, graph, graph.places, machine)
-    graph = run(split_products, graph, graph.places)
-    graph = run(join_in_place, graph, graph.places)
-    groups = run(fuse, graph, graph.places)
+    graph = run(choose_layouts, graph)
+    graph = run(gather_weight_copies, graph, graph.layouts)
+    graph = run(form_skinny_gemms, graph, graph.layouts, machine)
+    graph = run(split_gemms, graph, graph.layouts)
+    graph = run(join_in_place, graph, graph.layouts)
+    groups = run(fuse, graph, graph.layouts)
     tuner = Tuner(machine) if settings.tune else None
 
     def record() -> Steps:
         recorder = Recorder(machine, generic=settings.generic, tuner=tuner, habits=habits)
-        return run(lower, graph, groups, graph.places, recorder)
+        return run(lower, graph, groups, graph.layouts, recorder)
 
     return record() if habits is None else habits.settle(record)
 
@@ -74,7 +74,5 @@ def collector_paused() -> Iterator[None]:
 def make_plan(captured: Capture, machine: Machine, settings: Settings, habits: Habits) -> Plan:
     imported = import_program(captured.trace, Builder(machine, settings.generic))
     steps = schedule(imported.graph, machine, settings, habits if settings.generic and not settings.tune else None)
-    kernels = build_all(
-        (step.recipe for step in (*steps.setup, *steps.run) if isinstance(step, Launch)), machine.target
-    )
+    kernels = build_all((step.spec for step in (*steps.setup, *steps.run) if isinstance(step, Launch)), machine.target)
     return Plan(steps, kernels, machine, captured.contract.outline, imported.result_devices)

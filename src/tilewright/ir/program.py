@@ -24,9 +24,9 @@ def ordinary_range(argument: Var) -> tuple[int, int] | None:
 
 @dataclass(frozen=True)
 class TileOrder:
-    """A hint: walk the first two grid axes in bands of `band` rows (y) or columns (x), to share operands in L2."""
+    """A hint: rasterise the first two grid axes in groups of `raster_group` rows (y) or columns (x), for L2 reuse."""
 
-    band: int
+    raster_group: int
     along: Literal["row", "column"] = "row"
 
 

@@ -16,15 +16,15 @@ from torch import Tensor
 import tilewright.language as T
 from tilewright.errors import ArgumentError
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.epilogue import Formula, Function, Point, first_value
+from tilewright.kernels.core.epilogue import Epilogue, Function, Point, first_value
 from tilewright.kernels.core.launch import Queue, Traced
 from tilewright.kernels.elementwise.pointwise import run_pointwise
 from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Scoring, run_attention
-from tilewright.kernels.gemm.dense import MOST_PRODUCTS, Window, run_product
+from tilewright.kernels.gemm.dense import MOST_GEMMS, Window, run_gemm
 from tilewright.kernels.reduction.moments import run_moments
 from tilewright.kernels.reduction.rowwise import Combiner, Statistic, run_reduction
 
-Epilogue = Callable[..., Traced]
+EpilogueFunction = Callable[..., Traced]
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -101,7 +101,7 @@ def _identity(function: Callable[..., object]) -> object:
 class _Users:
     """A caller's function of scalars. It is traced again unless all that it refers to is known not to have changed."""
 
-    def __init__(self, function: Epilogue) -> None:
+    def __init__(self, function: EpilogueFunction) -> None:
         self.function, self._key = function, _identity(function)
 
     def __call__(self, point: Point) -> Traced:
@@ -114,18 +114,20 @@ class _Users:
         return hash(self._key)
 
 
-def _epilogue(epilogue: Epilogue | None, out: Tensor, operands: Sequence[Tensor]) -> Formula:
+def _epilogue(epilogue: EpilogueFunction | None, out: Tensor, operands: Sequence[Tensor]) -> Epilogue:
     _check(epilogue or not operands, "operands are only of use to an epilogue")
     function = first_value if epilogue is None else _Users(epilogue)
-    return Formula(tuple(out.shape), (function,), (out,), tuple(_broadcast(each, out.shape) for each in operands))
+    return Epilogue(tuple(out.shape), (function,), (out,), tuple(_broadcast(each, out.shape) for each in operands))
 
 
-def _viewed(formula: Formula, view: Callable[[Tensor], Tensor]) -> Formula:
-    outputs, operands = tuple(map(view, formula.outputs)), tuple(map(view, formula.operands))
-    return replace(formula, shape=tuple(outputs[0].shape), outputs=outputs, operands=operands)
+def _viewed(fused: Epilogue, view: Callable[[Tensor], Tensor]) -> Epilogue:
+    outputs, operands = tuple(map(view, fused.outputs)), tuple(map(view, fused.operands))
+    return replace(fused, shape=tuple(outputs[0].shape), outputs=outputs, operands=operands)
 
 
-def pointwise(function: Epilogue, *operands: Tensor, dtype: torch.dtype | None = None, target: str = "auto") -> Tensor:
+def pointwise(
+    function: EpilogueFunction, *operands: Tensor, dtype: torch.dtype | None = None, target: str = "auto"
+) -> Tensor:
     """`function` of the broadcast operands' elements. The result has the first one's dtype, unless `dtype` is given."""
     _check(operands, "pointwise needs an operand")
     queue = _queue(target, (), *operands)
@@ -138,7 +140,7 @@ def matmul(
     a: Tensor,
     b: Tensor | Sequence[Tensor],
     *,
-    epilogue: Epilogue | None = None,
+    epilogue: EpilogueFunction | None = None,
     operands: Sequence[Tensor] = (),
     dtype: torch.dtype | None = None,
     target: str = "auto",
@@ -147,8 +149,8 @@ def matmul(
     rights = [b] if isinstance(b, Tensor) else list(b)
     queue = _queue(target, (a, *rights), *operands)
     _check(
-        1 <= len(rights) <= (MOST_PRODUCTS if epilogue else 1),
-        f"b is one matrix, or up to {MOST_PRODUCTS} with an epilogue",
+        1 <= len(rights) <= (MOST_GEMMS if epilogue else 1),
+        f"b is one matrix, or up to {MOST_GEMMS} with an epilogue",
     )
     shape = rights[0].shape
     fit = a.dim() >= 2 and len(shape) >= 2 and a.shape[-1] == shape[-2] and all(each.shape == shape for each in rights)
@@ -156,7 +158,7 @@ def matmul(
     batch = _common_shape(a.shape[:-2], shape[:-2])
     out = queue.empty((*batch, a.shape[-2], shape[-1]), dtype or a.dtype)
     left, *others = (_with_rows(each, or_columns=True).expand(*batch, *each.shape[-2:]) for each in (a, *rights))
-    run_product(queue, left, others, _epilogue(epilogue, out, operands), a.dtype)
+    run_gemm(queue, left, others, _epilogue(epilogue, out, operands), a.dtype)
     return out
 
 
@@ -176,7 +178,7 @@ def conv2d(
     padding: int | Sequence[int] = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
-    epilogue: Epilogue | None = None,
+    epilogue: EpilogueFunction | None = None,
     operands: Sequence[Tensor] = (),
     target: str = "auto",
 ) -> Tensor:
@@ -195,9 +197,9 @@ def conv2d(
     extents = [window.positions(axis, x.shape[axis + 2]) for axis in range(2)]
     _check(min(extents) > 0, f"the window does not fit an image of {tuple(x.shape[2:])}")
     out = queue.empty((len(x), *extents, len(weight)), x.dtype).permute(0, 3, 1, 2)
-    formula = _viewed(_epilogue(epilogue, out, operands), lambda v: v.unflatten(1, (groups, -1)).permute(1, 0, 3, 4, 2))
+    fused = _viewed(_epilogue(epilogue, out, operands), lambda v: v.unflatten(1, (groups, -1)).permute(1, 0, 3, 4, 2))
     image, taps = (each.detach().permute(0, 2, 3, 1).contiguous() for each in (x, weight))
-    run_product(queue, image, [taps.view(groups, len(weight) // groups, -1).mT], formula, x.dtype, window)
+    run_gemm(queue, image, [taps.view(groups, len(weight) // groups, -1).mT], fused, x.dtype, window)
     return out
 
 
@@ -251,7 +253,7 @@ def attention(
         _with_rows(key),
         _with_rows(value),
         Scoring(width**-0.5 if scale is None else scale, earliest, latest, dropout=dropout),
-        Formula.storing(out),
+        Epilogue.storing(out),
         bias=None if bias is None else _broadcast(bias, scores),
         mask=None if mask is None else _broadcast(mask, scores),
         seed=torch.full((1,), seed % 2**63, device=query.device) if dropout else None,
@@ -283,8 +285,8 @@ def reduce(x: Tensor, combiner: Combiner, dim: int = -1, *, target: str = "auto"
     _check(combiner in ("sum", "max", "min"), f'the combiner is "sum", "max" or "min", not {combiner!r}')
     rows = x.detach().movedim(_along(x, dim), -1)
     out = queue.empty(rows.shape[:-1], x.dtype)
-    formula = Formula(tuple(rows.shape), (first_value,), (out.unsqueeze(-1).expand(rows.shape),), (rows,))
-    run_reduction(queue, formula, [Statistic(combiner, _element)], rows.shape[-1])
+    fused = Epilogue(tuple(rows.shape), (first_value,), (out.unsqueeze(-1).expand(rows.shape),), (rows,))
+    run_reduction(queue, fused, [Statistic(combiner, _element)], rows.shape[-1])
     return out
 
 
@@ -293,8 +295,8 @@ def _normalise(
 ) -> Tensor:
     out = queue.empty(x.shape, x.dtype)
     operands = tuple(_broadcast(each, x.shape) for each in (x, *others) if each is not None)
-    formula = _viewed(Formula(tuple(x.shape), (function,), (out,), operands), lambda view: view.movedim(dim, -1))
-    run_reduction(queue, formula, statistics, x.shape[dim])
+    fused = _viewed(Epilogue(tuple(x.shape), (function,), (out,), operands), lambda view: view.movedim(dim, -1))
+    run_reduction(queue, fused, statistics, x.shape[dim])
     return out
 
 
@@ -374,7 +376,7 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
-    activation: Epilogue | None = None,
+    activation: EpilogueFunction | None = None,
     target: str = "auto",
 ) -> Tensor:
     """GroupNorm of (batch, channels, ...), then `activation`. The result is channels-last."""
@@ -389,6 +391,6 @@ def group_norm(
     operands = (image, *moments.unsqueeze(2), *(each for each in (weight, bias) if each is not None))
     function = _Standardise(weight is not None, bias is not None, activation and _Users(activation))
     run_pointwise(
-        queue, Formula(tuple(out.shape), (function,), (out,), tuple(_broadcast(x, out.shape) for x in operands))
+        queue, Epilogue(tuple(out.shape), (function,), (out,), tuple(_broadcast(x, out.shape) for x in operands))
     )
     return out.view(len(x), *x.shape[2:], x.shape[1]).movedim(-1, 1)

@@ -19,8 +19,8 @@ from tilewright.passes.machine import (
     IssueLoad,
     ProxyFence,
     Receive,
-    SlabStore,
     Spread,
+    SubtileStore,
     TileLoop,
 )
 from tilewright.passes.smem_alloc import Packing
@@ -63,8 +63,8 @@ class _Placer:
                 (buffer, inner.op if isinstance(inner, Atomic) and inner.op != "=" else "write")
                 for buffer in inner.outputs
             }
-        if isinstance(stmt, SlabStore):
-            found = found - {(stmt.slabs, "write")} | {(stmt.slabs, "own part")}
+        if isinstance(stmt, SubtileStore):
+            found = found - {(stmt.subtiles, "write")} | {(stmt.subtiles, "own part")}
         by_thread = not isinstance(stmt, Parallel) and any(
             isinstance(inner, Store | Atomic) and self.uniformity.varies(*inner.indices) for inner in walk([stmt])
         )

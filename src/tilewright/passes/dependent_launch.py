@@ -9,7 +9,7 @@ from tilewright.ir.loops import guarded
 from tilewright.ir.stmt import Block, Break, Stmt, Store, effects_of
 from tilewright.ir.visit import instantiate, is_loop, map_blocks, rewrite, walk
 from tilewright.passes.dataflow import backward_slice
-from tilewright.passes.machine import AwaitPreviousKernel, Channel, Preload, Receive, TileLoop
+from tilewright.passes.machine import AwaitPreviousKernel, Preload, Receive, TileLoop, TmaPipeline
 
 
 def _needs_previous_kernel(block: Sequence[Stmt], constants: Collection[Buffer]) -> bool:
@@ -38,14 +38,14 @@ def await_previous_kernel(body: Block, constants: Collection[Buffer], *, is_prod
     return body if is_producer else (*body, AwaitPreviousKernel())
 
 
-def preload_constants(producer: Block, constants: Collection[Buffer], channel: Channel, depth: int) -> Block:
+def preload_constants(producer: Block, constants: Collection[Buffer], pipeline: TmaPipeline, depth: int) -> Block:
     """Gives a head start to the constant tensors in a channel that has others too, which would hold them back.
 
     The producer first walks its loops only as far as the `depth` versions reach, and loads only those tensors.
     """
     loads = [load for stmt in walk(producer) if isinstance(stmt, Receive) for load in stmt.body]
-    early = frozenset(channel.buffers) - {load.outputs[0] for load in loads if load.inputs[0] not in constants}
-    if not early or early == set(channel.buffers):
+    early = frozenset(pipeline.buffers) - {load.outputs[0] for load in loads if load.inputs[0] not in constants}
+    if not early or early == set(pipeline.buffers):
         return producer
     filled = on_chip("preloaded", (), INT32, "local")
 
@@ -53,7 +53,7 @@ def preload_constants(producer: Block, constants: Collection[Buffer], channel: C
         if not isinstance(stmt, Receive):
             return stmt
         own = Preload(
-            channel, filled[()], tuple(load for load in stmt.body if load.outputs[0] in early), span=stmt.span
+            pipeline, filled[()], tuple(load for load in stmt.body if load.outputs[0] in early), span=stmt.span
         )
         return guarded(filled[()] < depth, [own, Store(filled, (), filled[()] + 1)])
 

@@ -14,33 +14,33 @@ from tilewright.passes.machine import AwaitPrefetches, CommitPrefetches, Spread,
 SPARE_REGISTERS = 48
 
 
-def _is_product(stmt: Stmt) -> bool:
+def _is_gemm_loop(stmt: Stmt) -> bool:
     """Whether this is a product's loop over its steps along K."""
     return isinstance(stmt, For) and bool(stmt.body) and isinstance(stmt.body[-1], WarpGemm)
 
 
-def _with_loads_inside(loop: For, product: For) -> tuple[For, For]:
+def _with_loads_inside(loop: For, gemm_loop: For) -> tuple[For, For]:
     """Deals the next step's loads out among the steps of the product."""
-    before = loop.body[: loop.body.index(product)]
+    before = loop.body[: loop.body.index(gemm_loop)]
     loads = [stmt for stmt in before if isinstance(stmt, Spread) and stmt.prefetch]
     commits = [stmt for stmt in before if isinstance(stmt, CommitPrefetches)]
     if not loads or any(isinstance(stmt, Sync) for stmt in walk(before[before.index(loads[0]) :])):
-        return loop, product
-    steps = static(product.extent)
-    dealt = (guarded(equal(product.var, n * steps // len(loads)), [load]) for n, load in enumerate(loads))
-    inner = replace(product, body=(*product.body, *(stmt for each in dealt for stmt in each)))
-    body = splice(loop.body, {**dict.fromkeys((*loads, *commits), ()), product: (inner, *commits)})
+        return loop, gemm_loop
+    steps = static(gemm_loop.extent)
+    dealt = (guarded(equal(gemm_loop.var, n * steps // len(loads)), [load]) for n, load in enumerate(loads))
+    inner = replace(gemm_loop, body=(*gemm_loop.body, *(stmt for each in dealt for stmt in each)))
+    body = splice(loop.body, {**dict.fromkeys((*loads, *commits), ()), gemm_loop: (inner, *commits)})
     return replace(loop, body=body), inner
 
 
-def _one_step_behind(loop: For, product: For, layouts: Layouts, registers: int) -> Block:
+def _one_step_behind(loop: For, gemm_loop: For, layouts: Layouts, registers: int) -> Block:
     """Multiplies each step's operands while the next step's are fetched. The first product is of zeros."""
-    gemm = next(stmt for stmt in product.body if isinstance(stmt, WarpGemm))
+    gemm = next(stmt for stmt in gemm_loop.body if isinstance(stmt, WarpGemm))
     operands = gemm.a.buffer, gemm.b.buffer
     words = sum(
         layouts[each].register_count * each.dtype.bytes // 4 for each in (gemm.dst.buffer, *operands, *operands)
     )
-    is_fetched = effects_of(product.body).writes.issuperset(operands)
+    is_fetched = effects_of(gemm_loop.body).writes.issuperset(operands)
     others = effects_of(splice(loop.body, {gemm: ()}))
     if not is_fetched or gemm.dst.buffer in others.touches or words + SPARE_REGISTERS > registers:
         return (loop,)
@@ -64,10 +64,10 @@ def interleave_steps(kernel: Kernel, layouts: Layouts, registers: int) -> Kernel
     def interleave(loop: Stmt) -> Stmt | Block:
         if not isinstance(loop, For) or not any(isinstance(stmt, AwaitPrefetches) for stmt in loop.body):
             return loop
-        products = [stmt for stmt in loop.body if isinstance(stmt, For) and _is_product(stmt)]
-        if not products:
+        gemm_loops = [stmt for stmt in loop.body if isinstance(stmt, For) and _is_gemm_loop(stmt)]
+        if not gemm_loops:
             return loop
-        loop, product = _with_loads_inside(loop, products[0])
-        return _one_step_behind(loop, product, layouts, registers) if len(products) == 1 else loop
+        loop, gemm_loop = _with_loads_inside(loop, gemm_loops[0])
+        return _one_step_behind(loop, gemm_loop, layouts, registers) if len(gemm_loops) == 1 else loop
 
     return replace(kernel, body=rewrite(kernel.body, interleave))

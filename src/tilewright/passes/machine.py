@@ -24,14 +24,14 @@ class Spread(Parallel):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SlabStore(Spread):
-    """A loop whose last statement fills `slabs`, from where each warp sends its own rows to `dst` by TMA.
+class SubtileStore(Spread):
+    """A loop whose last statement fills `subtiles`, from where each warp sends its own rows to `dst` by TMA.
 
-    `slabs` has shape (count, 16, width). `slot` stands for the one that the warp is filling, and `place` for where
+    `subtiles` has shape (count, 16, width). `slot` stands for the one that the warp is filling, and `place` for where
     that lies in the tile, counted in slabs. `dst` is the box that it goes to.
     """
 
-    slabs: Buffer
+    subtiles: Buffer
     slot: Var
     place: tuple[Var, Var]
     dst: Region
@@ -121,7 +121,7 @@ class ClusterSum(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Channel:
+class TmaPipeline:
     """Shared buffers that the producer warp fills together. `stages` is how many versions the program asks for."""
 
     buffers: tuple[Buffer, ...]
@@ -135,7 +135,7 @@ class Receive(Stmt):
     The first filling of each version finds the buffers in `preloaded` under way already.
     """
 
-    channel: Channel
+    pipeline: TmaPipeline
     body: Block
     preloaded: frozenset[Buffer] = frozenset()
 
@@ -148,7 +148,7 @@ class Receive(Stmt):
 class Preload(Stmt):
     """The producer starts the loads in `body` for the first filling of a version, which a `Receive` will complete."""
 
-    channel: Channel
+    pipeline: TmaPipeline
     version: Expr
     body: Block
 
@@ -161,7 +161,7 @@ class Preload(Stmt):
 class Release(Stmt):
     """Hands back the version that was received last, or `lag` versions before it."""
 
-    channel: Channel
+    pipeline: TmaPipeline
     lag: int = 0
 
 
@@ -215,10 +215,10 @@ class AwaitPreviousKernel(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class TakeTurn(Stmt):
+class PingPongWait(Stmt):
     """Waits until the warpgroup before this one has passed its turn at the tensor cores."""
 
 
 @dataclass(frozen=True, eq=False)
-class PassTurn(Stmt):
+class PingPongArrive(Stmt):
     """Lets the next warpgroup take its turn."""

@@ -43,7 +43,7 @@ class TileWalk:
         if self.paired_axis is not None:
             yield "long tiles paired with short ones"
         elif self.order is not None:
-            yield f"tiles in bands of {self.order.band} {self.order.along}s"
+            yield f"tiles in bands of {self.order.raster_group} {self.order.along}s"
         if self.cluster > 1:
             yield f"clusters of {self.cluster} blocks"
 
@@ -62,14 +62,18 @@ def _position(tile: Expr, extents: list[Expr], walk: TileWalk, lets: list[Let]) 
     position: dict[int, Expr] = {}
     if walk.order is not None and walk.paired_axis is None and len(extents) > 1:
         across, along = (1, 0) if walk.order.along == "row" else (0, 1)
-        band = max(1, walk.order.band // (walk.cluster if walk.cluster_axis == across else 1))
-        plane, per_band = _count(extents[0] * extents[1]), _count(extents[along] * band)
+        raster_group = max(1, walk.order.raster_group // (walk.cluster if walk.cluster_axis == across else 1))
+        plane, per_raster_group = _count(extents[0] * extents[1]), _count(extents[along] * raster_group)
         inside = named("in_plane", tile % plane)
-        first = named("band_start", inside // per_band * band)
-        in_band = named("in_band", inside % per_band)
-        whole = is_multiple(extents[across], band)
-        height = band if whole else named("band_height", maximum(minimum(band, extents[across] - first), 1))
-        position = {across: first + in_band % height, along: in_band // height}
+        first = named("raster_group_start", inside // per_raster_group * raster_group)
+        in_raster_group = named("in_raster_group", inside % per_raster_group)
+        whole = is_multiple(extents[across], raster_group)
+        height = (
+            raster_group
+            if whole
+            else named("raster_group_height", maximum(minimum(raster_group, extents[across] - first), 1))
+        )
+        position = {across: first + in_raster_group % height, along: in_raster_group // height}
         tile, axes = tile // plane, axes[2:]
     for axis in axes:
         position[axis] = tile if axis == axes[-1] else tile % extents[axis]

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from tilewright.backends.cpu import lower_for_cpu
-from tilewright.backends.cpu.writer import INCLUDE, PRODUCT_FLAGS, PROGRAM_FLAGS
+from tilewright.backends.cpu.writer import GEMM_FLAGS, INCLUDE, PROGRAM_FLAGS
 from tilewright.errors import KernelFault, ResourceError, Span
 from tilewright.ir.expr import Buffer, Var
 from tilewright.ir.program import Program
@@ -50,7 +50,7 @@ class _Team(ctypes.Structure):
 def _gemm_library(source: str) -> ctypes.CDLL:
     """Programs with the same GEMM share one."""
     found = _gemm_libraries.get(source)
-    return found or _gemm_libraries.setdefault(source, build_library(source, include=INCLUDE, flags=PRODUCT_FLAGS))
+    return found or _gemm_libraries.setdefault(source, build_library(source, include=INCLUDE, flags=GEMM_FLAGS))
 
 
 def _slot(argument: Buffer | Var) -> str:
@@ -84,7 +84,7 @@ class CpuExecutable:
         self.program, self.module, self.source = program, module, module.source
         library = build_library(module.source, include=INCLUDE, flags=PROGRAM_FLAGS)
         self._entry = Entry(library, program.name, program.span, module.faults)
-        self._gemm_libraries = [_gemm_library(source) for source in module.products]
+        self._gemm_libraries = [_gemm_library(source) for source in module.gemm_sources]
         self._products = [address(each, "multiply") for each in self._gemm_libraries]
         self._slots = struct.Struct("".join(map(_slot, program.arguments)) + "Q" * len(self._products))
 

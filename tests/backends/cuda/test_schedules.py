@@ -73,11 +73,11 @@ def check_linear(target, m, n, k, expect=(), schedule=None, program=None, **opti
     "schedule, words",
     [
         ({"persistent": 0}, "producer warp"),
-        ({"persistent": 1, "teams": 1}, "persistent grid"),
-        ({"persistent": 1, "teams": 2}, "2 teams"),
+        ({"persistent": 1, "consumers": 1}, "persistent grid"),
+        ({"persistent": 1, "consumers": 2}, "2 teams"),
         ({"multicast": 2}, "TMA multicast"),
-        ({"persistent": 1, "teams": 2, "multicast": 4}, "clusters of 4"),
-        ({"slabs": 0, "band": 3}, "bands of 3"),
+        ({"persistent": 1, "consumers": 2, "multicast": 4}, "clusters of 4"),
+        ({"subtiles": 0, "raster_group": 3}, "bands of 3"),
     ],
 )
 def test_a_ragged_product_is_right_under_every_schedule(hopper, schedule, words):
@@ -139,11 +139,11 @@ def attention(length, causal, threads):
             k, v = T.alloc_shared((keys, width), "float16"), T.alloc_shared((keys, width), "float16")
             scores, weights = T.alloc_fragment((rows, keys), "float32"), T.alloc_fragment((rows, keys), "float16")
             total = T.alloc_fragment((rows, width), "float32")
-            peak, decay, mass, added = (T.alloc_fragment((rows,), "float32") for _ in range(4))
+            row_max, decay, row_sum, added = (T.alloc_fragment((rows,), "float32") for _ in range(4))
             T.copy(Q[head, row * rows, 0], q)
             T.clear(total)
-            T.clear(mass)
-            T.fill(peak, -T.infinity("float32"))
+            T.clear(row_sum)
+            T.fill(row_max, -T.infinity("float32"))
             for step in T.Pipelined(T.ceildiv((row + 1) * rows if causal else length, keys), num_stages=2):
                 T.copy(K[head, step * keys, 0], k)
                 T.copy(V[head, step * keys, 0], v)
@@ -151,20 +151,20 @@ def attention(length, causal, threads):
                 for i, j in T.Parallel(rows, keys):
                     last = row * rows + i if causal else length - 1
                     scores[i, j] = T.if_then_else(step * keys + j <= last, scores[i, j], -T.infinity("float32"))
-                T.copy(peak, decay)
-                T.reduce_max(scores, peak, dim=1, clear=False)
+                T.copy(row_max, decay)
+                T.reduce_max(scores, row_max, dim=1, clear=False)
                 for i, j in T.Parallel(rows, keys):
-                    scores[i, j] = T.exp(scores[i, j] - peak[i])
+                    scores[i, j] = T.exp(scores[i, j] - row_max[i])
                 T.reduce_sum(scores, added, dim=1)
                 for i in T.Parallel(rows):
-                    decay[i] = T.exp(decay[i] - peak[i])
-                    mass[i] = mass[i] * decay[i] + added[i]
+                    decay[i] = T.exp(decay[i] - row_max[i])
+                    row_sum[i] = row_sum[i] * decay[i] + added[i]
                 for i, j in T.Parallel(rows, width):
                     total[i, j] *= decay[i]
                 T.copy(scores, weights)
                 T.gemm(weights, v, total)
             for i, j in T.Parallel(rows, width):
-                Out[head, row * rows + i, j] = total[i, j] / mass[i]
+                Out[head, row * rows + i, j] = total[i, j] / row_sum[i]
 
     return main
 

@@ -40,7 +40,7 @@ def test_launches_are_those_of_the_live_engine(gpu, tmp_path, monkeypatch, dtype
     memory = {block: buffers[name][offset:] for block, (name, offset) in places.items()}
     driver.enter_context(0)
     for live, stored in zip(entry.plan.launches, manifest["plans"][0]["steps"], strict=True):
-        kernel = tw.compile(entry.plan.kernels[live.recipe].prim_func, target="cuda")
+        kernel = tw.compile(entry.plan.kernels[live.spec].prim_func, target="cuda")
         gpu.parameter_types = parameter_types(kernel, kernel._builds.module(kernel._target).launches[0])
         kernel(*(on_gpu(each.of(memory)) if isinstance(each, View) else each for each in live.arguments))
         steps.GpuLaunch(stored, code[stored["cubin"]], lambda at: buffers[at["buffer"]].data_ptr() + at["offset"], 0)()

@@ -16,9 +16,9 @@ from tilewright.graph.codegen.habits import Habits
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.ir.pickling import pickled
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.epilogue import Formula
+from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.elementwise.pointwise import run_copy
-from tilewright.kernels.gemm.dense import run_product
+from tilewright.kernels.gemm.dense import run_gemm
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
 
@@ -38,7 +38,7 @@ def build_copies(monkeypatch, tmp_path):
         queue = Recorder(HOPPER, generic=True, tuner=None)
         for width in widths:
             run_copy(queue, queue.empty((5, width), torch.int16), queue.empty((5, width), torch.int64))
-        assert len(building.build_all([step.recipe for step in queue.steps], HOPPER.target)) == len(widths)
+        assert len(building.build_all([step.spec for step in queue.steps], HOPPER.target)) == len(widths)
         return len(lowered)
 
     return build
@@ -71,8 +71,8 @@ def test_each_job_is_done_once_and_no_process_is_left():
 def test_a_program_from_another_process_lowers_to_the_same_code():
     queue = Recorder(HOPPER, generic=True, tuner=None)
     a, b, out = (queue.empty(shape, torch.float16) for shape in ((300, 520), (520, 200), (300, 200)))
-    run_product(queue, a, [b], Formula.storing(out), torch.float16)
-    program, options = queue.steps[0].recipe.program().program, CudaOptions(HOPPER.target.chip)
+    run_gemm(queue, a, [b], Epilogue.storing(out), torch.float16)
+    program, options = queue.steps[0].spec.program().program, CudaOptions(HOPPER.target.chip)
     copy = pickle.loads(pickled(program))
     assert copy.params[0] is not program.params[0]
     assert pipeline.lower_for_cuda(copy, options) == pipeline.lower_for_cuda(program, options)

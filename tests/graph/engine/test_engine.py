@@ -307,10 +307,10 @@ def test_inference_mode_comes_and_goes():
 def test_tuning_skips_a_candidate_that_fails(monkeypatch):
     def schedules(*args):
         best = chosen(*args)[0]
-        return [replace(best, rows=4096, depth=4096), best, replace(best, stages=2)]
+        return [replace(best, tile_m=4096, tile_k=4096), best, replace(best, stages=2)]
 
-    chosen, target = dense.product_schedules, "cuda" if DEVICE == "cuda" else "sim"
-    monkeypatch.setattr(dense, "product_schedules", schedules)
+    chosen, target = dense.gemm_schedules, "cuda" if DEVICE == "cuda" else "sim"
+    monkeypatch.setattr(dense, "gemm_schedules", schedules)
     module, x = nn.Linear(32, 16).half().to(DEVICE), randn(40, 32).half()
     check(tw.compile_model(module, (x,), target=target, tune=True)(x), reference(module, (x,)), torch.float16)
 

@@ -12,7 +12,7 @@ from tests.graph.helpers import Function
 from tilewright.errors import ArgumentError, InternalError
 from tilewright.graph import pipeline
 from tilewright.graph.ir.indexing import axes
-from tilewright.graph.ir.nodes import Graph, Map, Place, Value
+from tilewright.graph.ir.nodes import Graph, Map, StridedLayout, Value
 from tilewright.graph.ir.printer import text
 from tilewright.graph.ir.verify import verify
 from tilewright.ir.expr import Load
@@ -40,8 +40,8 @@ def with_first_body(graph, body):
 
 def with_a_view(graph, offset):
     (x,), (first, second) = graph.inputs, graph.nodes
-    places = {value: Place(value, strides) for value, strides in graph.strides.items()}
-    return replace(graph, nodes=[second], places=places | {first.output: Place(x, (1, 5), offset)})
+    layouts = {value: StridedLayout(value, strides) for value, strides in graph.strides.items()}
+    return replace(graph, nodes=[second], layouts=layouts | {first.output: StridedLayout(x, (1, 5), offset)})
 
 
 FAULTS = {

@@ -120,7 +120,7 @@ def test_long_rows_with_a_large_mean(target, device, shape):
 def test_group_norm_of_a_large_image_with_a_large_mean(target, device, layout):
     x = (torch.randn(2, 30, 53, 51) + 100).contiguous(memory_format=layout)
     module = randomised(nn.Sequential(nn.GroupNorm(3, 30), nn.SiLU()))
-    agrees(module, (x,), target, device, kernels=["tally", "moments", "pointwise"])
+    agrees(module, (x,), target, device, kernels=["partial_statistics", "moments", "pointwise"])
 
 
 def test_pooling():

@@ -12,7 +12,7 @@ import tilewright as tw
 from tests.graph.helpers import Function, agrees, randomised
 from tests.graph.random_graphs import check_graph
 from tilewright.kernels.gemm import dense
-from tilewright.kernels.gemm.heuristics import ProductSchedule
+from tilewright.kernels.gemm.heuristics import GemmSchedule
 
 HOPPER = "cuda" if torch.cuda.is_available() else "sim"
 HOPPER_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -29,22 +29,22 @@ def transposed_chain(x, w, gain):
 
 @pytest.mark.parametrize("split", range(1, 17))
 def test_the_transposed_chain_is_one_kernel_under_every_split(monkeypatch, split):
-    monkeypatch.setattr(dense, "product_schedules", lambda *_: [ProductSchedule(64, 16, 32, split=split)])
+    monkeypatch.setattr(dense, "gemm_schedules", lambda *_: [GemmSchedule(64, 16, 32, split=split)])
     args = halves((70, 1064), (1064, 48), (48,), scale=0.2)
-    engine = agrees(transposed_chain, args, HOPPER, HOPPER_DEVICE, kernels=["product"])
+    engine = agrees(transposed_chain, args, HOPPER, HOPPER_DEVICE, kernels=["gemm"])
     if split > 1 and engine.report().target.endswith("90a"):
         assert f"clusters of {split} blocks" in str(engine.report().kernels[0].kernel.report())
 
 
 def test_a_split_convolution_runs_its_epilogue_once(monkeypatch):
-    chosen = dense.product_schedules
-    monkeypatch.setattr(dense, "product_schedules", lambda *args: [replace(chosen(*args)[0], split=3)])
+    chosen = dense.gemm_schedules
+    monkeypatch.setattr(dense, "gemm_schedules", lambda *args: [replace(chosen(*args)[0], split=3)])
     x, w, skip = (
         each.contiguous(memory_format=torch.channels_last)
         for each in halves((2, 64, 6, 5), (32, 64, 3, 3), (2, 32, 6, 5))
     )
     args = x, w / 16, skip
-    agrees(lambda x, w, skip: F.silu(F.conv2d(x, w, padding=1) + 1) + skip, args, HOPPER, HOPPER_DEVICE, ["product"])
+    agrees(lambda x, w, skip: F.silu(F.conv2d(x, w, padding=1) + 1) + skip, args, HOPPER, HOPPER_DEVICE, ["gemm"])
 
 
 @pytest.mark.parametrize("rows", [3, 150], ids=["few-rows", "many-rows"])
@@ -53,7 +53,7 @@ def test_gated_pairs_are_one_kernel(target, device, rows):
         value, gate = F.linear(x, w, bias).chunk(2, -1)
         return value * F.gelu(gate)
 
-    agrees(geglu, halves((2, rows, 40), (144, 40), (144,), scale=0.4), target, device, ["product"])
+    agrees(geglu, halves((2, rows, 40), (144, 40), (144,), scale=0.4), target, device, ["gemm"])
 
 
 def test_converts_and_scales_go_into_the_product(target, device):
@@ -61,7 +61,7 @@ def test_converts_and_scales_go_into_the_product(target, device):
         return (x * 0.5) @ (w.to(x.dtype) * scale)
 
     args = torch.randn(9, 80).half(), torch.randint(-128, 128, (80, 24), dtype=torch.int8), torch.rand(24).half() / 99
-    agrees(model, args, target, device, ["product"])
+    agrees(model, args, target, device, ["gemm"])
 
 
 class Layer(nn.Module):
@@ -88,7 +88,7 @@ def test_a_transformer_layer_needs_no_pointwise_kernel(target, device):
     keep = torch.arange(150) >= torch.tensor([[0], [70]])
     engine = agrees(Layer().half(), (torch.randn(2, 150, 64).half(), keep), target, device)
     names = [call.name for call in engine.report().kernels if call.name != "reduction"]
-    assert names == ["product", "product", "attention", "product", "product", "product"]
+    assert names == ["gemm", "gemm", "attention", "gemm", "gemm", "gemm"]
 
 
 def test_a_residual_block_is_its_convolutions(target, device):
@@ -108,7 +108,7 @@ def test_a_residual_block_is_its_convolutions(target, device):
         norm.running_mean.normal_()
         norm.running_var.uniform_(0.5, 2)
     x = torch.randn(2, 32, 9, 11).half().contiguous(memory_format=torch.channels_last)
-    assert agrees(module.half(), (x,), target, device, ["product"] * 2).report().derived == ()
+    assert agrees(module.half(), (x,), target, device, ["gemm"] * 2).report().derived == ()
 
 
 @pytest.mark.parametrize("fill", [-math.inf, -1e4])
@@ -148,7 +148,7 @@ def test_dead_repeated_and_constant_work_is_not_launched():
         table = torch.arange(8.0).cumsum(0).softmax(0)
         return (x @ w).tanh() + (x @ w).tanh() * table
 
-    agrees(model, (torch.randn(5, 6), torch.randn(6, 8)), kernels=["product"])
+    agrees(model, (torch.randn(5, 6), torch.randn(6, 8)), kernels=["gemm"])
 
 
 def test_the_report_names_the_operators_of_each_launch():

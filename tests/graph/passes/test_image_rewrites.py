@@ -12,7 +12,7 @@ from tilewright import kernels
 from tilewright.graph.ops import matmul
 from tilewright.kernels.core.launch import build
 from tilewright.kernels.gemm import dense
-from tilewright.kernels.gemm.heuristics import ProductSchedule
+from tilewright.kernels.gemm.heuristics import GemmSchedule
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
 
@@ -98,13 +98,13 @@ def test_a_doubled_image_is_never_stored(target, device, monkeypatch):
 @pytest.mark.parametrize("target", ["sim", *GPU])
 def test_a_large_tile_of_a_doubled_image_is_stored_through_shared_memory(target, device, layout, monkeypatch):
     monkeypatch.setattr(matmul, "FEWEST_DOUBLED_PIXELS", 1)
-    monkeypatch.setattr(dense, "product_schedules", lambda *_: [ProductSchedule(128, 160, 64)])
+    monkeypatch.setattr(dense, "gemm_schedules", lambda *_: [GemmSchedule(128, 160, 64)])
     module = Upsample(channels=168).to(device, torch.float16, memory_format=layout)
     fast, x = tw.accelerate(copy.deepcopy(module), target=target), image(2, 64, 37, 31, device=device)
     x = x.contiguous(memory_format=layout)
     assert fast(x).stride() == module(x).stride()
     assert error(module, [x], fast(x)) < 1e-2
-    assert "slab" in tw.engines(fast)[0].report().kernels[-1].kernel.get_kernel_source()
+    assert "subtile" in tw.engines(fast)[0].report().kernels[-1].kernel.get_kernel_source()
 
 
 def test_an_image_that_is_not_quite_doubled_is_padded_where_it_ends(monkeypatch):
@@ -136,7 +136,7 @@ def test_many_projections_of_one_input_are_one_kernel_that_reads_live_weights(ta
     engine = tw.compile_model(module, (x,), target=target)
     module.layers[2].weight.data.neg_()
     assert error(module, [x], engine(x)) < (1e-5 if dtype == torch.float32 else 1e-2)
-    assert names(engine).count("stack") == 1
+    assert names(engine).count("grouped_gemm") == 1
 
 
 class Skip(nn.Module):
@@ -156,7 +156,7 @@ def test_the_parts_of_a_concatenation_are_written_where_they_belong(target, devi
     module, x = Skip().to(device, torch.float16, memory_format=torch.channels_last), image(2, 16, 5, 7, device=device)
     fast = tw.accelerate(copy.deepcopy(module), target=target)
     assert error(module, [x], fast(x)) < 1e-2
-    assert sorted(names(tw.engines(fast)[0])) == ["moments", "product", "product", "product"]
+    assert sorted(names(tw.engines(fast)[0])) == ["gemm", "gemm", "gemm", "moments"]
 
 
 class Attend(nn.Module):

@@ -11,7 +11,7 @@ import tilewright as tw
 from tests.graph.passes.test_image_rewrites import GPU, error, image, names, norm
 from tilewright.graph.ops import matmul
 from tilewright.kernels.gemm import dense
-from tilewright.kernels.gemm.heuristics import ProductSchedule
+from tilewright.kernels.gemm.heuristics import GemmSchedule
 from tilewright.kernels.reduction.moments import Pixels
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
@@ -29,15 +29,15 @@ class Block(nn.Module):
         return self.norm(self.between(x, self.first, self.second))
 
 
-def is_tallied(module, x, target, tolerance=1e-2):
+def has_partial_statistics(module, x, target, tolerance=1e-2):
     """Checks the result, and says whether the statistics were found without reading the image."""
     module = module.to(x.device, x.dtype, memory_format=torch.channels_last)
     fast = tw.accelerate(copy.deepcopy(module), target=target)
     assert error(module, [x], fast(x)) < tolerance
     [engine] = tw.engines(fast)
     [plan] = (entry.plan for entry in engine._entries.values())
-    [sources] = (step.recipe.options[0] for step in plan.launches if step.recipe.factory.__name__ == "moments_kernel")
-    return "tally" not in names(engine) and not isinstance(sources[0], Pixels)
+    [sources] = (step.spec.options[0] for step in plan.launches if step.spec.factory.__name__ == "moments_kernel")
+    return "partial_statistics" not in names(engine) and not isinstance(sources[0], Pixels)
 
 
 def uneven(*shape, device, dtype=torch.float16):
@@ -49,41 +49,43 @@ def uneven(*shape, device, dtype=torch.float16):
 @pytest.mark.parametrize(
     "schedule",
     [
-        ProductSchedule(64, 32, 64),
-        ProductSchedule(128, 96, 64, 256),
-        ProductSchedule(192, 64, 64, 384),
-        ProductSchedule(64, 96, 64, split=2),
-        ProductSchedule(16, 64, 64, transposed=True),
+        GemmSchedule(64, 32, 64),
+        GemmSchedule(128, 96, 64, 256),
+        GemmSchedule(192, 64, 64, 384),
+        GemmSchedule(64, 96, 64, split=2),
+        GemmSchedule(16, 64, 64, transposed=True),
     ],
     ids=["narrow", "wide", "tall", "split", "transposed"],
 )
 @pytest.mark.parametrize("target", ["sim", *GPU])
 def test_tiles_that_reach_into_several_images_and_past_the_last(target, device, schedule, monkeypatch):
-    monkeypatch.setattr(dense, "product_schedules", lambda *_: [schedule])
+    monkeypatch.setattr(dense, "gemm_schedules", lambda *_: [schedule])
     module = Block(lambda x, first, _: first(x), groups=4, channels=72)
-    assert is_tallied(module, uneven(3, 64, 7, 11, device=device), target)
+    assert has_partial_statistics(module, uneven(3, 64, 7, 11, device=device), target)
 
 
 def test_a_group_that_lies_in_both_parts_of_a_concatenation(target, device):
     module = Block(lambda x, first, second: torch.cat([first(x).relu(), second(x) + x[:, :48]], 1), 4, 120)
-    assert is_tallied(module, uneven(2, 64, 9, 10, device=device), target)
+    assert has_partial_statistics(module, uneven(2, 64, 9, 10, device=device), target)
 
 
 @pytest.mark.parametrize("target", ["sim", *GPU])
 def test_the_four_results_of_a_doubled_image_are_one_image(target, device, monkeypatch):
     monkeypatch.setattr(matmul, "FEWEST_DOUBLED_PIXELS", 1)
     module = Block(lambda x, first, _: first(F.interpolate(x, scale_factor=2.0)), 8, 72)
-    assert is_tallied(module, uneven(2, 64, 9, 5, device=device), target)
+    assert has_partial_statistics(module, uneven(2, 64, 9, 5, device=device), target)
 
 
 def test_a_large_mean_costs_no_digits(default_target):
     target, device = default_target
     module = Block(lambda x, first, _: first(x) + 300, 2, 72)
-    assert is_tallied(module, image(2, 64, 40, 41, device=device, dtype=torch.float32), target, tolerance=1e-3)
+    assert has_partial_statistics(
+        module, image(2, 64, 40, 41, device=device, dtype=torch.float32), target, tolerance=1e-3
+    )
 
 
 @pytest.mark.parametrize(
-    ("between", "channels", "tallied"),
+    ("between", "channels", "with_statistics"),
     [
         (lambda x, first, _: first(x).mT, 72, True),
         (lambda x, first, _: first(x).permute(0, 2, 3, 1).reshape(4, 6, 8, 72).permute(0, 3, 1, 2), 72, True),
@@ -99,9 +101,11 @@ def test_a_large_mean_costs_no_digits(default_target):
         (lambda x, first, _: torch.cat([first(x), x], 1), 136, False),
     ],
 )
-def test_only_an_image_that_is_a_products_rows_and_columns_is_tallied(default_target, between, channels, tallied):
+def test_only_an_image_that_is_a_products_rows_and_columns_is_tallied(
+    default_target, between, channels, with_statistics
+):
     target, device = default_target
-    found = is_tallied(
+    found = has_partial_statistics(
         Block(between, 4, channels), uneven(2, 64, 12, 8, device=device, dtype=torch.float32), target, 1e-4
     )
-    assert found == tallied
+    assert found == with_statistics

@@ -329,7 +329,7 @@ def test_a_copy_is_accelerated_too_and_deleting_forward_undoes_it(llama):
 
 def test_sixteen_bits_are_as_close_to_float32_as_twice_eagers_error(target, device):
     if target.startswith("sim"):
-        pytest.skip("test_few_rows.py runs the kernels on the simulator")
+        pytest.skip("test_skinny.py runs the kernels on the simulator")
     config = transformers.LlamaConfig(
         **SIZES | {"hidden_size": 256, "intermediate_size": 320},
         **COMMON | {"initializer_range": 0.05},
@@ -343,7 +343,7 @@ def test_sixteen_bits_are_as_close_to_float32_as_twice_eagers_error(target, devi
         narrow, exact = (each(reply.sequences[:, :-1]).logits[0, 6:] for each in (eager, copy.deepcopy(eager).float()))
     assert (torch.cat(reply.logits) - exact).norm() <= 2 * (narrow - exact).norm()
     names = [call.name for call in tw.engines(model)[0].report().kernels]
-    assert names.count("few_rows") == 5 and names[-4:] == ["few_rows"] * 4
+    assert names.count("skinny_gemm") == 5 and names[-4:] == ["skinny_gemm"] * 4
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -73,18 +73,18 @@ def check(module, inputs, target, device, dtype):
 def test_rotary_embedding_and_cache_writes_are_epilogues(rows, target, device):
     inputs = torch.randn(rows, 264), torch.randn(16), torch.randn(16), torch.tensor([4])
     names = check(Projections(rows), inputs, target, device, torch.float16)
-    assert names == ["assertions"] * (target != "cpu") + ["reduction"] * (rows > 1) + ["few_rows"]
+    assert names == ["assertions"] * (target != "cpu") + ["reduction"] * (rows > 1) + ["skinny_gemm"]
 
 
 def test_a_gated_block_of_one_row_is_two_launches(target, device):
-    assert check(Gated(264, 1100), [torch.randn(1, 264) + 3], target, device, torch.bfloat16) == ["few_rows"] * 2
+    assert check(Gated(264, 1100), [torch.randn(1, 264) + 3], target, device, torch.bfloat16) == ["skinny_gemm"] * 2
 
 
 @pytest.mark.parametrize(("rows", "bits", "group"), [(1, 4, 32), (1, 8, 64), (13, 4, 64), (2, 4, 32), (7, 8, 32)])
 def test_packed_weights_are_unpacked_inside_the_product(rows, bits, group, target, device):
     layer = PackedLinear(torch.randn(77, 1216).half() / 30, nn.Parameter(torch.randn(77)), bits, group)
     names = check(layer, [torch.randn(rows, 1216) * 100], target, device, torch.float16)
-    assert names == ["arrange_rows"] * (rows > 1 and target != "cpu") + ["few_rows"]
+    assert names == ["arrange_rows"] * (rows > 1 and target != "cpu") + ["skinny_gemm"]
 
 
 @torch.no_grad()
@@ -111,12 +111,12 @@ def test_each_row_meets_packed_weights_at_its_own_scale(dtype, bits, columns, si
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_the_largest_tiles_fit_the_chip_with_the_least_shared_memory(dtype):
     layer = PackedLinear(torch.randn(64, 1024) / 30, None, 8, 128)
-    assert check(layer, [torch.randn(16, 1024)], "sim -arch=sm_86", "cpu", dtype)[-1] == "few_rows"
+    assert check(layer, [torch.randn(16, 1024)], "sim -arch=sm_86", "cpu", dtype)[-1] == "skinny_gemm"
 
 
 def test_many_rows_unpack_the_weight_first():
     layer = PackedLinear(torch.randn(40, 96), None, 4, 32)
-    assert check(layer, [torch.randn(17, 96)], "cpu", "cpu", torch.float32) == ["pointwise", "product"]
+    assert check(layer, [torch.randn(17, 96)], "cpu", "cpu", torch.float32) == ["pointwise", "gemm"]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_many_rows_unpack_the_weight_first():
 )
 def test_readers_that_cannot_be_epilogues_come_after(function):
     names = check(Reading(function), [torch.randn(2, 256)], "cpu", "cpu", torch.float16)
-    assert names[0] == "few_rows" and len(names) > 1
+    assert names[0] == "skinny_gemm" and len(names) > 1
 
 
 @pytest.mark.parametrize("bits", [4, 8])

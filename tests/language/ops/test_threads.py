@@ -174,7 +174,7 @@ def test_external_code_finds_a_shared_buffer_in_its_annotated_layout(target):
     check(run(main, target, x)["Y"], x)
 
 
-def specialised_product(m, n, k, elected):
+def specialised_gemm(m, n, k, elected):
     """A producer warpgroup and two consumers, over two stages."""
 
     @T.prim_func
@@ -205,7 +205,7 @@ def specialised_product(m, n, k, elected):
 @pytest.mark.parametrize("elected", [False, True])
 def test_roles_pass_stages_through_their_own_barriers(target, elected):
     a, b = whole(150, 168, dtype=torch.float16), whole(168, 72, dtype=torch.float16)
-    program = specialised_product(150, 72, 168, elected)
+    program = specialised_gemm(150, 72, 168, elected)
     check(run(program, target, a, b)["C"], a.double() @ b.double())
     if target in ("sim", "cuda"):
         report = str(tw.compile(program, target=target).report())

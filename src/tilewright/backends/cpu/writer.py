@@ -40,7 +40,7 @@ INCLUDE = (c_text.INCLUDE, Path(__file__).parent / "include")
 _VECTORISE = ("-ftree-vectorize", "-fno-trapping-math", "-fwrapv", "-fno-exceptions", "-fvisibility-inlines-hidden")
 # The user's arithmetic is rounded as it was written. Only the matrix product fuses its multiplications and additions.
 PROGRAM_FLAGS = (*_VECTORISE, "-ffp-contract=off")
-PRODUCT_FLAGS = (*_VECTORISE, "-ffp-contract=fast")
+GEMM_FLAGS = (*_VECTORISE, "-ffp-contract=fast")
 
 _INLINED = ("exp", "exp2", "sigmoid", "tanh", "erf")  # The functions of vector_math.h.
 _LARGEST_ON_STACK = 256  # Bytes. The compiler can keep such a buffer in registers.
@@ -53,11 +53,11 @@ class CpuModule:
     """The source of `int run(team, arguments)`, which returns 0, or -1 if memory ran out, or a fault.
 
     `arguments` has 8 bytes for each of the program's, and then the address of the function `multiply` of each library
-    in `products`. Fault `n` is `faults[n - 1]`.
+    in `gemm_sources`. Fault `n` is `faults[n - 1]`.
     """
 
     source: str
-    products: tuple[str, ...]
+    gemm_sources: tuple[str, ...]
     faults: tuple[tuple[str, Span | None], ...]
 
 
@@ -84,7 +84,7 @@ def _sum_type(gemm: Gemm) -> DType:
     return INT64 if dtype.bits == 64 else INT32
 
 
-def _product_source(gemm: Gemm) -> str:
+def _gemm_source(gemm: Gemm) -> str:
     dtypes = (_sum_type(gemm), gemm.a.buffer.dtype, gemm.b.buffer.dtype, gemm.dst.buffer.dtype)
     return f'#include "product.h"\nTW_PRODUCT({", ".join(C_TYPES[dtype] for dtype in dtypes)})\n'
 
@@ -111,7 +111,7 @@ class _Writer(CWriter):
         super().__init__(_OWN_NAMES)
         self.program = program
         gemms = (stmt for kernel in program.kernels for stmt in walk(kernel.body) if isinstance(stmt, Gemm))
-        self.products = {source: self.name.fresh("multiply") for source in dict.fromkeys(map(_product_source, gemms))}
+        self.gemm_sources = {source: self.name.fresh("multiply") for source in dict.fromkeys(map(_gemm_source, gemms))}
         self.faults: list[tuple[str, Span | None]] = []
         self._room = on_chip("room", (), DType("uint8"), "shared")
 
@@ -202,7 +202,7 @@ class _Writer(CWriter):
         matrices = ", ".join(map(self._matrix, (gemm.a, gemm.b, gemm.dst)))
         overlaps = str(gemm.dst.buffer in (gemm.a.buffer, gemm.b.buffer)).lower()
         options = f"{self.expr(gemm.accumulate)}, {overlaps}, {self.name(self._room)}"
-        self.line(f"{self.products[_product_source(gemm)]}({m}, {n}, {k}, {matrices}, {options});")
+        self.line(f"{self.gemm_sources[_gemm_source(gemm)]}({m}, {n}, {k}, {matrices}, {options});")
 
     # ---- Functions ----
 
@@ -222,7 +222,7 @@ class _Writer(CWriter):
         arguments = [each for each in self.program.arguments if isinstance(each, Var) or each in kernel.buffers]
         function = self.name.fresh(f"{kernel.name}_block")
         parameters = [self._declaration(each) for each in (*arguments, *in_arena, *kernel.blocks)]
-        parameters += [f"tw::Product {name}" for name in self.products.values()]
+        parameters += [f"tw::Product {name}" for name in self.gemm_sources.values()]
         with self.braces(f"static int {function}({', '.join(parameters)})"):
             for buffer in on_stack:
                 self.line(
@@ -239,7 +239,7 @@ class _Writer(CWriter):
             used += size + -size % 64
         position = [self.name(var) for var in kernel.blocks]
         axes = [*(f"i64 {name}" for name in position), "i64", "i64", "i64"][:3]
-        call = f"{function}({', '.join([*values, *position, *self.products.values()])})"
+        call = f"{function}({', '.join([*values, *position, *self.gemm_sources.values()])})"
         grid = ", ".join(self.expr(cast(extent, INT64)) for extent in (*kernel.grid, ONE, ONE, ONE)[:3])
         prints = any(isinstance(stmt, Print) for stmt in walk(checked))  # One thread keeps the lines in order.
         least = 2**62 if prints else max(int(_WORTH_A_TEAM / max(_work(checked), 1)), 2)
@@ -255,7 +255,7 @@ class _Writer(CWriter):
             else:
                 value = f"{ctype}(arguments[{slot}].{'real' if argument.dtype.is_float else 'integer'})"
             self.line(f"{self._declaration(argument)} = {value};")
-        for slot, name in enumerate(self.products.values(), len(self.program.arguments)):
+        for slot, name in enumerate(self.gemm_sources.values(), len(self.program.arguments)):
             self.line(f"tw::Product {name} = (tw::Product)arguments[{slot}].pointer;")
 
     def module(self) -> CpuModule:
@@ -267,7 +267,7 @@ class _Writer(CWriter):
             for launch in launches:
                 self.line(f"if (int fault = {launch}) return fault;")
             self.line("return 0;")
-        return CpuModule("\n".join(self.lines) + "\n", tuple(self.products), tuple(self.faults))
+        return CpuModule("\n".join(self.lines) + "\n", tuple(self.gemm_sources), tuple(self.faults))
 
 
 def lower_for_cpu(program: Program) -> CpuModule:

@@ -17,7 +17,7 @@ from tilewright.backends.cuda.rings import Ring
 from tilewright.backends.cuda.schedule import MBARRIER_BYTES, Schedule
 from tilewright.backends.cuda.thread_ir import WARPGROUP, Declare, elected, intrinsic, invoke, pointer
 from tilewright.backends.cuda.tma import Box, MapSpec, boxes_of
-from tilewright.backends.cuda.tma_store import lower_slab_store
+from tilewright.backends.cuda.tma_store import lower_subtile_store
 from tilewright.backends.cuda.vectorise import lower_spread
 from tilewright.ir.dtypes import UINT64
 from tilewright.ir.expr import ZERO, Buffer, Const, Expr, Extern, Var, all_of, equal
@@ -36,7 +36,7 @@ from tilewright.passes.warp_specialize import Role
 Part = Literal["consumer", "producer", "bystander"]
 
 # Named barrier 0 is for the whole block. Each team has one, and so has each party that takes turns.
-FIRST_TEAM, FIRST_TURN = 1, 3
+FIRST_CONSUMER, FIRST_PING_PONG = 1, 3
 # Other lanes wait for these, so they stay even where their result is not used.
 _EXCHANGES = ("tw::shuffle", "tw::shuffle_among", "tw::all_lanes", "tw::ballot_among")
 
@@ -76,16 +76,16 @@ class _Lowering:
     ) -> None:
         self.kernel, self.schedule, self.place, self.barrier = kernel, schedule, place, barrier
         self.members = Var("cluster_size", low=1, high=16)
-        self.rings = {channel: Ring(channel, schedule, self.members) for channel in schedule.depths}
+        self.rings = {pipeline: Ring(pipeline, schedule, self.members) for pipeline in schedule.depths}
         self.warp = counter("warp", math.ceil(kernel.threads / WARP))
-        self.team = counter("team", schedule.teams)
-        versions: dict[Buffer, Expr] = dict.fromkeys(schedule.shared, self.team)
-        versions |= {buffer: ring.stage for channel, ring in self.rings.items() for buffer in channel.buffers}
+        self.consumer = counter("consumer", schedule.consumers)
+        versions: dict[Buffer, Expr] = dict.fromkeys(schedule.shared, self.consumer)
+        versions |= {buffer: ring.stage for pipeline, ring in self.rings.items() for buffer in pipeline.buffers}
         self.memory = Memory(chip, kernel.thread, unaligned, layouts, schedule.shared, versions)
         self.varying = Uniformity(kernel).varying
         # Turns go round the teams if there are several, and else round the warpgroups.
-        self.party_threads = kernel.threads if schedule.teams > 1 else WARPGROUP
-        self.party = self.team if schedule.teams > 1 else self.warp // 4
+        self.party_threads = kernel.threads if schedule.consumers > 1 else WARPGROUP
+        self.party = self.consumer if schedule.consumers > 1 else self.warp // 4
         self.parties = schedule.consumer_threads // self.party_threads
         self.maps: dict[MapSpec, Var] = {}
         self.has = {type(stmt) for stmt in walk(kernel.body)}
@@ -104,20 +104,20 @@ class _Lowering:
     def stmt(self, stmt: Stmt, role: Part = "consumer") -> Block:
         memory = self.memory
         match stmt:
-            case machine.Receive(channel):
-                ring = self.rings[channel]
+            case machine.Receive(pipeline):
+                ring = self.rings[pipeline]
                 if role == "producer":
                     return ring.produce(stmt, memory, self.place.rank, self.map_of)
                 return ring.receive() if role == "consumer" else ring.advance()
-            case machine.Preload(channel):
-                return self.rings[channel].preload(stmt, memory, self.place.rank, self.map_of)
-            case machine.Release(channel, lag):
-                is_read = bool(self.read_by_threads.intersection(channel.buffers))
+            case machine.Preload(pipeline):
+                return self.rings[pipeline].preload(stmt, memory, self.place.rank, self.map_of)
+            case machine.Release(pipeline, lag):
+                is_read = bool(self.read_by_threads.intersection(pipeline.buffers))
                 meet = [invoke("fence_async_proxy"), invoke("sync_warp")] * is_read
-                return *meet, *self.rings[channel].release(lag, memory.thread)
-            case machine.SlabStore():
+                return *meet, *self.rings[pipeline].release(lag, memory.thread)
+            case machine.SubtileStore():
                 part = partial(lower_spread, stmt, memory, self.varying)
-                return lower_slab_store(stmt, memory, self.warp, part, self.map_of)
+                return lower_subtile_store(stmt, memory, self.warp, part, self.map_of)
             case machine.Spread():
                 return lower_spread(stmt, memory, self.varying)
             case machine.WarpGemm():
@@ -140,10 +140,12 @@ class _Lowering:
                 return (invoke("fence_async_proxy"),)
             case machine.AwaitPreviousKernel():
                 return (invoke("await_previous_kernel"),)
-            case machine.TakeTurn():
-                return (invoke("sync_named", self.party + FIRST_TURN, 2 * self.party_threads),)
-            case machine.PassTurn():
-                return (invoke("arrive_named", (self.party + 1) % self.parties + FIRST_TURN, 2 * self.party_threads),)
+            case machine.PingPongWait():
+                return (invoke("sync_named", self.party + FIRST_PING_PONG, 2 * self.party_threads),)
+            case machine.PingPongArrive():
+                return (
+                    invoke("arrive_named", (self.party + 1) % self.parties + FIRST_PING_PONG, 2 * self.party_threads),
+                )
             case machine.IssueLoad(dst, src, barrier):
                 boxes = boxes_of(Copy(dst, src), memory.shared[dst.buffer], ())
                 assert not isinstance(boxes, str)
@@ -156,13 +158,13 @@ class _Lowering:
             case Sync() if self.barrier is not None and not isinstance(stmt, machine.SyncRoles):
                 return (invoke("sync_named", self.barrier, self.kernel.threads),)
             case Sync() if self.rings:
-                return (invoke("sync_named", self.team + FIRST_TEAM, self.kernel.threads),)
+                return (invoke("sync_named", self.consumer + FIRST_CONSUMER, self.kernel.threads),)
             case Sync():
                 return (invoke("sync_block"),)
-            case machine.TileLoop(round, _, body) if self.schedule.teams > 1 and role == "consumer":
+            case machine.TileLoop(round, _, body) if self.schedule.consumers > 1 and role == "consumer":
                 # A team counts its way through the rings' steps for the other team's tiles.
                 own, passing = self.block(body, role), self.block(producer_part(body), "bystander")
-                return (replace(stmt, body=(If(equal(round % self.schedule.teams, self.team), own, passing),)),)
+                return (replace(stmt, body=(If(equal(round % self.schedule.consumers, self.consumer), own, passing),)),)
         (shell,) = memory.flatten([map_blocks(stmt, lambda _: ())])
         bodies = iter([self.block(inner, role) for inner in stmt.blocks])
         return (map_blocks(shell, lambda _: next(bodies)),)
@@ -170,8 +172,8 @@ class _Lowering:
     def role(self, body: Block, role: Part) -> Block:
         if self.kernel.constants and self.memory.chip.is_hopper:
             if role == "producer" and len(self.rings) == 1 and not self.schedule.multicast:
-                [(channel, depth)] = self.schedule.depths.items()
-                body = preload_constants(body, self.kernel.constants, channel, depth)
+                [(pipeline, depth)] = self.schedule.depths.items()
+                body = preload_constants(body, self.kernel.constants, pipeline, depth)
             body = await_previous_kernel(body, self.kernel.constants, is_producer=role == "producer")
         declarations: list[Stmt] = []
         for buffer in buffers_in(body):
@@ -185,24 +187,24 @@ class _Lowering:
 
     def consumers(self) -> Block:
         body = self.role(self.kernel.body, "consumer")
-        if machine.TakeTurn in self.has:  # The last party starts the round, and the turn that is left is taken too.
+        if machine.PingPongWait in self.has:  # The last party starts the round, and the turn that is left is taken too.
             rounds = next((s.extent for s in self.kernel.body if isinstance(s, machine.TileLoop)), ZERO)
-            left_to = rounds % self.parties if self.schedule.teams > 1 else ZERO
-            first = guarded(equal(self.party, self.parties - 1), self.stmt(machine.PassTurn()))
-            body = (*first, *body, *guarded(equal(self.party, left_to), self.stmt(machine.TakeTurn())))
-        return *body, *[invoke("tma_store_wait<0>")] * (machine.SlabStore in self.has)
+            left_to = rounds % self.parties if self.schedule.consumers > 1 else ZERO
+            first = guarded(equal(self.party, self.parties - 1), self.stmt(machine.PingPongArrive()))
+            body = (*first, *body, *guarded(equal(self.party, left_to), self.stmt(machine.PingPongWait())))
+        return *body, *[invoke("tma_store_wait<0>")] * (machine.SubtileStore in self.has)
 
     def with_producer(self, consumers: Block) -> tuple[Block, Block]:
         """The setting up of the rings, and the branch between the roles."""
         kernel, schedule = self.kernel, self.schedule
         warp, warps = counter("block_warp", MOST_THREADS // WARP), kernel.threads // WARP
-        is_producer = all_of([equal(warp, warps * schedule.teams), elected()])
+        is_producer = all_of([equal(warp, warps * schedule.consumers), elected()])
         producer: Block = (If(is_producer, self.role(producer_part(kernel.body), "producer")),)
         if schedule.registers:
             producer = (invoke(f"shrink_registers<{schedule.registers[0]}>"), *producer)
             consumers = (invoke(f"grow_registers<{schedule.registers[1]}>"), *consumers)
-        names = Let(self.team, simplify(warp // warps)), Let(self.warp, simplify(warp - self.team * warps))
-        thread = Let(kernel.thread, simplify(intrinsic("thread_index") - self.team * kernel.threads))
+        names = Let(self.consumer, simplify(warp // warps)), Let(self.warp, simplify(warp - self.consumer * warps))
+        thread = Let(kernel.thread, simplify(intrinsic("thread_index") - self.consumer * kernel.threads))
         prefetches = [invoke("tma_prefetch_map", var) for var in self.maps.values()]
         barriers = [stmt for ring in self.rings.values() for stmt in ring.initialise(warps)]
         setup = (
@@ -210,7 +212,7 @@ class _Lowering:
             If(is_producer, (*prefetches, *barriers, invoke("barrier_init_fence"))),
             invoke("sync_cluster" if schedule.multicast else "sync_block"),
         )
-        return setup, (If(warp >= warps * schedule.teams, producer, (*names, thread, *consumers)),)
+        return setup, (If(warp >= warps * schedule.consumers, producer, (*names, thread, *consumers)),)
 
     def numbered(self, first: int = 0) -> Block:
         """Names the thread and its warp, counting from thread `first`."""

@@ -13,8 +13,8 @@ from tilewright.errors import Remark as Remark
 
 HostExpr = str
 CHOICES = (
-    "band", "interleave", "join", "multicast", "pair", "partial_sums", "persistent", "rotate", "slabs", "stages",
-    "teams", "tiles", "turns",
+    "raster_group", "interleave", "join", "multicast", "pair", "partial_sums", "persistent", "rotate", "subtiles",
+    "stages", "consumers", "tiles", "ping_pong",
 )  # fmt: skip
 INCLUDE = Path(__file__).parent / "include"
 

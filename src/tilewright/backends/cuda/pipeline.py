@@ -79,7 +79,7 @@ def _lower_scheduled(
 ) -> LoweredKernel:
     """A kernel whose schedule is the compiler's."""
     chip, threads = options.chip, kernel.threads
-    use_slabs = chip.is_hopper and options.use_tma and options.choice("slabs")
+    use_subtiles = chip.is_hopper and options.use_tma and options.choice("subtiles")
     remarks: list[Remark] = []
 
     # Rewrites that keep the plain, sequential meaning.
@@ -95,23 +95,21 @@ def _lower_scheduled(
 
     # Instructions, and who loads what.
     kernel, anchors = run(select_gemms, kernel, options, remarks)
-    if use_slabs:
+    if use_subtiles:
         kernel = run(tma_store.skip_staging_buffers, kernel, unaligned)
     streamed = choose_tma_loads(kernel, options, unaligned, remarks)
     kernel = run(tma_pipeline.sink_loads, kernel, streamed)
     if streamed and options.choice("rotate"):
         limit = planner.consumer_register_limit(threads)
-        kernel = run(
-            overlap.rotate_loops, kernel, streamed, lambda ops: planner.product_registers(ops, anchors) <= limit
-        )
-    kernel = run(tma_pipeline.form_channels, kernel, streamed)
+        kernel = run(overlap.rotate_loops, kernel, streamed, lambda ops: planner.gemm_registers(ops, anchors) <= limit)
+    kernel = run(tma_pipeline.form_tma_pipelines, kernel, streamed)
     kernel = run(normalise.expand_tile_operations, kernel, keep=streamed)
     kernel = run(prefetch_loads, kernel, remarks)
     kernel = run(round_shared_operands, kernel)
     kernel, layouts = _with_layouts(run, kernel, anchors, options, remarks)
 
     # The schedule. Slabs take shared memory, so they are given up if nothing else fits.
-    candidates = [run(tma_store.store_by_slabs, kernel, unaligned, remarks), kernel] if use_slabs else [kernel]
+    candidates = [run(tma_store.store_by_subtiles, kernel, unaligned, remarks), kernel] if use_subtiles else [kernel]
     for kernel in candidates:
         schedule = planner.plan(kernel, layouts, options, split=1 if rank is None else int(rank.high) + 1)
         if schedule.shared_bytes <= chip.shared_bytes:
@@ -121,10 +119,10 @@ def _lower_scheduled(
     rank = counter("rank", schedule.walk.cluster) if rank is None else rank
     place = Placement(counter("block", blocks), Var("block_count", low=1, high=MOST_RESIDENT), rank)
     kernel = _with_barriers(run, kernel, kernel, schedule, place, options)
-    if schedule.teams > 1:
-        kernel = run(overlap.alternate_teams, kernel)
-    elif streamed and threads > WARPGROUP and options.choice("turns"):
-        kernel = run(overlap.take_turns, kernel)
+    if schedule.consumers > 1:
+        kernel = run(overlap.ping_pong_tiles, kernel)
+    elif streamed and threads > WARPGROUP and options.choice("ping_pong"):
+        kernel = run(overlap.ping_pong_warpgroups, kernel)
     if options.choice("interleave"):
         kernel = run(interleave_steps, kernel, layouts, register_limit(schedule.threads))
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 from tilewright.backends.cuda.chips import KIB, register_limit
 from tilewright.backends.cuda.mma.selection import instruction_registers
 from tilewright.backends.cuda.module import CudaOptions
-from tilewright.backends.cuda.passes.overlap import product_phase
-from tilewright.backends.cuda.passes.tma_pipeline import channels_of, producer_part
+from tilewright.backends.cuda.passes.overlap import gemm_phase
+from tilewright.backends.cuda.passes.tma_pipeline import pipelines_of, producer_part
 from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.cuda.shared_layouts import shared_layouts
 from tilewright.backends.cuda.thread_ir import WARPGROUP
@@ -23,7 +23,7 @@ from tilewright.ir.stmt import Copy, For, If, Let, Stmt, While
 from tilewright.ir.visit import walk
 from tilewright.layouts.registers import Layout
 from tilewright.passes.dataflow import derived_from, uses
-from tilewright.passes.machine import AsyncGemm, Channel, SlabStore
+from tilewright.passes.machine import AsyncGemm, SubtileStore, TmaPipeline
 from tilewright.passes.multibuffering import is_transfer
 from tilewright.passes.smem_alloc import END, START, Need, lifetime, pack
 from tilewright.passes.tile_scheduler import TileWalk
@@ -42,7 +42,7 @@ def consumer_register_limit(threads: int) -> int:
     return _REGISTER_SHARES[threads][1] if threads in _REGISTER_SHARES else register_limit(threads + WARP)
 
 
-def product_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -> int:
+def gemm_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -> int:
     """The registers that a thread needs to have these statements' wgmma under way together."""
     held = {b for stmt in stmts if isinstance(stmt, AsyncGemm) for b in stmt.effects.touches if b.scope == "fragment"}
     return SPARE_REGISTERS + sum(layouts[buffer].register_count * buffer.dtype.bytes // 4 for buffer in held)
@@ -59,11 +59,11 @@ class _Planner:
         self.kernel, self.options, self.split = kernel, options, split
         self.shared = shared_layouts(kernel)
         self.lifetimes = {buffer: lifetime(kernel.body, buffer) for buffer in self.shared}
-        self.channels = channels_of(kernel.body)
-        self.registers = product_registers(walk(kernel.body), layouts) + EPILOGUE_REGISTERS
+        self.pipelines = pipelines_of(kernel.body)
+        self.registers = gemm_registers(walk(kernel.body), layouts) + EPILOGUE_REGISTERS
         gemms = (stmt for stmt in walk(kernel.body) if isinstance(stmt, AsyncGemm))
         self.launch_registers = max((instruction_registers(op, op.width) for op in gemms), default=0)
-        self.slabs = {stmt.slabs for stmt in walk(kernel.body) if isinstance(stmt, SlabStore)}
+        self.subtiles = {stmt.subtiles for stmt in walk(kernel.body) if isinstance(stmt, SubtileStore)}
         is_static = all(isinstance(extent, Const) for extent in kernel.grid)
         # Nobody splits a loop unless there are too few tiles to go round.
         expected = options.choice("tiles", HOPPER_SMS if split > 1 else 0) or math.inf
@@ -80,24 +80,26 @@ class _Planner:
     def common_to(self, axis: int) -> frozenset[Buffer]:
         """The pipelined buffers that hold the same for all tiles along this axis."""
         differing = {load.outputs[0] for load in self.loads if uses(load, self.derived[axis])}
-        return frozenset(b for channel in self.channels if channel.stages > 1 for b in channel.buffers) - differing
+        return frozenset(b for pipeline in self.pipelines if pipeline.stages > 1 for b in pipeline.buffers) - differing
 
     def fits(self, schedule: Schedule, blocks: int = 1) -> bool:
         """Whether an SM has the shared memory for that many blocks. The system takes 1 KiB for each."""
         return (schedule.shared_bytes + KIB) * blocks <= self.options.chip.shared_bytes + KIB
 
-    def placed(self, walk: TileWalk, depths: Mapping[Channel, int], teams: int = 1) -> Schedule:
-        versions = {buffer: depth for channel, depth in depths.items() for buffer in channel.buffers}
-        needs = {b: Need(layout.bytes * versions.get(b, teams), layout.alignment) for b, layout in self.shared.items()}
+    def placed(self, walk: TileWalk, depths: Mapping[TmaPipeline, int], consumers: int = 1) -> Schedule:
+        versions = {buffer: depth for pipeline, depth in depths.items() for buffer in pipeline.buffers}
+        needs = {
+            b: Need(layout.bytes * versions.get(b, consumers), layout.alignment) for b, layout in self.shared.items()
+        }
         # The producer runs ahead of the other threads, and slabs are read after them: across tiles, if there are more.
-        throughout = set(self.shared) if teams > 1 else {*versions, *self.slabs} if walk.persistent else set()
-        packing = pack(self.lifetimes, needs, {*versions, *throughout}, self.slabs | throughout)
-        return Schedule(walk, depths, self.shared, packing, self.kernel.threads, teams)
+        throughout = set(self.shared) if consumers > 1 else {*versions, *self.subtiles} if walk.persistent else set()
+        packing = pack(self.lifetimes, needs, {*versions, *throughout}, self.subtiles | throughout)
+        return Schedule(walk, depths, self.shared, packing, self.kernel.threads, consumers)
 
     def tile_order(self) -> TileOrder | None:
         grid = self.kernel.grid
-        if band := self.options.choice("band", 0):
-            return TileOrder(band)
+        if raster_group := self.options.choice("raster_group", 0):
+            return TileOrder(raster_group)
         if len(grid) < 2 or not all(self.common_to(axis) for axis in (0, 1)):
             return self.kernel.order
         return self.kernel.order or TileOrder(8)
@@ -109,7 +111,7 @@ class _Planner:
         is_sloped = len(steering) == 1 and not any(uses(stmt, from_data) for stmt in self.control)
         # Tiles of unforeseeable length are best left to the hardware, which gives each to the next free SM.
         pays = self.tiles > HOPPER_SMS and (not steering or is_sloped)
-        persistent = bool(self.channels and self.split == 1 and self.options.choice("persistent", pays))
+        persistent = bool(self.pipelines and self.split == 1 and self.options.choice("persistent", pays))
         paired = steering[0] if persistent and is_sloped and self.options.choice("pair") else None
         return TileWalk(self.tile_order(), self.split, None, persistent, paired)
 
@@ -133,7 +135,7 @@ class _Planner:
         # In a single wave, what matters is that neighbouring clusters read the same tiles too.
         order, extent = schedule.walk.order, self.kernel.grid[axis]
         if axis == 1 and self.tiles <= HOPPER_SMS and isinstance(extent, Const) and extent.value > 0:
-            order = TileOrder(self.options.choice("band", static(extent)))
+            order = TileOrder(self.options.choice("raster_group", static(extent)))
         walk = replace(schedule.walk, order=order, cluster=size, cluster_axis=axis)
         return replace(schedule, walk=walk, multicast=choices[axis])
 
@@ -158,19 +160,21 @@ class _Planner:
         )
         return next(counts, 1)
 
-    def in_teams(self, alone: Schedule) -> Schedule:
+    def as_ping_pong(self, alone: Schedule) -> Schedule:
         """Two teams hide each other's epilogues. Three blocks on an SM do that by themselves."""
         threads = 2 * self.kernel.threads
-        if not alone.walk.persistent or alone.walk.paired_axis is not None or product_phase(self.kernel.body) is None:
+        if not alone.walk.persistent or alone.walk.paired_axis is not None or gemm_phase(self.kernel.body) is None:
             return alone
         if threads not in _REGISTER_SHARES or self.registers > consumer_register_limit(threads):
             return alone
         if self.launch_registers > register_limit(threads + WARPGROUP):
             return alone
         # A buffer that is loaded once per tile gets a version for each team.
-        both = self.placed(alone.walk, {channel: max(depth, 2) for channel, depth in alone.depths.items()}, teams=2)
+        both = self.placed(
+            alone.walk, {pipeline: max(depth, 2) for pipeline, depth in alone.depths.items()}, consumers=2
+        )
         wanted = self.options.choice(
-            "teams", 2 if self.resident_blocks(alone) <= 2 and (self.kernel.min_blocks or 1) == 1 else 1
+            "consumers", 2 if self.resident_blocks(alone) <= 2 and (self.kernel.min_blocks or 1) == 1 else 1
         )
         return both if wanted > 1 and self.fits(both) else alone
 
@@ -179,31 +183,31 @@ class _Planner:
         deepest = self.options.choice("stages", DEEPEST_RING)
         steps = max((bounds(stmt.extent)[1] for stmt in self.control if isinstance(stmt, For)), default=1)
         # Enough to hide a load's latency; then the next tile's single loads; then whatever is left.
-        rounds = (True, min(4, 2 * steps)), (False, 2 * schedule.teams * schedule.walk.persistent), (True, deepest)
+        rounds = (True, min(4, 2 * steps)), (False, 2 * schedule.consumers * schedule.walk.persistent), (True, deepest)
         for pipelined, wanted in rounds:
-            chosen = [channel for channel in self.channels if (channel.stages > 1) == pipelined]
-            unit = 1 if pipelined else schedule.teams
-            while growing := [channel for channel in chosen if schedule.depths[channel] < min(wanted, deepest)]:
-                depths = {channel: depth + unit * (channel in growing) for channel, depth in schedule.depths.items()}
-                if not self.fits(deeper := self.placed(schedule.walk, depths, schedule.teams), blocks):
+            chosen = [pipeline for pipeline in self.pipelines if (pipeline.stages > 1) == pipelined]
+            unit = 1 if pipelined else schedule.consumers
+            while growing := [pipeline for pipeline in chosen if schedule.depths[pipeline] < min(wanted, deepest)]:
+                depths = {pipeline: depth + unit * (pipeline in growing) for pipeline, depth in schedule.depths.items()}
+                if not self.fits(deeper := self.placed(schedule.walk, depths, schedule.consumers), blocks):
                     break
                 schedule = deeper
         return schedule
 
     def plan(self) -> Schedule:
-        walk, depths = self.tile_walk(), {channel: channel.stages for channel in self.channels}
+        walk, depths = self.tile_walk(), {pipeline: pipeline.stages for pipeline in self.pipelines}
         once = self.placed(replace(walk, persistent=False, paired_axis=None), depths)
-        if not self.channels:
+        if not self.pipelines:
             counts = range(self.kernel.min_blocks or 0, 0, -1)
             possible = (n for n in counts if self.launch_registers <= register_limit(self.kernel.threads, n))
             return replace(once, min_blocks=next(possible, 0))
-        schedule = self.in_teams(self.placed(walk, depths))
+        schedule = self.as_ping_pong(self.placed(walk, depths))
         # A persistent block cannot use its rings for anything else, so it may need more memory than it is worth.
-        if schedule.teams == 1 and (
+        if schedule.consumers == 1 and (
             not self.fits(schedule) or self.resident_blocks(once) > self.resident_blocks(schedule)
         ):
             schedule = once
-        blocks = self.resident_blocks(schedule) if schedule.teams == 1 else 1
+        blocks = self.resident_blocks(schedule) if schedule.consumers == 1 else 1
         schedule = self.with_multicast(self.deepened(schedule, blocks))
         shares = _REGISTER_SHARES.get(schedule.consumer_threads) if blocks == 1 else None
         return replace(schedule, producer_threads=WARPGROUP if shares else WARP, registers=shares, min_blocks=blocks)

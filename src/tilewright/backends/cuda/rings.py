@@ -14,7 +14,7 @@ from tilewright.ir.expr import TRUE, ZERO, Buffer, Expr, binary, cast, const, eq
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import WARP
 from tilewright.ir.stmt import Block, Stmt, Store
-from tilewright.passes.machine import Channel, Preload, Receive
+from tilewright.passes.machine import Preload, Receive, TmaPipeline
 
 
 def _unsigned(number: int) -> Expr:
@@ -24,10 +24,10 @@ def _unsigned(number: int) -> Expr:
 class Ring:
     """Each of the `blocks` of a cluster loads some of the `parts` of the `multicast` buffers, for them all."""
 
-    def __init__(self, channel: Channel, schedule: Schedule, members: Expr) -> None:
-        name = channel.buffers[0].name
-        self.depth = schedule.depths[channel]
-        self.multicast = schedule.multicast.intersection(channel.buffers)
+    def __init__(self, pipeline: TmaPipeline, schedule: Schedule, members: Expr) -> None:
+        name = pipeline.buffers[0].name
+        self.depth = schedule.depths[pipeline]
+        self.multicast = schedule.multicast.intersection(pipeline.buffers)
         self.parts = schedule.walk.cluster if self.multicast else 1
         self.blocks = members if self.multicast and schedule.may_halve else const(self.parts)
         self.full, self.empty = (

@@ -13,7 +13,7 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import For
 from tilewright.ir.visit import walk
 from tilewright.layouts.shared import SharedLayout
-from tilewright.passes.machine import AwaitPrefetches, Channel, Release
+from tilewright.passes.machine import AwaitPrefetches, Release, TmaPipeline
 from tilewright.passes.smem_alloc import Packing
 from tilewright.passes.tile_scheduler import TileWalk
 
@@ -22,17 +22,17 @@ MBARRIER_BYTES = 8
 
 @dataclass(frozen=True)
 class Schedule:
-    """A block has `teams` copies of the program's `team_threads`, which take alternate tiles, and then the producer.
+    """A block has `consumers` copies of the program's threads, which ping-pong over tiles, and then the producer.
 
     `registers` are the producer's and a consumer's, if they trade. `multicast` buffers are loaded once per cluster.
     """
 
     walk: TileWalk
-    depths: Mapping[Channel, int]
+    depths: Mapping[TmaPipeline, int]
     shared: Mapping[Buffer, SharedLayout]
     packing: Packing
-    team_threads: int
-    teams: int = 1
+    threads_per_consumer: int
+    consumers: int = 1
     producer_threads: int = 0
     registers: tuple[int, int] | None = None
     min_blocks: int = 0
@@ -40,7 +40,7 @@ class Schedule:
 
     @property
     def consumer_threads(self) -> int:
-        return self.teams * self.team_threads
+        return self.consumers * self.threads_per_consumer
 
     @property
     def threads(self) -> int:
@@ -63,11 +63,11 @@ class Schedule:
         roles = "consumer threads and a producer warp" if self.depths else "threads in one role"
         shares = f", with {self.registers[1]} and {self.registers[0]} registers" if self.registers else ""
         yield f"{self.consumer_threads} {roles}{shares}"
-        if self.teams > 1:
-            yield f"{self.teams} teams take alternate tiles"
-        for channel, depth in self.depths.items():
-            names = ", ".join(buffer.name + " (multicast)" * (buffer in self.multicast) for buffer in channel.buffers)
-            asked = f" ({channel.stages} asked for)" * (depth != channel.stages)
+        if self.consumers > 1:
+            yield f"{self.consumers} teams take alternate tiles"
+        for pipeline, depth in self.depths.items():
+            names = ", ".join(buffer.name + " (multicast)" * (buffer in self.multicast) for buffer in pipeline.buffers)
+            asked = f" ({pipeline.stages} asked for)" * (depth != pipeline.stages)
             yield f"{names}: {depth} stage{'s' * (depth > 1)}{asked}"
         yield from self.walk.describe()
 
@@ -76,7 +76,7 @@ def _overflow(kernel: Kernel, schedule: Schedule, options: CudaOptions) -> Resou
     def kib(count: float) -> str:
         return f"{count / KIB:.4g} KiB"
 
-    stages = {buffer: depth for channel, depth in schedule.depths.items() for buffer in channel.buffers}
+    stages = {buffer: depth for pipeline, depth in schedule.depths.items() for buffer in pipeline.buffers}
     stages |= {b: b.sizes[0] for stmt in walk(kernel.body) if isinstance(stmt, AwaitPrefetches) for b in stmt.buffers}
     sizes = {buffer: len(place) // stages.get(buffer, 1) for buffer, place in schedule.packing.places.items()}
     parts = (
@@ -115,7 +115,7 @@ def check_schedule(kernel: Kernel, schedule: Schedule, options: CudaOptions) -> 
             message = f"each thread would hold {share} elements of `{buffer.name}`; the limit is {most}"
             raise ResourceError(message, buffer.span or kernel.span, help="use smaller tiles")
     for stmt in walk(kernel.body):
-        if isinstance(stmt, Release) and stmt.lag >= schedule.depths[stmt.channel]:
+        if isinstance(stmt, Release) and stmt.lag >= schedule.depths[stmt.pipeline]:
             raise InternalError("a stage is held until after the load that needs it", stmt.span)
     if schedule.registers is not None:
         threads, (producer, consumer) = schedule.threads, schedule.registers

@@ -129,8 +129,8 @@ class _CudaWriter(CWriter):
 def _instructions(kernel: ThreadKernel) -> tuple[str, ...]:
     calls = subexpressions(*(stmt.value for stmt in walk(kernel.body) if isinstance(stmt, Evaluate | Let)))
     names = (call.name.removeprefix("tw::").partition("<")[0] for call in calls if isinstance(call, Extern))
-    products = (f"wgmma {form.shape}" + " (A in registers)" * form.a_in_registers for form in kernel.wgmma_forms)
-    return tuple(dict.fromkeys((*products, *(_INSTRUCTIONS[name] for name in names if name in _INSTRUCTIONS))))
+    gemms = (f"wgmma {form.shape}" + " (A in registers)" * form.a_in_registers for form in kernel.wgmma_forms)
+    return tuple(dict.fromkeys((*gemms, *(_INSTRUCTIONS[name] for name in names if name in _INSTRUCTIONS))))
 
 
 def write_module(program: Program, kernels: Sequence[LoweredKernel], chip: Chip) -> CudaModule:

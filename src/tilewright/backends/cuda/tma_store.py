@@ -15,9 +15,9 @@ from tilewright.ir.stmt import Block, Copy, For, If, Let, Region, Stmt, Store
 from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import is_loop, rewrite_blocks, splice, substitute, walk, with_ancestors
 from tilewright.layouts.tensor_core import WarpGrid, grid_of
-from tilewright.passes.machine import AsyncGemm, SlabStore, Spread
+from tilewright.passes.machine import AsyncGemm, Spread, SubtileStore
 
-SLAB_ROWS = 16
+SUBTILE_ROWS = 16
 
 
 def _never_overlap(loop: Stmt, dst: Region, places: Collection[Var], changing: Collection[Var]) -> bool:
@@ -81,12 +81,16 @@ def skip_staging_buffers(kernel: Kernel, unaligned: Collection[Buffer]) -> Kerne
     return replace(kernel, body=splice(kernel.body, changes))
 
 
-def _as_slab_store(loop: Spread, store: Store, grid: WarpGrid, width: int, uniformity: Uniformity) -> SlabStore | None:
+def _as_subtile_store(
+    loop: Spread, store: Store, grid: WarpGrid, width: int, uniformity: Uniformity
+) -> SubtileStore | None:
     """The loop with its store sent through slabs of `width` columns, if each of those is a box of the tensor."""
-    sizes, inner = (SLAB_ROWS, width), {var for stmt in walk(loop.body) for var in stmt.binds}
-    place = counter("slab_row", grid.m // SLAB_ROWS), counter("slab_column", grid.n // width)
+    sizes, inner = (SUBTILE_ROWS, width), {var for stmt in walk(loop.body) for var in stmt.binds}
+    place = counter("subtile_row", grid.m // SUBTILE_ROWS), counter("subtile_column", grid.n // width)
     within = [counter("within", size) for size in sizes]
-    parts = {var: slab * size + rest for var, slab, size, rest in zip(loop.vars, place, sizes, within, strict=True)}
+    parts = {
+        var: subtile * size + rest for var, subtile, size, rest in zip(loop.vars, place, sizes, within, strict=True)
+    }
     indices = [simplify(substitute(index, parts)) for index in store.indices]
     forms = [linear(index).partition(within) for index in indices]
     axes = tuple(axis for axis, (moving, _) in enumerate(forms) if moving.terms)
@@ -95,23 +99,31 @@ def _as_slab_store(loop: Spread, store: Store, grid: WarpGrid, width: int, unifo
     if not is_fixed or [forms[axis][0].terms for axis in axes] != [{var: 1} for var in within]:
         return None
     count = grid.down * grid.across * min(2, grid.row_tiles * grid.columns // width)
-    slabs = on_chip(f"{store.buffer.name}_slabs", (count, *sizes), store.buffer.dtype, "shared", loop.span)
+    subtiles = on_chip(f"{store.buffer.name}_subtiles", (count, *sizes), store.buffer.dtype, "shared", loop.span)
     slot, dst = counter("slot", count), Region(store.buffer, starts, axes, exprs(sizes))
-    fill = replace(store, buffer=slabs, indices=(slot, loop.vars[0] % SLAB_ROWS, loop.vars[1] % width))
+    fill = replace(store, buffer=subtiles, indices=(slot, loop.vars[0] % SUBTILE_ROWS, loop.vars[1] % width))
     loop = replace(loop, body=(*loop.body[:-1], fill))
-    return SlabStore(
-        loop.vars, loop.extents, loop.body, loop.layout, slabs=slabs, slot=slot, place=place, dst=dst, span=loop.span
+    return SubtileStore(
+        loop.vars,
+        loop.extents,
+        loop.body,
+        loop.layout,
+        subtiles=subtiles,
+        slot=slot,
+        place=place,
+        dst=dst,
+        span=loop.span,
     )
 
 
-def _slab_widths(columns: int, element_bytes: int) -> list[int]:
+def _subtile_widths(columns: int, element_bytes: int) -> list[int]:
     """The swizzled widths that divide a warp's columns, widest first, or else all of the columns."""
     swizzled = [span // element_bytes for span in (128, 64, 32) if columns * element_bytes % span == 0]
     return swizzled or [columns] * (columns * element_bytes % 16 == 0 and columns <= LONGEST_SIDE)
 
 
-def store_by_slabs(kernel: Kernel, unaligned: Collection[Buffer], remarks: list[Remark]) -> Kernel:
-    """Turns each loop that ends by storing an accumulator-shaped tile into a `SlabStore`."""
+def store_by_subtiles(kernel: Kernel, unaligned: Collection[Buffer], remarks: list[Remark]) -> Kernel:
+    """Turns each loop that ends by storing an accumulator-shaped tile into a `SubtileStore`."""
     uniformity = Uniformity(kernel)
     changes: dict[Stmt, Block] = {}
     for loop, around in with_ancestors(kernel.body):
@@ -119,8 +131,10 @@ def store_by_slabs(kernel: Kernel, unaligned: Collection[Buffer], remarks: list[
             continue
         if not isinstance(store := loop.body[-1], Store) or store.buffer.scope != "global":
             continue
-        widths = _slab_widths(grid.columns, store.buffer.dtype.bytes) * (loop.layout.padded_shape == loop.layout.shape)
-        found = next(filter(None, (_as_slab_store(loop, store, grid, width, uniformity) for width in widths)), None)
+        widths = _subtile_widths(grid.columns, store.buffer.dtype.bytes) * (
+            loop.layout.padded_shape == loop.layout.shape
+        )
+        found = next(filter(None, (_as_subtile_store(loop, store, grid, width, uniformity) for width in widths)), None)
         reason = (
             _obstacle(kernel, found.dst, around, unaligned, found.place) if found else "a warp's rows are no box of it"
         )
@@ -131,39 +145,39 @@ def store_by_slabs(kernel: Kernel, unaligned: Collection[Buffer], remarks: list[
     return replace(kernel, body=splice(kernel.body, changes))
 
 
-def lower_slab_store(
-    loop: SlabStore,
+def lower_subtile_store(
+    loop: SubtileStore,
     memory: Memory,
     warp: Var,
     lower_part: Callable[[Expr, int], Block],
     map_of: MapOf,
 ) -> Block:
     """`lower_part(first, count)` lowers some of a thread's iterations."""
-    count, _, width = loop.slabs.sizes
-    layout, own, per_slab = memory.shared[loop.slabs], count * WARP // loop.layout.thread_count, width // 2
-    total = loop.layout.register_count // per_slab
+    count, _, width = loop.subtiles.sizes
+    layout, own, per_subtile = memory.shared[loop.subtiles], count * WARP // loop.layout.thread_count, width // 2
+    total = loop.layout.register_count // per_subtile
 
-    def send(slab: Expr) -> Block:
-        row, column = loop.layout.element(warp * WARP, slab * per_slab)
-        place = dict(zip(loop.place, (row // SLAB_ROWS, column // width), strict=True))
+    def send(subtile: Expr) -> Block:
+        row, column = loop.layout.element(warp * WARP, subtile * per_subtile)
+        place = dict(zip(loop.place, (row // SUBTILE_ROWS, column // width), strict=True))
         dst = replace(loop.dst, starts=tuple(substitute(start, place) for start in loop.dst.starts))
         box = tiled_box(dst, (ZERO, ZERO), dst.sizes, layout.origin((loop.slot, ZERO, ZERO)), layout.span)
         store = invoke(
             "tma_store",
             map_of(box),
-            pointer(loop.slabs, memory.version_start(loop.slabs) + box.offset),
+            pointer(loop.subtiles, memory.version_start(loop.subtiles) + box.offset),
             *box.coordinates,
         )
         # After an odd number of slabs, the next tile starts with the buffer that was used last.
-        is_reused = FALSE if total % own == 0 else slab < 1
+        is_reused = FALSE if total % own == 0 else subtile < 1
         return (
-            Let(loop.slot, simplify(warp * own + slab % own)),
+            Let(loop.slot, simplify(warp * own + subtile % own)),
             If(simplify(is_reused), (invoke("tma_store_wait<0>"),), (invoke(f"tma_store_wait<{own - 1}>"),)),
             invoke("sync_warp"),
-            *lower_part(slab * per_slab, per_slab),
+            *lower_part(subtile * per_subtile, per_subtile),
             invoke("fence_async_proxy"),
             invoke("sync_warp"),
             If(elected(), (store, invoke("tma_store_commit"))),
         )
 
-    return unrolled("slab", total, send)
+    return unrolled("subtile", total, send)

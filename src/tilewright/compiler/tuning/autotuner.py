@@ -17,7 +17,7 @@ from tilewright.compiler.jit import JITFunction, exact
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.targets import Target
 from tilewright.compiler.torch_op import dispatch_modes, enrol, is_dynamo_tracing, opaque, specialised
-from tilewright.compiler.tuning.search import AutotuneResult, Recipe, Search, Settings
+from tilewright.compiler.tuning.search import AutotuneResult, CandidateSpec, Search, Settings
 from tilewright.compiler.tuning.supply import TensorSupplyType, random_tensor, reach
 from tilewright.errors import ArgumentError
 from tilewright.language import PrimFunc
@@ -109,10 +109,10 @@ class AutoTuner:
         return {}
 
     def _search(self, configs: Sequence[Config], args: Sequence[Any], kwargs: Mapping[str, Any]) -> AutotuneResult:
-        def trace(config: Config) -> Recipe:
+        def trace(config: Config) -> CandidateSpec:
             function, tuned = self._apply(config)
             build = functools.partial(function.compile, *args, **kwargs, **tuned)
-            return Recipe(function.get_tir(*args, **kwargs, **tuned), function.options, build)
+            return CandidateSpec(function.get_tir(*args, **kwargs, **tuned), function.options, build)
 
         inputs, given = _INPUTS.get(), list(self._run_time(configs, args, kwargs).values())
         if inputs is None and not self.settings.supply_prog and any(isinstance(each, torch.Tensor) for each in given):

@@ -68,7 +68,7 @@ class AutotuneResult:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CandidateSpec:
     """A program, the options that it is compiled with, and the function that does so."""
 
     func: PrimFunc
@@ -83,12 +83,12 @@ class Recipe:
 class _Candidate:
     config: dict[str, Any]
     failure: str = ""
-    recipe: Recipe = field(init=False)
+    spec: CandidateSpec = field(init=False)
     kernel: JITKernel = field(init=False)
     latency: float = field(init=False)
 
     def build(self) -> None:
-        self.kernel = self.recipe.build()
+        self.kernel = self.spec.build()
 
 
 @dataclass
@@ -107,7 +107,7 @@ class Search:
         self,
         name: str,
         configs: Sequence[dict[str, Any]],
-        trace: Callable[[dict[str, Any]], Recipe],
+        trace: Callable[[dict[str, Any]], CandidateSpec],
         target: Target,
         settings: Settings,
         inputs: Sequence[Any] | None = None,
@@ -129,7 +129,7 @@ class Search:
 
     def run(self) -> AutotuneResult:
         for candidate in self.candidates:
-            self.attempt(candidate, lambda each: setattr(each, "recipe", self.trace(each.config)), "tracing")
+            self.attempt(candidate, lambda each: setattr(each, "spec", self.trace(each.config)), "tracing")
         # Drawing inputs must not move the caller's random numbers, or they would depend on what the cache holds.
         with self.on_device(), torch.random.fork_rng([] if self.gpu is None else [self.gpu]):
             winner, latency, ref_latency, failures = json.loads(cache.cached(self.key(), self.decide))
@@ -145,9 +145,9 @@ class Search:
         machine = (
             torch.cuda.get_device_name(self.gpu) if self.on_gpu else f"{platform.node()} {torch.get_num_threads()}"
         )
-        recipes = [each.failure or str(each.recipe) for each in self.candidates]
+        specs = [each.failure or str(each.spec) for each in self.candidates]
         given = [_description(value) for value in (*vars(self.settings).values(), *(self.inputs or ()))]
-        return ["autotune", cache.package_digest(), machine, str(self.target), *recipes, *given]
+        return ["autotune", cache.package_digest(), machine, str(self.target), *specs, *given]
 
     def decide(self) -> bytes:
         from rich.console import Console  # Imported on first use, for the sake of start-up time.
@@ -162,7 +162,7 @@ class Search:
             with closing(Rehearsal(self.settings.timeout, self.gpu)) as rehearsal:
                 for candidate in bar.track(self.alive, description=f"Checking {self.name}"):
                     inputs = self.prepare(candidate.kernel).inputs
-                    if reason := rehearsal.failure(candidate.kernel, candidate.recipe.options, inputs):
+                    if reason := rehearsal.failure(candidate.kernel, candidate.spec.options, inputs):
                         self.skip(candidate, f"running failed: {reason}")
             for candidate in bar.track(self.alive, description=f"Timing {self.name}"):
                 self.attempt(candidate, self.measure, "running")

@@ -111,7 +111,7 @@ class LoadedEngine:
         updated = [each["updated"] for each in plan.manifest["inputs"]]
         if any(updated):
             refuse_overlap(call, map(Footprint.of, given, updated))
-        with self._lock, torch.no_grad(), self._turn() as may_replay:
+        with self._lock, torch.no_grad(), self._in_stream_order() as may_replay:
             for place, tensor in zip(plan.inputs, given, strict=True):
                 place.copy_(tensor)
             if may_replay and plan.has_run and plan.steps:
@@ -149,7 +149,7 @@ class LoadedEngine:
         )
 
     @contextmanager
-    def _turn(self) -> Iterator[bool]:
+    def _in_stream_order(self) -> Iterator[bool]:
         """Puts this stream's use of the buffers after the last one. Says whether a CUDA graph may be replayed."""
         if self._last_use is None:
             yield False

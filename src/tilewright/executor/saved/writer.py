@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.backends.cpu.writer import INCLUDE, PRODUCT_FLAGS, PROGRAM_FLAGS
+from tilewright.backends.cpu.writer import GEMM_FLAGS, INCLUDE, PROGRAM_FLAGS
 from tilewright.backends.cuda.module import CudaModule, TensorMap
 from tilewright.compiler.kernel import JITKernel
 from tilewright.errors import ArgumentError, InternalError
 from tilewright.executor.arguments import Call, Returned
-from tilewright.executor.executable import Block, ForeignCall, Launch, View
+from tilewright.executor.executable import Block, ExternStep, Launch, View
 from tilewright.executor.memory_plan import pack
 from tilewright.executor.plan import Plan
 from tilewright.executor.saved import changes, file, trees
@@ -118,7 +118,7 @@ class _PlanWriter:
 
     def written(self) -> Iterator[Block]:
         for step in self.plan.launches:
-            program = self.plan.kernels[step.recipe].program
+            program = self.plan.kernels[step.spec].program
             pairs = zip(program.params, step.arguments, strict=True)
             yield from (view.block for param, view in pairs if isinstance(view, View) and param in written_by(program))
 
@@ -146,13 +146,13 @@ class _PlanWriter:
             "steps": [each for step in steps.run if not _is_idle(step) for each in self.steps(step)],
         }
 
-    def steps(self, step: Launch | ForeignCall) -> Iterator[Json]:
-        if isinstance(step, ForeignCall):
+    def steps(self, step: Launch | ExternStep) -> Iterator[Json]:
+        if isinstance(step, ExternStep):
             if self.plan.machine.is_cpu:  # Only checks get here, and a GPU does without them.
                 low, end, *_ = step.node.function.args  # type: ignore[attr-defined]
                 yield {"kind": "check_range", "tensor": self.tensor(step.inputs[0]), "low": low, "end": end}
             return
-        kernel = self.plan.kernels[step.recipe]
+        kernel = self.plan.kernels[step.spec]
         irregular, values = _dispatched(kernel, step)
         module = kernel._builds.module(self.plan.machine.target, irregular)
         if not self.plan.machine.is_cpu and module is not None:
@@ -171,12 +171,12 @@ class _PlanWriter:
 
     def cpu_call(self, kernel: JITKernel, irregular: frozenset[int], values: Sequence[View | int]) -> Json:
         module, add = kernel._builds.executable(self.plan.machine.target, irregular).module, self.contents.add_library
-        products = [{"multiply": add(source, PRODUCT_FLAGS)} for source in module.products]
+        gemm_sources = [{"multiply": add(source, GEMM_FLAGS)} for source in module.gemm_sources]
         return {
             "kind": "call",
             "name": kernel.program.name,
             "library": add(module.source, PROGRAM_FLAGS),
-            "parameters": [*(self.parameter(value, 8) for value in values), *products],
+            "parameters": [*(self.parameter(value, 8) for value in values), *gemm_sources],
             "faults": [message for message, _ in module.faults],
         }
 
@@ -212,13 +212,13 @@ class _PlanWriter:
                 }
 
 
-def _is_idle(step: Launch | ForeignCall) -> bool:
+def _is_idle(step: Launch | ExternStep) -> bool:
     """A draw whose result is unused only advances PyTorch's generator, which a saved engine does not follow."""
-    return isinstance(step, ForeignCall) and step.node.effect == "draws" and not step.node.outputs
+    return isinstance(step, ExternStep) and step.node.effect == "draws" and not step.node.outputs
 
 
 def _refuse_pytorch(plan: Plan) -> None:
-    names = {step.node.name for step in plan.steps.run if isinstance(step, ForeignCall) and not _is_idle(step)} - {
+    names = {step.node.name for step in plan.steps.run if isinstance(step, ExternStep) and not _is_idle(step)} - {
         _INDEX_CHECK
     }
     if names:

@@ -15,7 +15,7 @@ from tilewright.executor.executable import Block, Launch
 from tilewright.executor.plan import bind
 from tilewright.graph.codegen.build import build_all
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.launch import Recipe
+from tilewright.kernels.core.launch import KernelSpec
 from tilewright.runtime.cuda_graph import CudaGraph
 
 log = logging.getLogger("tilewright")
@@ -31,19 +31,17 @@ class Tuner:
         self._chosen: dict[Hashable, int] = {}
 
     def __call__(self, trials: Sequence[Sequence[Launch]]) -> int:
-        key = tuple((step.recipe, *(view.shape for view in step.views)) for step in trials[0])
+        key = tuple((step.spec, *(view.shape for view in step.views)) for step in trials[0])
         if key not in self._chosen:
             self._chosen[key] = self._fastest(trials)
         return self._chosen[key]
 
     def _fastest(self, trials: Sequence[Sequence[Launch]]) -> int:
-        kernels = build_all(
-            (step.recipe for trial in trials for step in trial), self._machine.target, skip_failures=True
-        )
+        kernels = build_all((step.spec for trial in trials for step in trial), self._machine.target, skip_failures=True)
         shared = set.intersection(*({view.block for step in trial for view in step.views} for trial in trials))
         expected, best, least = None, 0, math.inf
         for number, trial in enumerate(trials):
-            if any(step.recipe not in kernels for step in trial):
+            if any(step.spec not in kernels for step in trial):
                 continue
             try:
                 found, milliseconds = self._try(trial, kernels, shared)
@@ -58,7 +56,7 @@ class Tuner:
         return best
 
     def _try(
-        self, trial: Sequence[Launch], kernels: Mapping[Recipe, JITKernel], shared: set[Block]
+        self, trial: Sequence[Launch], kernels: Mapping[KernelSpec, JITKernel], shared: set[Block]
     ) -> tuple[dict[Block, Tensor], float]:
         dtypes = {view.block: view.dtype for step in trial for view in step.views}
         memory = {block: _sample(block, dtype, self._machine.device) for block, dtype in dtypes.items()}

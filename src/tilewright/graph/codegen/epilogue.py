@@ -13,13 +13,13 @@ import tilewright.language as T
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
 from tilewright.graph.ir.indexing import Digits
-from tilewright.graph.ir.nodes import Places, Value, loads_of, source_of, stored_type
+from tilewright.graph.ir.nodes import StridedLayouts, Value, loads_of, source_of, stored_type
 from tilewright.graph.passes.groups import result
 from tilewright.graph.passes.layout import position
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Buffer, Cast, Expr, Load, Var, cast
 from tilewright.ir.visit import rewriter
-from tilewright.kernels.core.epilogue import Formula, Point
+from tilewright.kernels.core.epilogue import Epilogue, Point
 from tilewright.language.types.values import operand
 
 
@@ -63,13 +63,13 @@ class Expression:
         return T.Value(rewriter(bind)(self.body))
 
 
-def make_formula(
+def make_epilogue(
     order: Sequence[Var],
     stores: Mapping[Value, tuple[Sequence[Expr], Expr]],
     others: Sequence[Expr],
-    places: Places,
+    layouts: StridedLayouts,
     tensor: Callable[[Value], Tensor],
-) -> tuple[Formula, list[Expression]]:
+) -> tuple[Epilogue, list[Expression]]:
     """The formula that stores each value's expression at its index, and `others` as functions of the same point.
 
     A load becomes a strided operand if cutting the axes into digits allows, and otherwise indexes a table.
@@ -78,7 +78,7 @@ def make_formula(
     digits, strided = Digits.of(order), []
     for load in loads_of(*bodies):
         is_plain = is_view(load) and indexing.is_inside(load.indices, source_of(load).sizes)
-        if is_plain and (finer := digits.straightened(position(load, places))):
+        if is_plain and (finer := digits.straightened(position(load, layouts))):
             digits = finer
             strided.append(load)
     shape = tuple(map(indexing.extent, digits.order))
@@ -87,17 +87,17 @@ def make_formula(
         return tensor(value).as_strided(shape, strides, tensor(value).storage_offset() + start)
 
     def layout(load: Load) -> tuple[Value, int, tuple[int, ...]]:
-        found = indexing.as_strides(digits(position(load, places)), digits.order)
+        found = indexing.as_strides(digits(position(load, layouts)), digits.order)
         assert found is not None, "cutting axes further keeps strides plain"
         return source_of(load), *found
 
-    layouts = {load: layout(load) for load in strided}
-    operands, tables, counted = list(dict.fromkeys(layouts.values())), dict[Value, int](), dict[Var, int]()
+    operand_of = {load: layout(load) for load in strided}
+    operands, tables, counted = list(dict.fromkeys(operand_of.values())), dict[Value, int](), dict[Var, int]()
 
     def as_operand(expr: Expr) -> Expr:
-        if isinstance(expr, Load) and expr in layouts:
+        if isinstance(expr, Load) and expr in operand_of:
             return cast(
-                _given("operands", operands.index(layouts[expr]), stored_type(source_of(expr).stored)), expr.dtype
+                _given("operands", operands.index(operand_of[expr]), stored_type(source_of(expr).stored)), expr.dtype
             )
         return expr
 
@@ -120,7 +120,7 @@ def make_formula(
 
     with_operands, finished = rewriter(as_operand), rewriter(anonymous)
     functions = [Expression(finished(digits(with_operands(body)))) for body in bodies]
-    formula = Formula(
+    epilogue = Epilogue(
         shape,
         tuple(functions[: len(stores)]),
         tuple(view(*layout(Load(value, tuple(index)))) for value, (index, _) in stores.items()),
@@ -128,7 +128,7 @@ def make_formula(
         tuple(_as_table(tensor(value)) for value in tables),
         tuple(digits.order.index(var) for var in counted),
     )
-    return formula, functions[len(stores) :]
+    return epilogue, functions[len(stores) :]
 
 
 def _outermost_first(tensor: Tensor) -> list[int]:

@@ -5,59 +5,59 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tilewright.executor.executable import ForeignCall, Steps, View
-from tilewright.graph.codegen.epilogue import Expression, make_formula
+from tilewright.executor.executable import ExternStep, Steps, View
+from tilewright.graph.codegen.epilogue import Expression, make_epilogue
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.nodes import (
     Attention,
     Check,
-    Foreign,
+    ExternCall,
     Graph,
     Joined,
     Map,
+    Matmul,
     Moments,
-    Places,
-    Product,
     Scatter,
+    StridedLayouts,
     Value,
     values_in,
 )
 from tilewright.graph.passes.groups import Group
-from tilewright.graph.passes.horizontal_fusion import Stack
+from tilewright.graph.passes.horizontal_fusion import GroupedGemm
 from tilewright.graph.passes.inline import only_moves
 from tilewright.graph.passes.layout import in_memory_order
-from tilewright.graph.passes.partial_statistics import tallied_values
-from tilewright.graph.passes.skinny_gemm import FewRows
+from tilewright.graph.passes.partial_statistics import values_with_statistics
+from tilewright.graph.passes.skinny_gemm import SkinnyGemm
 from tilewright.graph.passes.weight_layout import ChannelsLast
 from tilewright.ir.expr import Expr
-from tilewright.kernels.core.epilogue import Formula
-from tilewright.kernels.core.partial_statistics import Tally
+from tilewright.kernels.core.epilogue import Epilogue
+from tilewright.kernels.core.partial_statistics import PartialStatistics
 from tilewright.kernels.elementwise.assertions import Assertion, run_assertions
 from tilewright.kernels.elementwise.pointwise import run_copy, run_pointwise
 from tilewright.kernels.flash_attention.forward import run_attention
-from tilewright.kernels.gemm.dense import run_product
-from tilewright.kernels.gemm.grouped import run_stack
+from tilewright.kernels.gemm.dense import run_gemm
+from tilewright.kernels.gemm.grouped import run_grouped_gemm
 from tilewright.kernels.reduction.moments import run_moments
 from tilewright.kernels.reduction.rowwise import Statistic, run_reduction
 
 
-def lower(graph: Graph, groups: Sequence[Group], places: Places, recorder: Recorder) -> Steps:
+def lower(graph: Graph, groups: Sequence[Group], layouts: StridedLayouts, recorder: Recorder) -> Steps:
     """Work that depends only on constants goes to the setup. None that reads a weight may, as it could go stale."""
-    return _Lowering(graph, groups, places, recorder).run()
+    return _Lowering(graph, groups, layouts, recorder).run()
 
 
 def _rearranged_weights(graph: Graph) -> Iterator[Value]:
     """The weights that are copied into another layout, because a kernel cannot read them where they lie."""
     for node in graph.nodes:
-        is_operand = isinstance(node, Map) and node.role in ("matrix", "rows") and only_moves(node.body)
+        is_operand = isinstance(node, Map) and node.constraint in ("matrix", "rows") and only_moves(node.body)
         if isinstance(node, ChannelsLast) or (is_operand and graph.weights.keys() >= set(node.inputs)):
             yield from node.inputs
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, groups: Sequence[Group], places: Places, recorder: Recorder) -> None:
-        self.graph, self.places, self.queue = graph, places, recorder
+    def __init__(self, graph: Graph, groups: Sequence[Group], layouts: StridedLayouts, recorder: Recorder) -> None:
+        self.graph, self.layouts, self.queue = graph, layouts, recorder
         self.tensors: dict[Value, Tensor] = {}
         self.fixed = set(graph.constants)
         # The last group to read each value. Going backwards, a member is stored only if something is known to read it.
@@ -66,19 +66,19 @@ class _Lowering:
         for group in reversed(groups):
             if group.members and self.last_reader.keys().isdisjoint(group.members):
                 continue
-            read = {places[value].owner for value in self._inputs(group)}
+            read = {layouts[value].owner for value in self._inputs(group)}
             self.groups.append((group, read))
             self.last_reader.update({value: group for value in read if value not in self.last_reader})
         self.groups.reverse()
-        self.tallied = tallied_values([group for group, _ in self.groups], places)
-        self.images = {value: node.image.sizes[0] for node, values in self.tallied.items() for value in values}
-        self.tallies: dict[Value, Tally] = {}
+        self.with_statistics = values_with_statistics([group for group, _ in self.groups], layouts)
+        self.images = {value: node.image.sizes[0] for node, values in self.with_statistics.items() for value in values}
+        self.partials_of: dict[Value, PartialStatistics] = {}
         # What is written into another value's memory, as a result is into the caller's, must be written by every call.
         self.outer = {*graph.results, *graph.updates.values()}
         for node in graph.nodes:
             if isinstance(node, Joined):
                 for part, offset in node.parts.items():
-                    self.tensors[part] = self.tensor(node.output).as_strided(part.sizes, places[part].strides, offset)
+                    self.tensors[part] = self.tensor(node.output).as_strided(part.sizes, layouts[part].strides, offset)
                 self.outer.update(node.parts)
 
     def _stores(self, group: Group) -> dict[Value, tuple[Sequence[Expr], Expr]]:
@@ -90,11 +90,11 @@ class _Lowering:
 
     def tensor(self, value: Value) -> Tensor:
         if value not in self.tensors:
-            place = self.places[value]
-            if place.owner is value:
-                self.tensors[value] = self.queue.allocate(value.name, value.sizes, place.strides, value.stored)
+            layout = self.layouts[value]
+            if layout.owner is value:
+                self.tensors[value] = self.queue.allocate(value.name, value.sizes, layout.strides, value.stored)
             else:
-                self.tensors[value] = self.tensor(place.owner).as_strided(value.sizes, place.strides, place.offset)
+                self.tensors[value] = self.tensor(layout.owner).as_strided(value.sizes, layout.strides, layout.offset)
         return self.tensors[value]
 
     def _view(self, value: Value) -> View:
@@ -104,7 +104,7 @@ class _Lowering:
         graph, steps, view = self.graph, Steps(), self._view
         for group, read in self.groups:
             written = set(self._stores(group)) if group.members else set(group.anchors[0].outputs)
-            is_ours = not any(isinstance(anchor, Foreign | Scatter | FewRows) for anchor in group.anchors)
+            is_ours = not any(isinstance(anchor, ExternCall | Scatter | SkinnyGemm) for anchor in group.anchors)
             if is_setup := is_ours and written.isdisjoint(self.outer) and read <= self.fixed:
                 self.fixed |= written
             self.queue.steps = steps.setup if is_setup else steps.run
@@ -122,68 +122,72 @@ class _Lowering:
         steps.updated = {view(value).block for value in graph.updates}
         return steps
 
-    def _formula(self, group: Group, others: Sequence[Expr] = ()) -> tuple[Formula, list[Expression]]:
-        return make_formula(group.order, self._stores(group), others, self.places, self.tensor)
+    def _epilogue(self, group: Group, others: Sequence[Expr] = ()) -> tuple[Epilogue, list[Expression]]:
+        return make_epilogue(group.order, self._stores(group), others, self.layouts, self.tensor)
 
     def _emit(self, group: Group) -> None:
         queue, tensor = self.queue, self.tensor
         match group.anchors:
             case [] if group.statistics:
-                formula, terms = self._formula(group, [each.term for each in group.statistics])
+                epilogue, terms = self._epilogue(group, [each.term for each in group.statistics])
                 statistics = [
                     Statistic(each.combiner, term, each.round, each.term.dtype.as_torch())
                     for each, term in zip(group.statistics, terms, strict=True)
                 ]
-                run_reduction(queue, formula, statistics, group.columns)
+                run_reduction(queue, epilogue, statistics, group.columns)
             case []:
-                run_pointwise(queue, self._formula(group)[0])
-            case [Product() as first, *_]:
+                run_pointwise(queue, self._epilogue(group)[0])
+            case [Matmul() as first, *_]:
                 self._multiply(first, group)
             case [Attention() as node]:
                 scores = (*node.query.sizes[:3], node.key.sizes[2])
                 bias, mask = (tensor(each).expand(scores) if each else None for each in (node.bias, node.mask))
                 operands = tensor(node.query), tensor(node.key), tensor(node.value)
                 seed = tensor(node.seed) if node.seed else None
-                run_attention(queue, *operands, node.scoring, self._formula(group)[0], bias=bias, mask=mask, seed=seed)
+                run_attention(queue, *operands, node.scoring, self._epilogue(group)[0], bias=bias, mask=mask, seed=seed)
             case [Moments() as moments]:
-                tallies = [self.tallies[value] for value in self.tallied.get(moments, ())]
-                run_moments(queue, tensor(moments.image), moments.groups, moments.eps, tensor(moments.output), tallies)
-            case [Stack() as stack]:
-                run_stack(queue, tensor(stack.left), list(map(tensor, stack.weights)), tensor(stack.output))
+                partials_of = [self.partials_of[value] for value in self.with_statistics.get(moments, ())]
+                run_moments(
+                    queue, tensor(moments.image), moments.groups, moments.eps, tensor(moments.output), partials_of
+                )
+            case [GroupedGemm() as grouped]:
+                run_grouped_gemm(
+                    queue, tensor(grouped.left), list(map(tensor, grouped.weights)), tensor(grouped.output)
+                )
             case [ChannelsLast() as copies]:
                 copies.emit(queue, tensor)
             case [Scatter() as scatter]:
                 self._scatter(scatter, group)
-            case [FewRows() as few]:
-                for scatter in few.scatters:
+            case [SkinnyGemm() as skinny]:
+                for scatter in skinny.scatters:
                     self._start_from_base(scatter, group)
-                few.emit(queue, self.places, tensor, self.graph.weights.keys() - self.graph.updates.keys())
+                skinny.emit(queue, self.layouts, tensor, self.graph.weights.keys() - self.graph.updates.keys())
             case [Check(), *_]:
                 run_assertions(queue, [self._assertion(each) for each in group.anchors if isinstance(each, Check)])
-            case [Foreign() as foreign]:
+            case [ExternCall() as extern]:
                 inputs, outputs = (
-                    tuple(queue.view(tensor(v)) for v in part) for part in (foreign.inputs, foreign.outputs)
+                    tuple(queue.view(tensor(v)) for v in part) for part in (extern.inputs, extern.outputs)
                 )
-                queue.steps.append(ForeignCall(foreign, inputs, outputs))
+                queue.steps.append(ExternStep(extern, inputs, outputs))
 
     def _assertion(self, node: Check) -> Assertion:
-        order = in_memory_order(indexing.variables(indexing.axes(node.domain)), node.body, self.places)
-        formula, (condition,) = make_formula(order, {}, (node.body,), self.places, self.tensor)
-        return Assertion(formula, condition, node.message)
+        order = in_memory_order(indexing.variables(indexing.axes(node.domain)), node.body, self.layouts)
+        epilogue, (condition,) = make_epilogue(order, {}, (node.body,), self.layouts, self.tensor)
+        return Assertion(epilogue, condition, node.message)
 
-    def _multiply(self, first: Product, group: Group) -> None:
+    def _multiply(self, first: Matmul, group: Group) -> None:
         left = self.tensor(first.left)
-        rights = [self.tensor(each.right).mT for each in group.anchors if isinstance(each, Product)]
+        rights = [self.tensor(each.right).mT for each in group.anchors if isinstance(each, Matmul)]
         # Two 16-bit operands that were both widened multiply exactly as they are.
         are_narrow = left.dtype.is_floating_point and left.itemsize == 2 and left.dtype == rights[0].dtype
         dtype = left.dtype if are_narrow and first.left.stored == torch.float32 else first.left.stored
         stored = list(self._stores(group))
-        tallied = {k: self.images[value] for k, value in enumerate(stored) if value in self.images}
-        tallies = run_product(self.queue, left, rights, self._formula(group)[0], dtype, first.window, tallied)
-        self.tallies |= {stored[k]: tally for k, tally in tallies.items()}
+        with_statistics = {k: self.images[value] for k, value in enumerate(stored) if value in self.images}
+        partials_of = run_gemm(self.queue, left, rights, self._epilogue(group)[0], dtype, first.window, with_statistics)
+        self.partials_of |= {stored[k]: partials for k, partials in partials_of.items()}
 
     def _start_from_base(self, node: Scatter, group: Group) -> None:
-        base = self.places[node.base].owner
+        base = self.layouts[node.base].owner
         if self._may_overwrite(base, node, group):
             self.tensors[node.output] = self.tensor(base)
             self.queue.forget(self.tensor(base))
@@ -193,8 +197,8 @@ class _Lowering:
     def _scatter(self, node: Scatter, group: Group) -> None:
         self._start_from_base(node, group)
         order = indexing.variables(indexing.axes(node.extents))
-        formula, (value, *index) = make_formula(order, {}, (node.body, *node.index), self.places, self.tensor)
-        run_pointwise(self.queue, formula, (self.tensor(node.output), index, value))
+        epilogue, (value, *index) = make_epilogue(order, {}, (node.body, *node.index), self.layouts, self.tensor)
+        run_pointwise(self.queue, epilogue, (self.tensor(node.output), index, value))
 
     def _may_overwrite(self, base: Value, node: Scatter, group: Group) -> bool:
         """Whether nothing will miss the old contents. The caller's tensors change only if the module changes them."""

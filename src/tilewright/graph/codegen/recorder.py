@@ -9,7 +9,7 @@ from torch import Tensor
 from tilewright.executor.executable import Block, Launch, Step, View
 from tilewright.graph.codegen.habits import Habits
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.launch import Queue, Recipe, Schedule
+from tilewright.kernels.core.launch import KernelSpec, Queue, Schedule
 
 Tuner: TypeAlias = Callable[[Sequence[Sequence[Launch]]], int]
 CANDIDATES = 6
@@ -38,9 +38,9 @@ class Recorder(Queue):
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.allocate("scratch", shape, torch.empty(tuple(shape), device="meta").stride(), dtype)
 
-    def run(self, recipe: Recipe, arguments: Sequence[Tensor | int]) -> None:
+    def run(self, spec: KernelSpec, arguments: Sequence[Tensor | int]) -> None:
         views = tuple(self.view(each) if isinstance(each, Tensor) else each for each in arguments)
-        self.steps.append(Launch(recipe, views, self.operators))
+        self.steps.append(Launch(spec, views, self.operators))
 
     def familiar(
         self, family: Hashable, schedules: Sequence[Schedule], cycles: Callable[[Schedule], float]

@@ -19,7 +19,7 @@ from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError, KernelFault, ProgramError, ResourceError, TilewrightError
 from tilewright.executor.arguments import Call
 from tilewright.executor.boundary import OverlapError, check_placement, refuse_gradients
-from tilewright.executor.executable import ForeignCall
+from tilewright.executor.executable import ExternStep
 from tilewright.executor.plan import Plan
 from tilewright.executor.replay import Replayer
 from tilewright.executor.saved import writer
@@ -220,7 +220,7 @@ class Engine:
         while len(self._examples) > MOST_PLANS:
             self._examples.popitem(last=False)
         for step in plan.steps.run:
-            if isinstance(step, ForeignCall) and step.node.reason and step.node.name not in self._reported:
+            if isinstance(step, ExternStep) and step.node.reason and step.node.name not in self._reported:
                 self._reported.add(step.node.name)
                 warnings.warn(f"`{step.node.name}` runs in PyTorch, because {step.node.reason}", stacklevel=5)
         with TRACING_LOCK:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tilewright.compiler.kernel import JITKernel
-from tilewright.executor.executable import ForeignCall
+from tilewright.executor.executable import ExternStep
 from tilewright.executor.plan import Plan
 
 
@@ -31,11 +31,11 @@ class EngineReport:
 
     @staticmethod
     def of(plan: Plan) -> "EngineReport":
-        kernels = ((plan.kernels[step.recipe], step.operators) for step in plan.launches)
+        kernels = ((plan.kernels[step.spec], step.operators) for step in plan.launches)
         return EngineReport(
             str(plan.machine.target),
             tuple(KernelCall(kernel.program.name, operators, kernel) for kernel, operators in kernels),
-            tuple(step.node.name for step in plan.steps.run if isinstance(step, ForeignCall) and step.node.reason),
+            tuple(step.node.name for step in plan.steps.run if isinstance(step, ExternStep) and step.node.reason),
             tuple(plan.steps.derived),
             plan.arena.bytes,
         )

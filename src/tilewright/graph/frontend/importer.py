@@ -23,7 +23,7 @@ from tilewright.graph.frontend.capture import TRACING_LOCK
 from tilewright.graph.frontend.fx_graph import Trace, has_plain_updates, updated_placeholder, written_arguments
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, Unsupported
-from tilewright.graph.ir.nodes import Effect, Foreign, Graph, Scatter, Value, is_supported, source_of
+from tilewright.graph.ir.nodes import Effect, ExternCall, Graph, Scatter, Value, is_supported, source_of
 from tilewright.graph.ops import LOWERINGS, PRECONDITIONS
 from tilewright.ir.expr import Load, const
 
@@ -205,7 +205,7 @@ class _Importer:
         label = str(node.target).removesuffix(".default") if isinstance(node.target, OpOverload) else name
         is_a_tile_kernel = any(isinstance(x, OpOverload) and x.namespace == NAMESPACE for x in (node.target, *leaves))
         reason = "" if is_a_tile_kernel else reason
-        self.builder.graph.nodes.append(Foreign(label, function, inputs, outputs, reason, _effect(node.target)))
+        self.builder.graph.nodes.append(ExternCall(label, function, inputs, outputs, reason, _effect(node.target)))
         return shaped
 
 

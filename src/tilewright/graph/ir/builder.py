@@ -12,13 +12,13 @@ from tilewright.graph.ir import indexing
 from tilewright.graph.ir.indexing import Index, axes
 from tilewright.graph.ir.nodes import (
     Check,
-    Foreign,
+    ExternCall,
     Graph,
     Joined,
+    LayoutConstraint,
     Map,
     Node,
     Reduce,
-    Role,
     Scatter,
     Value,
     is_supported,
@@ -170,10 +170,10 @@ class Builder:
                 self._known.popitem()
             raise
 
-    def operand(self, value: Value, role: Role) -> Value:
+    def operand(self, value: Value, constraint: LayoutConstraint) -> Value:
         """`value` for a node that needs it in memory."""
         body = self.read(value, axes(value.sizes)) if value.elements else const(0, value.dtype)
-        return self.define(Map, value.sizes, value.stored, body, role)
+        return self.define(Map, value.sizes, value.stored, body, constraint)
 
     def copy(self, value: Value, strides: tuple[int, ...]) -> Value:
         """`value` in memory of its own. Two copies that are equal are still two tensors."""
@@ -182,7 +182,7 @@ class Builder:
         if is_supported(value.stored):
             self.graph.nodes.append(Map(copy, self.read(value, axes(value.sizes)), "copy"))
         else:
-            self.graph.nodes.append(Foreign("copy", lambda tensor: [tensor], (value,), (copy,)))
+            self.graph.nodes.append(ExternCall("copy", lambda tensor: [tensor], (value,), (copy,)))
         return copy
 
     def join(self, parts: Sequence[Value], axis: int) -> Value:

@@ -105,7 +105,7 @@ class Elementwise(Node):
         return values_in(self.body)
 
 
-Role: TypeAlias = Literal["strided", "matrix", "rows", "whole", "copy"]
+LayoutConstraint: TypeAlias = Literal["strided", "matrix", "rows", "whole", "copy"]
 """What a node that is not elementwise needs of an operand. It is copied only if no view of a stored value will do.
 
 - strided: any strides.
@@ -118,11 +118,11 @@ Role: TypeAlias = Literal["strided", "matrix", "rows", "whole", "copy"]
 
 @dataclass(eq=False)
 class Map(Elementwise):
-    role: Role | None = None
+    constraint: LayoutConstraint | None = None
 
     @property
     def operators(self) -> tuple[str, ...]:
-        return self.inlined if self.role else super().operators
+        return self.inlined if self.constraint else super().operators
 
 
 @dataclass(eq=False)
@@ -166,7 +166,7 @@ class Check(Elementwise):
 
 
 @dataclass(eq=False)
-class Product(Node):
+class Matmul(Node):
     """(..., rows, depth) times (..., columns, depth). With a `window`, `left` is a channels-last image instead, and the
     one leading axis counts the convolution's groups."""
 
@@ -212,7 +212,7 @@ Effect: TypeAlias = Literal["draws", "other"]
 
 
 @dataclass(eq=False)
-class Foreign:
+class ExternCall:
     """Work that PyTorch does. It is a fallback if it has a `reason`, and otherwise bookkeeping of our own.
 
     One with an `effect` runs even if nothing reads its outputs: it draws random numbers, or may do anything else.
@@ -227,7 +227,7 @@ class Foreign:
 
 
 @dataclass(frozen=True)
-class Place:
+class StridedLayout:
     """A value's elements lie in the memory of `owner`, and have its dtype. Offsets and strides count elements."""
 
     owner: Value
@@ -235,19 +235,19 @@ class Place:
     offset: int = 0
 
 
-Places = dict[Value, Place]
+StridedLayouts = dict[Value, StridedLayout]
 
 
 @dataclass
 class Graph:
     """`strides` are those that the inputs, weights, constants and results have. `updates` maps an input or a weight
-    to its value after the call. `places` is empty until layouts are chosen."""
+    to its value after the call. `layouts` is empty until layouts are chosen."""
 
-    nodes: list[Node | Foreign] = field(default_factory=list)
+    nodes: list[Node | ExternCall] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)
     weights: dict[Value, torch.Tensor] = field(default_factory=dict)
     constants: dict[Value, torch.Tensor] = field(default_factory=dict)
     results: list[Value] = field(default_factory=list)
     updates: dict[Value, Value] = field(default_factory=dict)
     strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)
-    places: Places = field(default_factory=dict)
+    layouts: StridedLayouts = field(default_factory=dict)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.graph.ir.nodes import Foreign, Graph, Node, Value
+from tilewright.graph.ir.nodes import ExternCall, Graph, Node, Value
 from tilewright.ir.expr import Buffer, Expr
 from tilewright.ir.printer import Printer
 from tilewright.kernels.core.launch import dtype_name
@@ -31,7 +31,7 @@ class _GraphPrinter(Printer):
         match value:
             case Expr() | Buffer():
                 return super().value(value)
-            case Node() | Foreign():
+            case Node() | ExternCall():
                 return self.node(value)
             case Tensor():
                 return f"tensor({dtype_name(value.dtype)}{list(value.shape)})"
@@ -54,23 +54,23 @@ class _GraphPrinter(Printer):
         return f"{type(record).__name__}({', '.join(settings)})"
 
     def definition(self, value: Value) -> str:
-        place = self._graph.places.get(value)
-        strides = place.strides if place else self._graph.strides.get(value)
+        layout = self._graph.layouts.get(value)
+        strides = layout.strides if layout else self._graph.strides.get(value)
         typed = f"{self.name(value)}: {dtype_name(value.stored)}[{self.values(value.shape)}]"
         return typed if strides is None else f"{typed} strides {self.value(strides)}"
 
-    def node(self, node: Node | Foreign) -> str:
+    def node(self, node: Node | ExternCall) -> str:
         outputs = ", ".join(map(self.definition, node.outputs))
         return f"{outputs} = {self.record(node, ('output', 'outputs'))}" if outputs else self.record(node)
 
     def graph(self, graph: Graph) -> Iterator[str]:
         for role, values in (("input", graph.inputs), ("weight", graph.weights), ("constant", graph.constants)):
             yield from (f"{role} {self.definition(value)}" for value in values)
-        views = {value: place for value, place in graph.places.items() if place.owner is not value}
+        views = {value: layout for value, layout in graph.layouts.items() if layout.owner is not value}
         for node in graph.nodes:
             for value in node.inputs:
-                if place := views.pop(value, None):
-                    yield f"{self.definition(value)} = view({self.name(place.owner)}, offset={place.offset})"
+                if layout := views.pop(value, None):
+                    yield f"{self.definition(value)} = view({self.name(layout.owner)}, offset={layout.offset})"
             yield self.node(node)
         yield from (f"update {self.name(old)} = {self.name(new)}" for old, new in graph.updates.items())
         yield f"return {self.values(graph.results)}".rstrip()
@@ -79,7 +79,7 @@ class _GraphPrinter(Printer):
         """A line for each element of a list, such as of fusion groups, or of the lists in a dataclass."""
         if isinstance(item, list):
             yield from map(self.value, item)
-        elif isinstance(item, Node | Foreign) or not is_dataclass(item):
+        elif isinstance(item, Node | ExternCall) or not is_dataclass(item):
             yield self.value(item)
         else:
             for each in fields(item):

@@ -8,7 +8,7 @@ from dataclasses import fields, is_dataclass
 
 from tilewright.errors import InternalError
 from tilewright.graph.ir.indexing import axes, variables
-from tilewright.graph.ir.nodes import Elementwise, Foreign, Graph, Node, Place, Value, values_in
+from tilewright.graph.ir.nodes import Elementwise, ExternCall, Graph, Node, StridedLayout, Value, values_in
 from tilewright.graph.ir.printer import text
 from tilewright.ir.expr import Expr
 from tilewright.ir.verify import expression_fault
@@ -19,7 +19,7 @@ def verify(graph: Graph) -> None:
     """Each value is defined once and before it is read, each expression is well formed, and each view is in bounds."""
     defined = {*graph.inputs, *graph.weights, *graph.constants}
     for node in graph.nodes:
-        for fault in _node_faults(node, defined, graph.places):
+        for fault in _node_faults(node, defined, graph.layouts):
             raise _invalid(fault, text(node))
         defined.update(node.outputs)
     for fault in _boundary_faults(graph, defined):
@@ -30,16 +30,16 @@ def _invalid(fault: str, note: str = "") -> InternalError:
     return InternalError(f"invalid graph IR: {fault}; this is a bug in Tilewright", note=note)
 
 
-def _node_faults(node: Node | Foreign, defined: Set[Value], places: Mapping[Value, Place]) -> Iterator[str]:
+def _node_faults(node: Node | ExternCall, defined: Set[Value], layouts: Mapping[Value, StridedLayout]) -> Iterator[str]:
     for value in node.inputs:
-        if (places[value].owner if value in places else value) not in defined:
+        if (layouts[value].owner if value in layouts else value) not in defined:
             yield f"`{value.name}` is read before it is defined"
     for number, value in enumerate(node.outputs):
         if value in defined or value in node.outputs[:number]:
             yield f"`{value.name}` is defined twice"
-    if places:
+    if layouts:
         for value in (*node.inputs, *node.outputs):
-            yield from _place_faults(value, places)
+            yield from _layout_faults(value, layouts)
     roots = list(_expressions(node))
     yield from filter(None, map(expression_fault, subexpressions(*roots)))
     if isinstance(node, Elementwise):
@@ -58,18 +58,18 @@ def _expressions(item: object) -> Iterator[Expr]:
         yield from _expressions([getattr(item, each.name) for each in fields(item)])
 
 
-def _last_offset(value: Value, place: Place) -> int:
-    return place.offset + sum((size - 1) * stride for size, stride in zip(value.sizes, place.strides, strict=True))
+def _last_offset(value: Value, layout: StridedLayout) -> int:
+    return layout.offset + sum((size - 1) * stride for size, stride in zip(value.sizes, layout.strides, strict=True))
 
 
-def _place_faults(value: Value, places: Mapping[Value, Place]) -> Iterator[str]:
-    place = places.get(value)
-    if place is None or len(place.strides) != len(value.sizes):
+def _layout_faults(value: Value, layouts: Mapping[Value, StridedLayout]) -> Iterator[str]:
+    layout = layouts.get(value)
+    if layout is None or len(layout.strides) != len(value.sizes):
         yield f"`{value.name}` lacks a stride for each axis"
-    elif (whole := places.get(place.owner)) is None or whole.owner is not place.owner:
+    elif (whole := layouts.get(layout.owner)) is None or whole.owner is not layout.owner:
         yield f"`{value.name}` is a view of a value that has no memory of its own"
-    elif value.elements and not 0 <= place.offset <= _last_offset(value, place) <= _last_offset(place.owner, whole):
-        yield f"the view `{value.name}` reaches outside `{place.owner.name}`"
+    elif value.elements and not 0 <= layout.offset <= _last_offset(value, layout) <= _last_offset(layout.owner, whole):
+        yield f"the view `{value.name}` reaches outside `{layout.owner.name}`"
 
 
 def _boundary_faults(graph: Graph, defined: Set[Value]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, replaced
 from tilewright.graph.ir.indexing import Index, axes
-from tilewright.graph.ir.nodes import Attention, Foreign, Product, Value, source_of
+from tilewright.graph.ir.nodes import Attention, ExternCall, Matmul, Value, source_of
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import both
 from tilewright.ir.dtypes import BOOL, FLOAT32
@@ -101,7 +101,7 @@ def attend(
     if scoring.dropout:
         seed = Value.new("seed", (1,), torch.int64)
         draw = partial(_draw_seed, g.machine.device)
-        g.graph.nodes.append(Foreign("dropout seed", draw, (), (seed,), effect="draws"))
+        g.graph.nodes.append(ExternCall("dropout seed", draw, (), (seed,), effect="draws"))
     operands = (g.operand(each, "rows") for each in (query, key, value))
     extras = (each and g.operand(g.distinct(each), "strided") for each in (bias, mask))
     found = g.define(Attention, (*query.sizes[:3], value.sizes[3]), query.stored, *operands, scoring, *extras, seed)
@@ -146,7 +146,7 @@ def scaled_dot_product_attention(
 class _Scores:
     """`product * scale + bias` where `shown`, and elsewhere `fill`."""
 
-    product: Load
+    gemm: Load
     scale: float = 1.0
     bias: Expr | None = None
     shown: Expr | None = None
@@ -172,7 +172,7 @@ def _as_scores(g: Builder, expr: Expr, depth: int = 0) -> _Scores | None:
         return _as_scores(g, part, depth + 1) if depth < DEEPEST_SEARCH else None
 
     match expr:
-        case Load() if isinstance(node := g.definitions.get(source_of(expr)), Product):
+        case Load() if isinstance(node := g.definitions.get(source_of(expr)), Matmul):
             return _Scores(expr) if node.window is None else None
         case Load() if g.opened(expr) is not expr:
             return inner(g.opened(expr))
@@ -218,10 +218,10 @@ def written_out_attention(g: Builder, weights: Value, value: Value) -> Value | N
         return None
     element = _softmax_behind(g, weights)
     scores = None if element is None else _as_scores(g, element)
-    if scores is None or not _is_aligned(scores.product, weights, axes(weights.sizes)):
+    if scores is None or not _is_aligned(scores.gemm, weights, axes(weights.sizes)):
         return None
-    node = g.definitions[source_of(scores.product)]
-    assert isinstance(node, Product)
+    node = g.definitions[source_of(scores.gemm)]
+    assert isinstance(node, Matmul)
     query, key = (
         g.reshape(g.map(x.sizes, x.stored, lambda index, x=x: g.opened(g.read(x, index))), (*batch, *x.sizes[-2:]))  # type: ignore[misc]
         for x in (node.left, node.right)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.graph.ir.builder import Builder
-from tilewright.graph.ir.nodes import Foreign, Value
+from tilewright.graph.ir.nodes import ExternCall, Value
 from tilewright.graph.ops.registry import lowers
 
 _COLLECTIVES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "broadcast")
@@ -21,7 +21,7 @@ def _collective(name: str, g: Builder, result: Tensor, x: Value, *options: Any) 
         return [operators.wait_tensor(getattr(operators, name)(tensor.contiguous(), *options))]
 
     output = Value.new(name, result.shape, result.dtype)
-    g.graph.nodes.append(Foreign(name, run, (g.operand(x, "strided"),), (output,), effect="other"))
+    g.graph.nodes.append(ExternCall(name, run, (g.operand(x, "strided"),), (output,), effect="other"))
     return output
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright.graph.ir.builder import Builder, is_view, replaced
 from tilewright.graph.ir.indexing import Index, axes
-from tilewright.graph.ir.nodes import Product, Value
+from tilewright.graph.ir.nodes import Matmul, Value
 from tilewright.graph.ops.attention import written_out_attention
 from tilewright.graph.ops.elementwise import elementwise, full
 from tilewright.graph.ops.movement import padded_read
@@ -53,7 +53,7 @@ def _without_scale(g: Builder, x: Value) -> tuple[Value, Value | None]:
     return x, None
 
 
-def _direct_product(g: Builder, left: Value, right: Value, sizes: Sequence[int]) -> Value:
+def _direct_gemm(g: Builder, left: Value, right: Value, sizes: Sequence[int]) -> Value:
     """A sum written out term by term, for an outer product, or a batch of matrices that would each waste a block."""
 
     def element(index: Index) -> Expr:
@@ -64,20 +64,20 @@ def _direct_product(g: Builder, left: Value, right: Value, sizes: Sequence[int])
     return g.map(sizes, left.stored, element)
 
 
-def product(g: Builder, left: Value, right: Value) -> Value:
+def gemm(g: Builder, left: Value, right: Value) -> Value:
     """(..., rows, depth) times (..., columns, depth), with the leading axes broadcast."""
     batch = tuple(torch.broadcast_shapes(left.sizes[:-2], right.sizes[:-2]))
     sizes = (*batch, left.sizes[-2], right.sizes[-2])
     is_tiny = math.prod(right.sizes[:-2]) > 1 and max(left.sizes[-1], *sizes[-2:]) <= LARGEST_DIRECT_MATRIX
     if is_tiny or left.sizes[-1] == 1:
-        return _direct_product(g, left, right, sizes)
+        return _direct_gemm(g, left, right, sizes)
     (left, left_scale), (right, right_scale) = _without_scale(g, left), _without_scale(g, right)
     if math.prod(right.sizes[:-2]) == 1:
         left, right = g.reshape(left, (math.prod(sizes[:-1]), left.sizes[-1])), g.reshape(right, right.sizes[-2:])
     else:
         left, right = (g.expand(each, (*batch, *each.sizes[-2:])) for each in (left, right))
     operands = g.operand(left, "matrix"), g.operand(right, "matrix")
-    found = g.reshape(g.define(Product, (*left.sizes[:-1], sizes[-1]), left.stored, *operands), sizes)
+    found = g.reshape(g.define(Matmul, (*left.sizes[:-1], sizes[-1]), left.stored, *operands), sizes)
     scales = [each for each in (left_scale, right_scale and g.transposed(right_scale)) if each is not None]
     if not scales:
         return found
@@ -93,7 +93,7 @@ def matmul(g: Builder, result: Tensor, left: Value, right: Value) -> Value:
         return attended
     left = g.reshape(left, (1, *left.sizes)) if len(left.sizes) == 1 else left
     right = g.reshape(right, (1, *right.sizes)) if len(right.sizes) == 1 else g.transposed(right)
-    return g.reshape(product(g, left, right), result.shape)
+    return g.reshape(gemm(g, left, right), result.shape)
 
 
 @lowers("linear")
@@ -103,7 +103,7 @@ def linear(g: Builder, result: Tensor, x: Value, weight: Value, bias: Value | No
 
 
 @lowers("addmm.default", "baddbmm.default", "addmv")
-def add_product(g: Builder, result: Tensor, x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+def add_gemm(g: Builder, result: Tensor, x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
     def function(added: Expr, found: Expr, weight: Expr, scale: Expr) -> Expr:
         found = found if is_const(scale, 1) else found * scale
         return found if is_const(weight, 0) else found + (added if is_const(weight, 1) else added * weight)
@@ -186,7 +186,7 @@ def _convolve_doubled(g: Builder, small: Value, taps: Value, window: Window) -> 
 
     matrix = g.reshape(g.map((2, 2, outputs, 2, 2, channels), taps.stored, summed), (4, outputs, 4 * channels))
     operands = g.operand(small, "rows"), g.operand(matrix, "matrix"), replace(window, doubling=True)
-    found = g.define(Product, (4, images * height * width, outputs), small.stored, *operands)
+    found = g.define(Matmul, (4, images * height * width, outputs), small.stored, *operands)
     return g.permute(g.reshape(found, (2, 2, images, height, width, outputs)), (2, 3, 0, 4, 1, 5))
 
 
@@ -197,7 +197,7 @@ def _convolve(g: Builder, x: Value, weight: Value, window: Window, groups: int) 
         return _direct_convolution(g, x, weight, window, (images, outputs, down, across), groups)
     image, taps = g.permute(x, (0, 2, 3, 1)), g.permute(weight, (0, 2, 3, 1))
     if groups == 1 and window == Window((1, 1)):
-        found = product(g, image, g.reshape(taps, (outputs, x.sizes[1])))
+        found = gemm(g, image, g.reshape(taps, (outputs, x.sizes[1])))
     elif groups == 1 and (small := _before_doubling(g, image, window)) is not None:
         found = _convolve_doubled(g, small, taps, window)
     else:
@@ -205,7 +205,7 @@ def _convolve(g: Builder, x: Value, weight: Value, window: Window, groups: int) 
             image, taps, window = _widened(g, image, taps, window)
         matrix = g.operand(g.reshape(taps, (groups, outputs // groups, math.prod(taps.sizes[1:]))), "matrix")
         sizes = (groups, images * down * across, outputs // groups)
-        found = g.permute(g.define(Product, sizes, x.stored, g.operand(image, "rows"), matrix, window), (1, 0, 2))
+        found = g.permute(g.define(Matmul, sizes, x.stored, g.operand(image, "rows"), matrix, window), (1, 0, 2))
     return g.permute(g.reshape(found, (images, down, across, outputs)), (0, 3, 1, 2))
 
 

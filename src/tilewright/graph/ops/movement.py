@@ -11,7 +11,7 @@ from tilewright.errors import ArgumentError
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, Operand, is_view, replaced, rounded
 from tilewright.graph.ir.indexing import Index
-from tilewright.graph.ir.nodes import Foreign, Value
+from tilewright.graph.ir.nodes import ExternCall, Value
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import both
 from tilewright.ir.dtypes import BOOL, INT32, INT64
@@ -154,7 +154,7 @@ def check_indices(g: Builder, indices: Value, low: int, size: int) -> None:
     element = g.read(indices, indexing.axes(indices.sizes))
     if g.machine.is_cpu and is_view(element) and element.buffers <= set(g.graph.inputs):
         check = partial(_check_on_host, low, size, g.name)
-        g.graph.nodes.append(Foreign("index check", check, (g.operand(indices, "strided"),), ()))
+        g.graph.nodes.append(ExternCall("index check", check, (g.operand(indices, "strided"),), ()))
     else:
         g.check(indices.sizes, is_inside, f"an index is out of range in `{g.name}`, which selects from {size} entries")
 

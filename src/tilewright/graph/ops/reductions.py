@@ -185,15 +185,15 @@ def _running_sums(g: Builder, x: Value, dim: int) -> Value:
 
 def _softmax(form: str, g: Builder, result: Tensor, x: Value, dim: int, dtype: Any = None) -> Value:
     along, read = Along(g, x.sizes, dim), _terms(g, x, result)
-    peak = along.reduce("max", read)
-    mass = along.reduce("sum", lambda index: call("exp", read(index) - peak(index)))
+    row_max = along.reduce("max", read)
+    row_sum = along.reduce("sum", lambda index: call("exp", read(index) - row_max(index)))
 
     def element(index: Index) -> Expr:
-        shifted = read(index) - peak(index)
+        shifted = read(index) - row_max(index)
         if form == "log":
-            return shifted - call("log", mass(index))
-        weight = call("exp", shifted) * divide(number(1, shifted), mass(index))
-        is_seen = either(peak(index) > number(-math.inf, shifted), call("isnan", read(index)))
+            return shifted - call("log", row_sum(index))
+        weight = call("exp", shifted) * divide(number(1, shifted), row_sum(index))
+        is_seen = either(row_max(index) > number(-math.inf, shifted), call("isnan", read(index)))
         return select(is_seen, weight, number(0, weight)) if form == "safe" else weight
 
     weights = g.map(x.sizes, result.dtype, element)

@@ -5,26 +5,37 @@ from itertools import pairwise
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view, replaced
-from tilewright.graph.ir.nodes import Foreign, Graph, Joined, Map, Node, Place, Places, Product, Value, source_of
+from tilewright.graph.ir.nodes import (
+    ExternCall,
+    Graph,
+    Joined,
+    Map,
+    Matmul,
+    Node,
+    StridedLayout,
+    StridedLayouts,
+    Value,
+    source_of,
+)
 from tilewright.ir.expr import Binary, Const, Expr, Load, Select
 
 ALIGNMENT = 16
 
 
-def join_in_place(graph: Graph, places: Places) -> Graph:
+def join_in_place(graph: Graph, layouts: StridedLayouts) -> Graph:
     """Turns a stored concatenation into a copy of each part, which fusion then makes an output of the part's kernel."""
-    from_products: set[Value] = set()
-    nodes: list[Node | Foreign] = []
+    from_gemms: set[Value] = set()
+    nodes: list[Node | ExternCall] = []
     for node in graph.nodes:
-        is_plain_map = isinstance(node, Map) and node.role is None
-        if isinstance(node, Map) and is_plain_map and (parts := _parts(node, places, from_products)):
-            places.update({part.output: Place(part.output, places[node.output].strides) for part in parts})
+        is_plain_map = isinstance(node, Map) and node.constraint is None
+        if isinstance(node, Map) and is_plain_map and (parts := _parts(node, layouts, from_gemms)):
+            layouts.update({part.output: StridedLayout(part.output, layouts[node.output].strides) for part in parts})
             nodes += [*parts, Joined(node.output, {part.output: offset for part, offset in parts.items()})]
             continue
         nodes.append(node)
-        sizes = {value.elements for value in node.inputs if value in from_products}
-        if type(node) is Product or (is_plain_map and node.outputs[0].elements in sizes):
-            from_products.update(node.outputs)
+        sizes = {value.elements for value in node.inputs if value in from_gemms}
+        if type(node) is Matmul or (is_plain_map and node.outputs[0].elements in sizes):
+            from_gemms.update(node.outputs)
     return replace(graph, nodes=nodes)
 
 
@@ -36,20 +47,20 @@ def _cuts(body: Expr) -> set[tuple[Expr, int]]:
     return set()
 
 
-def _parts(node: Map, places: Places, from_products: set[Value]) -> dict[Map, int]:
+def _parts(node: Map, layouts: StridedLayouts, from_gemms: set[Value]) -> dict[Map, int]:
     whole, index, cuts = node.output, indexing.axes(node.output.sizes), _cuts(node.body)
     tested = {each for each, _ in cuts}
     if len(tested) != 1 or not tested <= set(indexing.variables(index)):
         return {}
     axis, parts = index.index(tested.pop()), {}
     for start, end in pairwise([0, *sorted(bound for _, bound in cuts), whole.sizes[axis]]):
-        offset = start * places[whole].strides[axis]
+        offset = start * layouts[whole].strides[axis]
         if end <= start or offset * whole.stored.itemsize % ALIGNMENT:
             return {}
         part = Value.new(whole.name, replaced(whole.sizes, axis, end - start), whole.stored)
         own = indexing.axes(part.sizes)
         body = indexing.at(node.body, whole.sizes, replaced(own, axis, own[axis] + start))
-        if not (isinstance(body, Load) and is_view(body) and source_of(body) in from_products):
+        if not (isinstance(body, Load) and is_view(body) and source_of(body) in from_gemms):
             return {}
         if (source_of(body).elements, source_of(body).stored) != (part.elements, part.stored):
             return {}

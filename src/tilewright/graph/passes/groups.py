@@ -13,7 +13,17 @@ from functools import cache
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
 from tilewright.graph.ir.indexing import Digits, Index, applied, axes, variables
-from tilewright.graph.ir.nodes import Attention, Foreign, Map, Node, Places, Reduce, Value, loads_of, source_of
+from tilewright.graph.ir.nodes import (
+    Attention,
+    ExternCall,
+    Map,
+    Node,
+    Reduce,
+    StridedLayouts,
+    Value,
+    loads_of,
+    source_of,
+)
 from tilewright.graph.passes.inline import LARGEST_BODY, arithmetic
 from tilewright.graph.passes.layout import in_memory_order
 from tilewright.ir.dtypes import DType
@@ -51,7 +61,7 @@ class Group:
     """With `statistics`, the last axes of `order`, which hold `columns` elements, are the ones that are reduced."""
 
     order: tuple[Var, ...] = ()
-    anchors: list[Node | Foreign] = field(default_factory=list)
+    anchors: list[Node | ExternCall] = field(default_factory=list)
     members: dict[Value, Member] = field(default_factory=dict)
     statistics: list[RowStatistic] = field(default_factory=list)
     columns: int = 1
@@ -86,17 +96,17 @@ def of_anchor(node: Node) -> Group:
     return Group(tuple(variables(index)), [node], {node.output: member}, names=[node.output.name])
 
 
-def of_map(node: Map, places: Places) -> Group:
-    index, strides = own_axes(node.output.sizes), places[node.output].strides
+def of_map(node: Map, layouts: StridedLayouts) -> Group:
+    index, strides = own_axes(node.output.sizes), layouts[node.output].strides
     order = sorted(variables(index), key=lambda var: -strides[index.index(var)])
     member = Member(index, indexing.at(node.body, node.domain, index))
     return Group(tuple(order), members={node.output: member}, names=list(node.operators or ["copy"]))
 
 
-def of_reduction(node: Reduce, places: Places) -> Group:
+def of_reduction(node: Reduce, layouts: StridedLayouts) -> Group:
     index, rank = own_axes(node.domain), len(node.output.sizes)
     term = indexing.at(node.body, node.domain, index)
-    rows, columns = (in_memory_order(variables(part), term, places) for part in (index[:rank], index[rank:]))
+    rows, columns = (in_memory_order(variables(part), term, layouts) for part in (index[:rank], index[rank:]))
     group = Group((*rows, *columns), columns=math.prod(node.extents))
     group.add_statistic(node, index[:rank], term)
     return group
@@ -124,7 +134,7 @@ def inverse(load: Load, domain: Index, element: Index) -> tuple[Digits, dict[Var
     return (digits, solved) if expected == math.prod(sizes) else None
 
 
-def _alignment(group: Group, node: Map | Reduce, load: Load, places: Places) -> Index | None:
+def _alignment(group: Group, node: Map | Reduce, load: Load, layouts: StridedLayouts) -> Index | None:
     """The position in the node's domain that belongs to each position of the group, going by a load of a member."""
     domain, member = axes(node.domain), group.members[source_of(load)]
     if (found := inverse(load, domain, member.index)) is None:
@@ -135,7 +145,7 @@ def _alignment(group: Group, node: Map | Reduce, load: Load, places: Places) -> 
         columns = group.column_axes
         if indexing.elements(free) != group.columns or any(i.variables & set(columns) for i in member.index):
             return None
-        free = in_memory_order(free, digits(node.body), places)
+        free = in_memory_order(free, digits(node.body), layouts)
         column = indexing.offset(columns, [indexing.extent(var) for var in columns])
         solved.update(zip(free, indexing.unflatten(column, [indexing.extent(var) for var in free]), strict=True))
     return tuple(applied(digits(each), solved) for each in domain)
@@ -145,13 +155,13 @@ def _calls_math(body: Expr) -> bool:
     return any(isinstance(expr, Call) and expr.dtype.is_float and expr.name != "neg" for expr in arithmetic(body))
 
 
-def try_to_join(group: Group, node: Map | Reduce, places: Places, position: Index | None = None) -> bool:
+def try_to_join(group: Group, node: Map | Reduce, layouts: StridedLayouts, position: Index | None = None) -> bool:
     """Adds `node` to the group if that is valid. `position` is its place in its domain, if it reads no member."""
     if len(group.members) >= MOST_MEMBERS or (isinstance(node, Reduce) and not group.statistics):
         return False
     loads = [load for load in loads_of(node.body) if load.buffer in group.members]
     if position is None:
-        position = _alignment(group, node, max(loads, key=lambda load: source_of(load).elements), places)
+        position = _alignment(group, node, max(loads, key=lambda load: source_of(load).elements), layouts)
     if position is None:
         return False
     values: dict[Expr, Expr] = {}
@@ -174,7 +184,7 @@ def try_to_join(group: Group, node: Map | Reduce, places: Places, position: Inde
         if not covers_a_row or any(i.variables & columns for i in position[:rank]):
             return False
     digits = Digits.of(group.order).straightened(
-        indexing.offset(position[:rank], node.output.sizes, places[node.output].strides)
+        indexing.offset(position[:rank], node.output.sizes, layouts[node.output].strides)
     )
     if digits is None:
         return False
@@ -187,11 +197,11 @@ def try_to_join(group: Group, node: Map | Reduce, places: Places, position: Inde
     return True
 
 
-def try_to_absorb(producer: Group, node: Reduce, places: Places) -> bool:
+def try_to_absorb(producer: Group, node: Reduce, layouts: StridedLayouts) -> bool:
     """Turns a group of one map into the reduction that reads it, which then computes the map as it goes."""
     if producer.anchors or producer.statistics or len(producer.members) != 1:
         return False
-    [(value, member)], fresh = producer.members.items(), of_reduction(node, places)
+    [(value, member)], fresh = producer.members.items(), of_reduction(node, layouts)
     [statistic] = fresh.statistics
     loads = [load for load in loads_of(statistic.term) if load.buffer is value]
     if (
@@ -200,7 +210,7 @@ def try_to_absorb(producer: Group, node: Reduce, places: Places) -> bool:
         or inverse(loads[0], fresh.order, member.index) is None
     ):
         return False
-    digits = Digits.of(fresh.order).straightened(indexing.offset(loads[0].indices, value.sizes, places[value].strides))
+    digits = Digits.of(fresh.order).straightened(indexing.offset(loads[0].indices, value.sizes, layouts[value].strides))
     if digits is None:
         return False
     element = applied(

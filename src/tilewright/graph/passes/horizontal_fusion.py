@@ -3,19 +3,19 @@
 from dataclasses import dataclass, replace
 
 from tilewright.graph.ir.indexing import axes
-from tilewright.graph.ir.nodes import Foreign, Graph, Map, Node, Product, Value, source_of
+from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Matmul, Node, Value, source_of
 from tilewright.ir.expr import Load
 from tilewright.ir.simplify import simplify
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.gemm.grouped import MOST_WEIGHTS, starts
 
-FEWEST_PRODUCTS = 8  # Fewer are better off in a product's own kernel, with their epilogues.
+FEWEST_GEMMS = 8  # Fewer are better off in a product's own kernel, with their epilogues.
 MOST_ROWS = 1280
 
 
 @dataclass(eq=False)
-class Stack(Node):
-    """See `kernels.gemm.grouped.run_stack`. It has no epilogue, so a bias is left to whoever reads the result."""
+class GroupedGemm(Node):
+    """See `kernels.gemm.grouped.run_grouped_gemm`. It has no epilogue, so a bias is left to the result's readers."""
 
     left: Value
     weights: tuple[Value, ...]
@@ -25,23 +25,23 @@ class Stack(Node):
         return self.left, *self.weights
 
 
-def stack_products(graph: Graph) -> Graph:
-    """Afterwards each product that was merged is a view of a `Stack`."""
+def fuse_gemms_horizontally(graph: Graph) -> Graph:
+    """Afterwards each product that was merged is a view of a `GroupedGemm`."""
     maps = {node.output: node for node in graph.nodes if isinstance(node, Map)}
-    families: dict[Value, list[tuple[Product, Value]]] = {}
+    families: dict[Value, list[tuple[Matmul, Value]]] = {}
     for node in graph.nodes:
-        if type(node) is Product and node.window is None and (weight := _weight_of(node, maps[node.right], graph)):
+        if type(node) is Matmul and node.window is None and (weight := _weight_of(node, maps[node.right], graph)):
             families.setdefault(node.left, []).append((node, weight))
-    changes: dict[Node | Foreign, list[Node]] = {}
+    changes: dict[Node | ExternCall, list[Node]] = {}
     for left, family in families.items():
-        if len(family) >= FEWEST_PRODUCTS:
+        if len(family) >= FEWEST_GEMMS:
             share = ceil_div(len(family), ceil_div(len(family), MOST_WEIGHTS))
             for first in range(0, len(family), share):
                 changes |= _stacked(left, dict(family[first : first + share]))
     return replace(graph, nodes=[each for node in graph.nodes for each in changes.get(node, (node,))])
 
 
-def _weight_of(node: Product, right: Map, graph: Graph) -> Value | None:
+def _weight_of(node: Matmul, right: Map, graph: Graph) -> Value | None:
     """The row-major weight that a short product's right operand is the whole of."""
     body, sizes = right.body, node.right.sizes
     if len(sizes) != 2 or node.left.sizes[0] > MOST_ROWS or not isinstance(body, Load) or body.indices != axes(sizes):
@@ -51,11 +51,13 @@ def _weight_of(node: Product, right: Map, graph: Graph) -> Value | None:
     return weight if is_plain and graph.strides[weight] == (sizes[1], 1) else None
 
 
-def _stacked(left: Value, weights: dict[Product, Value]) -> dict[Node | Foreign, list[Node]]:
+def _stacked(left: Value, weights: dict[Matmul, Value]) -> dict[Node | ExternCall, list[Node]]:
     *firsts, width = starts([weight.sizes[0] for weight in weights.values()])
     leader = next(iter(weights))
-    stack = Stack(Value.new(leader.output.name, (left.sizes[0], width), left.stored), left, tuple(weights.values()))
-    changes: dict[Node | Foreign, list[Node]] = {}
+    stack = GroupedGemm(
+        Value.new(leader.output.name, (left.sizes[0], width), left.stored), left, tuple(weights.values())
+    )
+    changes: dict[Node | ExternCall, list[Node]] = {}
     for node, first in zip(weights, firsts, strict=True):
         row, column = axes(node.output.sizes)
         view = Map(node.output, Load(stack.output, (row, simplify(column + first))))

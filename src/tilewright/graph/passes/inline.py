@@ -14,11 +14,11 @@ from tilewright.graph.ir.builder import is_view
 from tilewright.graph.ir.nodes import (
     Attention,
     Elementwise,
-    Foreign,
+    ExternCall,
     Graph,
     Map,
+    Matmul,
     Node,
-    Product,
     Scatter,
     Value,
     loads_of,
@@ -69,7 +69,7 @@ def _costs(graph: Graph) -> dict[Value, float]:
     """What it costs to compute an element again. Work that an epilogue could do once is never worth repeating."""
     costs: dict[Value, float] = {}
     for node in graph.nodes:
-        if isinstance(node, Product | Attention):
+        if isinstance(node, Matmul | Attention):
             costs[node.output] = math.inf
         elif isinstance(node, Map):
             costs[node.output] = _own_cost(node.body) + sum(costs.get(each, 0) for each in node.inputs)
@@ -80,7 +80,7 @@ def _partial_maps(graph: Graph) -> set[Node]:
     """Those with fewer elements than a product that they come from. They are no epilogue until joined again."""
     behind: dict[Value, int] = {}
     for node in graph.nodes:
-        if isinstance(node, Product):
+        if isinstance(node, Matmul):
             behind[node.output] = node.output.elements
         elif isinstance(node, Map):
             behind[node.output] = max((behind.get(each, 0) for each in node.inputs), default=0)
@@ -124,7 +124,7 @@ def _should_inline(node: Map, readers: list[Elementwise], cost: float, is_partia
         <= node.output.elements
     ):
         return True
-    must_be_stored = any(isinstance(r, Map) and r.role not in (None, "copy") and is_view(r.body) for r in readers)
+    must_be_stored = any(isinstance(r, Map) and r.constraint not in (None, "copy") and is_view(r.body) for r in readers)
     return not must_be_stored and (cost <= CHEAP or only_moves(node.body))
 
 
@@ -156,7 +156,7 @@ def _try_to_inline(node: Map, readers: list[Elementwise]) -> bool:
     return True
 
 
-def _for_its_effect(node: Foreign) -> Foreign:
+def _for_its_effect(node: ExternCall) -> ExternCall:
     """Without its outputs. A draw that only advances the generator computes nothing, so it is no fallback."""
 
     def run(*inputs: Tensor) -> list[Tensor]:
@@ -166,9 +166,9 @@ def _for_its_effect(node: Foreign) -> Foreign:
     return replace(node, function=run, outputs=(), reason="" if node.effect == "draws" else node.reason)
 
 
-def _with_lone_draws_first(nodes: list[Node | Foreign]) -> list[Node | Foreign]:
+def _with_lone_draws_first(nodes: list[Node | ExternCall]) -> list[Node | ExternCall]:
     """Draws that only advance the generator, such as LayerDrop's, would each cut a CUDA graph in two."""
-    effects = (node for node in nodes if isinstance(node, Foreign) and node.effect)
+    effects = (node for node in nodes if isinstance(node, ExternCall) and node.effect)
     first = dict.fromkeys(takewhile(lambda node: node.effect == "draws" and not (node.inputs or node.outputs), effects))
     return [*first, *(node for node in nodes if node not in first)]
 
@@ -176,20 +176,20 @@ def _with_lone_draws_first(nodes: list[Node | Foreign]) -> list[Node | Foreign]:
 def inline_maps(graph: Graph) -> Graph:
     """Afterwards every node's outputs are needed, and every map is to be stored or is an operand."""
     costs, partial = _costs(graph), _partial_maps(graph)
-    readers: dict[Value, dict[Node | Foreign, None]] = {}
-    kept: list[Node | Foreign] = []
+    readers: dict[Value, dict[Node | ExternCall, None]] = {}
+    kept: list[Node | ExternCall] = []
     wanted = {*graph.results, *graph.updates.values()}
     for original in reversed(graph.nodes):
         users = [user for output in original.outputs for user in readers.pop(output, ())]
         node = replace(original)
         if node.outputs and not users and wanted.isdisjoint(node.outputs):
-            if not (isinstance(node, Foreign) and node.effect):
+            if not (isinstance(node, ExternCall) and node.effect):
                 continue
             node = _for_its_effect(node)
         elementwise = [user for user in users if isinstance(user, Elementwise)]
         if (
             isinstance(node, Map)
-            and node.role is None
+            and node.constraint is None
             and len(elementwise) == len(users)
             and _should_inline(node, elementwise, costs[node.output], original in partial)
             and _try_to_inline(node, elementwise)

@@ -10,19 +10,19 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from tilewright.graph.codegen.epilogue import make_formula
+from tilewright.graph.codegen.epilogue import make_epilogue
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
 from tilewright.graph.ir.indexing import Digits, Index, axes, extent, variables
 from tilewright.graph.ir.nodes import (
-    Foreign,
+    ExternCall,
     Graph,
     Map,
+    Matmul,
     Node,
-    Places,
-    Product,
     Reduce,
     Scatter,
+    StridedLayouts,
     Value,
     loads_of,
     source_of,
@@ -47,10 +47,10 @@ MOST_SEGMENTS = 4
 
 
 @dataclass(eq=False)
-class PackedProduct(Product):
+class QuantizedMatmul(Matmul):
     """`right` holds words of codes. See `kernels.gemm.skinny.Weight`."""
 
-    ranges: Value | None = None
+    scales_and_zeros: Value | None = None
     packing: Packing | None = None
 
 
@@ -80,10 +80,10 @@ class _Prologue:
 
 
 @dataclass(eq=False)
-class FewRows(Node):
+class SkinnyGemm(Node):
     """`scatters` are the readers that it has taken in and that write into an existing value."""
 
-    products: tuple[Product, ...]
+    gemms: tuple[Matmul, ...]
     prologue: _Prologue | None
     segments: tuple[_Segment, ...]
     scatters: tuple[Scatter, ...]
@@ -94,8 +94,8 @@ class FewRows(Node):
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        left = values_in(self.prologue.element, *self.prologue.terms) if self.prologue else (self.products[0].left,)
-        weights = (value for each in self.products for value in each.inputs if value is not each.left)
+        left = values_in(self.prologue.element, *self.prologue.terms) if self.prologue else (self.gemms[0].left,)
+        weights = (value for each in self.gemms for value in each.inputs if value is not each.left)
         return (*left, *weights, *values_in(*(expr for each in self.segments for expr in each.expressions)))
 
     @property
@@ -103,38 +103,38 @@ class FewRows(Node):
         return (*self.operands, *(each.base for each in self.scatters))
 
     def emit(
-        self, queue: Queue, places: Places, tensor: Callable[[Value], Tensor], constants: Collection[Value]
+        self, queue: Queue, layouts: StridedLayouts, tensor: Callable[[Value], Tensor], constants: Collection[Value]
     ) -> None:
         left: kernel.Prologue | Tensor
         if (prologue := self.prologue) is None:
-            left = tensor(self.products[0].left)
+            left = tensor(self.gemms[0].left)
         else:
-            formula, (element, *terms) = make_formula(
-                [prologue.axis], {}, (prologue.element, *prologue.terms), places, tensor
+            elementwise, (element, *terms) = make_epilogue(
+                [prologue.axis], {}, (prologue.element, *prologue.terms), layouts, tensor
             )
             pairs = zip(prologue.reductions, terms, strict=True)
             statistics = (Statistic(node.combiner, term, dtype=node.body.dtype.as_torch()) for node, term in pairs)
-            left = kernel.Prologue(formula, tuple(statistics), element)
+            left = kernel.Prologue(elementwise, tuple(statistics), element)
         segments = []
         for number, each in enumerate(self.segments):
-            formula, functions = make_formula(each.order, {}, each.expressions, places, tensor)
+            elementwise, functions = make_epilogue(each.order, {}, each.expressions, layouts, tensor)
             size = len(functions) // len(each.writes)
             starts = range(0, len(functions), size)
             writes = (kernel.Write(number, tuple(functions[k + 1 : k + size]), functions[k]) for k in starts)
-            segments.append(kernel.Segment(each.columns, each.sources, formula, tuple(writes)))
-        parts = [[value for value in each.inputs if value is not each.left] for each in self.products]
+            segments.append(kernel.Segment(each.columns, each.sources, elementwise, tuple(writes)))
+        parts = [[value for value in each.inputs if value is not each.left] for each in self.gemms]
         weights = [kernel.Weight(*map(tensor, each)) for each in parts]
-        are_constant = all(places[value].owner in constants for each in parts for value in each)
+        are_constant = all(layouts[value].owner in constants for each in parts for value in each)
         destinations = list(map(tensor, self.outputs))
-        packing = _packing(self.products[0])
-        kernel.run_few_rows(queue, left, weights, packing, segments, destinations, are_constant=are_constant)
+        packing = _packing(self.gemms[0])
+        kernel.run_skinny_gemm(queue, left, weights, packing, segments, destinations, are_constant=are_constant)
 
 
-def _packing(node: Product) -> Packing | None:
-    return node.packing if isinstance(node, PackedProduct) else None
+def _packing(node: Matmul) -> Packing | None:
+    return node.packing if isinstance(node, QuantizedMatmul) else None
 
 
-def has_few_rows(rows: int, depth: int, machine: Machine) -> bool:
+def is_skinny(rows: int, depth: int, machine: Machine) -> bool:
     """Whether the kernel can take that left operand. A single row must fit in shared memory as float32."""
     return rows <= MOST_ROWS and (rows > 1 or 6 * depth <= machine.shared_bytes - (48 << 10))
 
@@ -152,7 +152,7 @@ def _cases(domain: Index, body: Expr) -> Iterator[list[Index]]:
             yield [tuple(low + start if each is axis else each for each in domain) for start in (0, half)]
 
 
-def _segment(reader: Map | Scatter, products: Sequence[Product]) -> _Segment | None:
+def _segment(reader: Map | Scatter, gemms: Sequence[Matmul]) -> _Segment | None:
     """`reader` as an epilogue, if each position needs no more than two runs of columns, from one row."""
     domain = own_axes(reader.domain)
     index = reader.index if isinstance(reader, Scatter) else axes(reader.domain)
@@ -162,15 +162,15 @@ def _segment(reader: Map | Scatter, products: Sequence[Product]) -> _Segment | N
             for each in positions
         ]
         order = [var for each in positions[0] for var in each.variables]
-        if found := _lined_up(reader.output, order, writes, products):
+        if found := _lined_up(reader.output, order, writes, gemms):
             return found
     return None
 
 
 def _lined_up(
-    output: Value, order: Sequence[Var], writes: Sequence[tuple[Index, Expr]], products: Sequence[Product]
+    output: Value, order: Sequence[Var], writes: Sequence[tuple[Index, Expr]], gemms: Sequence[Matmul]
 ) -> _Segment | None:
-    numbers = {each.output: number for number, each in enumerate(products)}
+    numbers = {each.output: number for number, each in enumerate(gemms)}
     loads = [each for each in loads_of(*(value for _, value in writes)) if each.buffer in numbers]
     if not loads or any(value in numbers for index, _ in writes for value in values_in(*index)):
         return None
@@ -192,7 +192,7 @@ def _lined_up(
     rows = sorted((var for var in digits.order if by_row[var]), key=lambda var: -by_row[var])
     columns = sorted((var for var in digits.order if not by_row[var]), key=lambda var: -by_column[var])
     dense = dict.fromkeys(columns, 0) | dict(zip(rows, indexing.dense_strides(list(map(extent, rows))), strict=True))
-    if not columns or indexing.elements(rows) != products[0].output.sizes[0] or by_column[columns[-1]] != 1:
+    if not columns or indexing.elements(rows) != gemms[0].output.sizes[0] or by_column[columns[-1]] != 1:
         return None
     runs = contiguous_runs(range(len(columns)), list(map(extent, columns)), [by_column[var] for var in columns])
     extents = tuple(indexing.elements(columns[k] for k in run) for run in runs)
@@ -210,137 +210,141 @@ def _lined_up(
     return _Segment(output, (*rows, *columns), extents, tuple(sources), written)
 
 
-def _as_it_is(product: Product, number: int) -> _Segment:
-    index, value = own_axes(product.output.sizes), result(0, product.output.dtype)
-    columns, source = product.output.sizes[1:], Source(number, 0, (1,))
-    return _Segment(product.output, tuple(variables(index)), columns, (source,), ((index, value),))
+def _as_it_is(gemm: Matmul, number: int) -> _Segment:
+    index, value = own_axes(gemm.output.sizes), result(0, gemm.output.dtype)
+    columns, source = gemm.output.sizes[1:], Source(number, 0, (1,))
+    return _Segment(gemm.output, tuple(variables(index)), columns, (source,), ((index, value),))
 
 
 # ---- The pass ----
 
 
-def gather_few_rows(graph: Graph, places: Places, machine: Machine) -> Graph:
-    families: dict[object, list[Product]] = {}
+def form_skinny_gemms(graph: Graph, layouts: StridedLayouts, machine: Machine) -> Graph:
+    families: dict[object, list[Matmul]] = {}
     for node in graph.nodes:
-        if isinstance(node, Product) and (_packing(node) or _qualifies(node, graph, places, machine)):
+        if isinstance(node, Matmul) and (_packing(node) or _qualifies(node, graph, layouts, machine)):
             families.setdefault((node.left, _packing(node)), []).append(node)
-    gathering = _Gathering(graph, places)
+    gathering = _Gathering(graph, layouts)
     for family in families.values():
         if len(family) <= MOST_SEGMENTS or _packing(family[0]):
             for start in range(0, len(family), MOST_SEGMENTS):
                 gathering.gather(family[start : start + MOST_SEGMENTS])
-    return replace(graph, nodes=sorted(gathering.turns, key=gathering.turns.__getitem__))
+    return replace(graph, nodes=sorted(gathering.topological_order, key=gathering.topological_order.__getitem__))
 
 
-def _qualifies(node: Product, graph: Graph, places: Places, machine: Machine) -> bool:
+def _qualifies(node: Matmul, graph: Graph, layouts: StridedLayouts, machine: Machine) -> bool:
     if node.window is not None or len(node.right.sizes) != 2:
         return False
-    (rows, depth), left, right, dtype = node.left.sizes, places[node.left], places[node.right], node.left.stored
+    (rows, depth), left, right, dtype = node.left.sizes, layouts[node.left], layouts[node.right], node.left.stored
     is_plain = left.strides[1] == right.strides[1] == 1 and left.owner.stored == right.owner.stored == dtype
     is_large = depth >= SHALLOWEST and node.right.sizes[0] >= FEWEST_COLUMNS and right.owner in graph.weights
-    return is_plain and is_large and has_few_rows(rows, depth, machine) and (rows == 1 or dtype.itemsize == 2)
+    return is_plain and is_large and is_skinny(rows, depth, machine) and (rows == 1 or dtype.itemsize == 2)
 
 
 class _Gathering:
-    def __init__(self, graph: Graph, places: Places) -> None:
-        self.places, self.wanted = places, {*graph.results, *graph.updates.values()}
-        self.turns: dict[Node | Foreign, int] = {}
-        self.writers: dict[Value, Node | Foreign] = {}
-        self.readers: dict[Value, dict[Node | Foreign, None]] = {}
-        for turn, node in enumerate(graph.nodes):
-            self._add(node, turn)
+    def __init__(self, graph: Graph, layouts: StridedLayouts) -> None:
+        self.layouts, self.wanted = layouts, {*graph.results, *graph.updates.values()}
+        self.topological_order: dict[Node | ExternCall, int] = {}
+        self.writers: dict[Value, Node | ExternCall] = {}
+        self.readers: dict[Value, dict[Node | ExternCall, None]] = {}
+        for position, node in enumerate(graph.nodes):
+            self._add(node, position)
 
     def _owners(self, values: Sequence[Value]) -> set[Value]:
-        return {self.places[value].owner for value in values}
+        return {self.layouts[value].owner for value in values}
 
-    def _add(self, node: Node | Foreign, turn: int) -> None:
-        self.turns[node] = turn
+    def _add(self, node: Node | ExternCall, position: int) -> None:
+        self.topological_order[node] = position
         self.writers.update(dict.fromkeys(node.outputs, node))
         for value in self._owners(node.inputs):
             self.readers.setdefault(value, {})[node] = None
 
-    def _remove(self, node: Node | Foreign) -> None:
-        del self.turns[node]
+    def _remove(self, node: Node | ExternCall) -> None:
+        del self.topological_order[node]
         for value in self._owners(node.inputs):
             del self.readers[value][node]
 
     def _is_only_for(self, value: Value, nodes: Collection[Node]) -> bool:
         return value not in self.wanted and all(each in nodes for each in self.readers[value])
 
-    def _readers_of(self, nodes: Sequence[Node]) -> list[Node | Foreign]:
+    def _readers_of(self, nodes: Sequence[Node]) -> list[Node | ExternCall]:
         found = {reader for node in nodes for reader in self.readers.get(node.output, ()) if reader not in nodes}
-        return sorted(found, key=self.turns.__getitem__)
+        return sorted(found, key=self.topological_order.__getitem__)
 
-    def gather(self, products: Sequence[Product]) -> None:
-        before, prologue = self._prologue(products) if products[0].left.sizes[0] == 1 else ([], None)
-        for between in dict.fromkeys((self._between(products), ())):
-            epilogues = self._epilogues(products, between)
-            taken, node = [*products, *between, *epilogues], self._node(products, prologue, epilogues)
-            turn = max(self.turns[each] for each in taken)
-            if epilogues and self._is_valid(node, taken, turn):
+    def gather(self, gemms: Sequence[Matmul]) -> None:
+        before, prologue = self._prologue(gemms) if gemms[0].left.sizes[0] == 1 else ([], None)
+        for between in dict.fromkeys((self._between(gemms), ())):
+            epilogues = self._epilogues(gemms, between)
+            taken, node = [*gemms, *between, *epilogues], self._node(gemms, prologue, epilogues)
+            position = max(self.topological_order[each] for each in taken)
+            if epilogues and self._is_valid(node, taken, position):
                 break
         else:  # The weights are there from the start, so the products themselves can always move up to the first.
-            taken, node, turn = list(products), self._node(products, prologue, {}), self.turns[products[0]]
+            taken, node, position = list(gemms), self._node(gemms, prologue, {}), self.topological_order[gemms[0]]
         for each in (*before, *taken):
             self._remove(each)
-        self._add(node, turn)
+        self._add(node, position)
 
-    def _node(
-        self, products: Sequence[Product], prologue: _Prologue | None, epilogues: dict[Node, _Segment]
-    ) -> FewRows:
+    def _node(self, gemms: Sequence[Matmul], prologue: _Prologue | None, epilogues: dict[Node, _Segment]) -> SkinnyGemm:
         read = {source.weight for each in epilogues.values() for source in each.sources}
-        stored = (_as_it_is(each, number) for number, each in enumerate(products) if number not in read)
+        stored = (_as_it_is(each, number) for number, each in enumerate(gemms) if number not in read)
         scatters = tuple(each for each in epilogues if isinstance(each, Scatter))
-        return FewRows(products[0].output, tuple(products), prologue, (*epilogues.values(), *stored), scatters)
+        return SkinnyGemm(gemms[0].output, tuple(gemms), prologue, (*epilogues.values(), *stored), scatters)
 
-    def _is_valid(self, node: FewRows, taken: Sequence[Node], turn: int) -> bool:
+    def _is_valid(self, node: SkinnyGemm, taken: Sequence[Node], position: int) -> bool:
         """Whether it repeats no work, reads nothing that it writes, and is in time with all that others need."""
         work = sum(len(each.sources) * math.prod(each.columns) for each in node.segments)
-        bases = [self.places[each.base].owner for each in node.scatters]
+        bases = [self.layouts[each.base].owner for each in node.scatters]
         return (
             len(node.segments) <= MOST_SEGMENTS
-            and work <= sum(each.output.sizes[1] for each in node.products)
+            and work <= sum(each.output.sizes[1] for each in node.gemms)
             and len(set(bases)) == len(bases)
             and self._owners(node.operands).isdisjoint(bases)
             and self._owners(node.inputs).isdisjoint(each.output for each in taken)
             and all(each.output in node.outputs or self._is_only_for(each.output, taken) for each in taken)
-            and all(self.turns[each] > turn for value in node.outputs for each in self.readers.get(value, ()))
+            and all(
+                self.topological_order[each] > position
+                for value in node.outputs
+                for each in self.readers.get(value, ())
+            )
         )
 
-    def _between(self, products: Sequence[Product]) -> tuple[Map, ...]:
+    def _between(self, gemms: Sequence[Matmul]) -> tuple[Map, ...]:
         """The readers that several elementwise nodes share, such as the sum with a bias."""
-        maps = (each for each in self._readers_of(products) if isinstance(each, Map) and each.role is None)
+        maps = (each for each in self._readers_of(gemms) if isinstance(each, Map) and each.constraint is None)
         return tuple(each for each in maps if all(isinstance(x, Map | Scatter) for x in self._readers_of([each])))
 
-    def _epilogues(self, products: Sequence[Product], between: Sequence[Map]) -> dict[Node, _Segment]:
+    def _epilogues(self, gemms: Sequence[Matmul], between: Sequence[Map]) -> dict[Node, _Segment]:
         """The readers that can be epilogues. A product that another reader needs is stored, for all its readers."""
         found: dict[Node, _Segment] = {}
-        for reader in self._readers_of([*products, *between]):
+        for reader in self._readers_of([*gemms, *between]):
             if isinstance(reader, Map | Scatter):
                 whole = reader
                 for each in reversed(between):
                     whole = inlined(each, whole)
-                if segment := _segment(whole, products):
+                if segment := _segment(whole, gemms):
                     found[reader] = segment
-        for _ in products:
-            for value in (each.output for each in products if not self._is_only_for(each.output, [*found, *between])):
+        for _ in gemms:
+            for value in (each.output for each in gemms if not self._is_only_for(each.output, [*found, *between])):
                 found = {reader: segment for reader, segment in found.items() if reader not in self.readers[value]}
         return found
 
-    def _prologue(self, products: Sequence[Product]) -> tuple[list[Node], _Prologue]:
+    def _prologue(self, gemms: Sequence[Matmul]) -> tuple[list[Node], _Prologue]:
         """The single row, and the nodes that the kernel takes over in order to compute it."""
-        left, axis = products[0].left, counter("k", products[0].left.sizes[1])
-        place, node = self.places[left], self.writers.get(self.places[left].owner)
+        left, axis = gemms[0].left, counter("k", gemms[0].left.sizes[1])
+        place, node = self.layouts[left], self.writers.get(self.layouts[left].owner)
         if not (
-            isinstance(node, Map) and node.output.elements == extent(axis) and self._is_only_for(node.output, products)
+            isinstance(node, Map) and node.output.elements == extent(axis) and self._is_only_for(node.output, gemms)
         ):
             return [], _Prologue(axis, Load(left, (ZERO, axis)))
         index = indexing.unflatten(axis, node.domain)
-        position = indexing.offset(index, node.domain, self.places[node.output].strides)
+        position = indexing.offset(index, node.domain, self.layouts[node.output].strides)
         if node.output.stored != left.stored or indexing.as_strides(position, [axis]) != (0, place.strides[1:]):
             return [], _Prologue(axis, Load(left, (ZERO, axis)))
         taken: list[Node] = [node, *self._reductions(node, extent(axis))]
-        reductions = sorted((each for each in taken if isinstance(each, Reduce)), key=self.turns.__getitem__)
+        reductions = sorted(
+            (each for each in taken if isinstance(each, Reduce)), key=self.topological_order.__getitem__
+        )
 
         def along_row(each: Map | Reduce) -> Expr:
             body = indexing.at(each.body, each.domain, indexing.unflatten(axis, each.domain))
@@ -354,7 +358,9 @@ class _Gathering:
         """Those over one row of that length, which nothing needs but `node` and the others."""
         found: list[Reduce] = []
         writers = (self.writers.get(value) for value in node.inputs)
-        for each in sorted((each for each in writers if isinstance(each, Reduce)), key=lambda each: -self.turns[each]):
+        for each in sorted(
+            (each for each in writers if isinstance(each, Reduce)), key=lambda each: -self.topological_order[each]
+        ):
             is_one_row = each.output.elements == 1 and math.prod(each.extents) == depth <= LONGEST_RESIDENT_ROW
             if is_one_row and self._is_only_for(each.output, [node, *found]):
                 found.append(each)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
-from tilewright.graph.ir.nodes import Foreign, Graph, Map, Node, Places, Value, source_of
+from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, StridedLayouts, Value, source_of
 from tilewright.graph.passes.layout import position
 from tilewright.ir.expr import Load
 from tilewright.kernels.core.launch import Queue
@@ -43,12 +43,12 @@ class ChannelsLast(Node):
         run_channels_last(queue, weights, outputs, self.run)
 
 
-def gather_weight_copies(graph: Graph, places: Places) -> Graph:
+def gather_weight_copies(graph: Graph, layouts: StridedLayouts) -> Graph:
     """Each launch stands where the first of its copies did."""
-    nodes: list[Node | Foreign] = []
+    nodes: list[Node | ExternCall] = []
     latest: dict[Hashable, ChannelsLast] = {}
     for node in graph.nodes:
-        if not isinstance(node, Map) or (weight := _transposed_weight(node, graph, places)) is None:
+        if not isinstance(node, Map) or (weight := _transposed_weight(node, graph, layouts)) is None:
             nodes.append(node)
             continue
         run = math.gcd(weight.sizes[1], LONGEST_RUN)
@@ -60,15 +60,15 @@ def gather_weight_copies(graph: Graph, places: Places) -> Graph:
     return replace(graph, nodes=nodes)
 
 
-def _is_dense(value: Value, places: Places) -> bool:
-    pairs = zip(value.sizes, places[value].strides, indexing.dense_strides(value.sizes), strict=True)
+def _is_dense(value: Value, layouts: StridedLayouts) -> bool:
+    pairs = zip(value.sizes, layouts[value].strides, indexing.dense_strides(value.sizes), strict=True)
     return all(size == 1 or stride == dense for size, stride, dense in pairs)
 
 
-def _transposed_weight(node: Map, graph: Graph, places: Places) -> Value | None:
+def _transposed_weight(node: Map, graph: Graph, layouts: StridedLayouts) -> Value | None:
     """The dense (filters, channels, *taps) weight that `node` is a dense, channels-last copy of."""
     body, copy = node.body, node.output
-    if not (node.role == "matrix" and isinstance(body, Load) and is_view(body) and body.buffer in graph.weights):
+    if not (node.constraint == "matrix" and isinstance(body, Load) and is_view(body) and body.buffer in graph.weights):
         return None
     weight = source_of(body)
     if len(weight.sizes) < 3 or (weight.elements, weight.stored) != (copy.elements, copy.stored):
@@ -79,8 +79,8 @@ def _transposed_weight(node: Map, graph: Graph, places: Places) -> Value | None:
     sizes = filters, taps, channels
     index = indexing.axes(sizes, "w")
     read = indexing.at(
-        position(body, places), copy.sizes, indexing.unflatten(indexing.offset(index, sizes), copy.sizes)
+        position(body, layouts), copy.sizes, indexing.unflatten(indexing.offset(index, sizes), copy.sizes)
     )
     wanted = indexing.offset(index, sizes, (channels * taps, 1, taps))
     is_transposed = indexing.as_strides(read, index) == indexing.as_strides(wanted, index)
-    return weight if is_transposed and _is_dense(weight, places) and _is_dense(copy, places) else None
+    return weight if is_transposed and _is_dense(weight, layouts) and _is_dense(copy, layouts) else None

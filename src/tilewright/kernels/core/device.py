@@ -7,16 +7,16 @@ import torch
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError
 
-_H100_PROCESSORS = 132
+_H100_SMS = 132
 
 
 @dataclass(frozen=True)
 class Machine:
-    """`processors` blocks run at once, and each may have `shared_bytes`. The simulator stands for a whole GPU."""
+    """`sms` blocks run at once, and each may have `shared_bytes`. The simulator stands for a whole GPU."""
 
     target: Target
     device: torch.device
-    processors: int
+    sms: int
     shared_bytes: int
 
     @staticmethod
@@ -27,10 +27,10 @@ class Machine:
         if device.type not in (wanted, "meta"):
             raise ArgumentError(f'the tensors are on device {device}, but target "{target}" takes {wanted} tensors')
         if resolved.chip is None:
-            return Machine(resolved, device, processors=16, shared_bytes=1 << 20)
+            return Machine(resolved, device, sms=16, shared_bytes=1 << 20)
         on_gpu = device.type == "cuda"
-        processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _H100_PROCESSORS
-        return Machine(resolved, device, processors, resolved.chip.shared_bytes)
+        sms = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _H100_SMS
+        return Machine(resolved, device, sms, resolved.chip.shared_bytes)
 
     @property
     def is_cpu(self) -> bool:

@@ -10,16 +10,16 @@ from torch import Tensor
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Digit, Space, is_aligned
 from tilewright.kernels.core.launch import Params, Signature, Slot, Traced
-from tilewright.kernels.core.partial_statistics import TileTally
+from tilewright.kernels.core.partial_statistics import TileStatistics
 
-SLAB_COLUMNS = 32
-LARGEST_WIDE_SLAB = 8192
+SUBTILE_COLUMNS = 32
+LARGEST_WIDE_SUBTILE = 8192
 
 
 class Point(NamedTuple):
     """What a function is given at one position.
 
-    `values` are the kernel's own results there, such as its accumulators. The rest are as in `Formula`.
+    `values` are the kernel's own results there, such as its accumulators. The rest are as in `Epilogue`.
     """
 
     values: Sequence[Traced]
@@ -36,7 +36,7 @@ def first_value(point: Point) -> Traced:
 
 
 @dataclass(frozen=True)
-class Formula:
+class Epilogue:
     """Sets `outputs[k]` to `functions[k](point)` at every position of `shape`.
 
     `outputs` and `operands` are views of that shape, with stride 0 where they are broadcast. `tables` are tensors that
@@ -52,11 +52,11 @@ class Formula:
     counted: tuple[int, ...] = ()
 
     @staticmethod
-    def storing(output: Tensor) -> "Formula":
+    def storing(output: Tensor) -> "Epilogue":
         """The epilogue that does nothing."""
-        return Formula(tuple(output.shape), (first_value,), (output,))
+        return Epilogue(tuple(output.shape), (first_value,), (output,))
 
-    def cut(self, inner: int) -> "Formula | None":
+    def cut(self, inner: int) -> "Epilogue | None":
         """The same formula with last axes that make up `inner` positions, if that takes no more than cutting one."""
         axis = next(k for k in reversed(range(len(self.shape))) if math.prod(self.shape[k:]) >= inner)
         low, rest = divmod(inner, math.prod(self.shape[axis + 1 :]))
@@ -108,19 +108,21 @@ def _is_scattered(output: Access, rows: int, height: int, width: int) -> bool:
     return is_scattered and height * width > (128 * 64 if output.is_box(rows + 1) else 64 * 32)
 
 
-def _slab_columns(height: int, width: int) -> int:
+def _subtile_columns(height: int, width: int) -> int:
     """How many columns of a tile go through shared memory at a time."""
-    return math.gcd(width, 2 * SLAB_COLUMNS if 2 * SLAB_COLUMNS * height <= LARGEST_WIDE_SLAB else SLAB_COLUMNS)
+    return math.gcd(
+        width, 2 * SUBTILE_COLUMNS if 2 * SUBTILE_COLUMNS * height <= LARGEST_WIDE_SUBTILE else SUBTILE_COLUMNS
+    )
 
 
 @T.macro
-def _fill(slab: Traced, turn: Traced, turns: range, function: Function, point: Callable[..., Point]) -> None:
+def _fill(subtile: Traced, piece: Traced, pieces: range, function: Function, point: Callable[..., Point]) -> None:
     """Each turn has a branch of its own, because registers cannot be chosen at run time."""
-    if len(turns) == 1 or turn == turns[0]:
-        for i, j in T.Parallel(*slab.shape):
-            slab[i, j] = function(point(i, turns[0] * slab.shape[1] + j))
+    if len(pieces) == 1 or piece == pieces[0]:
+        for i, j in T.Parallel(*subtile.shape):
+            subtile[i, j] = function(point(i, pieces[0] * subtile.shape[1] + j))
     else:
-        _fill(slab, turn, turns[1:], function, point)
+        _fill(subtile, piece, pieces[1:], function, point)
 
 
 def _outer_axes(table: Tensor) -> list[bool]:
@@ -165,11 +167,11 @@ class Declared:
         corner: Sequence[Traced],
         totals: Sequence[Traced],
         transposed: bool = False,
-        tallies: Mapping[int, TileTally] | None = None,
+        partials_of: Mapping[int, TileStatistics] | None = None,
     ) -> None:
         """Applies the formula to fragments that hold the tile at `corner` of the last two parts, or its transpose.
 
-        The outputs that `tallies` has the numbers of are also added to those.
+        The outputs that `partials_of` has the numbers of are also added to those.
         """
         height, width = totals[0].shape[:: -1 if transposed else 1]
         readers = [
@@ -177,7 +179,7 @@ class Declared:
             for k, operand in enumerate(self.operands)
         ]
 
-        tallies = tallies or {}
+        partials_of = partials_of or {}
 
         def place(i: Traced, j: Traced) -> tuple[Traced, ...]:
             return *corner[:-2], corner[-2] + i, corner[-1] + j
@@ -187,17 +189,17 @@ class Declared:
             return self.point(params, place(i, j), values, [read(i, j) for read in readers])
 
         for (function, dtype), numbers in self._alike().items():
-            outputs, taken = [self.outputs[k] for k in numbers], [tallies[k] for k in numbers if k in tallies]
+            outputs, taken = [self.outputs[k] for k in numbers], [partials_of[k] for k in numbers if k in partials_of]
             if taken or (not transposed and any(_is_scattered(x, len(corner) - 2, height, width) for x in outputs)):
-                columns = width if transposed else _slab_columns(height, width)
-                slab = T.alloc_shared((height, columns), dtype)
-                for turn in T.serial(width // columns):
-                    _fill(slab, turn, range(width // columns), function, point)
+                columns = width if transposed else _subtile_columns(height, width)
+                subtile = T.alloc_shared((height, columns), dtype)
+                for piece in T.serial(width // columns):
+                    _fill(subtile, piece, range(width // columns), function, point)
                     for i, j in T.Parallel(height, columns):
                         for output in outputs:
-                            output.store(params, place(i, turn * columns + j), slab[i, j])
-                    for tally in dict.fromkeys(taken):
-                        tally.add(params, place(0, turn * columns), slab)
+                            output.store(params, place(i, piece * columns + j), subtile[i, j])
+                    for partials in dict.fromkeys(taken):
+                        partials.add(params, place(0, piece * columns), subtile)
             else:
                 for output in outputs:
                     for a, b in T.Parallel(*totals[0].shape):

@@ -102,7 +102,7 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class KernelSpec:
     """All that decides a kernel. `factory(annotations, *options)` gives its program, if not `traced` already."""
 
     factory: Callable[..., Traced]
@@ -118,18 +118,18 @@ class Recipe:
         return self.traced or self.factory(annotations, *self.options)
 
 
-_in_use: WeakValueDictionary[tuple[Recipe, Target], JITKernel] = WeakValueDictionary()
+_in_use: WeakValueDictionary[tuple[KernelSpec, Target], JITKernel] = WeakValueDictionary()
 
 
 @lru_cache(maxsize=256)
-def build(recipe: Recipe, target: Target) -> JITKernel:
+def build(spec: KernelSpec, target: Target) -> JITKernel:
     """A kernel is shared for as long as a plan holds it, or it is among the latest. Then its code is unloaded."""
-    key = recipe, target
-    return _in_use.get(key) or _in_use.setdefault(key, JITKernel(recipe.program(), target=target))
+    key = spec, target
+    return _in_use.get(key) or _in_use.setdefault(key, JITKernel(spec.program(), target=target))
 
 
-def is_built(recipe: Recipe, target: Target) -> bool:
-    return (recipe, target) in _in_use
+def is_built(spec: KernelSpec, target: Target) -> bool:
+    return (spec, target) in _in_use
 
 
 class Queue:
@@ -145,10 +145,10 @@ class Queue:
         return torch.empty(tuple(shape), dtype=dtype, device=self.machine.device)
 
     def launch(self, factory: Callable[..., Traced], signature: Signature, *options: Hashable) -> None:
-        self.run(Recipe(factory, tuple(signature.types), options), signature.arguments)
+        self.run(KernelSpec(factory, tuple(signature.types), options), signature.arguments)
 
-    def run(self, recipe: Recipe, arguments: Sequence[Tensor | int]) -> None:
-        build(recipe, self.machine.target)(*arguments)
+    def run(self, spec: KernelSpec, arguments: Sequence[Tensor | int]) -> None:
+        build(spec, self.machine.target)(*arguments)
 
     def familiar(
         self, family: Hashable, schedules: Sequence[Schedule], cycles: Callable[[Schedule], float]

@@ -20,7 +20,7 @@ MEAN, SPREAD = range(2)
 
 
 @dataclass(frozen=True)
-class Tally:
+class PartialStatistics:
     """Rows come in stretches of `height`, and image `n` has the `pixels` rows from `n * pitch` on in every batch.
 
     `entries[batch, stretch + n * gap, channel]` is for what the two have in common. The rest is never written.
@@ -33,30 +33,30 @@ class Tally:
     gap: int
 
     @staticmethod
-    def of_tiles(queue: Queue, sizes: Sequence[int], images: int, height: int) -> "Tally":
+    def of_tiles(queue: Queue, sizes: Sequence[int], images: int, height: int) -> "PartialStatistics":
         """For a result of (batches, rows, channels), whose tiles may each reach into several images."""
         batches, rows, channels = sizes
         entries = queue.empty((batches, ceil_div(rows, height) + images - 1, channels, 2), torch.float32)
-        return Tally(entries, height, rows // images, pitch=rows // images, gap=1)
+        return PartialStatistics(entries, height, rows // images, pitch=rows // images, gap=1)
 
     @staticmethod
-    def of_each_image(queue: Queue, sizes: Sequence[int], height: int) -> "Tally":
+    def of_each_image(queue: Queue, sizes: Sequence[int], height: int) -> "PartialStatistics":
         """For (images, pixels, channels), where each image has stretches of its own."""
         images, pixels, channels = sizes
         stretches = ceil_div(pixels, height)
         entries = queue.empty((1, images * stretches, channels, 2), torch.float32)
-        return Tally(entries, height, pixels, pitch=0, gap=stretches)
+        return PartialStatistics(entries, height, pixels, pitch=0, gap=stretches)
 
     def declare(self, signature: Signature) -> int:
         return signature.tensor(self.entries, (False, True, False, False))
 
-    def reader(self, signature: Signature, first_channel: int) -> "TallyReader":
+    def reader(self, signature: Signature, first_channel: int) -> "StatisticsReader":
         sizes = (signature.size(each) for each in (self.height, self.pixels, self.pitch, self.gap))
-        return TallyReader(self.declare(signature), first_channel, *sizes)
+        return StatisticsReader(self.declare(signature), first_channel, *sizes)
 
 
 @dataclass(frozen=True)
-class TallyReader:
+class StatisticsReader:
     """A tally of the channels from `first_channel` on, in terms of a kernel's parameters."""
 
     slot: int
@@ -117,8 +117,8 @@ def store_entries(
 
 
 @dataclass(frozen=True)
-class TileTally:
-    """How a block of `threads` adds its tile to a `Tally.of_tiles`, in terms of a kernel's parameters."""
+class TileStatistics:
+    """How a block of `threads` adds its tile to a `PartialStatistics.of_tiles`, in terms of a kernel's parameters."""
 
     slot: int
     rows: Size
@@ -126,21 +126,21 @@ class TileTally:
     threads: int
 
     @T.macro
-    def add(self, params: Params, corner: Sequence[Traced], slab: Traced) -> None:
-        """`slab` holds some columns of the tile, in shared memory. A thread sums two of them over some rows."""
-        (height, width), (batch, row, column), pixels = slab.shape, corner, extent_of(params, self.pixels)
+    def add(self, params: Params, corner: Sequence[Traced], subtile: Traced) -> None:
+        """`subtile` holds some columns of the tile, in shared memory. A thread sums two of them over some rows."""
+        (height, width), (batch, row, column), pixels = subtile.shape, corner, extent_of(params, self.pixels)
         parts = math.gcd(max(2 * self.threads // width, 1), height)
         sums, squares = (T.alloc_fragment((parts, width), FLOAT) for _ in range(2))
         pivots = T.alloc_fragment((width,), FLOAT)
         for n in T.serial(row // pixels, T.ceildiv(T.min(row + height, extent_of(params, self.rows)), pixels)):
             low, high = T.max(n * pixels - row, 0), T.min((n + 1) * pixels - row, height)
-            T.copy(slab[low, :], pivots)
+            T.copy(subtile[low, :], pivots)
             T.clear(sums)
             T.clear(squares)
             for step in T.unroll(height // parts):
                 for part, j in T.Parallel(parts, width):
                     i = step * parts + part
-                    distance = T.cast(slab[i, j], FLOAT) - pivots[j]
+                    distance = T.cast(subtile[i, j], FLOAT) - pivots[j]
                     distance = T.if_then_else(low <= i < high, distance, 0.0)
                     sums[part, j] += distance
                     squares[part, j] += distance * distance

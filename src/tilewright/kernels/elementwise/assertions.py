@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div
-from tilewright.kernels.core.epilogue import Declared, Formula, Function
+from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
 from tilewright.kernels.core.launch import Params, Queue, Size, Traced, extent_of
 
 THREADS = 256
@@ -14,9 +14,9 @@ THREADS = 256
 
 @dataclass(frozen=True)
 class Assertion:
-    """`condition` must hold at every position of `formula`, which has no outputs."""
+    """`condition` must hold at every position of `epilogue`, which has no outputs."""
 
-    formula: Formula
+    epilogue: Epilogue
     condition: Function
     message: str
 
@@ -27,20 +27,20 @@ def assertions_kernel(
     @T.prim_func
     def assertions(*params: list(types)) -> None:  # type: ignore[valid-type]
         with T.Kernel(extent_of(params, blocks), threads=THREADS) as block:
-            for formula, count, condition, message in declared:
+            for epilogue, count, condition, message in declared:
                 for i in T.Parallel(tile):
                     position = T.cast(block, index) * tile + i
                     if position < extent_of(params, count):
-                        T.device_assert(condition(formula.point(params, (position, 0))), message)
+                        T.device_assert(condition(epilogue.point(params, (position, 0))), message)
 
     return assertions
 
 
 def run_assertions(queue: Queue, assertions: Sequence[Assertion]) -> None:
     """One launch serves them all, whatever their shapes."""
-    signature, counts = queue.signature(), [math.prod(each.formula.shape) for each in assertions]
+    signature, counts = queue.signature(), [math.prod(each.epilogue.shape) for each in assertions]
     declared = tuple(
-        (each.formula.declare(signature, (count, 1), keep=()), signature.size(count), each.condition, each.message)
+        (each.epilogue.declare(signature, (count, 1), keep=()), signature.size(count), each.condition, each.message)
         for each, count in zip(assertions, counts, strict=True)
     )
     tile, index = 4096 if queue.machine.is_cpu else THREADS, "int32" if max(counts) < 2**30 else "int64"

@@ -9,7 +9,7 @@ from torch import Tensor
 import tilewright.language as T
 from tilewright.kernels.core.access import contiguous_runs
 from tilewright.kernels.core.device import ceil_div
-from tilewright.kernels.core.epilogue import Declared, Formula, Function, Point
+from tilewright.kernels.core.epilogue import Declared, Epilogue, Function, Point
 from tilewright.kernels.core.launch import Params, Queue, Size, Traced, extent_of
 
 THREADS = 256
@@ -34,7 +34,7 @@ class Scatter:
 
 
 def pointwise_kernel(
-    types: Params, formula: Declared, rows: Size, columns: int, tiling: Tiling, scatter: Scatter | None
+    types: Params, epilogue: Declared, rows: Size, columns: int, tiling: Tiling, scatter: Scatter | None
 ) -> Traced:
     per_row = ceil_div(columns, tiling.lanes)
 
@@ -43,10 +43,10 @@ def pointwise_kernel(
         with T.Kernel(T.ceildiv(extent_of(params, rows) * per_row, tiling.vectors), threads=THREADS) as block:
             for i, lane in T.Parallel(tiling.vectors, tiling.lanes):
                 position = _position(T.cast(block, tiling.index) * tiling.vectors + i, lane, per_row, tiling.lanes)
-                formula.store(params, position)
+                epilogue.store(params, position)
                 if scatter is not None:  # noqa: SIM102  (the outer condition is decided when compiling)
                     if position[0] < extent_of(params, rows) and position[1] < columns:
-                        point = formula.point(params, position)
+                        point = epilogue.point(params, position)
                         params[scatter.slot][tuple(each(point) for each in scatter.index)] = scatter.value(point)
 
     return pointwise
@@ -56,37 +56,37 @@ def _position(vector: Traced, lane: Traced, per_row: int, lanes: int) -> tuple[T
     return vector // per_row, vector % per_row * lanes + lane
 
 
-def _columns(formula: Formula, generic: bool) -> int:
+def _columns(epilogue: Epilogue, generic: bool) -> int:
     """The length of the rows: as many trailing axes as every tensor takes for one."""
-    axes = [axis for axis, extent in enumerate(formula.shape) if extent != 1]
-    views = (*formula.outputs, *formula.operands)
-    starts = [contiguous_runs(axes, formula.shape, view.stride())[-1][0] for view in views if axes]
-    start = max([*starts, *(axis + 1 for axis in formula.counted)], default=0)
-    columns = formula.shape[axes[-1]] if axes else 1
+    axes = [axis for axis, extent in enumerate(epilogue.shape) if extent != 1]
+    views = (*epilogue.outputs, *epilogue.operands)
+    starts = [contiguous_runs(axes, epilogue.shape, view.stride())[-1][0] for view in views if axes]
+    start = max([*starts, *(axis + 1 for axis in epilogue.counted)], default=0)
+    columns = epilogue.shape[axes[-1]] if axes else 1
     for axis in reversed(axes[:-1]):
-        if generic or axis < start or columns * formula.shape[axis] >= 2**30:
+        if generic or axis < start or columns * epilogue.shape[axis] >= 2**30:
             break
-        columns *= formula.shape[axis]
+        columns *= epilogue.shape[axis]
     return columns
 
 
 def run_pointwise(
-    queue: Queue, formula: Formula, scatter: tuple[Tensor, Sequence[Function], Function] | None = None
+    queue: Queue, epilogue: Epilogue, scatter: tuple[Tensor, Sequence[Function], Function] | None = None
 ) -> None:
-    """Evaluates `formula`, whose last axis should be the contiguous one.
+    """Evaluates `epilogue`, whose last axis should be the contiguous one.
 
     `scatter` is `(destination, index, value)`, and makes each position also store one element where it chooses.
     """
-    elements, columns = math.prod(formula.shape), _columns(formula, queue.generic)
+    elements, columns = math.prod(epilogue.shape), _columns(epilogue, queue.generic)
     lanes = 8 if columns >= 64 else math.gcd(columns, 8)
     vectors = THREADS * (8 // lanes)
     if queue.machine.is_cpu:
         lanes = min(columns, 1024)
         vectors = ceil_div(4096, lanes)
-    elif elements >= 32 * queue.machine.processors * THREADS * 8:
+    elif elements >= 32 * queue.machine.sms * THREADS * 8:
         vectors *= 2
     signature = queue.signature()
-    declared = formula.declare(signature, (elements // columns, columns), keep=(0, 1))
+    declared = epilogue.declare(signature, (elements // columns, columns), keep=(0, 1))
     scattered = None
     if scatter is not None:
         destination, index, value = scatter
@@ -104,4 +104,4 @@ def run_copy(queue: Queue, source: Tensor, destination: Tensor) -> None:
     order = sorted(range(destination.dim()), key=lambda axis: -destination.stride()[axis])
     source, destination = source.permute(order), destination.permute(order)
     if destination.numel():
-        run_pointwise(queue, Formula(tuple(destination.shape), (_first_operand,), (destination,), (source,)))
+        run_pointwise(queue, Epilogue(tuple(destination.shape), (_first_operand,), (destination,), (source,)))

@@ -11,7 +11,7 @@ from torch import Tensor
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Space, is_aligned
 from tilewright.kernels.core.device import Machine, ceil_div, round_up
-from tilewright.kernels.core.epilogue import Declared, Formula
+from tilewright.kernels.core.epilogue import Declared, Epilogue
 from tilewright.kernels.core.launch import Params, Queue, Signature, Size, Traced, extent_of, value_of
 from tilewright.kernels.flash_attention.heuristics import (
     AttentionProblem,
@@ -89,7 +89,7 @@ class _Scores:
             end = T.min(self.corner[ROW] + height + value_of(self.params, inputs.latest), end)
         return start, end
 
-    def in_band(self, i: Traced, key: Traced, score: Traced) -> Traced:
+    def in_raster_group(self, i: Traced, key: Traced, score: Traced) -> Traced:
         inputs, query, hidden = self.inputs, self.corner[ROW] + i, -T.infinity(FLOAT)
         if inputs.earliest is not None:
             score = T.if_then_else(key >= query + value_of(self.params, inputs.earliest), score, hidden)
@@ -127,9 +127,9 @@ def _gain(inputs: Inputs, scoring: Scoring) -> float:
     return LOG2_E if _is_adjusted(inputs, scoring) else scoring.scale * LOG2_E
 
 
-def _inverse_mass(scoring: Scoring, mass: Traced) -> Traced:
-    share = (1 / (1 - scoring.dropout) if scoring.dropout < 1 else 0.0) / mass
-    return share if scoring.empty_is_nan else T.if_then_else(mass == 0, 0.0, share)
+def _inverse_row_sum(scoring: Scoring, row_sum: Traced) -> Traced:
+    share = (1 / (1 - scoring.dropout) if scoring.dropout < 1 else 0.0) / row_sum
+    return share if scoring.empty_is_nan else T.if_then_else(row_sum == 0, 0.0, share)
 
 
 def _first_columns(tile: Traced, count: int) -> Traced:
@@ -165,7 +165,7 @@ def attention_kernel(
             value_tile = T.alloc_shared((width, padded(columns)), dtype)
             logits, weights = T.alloc_fragment((height, width), FLOAT), T.alloc_fragment((height, width), dtype)
             total = T.alloc_fragment((height, columns), FLOAT)
-            peak, decay, mass, new_mass = (T.alloc_fragment((height,), FLOAT) for _ in range(4))
+            row_max, decay, row_sum, new_row_sum = (T.alloc_fragment((height,), FLOAT) for _ in range(4))
 
             # The last queries see the most keys under a causal mask, so they start first. A bulk store needs the bound.
             row_tile = T.max(row_tiles - 1 - tile // (column_tiles * splits), 0)
@@ -184,8 +184,8 @@ def attention_kernel(
 
             _fetch(params, inputs.query, (batch, head, corner[ROW], 0), query_tile)
             T.clear(total)
-            T.clear(mass)
-            T.fill(peak, lowest)
+            T.clear(row_sum)
+            T.fill(row_max, lowest)
             for step in T.Pipelined(steps, num_stages=schedule.stages):
                 key = (first + step) * width
                 _fetch(params, inputs.key, (batch, head // extents.group, key, 0), key_tile)
@@ -216,18 +216,20 @@ def attention_kernel(
                             )
                 if schedule.has_edges:
                     for i, j in T.Parallel(height, width):
-                        logits[i, j] = scores.in_band(i, key + j, logits[i, j])
-                T.copy(peak, decay)
-                T.reduce_max(logits, peak, dim=1, clear=False)
+                        logits[i, j] = scores.in_raster_group(i, key + j, logits[i, j])
+                T.copy(row_max, decay)
+                T.reduce_max(logits, row_max, dim=1, clear=False)
                 for i in T.Parallel(height):
-                    decay[i] = T.exp2((decay[i] - peak[i]) * gain)
+                    decay[i] = T.exp2((decay[i] - row_max[i]) * gain)
                 for i, j in T.Parallel(height, width):
                     logits[i, j] = T.exp2(
-                        (logits[i, j] - peak[i]) * gain if adjusted or exact else logits[i, j] * gain - peak[i] * gain
+                        (logits[i, j] - row_max[i]) * gain
+                        if adjusted or exact
+                        else logits[i, j] * gain - row_max[i] * gain
                     )
-                T.reduce_sum(logits, new_mass, dim=1)
+                T.reduce_sum(logits, new_row_sum, dim=1)
                 for i in T.Parallel(height):
-                    mass[i] = mass[i] * decay[i] + new_mass[i]
+                    row_sum[i] = row_sum[i] * decay[i] + new_row_sum[i]
                 for i, j in T.Parallel(height, columns):
                     total[i, j] *= decay[i]
                 if scoring.dropout:
@@ -240,9 +242,9 @@ def attention_kernel(
 
             if isinstance(result, Declared):
                 for i in T.Parallel(height):
-                    mass[i] = _inverse_mass(scoring, mass[i])
+                    row_sum[i] = _inverse_row_sum(scoring, row_sum[i])
                 for i, j in T.Parallel(height, columns):
-                    total[i, j] *= mass[i]
+                    total[i, j] *= row_sum[i]
                 result.store_tile(params, corner, [total])
             else:
                 sums, statistics = params[result[0]], params[result[1]]
@@ -250,8 +252,8 @@ def attention_kernel(
                     sums[batch, head, split, corner[ROW] + i, corner[COLUMN] + j] = total[i, j]
                 if corner[COLUMN] == 0:
                     for i in T.Parallel(height):
-                        statistics[batch, head, split, corner[ROW] + i, 0] = peak[i]
-                        statistics[batch, head, split, corner[ROW] + i, 1] = mass[i]
+                        statistics[batch, head, split, corner[ROW] + i, 0] = row_max[i]
+                        statistics[batch, head, split, corner[ROW] + i, 1] = row_sum[i]
 
     return attention
 
@@ -271,16 +273,16 @@ def merge_kernel(
         grid = extent_of(params, extents.queries), extents.heads, extent_of(params, extents.batch)
         with T.Kernel(*grid, threads=128) as (row, head, batch):
             for j in T.Parallel(extents.value_width):
-                peak = T.alloc_var(FLOAT, -T.infinity(FLOAT))
-                mass = T.alloc_var(FLOAT, 0.0)
+                row_max = T.alloc_var(FLOAT, -T.infinity(FLOAT))
+                row_sum = T.alloc_var(FLOAT, 0.0)
                 total = T.alloc_var(FLOAT, 0.0)
                 for split in T.unroll(sums.shape[2]):
-                    peak = T.max(peak, statistics[batch, head, split, row, 0])
+                    row_max = T.max(row_max, statistics[batch, head, split, row, 0])
                 for split in T.unroll(sums.shape[2]):
-                    weight = T.exp2((statistics[batch, head, split, row, 0] - peak) * gain)
-                    mass += weight * statistics[batch, head, split, row, 1]
+                    weight = T.exp2((statistics[batch, head, split, row, 0] - row_max) * gain)
+                    row_sum += weight * statistics[batch, head, split, row, 1]
                     total += weight * sums[batch, head, split, row, j]
-                epilogue.store(params, (batch, head, row, j), [total * _inverse_mass(scoring, mass)])
+                epilogue.store(params, (batch, head, row, j), [total * _inverse_row_sum(scoring, row_sum)])
 
     return merge_attention
 
@@ -297,7 +299,7 @@ def _shares_keys(query: Tensor, group: int, scoring: Scoring, machine: Machine) 
     While each has a processor of its own, the L2 cache saves as much.
     """
     counts_rows = scoring.earliest is not None or scoring.latest is not None or scoring.dropout > 0
-    is_crowded = query.shape[BATCH] * query.shape[HEAD] > machine.processors
+    is_crowded = query.shape[BATCH] * query.shape[HEAD] > machine.sms
     return group > 1 and query.shape[ROW] == 1 and is_crowded and not counts_rows
 
 
@@ -312,7 +314,7 @@ def run_attention(
     key: Tensor,
     value: Tensor,
     scoring: Scoring,
-    epilogue: Formula,
+    epilogue: Epilogue,
     *,
     bias: Tensor | None = None,
     mask: Tensor | None = None,

@@ -1,4 +1,4 @@
-"""The cost model that picks attention's tiles. Its units are those of `product_schedules`."""
+"""The cost model that picks attention's tiles. Its units are those of `gemm_schedules`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -83,23 +83,23 @@ def _resident_blocks(problem: AttentionProblem, machine: Machine, schedule: Atte
 def cycles(problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule) -> float:
     rows, keys, columns = schedule.queries, schedule.keys, schedule.columns
     tiles = problem.heads * ceil_div(problem.queries, rows) * ceil_div(problem.value_width, columns) * schedule.splits
-    waves, warpgroups = ceil_div(tiles, machine.processors), schedule.threads // 128
+    waves, warpgroups = ceil_div(tiles, machine.sms), schedule.threads // 128
     together = min(_resident_blocks(problem, machine, schedule), waves, 4 // warpgroups)
     overlap = OVERLAP[warpgroups * together] * (NEIGHBOUR_OVERLAP if together > 1 else 1)
-    products = rows * keys * (round_up(problem.key_width, 16) + columns) * problem.element_bytes / TENSOR_BYTES
-    products *= 1 + QUERY_READ / keys
+    gemms = rows * keys * (round_up(problem.key_width, 16) + columns) * problem.element_bytes / TENSOR_BYTES
+    gemms *= 1 + QUERY_READ / keys
     softmax = rows * (keys + columns / 16) / SOFTMAX_SCORES
-    step = products + softmax - overlap * min(products, softmax) + STEP_CYCLES
+    step = gemms + softmax - overlap * min(gemms, softmax) + STEP_CYCLES
     steps = ceil_div(ceil_div(problem.keys, keys), schedule.splits)
     work = waves * (steps * step + (TILE_CYCLES + BLOCK_CYCLES * problem.has_mask + rows * columns / 16) / together)
     traffic = problem.heads * problem.keys * (problem.key_width + problem.value_width) * problem.element_bytes
-    memory = traffic / (MEMORY_BYTES * min(machine.processors, 1.5 * tiles))
+    memory = traffic / (MEMORY_BYTES * min(machine.sms, 1.5 * tiles))
     return float((work**4 + memory**4) ** 0.25 + MERGE_CYCLES * (schedule.splits > 1))
 
 
 def _leaves_room(problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule) -> bool:
     """Split, masked attention is a decoding step, which is faster if the next product can start loading beside it."""
-    return problem.heads * schedule.splits <= machine.processors and _resident_blocks(problem, machine, schedule) > 1
+    return problem.heads * schedule.splits <= machine.sms and _resident_blocks(problem, machine, schedule) > 1
 
 
 @lru_cache(maxsize=4096)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div
-from tilewright.kernels.core.epilogue import Formula, Point
+from tilewright.kernels.core.epilogue import Epilogue, Point
 from tilewright.kernels.core.launch import Queue, Traced
 from tilewright.kernels.reduction.rowwise import Combiner, Statistic, run_reduction
 
@@ -70,14 +70,14 @@ def key_ranges(queue: Queue, mask: Tensor, height: int) -> Tensor:
         Statistic("max", _next_key, dtype=torch.int32),
         Statistic("sum", _is_shown, dtype=torch.int32),
     ]
-    run_reduction(queue, Formula((*shape, keys), functions, outputs, (distinct,), counted=(3,)), statistics, keys)
+    run_reduction(queue, Epilogue((*shape, keys), functions, outputs, (distinct,), counted=(3,)), statistics, keys)
     if shape[2] == 1:
         return by_query.expand(wanted)
 
     space = (*shape[:2], wanted[3], height)
     by_tile = queue.empty((4, *space[:3]), torch.int32)
     outputs = tuple(each.unsqueeze(3).expand(space) for each in by_tile)
-    formula = Formula(space, tuple(map(_Value, range(4))), outputs, tables=(by_query,), counted=(0, 1, 2, 3))
+    epilogue = Epilogue(space, tuple(map(_Value, range(4))), outputs, tables=(by_query,), counted=(0, 1, 2, 3))
     statistics = [Statistic(how, _OfQuery(k, height), dtype=torch.int32) for k, how in enumerate(_ACROSS_QUERIES)]
-    run_reduction(queue, formula, statistics, height)
+    run_reduction(queue, epilogue, statistics, height)
     return by_tile.expand(wanted)

@@ -14,19 +14,19 @@ from torch import Tensor
 
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Space, is_aligned
-from tilewright.kernels.core.epilogue import Declared, Formula, Function
+from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
 from tilewright.kernels.core.launch import Params, Queue, Signature, Size, Traced, dtype_name, extent_of
-from tilewright.kernels.core.partial_statistics import Tally, TileTally
+from tilewright.kernels.core.partial_statistics import PartialStatistics, TileStatistics
 from tilewright.kernels.gemm.heuristics import (
-    ProductProblem,
-    ProductSchedule,
+    GemmProblem,
+    GemmSchedule,
     cycles,
+    gemm_schedules,
     needs_all_stages,
-    product_schedules,
 )
 
 Pair = tuple[int, int]
-MOST_PRODUCTS = 4
+MOST_GEMMS = 4
 
 
 @dataclass(frozen=True)
@@ -127,9 +127,9 @@ def _doubled_step(phase: Traced, step: Traced, steps_a_tap: int) -> Traced:
 @dataclass(frozen=True)
 class Extents:
     batches: Size
-    rows: Size
-    columns: int
-    depth: int
+    m: Size
+    n: int
+    k: int
 
 
 def _pieces(tiles: Sequence[Traced], count: int, axis: int) -> list[Traced]:
@@ -143,7 +143,7 @@ def _pieces(tiles: Sequence[Traced], count: int, axis: int) -> list[Traced]:
     )
 
 
-def product_kernel(
+def gemm_kernel(
     types: Params,
     left: Matrix | Patches,
     rights: Sequence[Matrix],
@@ -151,27 +151,27 @@ def product_kernel(
     extents: Extents,
     dtype: str,
     exact: bool,
-    schedule: ProductSchedule,
-    tallies: Sequence[tuple[int, TileTally]],
+    schedule: GemmSchedule,
+    partials_of: Sequence[tuple[int, TileStatistics]],
 ) -> Traced:
-    height, width, depth = schedule.rows, schedule.columns, schedule.depth
+    height, width, depth = schedule.tile_m, schedule.tile_n, schedule.tile_k
     joined = len(rights) if schedule.joined else 1
 
     @T.prim_func
-    def product(*params: list(types)) -> None:  # type: ignore[valid-type]
-        grid = T.ceildiv(extents.columns, width), T.ceildiv(extent_of(params, extents.rows), height)
+    def gemm(*params: list(types)) -> None:  # type: ignore[valid-type]
+        grid = T.ceildiv(extents.n, width), T.ceildiv(extent_of(params, extents.m), height)
         with T.Kernel(*grid, extent_of(params, extents.batches), threads=schedule.threads) as (column, row, batch):
             left_tile = T.alloc_shared(left.tile_shape(height, depth), dtype)
             shape = (width * joined, height) if schedule.transposed else (height, width * joined)
             right_tiles = [T.alloc_shared(right.tile_shape(width * joined, depth), dtype) for right in rights[::joined]]
             totals = [T.alloc_fragment(shape, "float32") for _ in right_tiles]
-            if schedule.one_wave and not isinstance(extents.rows, int):
+            if schedule.one_wave and not isinstance(extents.m, int):
                 T.annotate_pass_configs({"tw.schedule": {"tiles": 1}})
-            T.use_swizzle(schedule.band or 1, enable=schedule.band > 0)
+            T.use_swizzle(schedule.raster_group or 1, enable=schedule.raster_group > 0)
             for total in totals:
                 T.clear(total)
             for step in T.Pipelined(
-                T.ceildiv(extents.depth, depth), num_stages=min(schedule.stages, 3), split=schedule.split
+                T.ceildiv(extents.k, depth), num_stages=min(schedule.stages, 3), split=schedule.split
             ):
                 left.fetch(params, left_tile, batch, row, step)
                 for right, tile in zip(rights, _pieces(right_tiles, joined, axis=0), strict=True):
@@ -182,9 +182,9 @@ def product_kernel(
                     else:
                         T.gemm(left_tile, tile, total, left.depth_first, not right.depth_first, exact=exact)
             corner = batch, row * height, column * width
-            epilogue.store_tile(params, corner, _pieces(totals, joined, axis=1), schedule.transposed, dict(tallies))
+            epilogue.store_tile(params, corner, _pieces(totals, joined, axis=1), schedule.transposed, dict(partials_of))
 
-    return product
+    return gemm
 
 
 def _with_nested_strides(image: Tensor) -> Tensor:
@@ -199,20 +199,20 @@ def _distinct_bytes(view: Tensor) -> int:
     return math.prod(extent for extent, stride in zip(view.shape, view.stride(), strict=True) if stride) * view.itemsize
 
 
-def run_product(
+def run_gemm(
     queue: Queue,
     left: Tensor,
     rights: Sequence[Tensor],
-    epilogue: Formula,
+    epilogue: Epilogue,
     dtype: torch.dtype,
     window: Window | None = None,
-    tallied: Mapping[int, int] | None = None,
-) -> dict[int, Tally]:
+    with_statistics: Mapping[int, int] | None = None,
+) -> dict[int, PartialStatistics]:
     """Evaluates `epilogue` over (..., rows, columns), on the products of `left` with each of `rights`.
 
     `left` is (..., rows, depth) and the others are (..., depth, columns). Reading converts all to `dtype`.
     With a `window`, `left` is an image of that dtype, and the others are (groups, taps x channels, columns).
-    `tallied` has the numbers of the outputs of which a tally is returned, and how many images the rows of each are.
+    `with_statistics` maps each output whose partial statistics are returned to its number of images.
     """
     *batch_shape, depth, columns = rights[0].shape
     batches = math.prod(batch_shape)
@@ -221,15 +221,15 @@ def run_product(
     groups = 1 if window is None or window.doubling else batches
     exact = dtype == torch.float32 and not machine.allows_tf32(convolution=window is not None)
     boxes = epilogue.boxes(sizes) if machine.is_hopper else {}
-    problem = ProductProblem(
+    problem = GemmProblem(
         *sizes,
         depth,
-        products=len(rights),
+        gemms=len(rights),
         element_bytes=dtype.itemsize,
         exact=exact,
-        depth_unit=depth if window is None else left.shape[3] // groups,
+        k_unit=depth if window is None else left.shape[3] // groups,
         is_convolution=window is not None,
-        columns_contiguous=rights[0].stride(-1) == 1,
+        is_n_major=rights[0].stride(-1) == 1,
         converted_bytes=max((each.itemsize for each in (left, *rights) if each.dtype != dtype), default=0),
         aligned=all(map(is_aligned, (left, *rights))),
         staged_bytes=0,
@@ -240,10 +240,12 @@ def run_product(
     matrices = [k for k, has_rows in boxes.items() if has_rows and not needs_all_stages(problem, machine)][:1]
     staged = [*matrices, *(k for k, has_rows in boxes.items() if not has_rows)]
     problem = replace(problem, staged_bytes=sum(epilogue.operands[k].itemsize for k in matrices))
-    kinds = {k: (epilogue.functions[k], epilogue.outputs[k].dtype, images) for k, images in (tallied or {}).items()}
-    taken: dict[tuple[Function, torch.dtype, int], Tally] = {}
+    kinds = {
+        k: (epilogue.functions[k], epilogue.outputs[k].dtype, images) for k, images in (with_statistics or {}).items()
+    }
+    taken: dict[tuple[Function, torch.dtype, int], PartialStatistics] = {}
 
-    def issue(queue: Queue, schedule: ProductSchedule) -> None:
+    def issue(queue: Queue, schedule: GemmSchedule) -> None:
         signature = queue.signature()
         source: Matrix | Patches
         if window is None:
@@ -254,15 +256,20 @@ def run_product(
         declared = epilogue.declare(signature, sizes, keep=(1, 2), staged=staged)
         extents = Extents(signature.size(batches, batches > 1), signature.size(rows), columns, depth)
         taken.update(
-            {kind: Tally.of_tiles(queue, sizes, kind[2], schedule.rows) for kind in dict.fromkeys(kinds.values())}
+            {
+                kind: PartialStatistics.of_tiles(queue, sizes, kind[2], schedule.tile_m)
+                for kind in dict.fromkeys(kinds.values())
+            }
         )
         takers = {
-            kind: TileTally(tally.declare(signature), extents.rows, signature.size(tally.pixels), schedule.threads)
-            for kind, tally in taken.items()
+            kind: TileStatistics(
+                partials.declare(signature), extents.m, signature.size(partials.pixels), schedule.threads
+            )
+            for kind, partials in taken.items()
         }
         options = extents, dtype_name(dtype), exact, schedule, tuple((k, takers[kind]) for k, kind in kinds.items())
-        queue.launch(product_kernel, signature, source, others, declared, *options)
+        queue.launch(gemm_kernel, signature, source, others, declared, *options)
 
-    family = replace(problem, batches=0, rows=0, traffic=0)
-    queue.choose(queue.familiar(family, product_schedules(problem, machine), partial(cycles, problem, machine)), issue)
+    family = replace(problem, batches=0, m=0, traffic=0)
+    queue.choose(queue.familiar(family, gemm_schedules(problem, machine), partial(cycles, problem, machine)), issue)
     return {k: taken[kind] for k, kind in kinds.items()}

@@ -16,7 +16,7 @@ from torch import Tensor
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.launch import Params, Queue, Traced
-from tilewright.kernels.gemm.skinny_heuristics import FewRowSchedule, Packing
+from tilewright.kernels.gemm.skinny_heuristics import Packing, SkinnySchedule
 from tilewright.kernels.gemm.skinny_mainloops import FLOAT, Multiplier, Problem
 
 HALF = "float16"
@@ -102,7 +102,7 @@ def arrange(queue: Queue, left: Tensor, packing: Packing, padded_rows: int) -> t
 
 
 class FoldedRows(Multiplier):
-    def __init__(self, params: Params, problem: Problem, schedule: FewRowSchedule, left: Arranged) -> None:
+    def __init__(self, params: Params, problem: Problem, schedule: SkinnySchedule, left: Arranged) -> None:
         super().__init__(params, problem, schedule)
         self.left, self.scales, self.folds = left, params[left.scales], schedule.folds
         self.rows, groups = int(self.scales.shape[0]), schedule.depth // self.packing.group
@@ -128,17 +128,17 @@ class FoldedRows(Multiplier):
         tall, wide = self.shape
         T.copy(self.params[self.left.elements][step * self.rounds * wide, 0], self.left_tile)
         T.copy(self.params[self.left.sums][step * self.rounds * wide], self.left_sums)
-        for turn in range(self.rounds):
+        for lap in range(self.rounds):
             codes, products = T.alloc_fragment((tall, self.packing.group), HALF), T.alloc_fragment(self.shape, FLOAT)
             for i, k in T.Parallel(tall, self.packing.group):
-                codes[i, k] = self.code(i % self.height, turn * self.folds + i // self.height, k)
+                codes[i, k] = self.code(i % self.height, lap * self.folds + i // self.height, k)
             T.gemm(
-                codes, self.left_tile[turn * wide : (turn + 1) * wide, :], products, transpose_B=True, clear_accum=True
+                codes, self.left_tile[lap * wide : (lap + 1) * wide, :], products, transpose_B=True, clear_accum=True
             )
             for i, j in T.Parallel(tall, wide):
-                scale, minimum = self.range_of(i % self.height, turn * self.folds + i // self.height)
+                scale, minimum = self.scale_and_zero(i % self.height, lap * self.folds + i // self.height)
                 self.total[i, j] += products[i, j] * scale
-                self.total[i, j] += self.left_sums[turn * wide + j] * minimum
+                self.total[i, j] += self.left_sums[lap * wide + j] * minimum
 
     @T.macro
     def finish(self) -> None:

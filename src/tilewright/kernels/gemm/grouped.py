@@ -39,11 +39,11 @@ def _multiply(left: Traced, weights: Params, firsts: Sequence[int], corner: Para
         _multiply(left, weights[half:], firsts[half:], corner, tiles, exact)
 
 
-def stack_kernel(types: Params, firsts: Sequence[int], height: int, exact: bool) -> Traced:
+def grouped_gemm_kernel(types: Params, firsts: Sequence[int], height: int, exact: bool) -> Traced:
     """The weights are the product's left operand, since Hopper's instruction may be narrow but not short."""
 
     @T.prim_func
-    def stack(*params: list(types)) -> None:  # type: ignore[valid-type]
+    def grouped_gemm(*params: list(types)) -> None:  # type: ignore[valid-type]
         left, out, weights = params[0], params[1], params[2:]
         depth = 16 if left.dtype == "float32" else 64
         with T.Kernel(T.ceildiv(left.shape[0], height), firsts[-1] // COLUMNS, threads=128) as (row, column):
@@ -57,10 +57,10 @@ def stack_kernel(types: Params, firsts: Sequence[int], height: int, exact: bool)
             T.transpose(total, turned)
             T.copy(turned, out[row * height, column * COLUMNS])
 
-    return stack
+    return grouped_gemm
 
 
-def run_stack(queue: Queue, left: Tensor, weights: Sequence[Tensor], out: Tensor) -> None:
+def run_grouped_gemm(queue: Queue, left: Tensor, weights: Sequence[Tensor], out: Tensor) -> None:
     """`left` is (rows, depth) and each weight (columns, depth). The products adjoin in `out`: see `starts`."""
     rows = len(left)
     height = round_up(ceil_div(rows, ceil_div(rows, _TALLEST)), 16)
@@ -70,4 +70,4 @@ def run_stack(queue: Queue, left: Tensor, weights: Sequence[Tensor], out: Tensor
     for weight in weights:
         signature.tensor(weight, (False, False))
     exact = left.dtype == torch.float32 and not queue.machine.allows_tf32()
-    queue.launch(stack_kernel, signature, tuple(starts([len(each) for each in weights])), height, exact)
+    queue.launch(grouped_gemm_kernel, signature, tuple(starts([len(each) for each in weights])), height, exact)

@@ -15,8 +15,8 @@ from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, roun
 
 TENSOR_BYTES = 4096  # Multiply-adds, times the bytes of an element.
 SCALAR_MULTIPLY_ADDS = 64
-LONG_PRODUCT = 50 * 10**9  # Multiply-adds.
-DEEP_PRODUCT, LARGE_TILE = 2048, 128 * 256
+LONG_GEMM = 50 * 10**9  # Multiply-adds.
+DEEP_GEMM, LARGE_TILE = 2048, 128 * 256
 MEMORY_BYTES = 13  # A processor's share of the bus.
 CLUSTER_USE = {1: 1.0, 2: 1.0, 3: 0.886, 4: 0.909, 6: 0.772, 8: 0.909}  # The share of processors that clusters fill.
 
@@ -35,7 +35,7 @@ THREAD_POWER = 0.249  # How an epilogue slows as fewer threads share it.
 WAVE_CYCLES = 616.0  # To drain and refill the tensor cores between the tiles of a single team.
 WINDOW_WAVE_CYCLES = 2980.0  # The same in a convolution, whose loads take longer to catch up.
 FETCH_ENERGY = 30.0  # A long product is limited by power, which each fetched row costs as much as this many used ones.
-TEAM_EXPOSURE = 0.433  # The share of an epilogue that the other team's products do not hide.
+PING_PONG_EXPOSURE = 0.433  # The share of an epilogue that the other team's products do not hide.
 STARVED_LOOP, LONG_LOOP = 1.2, 16  # How much slower a loop of so many steps is, if two teams leave it few stages.
 SPLIT_LOAD_BYTES = 42.0  # A processor's share of L2. Neighbours draw more by reading the same rows, but not if split.
 SPLIT_CYCLES = 6300.0
@@ -43,22 +43,22 @@ SPLIT_SUM_CYCLES = 0.431  # For each element of a partial sum.
 
 
 @dataclass(frozen=True)
-class ProductProblem:
-    """`depth_unit` is the longest stretch of the depth that is contiguous, and `operands` counts the epilogue's.
+class GemmProblem:
+    """`k_unit` is the longest stretch of the depth that is contiguous, and `operands` counts the epilogue's.
 
     The byte counts are per element, apart from `traffic`, which is all that must be read and written.
     """
 
     batches: int
-    rows: int
-    columns: int
-    depth: int
-    products: int
+    m: int
+    n: int
+    k: int
+    gemms: int
     element_bytes: int
     exact: bool
-    depth_unit: int
+    k_unit: int
     is_convolution: bool
-    columns_contiguous: bool
+    is_n_major: bool
     converted_bytes: int
     aligned: bool
     staged_bytes: int
@@ -68,27 +68,27 @@ class ProductProblem:
 
 
 @dataclass(frozen=True)
-class ProductSchedule:
-    """`columns` is the tile's width in each of the products, and `split` blocks share its depth.
+class GemmSchedule:
+    """`tile_n` is the tile's width in each of the products, and `split` blocks share its depth.
 
     A `transposed` tile is computed with the operands swapped, since Hopper's instruction may be narrow but not short.
     `joined` products share one right tile and one wide instruction.
-    Tiles are taken in bands of `band` rows, unless that is 0. `one_wave` expects no more blocks than processors.
+    Tiles are rasterised in groups of `raster_group` rows, unless that is 0. `one_wave` expects no more blocks than SMs.
     """
 
-    rows: int
-    columns: int
-    depth: int
+    tile_m: int
+    tile_n: int
+    tile_k: int
     threads: int = 128
     stages: int = 3
     split: int = 1
-    band: int = 0
+    raster_group: int = 0
     transposed: bool = False
     joined: bool = False
     one_wave: bool = False
 
 
-def _depths(problem: ProductProblem, machine: Machine, rows: int, width: int) -> list[int]:
+def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) -> list[int]:
     """128 bytes, unless the operands are shallower, or a convolution's channels only divide by less.
 
     Small tiles may also take twice that, since their steps are short.
@@ -97,132 +97,129 @@ def _depths(problem: ProductProblem, machine: Machine, rows: int, width: int) ->
     if problem.exact:
         return [16]
     if problem.is_convolution:
-        return [next((depth for depth in (full, full // 2, full // 4) if problem.depth_unit % depth == 0), full // 2)]
-    if machine.is_hopper and 64 <= rows <= 160 - width and problem.depth >= 16 * full:
+        return [next((tile_k for tile_k in (full, full // 2, full // 4) if problem.k_unit % tile_k == 0), full // 2)]
+    if machine.is_hopper and 64 <= tile_m <= 160 - width and problem.k >= 16 * full:
         return [full, 2 * full]
-    return [max(min(full, power_of_two(problem.depth)), full // 4)]
+    return [max(min(full, power_of_two(problem.k)), full // 4)]
 
 
-def _tiles(problem: ProductProblem, machine: Machine) -> Iterator[tuple[int, int, int]]:
+def _tiles(problem: GemmProblem, machine: Machine) -> Iterator[tuple[int, int, int]]:
     """Rows, columns and threads. The accumulators must leave a thread registers for the epilogue."""
     if problem.exact:
         shapes = [(16, 16, 64), (32, 32, 128), (16, 64, 128), (64, 64, 256), (128, 64, 256), (128, 128, 256)]
-        yield from (shape for shape in shapes if shape[0] * shape[1] * problem.products <= 64 * shape[2])
+        yield from (shape for shape in shapes if shape[0] * shape[1] * problem.gemms <= 64 * shape[2])
     elif machine.is_hopper:
-        unit = 32 if problem.columns_contiguous or problem.products == 1 else 16
-        widths = [*(width for width in (8, 16) if width >= problem.columns or width == unit), *range(32, 257, unit)]
+        unit = 32 if problem.is_n_major or problem.gemms == 1 else 16
+        widths = [*(width for width in (8, 16) if width >= problem.n or width == unit), *range(32, 257, unit)]
         heights = [(64, 128, 256), (128, 128, 192), (128, 256, 256), (192, 384, 192), (256, 256, 128)]
-        for (rows, threads, most), columns in product(heights, widths):
-            if columns * problem.products <= most:
-                yield rows, columns, threads
-        if problem.rows <= 32 and problem.element_bytes == 2:
-            yield from ((max(power_of_two(problem.rows), 8), columns, 128) for columns in (64, 128))
+        for (tile_m, threads, most), tile_n in product(heights, widths):
+            if tile_n * problem.gemms <= most:
+                yield tile_m, tile_n, threads
+        if problem.m <= 32 and problem.element_bytes == 2:
+            yield from ((max(power_of_two(problem.m), 8), tile_n, 128) for tile_n in (64, 128))
     else:
-        for rows, columns in product((16, 32, 64, 128), (16, 32, 64, 128, 256)):
-            area = rows * columns * problem.products
+        for tile_m, tile_n in product((16, 32, 64, 128), (16, 32, 64, 128, 256)):
+            area = tile_m * tile_n * problem.gemms
             if area <= 128 * 256:
-                yield rows, columns, 256 if area > 128 * 64 else 128
+                yield tile_m, tile_n, 256 if area > 128 * 64 else 128
 
 
-def _stages(problem: ProductProblem, machine: Machine, rows: int, columns: int, depth: int, teams: int = 1) -> int:
+def _stages(problem: GemmProblem, machine: Machine, tile_m: int, tile_n: int, tile_k: int, consumers: int = 1) -> int:
     """How many steps' operands fit in shared memory beside the epilogue's tiles."""
-    stage = (rows + columns * problem.products) * depth * (problem.element_bytes + problem.converted_bytes)
-    slabs = max(rows, 64) * min(columns, 128) * problem.output_bytes // (2 if rows > 128 or teams > 1 else 1)
-    epilogue = teams * (rows * columns * problem.staged_bytes + slabs) + 1024 + problem.operands * columns * 8
+    stage = (tile_m + tile_n * problem.gemms) * tile_k * (problem.element_bytes + problem.converted_bytes)
+    subtiles = max(tile_m, 64) * min(tile_n, 128) * problem.output_bytes // (2 if tile_m > 128 or consumers > 1 else 1)
+    epilogue = consumers * (tile_m * tile_n * problem.staged_bytes + subtiles) + 1024 + problem.operands * tile_n * 8
     return min((machine.shared_bytes - epilogue * machine.is_hopper) // stage, 6)
 
 
-def _can_split(problem: ProductProblem, machine: Machine, schedule: ProductSchedule) -> bool:
+def _can_split(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> bool:
     """Whether each block has steps enough, and room for two tiles of partial sums, which may reuse its stages."""
-    rows, width, split = schedule.rows, schedule.columns * problem.products, schedule.split
-    ring = min(schedule.stages, 3) * (rows + width) * schedule.depth * problem.element_bytes
-    sums = 4 * round_up(rows * width, 4 * split * schedule.threads)
-    needed = (ring if ring >= 2 * sums else max(ring, sums) + sums) + rows * schedule.columns * problem.staged_bytes
-    has_room = rows * width <= 128 * 192 and needed + problem.operands * width * 4 + 1024 <= machine.shared_bytes
-    return schedule.one_wave and has_room and problem.depth >= 4 * schedule.depth * split
+    tile_m, width, split = schedule.tile_m, schedule.tile_n * problem.gemms, schedule.split
+    ring = min(schedule.stages, 3) * (tile_m + width) * schedule.tile_k * problem.element_bytes
+    sums = 4 * round_up(tile_m * width, 4 * split * schedule.threads)
+    needed = (ring if ring >= 2 * sums else max(ring, sums) + sums) + tile_m * schedule.tile_n * problem.staged_bytes
+    has_room = tile_m * width <= 128 * 192 and needed + problem.operands * width * 4 + 1024 <= machine.shared_bytes
+    return schedule.one_wave and has_room and problem.k >= 4 * schedule.tile_k * split
 
 
-def _team_stages(problem: ProductProblem, machine: Machine, schedule: ProductSchedule) -> int:
+def _ping_pong_stages(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> int:
     """The stages left if the tile compiler lets two teams of threads take alternate tiles, or 0 if it will not."""
-    accumulators = schedule.rows * schedule.columns * problem.products // schedule.threads
-    stages = _stages(problem, machine, schedule.rows, schedule.columns, schedule.depth, teams=2)
-    has_teams = machine.is_hopper and stages >= 3 and accumulators <= {128: 200, 256: 64}.get(schedule.threads, 0)
-    return stages * has_teams
+    accumulators = schedule.tile_m * schedule.tile_n * problem.gemms // schedule.threads
+    stages = _stages(problem, machine, schedule.tile_m, schedule.tile_n, schedule.tile_k, consumers=2)
+    is_ping_pong = machine.is_hopper and stages >= 3 and accumulators <= {128: 200, 256: 64}.get(schedule.threads, 0)
+    return stages * is_ping_pong
 
 
-def _step_cycles(problem: ProductProblem, schedule: ProductSchedule) -> float:
-    rows, columns, width = schedule.rows, schedule.columns, schedule.columns * problem.products
-    depth_bytes = schedule.depth * problem.element_bytes
+def _step_cycles(problem: GemmProblem, schedule: GemmSchedule) -> float:
+    tile_m, tile_n, width = schedule.tile_m, schedule.tile_n, schedule.tile_n * problem.gemms
+    k_bytes = schedule.tile_k * problem.element_bytes
     if problem.exact:
-        return rows * width * schedule.depth / SCALAR_MULTIPLY_ADDS + STEP_CYCLES
-    tall, wide = (width, rows) if schedule.transposed else (rows, width)
+        return tile_m * width * schedule.tile_k / SCALAR_MULTIPLY_ADDS + STEP_CYCLES
+    tall, wide = (width, tile_m) if schedule.transposed else (tile_m, width)
     read = ceil_div(tall, 64) * (64 + wide)
-    compute = max(rows * width / TENSOR_BYTES, (read + rows + width) / SHARED_BYTES) * depth_bytes
-    missing = problem.products * (-problem.columns % columns) + (rows - problem.rows) * (problem.rows < rows)
-    fetched = rows * (WINDOW_ROW if problem.is_convolution else 1) + missing * (MISSING_ROW - 1)
-    fetched += width * (UNEVEN_ROW if problem.columns_contiguous and columns % 64 else 1)
-    load = fetched * depth_bytes / LOAD_BYTES
+    compute = max(tile_m * width / TENSOR_BYTES, (read + tile_m + width) / SHARED_BYTES) * k_bytes
+    missing = problem.gemms * (-problem.n % tile_n) + (tile_m - problem.m) * (problem.m < tile_m)
+    fetched = tile_m * (WINDOW_ROW if problem.is_convolution else 1) + missing * (MISSING_ROW - 1)
+    fetched += width * (UNEVEN_ROW if problem.is_n_major and tile_n % 64 else 1)
+    load = fetched * k_bytes / LOAD_BYTES
     return float((compute**6 + load**6 + (LOAD_CYCLES / (schedule.stages - 1)) ** 6) ** (1 / 6) + STEP_CYCLES)
 
 
-def cycles(problem: ProductProblem, machine: Machine, schedule: ProductSchedule) -> float:
-    area, split = schedule.rows * schedule.columns, schedule.split
-    tiles = problem.batches * ceil_div(problem.rows, schedule.rows) * ceil_div(problem.columns, schedule.columns)
-    slots = max(int(machine.processors * CLUSTER_USE[split]) // split, 1)
+def cycles(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> float:
+    area, split = schedule.tile_m * schedule.tile_n, schedule.split
+    tiles = problem.batches * ceil_div(problem.m, schedule.tile_m) * ceil_div(problem.n, schedule.tile_n)
+    slots = max(int(machine.sms * CLUSTER_USE[split]) // split, 1)
     waves = ceil_div(tiles, slots)
     step = _step_cycles(problem, schedule)
     if split > 1:
-        step_bytes = (schedule.rows + schedule.columns * problem.products) * schedule.depth * problem.element_bytes
-        step = max(step, min(tiles, slots) * split * step_bytes / (SPLIT_LOAD_BYTES * machine.processors))
-    loop = ceil_div(ceil_div(problem.depth, schedule.depth), split) * step
+        step_bytes = (schedule.tile_m + schedule.tile_n * problem.gemms) * schedule.tile_k * problem.element_bytes
+        step = max(step, min(tiles, slots) * split * step_bytes / (SPLIT_LOAD_BYTES * machine.sms))
+    loop = ceil_div(ceil_div(problem.k, schedule.tile_k), split) * step
     each = (problem.output_bytes + problem.staged_bytes) * STORE_CYCLES + problem.operands * OPERAND_CYCLES
     each *= (256 / schedule.threads) ** THREAD_POWER
-    finish = area * each + TILE_CYCLES + (SPLIT_CYCLES + area * problem.products * SPLIT_SUM_CYCLES) * (split > 1)
-    if waves > 1 and not schedule.one_wave and (stages := _team_stages(problem, machine, schedule)):
-        loop *= STARVED_LOOP if stages <= 4 and problem.depth >= LONG_LOOP * schedule.depth else 1
-        work = (waves - 1) * (max(loop, finish) + TEAM_EXPOSURE * min(loop, finish)) + loop + finish
+    finish = area * each + TILE_CYCLES + (SPLIT_CYCLES + area * problem.gemms * SPLIT_SUM_CYCLES) * (split > 1)
+    if waves > 1 and not schedule.one_wave and (stages := _ping_pong_stages(problem, machine, schedule)):
+        loop *= STARVED_LOOP if stages <= 4 and problem.k >= LONG_LOOP * schedule.tile_k else 1
+        work = (waves - 1) * (max(loop, finish) + PING_PONG_EXPOSURE * min(loop, finish)) + loop + finish
     else:
         work = waves * (loop + finish) + (waves - 1) * (WINDOW_WAVE_CYCLES if problem.is_convolution else WAVE_CYCLES)
-    if problem.batches * problem.rows * problem.columns * problem.products * problem.depth > LONG_PRODUCT:
-        work *= 1 + FETCH_ENERGY * max(1 / schedule.rows + 1 / (schedule.columns * problem.products) - 3 / 256, 0)
+    if problem.batches * problem.m * problem.n * problem.gemms * problem.k > LONG_GEMM:
+        work *= 1 + FETCH_ENERGY * max(1 / schedule.tile_m + 1 / (schedule.tile_n * problem.gemms) - 3 / 256, 0)
     # A processor has only so many loads in flight, so a wave that leaves many idle also leaves some of the bus unused.
     last = tiles - (waves - 1) * slots
     shares = [(tiles - last, slots * split), (last, last * split)]
-    memory = sum(
-        n / tiles * problem.traffic / min(MEMORY_BYTES * machine.processors, STREAM_BYTES * k) for n, k in shares
-    )
+    memory = sum(n / tiles * problem.traffic / min(MEMORY_BYTES * machine.sms, STREAM_BYTES * k) for n, k in shares)
     return float((work**4 + memory**4) ** 0.25)
 
 
 @lru_cache(maxsize=4096)
-def product_schedules(problem: ProductProblem, machine: Machine) -> tuple[ProductSchedule, ...]:
+def gemm_schedules(problem: GemmProblem, machine: Machine) -> tuple[GemmSchedule, ...]:
     """The schedules that fit, best first."""
     if machine.is_cpu:
-        rows = min(max(power_of_two(problem.rows), 4), 128)
-        columns = min(ceil_div(problem.columns, 16) * 16, 64)
-        return (ProductSchedule(rows, columns, min(power_of_two(problem.depth), 256), stages=0),)
+        tile_m = min(max(power_of_two(problem.m), 4), 128)
+        tile_n = min(ceil_div(problem.n, 16) * 16, 64)
+        return (GemmSchedule(tile_m, tile_n, min(power_of_two(problem.k), 256), stages=0),)
     may_split = machine.is_hopper and problem.aligned and not (problem.exact or problem.converted_bytes)
     found = []
-    for rows, columns, threads in _tiles(problem, machine):
-        down, across = ceil_div(problem.rows, rows), ceil_div(problem.columns, columns)
-        transposed = machine.is_hopper and rows < 64 and not problem.exact
-        joined = (
-            machine.is_hopper
-            and problem.products > 1
-            and not (transposed or problem.columns_contiguous or problem.exact)
-        )
-        band = 0 if min(down, across) <= 8 else 16 if down <= 16 else 8  # One band reads the right operand only once.
-        for depth, split in product(_depths(problem, machine, rows, columns * problem.products), CLUSTER_USE):
-            stages = _stages(problem, machine, rows, columns, depth)
-            one_wave = problem.batches * down * across * split <= machine.processors
-            schedule = ProductSchedule(rows, columns, depth, threads, stages, split, band, transposed, joined, one_wave)
+    for tile_m, tile_n, threads in _tiles(problem, machine):
+        down, across = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
+        transposed = machine.is_hopper and tile_m < 64 and not problem.exact
+        joined = machine.is_hopper and problem.gemms > 1 and not (transposed or problem.is_n_major or problem.exact)
+        # A single rasterisation group reads the right operand only once.
+        raster_group = 0 if min(down, across) <= 8 else 16 if down <= 16 else 8
+        for tile_k, split in product(_tile_ks(problem, machine, tile_m, tile_n * problem.gemms), CLUSTER_USE):
+            stages = _stages(problem, machine, tile_m, tile_n, tile_k)
+            one_wave = problem.batches * down * across * split <= machine.sms
+            schedule = GemmSchedule(
+                tile_m, tile_n, tile_k, threads, stages, split, raster_group, transposed, joined, one_wave
+            )
             if stages >= 2 and (split == 1 or (may_split and _can_split(problem, machine, schedule))):
                 found.append(schedule)
     return tuple(sorted(found, key=lambda schedule: cycles(problem, machine, schedule)))
 
 
-def needs_all_stages(problem: ProductProblem, machine: Machine) -> bool:
+def needs_all_stages(problem: GemmProblem, machine: Machine) -> bool:
     """Whether tiles are so large and deep that shared memory is better spent on stages than on the epilogue's loads."""
-    if problem.depth < DEEP_PRODUCT or problem.rows * problem.columns < LARGE_TILE * machine.processors:
+    if problem.k < DEEP_GEMM or problem.m * problem.n < LARGE_TILE * machine.sms:
         return False
-    return product_schedules(problem, machine)[0].columns * problem.products >= 192
+    return gemm_schedules(problem, machine)[0].tile_n * problem.gemms >= 192

@@ -13,20 +13,20 @@ from torch import Tensor
 
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div
-from tilewright.kernels.core.epilogue import Declared, Formula, Function
+from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
 from tilewright.kernels.core.launch import Params, Queue, Traced, dtype_name, extent_of
 from tilewright.kernels.gemm.dequant import Arranged, FoldedRows, arrange
-from tilewright.kernels.gemm.skinny_heuristics import PARTS, FewRowSchedule, Packing, few_row_schedules
+from tilewright.kernels.gemm.skinny_heuristics import PARTS, Packing, SkinnySchedule, skinny_schedules
 from tilewright.kernels.gemm.skinny_mainloops import Multiplier, OnePackedRow, OneRow, Problem, SeveralRows
 from tilewright.kernels.reduction.rowwise import Statistic
 
 
 @dataclass(frozen=True)
 class Weight:
-    """`elements` is (columns, depth), or else holds words, and `ranges` each group's scale and minimum in turn."""
+    """`elements` is (N, K), or else packed, and then `scales_and_zeros` has each group's scale and minimum."""
 
     elements: Tensor
-    ranges: Tensor | None = None
+    scales_and_zeros: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,19 @@ class Write:
 
 @dataclass(frozen=True)
 class Segment:
-    """`formula` is over the rows and then the digits `columns`. Its points' values are those of the `sources`."""
+    """`elementwise` is over the rows and then the digits `columns`. Its points' values are those of the `sources`."""
 
     columns: tuple[int, ...]
     sources: tuple[Source, ...]
-    formula: Formula
+    elementwise: Epilogue
     writes: tuple[Write, ...]
 
 
 @dataclass(frozen=True)
 class Prologue:
-    """A single row, as a function of a point of `formula`, whose values are the `statistics` of that row."""
+    """A single row, as a function of a point of `elementwise`, whose values are the `statistics` of that row."""
 
-    formula: Formula
+    elementwise: Epilogue
     statistics: tuple[Statistic, ...]
     element: Function
 
@@ -70,7 +70,7 @@ class Prologue:
 class _Segment:
     columns: tuple[int, ...]
     sources: tuple[Source, ...]
-    formula: Declared
+    elementwise: Declared
     writes: tuple[Write, ...]
 
     def weight_row(self, source: Source, column: Traced) -> Traced:
@@ -91,8 +91,8 @@ def _compute(multiplier: Multiplier, segment: _Segment, first: Traced) -> None:
     params, problem, schedule = multiplier.params, multiplier.problem, multiplier.schedule
     columns, width = math.prod(segment.columns), _width(segment, schedule.height)
     parts = [(source, start) for source in segment.sources for start in range(0, width, schedule.height)]
-    for turn in T.serial(T.ceildiv(ceil_div(columns, width) - first, schedule.blocks)):
-        corner = (first + turn * schedule.blocks) * width
+    for lap in T.serial(T.ceildiv(ceil_div(columns, width) - first, schedule.blocks)):
+        corner = (first + lap * schedule.blocks) * width
         multiplier.start()
         for step in T.Pipelined(multiplier.steps, num_stages=schedule.stages):
             for part, (source, start) in enumerate(parts):
@@ -102,20 +102,20 @@ def _compute(multiplier: Multiplier, segment: _Segment, first: Traced) -> None:
         for row, j in T.Parallel(multiplier.sums.shape[1], width):
             if row < extent_of(params, problem.rows) and corner + j < columns:
                 values = [multiplier.sums[k * width + j, row] for k in range(len(segment.sources))]
-                point = segment.formula.point(params, (row, corner + j), values)
+                point = segment.elementwise.point(params, (row, corner + j), values)
                 for write in segment.writes:
                     index = tuple(each(point) for each in write.index)
                     params[problem.destinations[write.destination]][index] = write.value(point)
 
 
-def few_rows_kernel(
-    types: Params, problem: Problem, kind: Traced, left: Traced, segments: Sequence[_Segment], schedule: FewRowSchedule
+def skinny_gemm_kernel(
+    types: Params, problem: Problem, kind: Traced, left: Traced, segments: Sequence[_Segment], schedule: SkinnySchedule
 ) -> Traced:
     """`kind` is a class of `Multiplier`, and `left` says where its rows come from."""
     tiles = [ceil_div(math.prod(each.columns), _width(each, schedule.height)) for each in segments]
 
     @T.prim_func
-    def few_rows(*params: types) -> None:  # type: ignore[valid-type]
+    def skinny_gemm(*params: types) -> None:  # type: ignore[valid-type]
         with T.Kernel(min(schedule.blocks, sum(tiles)), threads=schedule.threads) as block:
             T.annotate_min_blocks_per_sm(2)
             T.annotate_pass_configs({"tw.schedule": {"persistent": 0}})  # The blocks already walk over the tiles.
@@ -124,10 +124,10 @@ def few_rows_kernel(
             for number, segment in enumerate(segments):
                 _compute(multiplier, segment, (block + -sum(tiles[:number]) % schedule.blocks) % schedule.blocks)
 
-    return few_rows
+    return skinny_gemm
 
 
-def run_few_rows(
+def run_skinny_gemm(
     queue: Queue,
     left: Prologue | Tensor,
     weights: Sequence[Weight],
@@ -141,14 +141,14 @@ def run_few_rows(
 
     A segment has one source or two. If it has several digits of columns, the last is a multiple of `LOWEST_PART`.
     """
-    rows, depth = (1, math.prod(left.formula.shape)) if isinstance(left, Prologue) else left.shape
-    dtype = (weights[0].elements if weights[0].ranges is None else weights[0].ranges).dtype
+    rows, depth = (1, math.prod(left.elementwise.shape)) if isinstance(left, Prologue) else left.shape
+    dtype = (weights[0].elements if weights[0].scales_and_zeros is None else weights[0].scales_and_zeros).dtype
     run = math.gcd(*(each.columns[-1] for each in segments if len(each.columns) > 1))
 
-    def issue(queue: Queue, schedule: FewRowSchedule) -> None:
+    def issue(queue: Queue, schedule: SkinnySchedule) -> None:
         signature = queue.signature()
         slots = tuple(
-            tuple(signature.fixed_tensor(part) for part in (each.elements, each.ranges) if part is not None)
+            tuple(signature.fixed_tensor(part) for part in (each.elements, each.scales_and_zeros) if part is not None)
             for each in weights
         )
         problem = Problem(
@@ -164,7 +164,7 @@ def run_few_rows(
         source: Traced
         if isinstance(left, Prologue):
             kind = OnePackedRow if packing else OneRow
-            source = left.formula.declare(signature, (1, depth), keep=()), left.statistics, left.element
+            source = left.elementwise.declare(signature, (1, depth), keep=()), left.statistics, left.element
         elif packing and schedule.folds:
             arranged = arrange(queue, left, packing, schedule.padded(rows))
             kind, source = FoldedRows, Arranged(*map(signature.fixed_tensor, arranged))
@@ -174,12 +174,12 @@ def run_few_rows(
             _Segment(
                 each.columns,
                 each.sources,
-                each.formula.declare(signature, (rows, math.prod(each.columns)), keep=()),
+                each.elementwise.declare(signature, (rows, math.prod(each.columns)), keep=()),
                 each.writes,
             )
             for each in segments
         )
-        queue.launch(few_rows_kernel, signature, problem, kind, source, declared, schedule)
+        queue.launch(skinny_gemm_kernel, signature, problem, kind, source, declared, schedule)
 
     columns = sum(len(each.sources) * math.prod(each.columns) for each in segments)
-    queue.choose(few_row_schedules(queue.machine, (rows, columns, depth), dtype, packing, run), issue)
+    queue.choose(skinny_schedules(queue.machine, (rows, columns, depth), dtype, packing, run), issue)

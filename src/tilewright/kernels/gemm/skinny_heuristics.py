@@ -27,7 +27,7 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class FewRowSchedule:
+class SkinnySchedule:
     """A tile is `PARTS` runs of `height` rows of weights, `depth` deep. `folded_rows.py` explains `folds`."""
 
     height: int
@@ -43,20 +43,18 @@ class FewRowSchedule:
         return round_up(rows, 8 // max(self.folds, 1))
 
 
-def few_row_schedules(
+def skinny_schedules(
     machine: Machine, shape: tuple[int, int, int], dtype: torch.dtype, packing: Packing | None, run: int
-) -> list[FewRowSchedule]:
+) -> list[SkinnySchedule]:
     """Best first. A part's height must divide `run`."""
     rows, columns, depth = shape
     bits = packing.bits if packing else 8 * dtype.itemsize
     # A row of a tile of ranges must be a multiple of 16 bytes long.
     unit = 4 * packing.group if packing else 64
     if machine.is_cpu:
-        return [
-            FewRowSchedule(LOWEST_PART, min(round_up(depth, unit), max(unit, 64)), 128, 0, machine.processors, False)
-        ]
+        return [SkinnySchedule(LOWEST_PART, min(round_up(depth, unit), max(unit, 64)), 128, 0, machine.sms, False)]
     # One block on each would leave half of the memory to the next kernel, but measures up to 6% slower.
-    blocks = 2 * machine.processors
+    blocks = 2 * machine.sms
     is_folded = packing is not None and rows > 1 and dtype.itemsize == 2
     if rows == 1:
         shapes = [(8, 8192 // bits, 256), (16, 4096 // bits, 256)]
@@ -76,5 +74,5 @@ def few_row_schedules(
             2 if machine.is_hopper or machine.shared_bytes < 1 << 17 else 3,
             (machine.shared_bytes - (12 << 10)) // stage,
         )
-        schedules.append(FewRowSchedule(height, step, threads, max(stages, 1), blocks, True, folds))
+        schedules.append(SkinnySchedule(height, step, threads, max(stages, 1), blocks, True, folds))
     return sorted(schedules, key=lambda each: each.stages == 1)

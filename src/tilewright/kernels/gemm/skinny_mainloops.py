@@ -10,7 +10,7 @@ import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div, round_up
 from tilewright.kernels.core.epilogue import Declared, Function, Point
 from tilewright.kernels.core.launch import Params, Size, Traced, dtype_name
-from tilewright.kernels.gemm.skinny_heuristics import PARTS, FewRowSchedule, Packing
+from tilewright.kernels.gemm.skinny_heuristics import PARTS, Packing, SkinnySchedule
 from tilewright.kernels.reduction.rowwise import Statistic
 
 FLOAT = "float32"
@@ -37,7 +37,7 @@ class Multiplier:
 
     sums: Traced
 
-    def __init__(self, params: Params, problem: Problem, schedule: FewRowSchedule) -> None:
+    def __init__(self, params: Params, problem: Problem, schedule: SkinnySchedule) -> None:
         self.params, self.problem, self.schedule = params, problem, schedule
         self.height, self.steps, packing = (
             PARTS * schedule.height,
@@ -60,7 +60,7 @@ class Multiplier:
         for slot, tile in zip(self.problem.weights[weight], self.tiles, strict=True):
             T.copy(self.params[slot][row, step * tile.shape[1]], tile[part * height : (part + 1) * height, :])
 
-    def range_of(self, i: Traced, group: Traced) -> tuple[Traced, Traced]:
+    def scale_and_zero(self, i: Traced, group: Traced) -> tuple[Traced, Traced]:
         return T.cast(self.tiles[1][i, 2 * group], FLOAT), T.cast(self.tiles[1][i, 2 * group + 1], FLOAT)
 
     def start(self) -> None:
@@ -78,11 +78,11 @@ class OneRow(Multiplier):
         self,
         params: Params,
         problem: Problem,
-        schedule: FewRowSchedule,
+        schedule: SkinnySchedule,
         prologue: tuple[Declared, tuple[Statistic, ...], Function],
     ) -> None:
         super().__init__(params, problem, schedule)
-        self.formula, self.statistics, self.element = prologue
+        self.elementwise, self.statistics, self.element = prologue
         self.results = [T.alloc_fragment((1,), dtype_name(each.dtype)) for each in self.statistics]
         self.terms = T.alloc_fragment(self.tiles[0].shape, FLOAT)
         self.total = T.alloc_fragment((self.height,), FLOAT)
@@ -93,7 +93,7 @@ class OneRow(Multiplier):
         self.keep_row()
 
     def point(self, k: Traced) -> Point:
-        return self.formula.point(self.params, (0, k), [result[0] for result in self.results])
+        return self.elementwise.point(self.params, (0, k), [result[0] for result in self.results])
 
     def activation(self, k: Traced) -> Traced:
         value = T.cast(self.element(self.point(k)), self.problem.dtype)
@@ -167,7 +167,7 @@ class OnePackedRow(OneRow):
         words, per_word = self.tiles[0], self.packing.per_word
         for i, j in T.Parallel(*words.shape):
             word, k = words[i, j], step * words.shape[1] + j
-            scale, minimum = self.range_of(i, j // (self.packing.group // per_word))
+            scale, minimum = self.scale_and_zero(i, j // (self.packing.group // per_word))
             products = [self.code(word, place) * self.places[place][k] for place in range(per_word)]
             self.terms[i, j] += sum(products[1:], products[0]) * (scale * self.unit)
             self.terms[i, j] += minimum * self.places[per_word][k]
@@ -179,7 +179,7 @@ class SeveralRows(Multiplier):
     It unpacks weights one by one, which is slow. `FoldedRows` takes its place on a GPU, except in float32.
     """
 
-    def __init__(self, params: Params, problem: Problem, schedule: FewRowSchedule, left: tuple[int, int]) -> None:
+    def __init__(self, params: Params, problem: Problem, schedule: SkinnySchedule, left: tuple[int, int]) -> None:
         super().__init__(params, problem, schedule)
         self.left, rows = params[left[0]], left[1]
         self.left_tile = T.alloc_shared((rows, schedule.depth), problem.dtype)
@@ -201,7 +201,7 @@ class SeveralRows(Multiplier):
                 for i, k in T.Parallel(self.height, packing.group):
                     word = self.tiles[0][i, (group * packing.group + k) // packing.per_word]
                     code = word >> k % packing.per_word * packing.bits & (2**packing.bits - 1)
-                    scale, minimum = self.range_of(i, group)
+                    scale, minimum = self.scale_and_zero(i, group)
                     weights[i, k] = T.cast(code, FLOAT) * scale + minimum
                 rows = self.left_tile[:, group * packing.group : (group + 1) * packing.group]
                 T.gemm(weights, rows, self.total, transpose_B=True, exact=dtype == FLOAT)

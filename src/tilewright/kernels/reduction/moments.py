@@ -14,7 +14,7 @@ import tilewright.language as T
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.device import ceil_div, power_of_two
 from tilewright.kernels.core.launch import Params, Queue, Signature, Size, Traced, extent_of
-from tilewright.kernels.core.partial_statistics import FLOAT, Tally, TallyReader, store_entries
+from tilewright.kernels.core.partial_statistics import FLOAT, PartialStatistics, StatisticsReader, store_entries
 
 LOADS_IN_FLIGHT = 4
 LARGEST_SINGLE_PASS_GROUP = 12288
@@ -42,14 +42,14 @@ class Pixels:
         return count, T.cast(self.image.load(params, (n, k, channel)), FLOAT), 0.0
 
 
-def tally_kernel(
+def partial_statistics_kernel(
     types: Params, source: Pixels, entries: int, images: Size, stretches: Size, steps: Size, shape: tuple[int, int]
 ) -> Traced:
     """A block takes a stretch of `steps`, each of several tiles of `shape`, which is (pixels, channels)."""
     height, width = shape
 
     @T.prim_func
-    def tally(*params: list(types)) -> None:  # type: ignore[valid-type]
+    def partial_statistics(*params: list(types)) -> None:  # type: ignore[valid-type]
         grid = T.ceildiv(params[entries].shape[2], width), extent_of(params, stretches), extent_of(params, images)
         with T.Kernel(*grid, threads=256) as (tile, stretch, n):
             sums, squares = (T.alloc_fragment(shape, FLOAT) for _ in range(2))
@@ -71,12 +71,12 @@ def tally_kernel(
             corner = 0, stretch + n * extent_of(params, stretches), tile * width
             store_entries(params[entries], corner, sums, squares, pivots, T.min(end - start, span))
 
-    return tally
+    return partial_statistics
 
 
 def moments_kernel(
     types: Params,
-    sources: Sequence[Pixels | TallyReader],
+    sources: Sequence[Pixels | StatisticsReader],
     out: int,
     images: Size,
     pixels: Size,
@@ -128,30 +128,39 @@ def _pixels(signature: Signature, image: Tensor) -> Pixels:
     return Pixels(Space(signature, image.shape, image.shape, fixed={2}).access(image), signature.size(image.shape[1]))
 
 
-def _take_tally(queue: Queue, image: Tensor) -> Tally:
+def _take_statistics(queue: Queue, image: Tensor) -> PartialStatistics:
     images, pixels, channels = image.shape
     width = next((width for width in (128, 64) if channels % width == 0), min(power_of_two(channels), 64))
     height = 2048 // max(width, 32)
-    stretches = power_of_two(ceil_div(2 * queue.machine.processors, images * ceil_div(channels, width)))
+    stretches = power_of_two(ceil_div(2 * queue.machine.sms, images * ceil_div(channels, width)))
     steps = ceil_div(pixels, stretches * height * LOADS_IN_FLIGHT)
-    tally, signature = Tally.of_each_image(queue, image.shape, steps * height * LOADS_IN_FLIGHT), queue.signature()
-    operands = _pixels(signature, image), tally.declare(signature)
-    queue.launch(tally_kernel, signature, *operands, *map(signature.size, (images, tally.gap, steps)), (height, width))
-    return tally
+    partials, signature = (
+        PartialStatistics.of_each_image(queue, image.shape, steps * height * LOADS_IN_FLIGHT),
+        queue.signature(),
+    )
+    operands = _pixels(signature, image), partials.declare(signature)
+    queue.launch(
+        partial_statistics_kernel,
+        signature,
+        *operands,
+        *map(signature.size, (images, partials.gap, steps)),
+        (height, width),
+    )
+    return partials
 
 
 def run_moments(
-    queue: Queue, image: Tensor, groups: int, eps: float, out: Tensor, tallies: Sequence[Tally] = ()
+    queue: Queue, image: Tensor, groups: int, eps: float, out: Tensor, partials_of: Sequence[PartialStatistics] = ()
 ) -> None:
     """`image` is (images, pixels, channels). `out[0]` gets each channel's group's mean, and `out[1]` 1 / deviation.
 
-    `tallies` are those that have been taken already: none, or of all the channels in order.
+    `partials_of` are those that have been taken already: none, or of all the channels in order.
     """
     images, pixels, channels = image.shape
-    if not (tallies or is_small_group(pixels, channels // groups)):
-        tallies = [_take_tally(queue, image)]
-    signature, firsts = queue.signature(), accumulate((each.entries.shape[2] for each in tallies), initial=0)
-    readers = tuple(each.reader(signature, first) for each, first in zip(tallies, firsts, strict=False))
+    if not (partials_of or is_small_group(pixels, channels // groups)):
+        partials_of = [_take_statistics(queue, image)]
+    signature, firsts = queue.signature(), accumulate((each.entries.shape[2] for each in partials_of), initial=0)
+    readers = tuple(each.reader(signature, first) for each, first in zip(partials_of, firsts, strict=False))
     sources, lanes = (readers, THREADS) if readers else ((_pixels(signature, image),), 8 * THREADS)
     slot, sizes = signature.tensor(out, (False, True, False)), map(signature.size, (images, pixels))
     queue.launch(moments_kernel, signature, sources, slot, *sizes, groups, lanes, eps)

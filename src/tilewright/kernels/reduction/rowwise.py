@@ -14,7 +14,7 @@ import torch
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, round_up
-from tilewright.kernels.core.epilogue import Declared, Formula, Function, Point
+from tilewright.kernels.core.epilogue import Declared, Epilogue, Function, Point
 from tilewright.kernels.core.launch import Params, Queue, Size, Traced, dtype_name, extent_of
 
 Combiner: TypeAlias = Literal["sum", "max", "min"]
@@ -78,9 +78,9 @@ class _Block:
     """The state of one block while its kernel is traced."""
 
     def __init__(
-        self, params: Params, formula: Declared, statistics: Sequence[Statistic], columns: int, tiling: Tiling
+        self, params: Params, epilogue: Declared, statistics: Sequence[Statistic], columns: int, tiling: Tiling
     ) -> None:
-        self.params, self.formula, self.statistics = params, formula, statistics
+        self.params, self.epilogue, self.statistics = params, epilogue, statistics
         self.columns, self.tiling = columns, tiling
         self.results = [T.alloc_fragment((tiling.rows,), dtype_name(each.dtype)) for each in statistics]
         self.held: dict[int, Traced] = {}
@@ -91,9 +91,9 @@ class _Block:
         position = corner[0] + row, corner[1] + column
         operands = [
             self.held[k][i, j] if k in self.held else operand.load(self.params, position)
-            for k, operand in enumerate(self.formula.operands)
+            for k, operand in enumerate(self.epilogue.operands)
         ]
-        return self.formula.point(self.params, position, [result[row] for result in self.results], operands)
+        return self.epilogue.point(self.params, position, [result[row] for result in self.results], operands)
 
     def term(self, statistic: Statistic, corner: Sequence[Traced], i: Traced, j: Traced) -> Traced:
         value = T.cast(statistic.function(self.point(corner, i, j)), dtype_name(statistic.dtype))
@@ -101,7 +101,7 @@ class _Block:
 
     def hold_operands(self, corner: Sequence[Traced]) -> None:
         """Loads what varies along a row once, and all of it together, so that the block waits for memory only once."""
-        along = [(k, each) for k, each in enumerate(self.formula.operands) if each.axes_in(1)]
+        along = [(k, each) for k, each in enumerate(self.epilogue.operands) if each.axes_in(1)]
         vectors = [k for k, each in along if not each.axes_in(0)][:MOST_HELD_VECTORS]
         self.held = {k: self._hold(each, corner) for k, each in along if each.axes_in(0) or k in vectors}
 
@@ -145,7 +145,7 @@ class _Block:
 
     @T.macro
     def write(self, corner: Sequence[Traced]) -> None:
-        tiling, pairs = self.tiling, list(zip(self.formula.outputs, self.formula.functions, strict=True))
+        tiling, pairs = self.tiling, list(zip(self.epilogue.outputs, self.epilogue.functions, strict=True))
         wide = [(output, function) for output, function in pairs if output.axes_in(1)]
         narrow = [(output, function) for output, function in pairs if not output.axes_in(1)]
         if wide:
@@ -160,13 +160,13 @@ class _Block:
         if narrow:
             for i in T.Parallel(tiling.rows):
                 position = (corner[0] + i, corner[1])
-                point = self.formula.point(self.params, position, [result[i] for result in self.results])
+                point = self.epilogue.point(self.params, position, [result[i] for result in self.results])
                 for output, function in narrow:
                     output.store(self.params, position, function(point))
 
 
 def reduction_kernel(
-    types: Params, formula: Declared, statistics: Sequence[Statistic], rows: Size, columns: int, tiling: Tiling
+    types: Params, epilogue: Declared, statistics: Sequence[Statistic], rows: Size, columns: int, tiling: Tiling
 ) -> Traced:
     rounds = sorted({statistic.round for statistic in statistics})
 
@@ -174,7 +174,7 @@ def reduction_kernel(
     def reduction(*params: list(types)) -> None:  # type: ignore[valid-type]
         with T.Kernel(T.ceildiv(extent_of(params, rows), tiling.rows), threads=tiling.threads) as tile:
             block, corner = (
-                _Block(params, formula, statistics, columns, tiling),
+                _Block(params, epilogue, statistics, columns, tiling),
                 (T.cast(tile, tiling.index) * tiling.rows, 0),
             )
             if tiling.steps == 1:
@@ -188,7 +188,7 @@ def reduction_kernel(
 
 def split_reduction_kernel(
     types: Params,
-    formula: Declared,
+    epilogue: Declared,
     statistics: Sequence[Statistic],
     rows: Size,
     columns: int,
@@ -199,12 +199,12 @@ def split_reduction_kernel(
     """One round of a split reduction, or the writing of the outputs if no statistic belongs to round `current`."""
     chosen = [k for k, each in enumerate(statistics) if each.round == current]
     span = tiling.steps * tiling.columns
-    blocks = tiling.splits if chosen or any(output.axes_in(1) for output in formula.outputs) else 1
+    blocks = tiling.splits if chosen or any(output.axes_in(1) for output in epilogue.outputs) else 1
 
     @T.prim_func
     def split_reduction(*params: list(types)) -> None:  # type: ignore[valid-type]
         with T.Kernel(blocks, T.ceildiv(extent_of(params, rows), tiling.rows), threads=tiling.threads) as (split, tile):
-            block = _Block(params, formula, statistics, columns, tiling)
+            block = _Block(params, epilogue, statistics, columns, tiling)
             corner = (T.cast(tile, tiling.index) * tiling.rows, T.cast(split, tiling.index) * span)
             for k, statistic in enumerate(statistics):
                 if statistic.round < current:
@@ -220,13 +220,13 @@ def split_reduction_kernel(
     return split_reduction
 
 
-def _rows_are_contiguous(formula: Formula, rows: int) -> bool:
+def _rows_are_contiguous(epilogue: Epilogue, rows: int) -> bool:
     """Whether the largest operand steps through memory from row to row, as when channels-last pixels are summed."""
-    axes = [axis for axis, extent in enumerate(formula.shape) if extent > 1]
-    last = max((axis for axis in axes if math.prod(formula.shape[: axis + 1]) <= rows), default=None)
-    if last is None or formula.shape[last] < 8 or not formula.operands:
+    axes = [axis for axis, extent in enumerate(epilogue.shape) if extent > 1]
+    last = max((axis for axis in axes if math.prod(epilogue.shape[: axis + 1]) <= rows), default=None)
+    if last is None or epilogue.shape[last] < 8 or not epilogue.operands:
         return False
-    largest = max(formula.operands, key=lambda view: sum(view.stride(axis) > 0 for axis in axes))
+    largest = max(epilogue.operands, key=lambda view: sum(view.stride(axis) > 0 for axis in axes))
     return largest.stride(last) == 1 and any(largest.stride(axis) for axis in axes if axis > last)
 
 
@@ -240,34 +240,34 @@ def _tiling(machine: Machine, rows: int, columns: int, transposed: bool, fragmen
         tiling = Tiling(min(ceil_div(2048, columns), 64), columns, 128)
     else:
         # A thread takes up to 32 elements of a row, and fewer if that leaves the GPU short of threads.
-        each = 32 if rows * columns >= 32 * 512 * machine.processors else 8
+        each = 32 if rows * columns >= 32 * 512 * machine.sms else 8
         lanes = min(power_of_two(ceil_div(columns, each)), 512)
         threads = max(lanes, 128)
         tiling = Tiling(threads // lanes, round_up(columns, 8) if columns > 8 else columns, threads)
     steps = ceil_div(columns, tiling.columns)
-    splits = min(power_of_two(ceil_div(2 * machine.processors, ceil_div(rows, tiling.rows))), 256)
+    splits = min(power_of_two(ceil_div(2 * machine.sms, ceil_div(rows, tiling.rows))), 256)
     if steps < 32 or splits < 4:
         return replace(tiling, steps=steps)
     steps_each = ceil_div(steps, splits)
     return replace(tiling, steps=steps_each, splits=ceil_div(steps, steps_each))
 
 
-def run_reduction(queue: Queue, formula: Formula, statistics: Sequence[Statistic], columns: int) -> None:
+def run_reduction(queue: Queue, epilogue: Epilogue, statistics: Sequence[Statistic], columns: int) -> None:
     """Reduces over the trailing axes of the formula, which hold `columns` elements, and then evaluates it."""
-    rows, statistics = math.prod(formula.shape) // columns, tuple(statistics)
-    large = sum(0 not in view.stride() for view in formula.operands)
-    tiling = _tiling(queue.machine, rows, columns, _rows_are_contiguous(formula, rows), large + 1)
+    rows, statistics = math.prod(epilogue.shape) // columns, tuple(statistics)
+    large = sum(0 not in view.stride() for view in epilogue.operands)
+    tiling = _tiling(queue.machine, rows, columns, _rows_are_contiguous(epilogue, rows), large + 1)
     tiling = replace(tiling, index="int32" if max(rows, columns) < 2**30 else "int64")
     if tiling.splits == 1:
         signature = queue.signature()
-        declared = formula.declare(signature, (rows, columns), keep=(0,))
+        declared = epilogue.declare(signature, (rows, columns), keep=(0,))
         queue.launch(reduction_kernel, signature, declared, statistics, signature.size(rows), columns, tiling)
         return
     scratch = [queue.empty((rows, tiling.splits), each.dtype) for each in statistics]
     rounds = sorted({each.round for each in statistics})
     for current in (*rounds, rounds[-1] + 1):
         signature = queue.signature()
-        declared = formula.declare(signature, (rows, columns), keep=(0,))
+        declared = epilogue.declare(signature, (rows, columns), keep=(0,))
         space = Space(signature, (rows, tiling.splits), (rows, tiling.splits), fixed={1})
         partials = tuple(space.access(each, keep=(0, 1)) for each in scratch)
         options = declared, statistics, signature.size(rows), columns, tiling, partials, current

@@ -11,7 +11,7 @@ from tilewright.language.core.formats import DECLARED
 from tilewright.language.core.trace import Launch, Trace
 from tilewright.language.lowering.grid_sync import phases_of
 from tilewright.language.lowering.resolve_views import keep_rounded, resolve
-from tilewright.language.lowering.serialized_grid import in_turns, nested_barrier
+from tilewright.language.lowering.serialized_grid import nested_barrier, serialize_grid
 from tilewright.language.ops.aliases import laid_out
 from tilewright.language.ops.reducers import resolve_reducer
 
@@ -50,7 +50,7 @@ def closed(trace: Trace, state: Launch, body: Block, span: Span) -> Sequence[Blo
                 body = resolve(body, view)
     body = _with_addressed_buffers_fixed(_without_unused_results(body), state)
     if barrier := nested_barrier(body):
-        body = in_turns(body, trace, state, barrier.span)
+        body = serialize_grid(body, trace, state, barrier.span)
     launches = []
     for phase in phases_of(body, trace, state):
         effects = effects_of(phase)

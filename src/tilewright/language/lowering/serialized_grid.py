@@ -43,7 +43,7 @@ def _steers(stmt: Stmt) -> bool:
     return jumps_out([stmt]) or any(isinstance(each, GridBarrier) for each in walk([stmt]))
 
 
-class _Turns:
+class _SerializedGrid:
     def __init__(self, state: Launch, varying: set[Var | Buffer], span: Span | None) -> None:
         self.state, self.varying, self.span = state, varying, span
         self.scratch: dict[Buffer, Region] = {}
@@ -99,14 +99,14 @@ class _Turns:
         return (stmt,) if isinstance(stmt, Break | Continue) else ()
 
 
-def in_turns(body: Block, trace: Trace, state: Launch, span: Span | None) -> Block:
+def serialize_grid(body: Block, trace: Trace, state: Launch, span: Span | None) -> Block:
     """The body of a kernel of one block, which `state` is then made to describe."""
     for buffer in (*state.barriers, *private_fragments(body)):
         raise ProgramError(f"`{buffer.name}` cannot outlive a T.sync_grid under run-time control flow", span)
     if span is not None:
         message = "T.sync_grid is under run-time control flow, so the blocks run one at a time; loop in Python instead"
         warnings.warn_explicit(message, UserWarning, span.file, span.line)
-    turns = _Turns(state, varying_in(body, state), span)
+    turns = _SerializedGrid(state, varying_in(body, state), span)
     body = tuple(turns.block((*state.entry, *body), {}))
     trace.scratch += [region.buffer for region in turns.scratch.values()]
     state.grid, state.blocks, state.order, state.entry = (ir.const(1),), (counter("block", 1),), None, []

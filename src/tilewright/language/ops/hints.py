@@ -22,11 +22,11 @@ def ignore(*args: Any, **kwargs: Any) -> None:
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
     """Walks the grid in bands of `panel_size` rows or columns, so that neighbouring blocks share operands in L2."""
-    state, band = launch("T.use_swizzle"), static_int(panel_size, "panel_size")
+    state, raster_group = launch("T.use_swizzle"), static_int(panel_size, "panel_size")
     if order not in ("row", "col", "column"):
         raise error(f"the order of T.use_swizzle is 'row' or 'column', not {order!r}")
-    if enable and band > 0:
-        state.order = TileOrder(band, "row" if order == "row" else "column")
+    if enable and raster_group > 0:
+        state.order = TileOrder(raster_group, "row" if order == "row" else "column")
 
 
 def annotate_min_blocks_per_sm(n: int) -> None:

@@ -5,7 +5,7 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
   auto* const q = tw::shared<f16>(0);
   auto* const k = tw::shared<f16>(65536);
   auto* const v = tw::shared<f16>(131072);
-  auto* const Out_slabs = tw::shared<f16>(196608);
+  auto* const Out_subtiles = tw::shared<f16>(196608);
   auto* const q_full = tw::shared<u64>(229376);
   auto* const q_empty = tw::shared<u64>(229392);
   auto* const k_full = tw::shared<u64>(229408);
@@ -100,15 +100,15 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
       tw::arrive_named((((warp >> 2) + 1) & 1) + 3, 256);
     }
     alignas(16) float total[64];
-    alignas(16) float mass[2];
-    alignas(16) float peak[2];
+    alignas(16) float row_sum[2];
+    alignas(16) float row_max[2];
     alignas(16) float scores[64];
     alignas(16) float decay[2];
-    alignas(16) float peak_reduced[2];
-    alignas(16) float mass_reduced[2];
+    alignas(16) float row_max_reduced[2];
+    alignas(16) float row_sum_reduced[2];
     alignas(16) f16 weights[64];
-    alignas(16) float peak_reduced_1[2];
-    alignas(16) float mass_reduced_1[2];
+    alignas(16) float row_max_reduced_1[2];
+    alignas(16) float row_sum_reduced_1[2];
     u32 q_step = 4294967295u;
     int q_stage;
     u32 k_step = 4294967295u;
@@ -129,11 +129,11 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
       }
       #pragma unroll
       for (int r_1 = 0; r_1 < 2; ++r_1) {
-        mass[r_1] = 0.0f;
+        row_sum[r_1] = 0.0f;
       }
       #pragma unroll
       for (int r_2 = 0; r_2 < 2; ++r_2) {
-        peak[r_2] = -tw::infinity();
+        row_max[r_2] = -tw::infinity();
       }
       q_step = q_step + 1u;
       q_stage = int(q_step % 2u);
@@ -161,64 +161,64 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
       }
       #pragma unroll
       for (int r_4 = 0; r_4 < 2; ++r_4) {
-        decay[r_4] = peak[r_4];
+        decay[r_4] = row_max[r_4];
       }
-      alignas(16) float peak_reduced_chains[8];
+      alignas(16) float row_max_reduced_chains[8];
       #pragma unroll
       for (int r_5 = 0; r_5 < 2; ++r_5) {
-        peak_reduced_chains[r_5 * 4] = -tw::infinity();
+        row_max_reduced_chains[r_5 * 4] = -tw::infinity();
       }
       #pragma unroll
       for (int r_6 = 0; r_6 < 64; ++r_6) {
-        peak_reduced_chains[((r_6 >> 1) & 1) * 4 + ((r_6 >> 2) & 1) * 2 + (r_6 & 1)] = 0 < (r_6 & 1) + (r_6 >> 2) * 2 && (r_6 >> 2) < 2 ? scores[r_6] : tw::max(peak_reduced_chains[((r_6 >> 1) & 1) * 4 + ((r_6 >> 2) & 1) * 2 + (r_6 & 1)], scores[r_6]);
+        row_max_reduced_chains[((r_6 >> 1) & 1) * 4 + ((r_6 >> 2) & 1) * 2 + (r_6 & 1)] = 0 < (r_6 & 1) + (r_6 >> 2) * 2 && (r_6 >> 2) < 2 ? scores[r_6] : tw::max(row_max_reduced_chains[((r_6 >> 1) & 1) * 4 + ((r_6 >> 2) & 1) * 2 + (r_6 & 1)], scores[r_6]);
       }
       #pragma unroll
       for (int r_7 = 0; r_7 < 2; ++r_7) {
-        peak_reduced[r_7] = tw::max(tw::max(peak_reduced_chains[r_7 * 4], peak_reduced_chains[r_7 * 4 + 1]), tw::max(peak_reduced_chains[r_7 * 4 + 2], peak_reduced_chains[r_7 * 4 + 3]));
+        row_max_reduced[r_7] = tw::max(tw::max(row_max_reduced_chains[r_7 * 4], row_max_reduced_chains[r_7 * 4 + 1]), tw::max(row_max_reduced_chains[r_7 * 4 + 2], row_max_reduced_chains[r_7 * 4 + 3]));
       }
       #pragma unroll
       for (int r_8 = 0; r_8 < 2; ++r_8) {
-        const float other = tw::shuffle_xor(peak_reduced[r_8], 1);
-        peak_reduced[r_8] = tw::max(peak_reduced[r_8], other);
-        const float other_1 = tw::shuffle_xor(peak_reduced[r_8], 2);
-        peak_reduced[r_8] = tw::max(peak_reduced[r_8], other_1);
+        const float other = tw::shuffle_xor(row_max_reduced[r_8], 1);
+        row_max_reduced[r_8] = tw::max(row_max_reduced[r_8], other);
+        const float other_1 = tw::shuffle_xor(row_max_reduced[r_8], 2);
+        row_max_reduced[r_8] = tw::max(row_max_reduced[r_8], other_1);
       }
       #pragma unroll
       for (int r_9 = 0; r_9 < 2; ++r_9) {
-        peak[r_9] = tw::max(peak[r_9], peak_reduced[r_9]);
+        row_max[r_9] = tw::max(row_max[r_9], row_max_reduced[r_9]);
       }
       #pragma unroll
       for (int r_10 = 0; r_10 < 2; ++r_10) {
-        decay[r_10] = tw::exp2((decay[r_10] - peak[r_10]) * 0.127517431974411f);
-        mass[r_10] = mass[r_10] * decay[r_10];
+        decay[r_10] = tw::exp2((decay[r_10] - row_max[r_10]) * 0.127517431974411f);
+        row_sum[r_10] = row_sum[r_10] * decay[r_10];
       }
       #pragma unroll
       for (int r_11 = 0; r_11 < 64; ++r_11) {
-        scores[r_11] = tw::exp2(scores[r_11] * 0.127517431974411f - peak[((r_11 >> 1) & 1)] * 0.127517431974411f);
+        scores[r_11] = tw::exp2(scores[r_11] * 0.127517431974411f - row_max[((r_11 >> 1) & 1)] * 0.127517431974411f);
       }
-      alignas(16) float mass_reduced_chains[8];
+      alignas(16) float row_sum_reduced_chains[8];
       #pragma unroll
       for (int r_12 = 0; r_12 < 2; ++r_12) {
-        mass_reduced_chains[r_12 * 4] = 0.0f;
+        row_sum_reduced_chains[r_12 * 4] = 0.0f;
       }
       #pragma unroll
       for (int r_13 = 0; r_13 < 64; ++r_13) {
-        mass_reduced_chains[((r_13 >> 1) & 1) * 4 + ((r_13 >> 2) & 1) * 2 + (r_13 & 1)] = 0 < (r_13 & 1) + (r_13 >> 2) * 2 && (r_13 >> 2) < 2 ? scores[r_13] : mass_reduced_chains[((r_13 >> 1) & 1) * 4 + ((r_13 >> 2) & 1) * 2 + (r_13 & 1)] + scores[r_13];
+        row_sum_reduced_chains[((r_13 >> 1) & 1) * 4 + ((r_13 >> 2) & 1) * 2 + (r_13 & 1)] = 0 < (r_13 & 1) + (r_13 >> 2) * 2 && (r_13 >> 2) < 2 ? scores[r_13] : row_sum_reduced_chains[((r_13 >> 1) & 1) * 4 + ((r_13 >> 2) & 1) * 2 + (r_13 & 1)] + scores[r_13];
       }
       #pragma unroll
       for (int r_14 = 0; r_14 < 2; ++r_14) {
-        mass_reduced[r_14] = mass_reduced_chains[r_14 * 4] + mass_reduced_chains[r_14 * 4 + 1] + (mass_reduced_chains[r_14 * 4 + 2] + mass_reduced_chains[r_14 * 4 + 3]);
+        row_sum_reduced[r_14] = row_sum_reduced_chains[r_14 * 4] + row_sum_reduced_chains[r_14 * 4 + 1] + (row_sum_reduced_chains[r_14 * 4 + 2] + row_sum_reduced_chains[r_14 * 4 + 3]);
       }
       #pragma unroll
       for (int r_15 = 0; r_15 < 2; ++r_15) {
-        const float other_2 = tw::shuffle_xor(mass_reduced[r_15], 1);
-        mass_reduced[r_15] = mass_reduced[r_15] + other_2;
-        const float other_3 = tw::shuffle_xor(mass_reduced[r_15], 2);
-        mass_reduced[r_15] = mass_reduced[r_15] + other_3;
+        const float other_2 = tw::shuffle_xor(row_sum_reduced[r_15], 1);
+        row_sum_reduced[r_15] = row_sum_reduced[r_15] + other_2;
+        const float other_3 = tw::shuffle_xor(row_sum_reduced[r_15], 2);
+        row_sum_reduced[r_15] = row_sum_reduced[r_15] + other_3;
       }
       #pragma unroll
       for (int r_16 = 0; r_16 < 2; ++r_16) {
-        mass[r_16] = mass[r_16] + mass_reduced[r_16];
+        row_sum[r_16] = row_sum[r_16] + row_sum_reduced[r_16];
       }
       #pragma unroll
       for (int r_17 = 0; r_17 < 64; ++r_17) {
@@ -230,7 +230,7 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
       }
       #pragma unroll
       for (int r_19 = 0; r_19 < 2; ++r_19) {
-        mass[r_19] = (thread & 3) == 0 ? mass[r_19] : 0.0f;
+        row_sum[r_19] = (thread & 3) == 0 ? row_sum[r_19] : 0.0f;
       }
       #pragma unroll 1
       for (int step = 0; step < row; ++step) {
@@ -271,57 +271,57 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
         }
         #pragma unroll
         for (int r_21 = 0; r_21 < 2; ++r_21) {
-          decay[r_21] = peak[r_21];
+          decay[r_21] = row_max[r_21];
         }
-        alignas(16) float peak_reduced_chains_1[8];
+        alignas(16) float row_max_reduced_chains_1[8];
         #pragma unroll
         for (int r_22 = 0; r_22 < 2; ++r_22) {
-          peak_reduced_chains_1[r_22 * 4] = -tw::infinity();
+          row_max_reduced_chains_1[r_22 * 4] = -tw::infinity();
         }
         #pragma unroll
         for (int r_23 = 0; r_23 < 64; ++r_23) {
-          peak_reduced_chains_1[((r_23 >> 1) & 1) * 4 + ((r_23 >> 2) & 1) * 2 + (r_23 & 1)] = 0 < (r_23 & 1) + (r_23 >> 2) * 2 && (r_23 >> 2) < 2 ? scores[r_23] : tw::max(peak_reduced_chains_1[((r_23 >> 1) & 1) * 4 + ((r_23 >> 2) & 1) * 2 + (r_23 & 1)], scores[r_23]);
+          row_max_reduced_chains_1[((r_23 >> 1) & 1) * 4 + ((r_23 >> 2) & 1) * 2 + (r_23 & 1)] = 0 < (r_23 & 1) + (r_23 >> 2) * 2 && (r_23 >> 2) < 2 ? scores[r_23] : tw::max(row_max_reduced_chains_1[((r_23 >> 1) & 1) * 4 + ((r_23 >> 2) & 1) * 2 + (r_23 & 1)], scores[r_23]);
         }
         #pragma unroll
         for (int r_24 = 0; r_24 < 2; ++r_24) {
-          peak_reduced_1[r_24] = tw::max(tw::max(peak_reduced_chains_1[r_24 * 4], peak_reduced_chains_1[r_24 * 4 + 1]), tw::max(peak_reduced_chains_1[r_24 * 4 + 2], peak_reduced_chains_1[r_24 * 4 + 3]));
+          row_max_reduced_1[r_24] = tw::max(tw::max(row_max_reduced_chains_1[r_24 * 4], row_max_reduced_chains_1[r_24 * 4 + 1]), tw::max(row_max_reduced_chains_1[r_24 * 4 + 2], row_max_reduced_chains_1[r_24 * 4 + 3]));
         }
         #pragma unroll
         for (int r_25 = 0; r_25 < 2; ++r_25) {
-          const float other_4 = tw::shuffle_xor(peak_reduced_1[r_25], 1);
-          peak_reduced_1[r_25] = tw::max(peak_reduced_1[r_25], other_4);
-          const float other_5 = tw::shuffle_xor(peak_reduced_1[r_25], 2);
-          peak_reduced_1[r_25] = tw::max(peak_reduced_1[r_25], other_5);
+          const float other_4 = tw::shuffle_xor(row_max_reduced_1[r_25], 1);
+          row_max_reduced_1[r_25] = tw::max(row_max_reduced_1[r_25], other_4);
+          const float other_5 = tw::shuffle_xor(row_max_reduced_1[r_25], 2);
+          row_max_reduced_1[r_25] = tw::max(row_max_reduced_1[r_25], other_5);
         }
         #pragma unroll
         for (int r_26 = 0; r_26 < 2; ++r_26) {
-          peak[r_26] = tw::max(peak[r_26], peak_reduced_1[r_26]);
+          row_max[r_26] = tw::max(row_max[r_26], row_max_reduced_1[r_26]);
         }
         #pragma unroll
         for (int r_27 = 0; r_27 < 2; ++r_27) {
-          decay[r_27] = tw::exp2((decay[r_27] - peak[r_27]) * 0.127517431974411f);
-          mass[r_27] = mass[r_27] * decay[r_27];
+          decay[r_27] = tw::exp2((decay[r_27] - row_max[r_27]) * 0.127517431974411f);
+          row_sum[r_27] = row_sum[r_27] * decay[r_27];
         }
         #pragma unroll
         for (int r_28 = 0; r_28 < 64; ++r_28) {
-          scores[r_28] = tw::exp2(scores[r_28] * 0.127517431974411f - peak[((r_28 >> 1) & 1)] * 0.127517431974411f);
+          scores[r_28] = tw::exp2(scores[r_28] * 0.127517431974411f - row_max[((r_28 >> 1) & 1)] * 0.127517431974411f);
         }
-        alignas(16) float mass_reduced_chains_1[8];
+        alignas(16) float row_sum_reduced_chains_1[8];
         #pragma unroll
         for (int r_29 = 0; r_29 < 2; ++r_29) {
-          mass_reduced_chains_1[r_29 * 4] = 0.0f;
+          row_sum_reduced_chains_1[r_29 * 4] = 0.0f;
         }
         #pragma unroll
         for (int r_30 = 0; r_30 < 64; ++r_30) {
-          mass_reduced_chains_1[((r_30 >> 1) & 1) * 4 + ((r_30 >> 2) & 1) * 2 + (r_30 & 1)] = 0 < (r_30 & 1) + (r_30 >> 2) * 2 && (r_30 >> 2) < 2 ? scores[r_30] : mass_reduced_chains_1[((r_30 >> 1) & 1) * 4 + ((r_30 >> 2) & 1) * 2 + (r_30 & 1)] + scores[r_30];
+          row_sum_reduced_chains_1[((r_30 >> 1) & 1) * 4 + ((r_30 >> 2) & 1) * 2 + (r_30 & 1)] = 0 < (r_30 & 1) + (r_30 >> 2) * 2 && (r_30 >> 2) < 2 ? scores[r_30] : row_sum_reduced_chains_1[((r_30 >> 1) & 1) * 4 + ((r_30 >> 2) & 1) * 2 + (r_30 & 1)] + scores[r_30];
         }
         #pragma unroll
         for (int r_31 = 0; r_31 < 2; ++r_31) {
-          mass_reduced_1[r_31] = mass_reduced_chains_1[r_31 * 4] + mass_reduced_chains_1[r_31 * 4 + 1] + (mass_reduced_chains_1[r_31 * 4 + 2] + mass_reduced_chains_1[r_31 * 4 + 3]);
+          row_sum_reduced_1[r_31] = row_sum_reduced_chains_1[r_31 * 4] + row_sum_reduced_chains_1[r_31 * 4 + 1] + (row_sum_reduced_chains_1[r_31 * 4 + 2] + row_sum_reduced_chains_1[r_31 * 4 + 3]);
         }
         #pragma unroll
         for (int r_32 = 0; r_32 < 2; ++r_32) {
-          mass[r_32] = mass[r_32] + mass_reduced_1[r_32];
+          row_sum[r_32] = row_sum[r_32] + row_sum_reduced_1[r_32];
         }
         tw::wgmma_wait<0>();
         tw::pin<64>(total);
@@ -337,10 +337,10 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
       }
       #pragma unroll
       for (int r_35 = 0; r_35 < 2; ++r_35) {
-        const float other_6 = tw::shuffle_xor(mass[r_35], 1);
-        mass[r_35] = mass[r_35] + other_6;
-        const float other_7 = tw::shuffle_xor(mass[r_35], 2);
-        mass[r_35] = mass[r_35] + other_7;
+        const float other_6 = tw::shuffle_xor(row_sum[r_35], 1);
+        row_sum[r_35] = row_sum[r_35] + other_6;
+        const float other_7 = tw::shuffle_xor(row_sum[r_35], 2);
+        row_sum[r_35] = row_sum[r_35] + other_7;
       }
       tw::barrier_arrive(&q_empty[q_stage], (thread & 31) == 0);
       v_step = v_step + 1u;
@@ -360,32 +360,32 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
       tw::barrier_arrive(&v_empty[v_stage], (thread & 31) == 0);
       #pragma unroll
       for (int r_36 = 0; r_36 < 64; ++r_36) {
-        total[r_36] = tw::coarse::divide(total[r_36], mass[((r_36 >> 1) & 1)]);
+        total[r_36] = tw::coarse::divide(total[r_36], row_sum[((r_36 >> 1) & 1)]);
       }
       #pragma unroll
-      for (int slab = 0; slab < 2; ++slab) {
-        const int slot = warp * 2 + slab;
+      for (int subtile = 0; subtile < 2; ++subtile) {
+        const int slot = warp * 2 + subtile;
         tw::tma_store_wait<1>();
         tw::sync_warp();
         #pragma unroll
         for (int r_37 = 0; r_37 < 2; ++r_37) {
-          alignas(16) f16 Out_slabs_part[16];
+          alignas(16) f16 Out_subtiles_part[16];
           #pragma unroll
           for (int chunk = 0; chunk < 8; ++chunk) {
             #pragma unroll
             for (int lane = 0; lane < 2; ++lane) {
-              Out_slabs_part[chunk * 2 + lane] = f16(total[lane + slab * 32 + r_37 * 16 + chunk * 2]);
+              Out_subtiles_part[chunk * 2 + lane] = f16(total[lane + subtile * 32 + r_37 * 16 + chunk * 2]);
             }
           }
           #pragma unroll
           for (int matrices = 0; matrices < 2; ++matrices) {
-            tw::store_matrices<4, false>(&Out_slabs[slot * 1024 + (thread & 15) * 64 + ((r_37 * 4 + matrices * 2 + ((thread >> 4) & 1)) ^ (thread & 7)) * 8], &Out_slabs_part[matrices * 8]);
+            tw::store_matrices<4, false>(&Out_subtiles[slot * 1024 + (thread & 15) * 64 + ((r_37 * 4 + matrices * 2 + ((thread >> 4) & 1)) ^ (thread & 7)) * 8], &Out_subtiles_part[matrices * 8]);
           }
         }
         tw::fence_async_proxy();
         tw::sync_warp();
         if (tw::elect_one()) {
-          tw::tma_store(Out_map, &Out_slabs[slot * 1024], slab * 64, row * 128 + warp * 16, h, b);
+          tw::tma_store(Out_map, &Out_subtiles[slot * 1024], subtile * 64, row * 128 + warp * 16, h, b);
           tw::tma_store_commit();
         }
       }

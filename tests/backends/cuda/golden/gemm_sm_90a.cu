@@ -4,7 +4,7 @@ TW_KERNEL(384, 1)
 gemm_kernel(TW_PARAMETER tw::TensorMap C_map, TW_PARAMETER tw::TensorMap A_map, TW_PARAMETER tw::TensorMap B_map) {
   auto* const b = tw::shared<f16>(0);
   auto* const a = tw::shared<f16>(131072);
-  auto* const C_slabs = tw::shared<f16>(196608);
+  auto* const C_subtiles = tw::shared<f16>(196608);
   auto* const a_full = tw::shared<u64>(229376);
   auto* const a_empty = tw::shared<u64>(229408);
   const int block = tw::block_index();
@@ -33,10 +33,10 @@ gemm_kernel(TW_PARAMETER tw::TensorMap C_map, TW_PARAMETER tw::TensorMap A_map, 
       for (int round = 0; round < rounds; ++round) {
         const int tile = block + round * block_count;
         const int in_plane = tile;
-        const int band_start = (in_plane >> 7) * 8;
-        const int in_band = (in_plane & 127);
-        const int column = (in_band >> 3);
-        const int row = band_start + (in_band & 7);
+        const int raster_group_start = (in_plane >> 7) * 8;
+        const int in_raster_group = (in_plane & 127);
+        const int column = (in_raster_group >> 3);
+        const int row = raster_group_start + (in_raster_group & 7);
         #pragma unroll 1
         for (int k = 0; k < 64; ++k) {
           a_step = a_step + 1u;
@@ -62,10 +62,10 @@ gemm_kernel(TW_PARAMETER tw::TensorMap C_map, TW_PARAMETER tw::TensorMap A_map, 
     for (int round = 0; round < rounds; ++round) {
       const int tile = block + round * block_count;
       const int in_plane = tile;
-      const int band_start = (in_plane >> 7) * 8;
-      const int in_band = (in_plane & 127);
-      const int column = (in_band >> 3);
-      const int row = band_start + (in_band & 7);
+      const int raster_group_start = (in_plane >> 7) * 8;
+      const int in_raster_group = (in_plane & 127);
+      const int column = (in_raster_group >> 3);
+      const int row = raster_group_start + (in_raster_group & 7);
       #pragma unroll
       for (int r = 0; r < 128; ++r) {
         c[r] = 0.0f;
@@ -95,29 +95,29 @@ gemm_kernel(TW_PARAMETER tw::TensorMap C_map, TW_PARAMETER tw::TensorMap A_map, 
       tw::pin<128>(c);
       tw::barrier_arrive(&a_empty[a_stage], (thread & 31) == 0);
       #pragma unroll
-      for (int slab = 0; slab < 4; ++slab) {
-        const int slot = warp * 2 + (slab & 1);
+      for (int subtile = 0; subtile < 4; ++subtile) {
+        const int slot = warp * 2 + (subtile & 1);
         tw::tma_store_wait<1>();
         tw::sync_warp();
         #pragma unroll
         for (int r_1 = 0; r_1 < 2; ++r_1) {
-          alignas(16) f16 C_slabs_part[16];
+          alignas(16) f16 C_subtiles_part[16];
           #pragma unroll
           for (int chunk = 0; chunk < 8; ++chunk) {
             #pragma unroll
             for (int lane = 0; lane < 2; ++lane) {
-              C_slabs_part[chunk * 2 + lane] = f16(c[lane + slab * 32 + r_1 * 16 + chunk * 2]);
+              C_subtiles_part[chunk * 2 + lane] = f16(c[lane + subtile * 32 + r_1 * 16 + chunk * 2]);
             }
           }
           #pragma unroll
           for (int matrices = 0; matrices < 2; ++matrices) {
-            tw::store_matrices<4, false>(&C_slabs[slot * 1024 + (thread & 15) * 64 + ((r_1 * 4 + matrices * 2 + ((thread >> 4) & 1)) ^ (thread & 7)) * 8], &C_slabs_part[matrices * 8]);
+            tw::store_matrices<4, false>(&C_subtiles[slot * 1024 + (thread & 15) * 64 + ((r_1 * 4 + matrices * 2 + ((thread >> 4) & 1)) ^ (thread & 7)) * 8], &C_subtiles_part[matrices * 8]);
           }
         }
         tw::fence_async_proxy();
         tw::sync_warp();
         if (tw::elect_one()) {
-          tw::tma_store(C_map, &C_slabs[slot * 1024], column * 256 + slab * 64, row * 128 + warp * 16);
+          tw::tma_store(C_map, &C_subtiles[slot * 1024], column * 256 + subtile * 64, row * 128 + warp * 16);
           tw::tma_store_commit();
         }
       }

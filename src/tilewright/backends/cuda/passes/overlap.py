@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from tilewright.backends.cuda.passes.tma_pipeline import channels_of
+from tilewright.backends.cuda.passes.tma_pipeline import pipelines_of
 from tilewright.ir.expr import ZERO, Buffer, Expr, maximum
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import Kernel
@@ -16,12 +16,12 @@ from tilewright.passes.machine import (
     AsyncGemm,
     AwaitGemms,
     AwaitPrefetches,
-    Channel,
-    PassTurn,
+    PingPongArrive,
+    PingPongWait,
     Receive,
     Release,
-    TakeTurn,
     TileLoop,
+    TmaPipeline,
 )
 from tilewright.passes.multibuffering import is_transfer
 
@@ -90,8 +90,8 @@ class _Running:
         own = self.gemm.effects
         if isinstance(stmt, AsyncGemm) and stmt.dst == self.gemm.dst and stmt.grid == self.gemm.grid:
             return False  # Products into one accumulator are ordered by the hardware.
-        received = {inner.channel for inner in walk([stmt]) if isinstance(inner, Receive)}
-        return bool(own.conflicts(stmt.effects)) or any(release.channel in received for release in self.releases)
+        received = {inner.pipeline for inner in walk([stmt]) if isinstance(inner, Receive)}
+        return bool(own.conflicts(stmt.effects)) or any(release.pipeline in received for release in self.releases)
 
 
 def _await(gemms: Sequence[AsyncGemm], pending: int) -> AwaitGemms:
@@ -100,21 +100,21 @@ def _await(gemms: Sequence[AsyncGemm], pending: int) -> AwaitGemms:
     return AwaitGemms(pending, tuple(operands), tuple(results), span=gemms[-1].span)
 
 
-def _with_one_step_in_flight(loop: For, can_lag: Callable[[Channel], bool]) -> Block | None:
+def _with_one_step_in_flight(loop: For, can_lag: Callable[[TmaPipeline], bool]) -> Block | None:
     """A loop that only issues products leaves a step's products running, and frees their operands a step late."""
     gemms = [stmt for stmt in loop.body if isinstance(stmt, AsyncGemm)]
     releases = [stmt for stmt in loop.body if isinstance(stmt, Release)]
     scalars = [stmt for stmt in loop.body if not isinstance(stmt, AsyncGemm | Receive | Release)]
-    products = effects_of(gemms)
+    gemm_effects = effects_of(gemms)
     operands = Effects(reads=frozenset(buffer for gemm in gemms for buffer in (gemm.a.buffer, gemm.b.buffer)))
     if (
         not gemms
         or not all(
-            isinstance(stmt, Let | Store) and stmt.effects.touches.isdisjoint(products.touches) for stmt in scalars
+            isinstance(stmt, Let | Store) and stmt.effects.touches.isdisjoint(gemm_effects.touches) for stmt in scalars
         )
-        or operands.conflicts(products)
-        or len({release.channel for release in releases}) < len(releases)
-        or not all(can_lag(release.channel) for release in releases)
+        or operands.conflicts(gemm_effects)
+        or len({release.pipeline for release in releases}) < len(releases)
+        or not all(can_lag(release.pipeline) for release in releases)
     ):
         return None
     late = guarded(loop.var > 0, [replace(release, lag=1) for release in releases], loop.span)
@@ -140,7 +140,7 @@ def place_gemm_waits(kernel: Kernel) -> Kernel:
 
         for stmt in block:
             if isinstance(stmt, Release):
-                readers = [each for each in running if each.gemm.effects.reads & set(stmt.channel.buffers)]
+                readers = [each for each in running if each.gemm.effects.reads & set(stmt.pipeline.buffers)]
                 (readers[-1].releases if readers else result).append(stmt)
                 continue
             signals = any(isinstance(inner, Sync | Evaluate) for inner in walk([stmt]))
@@ -159,7 +159,7 @@ def place_gemm_waits(kernel: Kernel) -> Kernel:
 # ---- Turns ----
 
 
-def take_turns(kernel: Kernel) -> Kernel:
+def ping_pong_warpgroups(kernel: Kernel) -> Kernel:
     """Makes warpgroups issue a step's products one after the other, so that one's arithmetic runs under another's.
 
     It applies to loops whose products are issued together, and that have other work and no barrier.
@@ -171,34 +171,40 @@ def take_turns(kernel: Kernel) -> Kernel:
         issues = [index for index, stmt in enumerate(loop.body) if isinstance(stmt, AsyncGemm)]
         if len(issues) < 2 or any(map(_has_gemm, (block for stmt in loop.body for block in stmt.blocks))):
             return loop
-        before, turn, after = loop.body[: issues[0]], loop.body[issues[0] : issues[-1] + 1], loop.body[issues[-1] + 1 :]
+        before, issue, after = (
+            loop.body[: issues[0]],
+            loop.body[issues[0] : issues[-1] + 1],
+            loop.body[issues[-1] + 1 :],
+        )
         has_arithmetic = any(
             buffer.scope == "fragment" for stmt in after if stmt.blocks for buffer in stmt.effects.writes
         )
-        if not has_arithmetic or not all(isinstance(stmt, AsyncGemm | Receive | Let) for stmt in turn):
+        if not has_arithmetic or not all(isinstance(stmt, AsyncGemm | Receive | Let) for stmt in issue):
             return loop
-        return replace(loop, body=(*before, TakeTurn(span=loop.span), *turn, PassTurn(span=loop.span), *after))
+        return replace(
+            loop, body=(*before, PingPongWait(span=loop.span), *issue, PingPongArrive(span=loop.span), *after)
+        )
 
     return replace(kernel, body=rewrite(kernel.body, order))
 
 
-def product_phase(body: Block) -> Stmt | None:
+def gemm_phase(body: Block) -> Stmt | None:
     """The one top-level statement with all of a tile's products and pipelined loads, if it does little else."""
     busy = [s for s in body if _has_gemm([s]) or any(isinstance(r, Receive) and r is not s for r in walk([s]))]
-    once = [stmt.channel for stmt in body if isinstance(stmt, Receive)]
-    if len(busy) != 1 or len(set(once)) < len(once) or set(once) & set(channels_of(tuple(busy))):
+    once = [stmt.pipeline for stmt in body if isinstance(stmt, Receive)]
+    if len(busy) != 1 or len(set(once)) < len(once) or set(once) & set(pipelines_of(tuple(busy))):
         return None
     waits = [stmt for stmt in walk(busy) if isinstance(stmt, AwaitGemms)]
-    only_products = not any(isinstance(stmt, Parallel) for stmt in walk(busy))
-    return busy[0] if only_products and any(wait.pending for wait in waits) else None
+    only_gemms = not any(isinstance(stmt, Parallel) for stmt in walk(busy))
+    return busy[0] if only_gemms and any(wait.pending for wait in waits) else None
 
 
-def alternate_teams(kernel: Kernel) -> Kernel:
+def ping_pong_tiles(kernel: Kernel) -> Kernel:
     """Makes the teams, which take alternate tiles, multiply in turn. One's epilogue runs under the other's products."""
-    phase = product_phase(next(stmt for stmt in kernel.body if isinstance(stmt, TileLoop)).body)
+    phase = gemm_phase(next(stmt for stmt in kernel.body if isinstance(stmt, TileLoop)).body)
     assert phase is not None
-    turn = TakeTurn(span=phase.span), phase, PassTurn(span=phase.span)
-    return replace(kernel, body=splice(kernel.body, {phase: turn}))
+    issue = PingPongWait(span=phase.span), phase, PingPongArrive(span=phase.span)
+    return replace(kernel, body=splice(kernel.body, {phase: issue}))
 
 
 def describe(kernel: Kernel) -> list[str]:
@@ -210,6 +216,6 @@ def describe(kernel: Kernel) -> list[str]:
                 lines.append(f"{', '.join(buffer.name for buffer in buffers)}: {buffers[0].sizes[0]} stages")
             case AwaitGemms(pending, results=results) if pending:
                 lines.append(f"a product runs on under {'the arithmetic' if results else 'the next step'}")
-            case TakeTurn():
+            case PingPongWait():
                 lines.append("consumers take turns at the tensor cores")
     return list(dict.fromkeys(lines))

@@ -50,8 +50,8 @@ def split_loop(kernel: Kernel, shared_bytes: int, remarks: list[Remark]) -> tupl
     for loop in walk(kernel.body):
         if not isinstance(loop, For) or loop.split == 1:
             continue
-        products = (stmt.dst.buffer for stmt in walk(loop.body) if isinstance(stmt, Gemm))
-        sums = [buffer for buffer in dict.fromkeys(products) if not starts_afresh(loop.body, buffer)]
+        gemms = (stmt.dst.buffer for stmt in walk(loop.body) if isinstance(stmt, Gemm))
+        sums = [buffer for buffer in dict.fromkeys(gemms) if not starts_afresh(loop.body, buffer)]
         if reason := _obstacle(kernel, loop, sums, shared_bytes):
             remarks.append(Remark(f"this loop is not split: {reason}", loop.span))
             continue

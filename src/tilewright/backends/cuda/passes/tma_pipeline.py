@@ -13,7 +13,7 @@ from tilewright.ir.stmt import Atomic, Block, For, Parallel, Stmt, TileOp
 from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import map_blocks, rewrite_blocks, walk, with_ancestors
 from tilewright.passes.dataflow import backward_slice, read_only
-from tilewright.passes.machine import Channel, Receive, Release
+from tilewright.passes.machine import Receive, Release, TmaPipeline
 from tilewright.passes.multibuffering import Lease, find_leases, is_transfer
 
 
@@ -75,7 +75,7 @@ def sink_loads(kernel: Kernel, streamed: Collection[Buffer]) -> Kernel:
     return replace(kernel, body=rewrite_blocks(kernel.body, sink))
 
 
-def form_channels(kernel: Kernel, streamed: Collection[Buffer]) -> Kernel:
+def form_tma_pipelines(kernel: Kernel, streamed: Collection[Buffer]) -> Kernel:
     """Turns sunk loads into `Receive` and `Release`. Buffers that are always used together share one channel."""
     stages = {
         stmt: next((loop.stages for loop in reversed(around) if isinstance(loop, For) and loop.stages), 1)
@@ -89,11 +89,11 @@ def form_channels(kernel: Kernel, streamed: Collection[Buffer]) -> Kernel:
     before: dict[Stmt, list[Stmt]] = defaultdict(list)
     after: dict[Stmt, list[Stmt]] = defaultdict(list)
     for uses, members in groups.items():
-        channel = Channel(tuple(members), max(stages[first] for first, _ in uses))
+        pipeline = TmaPipeline(tuple(members), max(stages[first] for first, _ in uses))
         for index, (first, last) in enumerate(uses):
             loads = tuple(load for leases in members.values() for load in leases[index].loads)
-            before[first].append(Receive(channel, loads, span=loads[0].span))
-            after[last].append(Release(channel, span=last.span))
+            before[first].append(Receive(pipeline, loads, span=loads[0].span))
+            after[last].append(Release(pipeline, span=last.span))
 
     def visit(block: Block) -> Block:
         kept = (stmt for stmt in block if not (is_transfer(stmt) and stmt.outputs[0] in streamed))
@@ -102,8 +102,8 @@ def form_channels(kernel: Kernel, streamed: Collection[Buffer]) -> Kernel:
     return replace(kernel, body=visit(kernel.body))
 
 
-def channels_of(block: Block) -> tuple[Channel, ...]:
-    return tuple(dict.fromkeys(stmt.channel for stmt in walk(block) if isinstance(stmt, Receive)))
+def pipelines_of(block: Block) -> tuple[TmaPipeline, ...]:
+    return tuple(dict.fromkeys(stmt.pipeline for stmt in walk(block) if isinstance(stmt, Receive)))
 
 
 def producer_part(block: Block) -> Block:
