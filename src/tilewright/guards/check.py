@@ -94,6 +94,10 @@ def _expected_values(part: Part) -> list[object]:
     return named + (part.kind.items(part.value) if part.kind and part.items else [])
 
 
+def _has_form(tensor: Tensor, part: Part) -> bool:
+    return part.form is not None and form_of(tensor)[: len(part.form)] == part.form
+
+
 def _closure(roots: Iterable[Part]) -> dict[Part, None]:
     """Each part comes after one that refers to it."""
     found = dict.fromkeys(roots)
@@ -157,7 +161,11 @@ class Guards:
     @property
     def difference(self) -> str:
         """What the last match failed on."""
-        return "a global setting" if self._mismatch is None else self._mismatch[0].describe(self._mismatch[1])
+        return (
+            "a global setting or an argument's layout"
+            if self._mismatch is None
+            else self._mismatch[0].describe(self._mismatch[1])
+        )
 
     def forget_arguments(self) -> None:
         for part in self._passing:
@@ -176,6 +184,7 @@ class Guards:
         return self.match(()) is not None
 
     def match(self, arguments: Sequence[Any]) -> Binding | None:
+        self._mismatch = None
         for question, answer in self._probes:
             if question() != answer:
                 return None
@@ -225,7 +234,7 @@ class Guards:
         # PyTorch's own check makes no Python objects. It also fails for what does not matter, such as a grad mode.
         if self._formed and (self._forms is None or not self._forms.check(*self._formed_values)):
             for part in self._formed:
-                if form_of(part.value) != part.form:
+                if not _has_form(part.value, part):
                     raise _Mismatch(part)
             self._forms = TensorGuards(*self._formed_values, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         for part in self._read:
@@ -304,7 +313,7 @@ class _Match:
         ):
             raise _Mismatch(part)
         if part in guards._passing and part.form is not None:
-            if form_of(value) != part.form or (part.content is not None and content_of(value) != part.content):
+            if not _has_form(value, part) or (part.content is not None and content_of(value) != part.content):
                 raise _Mismatch(part)
         elif part.cls is MEMOISED:
             self._open_cache(part, cached_results(value))

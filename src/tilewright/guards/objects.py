@@ -245,10 +245,10 @@ def kind_of(value: Any) -> Kind | None:
 
 
 def form_of(tensor: Tensor) -> tuple[object, ...]:
-    """All that Python can learn of a tensor without reading its elements."""
+    """All that Python can learn of a tensor but for its elements. The last item is dropped where it does not count."""
     with torch._C.DisableTorchFunction():
         if tensor.layout != torch.strided or tensor.is_nested:
-            return tensor.layout, tensor.dtype, tensor.device
+            return tensor.layout, tensor.dtype, tensor.device, tensor.requires_grad
         return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
 
 

@@ -119,6 +119,7 @@ class Watch:
         self._stored: set[str] = set()
         self._writable: set[Part] = set()
         self._uses_identity = False
+        self.minds_requires_grad = torch.is_grad_enabled()
         self._contexts: list[AbstractContextManager[Any]] = []
         self._around = {id(function.__code__): context for function, context in (around or {}).items()}
         self._hooks: dict[int, Callable[[FrameType], object]] = {
@@ -404,6 +405,8 @@ class Watch:
         for part in (part for part in reach.parts.values() if issubclass(part.cls, Tensor) and not self._strict):
             # Nothing has told which of them Python read.
             part.form, part.content = form_of(part.value), None if part.value.is_meta else content_of(part.value)
+        for part in (part for part in reach.parts.values() if not self.minds_requires_grad):
+            part.form = part.form and part.form[:-1]
         classes = [part for part in reach.parts.values() if issubclass(part.cls, type)]
         roots = [*(each for each in self._roots if type(each) is Part), *classes, *reach.namespaces.values()]
         return Guards(roots, self._arguments, reach.names, probes, ignored, by_identity=self._uses_identity)

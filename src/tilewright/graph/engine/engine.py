@@ -1,6 +1,7 @@
 """The object that stands in for a module."""
 
 import inspect
+import logging
 import os
 import threading
 import warnings
@@ -35,6 +36,7 @@ from tilewright.ir.locks import fork_safe
 from tilewright.kernels.core.device import Machine
 
 MOST_PLANS = 32
+log = logging.getLogger("tilewright")
 
 
 class OutOfMemoryError(ResourceError, torch.OutOfMemoryError):
@@ -205,6 +207,8 @@ class Engine:
     def _add(self, call: Call, key: Hashable) -> BoundCall | None:
         """`None` if another thread has changed the state meanwhile."""
         self._admit(call, key)
+        if last := next((each for each in reversed(self._entries.values()) if each.key == key), None):
+            log.info("%s is traced again, since %s has changed", type(self._module).__name__, last.guards.difference)
         try:
             plan, captured = self._compile(call, self._settings.door)
         except Refusal as refusal:

@@ -51,7 +51,8 @@ def observer() -> str:
     if torch._C._len_torch_dispatch_stack():
         return "a dispatch mode"
     modes = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
-    return "" if all(isinstance(mode, DeviceContext) for mode in modes) else "a torch function mode"
+    others = (mode for mode in modes if not type(mode).__module__.startswith("tilewright."))
+    return "" if all(isinstance(mode, DeviceContext) for mode in others) else "a torch function mode"
 
 
 @contextmanager

@@ -28,11 +28,12 @@ _READERS = _ARRAYS | _methods(
 )
 _LAYOUTS = _methods("stride is_contiguous dim_order is_set_to")
 _OFFSETS = _methods("storage_offset as_strided as_strided_") | {torch.as_strided}
-_ADDRESSES = _methods("data_ptr untyped_storage storage") | _properties("_version grad", "__get__")
+_ADDRESSES = _methods("data_ptr untyped_storage storage") | _properties("grad", "__get__")
 _ANNOTATIONS = _methods("requires_grad_ register_hook retain_grad") | _properties("requires_grad grad", "__set__")
 _FROM_LISTS = frozenset((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new))
 _INDEXERS = _methods("__getitem__ __setitem__")
 (_GET_DATA,), (_SET_DATA,) = _properties("data", "__get__"), _properties("data", "__set__")
+(_GET_VERSION,), (_GET_REQUIRES_GRAD,) = _properties("_version", "__get__"), _properties("requires_grad", "__get__")
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:
@@ -64,7 +65,8 @@ class PythonReads(TorchFunctionMode):
             if form_of(recorder.fake(args[0])) != form_of(recorder.fake(args[1])):
                 recorder.watch.stop("it assigns to a tensor's `.data`", help="write `.copy_()`, or bind a new name")
             return None
-        if function in _ADDRESSES:
+        recorder.watch.minds_requires_grad |= function == _GET_REQUIRES_GRAD
+        if function in _ADDRESSES or (function == _GET_VERSION and recorder.is_outside(args[0])):
             recorder.watch.stop("it asks for a tensor's memory, version or gradient, as for another library's use")
         elif function in _ANNOTATIONS and recorder.is_outside(args[0]):
             recorder.watch.stop("it changes how autograd treats a tensor that outlives the call")

@@ -266,7 +266,8 @@ class Recorder(TorchDispatchMode):
             result, Tensor | tuple | list
         )
         if written_arguments(operation) or not is_answer or "assert" in operation.__name__:
-            self._holding(self.graph.call_function(operation, tuple(nodes[0]), dict(nodes[1])), result)
+            node = self._holding(self.graph.call_function(operation, tuple(nodes[0]), dict(nodes[1])), result)
+            torch.autograd.graph.increment_version([each.meta["val"] for each in written_nodes(node)])
         return result
 
     def _check_modes(self, operation: Any, operands: Sequence[Tensor]) -> None:

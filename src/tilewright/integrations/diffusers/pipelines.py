@@ -122,6 +122,7 @@ class _NetworkEngine(DropInEngine):
             if self._strengths.find(self._module, self._device_of(call)):
                 self.refresh()
             self._strengths.send()
+            _lay_out_filters(self._module)
         return super()._compile(call, door)
 
 
