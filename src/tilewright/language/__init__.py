@@ -4,7 +4,7 @@ from typing import Any as _Any
 
 from tilewright.ir.dtypes import NAMES as _DTYPE_NAMES
 from tilewright.language import fp8
-from tilewright.language.core.formats import FORMATS as _FORMATS
+from tilewright.language.core.formats import DTYPE_FORMATS as _FORMATS
 from tilewright.language.frontend.functions import PrimFunc, macro, prim_func
 from tilewright.language.kernel import Kernel
 from tilewright.language.lowering.grid_sync import sync_grid

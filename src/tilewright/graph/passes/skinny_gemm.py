@@ -38,8 +38,9 @@ from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue
 from tilewright.kernels.gemm import skinny as kernel
 from tilewright.kernels.gemm.skinny import Source
-from tilewright.kernels.gemm.skinny_heuristics import LOWEST_PART, MOST_ROWS, PARTS, Packing
+from tilewright.kernels.gemm.skinny_heuristics import LOWEST_PART, MOST_ROWS, PARTS
 from tilewright.kernels.reduction.rowwise import LONGEST_RESIDENT_ROW, Statistic
+from tilewright.language.core.formats import Format
 
 SHALLOWEST = 256
 FEWEST_COLUMNS = 64
@@ -51,7 +52,7 @@ class QuantizedMatmul(Matmul):
     """`right` holds words of codes. See `kernels.gemm.skinny.Weight`."""
 
     scales_and_zeros: Value | None = None
-    packing: Packing | None = None
+    packing: Format | None = None
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ class SkinnyGemm(Node):
         kernel.run_skinny_gemm(queue, left, weights, packing, segments, destinations, are_constant=are_constant)
 
 
-def _packing(node: Matmul) -> Packing | None:
+def _packing(node: Matmul) -> Format | None:
     return node.packing if isinstance(node, QuantizedMatmul) else None
 
 

@@ -1,4 +1,4 @@
-"""Weight-only quantisation: each group of a row's weights becomes a scale, a minimum, and a small code for each.
+"""Weight-only quantisation: each group of a row's weights becomes a scale, a zero point, and a small code for each.
 
 A layer is packed in place, by changing its class. So its hooks, adapters and other references stay as they are.
 """
@@ -17,7 +17,7 @@ from tilewright.errors import ArgumentError, ProgramError
 from tilewright.graph.ir import indexing
 from tilewright.graph.ops.quantized import packed_linear, unpack
 from tilewright.integrations.transformers.unpacked_weight import Unpacked, UnpackedWeight
-from tilewright.kernels.gemm.skinny_heuristics import WORD_BITS
+from tilewright.language.core.formats import affine_format
 
 BITS = {"int8": 8, "int4": 4}
 GROUPS = (128, 64, 32)
@@ -25,41 +25,40 @@ GROUPS = (128, 64, 32)
 SHARES = {8: (1.0,), 4: (1.0, 0.95, 0.9, 0.85)}
 
 
-def _codes(groups: Tensor, ranges: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+def _codes(groups: Tensor, scales_and_zeros: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """The nearest codes, and each group's squared error."""
-    scales, minima = ranges.float().split(1, dim=2)
-    codes = ((groups - minima) / torch.where(scales > 0, scales, 1)).round_().clamp_(0, 2**bits - 1)
-    return codes, torch.addcmul(minima - groups, codes, scales).square_().sum(2, keepdim=True)
+    scales, zeros = scales_and_zeros.float().split(1, dim=2)
+    codes = ((groups - zeros) / torch.where(scales > 0, scales, 1)).round_().clamp_(0, 2**bits - 1)
+    return codes, torch.addcmul(zeros - groups, codes, scales).square_().sum(2, keepdim=True)
 
 
 def pack(weight: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor]:
-    """The words and the ranges of a (columns, depth) weight. `graph.ops.quantized.unpack` is the inverse."""
-    groups = weight.float().reshape(len(weight), -1, group)
+    """An (N, K) weight as packed weights, and scales and zero points. `graph.ops.quantized.unpack` is the inverse."""
+    groups, per_word = weight.float().reshape(len(weight), -1, group), affine_format(bits, group).per_word
     low, high = groups.aminmax(dim=2, keepdim=True)
     middle, spread = (low + high) / 2, high - low
-    ranges, least = weight.new_zeros((*groups.shape[:2], 2)), torch.full_like(low, torch.inf)
+    best, least = weight.new_zeros((*groups.shape[:2], 2)), torch.full_like(low, torch.inf)
     for share in SHARES[bits]:
         tried = torch.cat([spread * share / (2**bits - 1), middle - spread * share / 2], dim=2).to(weight.dtype)
         error = _codes(groups, tried, bits)[1]
-        ranges, least = torch.where(error < least, tried, ranges), torch.minimum(error, least)
-    codes = _codes(groups, ranges, bits)[0].int().view(len(weight), -1, WORD_BITS // bits)
-    words = (codes << torch.arange(0, WORD_BITS, bits, dtype=torch.int32, device=weight.device)).sum(
-        2, dtype=torch.int32
-    )
-    # Bulk copies need rows that start at multiples of 16 bytes.
-    return words, F.pad(ranges.flatten(1), (0, -2 * groups.shape[1] % 8))
+        best, least = torch.where(error < least, tried, best), torch.minimum(error, least)
+    codes = _codes(groups, best, bits)[0].int().view(len(weight), -1, per_word)
+    shifts = bits * torch.arange(per_word, dtype=torch.int32, device=weight.device)
+    # TMA needs rows that start at multiples of 16 bytes.
+    return (codes << shifts).sum(2, dtype=torch.int32), F.pad(best.flatten(1), (0, -2 * groups.shape[1] % 8))
 
 
 def _save_for_gradient(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, words, ranges, *ctx.packing = inputs
+    x, packed, scales_and_zeros, ctx.bits, ctx.group = inputs
     ctx.dtype = x.dtype
-    ctx.save_for_backward(words, ranges)
+    ctx.save_for_backward(packed, scales_and_zeros)
 
 
 def _gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """Only the input has one. The weight is unpacked again, so that training keeps no full-width copy."""
-    words, ranges = ctx.saved_tensors
-    return (gradient @ unpack(words, ranges, *ctx.packing).to(gradient.dtype)).to(ctx.dtype), None, None, None, None
+    packed, scales_and_zeros = ctx.saved_tensors
+    weight = unpack(packed, scales_and_zeros, ctx.bits, ctx.group)
+    return (gradient @ weight.to(gradient.dtype)).to(ctx.dtype), None, None, None, None
 
 
 packed_linear.register_autograd(_gradient, setup_context=_save_for_gradient)
@@ -77,8 +76,9 @@ class PackedLayer(nn.Module):
 
     ordinary: type[nn.Module]
     is_transposed = False
-    words: Tensor
-    ranges: Tensor
+    # Checkpoints of release 0.1 and pickled models hold the buffers under these names.
+    words: Tensor  # The packed weights.
+    ranges: Tensor  # The scales and zero points.
     bias: Tensor | None
 
     def _pack(self, bits: int, group: int) -> None:
@@ -156,14 +156,14 @@ class PackedLayer(nn.Module):
         return self._become_ordinary(param)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`.type(dtype)` converts integers too, so the words only follow the ranges to their device."""
+        """`.type(dtype)` converts integers too, so the packed weights only follow the scales to their device."""
 
-        def spare_words(tensor: Tensor) -> Tensor:
+        def spare_packed(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
             return tensor.to(converted.device) if tensor is words and converted.dtype != words.dtype else converted
 
         words, ranges = self.words, self.ranges
-        super()._apply(spare_words, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(spare_packed, recurse)  # type: ignore[no-untyped-call]
         if self.ranges is not ranges:
             _copies.pop(self, None)
         return self
@@ -226,7 +226,7 @@ class PackedConv1D(PackedLayer, Conv1D):  # type: ignore[misc]
 _PACKED: dict[type, type[PackedLayer]] = {nn.Linear: PackedLinear, Conv1D: PackedConv1D}
 
 
-def _depth(layer: nn.Module) -> int:
+def _in_features(layer: nn.Module) -> int:
     return int(layer.get_parameter("weight").shape[0 if isinstance(layer, Conv1D) else 1])
 
 
@@ -270,14 +270,14 @@ def quantise(model: nn.Module, weights: str) -> None:
         for name, each in model.named_modules()
         # A pruned or normalised layer has no such parameter, but computes its weight in a hook.
         if type(each) in _PACKED and each not in spared and "weight" in each._parameters
-        if _depth(each) % GROUPS[-1] == 0
+        if _in_features(each) % GROUPS[-1] == 0
     }
     if not layers and not packed:
         raise ArgumentError(f"the model has no linear layer whose input is a multiple of {GROUPS[-1]} wide to quantise")
     for name, layer in layers.items():
         _check_weight(name, layer.get_parameter("weight").detach())
     for layer in layers.values():
-        group, kind = next(size for size in GROUPS if _depth(layer) % size == 0), _PACKED[type(layer)]
+        group, kind = next(size for size in GROUPS if _in_features(layer) % size == 0), _PACKED[type(layer)]
         layer.__class__ = kind
         try:
             kind._pack(layer, BITS[weights], group)

@@ -16,8 +16,9 @@ from torch import Tensor
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.launch import Params, Queue, Traced
-from tilewright.kernels.gemm.skinny_heuristics import Packing, SkinnySchedule
+from tilewright.kernels.gemm.skinny_heuristics import SkinnySchedule
 from tilewright.kernels.gemm.skinny_mainloops import FLOAT, Multiplier, Problem
+from tilewright.language.core.formats import Format
 
 HALF = "float16"
 DENORMAL = 2.0**-24  # What the integer 1 is, read as float16.
@@ -35,7 +36,7 @@ class Arranged:
     scales: int
 
 
-def _source(packing: Packing, k: Traced) -> tuple[Traced, Traced, Traced]:
+def _source(packing: Format, k: Traced) -> tuple[Traced, Traced, Traced]:
     """The code that stands at `k` in a group of the tall operand: its word, its byte of a half, and its bit there.
 
     Of every eight columns a lane holds a pair (PTX ISA, "Matrix fragments for mma.m16n8k16"). So each lane takes a
@@ -50,7 +51,7 @@ def _power_of_two(exponent: Traced) -> Traced:
     return T.reinterpret((exponent + BIAS) << FRACTION_BITS, FLOAT)
 
 
-def arrange_kernel(types: Params, packing: Packing, padded_rows: int, depth: int) -> Traced:
+def arrange_kernel(types: Params, packing: Format, padded_rows: int, depth: int) -> Traced:
     """Each block finds its row's largest element for itself, and arranges one chunk."""
     groups = CHUNK // packing.group
 
@@ -84,7 +85,7 @@ def arrange_kernel(types: Params, packing: Packing, padded_rows: int, depth: int
     return arrange_rows
 
 
-def arrange(queue: Queue, left: Tensor, packing: Packing, padded_rows: int) -> tuple[Tensor, ...]:
+def arrange(queue: Queue, left: Tensor, packing: Format, padded_rows: int) -> tuple[Tensor, ...]:
     """The tensors that `Arranged` stands for."""
     depth = left.shape[1]
     count = depth // packing.group * padded_rows

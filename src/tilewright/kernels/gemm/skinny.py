@@ -16,9 +16,10 @@ from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
 from tilewright.kernels.core.launch import Params, Queue, Traced, dtype_name, extent_of
 from tilewright.kernels.gemm.dequant import Arranged, FoldedRows, arrange
-from tilewright.kernels.gemm.skinny_heuristics import PARTS, Packing, SkinnySchedule, skinny_schedules
+from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule, skinny_schedules
 from tilewright.kernels.gemm.skinny_mainloops import Multiplier, OnePackedRow, OneRow, Problem, SeveralRows
 from tilewright.kernels.reduction.rowwise import Statistic
+from tilewright.language.core.formats import Format
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ def run_skinny_gemm(
     queue: Queue,
     left: Prologue | Tensor,
     weights: Sequence[Weight],
-    packing: Packing | None,
+    packing: Format | None,
     segments: Sequence[Segment],
     destinations: Sequence[Tensor],
     *,

@@ -6,24 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from tilewright.kernels.core.device import Machine, round_up
+from tilewright.language.core.formats import Format
 
 MOST_ROWS = 16
 PARTS = 2  # A tile is this many runs of a weight's rows, which is how two accumulators come to line up.
 LOWEST_PART = 8
-WORD_BITS = 32
 WARPGROUP_ROWS = 64  # Of the first operand of its products.
-
-
-@dataclass(frozen=True)
-class Packing:
-    """Weights as codes of `bits` bits, lowest first in int32 words. Each `group` of them has a scale and a minimum."""
-
-    bits: int
-    group: int
-
-    @property
-    def per_word(self) -> int:
-        return WORD_BITS // self.bits
 
 
 @dataclass(frozen=True)
@@ -44,7 +32,7 @@ class SkinnySchedule:
 
 
 def skinny_schedules(
-    machine: Machine, shape: tuple[int, int, int], dtype: torch.dtype, packing: Packing | None, run: int
+    machine: Machine, shape: tuple[int, int, int], dtype: torch.dtype, packing: Format | None, run: int
 ) -> list[SkinnySchedule]:
     """Best first. A part's height must divide `run`."""
     rows, columns, depth = shape

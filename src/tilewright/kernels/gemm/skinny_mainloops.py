@@ -10,8 +10,9 @@ import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div, round_up
 from tilewright.kernels.core.epilogue import Declared, Function, Point
 from tilewright.kernels.core.launch import Params, Size, Traced, dtype_name
-from tilewright.kernels.gemm.skinny_heuristics import PARTS, Packing, SkinnySchedule
+from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule
 from tilewright.kernels.reduction.rowwise import Statistic
+from tilewright.language.core.formats import Format
 
 FLOAT = "float32"
 # A masked word, read as a float, is its code times 2^-149 and a power of two for its place: that needs no conversion.
@@ -26,7 +27,7 @@ class Problem:
     rows: Size
     depth: int
     dtype: str
-    packing: Packing | None
+    packing: Format | None
     weights: tuple[tuple[int, ...], ...]
     constants: tuple[int, ...]
     destinations: tuple[int, ...]
@@ -51,7 +52,7 @@ class Multiplier:
         self.tiles = [T.alloc_shared((self.height, width), params[slot].dtype) for width, slot in pairs]
 
     @property
-    def packing(self) -> Packing:
+    def packing(self) -> Format:
         assert self.problem.packing is not None
         return self.problem.packing
 

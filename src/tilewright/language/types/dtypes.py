@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tilewright.ir.dtypes import NAMES, DType
-from tilewright.language.core.formats import FORMATS
+from tilewright.language.core.formats import DTYPE_FORMATS
 from tilewright.language.core.trace import error
 
 ALIASES = {
@@ -17,8 +17,8 @@ _SPELLINGS: dict[Any, DType] = {
     **{name: DType(name) for name in NAMES},
     **{alias: DType(name) for alias, name in ALIASES.items()},
     **{DType(name).as_torch(): DType(name) for name in NAMES},
-    **{name: format.value for name, format in FORMATS.items()},
-    torch.float8_e8m0fnu: FORMATS["float8_e8m0fnu"].value,
+    **{name: format.value for name, format in DTYPE_FORMATS.items()},
+    torch.float8_e8m0fnu: DTYPE_FORMATS["float8_e8m0fnu"].value,
     **{bool: DType("bool"), int: DType("int32"), float: DType("float32")},
 }
 
@@ -29,5 +29,7 @@ def is_dtype(spelling: object) -> bool:
 
 def element_type(spelling: object) -> DType:
     if not is_dtype(spelling):
-        raise error(f"the dtype {spelling!r} is not supported", note=f"the dtypes are {', '.join((*NAMES, *FORMATS))}")
+        raise error(
+            f"the dtype {spelling!r} is not supported", note=f"the dtypes are {', '.join((*NAMES, *DTYPE_FORMATS))}"
+        )
     return _SPELLINGS[spelling]
