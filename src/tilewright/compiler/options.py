@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from tilewright.backends.cuda.chips import Chip
+from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.backends.cuda.module import CudaOptions
 from tilewright.errors import ArgumentError
 
@@ -34,6 +34,7 @@ class PassConfigKey(StrEnum):
     TL_LAYOUT_VISUALIZATION_FORMATS = "tl.layout_visualization_formats"
 
 
+_DISABLES = {PassConfigKey.TL_DISABLE_TMA_LOWER: Feature.TMA, PassConfigKey.TL_DISABLE_WGMMA: Feature.WGMMA}
 # nvcc's flags, without their dashes. NVRTC takes the first kind; the second asks for what is so anyway.
 _FORWARDED = ("use_fast_math", "ftz", "fmad", "prec-div", "prec-sqrt", "maxrregcount", "ptxas-options", "Xptxas")
 _NEEDLESS = ("O", "std", "expt-", "extended-lambda", "U__CUDA_NO_")
@@ -41,11 +42,10 @@ _NEEDLESS = ("O", "std", "expt-", "extended-lambda", "U__CUDA_NO_")
 
 @dataclass(frozen=True)
 class Options:
-    """The fields of `CudaOptions` that the user chooses, and flags for NVRTC."""
+    """The fields of `CudaOptions` that the user chooses, the chip's features to do `without`, and flags for NVRTC."""
 
     fast_math: bool
-    use_tma: bool
-    use_wgmma: bool
+    without: Feature
     insert_barriers: bool
     schedule: tuple[tuple[str, int], ...]
     flags: tuple[str, ...]
@@ -61,8 +61,7 @@ class Options:
         flags = tuple(dict.fromkeys(_for_nvrtc([*asked, *compile_flags])))
         return Options(
             fast_math="--use_fast_math" in flags,
-            use_tma=not pass_configs.get(PassConfigKey.TL_DISABLE_TMA_LOWER),
-            use_wgmma=not pass_configs.get(PassConfigKey.TL_DISABLE_WGMMA),
+            without=Feature(sum(feature.value for key, feature in _DISABLES.items() if pass_configs.get(key))),
             insert_barriers=not pass_configs.get(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC),
             schedule=tuple(sorted(schedule.items())),
             flags=flags,
@@ -70,11 +69,9 @@ class Options:
 
     def for_cuda(self, chip: Chip, irregular: frozenset[int]) -> CudaOptions:
         return CudaOptions(
-            chip,
+            chip.without(self.without),
             irregular,
             fast_math=self.fast_math,
-            use_tma=self.use_tma,
-            use_wgmma=self.use_wgmma,
             insert_barriers=self.insert_barriers,
             schedule=self.schedule,
         )

@@ -11,7 +11,7 @@ from tilewright.ir.memo import memoised
 from tilewright.ir.stmt import Block
 from tilewright.ir.visit import buffers_in, relocate, substitute, substitute_in
 
-WARP, MOST_THREADS = 32, 1024
+WARP, WARPGROUP, MOST_THREADS = 32, 128, 1024
 
 
 def ordinary_range(argument: Var) -> tuple[int, int] | None:

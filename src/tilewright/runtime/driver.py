@@ -142,7 +142,7 @@ def chip(device: int) -> Chip:
             note=f"the supported chips are {', '.join(CHIPS)}",
             help='target="cpu" runs anywhere',
         )
-    return max(matching, key=lambda each: each.is_hopper)
+    return max(matching, key=lambda each: len(each.features))
 
 
 def enter_context(device: int) -> None:

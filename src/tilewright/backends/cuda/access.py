@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
+from tilewright.backends.cuda.chips import Feature
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.thread_ir import invoke, looped, pointer, unrolled
 from tilewright.ir.expr import TRUE, Binary, Buffer, Expr, Load, Var, all_of, const, select
@@ -153,7 +154,8 @@ class MemoryAccess:
         def ldmatrix(form: str, register: Expr, row: Expr) -> Stmt:
             return invoke(f"load_matrices{form}", pointer(held, start + register), row)
 
-        if condition is TRUE and converged and (matrices := self._matrices(load, ldmatrix)):
+        has_ldmatrix = self.memory.chip.has(Feature.LDMATRIX)
+        if condition is TRUE and converged and has_ldmatrix and (matrices := self._matrices(load, ldmatrix)):
             return matrices
         for vectors in self._vectors(load):
             if (whole := vectors.throughout(condition)) is not None:
@@ -171,12 +173,8 @@ class MemoryAccess:
         def stmatrix(form: str, register: Expr, row: Expr) -> Stmt:
             return invoke(f"store_matrices{form}", row, pointer(held, start + register))
 
-        if (
-            active is TRUE
-            and converged
-            and self.memory.chip.is_hopper
-            and (matrices := self._matrices(target, stmatrix))
-        ):
+        has_stmatrix = self.memory.chip.has(Feature.STMATRIX)
+        if active is TRUE and converged and has_stmatrix and (matrices := self._matrices(target, stmatrix)):
             return matrices
         for vectors in self._vectors(target):
             if (whole := vectors.throughout(active)) is not None:
@@ -188,6 +186,8 @@ class MemoryAccess:
         return ()
 
     def copy_async(self, target: Load, load: Load, mask: Expr, active: Expr) -> Block:
+        if not self.memory.chip.has(Feature.CP_ASYNC):
+            return ()
         for vectors in self._vectors(target, load, narrowest=max(1, 4 // load.dtype.bytes)):
             if vectors.element not in vectors.each(all_of([active, mask])).variables:
                 to, source = (pointer(each.buffer, vectors.at(each.indices[0])) for each in (target, load))

@@ -1,42 +1,87 @@
-"""The GPUs that we compile for. Limits are from the CUDA C++ Programming Guide, "Compute Capabilities"."""
+"""The GPUs that we compile for, as features, limits and rates. Nothing else tests a chip's name or generation.
 
-import math
-from dataclasses import dataclass
+Limits are from the CUDA C++ Programming Guide, "Compute Capabilities". Which chip has a feature is from the "Target ISA
+Notes" of the PTX ISA section that is named beside it.
+"""
+
+from dataclasses import dataclass, replace
+from enum import Flag, auto
 
 KIB = 1024
 
 
+class Feature(Flag):
+    """Hardware that the compiler can do without. In lower case, the names are those of a target's `-without=`."""
+
+    CP_ASYNC = auto()  # "cp.async"
+    LDMATRIX = auto()  # "ldmatrix"
+    FP8_MMA = auto()  # "mma", with e4m3 and e5m2 operands
+    STMATRIX = auto()  # "stmatrix"
+    DEPENDENT_LAUNCH = auto()  # "griddepcontrol"
+    CLUSTERS = auto()  # "barrier.cluster" and "mapa": distributed shared memory
+    TMA = auto()  # "cp.async.bulk.tensor"
+    MULTICAST = auto()  # Its `.multicast::cluster`, which needs TMA and clusters
+    SETMAXNREG = auto()  # "setmaxnreg"
+    WGMMA = auto()  # "wgmma.mma_async"
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """What one SM does in a cycle, for the cost models.
+
+    The defaults are an H100's, fitted to timings of about a thousand GEMM and attention schedules. No other chip has
+    been measured, so all use them: only their proportions matter.
+    """
+
+    tensor_bytes: float = 4096  # The tensor cores' multiply-adds, times the bytes of an element.
+    scalar_multiply_adds: float = 64
+    softmax_scores: float = 16.3  # The special-function unit alone would allow 16.
+    smem_bytes: float = 172.0
+    load_bytes: float = 126.0  # From L2, when neighbouring blocks read the same rows.
+    l2_bytes: float = 42.0  # An SM's share of L2's bandwidth, when they do not.
+    dram_bytes: float = 13  # An SM's share of DRAM's bandwidth.
+    lone_dram_bytes: float = 24.0  # The most that one SM can draw from DRAM.
+    load_latency: float = 1010.0  # In cycles.
+
+
 @dataclass(frozen=True, slots=True)
 class Chip:
-    """`shared_bytes` is the most that one block may have. `is_hopper` says that TMA, wgmma and clusters are used."""
+    """`shared_bytes` is the most that one block may have. `sms` is typical, until a device gives its own."""
 
     arch: str
     capability: tuple[int, int]
     shared_bytes: int
-    is_hopper: bool = False
+    sms: int
+    features: Feature
+    threads_per_sm: int = 2048
+    rates: Rates = Rates()
 
-    @property
-    def has_fp8(self) -> bool:
-        return self.capability >= (8, 9)
+    def has(self, features: Feature) -> bool:
+        return features in self.features
+
+    def without(self, features: Feature) -> "Chip":
+        """The same chip, held to code that uses neither these features nor those that need them."""
+        if features & (Feature.TMA | Feature.CLUSTERS):
+            features |= Feature.MULTICAST
+        return replace(self, features=self.features & ~features)
 
 
-def register_limit(threads: int, blocks: int = 1) -> int:
-    """The most registers that a thread may have. Each quarter of an SM has 512 for each lane of every fourth warp."""
-    return min(255, 512 // math.ceil(math.ceil(threads / 32) * blocks / 4) // 8 * 8)
-
+_AMPERE = Feature.CP_ASYNC | Feature.LDMATRIX
+_ADA = _AMPERE | Feature.FP8_MMA
+_HOPPER = ~Feature(0)
 
 CHIPS = {
     chip.arch: chip
     for chip in (
-        Chip("sm_80", (8, 0), 163 * KIB),
-        Chip("sm_86", (8, 6), 99 * KIB),
-        Chip("sm_87", (8, 7), 163 * KIB),
-        Chip("sm_89", (8, 9), 99 * KIB),
-        Chip("sm_90", (9, 0), 227 * KIB),  # An H100 held to mma.sync and cp.async.
-        Chip("sm_90a", (9, 0), 227 * KIB, is_hopper=True),
-        Chip("sm_100", (10, 0), 227 * KIB),
-        Chip("sm_103", (10, 3), 227 * KIB),
-        Chip("sm_120", (12, 0), 99 * KIB),
-        Chip("sm_121", (12, 1), 99 * KIB),
+        Chip("sm_80", (8, 0), 163 * KIB, 108, _AMPERE),  # A100
+        Chip("sm_86", (8, 6), 99 * KIB, 82, _AMPERE, threads_per_sm=1536),  # RTX 3090
+        Chip("sm_87", (8, 7), 163 * KIB, 16, _AMPERE, threads_per_sm=1536),  # Jetson AGX Orin
+        Chip("sm_89", (8, 9), 99 * KIB, 128, _ADA, threads_per_sm=1536),  # RTX 4090
+        Chip("sm_90", (9, 0), 227 * KIB, 132, _ADA),  # An H100 held to mma.sync and cp.async.
+        Chip("sm_90a", (9, 0), 227 * KIB, 132, _HOPPER),  # H100 SXM
+        Chip("sm_100", (10, 0), 227 * KIB, 148, _ADA),  # B200
+        Chip("sm_103", (10, 3), 227 * KIB, 148, _ADA),  # B300
+        Chip("sm_120", (12, 0), 99 * KIB, 170, _ADA, threads_per_sm=1536),  # RTX 5090
+        Chip("sm_121", (12, 1), 99 * KIB, 48, _ADA, threads_per_sm=1536),  # GB10
     )
 }

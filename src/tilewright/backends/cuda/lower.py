@@ -7,7 +7,7 @@ from functools import partial
 from typing import Literal
 
 from tilewright.backends.cuda import reductions
-from tilewright.backends.cuda.chips import Chip
+from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.mma import emit
 from tilewright.backends.cuda.mma.wgmma_header import WgmmaForm
@@ -15,14 +15,14 @@ from tilewright.backends.cuda.passes.split_k import SUM_VECTOR
 from tilewright.backends.cuda.passes.tma_pipeline import producer_part
 from tilewright.backends.cuda.rings import Ring
 from tilewright.backends.cuda.schedule import MBARRIER_BYTES, Schedule
-from tilewright.backends.cuda.thread_ir import WARPGROUP, Declare, elected, intrinsic, invoke, pointer
+from tilewright.backends.cuda.thread_ir import Declare, elected, intrinsic, invoke, pointer
 from tilewright.backends.cuda.tma import Box, MapSpec, boxes_of
 from tilewright.backends.cuda.tma_store import lower_subtile_store
 from tilewright.backends.cuda.vectorise import lower_spread
 from tilewright.ir.dtypes import UINT64
 from tilewright.ir.expr import ZERO, Buffer, Const, Expr, Extern, Var, all_of, equal
 from tilewright.ir.loops import guarded
-from tilewright.ir.program import MOST_THREADS, WARP, Kernel
+from tilewright.ir.program import MOST_THREADS, WARP, WARPGROUP, Kernel
 from tilewright.ir.simplify import counter, simplify
 from tilewright.ir.stmt import Block, Copy, If, Let, Stmt, Sync
 from tilewright.ir.uniformity import Uniformity
@@ -170,7 +170,7 @@ class _Lowering:
         return (map_blocks(shell, lambda _: next(bodies)),)
 
     def role(self, body: Block, role: Part) -> Block:
-        if self.kernel.constants and self.memory.chip.is_hopper:
+        if self.kernel.constants and self.memory.chip.has(Feature.DEPENDENT_LAUNCH):
             if role == "producer" and len(self.rings) == 1 and not self.schedule.multicast:
                 [(pipeline, depth)] = self.schedule.depths.items()
                 body = preload_constants(body, self.kernel.constants, pipeline, depth)
@@ -221,7 +221,7 @@ class _Lowering:
 
     def frame(self, setup: Block, body: Block, waits_at_entry: bool) -> Block:
         place = self.place
-        if self.memory.chip.is_hopper:
+        if self.memory.chip.has(Feature.DEPENDENT_LAUNCH):
             setup += invoke("admit_next_kernel"), *[invoke("await_previous_kernel")] * waits_at_entry
         names = (
             Let(place.block, intrinsic("block_index")),

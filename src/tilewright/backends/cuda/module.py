@@ -31,8 +31,6 @@ class CudaOptions:
     chip: Chip
     irregular: frozenset[int] = frozenset()
     fast_math: bool = False
-    use_tma: bool = True
-    use_wgmma: bool = True
     insert_barriers: bool = True
     use_windows: bool = False  # The compiler sets this when whole staging copies do not fit.
     schedule: tuple[tuple[str, int], ...] = ()  # Overrides of the compiler's choices, named as in `CHOICES`.

@@ -5,22 +5,22 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.backends.cuda import planner, tma_store
-from tilewright.backends.cuda.chips import register_limit
+from tilewright.backends.cuda.chips import Feature
 from tilewright.backends.cuda.lower import Placement, lower, lower_roles
 from tilewright.backends.cuda.mma.selection import keeps_rows_whole, select_gemms
 from tilewright.backends.cuda.module import CudaModule, CudaOptions
 from tilewright.backends.cuda.passes import overlap, tma_pipeline
 from tilewright.backends.cuda.passes.join_gemms import join_gemms
 from tilewright.backends.cuda.passes.split_k import add_cluster_scratch, split_loop
+from tilewright.backends.cuda.resources import consumer_register_limit, register_limit
 from tilewright.backends.cuda.schedule import Schedule, check_schedule
 from tilewright.backends.cuda.text import LoweredKernel, write_module
-from tilewright.backends.cuda.thread_ir import WARPGROUP
 from tilewright.backends.cuda.tma_load import can_issue, choose_tma_loads
 from tilewright.errors import Remark, ResourceError
 from tilewright.ir.expr import Buffer, Var
 from tilewright.ir.pass_runner import PassRunner
 from tilewright.ir.printer import text
-from tilewright.ir.program import Kernel, Program
+from tilewright.ir.program import WARPGROUP, Kernel, Program
 from tilewright.ir.simplify import counter
 from tilewright.ir.stmt import For
 from tilewright.ir.uniformity import Uniformity
@@ -79,7 +79,7 @@ def _lower_scheduled(
 ) -> LoweredKernel:
     """A kernel whose schedule is the compiler's."""
     chip, threads = options.chip, kernel.threads
-    use_subtiles = chip.is_hopper and options.use_tma and options.choice("subtiles")
+    use_subtiles = chip.has(Feature.TMA) and options.choice("subtiles")
     remarks: list[Remark] = []
 
     # Rewrites that keep the plain, sequential meaning.
@@ -88,10 +88,10 @@ def _lower_scheduled(
     kernel = run(normalise.settle_thread_level_code, kernel)
     kernel = run(forward_steering_values, kernel)
     kernel = run(normalise.fold_clear_into_gemm, kernel)
-    if chip.is_hopper and options.use_wgmma and options.choice("join"):
+    if chip.has(Feature.WGMMA) and options.choice("join"):
         kernel = run(join_gemms, kernel, pays=lambda joint: keeps_rows_whole(joint, threads))
         kernel = run(mark_tf32_buffers, kernel)  # The joint buffers are new.
-    kernel, rank = run(split_loop, kernel, chip.shared_bytes, remarks) if chip.is_hopper else (kernel, None)
+    kernel, rank = run(split_loop, kernel, chip.shared_bytes, remarks) if chip.has(Feature.CLUSTERS) else (kernel, None)
 
     # Instructions, and who loads what.
     kernel, anchors = run(select_gemms, kernel, options, remarks)
@@ -100,7 +100,7 @@ def _lower_scheduled(
     streamed = choose_tma_loads(kernel, options, unaligned, remarks)
     kernel = run(tma_pipeline.sink_loads, kernel, streamed)
     if streamed and options.choice("rotate"):
-        limit = planner.consumer_register_limit(threads)
+        limit = consumer_register_limit(chip, threads)
         kernel = run(overlap.rotate_loops, kernel, streamed, lambda ops: planner.gemm_registers(ops, anchors) <= limit)
     kernel = run(tma_pipeline.form_tma_pipelines, kernel, streamed)
     kernel = run(normalise.expand_tile_operations, kernel, keep=streamed)
@@ -139,11 +139,13 @@ def _lower_to_fit(
     try:
         return _lower_scheduled(run, kernel, scalars, unaligned, options)
     except ResourceError as overflow:
-        if not options.chip.is_hopper:
+        if not options.chip.features & (Feature.TMA | Feature.CLUSTERS):
             raise
         remark = Remark(f"this kernel has no TMA and no split: with them, {overflow.message}", kernel.span)
     unsplit = rewrite(kernel.body, lambda stmt: replace(stmt, split=1) if isinstance(stmt, For) else stmt)
-    plain = _lower_scheduled(run, replace(kernel, body=unsplit), scalars, unaligned, replace(options, use_tma=False))
+    plain = _lower_scheduled(
+        run, replace(kernel, body=unsplit), scalars, unaligned, replace(options, chip=options.chip.without(Feature.TMA))
+    )
     return replace(plain, remarks=(remark, *plain.remarks))
 
 
@@ -162,8 +164,8 @@ def _lower_by_roles(
     for role in roles:
         own = run(use_coarse_math, role.kernel, exact=shared)
         own = run(normalise.settle_thread_level_code, own)
-        has_warpgroups = options.use_wgmma and role.first % WARPGROUP == 0
-        own, anchors = run(select_gemms, own, replace(options, use_wgmma=has_warpgroups), remarks)
+        chip = options.chip.without(Feature.WGMMA) if role.first % WARPGROUP else options.chip
+        own, anchors = run(select_gemms, own, replace(options, chip=chip), remarks)
         own = run(normalise.expand_tile_operations, own, keep=())
         own = run(round_shared_operands, own)
         prepared.append(_with_layouts(run, own, anchors, options, remarks))
@@ -194,7 +196,7 @@ def _lower_kernels(run: PassRunner, program: Program, options: CudaOptions) -> t
     for kernel in program.kernels:
         verify(kernel, scalars)
         kernel = run(normalise.simplify_all, kernel)
-        if options.chip.is_hopper:  # Elsewhere all operands pass through registers, and are rounded there.
+        if options.chip.has(Feature.WGMMA):  # Elsewhere all operands pass through registers, and are rounded there.
             kernel = run(mark_tf32_buffers, kernel)
         roles = split_roles(kernel, partial(can_issue, kernel=kernel, options=options, unaligned=unaligned))
         attempt = partial(_lower_by_roles, run, kernel, roles) if roles else partial(_lower_to_fit, run, kernel)

@@ -7,17 +7,18 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from tilewright.backends.cuda.chips import KIB, register_limit
+from tilewright.backends.cuda import resources
+from tilewright.backends.cuda.chips import Feature
 from tilewright.backends.cuda.mma.selection import instruction_registers
 from tilewright.backends.cuda.module import CudaOptions
 from tilewright.backends.cuda.passes.overlap import gemm_phase
 from tilewright.backends.cuda.passes.tma_pipeline import pipelines_of, producer_part
+from tilewright.backends.cuda.resources import EPILOGUE_REGISTERS, MOST_STAGES, SPARE_REGISTERS, register_limit
 from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.cuda.shared_layouts import shared_layouts
-from tilewright.backends.cuda.thread_ir import WARPGROUP
 from tilewright.backends.cuda.tma import boxes_of
 from tilewright.ir.expr import Buffer, Const, static
-from tilewright.ir.program import WARP, Kernel, TileOrder
+from tilewright.ir.program import WARP, WARPGROUP, Kernel, TileOrder
 from tilewright.ir.simplify import bounds, is_multiple
 from tilewright.ir.stmt import Copy, For, If, Let, Stmt, While
 from tilewright.ir.visit import walk
@@ -28,18 +29,7 @@ from tilewright.passes.multibuffering import is_transfer
 from tilewright.passes.smem_alloc import END, START, Need, lifetime, pack
 from tilewright.passes.tile_scheduler import TileWalk
 
-HOPPER_SMS = 132
-DEEPEST_RING = 6
-SPARE_REGISTERS = 28  # What a thread needs for addresses and temporaries, besides its products' fragments.
-EPILOGUE_REGISTERS = 12  # What it needs on top of those before a register cap is safe from spills.
 SECTOR_BYTES = 32
-
-# Registers of the producer and of each consumer after `setmaxnreg`, by the number of consumer threads.
-_REGISTER_SHARES = {256: (24, 240), 384: (32, 160), 512: (24, 112)}
-
-
-def consumer_register_limit(threads: int) -> int:
-    return _REGISTER_SHARES[threads][1] if threads in _REGISTER_SHARES else register_limit(threads + WARP)
 
 
 def gemm_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -> int:
@@ -56,7 +46,7 @@ def _straddles_sectors(tensor: Buffer) -> bool:
 
 class _Planner:
     def __init__(self, kernel: Kernel, layouts: Mapping[Buffer, Layout], options: CudaOptions, split: int) -> None:
-        self.kernel, self.options, self.split = kernel, options, split
+        self.kernel, self.options, self.chip, self.split = kernel, options, options.chip, split
         self.shared = shared_layouts(kernel)
         self.lifetimes = {buffer: lifetime(kernel.body, buffer) for buffer in self.shared}
         self.pipelines = pipelines_of(kernel.body)
@@ -66,7 +56,7 @@ class _Planner:
         self.subtiles = {stmt.subtiles for stmt in walk(kernel.body) if isinstance(stmt, SubtileStore)}
         is_static = all(isinstance(extent, Const) for extent in kernel.grid)
         # Nobody splits a loop unless there are too few tiles to go round.
-        expected = options.choice("tiles", HOPPER_SMS if split > 1 else 0) or math.inf
+        expected = options.choice("tiles", self.chip.sms if split > 1 else 0) or math.inf
         self.tiles = math.prod(map(static, kernel.grid)) * split if is_static else expected
         self.producer = producer_part(kernel.body)
         self.loads = [stmt for stmt in walk(self.producer) if is_transfer(stmt)]
@@ -83,8 +73,8 @@ class _Planner:
         return frozenset(b for pipeline in self.pipelines if pipeline.stages > 1 for b in pipeline.buffers) - differing
 
     def fits(self, schedule: Schedule, blocks: int = 1) -> bool:
-        """Whether an SM has the shared memory for that many blocks. The system takes 1 KiB for each."""
-        return (schedule.shared_bytes + KIB) * blocks <= self.options.chip.shared_bytes + KIB
+        """Whether an SM has the shared memory for that many blocks."""
+        return resources.blocks_by_shared_memory(self.chip, schedule.shared_bytes) >= blocks
 
     def placed(self, walk: TileWalk, depths: Mapping[TmaPipeline, int], consumers: int = 1) -> Schedule:
         versions = {buffer: depth for pipeline, depth in depths.items() for buffer in pipeline.buffers}
@@ -110,7 +100,7 @@ class _Planner:
         from_data = derived_from(loaded, self.producer)
         is_sloped = len(steering) == 1 and not any(uses(stmt, from_data) for stmt in self.control)
         # Tiles of unforeseeable length are best left to the hardware, which gives each to the next free SM.
-        pays = self.tiles > HOPPER_SMS and (not steering or is_sloped)
+        pays = self.tiles > self.chip.sms and (not steering or is_sloped)
         persistent = bool(self.pipelines and self.split == 1 and self.options.choice("persistent", pays))
         paired = steering[0] if persistent and is_sloped and self.options.choice("pair") else None
         return TileWalk(self.tile_order(), self.split, None, persistent, paired)
@@ -134,7 +124,7 @@ class _Planner:
             return None
         # In a single wave, what matters is that neighbouring clusters read the same tiles too.
         order, extent = schedule.walk.order, self.kernel.grid[axis]
-        if axis == 1 and self.tiles <= HOPPER_SMS and isinstance(extent, Const) and extent.value > 0:
+        if axis == 1 and self.tiles <= self.chip.sms and isinstance(extent, Const) and extent.value > 0:
             order = TileOrder(self.options.choice("raster_group", static(extent)))
         walk = replace(schedule.walk, order=order, cluster=size, cluster_axis=axis)
         return replace(schedule, walk=walk, multicast=choices[axis])
@@ -143,31 +133,26 @@ class _Planner:
         """Multicast ties blocks together, so it pays only where loads are slow. Clusters of 4 leave some SMs idle."""
         sizes: list[int] = []
         if any(_straddles_sectors(load.inputs[0]) for load in self.loads):
-            sizes = [4, 2] if self.tiles <= HOPPER_SMS else [2]
+            sizes = [4, 2] if self.tiles <= self.chip.sms else [2]
         if chosen := self.options.choice("multicast", 0):
             sizes = [chosen] * (chosen in (2, 4))
-        if self.split > 1 or schedule.walk.paired_axis is not None:
+        if self.split > 1 or schedule.walk.paired_axis is not None or not self.chip.has(Feature.MULTICAST):
             return schedule
         return next(filter(None, (self.in_clusters(schedule, size) for size in sizes)), schedule)
 
     def resident_blocks(self, schedule: Schedule) -> int:
         """How many blocks can share an SM, if there are that many to go round."""
-        threads = schedule.consumer_threads + WARP
-        waves = math.ceil(min(self.tiles, 8 * HOPPER_SMS) / HOPPER_SMS)
-        most = min(max(waves, self.kernel.min_blocks or 1), 2048 // threads)
-        counts = (
-            n for n in range(most, 1, -1) if self.fits(schedule, n) and self.registers <= register_limit(threads, n)
-        )
-        return next(counts, 1)
+        waves = math.ceil(min(self.tiles, 8 * self.chip.sms) / self.chip.sms)
+        allocated = math.ceil(self.registers / 8) * 8
+        room = resources.resident_blocks(self.chip, schedule.consumer_threads, allocated, schedule.shared_bytes)
+        return max(min(max(waves, self.kernel.min_blocks or 1), room), 1)
 
     def as_ping_pong(self, alone: Schedule) -> Schedule:
         """Two teams hide each other's epilogues. Three blocks on an SM do that by themselves."""
-        threads = 2 * self.kernel.threads
         if not alone.walk.persistent or alone.walk.paired_axis is not None or gemm_phase(self.kernel.body) is None:
             return alone
-        if threads not in _REGISTER_SHARES or self.registers > consumer_register_limit(threads):
-            return alone
-        if self.launch_registers > register_limit(threads + WARPGROUP):
+        fragments = self.registers - SPARE_REGISTERS - EPILOGUE_REGISTERS
+        if not resources.can_ping_pong(self.chip, self.kernel.threads, fragments, self.launch_registers):
             return alone
         # A buffer that is loaded once per tile gets a version for each team.
         both = self.placed(
@@ -180,7 +165,7 @@ class _Planner:
 
     def deepened(self, schedule: Schedule, blocks: int) -> Schedule:
         """Spends on more stages the shared memory that no other block could use, where they help the most first."""
-        deepest = self.options.choice("stages", DEEPEST_RING)
+        deepest = self.options.choice("stages", MOST_STAGES)
         steps = max((bounds(stmt.extent)[1] for stmt in self.control if isinstance(stmt, For)), default=1)
         # Enough to hide a load's latency; then the next tile's single loads; then whatever is left.
         rounds = (True, min(4, 2 * steps)), (False, 2 * schedule.consumers * schedule.walk.persistent), (True, deepest)
@@ -209,7 +194,7 @@ class _Planner:
             schedule = once
         blocks = self.resident_blocks(schedule) if schedule.consumers == 1 else 1
         schedule = self.with_multicast(self.deepened(schedule, blocks))
-        shares = _REGISTER_SHARES.get(schedule.consumer_threads) if blocks == 1 else None
+        shares = resources.register_shares(self.chip, schedule.consumer_threads) if blocks == 1 else None
         return replace(schedule, producer_threads=WARPGROUP if shares else WARP, registers=shares, min_blocks=blocks)
 
 

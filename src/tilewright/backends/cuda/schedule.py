@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tilewright.backends.cuda.chips import KIB, register_limit
+from tilewright.backends.cuda.chips import KIB
 from tilewright.backends.cuda.module import CudaOptions
+from tilewright.backends.cuda.resources import register_limit
 from tilewright.errors import InternalError, ResourceError
 from tilewright.ir.expr import Buffer
 from tilewright.ir.limits import LARGEST_FRAGMENT_SHARE, LARGEST_LOCAL_BYTES

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.c_text import C_TYPES, CWriter, string_literal
-from tilewright.backends.cuda.chips import Chip
+from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.backends.cuda.lower import ThreadKernel
 from tilewright.backends.cuda.mma.wgmma_header import wgmma_header
 from tilewright.backends.cuda.module import Allocation, CudaModule, Launch, TensorMap
@@ -116,7 +116,7 @@ class _CudaWriter(CWriter):
             schedule.shared_bytes,
             schedule.walk.cluster,
             schedule.walk.persistent,
-            chip.is_hopper,
+            chip.has(Feature.DEPENDENT_LAUNCH),
             tuple(Allocation(b.name, self.name(b), place.start, len(place)) for b, place in kernel.shared.items()),
             _instructions(kernel),
             lowered.notes,

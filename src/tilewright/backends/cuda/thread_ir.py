@@ -8,8 +8,6 @@ from tilewright.ir.expr import ZERO, Address, Buffer, Expr, ExprLike, Extern, Va
 from tilewright.ir.simplify import counter, simplify
 from tilewright.ir.stmt import Block, Evaluate, For, Stmt
 
-WARPGROUP = 128
-
 
 @dataclass(frozen=True, eq=False)
 class Declare(Stmt):

@@ -1,9 +1,9 @@
 """Decides which loads go by TMA."""
 
-from tilewright.backends.cuda.chips import register_limit
+from tilewright.backends.cuda.chips import Feature
 from tilewright.backends.cuda.module import CudaOptions
 from tilewright.backends.cuda.passes.tma_pipeline import choose_streamed
-from tilewright.backends.cuda.planner import SPARE_REGISTERS, consumer_register_limit
+from tilewright.backends.cuda.resources import SPARE_REGISTERS, consumer_register_limit, register_limit
 from tilewright.backends.cuda.shared_layouts import shared_layouts
 from tilewright.backends.cuda.tma import boxes_of
 from tilewright.errors import Remark
@@ -21,7 +21,7 @@ MOST_BOXES = 32
 
 def can_issue(load: Copy, kernel: Kernel, options: CudaOptions, unaligned: frozenset[Buffer]) -> bool:
     """Whether TMA can do a copy that the program itself ties to a barrier, whatever then reads the buffer."""
-    if not (options.chip.is_hopper and options.use_tma and is_transfer(load) and load.src.buffer in read_only(kernel)):
+    if not (options.chip.has(Feature.TMA) and is_transfer(load) and load.src.buffer in read_only(kernel)):
         return False
     layout = shared_layout(load.dst.buffer)
     return layout == shared_layout(load.dst.buffer, for_wgmma=True) and not isinstance(
@@ -34,7 +34,7 @@ def choose_tma_loads(
 ) -> frozenset[Buffer]:
     """A producer pays for itself only in a kernel that has a pipelined loop or a wgmma."""
     pays = any(isinstance(stmt, AsyncGemm) or (isinstance(stmt, For) and stmt.stages) for stmt in walk(kernel.body))
-    if not (pays and options.chip.is_hopper and options.use_tma and options.insert_barriers):
+    if not (pays and options.chip.has(Feature.TMA) and options.insert_barriers):
         return frozenset()
     layouts = shared_layouts(kernel)
     accumulators = (stmt.grid.accumulator() for stmt in walk(kernel.body) if isinstance(stmt, AsyncGemm))
@@ -43,7 +43,7 @@ def choose_tma_loads(
     def obstacle(load: Stmt) -> str | None:
         if kernel.threads % WARP or kernel.threads + WARP > MOST_THREADS:
             return f"no producer warp can be added to {kernel.threads} threads"
-        if consumer_register_limit(kernel.threads) < registers <= register_limit(kernel.threads):
+        if consumer_register_limit(options.chip, kernel.threads) < registers <= register_limit(kernel.threads):
             return "a producer warp would take registers that an accumulator needs"
         if isinstance(load, TileOp) and not all(isinstance(start, Const) for start in load.dst.starts):
             return "the part that is filled is not fixed"

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError
-
-_H100_SMS = 132
 
 
 @dataclass(frozen=True)
@@ -28,17 +27,20 @@ class Machine:
             raise ArgumentError(f'the tensors are on device {device}, but target "{target}" takes {wanted} tensors')
         if resolved.chip is None:
             return Machine(resolved, device, sms=16, shared_bytes=1 << 20)
-        on_gpu = device.type == "cuda"
-        sms = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _H100_SMS
-        return Machine(resolved, device, sms, resolved.chip.shared_bytes)
+        return Machine(resolved, device, resolved.chip.sms, resolved.chip.shared_bytes)
 
     @property
     def is_cpu(self) -> bool:
         return self.target.chip is None
 
     @property
-    def is_hopper(self) -> bool:
-        return self.target.chip is not None and self.target.chip.is_hopper
+    def chip(self) -> Chip:
+        """The GPU's description. The CPU has none."""
+        assert self.target.chip is not None
+        return self.target.chip
+
+    def has(self, features: Feature) -> bool:
+        return not self.is_cpu and self.chip.has(features)
 
     def allows_tf32(self, *, convolution: bool = False) -> bool:
         """Whether PyTorch itself would multiply float32 as TF32 here."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 
+from tilewright.backends.cuda import resources
+from tilewright.backends.cuda.chips import Feature
 from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, round_up
-from tilewright.kernels.gemm.heuristics import MEMORY_BYTES, TENSOR_BYTES
 
-SOFTMAX_SCORES = 16.3  # Scores a cycle. The special-function unit alone would allow 16.
 QUERY_READ = 7.12  # Each step reads the queries again, which takes as long as multiplying them by this many keys.
 STEP_CYCLES = 105.0
 TILE_CYCLES = 3200.0
@@ -18,7 +18,7 @@ MERGE_CYCLES = 3290.0
 OVERLAP = {1: 0.0, 2: 0.507, 3: 0.669, 4: 0.52}
 NEIGHBOUR_OVERLAP = 0.988  # Separate blocks do not take turns, so they overlap less.
 WIDEST_RESULT = 256
-REGISTERS = {128: 250, 256: 235, 384: 160, 512: 112}  # Of one thread, by the number that compute.
+REGISTER_MARGIN = 5  # Near the limit of 255, an estimate of a thread's registers needs this much room to spare.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _tiles(problem: AttentionProblem, machine: Machine) -> Iterator[tuple[int, i
     """Queries, keys and threads."""
     if problem.element_bytes == 4:
         yield from ((rows, keys, 128) for rows, keys in product((8, 16, 32, 64), (8, 16, 32)))
-    elif machine.is_hopper:
+    elif machine.has(Feature.WGMMA):
         yield from ((rows, keys, 2 * rows) for rows, keys in product((64, 128, 192, 256), (16, 32, 64, 80, 96, 128)))
     else:
         yield from ((rows, keys, max(2 * rows, 128)) for rows, keys in product((16, 64, 128), (16, 32, 64)))
@@ -69,31 +69,30 @@ def _resident_blocks(problem: AttentionProblem, machine: Machine, schedule: Atte
     rows, keys, columns = schedule.queries, schedule.keys, schedule.columns
     stage = keys * ((padded(problem.key_width) + padded(columns)) * problem.element_bytes + rows * problem.bias_bytes)
     fixed = rows * (padded(problem.key_width) + min(columns, 64)) * problem.element_bytes + 4096
-    scores, warps = rows * keys // schedule.threads, schedule.threads // 32 + 1
+    scores = rows * keys // schedule.threads
     registers = (
         rows * columns // schedule.threads + scores * (3 + problem.has_mask) // 2 + 30 + 8 * bool(problem.bias_bytes)
     )
-    if registers > REGISTERS[schedule.threads]:
+    margin = REGISTER_MARGIN * (schedule.threads <= 256)
+    if registers + margin > resources.consumer_register_limit(machine.chip, schedule.threads):
         return 0
-    # Each of a processor's four schedulers has 512 registers a lane, for the warps that it is dealt.
-    by_registers = max(512 // registers * 4 // warps, 1)
-    return min(machine.shared_bytes // (fixed + schedule.stages * stage), by_registers)
+    return resources.resident_blocks(machine.chip, schedule.threads, registers, fixed + schedule.stages * stage)
 
 
 def cycles(problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule) -> float:
     rows, keys, columns = schedule.queries, schedule.keys, schedule.columns
     tiles = problem.heads * ceil_div(problem.queries, rows) * ceil_div(problem.value_width, columns) * schedule.splits
-    waves, warpgroups = ceil_div(tiles, machine.sms), schedule.threads // 128
+    waves, warpgroups, rates = ceil_div(tiles, machine.sms), schedule.threads // 128, machine.chip.rates
     together = min(_resident_blocks(problem, machine, schedule), waves, 4 // warpgroups)
     overlap = OVERLAP[warpgroups * together] * (NEIGHBOUR_OVERLAP if together > 1 else 1)
-    gemms = rows * keys * (round_up(problem.key_width, 16) + columns) * problem.element_bytes / TENSOR_BYTES
+    gemms = rows * keys * (round_up(problem.key_width, 16) + columns) * problem.element_bytes / rates.tensor_bytes
     gemms *= 1 + QUERY_READ / keys
-    softmax = rows * (keys + columns / 16) / SOFTMAX_SCORES
+    softmax = rows * (keys + columns / 16) / rates.softmax_scores
     step = gemms + softmax - overlap * min(gemms, softmax) + STEP_CYCLES
     steps = ceil_div(ceil_div(problem.keys, keys), schedule.splits)
     work = waves * (steps * step + (TILE_CYCLES + BLOCK_CYCLES * problem.has_mask + rows * columns / 16) / together)
     traffic = problem.heads * problem.keys * (problem.key_width + problem.value_width) * problem.element_bytes
-    memory = traffic / (MEMORY_BYTES * min(machine.sms, 1.5 * tiles))
+    memory = traffic / (rates.dram_bytes * min(machine.sms, 1.5 * tiles))
     return float((work**4 + memory**4) ** 0.25 + MERGE_CYCLES * (schedule.splits > 1))
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import tilewright.language as T
+from tilewright.backends.cuda.chips import Feature
 from tilewright.kernels.core.access import Access, Space, is_aligned
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
 from tilewright.kernels.core.launch import Params, Queue, Signature, Size, Traced, dtype_name, extent_of
@@ -220,7 +221,7 @@ def run_gemm(
     sizes, machine = (batches, rows, columns), queue.machine
     groups = 1 if window is None or window.doubling else batches
     exact = dtype == torch.float32 and not machine.allows_tf32(convolution=window is not None)
-    boxes = epilogue.boxes(sizes) if machine.is_hopper else {}
+    boxes = epilogue.boxes(sizes) if machine.has(Feature.TMA) else {}
     problem = GemmProblem(
         *sizes,
         depth,

@@ -11,22 +11,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 
+from tilewright.backends.cuda import resources
+from tilewright.backends.cuda.chips import Feature, Rates
 from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, round_up
 
-TENSOR_BYTES = 4096  # Multiply-adds, times the bytes of an element.
-SCALAR_MULTIPLY_ADDS = 64
 LONG_GEMM = 50 * 10**9  # Multiply-adds.
 DEEP_GEMM, LARGE_TILE = 2048, 128 * 256
-MEMORY_BYTES = 13  # A processor's share of the bus.
 CLUSTER_USE = {1: 1.0, 2: 1.0, 3: 0.886, 4: 0.909, 6: 0.772, 8: 0.909}  # The share of processors that clusters fill.
 
-STREAM_BYTES = 24.0  # What one processor can draw from the bus.
-SHARED_BYTES = 172.0
-LOAD_BYTES = 126.0
 WINDOW_ROW = 3.26  # What fetching a row of a convolution's patches costs, against a plain row.
 MISSING_ROW = 2.96  # The same for a row beyond the end of a tensor.
 UNEVEN_ROW = 3.05  # The same for a row that is no whole number of cache lines.
-LOAD_CYCLES = 1010.0
 STEP_CYCLES = 25.5
 TILE_CYCLES = 255.0
 STORE_CYCLES = 0.0457  # For each byte of the epilogue's tiles.
@@ -37,7 +32,6 @@ WINDOW_WAVE_CYCLES = 2980.0  # The same in a convolution, whose loads take longe
 FETCH_ENERGY = 30.0  # A long product is limited by power, which each fetched row costs as much as this many used ones.
 PING_PONG_EXPOSURE = 0.433  # The share of an epilogue that the other team's products do not hide.
 STARVED_LOOP, LONG_LOOP = 1.2, 16  # How much slower a loop of so many steps is, if two teams leave it few stages.
-SPLIT_LOAD_BYTES = 42.0  # A processor's share of L2. Neighbours draw more by reading the same rows, but not if split.
 SPLIT_CYCLES = 6300.0
 SPLIT_SUM_CYCLES = 0.431  # For each element of a partial sum.
 
@@ -98,7 +92,7 @@ def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) ->
         return [16]
     if problem.is_convolution:
         return [next((tile_k for tile_k in (full, full // 2, full // 4) if problem.k_unit % tile_k == 0), full // 2)]
-    if machine.is_hopper and 64 <= tile_m <= 160 - width and problem.k >= 16 * full:
+    if machine.has(Feature.WGMMA) and 64 <= tile_m <= 160 - width and problem.k >= 16 * full:
         return [full, 2 * full]
     return [max(min(full, power_of_two(problem.k)), full // 4)]
 
@@ -108,7 +102,7 @@ def _tiles(problem: GemmProblem, machine: Machine) -> Iterator[tuple[int, int, i
     if problem.exact:
         shapes = [(16, 16, 64), (32, 32, 128), (16, 64, 128), (64, 64, 256), (128, 64, 256), (128, 128, 256)]
         yield from (shape for shape in shapes if shape[0] * shape[1] * problem.gemms <= 64 * shape[2])
-    elif machine.is_hopper:
+    elif machine.has(Feature.WGMMA):
         unit = 32 if problem.is_n_major or problem.gemms == 1 else 16
         widths = [*(width for width in (8, 16) if width >= problem.n or width == unit), *range(32, 257, unit)]
         heights = [(64, 128, 256), (128, 128, 192), (128, 256, 256), (192, 384, 192), (256, 256, 128)]
@@ -129,7 +123,7 @@ def _stages(problem: GemmProblem, machine: Machine, tile_m: int, tile_n: int, ti
     stage = (tile_m + tile_n * problem.gemms) * tile_k * (problem.element_bytes + problem.converted_bytes)
     subtiles = max(tile_m, 64) * min(tile_n, 128) * problem.output_bytes // (2 if tile_m > 128 or consumers > 1 else 1)
     epilogue = consumers * (tile_m * tile_n * problem.staged_bytes + subtiles) + 1024 + problem.operands * tile_n * 8
-    return min((machine.shared_bytes - epilogue * machine.is_hopper) // stage, 6)
+    return min((machine.shared_bytes - epilogue * machine.has(Feature.TMA)) // stage, resources.MOST_STAGES)
 
 
 def _can_split(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> bool:
@@ -146,34 +140,34 @@ def _ping_pong_stages(problem: GemmProblem, machine: Machine, schedule: GemmSche
     """The stages left if the tile compiler lets two teams of threads take alternate tiles, or 0 if it will not."""
     accumulators = schedule.tile_m * schedule.tile_n * problem.gemms // schedule.threads
     stages = _stages(problem, machine, schedule.tile_m, schedule.tile_n, schedule.tile_k, consumers=2)
-    is_ping_pong = machine.is_hopper and stages >= 3 and accumulators <= {128: 200, 256: 64}.get(schedule.threads, 0)
-    return stages * is_ping_pong
+    at_launch = resources.wgmma_registers(schedule.tile_n * (problem.gemms if schedule.joined else 1))
+    return stages * (stages >= 3 and resources.can_ping_pong(machine.chip, schedule.threads, accumulators, at_launch))
 
 
-def _step_cycles(problem: GemmProblem, schedule: GemmSchedule) -> float:
+def _step_cycles(problem: GemmProblem, rates: Rates, schedule: GemmSchedule) -> float:
     tile_m, tile_n, width = schedule.tile_m, schedule.tile_n, schedule.tile_n * problem.gemms
     k_bytes = schedule.tile_k * problem.element_bytes
     if problem.exact:
-        return tile_m * width * schedule.tile_k / SCALAR_MULTIPLY_ADDS + STEP_CYCLES
+        return tile_m * width * schedule.tile_k / rates.scalar_multiply_adds + STEP_CYCLES
     tall, wide = (width, tile_m) if schedule.transposed else (tile_m, width)
     read = ceil_div(tall, 64) * (64 + wide)
-    compute = max(tile_m * width / TENSOR_BYTES, (read + tile_m + width) / SHARED_BYTES) * k_bytes
+    compute = max(tile_m * width / rates.tensor_bytes, (read + tile_m + width) / rates.smem_bytes) * k_bytes
     missing = problem.gemms * (-problem.n % tile_n) + (tile_m - problem.m) * (problem.m < tile_m)
     fetched = tile_m * (WINDOW_ROW if problem.is_convolution else 1) + missing * (MISSING_ROW - 1)
     fetched += width * (UNEVEN_ROW if problem.is_n_major and tile_n % 64 else 1)
-    load = fetched * k_bytes / LOAD_BYTES
-    return float((compute**6 + load**6 + (LOAD_CYCLES / (schedule.stages - 1)) ** 6) ** (1 / 6) + STEP_CYCLES)
+    load = fetched * k_bytes / rates.load_bytes
+    return float((compute**6 + load**6 + (rates.load_latency / (schedule.stages - 1)) ** 6) ** (1 / 6) + STEP_CYCLES)
 
 
 def cycles(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> float:
-    area, split = schedule.tile_m * schedule.tile_n, schedule.split
+    area, split, rates = schedule.tile_m * schedule.tile_n, schedule.split, machine.chip.rates
     tiles = problem.batches * ceil_div(problem.m, schedule.tile_m) * ceil_div(problem.n, schedule.tile_n)
     slots = max(int(machine.sms * CLUSTER_USE[split]) // split, 1)
     waves = ceil_div(tiles, slots)
-    step = _step_cycles(problem, schedule)
+    step = _step_cycles(problem, rates, schedule)
     if split > 1:
         step_bytes = (schedule.tile_m + schedule.tile_n * problem.gemms) * schedule.tile_k * problem.element_bytes
-        step = max(step, min(tiles, slots) * split * step_bytes / (SPLIT_LOAD_BYTES * machine.sms))
+        step = max(step, min(tiles, slots) * split * step_bytes / (rates.l2_bytes * machine.sms))
     loop = ceil_div(ceil_div(problem.k, schedule.tile_k), split) * step
     each = (problem.output_bytes + problem.staged_bytes) * STORE_CYCLES + problem.operands * OPERAND_CYCLES
     each *= (256 / schedule.threads) ** THREAD_POWER
@@ -188,7 +182,8 @@ def cycles(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> fl
     # A processor has only so many loads in flight, so a wave that leaves many idle also leaves some of the bus unused.
     last = tiles - (waves - 1) * slots
     shares = [(tiles - last, slots * split), (last, last * split)]
-    memory = sum(n / tiles * problem.traffic / min(MEMORY_BYTES * machine.sms, STREAM_BYTES * k) for n, k in shares)
+    bandwidth = rates.dram_bytes * machine.sms
+    memory = sum(n / tiles * problem.traffic / min(bandwidth, rates.lone_dram_bytes * k) for n, k in shares)
     return float((work**4 + memory**4) ** 0.25)
 
 
@@ -199,12 +194,13 @@ def gemm_schedules(problem: GemmProblem, machine: Machine) -> tuple[GemmSchedule
         tile_m = min(max(power_of_two(problem.m), 4), 128)
         tile_n = min(ceil_div(problem.n, 16) * 16, 64)
         return (GemmSchedule(tile_m, tile_n, min(power_of_two(problem.k), 256), stages=0),)
-    may_split = machine.is_hopper and problem.aligned and not (problem.exact or problem.converted_bytes)
+    has_wgmma = machine.has(Feature.WGMMA)
+    may_split = machine.has(Feature.CLUSTERS) and problem.aligned and not (problem.exact or problem.converted_bytes)
     found = []
     for tile_m, tile_n, threads in _tiles(problem, machine):
         down, across = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
-        transposed = machine.is_hopper and tile_m < 64 and not problem.exact
-        joined = machine.is_hopper and problem.gemms > 1 and not (transposed or problem.is_n_major or problem.exact)
+        transposed = has_wgmma and tile_m < 64 and not problem.exact
+        joined = has_wgmma and problem.gemms > 1 and not (transposed or problem.is_n_major or problem.exact)
         # A single rasterisation group reads the right operand only once.
         raster_group = 0 if min(down, across) <= 8 else 16 if down <= 16 else 8
         for tile_k, split in product(_tile_ks(problem, machine, tile_m, tile_n * problem.gemms), CLUSTER_USE):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from tilewright.backends.cuda.chips import Feature
 from tilewright.kernels.core.device import Machine, round_up
 from tilewright.language.core.formats import Format
 
@@ -57,9 +58,9 @@ def skinny_schedules(
         height, step = math.gcd(wanted, run), round_up(min(step, depth), unit)
         folds = WARPGROUP_ROWS // (PARTS * height) * is_folded
         stage = step * (PARTS * height * bits // 8 + round_up(rows, 8) * dtype.itemsize * (rows > 1))
-        # On Hopper the compiler deepens the ring by itself, as far as the block's half of the memory allows.
+        # With TMA the compiler adds stages by itself, as far as the block's half of the memory allows.
         stages = min(
-            2 if machine.is_hopper or machine.shared_bytes < 1 << 17 else 3,
+            2 if machine.has(Feature.TMA) or machine.shared_bytes < 1 << 17 else 3,
             (machine.shared_bytes - (12 << 10)) // stage,
         )
         schedules.append(SkinnySchedule(height, step, threads, max(stages, 1), blocks, True, folds))

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from tilewright.backends.cuda.chips import register_limit
+from tilewright.backends.cuda.chips import Feature
 from tilewright.backends.cuda.module import CudaOptions
-from tilewright.backends.cuda.thread_ir import WARPGROUP
+from tilewright.backends.cuda.resources import register_limit, wgmma_registers
 from tilewright.errors import Remark
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, DType
 from tilewright.ir.expr import ZERO, Buffer, Expr, Load, all_of, cast, const, exprs, on_chip, select
 from tilewright.ir.loops import guarded, over, read, write
-from tilewright.ir.program import MOST_THREADS, WARP, Kernel
+from tilewright.ir.program import MOST_THREADS, WARP, WARPGROUP, Kernel
 from tilewright.ir.simplify import counter, is_multiple, negated, simplify
 from tilewright.ir.stmt import Block, Copy, Fill, For, Gemm, Reduce, Region, Stmt, Store
 from tilewright.ir.visit import private_fragments, rewrite, walk
@@ -31,8 +31,7 @@ def is_mn_major(operand: Region, k_axis: int) -> bool:
 
 
 def instruction_registers(op: Gemm, width: int) -> int:
-    """What ptxas demands for one wgmma. A thread needs that many at launch, whatever `setmaxnreg` adds later."""
-    return width // 2 + 26 + 4 * (op.a.buffer.scope == "fragment")
+    return wgmma_registers(width, op.a.buffer.scope == "fragment")
 
 
 def _wgmma_width(op: Gemm, grid: WarpGrid, all_threads: int) -> int | None:
@@ -182,7 +181,8 @@ class _Selector:
 
     def with_mma(self, op: Gemm, grid: WarpGrid) -> Block:
         before, sums, after = self.accumulating(op, grid.accumulator())
-        lacks_type = op.a.buffer.dtype.is_narrow_float and op.a.buffer.dtype.bits == 8 and not self.options.chip.has_fp8
+        is_fp8 = op.a.buffer.dtype.is_narrow_float and op.a.buffer.dtype.bits == 8
+        lacks_type = is_fp8 and not self.options.chip.has(Feature.FP8_MMA)
         a_type, b_type = (FLOAT16 if lacks_type else each.buffer.dtype for each in (op.a, op.b))
         depth, k = DEPTH_BYTES // a_type.bytes, op.a.sizes[1]
         step = counter("k", -(-k // depth))
@@ -245,7 +245,7 @@ class _Selector:
         if reason:
             self.remarks.append(Remark(f"this product does not use the tensor cores: {reason}", op.span))
             return self.with_fma(op)
-        if self.options.chip.is_hopper and self.options.use_wgmma:
+        if self.options.chip.has(Feature.WGMMA):
             grid = _wgmma_grid(op, threads, self.kernel.all_threads)
             grid = grid if isinstance(grid, str) else _rounding_obstacle(op) or grid
             if isinstance(grid, WarpGrid):

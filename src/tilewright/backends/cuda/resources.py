@@ -1,0 +1,60 @@
+"""Answers questions about an SM's registers, shared memory and threads.
+
+The planner asks them of a kernel that it has, and the library's cost models of one that they might write.
+"""
+
+import math
+
+from tilewright.backends.cuda.chips import KIB, Chip, Feature
+from tilewright.ir.program import WARP, WARPGROUP
+
+MOST_STAGES = 6
+SPARE_REGISTERS = 28  # What a thread needs for addresses and temporaries, besides its GEMMs' fragments.
+EPILOGUE_REGISTERS = 12  # What it needs on top of those before a register cap is safe from spills.
+
+# Registers of the producer and of each consumer after `setmaxnreg`, by the number of consumer threads.
+_REGISTER_SHARES = {256: (24, 240), 384: (32, 160), 512: (24, 112)}
+
+
+def register_limit(threads: int, blocks: int = 1) -> int:
+    """The most registers that a thread may have. Each of an SM's four partitions has 512 a lane, for every 4th warp."""
+    return min(255, 512 // math.ceil(math.ceil(threads / WARP) * blocks / 4) // 8 * 8)
+
+
+def register_shares(chip: Chip, consumer_threads: int) -> tuple[int, int] | None:
+    """The registers of a producer thread and of a consumer thread, if `setmaxnreg` can move some to the consumers."""
+    return _REGISTER_SHARES.get(consumer_threads) if chip.has(Feature.SETMAXNREG) else None
+
+
+def consumer_register_limit(chip: Chip, consumer_threads: int) -> int:
+    """The most registers that a consumer may have, in a block that has a producer and its SM to itself."""
+    shares = register_shares(chip, consumer_threads)
+    return shares[1] if shares else register_limit(consumer_threads + WARP)
+
+
+def wgmma_registers(n: int, a_in_registers: bool = False) -> int:
+    """What ptxas demands for one wgmma. A thread needs that many at launch, whatever `setmaxnreg` adds later."""
+    return n // 2 + 26 + 4 * a_in_registers
+
+
+def blocks_by_shared_memory(chip: Chip, shared_bytes: int) -> int:
+    """How many such blocks an SM has the shared memory for. The system reserves 1 KiB for each."""
+    return (chip.shared_bytes + KIB) // (shared_bytes + KIB)
+
+
+def resident_blocks(chip: Chip, consumer_threads: int, registers: int, shared_bytes: int) -> int:
+    """How many blocks, each with a producer warp, fit on an SM at once. One alone can always spill its registers."""
+    threads = consumer_threads + WARP
+    by_registers = max(512 // registers * 4 // math.ceil(threads / WARP), 1)
+    return min(blocks_by_shared_memory(chip, shared_bytes), by_registers, max(chip.threads_per_sm // threads, 1))
+
+
+def can_ping_pong(chip: Chip, threads: int, fragment_registers: int, launch_registers: int) -> bool:
+    """Whether a block has the registers for two consumers of `threads` each. See `wgmma_registers` for the last."""
+    shares = register_shares(chip, 2 * threads)
+    return (
+        chip.has(Feature.TMA | Feature.WGMMA)
+        and shares is not None
+        and fragment_registers + SPARE_REGISTERS + EPILOGUE_REGISTERS <= shares[1]
+        and launch_registers <= register_limit(2 * threads + WARPGROUP)
+    )
