@@ -28,7 +28,8 @@ from torch import Tensor, nn
 import tilewright as tw
 from tilewright.compiler import modules
 from tilewright.compiler.builds import Builds
-from tilewright.ir.expr import Var
+from tilewright.ir import host
+from tilewright.ir.expr import Expr, Var
 
 LAUNCH_FIELDS = ("blocks", "threads", "shared_bytes", "cluster", "persistent", "dependent", "constants")
 ROOT = Path(tw.__file__).parents[2]
@@ -61,9 +62,14 @@ recording = Recording()
 
 def without_defaults(record: object) -> object:
     """So that a new field of a tensor map does not make every kernel differ."""
+    if isinstance(record, Expr):
+        return host.text(record)
+    if isinstance(record, tuple):
+        return tuple(map(without_defaults, record))
     if not is_dataclass(record):
         return record
-    return {each.name: value for each in fields(record) if (value := getattr(record, each.name)) != each.default}
+    values = ((each, getattr(record, each.name)) for each in fields(record))
+    return {each.name: without_defaults(x) if isinstance(x, tuple) else x for each, x in values if x != each.default}
 
 
 def described(module) -> str:
@@ -71,7 +77,7 @@ def described(module) -> str:
     lines = [re.sub(r'[^\s"]+\.py:\d+', "FILE:LINE", module.source)]
     for launch in module.launches:
         lines += [f"launch.parameter: {without_defaults(each)}" for each in launch.parameters]
-        lines += [f"launch.{name}: {getattr(launch, name)}" for name in LAUNCH_FIELDS]
+        lines += [f"launch.{name}: {without_defaults(getattr(launch, name))}" for name in LAUNCH_FIELDS]
     return "\n".join(lines)
 
 

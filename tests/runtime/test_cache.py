@@ -13,6 +13,7 @@ import pytest
 import tilewright as tw
 from tilewright.backends.cuda import pipeline
 from tilewright.backends.cuda.module import CudaModule, Launch, Remark
+from tilewright.ir.expr import ONE
 from tilewright.runtime import cache
 
 SCRIPT = """
@@ -44,7 +45,7 @@ def lowered(monkeypatch, empty_cache):
     def lower(program, options):
         calls.append(options)
         span = program.kernels[0].body[0].span
-        launch = Launch("scale", (), "1", 64, 0, remarks=(Remark("a remark", span),))
+        launch = Launch("scale", (), ONE, 64, 0, remarks=(Remark("a remark", span),))
         return CudaModule(options.chip.arch, 'extern "C" __global__ void scale() {}', "", (launch,), (span,))
 
     monkeypatch.setattr(pipeline, "lower_for_cuda", lower)

@@ -16,8 +16,9 @@ from tests.runtime.fake_gpu import BLOCKS_PER_MULTIPROCESSOR, MULTIPROCESSORS, R
 from tilewright.backends.cuda import pipeline
 from tilewright.backends.cuda.module import CudaModule, Im2colMode, Launch, TensorMap
 from tilewright.errors import ArgumentError, KernelFault, ResourceError, ToolchainError
+from tilewright.ir import host
 from tilewright.ir.dtypes import FLOAT16, DType
-from tilewright.ir.expr import ZERO, Buffer, Var, dense_strides, exprs
+from tilewright.ir.expr import ONE, ZERO, Buffer, Var, dense_strides, exprs
 from tilewright.ir.program import Kernel, Program
 from tilewright.ir.stmt import Store
 from tilewright.runtime import driver
@@ -25,8 +26,9 @@ from tilewright.runtime.cuda import CudaExecutable
 from tilewright.runtime.cuda_graph import CudaGraph
 
 SOURCE = 'extern "C" __global__ void first() {}\nextern "C" __global__ void second() {}\n'
-ROWS_OF_X = TensorMap(0, 2, ("64", "a2"), ("128",), (64, 8), 128)
-PLAIN = Launch("first", (ROWS_OF_X, 1, 2), "(a2 + 7) // 8", 256, 100_000)
+ROWS = host.argument(2)
+ROWS_OF_X = TensorMap(0, 2, exprs((64, ROWS)), exprs((128,)), (64, 8), 128)
+PLAIN = Launch("first", (ROWS_OF_X, 1, 2), (ROWS + 7) // 8, 256, 100_000)
 
 
 def copy_program(*scalars):
@@ -81,7 +83,7 @@ def test_a_launch_carries_its_grid_stream_and_parameters(gpu, compile_as):
 @pytest.mark.parametrize(("width", "span"), [(1, 16), (2, 32), (4, 64), (8, 128)])
 def test_an_im2col_map_of_each_width_and_swizzle(gpu, compile_as, width, span):
     mode = Im2colMode((-1, -2), (-3, 4), (1, 2, 3, 1))
-    image = TensorMap(0, width, ("16", "2", "2", "a2"), ("32", "64", "2**33"), (16, 128), span, mode)
+    image = TensorMap(0, width, exprs((16, 2, 2, ROWS)), exprs((32, 64, 2**33)), (16, 128), span, mode)
     compile_as(replace(PLAIN, parameters=(image, 1, 2)))(half(5))
     seen = gpu.launches[0].parameters[0]
     assert (seen["kind"], seen["modes"][1]) == (f"UINT{8 * width}", f"SWIZZLE_{span}B".replace("16B", "NONE"))
@@ -103,7 +105,7 @@ def test_a_tensor_map_is_redone_only_as_far_as_it_has_changed(gpu, compile_as):
 
 @pytest.mark.parametrize("cluster", [1, 2, 16])
 def test_a_persistent_grid_is_what_fits_at_once(gpu, compile_as, cluster):
-    kernel = compile_as(replace(PLAIN, blocks=f"a2 * {cluster}", cluster=cluster, persistent=True, dependent=True))
+    kernel = compile_as(replace(PLAIN, blocks=ROWS * cluster, cluster=cluster, persistent=True, dependent=True))
     kernel(half(1000))
     kernel(half(3))
     resident = RESIDENT_CLUSTERS * cluster if cluster > 1 else MULTIPROCESSORS * BLOCKS_PER_MULTIPROCESSOR
@@ -115,7 +117,7 @@ def test_a_persistent_grid_is_what_fits_at_once(gpu, compile_as, cluster):
 
 def test_grids_and_clusters_that_cannot_run_are_refused(gpu, compile_as):
     with pytest.raises(ResourceError, match="4294967296 blocks"):
-        compile_as(replace(PLAIN, blocks="a2 << 31"))(half(2))
+        compile_as(replace(PLAIN, blocks=ROWS * 2**31))(half(2))
     gpu.clusters = 0
     with pytest.raises(ResourceError, match="cannot hold 4 block"):
         compile_as(replace(PLAIN, cluster=4), target="cuda -arch=sm_90")(half(2))
@@ -123,7 +125,7 @@ def test_grids_and_clusters_that_cannot_run_are_refused(gpu, compile_as):
 
 
 def test_kernels_run_in_order_and_an_empty_grid_is_skipped(gpu, compile_as):
-    kernel = compile_as(replace(PLAIN, blocks="a2 - 4"), replace(PLAIN, name="second"))
+    kernel = compile_as(replace(PLAIN, blocks=ROWS - 4), replace(PLAIN, name="second"))
     kernel(half(3))
     kernel(half(5))
     assert [launch.name for launch in gpu.launches] == ["second", "first", "second"]
@@ -208,7 +210,7 @@ def test_scalars_are_passed_in_their_own_types(gpu):
     ]
     dtypes, values, gpu.parameter_types, wanted = zip(*cases, strict=True)
     program = copy_program(*(Var(dtype, DType(dtype)) for dtype in dtypes))
-    launch = Launch("first", tuple(range(2, 2 + len(cases))), "1", 32, 0)
+    launch = Launch("first", tuple(range(2, 2 + len(cases))), ONE, 32, 0)
     CudaExecutable(program, CudaModule("sm_90a", SOURCE, "", (launch,)))(half(1), half(1), *values, 1)
     assert gpu.launches[0].parameters == list(wanted)
 
@@ -247,7 +249,7 @@ def executable(*launches):
 
 
 def test_a_graph_replays_what_its_launches_would_have_done(gpu, compile_as):
-    second = replace(PLAIN, name="second", blocks="a2 * 4", cluster=4, persistent=True, dependent=True)
+    second = replace(PLAIN, name="second", blocks=ROWS * 4, cluster=4, persistent=True, dependent=True)
     kernel, y = executable(PLAIN, second), half(50)
     launches = [lambda x=x: kernel(x, y, len(x)) for x in (half(50), half(3))]
     graph = CudaGraph(launches, 0)

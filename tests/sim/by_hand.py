@@ -11,7 +11,7 @@ from tilewright.backends.cuda.mma.wgmma_header import WgmmaForm, wgmma_header
 from tilewright.backends.cuda.module import Allocation, CudaModule, Launch, TensorMap
 from tilewright.errors import Span
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Buffer, Var
+from tilewright.ir.expr import Buffer, Var, const, exprs
 from tilewright.ir.program import Program
 from tilewright.runtime.cuda import CudaExecutable
 from tilewright.runtime.simulated import SimExecutable
@@ -42,8 +42,8 @@ def module_of(file, instances=""):
 def tiled(argument, tensor, box, swizzle=16):
     """A tensor map of `tensor`, with `box` in PyTorch's order of axes."""
     size = tensor.element_size()
-    sizes, strides = map(str, reversed(tensor.shape)), (str(stride * size) for stride in reversed(tensor.stride()[:-1]))
-    return TensorMap(argument, size, tuple(sizes), tuple(strides), tuple(reversed(box)), swizzle)
+    sizes, strides = reversed(tensor.shape), (stride * size for stride in reversed(tensor.stride()[:-1]))
+    return TensorMap(argument, size, exprs(sizes), exprs(strides), tuple(reversed(box)), swizzle)
 
 
 def _parameter(name, value):
@@ -65,7 +65,7 @@ def _to_gpu(value):
 def run(module, name, arguments, *, on="sim", parameters=None, blocks=1, threads=32, shared_bytes=0, **options):
     """Runs one kernel. `arguments` maps names to CPU tensors and scalars; the tensors are updated in place."""
     parameters = tuple(range(len(arguments))) if parameters is None else tuple(parameters)
-    module = replace(module, launches=(Launch(name, parameters, str(blocks), threads, shared_bytes, **options),))
+    module = replace(module, launches=(Launch(name, parameters, const(blocks), threads, shared_bytes, **options),))
     program = Program(name, tuple(_parameter(*item) for item in arguments.items()), ())
     if on == "sim":
         return SimExecutable(program, module)(*arguments.values())

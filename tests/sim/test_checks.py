@@ -8,6 +8,7 @@ import torch
 
 from tests.sim.by_hand import allocations, gemm, module_of, run, tiled
 from tilewright.errors import ArgumentError, KernelFault
+from tilewright.ir.expr import exprs
 from tilewright.runtime import simulated
 from tilewright.runtime.cxx import build_library
 from tilewright.sim import abi, sources
@@ -162,8 +163,8 @@ def test_tma_has_the_limits_of_the_hardware():
     for arguments, message in [
         ((x, good, 2), "misaligned: a TMA box starts at column 2 of `x`"),
         ((x[:, 1:], good), "must start at a multiple of 16 bytes"),
-        ((x, replace(good, strides=("24",))), "strides must be multiples of 16 bytes"),
-        ((x, replace(good, sizes=("8", "0"))), "sizes must be 1 to"),
+        ((x, replace(good, strides=exprs((24,)))), "strides must be multiples of 16 bytes"),
+        ((x, replace(good, sizes=exprs((8, 0)))), "sizes must be 1 to"),
         ((x, replace(good, box=(8, 257))), "exceeds"),
         ((x, replace(good, box=(6, 8))), "multiple of 16 bytes, not 24"),
         ((x, replace(good, box=(16, 4), swizzle=32)), "more than the swizzle span"),

@@ -14,6 +14,7 @@ import torch
 from tests.sim.by_hand import KERNELS, dtype_of, gemm, module_of, run, tiled
 from tilewright.backends.cuda.module import INCLUDE, Im2colMode, Launch
 from tilewright.errors import KernelFault
+from tilewright.ir.expr import ONE
 from tilewright.runtime import nvrtc
 from tilewright.sim.sources import TWIN
 
@@ -111,7 +112,7 @@ def test_the_twin_has_every_wrapper_and_each_is_tested():
 @pytest.mark.parametrize("module", [warps(), hopper(), module_of("gemm.cu")], ids=["warps", "hopper", "gemm"])
 def test_the_kernels_compile_for_the_gpu(module):
     name = re.search(r"TW_KERNEL\(.*?\) (\w+)", module.source)[1]
-    binary = nvrtc.build(replace(module, launches=(Launch(name, (), "1", 32, 0),)), ())
+    binary = nvrtc.build(replace(module, launches=(Launch(name, (), ONE, 32, 0),)), ())
     assert name.encode() in binary.cubin
 
 

@@ -19,8 +19,9 @@ from tilewright.compiler.report import Report
 from tilewright.errors import Span
 from tilewright.executor.arguments import Call
 from tilewright.executor.boundary import conformed
-from tilewright.executor.executable import Block, Launch, View
+from tilewright.executor.executable import Block, View
 from tilewright.executor.plan import Plan, bind
+from tilewright.graph.codegen.steps import Launch
 from tilewright.graph.engine.engine import Engine
 from tilewright.ir.expr import Buffer
 from tilewright.layouts.registers import Layout

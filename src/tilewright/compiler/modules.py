@@ -12,6 +12,8 @@ from typing import Any
 from tilewright.backends.cuda import pipeline
 from tilewright.backends.cuda.module import Allocation, CudaModule, CudaOptions, Im2colMode, Launch, Remark, TensorMap
 from tilewright.errors import Span
+from tilewright.ir import host
+from tilewright.ir.expr import Expr
 from tilewright.ir.pass_runner import is_dumping
 from tilewright.ir.printer import text
 from tilewright.ir.program import Program
@@ -55,6 +57,8 @@ def _positions(program: Program) -> Iterator[Span | None]:
 def _encode(value: Any, places: Mapping[Span | None, int]) -> Any:
     if isinstance(value, Span) and value in places:
         return {"place": places[value]}
+    if isinstance(value, Expr):
+        return {"expr": host.to_tree(value)}
     if is_dataclass(value):
         return {type(value).__name__: [_encode(getattr(value, each.name), places) for each in fields(value)]}
     return [_encode(item, places) for item in value] if isinstance(value, tuple | list) else value
@@ -63,5 +67,7 @@ def _encode(value: Any, places: Mapping[Span | None, int]) -> Any:
 def _decode(value: Any, positions: Sequence[Span | None]) -> Any:
     if isinstance(value, dict):
         ((name, content),) = value.items()
+        if name == "expr":
+            return host.from_tree(content)
         return positions[content] if name == "place" else _CLASSES[name](*_decode(content, positions))
     return tuple(_decode(item, positions) for item in value) if isinstance(value, list) else value

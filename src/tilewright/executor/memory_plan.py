@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tilewright.executor.executable import Block, Step
+from tilewright.executor.executable import Block
+from tilewright.graph.codegen.steps import Step
 from tilewright.kernels.core.device import round_up
 
 ALIGNMENT = 256

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tilewright.compiler.kernel import JITKernel
-from tilewright.executor.executable import Block, ExternStep, Launch, Step, Steps, View
+from tilewright.executor.executable import Block, View
 from tilewright.executor.memory_plan import lifetimes, pack
+from tilewright.graph.codegen.steps import ExternStep, Launch, Step, Steps
 from tilewright.graph.frontend.outline import Outline
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import KernelSpec

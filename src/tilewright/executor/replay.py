@@ -15,9 +15,9 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from tilewright.executor.executable import Launch, Step
 from tilewright.executor.memory_plan import Arena, pack
 from tilewright.executor.plan import Memory, Plan, bind
+from tilewright.graph.codegen.steps import Launch, Step
 from tilewright.ir.locks import fork_safe
 from tilewright.runtime import driver
 from tilewright.runtime.cuda_graph import CudaGraph

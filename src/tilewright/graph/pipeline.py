@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tilewright.executor.executable import Launch, Steps
 from tilewright.executor.plan import Plan
 from tilewright.graph.codegen.autotune import Tuner
 from tilewright.graph.codegen.build import build_all
 from tilewright.graph.codegen.habits import Habits
 from tilewright.graph.codegen.lowering import lower
 from tilewright.graph.codegen.recorder import Recorder
+from tilewright.graph.codegen.steps import Launch, Steps
 from tilewright.graph.frontend.capture import Capture, Door
 from tilewright.graph.frontend.importer import import_program
 from tilewright.graph.ir.builder import Builder

@@ -16,6 +16,7 @@ import torch
 from tilewright.backends.cuda.chips import CHIPS
 from tilewright.backends.cuda.module import CudaModule, Launch, TensorMap
 from tilewright.errors import ResourceError, ToolchainError
+from tilewright.ir import host
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Buffer, Var, const
 from tilewright.ir.memo import memoised
@@ -113,7 +114,7 @@ class CudaExecutable:
             )
         for number, launch in enumerate(self.module.launches):
             lines += [
-                f"blocks = {launch.blocks}",
+                f"blocks = {host.text(launch.blocks)}",
                 "if blocks > 0:",
                 *(f"    {line}" for line in _lines(launch, number)),
             ]
@@ -131,7 +132,9 @@ def _lines(launch: Launch, number: int) -> list[str]:
     for position, parameter in enumerate(launch.parameters):
         if isinstance(parameter, TensorMap):
             tensor, tag = parameter.argument, f"{position}_{number}"
-            sizes, strides = ("".join(f"{each}, " for each in part) for part in (parameter.sizes, parameter.strides))
+            sizes, strides = (
+                "".join(f"{host.text(each)}, " for each in part) for part in (parameter.sizes, parameter.strides)
+            )
             lines += [
                 f"global shape{tag}, address{tag}",
                 f"shape = ({sizes}), ({strides})",

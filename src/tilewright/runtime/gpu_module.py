@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tilewright.backends.cuda.module import Launch
 from tilewright.errors import ResourceError, ToolchainError
+from tilewright.ir.expr import Const
 from tilewright.runtime import driver
 
 _MAX_DYNAMIC_SHARED_BYTES, _NON_PORTABLE_CLUSTER_SIZE = 8, 14  # CUfunction_attribute
@@ -82,10 +83,10 @@ class GpuModule:
         """The configuration, but for its grid and stream, and the largest grid that a persistent kernel should get."""
         function, device = self.functions[launch.name], self.device
         with driver.outside_capture():
-            if launch.may_halve and launch.blocks.isdigit():
+            if launch.may_halve and isinstance(launch.blocks, Const):
                 halved = replace(launch, cluster=launch.cluster // 2)
                 whole, half = (driver.resident_blocks(function, each, device) for each in (launch, halved))
-                launch = halved if whole < int(launch.blocks) <= half else launch  # That saves a second wave.
+                launch = halved if whole < launch.blocks.value <= half else launch  # That saves a second wave.
             is_limited = launch.persistent or launch.cluster > 1
             resident = driver.resident_blocks(function, launch, device) if is_limited else None
         if resident == 0:

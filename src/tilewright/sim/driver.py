@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from tilewright.backends.cuda.chips import CHIPS
-from tilewright.backends.cuda.module import HostExpr, Launch, TensorMap
+from tilewright.backends.cuda.module import Launch, TensorMap
 from tilewright.errors import KernelFault
-from tilewright.ir.expr import Buffer, Var, const
+from tilewright.ir import host
+from tilewright.ir.expr import Buffer, Expr, Var, const
 from tilewright.sim import abi
 
 
@@ -103,8 +104,8 @@ class Arguments:
             elements = value if isinstance(argument, Buffer) else torch.empty(0, device="cpu")
             self.tensors[position] = _encode_tensor(argument.name, elements)
 
-    def evaluate(self, expr: HostExpr) -> int:
-        return int(eval(expr, self._names))
+    def evaluate(self, expr: Expr) -> int:
+        return int(host.evaluate(expr, self._names))
 
     def address(self, parameter: int | TensorMap) -> int:
         """Where the value of a kernel's parameter lies, for as long as this object lives."""

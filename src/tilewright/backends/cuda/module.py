@@ -1,7 +1,7 @@
 """What the CUDA back end produces: source text, and plain data that says how to launch it.
 
-Nothing here refers to IR, so a module can be stored as JSON. An argument is a position in `Program.arguments`.
-A `HostExpr` is Python integer arithmetic in which `a3` stands for the value of argument 3.
+An argument is a position in `Program.arguments`. The only IR here is host expressions (`ir/host.py`), in which `a3`
+stands for the value of argument 3, so a module can be stored as JSON.
 """
 
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from pathlib import Path
 from tilewright.backends.cuda.chips import Chip
 from tilewright.errors import ArgumentError, Span
 from tilewright.errors import Remark as Remark
+from tilewright.ir.expr import Expr
 
-HostExpr = str
 CHOICES = (
     "raster_group", "interleave", "join", "multicast", "pair", "partial_sums", "persistent", "rotate", "subtiles",
     "stages", "consumers", "tiles", "ping_pong",
@@ -62,8 +62,8 @@ class TensorMap:
 
     argument: int
     element_bytes: int
-    sizes: tuple[HostExpr, ...]
-    strides: tuple[HostExpr, ...]
+    sizes: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
     box: tuple[int, ...]
     swizzle: int
     im2col: Im2colMode | None = None
@@ -93,7 +93,7 @@ class Launch:
 
     name: str
     parameters: tuple[int | TensorMap, ...]
-    blocks: HostExpr
+    blocks: Expr
     threads: int
     shared_bytes: int
     cluster: int = 1

@@ -12,8 +12,8 @@ from tilewright.backends.cuda.module import Allocation, CudaModule, Launch, Tens
 from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.cuda.thread_ir import Declare, intrinsic, pointer
 from tilewright.errors import Remark
+from tilewright.ir import host
 from tilewright.ir.expr import ZERO, Access, Address, Buffer, Expr, Extern, Var
-from tilewright.ir.printer import python_text
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Assert, Atomic, Evaluate, For, Let, Stmt, Store
 from tilewright.ir.visit import buffers_in, subexpressions, variables_in, walk
@@ -111,7 +111,7 @@ class _CudaWriter(CWriter):
         return Launch(
             name,
             tuple(parameters),
-            python_text(lowered.blocks, names),
+            host.renamed(lowered.blocks, names),
             kernel.threads,
             schedule.shared_bytes,
             schedule.walk.cluster,

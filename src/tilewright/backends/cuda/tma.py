@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.backends.cuda.module import Im2colMode, TensorMap
+from tilewright.ir import host
 from tilewright.ir.dtypes import INT32, INT64
 from tilewright.ir.expr import Buffer, Const, Expr, Var, all_of, cast, const, is_const, maximum, minimum, select
 from tilewright.ir.loops import inside
-from tilewright.ir.printer import python_text
 from tilewright.ir.simplify import bounds, is_multiple, proves, simplify
 from tilewright.ir.stmt import Copy, Im2col, Region, Stmt
 from tilewright.layouts.shared import SharedLayout
@@ -35,7 +35,7 @@ class MapSpec:
             for n, stride in zip(tensor.shape, tensor.strides, strict=True)
         ]
         sizes, steps = (
-            tuple(python_text(each, names) for each in reversed(part)) for part in (tensor.shape, strides[:-1])
+            tuple(host.renamed(each, names) for each in reversed(part)) for part in (tensor.shape, strides[:-1])
         )
         return TensorMap(argument, size, sizes, steps, self.box[::-1], self.span, self.im2col, self.tf32)
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from tilewright.errors import ArgumentError
+from tilewright.ir import host
 from tilewright.ir.expr import Buffer, Expr, Var, dense_strides
-from tilewright.ir.printer import python_text
 from tilewright.ir.program import Program
 
 
@@ -43,11 +43,10 @@ def make_inputs(
     """Arguments for a call. `known` gives run-time sizes and scalars by name; any other scalar is 1."""
 
     def evaluate(sizes: Iterable[Expr]) -> list[int]:
-        names = {var: repr(known[var.name]) for size in sizes for var in size.variables if var.name in known}
         try:
-            return [eval(python_text(size, names)) for size in sizes]
+            return [host.evaluate(size, known) for size in sizes]
         except KeyError as error:
-            name = error.args[0].name
+            name = error.args[0]
             raise ArgumentError(
                 f"inputs for `{program.name}` cannot be made up, because `{name}` is only known at run time",
                 program.span,

@@ -13,6 +13,7 @@ from torch import Tensor
 from tilewright.backends.cuda.module import Im2colMode, Launch, TensorMap
 from tilewright.errors import ArgumentError, ToolchainError
 from tilewright.executor.saved.file import Json
+from tilewright.ir import host
 from tilewright.runtime import cpu, cxx, driver
 from tilewright.runtime.cuda_graph import launch_function
 from tilewright.runtime.gpu_module import GpuModule, check_fit
@@ -71,7 +72,7 @@ def check_gpu(manifest: Json, code: Mapping[str, bytes], device: int) -> None:
 
 
 def _launch(step: Json) -> Launch:
-    return Launch(step["name"], (), str(step["blocks"]), **{name: step[name] for name in LAUNCH_FIELDS})
+    return Launch(step["name"], (), host.from_tree(step["blocks"]), **{name: step[name] for name in LAUNCH_FIELDS})
 
 
 class GpuLaunch:
@@ -88,7 +89,7 @@ class GpuLaunch:
     def _store(self, parameter: Json, address: Address) -> int | None:
         if spec := parameter.get("tensor_map"):
             mode = spec["im2col"] and Im2colMode(*(tuple(spec["im2col"][key]) for key in ("lower", "upper", "steps")))
-            sizes, strides = (tuple(map(str, spec[key])) for key in ("sizes", "strides"))
+            sizes, strides = (tuple(map(host.from_tree, spec[key])) for key in ("sizes", "strides"))
             layout = sizes, strides, tuple(spec["box"]), spec["swizzle"], mode
             description = TensorMap(0, spec["element_bytes"], *layout, spec["tf32"])
             slot = driver.TensorMapSlot(description)

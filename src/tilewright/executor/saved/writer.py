@@ -16,12 +16,14 @@ from tilewright.backends.cuda.module import CudaModule, TensorMap
 from tilewright.compiler.kernel import JITKernel
 from tilewright.errors import ArgumentError, InternalError
 from tilewright.executor.arguments import Call, Returned
-from tilewright.executor.executable import Block, ExternStep, Launch, View
+from tilewright.executor.executable import Block, View
 from tilewright.executor.memory_plan import pack
 from tilewright.executor.plan import Plan
 from tilewright.executor.saved import changes, file, trees
 from tilewright.executor.saved.file import Json
 from tilewright.executor.saved.steps import LAUNCH_FIELDS
+from tilewright.graph.codegen.steps import ExternStep, Launch
+from tilewright.ir import host
 from tilewright.kernels.core.launch import dtype_name
 from tilewright.runtime import cxx, nvrtc
 from tilewright.runtime.launcher import Launcher, written_by
@@ -190,8 +192,8 @@ class _PlanWriter:
             description = {
                 "address": self.place(values[each.argument]),
                 "element_bytes": each.element_bytes,
-                "sizes": [eval(size, scope) for size in each.sizes],
-                "strides": [eval(stride, scope) for stride in each.strides],
+                "sizes": [host.evaluate(size, scope) for size in each.sizes],
+                "strides": [host.evaluate(stride, scope) for stride in each.strides],
                 "box": each.box,
                 "swizzle": each.swizzle,
                 "tf32": each.tf32,
@@ -201,7 +203,7 @@ class _PlanWriter:
 
         cubin = self.contents.add_code(nvrtc.build(module, kernel._builds.options.flags).cubin)
         for launch in module.launches:
-            if (blocks := eval(launch.blocks, scope)) > 0:
+            if (blocks := host.evaluate(launch.blocks, scope)) > 0:
                 yield {
                     "kind": "launch",
                     "name": launch.name,

@@ -11,9 +11,10 @@ from torch import Tensor
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.tuning.timing import do_bench
 from tilewright.errors import TilewrightError
-from tilewright.executor.executable import Block, Launch
+from tilewright.executor.executable import Block
 from tilewright.executor.plan import bind
 from tilewright.graph.codegen.build import build_all
+from tilewright.graph.codegen.steps import Launch
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import KernelSpec
 from tilewright.runtime.cuda_graph import CudaGraph

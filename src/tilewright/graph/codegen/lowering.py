@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tilewright.executor.executable import ExternStep, Steps, View
+from tilewright.executor.executable import View
 from tilewright.graph.codegen.epilogue import Expression, make_epilogue
 from tilewright.graph.codegen.recorder import Recorder
+from tilewright.graph.codegen.steps import ExternStep, Steps
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.nodes import (
     Attention,

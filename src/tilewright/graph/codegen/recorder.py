@@ -6,8 +6,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from tilewright.executor.executable import Block, Launch, Step, View
+from tilewright.executor.executable import Block, View
 from tilewright.graph.codegen.habits import Habits
+from tilewright.graph.codegen.steps import Launch, Step
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import KernelSpec, Queue, Schedule
 

@@ -20,11 +20,11 @@ from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError, KernelFault, ProgramError, ResourceError, TilewrightError
 from tilewright.executor.arguments import Call
 from tilewright.executor.boundary import OverlapError, check_placement, refuse_gradients
-from tilewright.executor.executable import ExternStep
 from tilewright.executor.plan import Plan
 from tilewright.executor.replay import Replayer
 from tilewright.executor.saved import writer
 from tilewright.graph.codegen.habits import Habits
+from tilewright.graph.codegen.steps import ExternStep
 from tilewright.graph.engine.entry import BoundCall, Entry
 from tilewright.graph.engine.report import EngineReport
 from tilewright.graph.engine.shapes import Shapes

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from tilewright.compiler.kernel import JITKernel
-from tilewright.executor.executable import ExternStep
 from tilewright.executor.plan import Plan
+from tilewright.graph.codegen.steps import ExternStep
 
 
 @dataclass(frozen=True)
