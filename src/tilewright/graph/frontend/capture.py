@@ -209,7 +209,7 @@ class _Tracer:
         state, literals, last = (
             dict(recorder.state),
             dict(recorder.literals),
-            next(reversed(recorder.graph.nodes), None),
+            next(iter(reversed(recorder.graph.nodes)), None),
         )
         written = {each for node in recorder.graph.nodes for x in written_nodes(node) for each in _storages(x)}
         if any(part.content is not None and _storages(node) & written for node, part in state.items()):

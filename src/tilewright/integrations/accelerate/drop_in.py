@@ -20,6 +20,7 @@ from tilewright.graph.pipeline import Settings
 from tilewright.integrations.accelerate.patching import Patch, install
 
 FREE_PLANS = 8  # After this many, a part is compiled only for shapes that recur. Its shapes may depend on the data.
+_PAUSE = 31  # Calls. A refusal costs a check of its guards, which adds up over nested parts.
 _MOST_REMEMBERED = 1024
 
 
@@ -114,7 +115,7 @@ class Forward(Patch):
         self.__signature__ = inspect.signature(self.__wrapped__)
         self.engine = self._new_engine(Settings(target, generic=True, door="drop-in"))
         self._root: Callable[[], Forward | None] | None = None
-        self._has_warned = False
+        self._has_warned, self._pause = False, 0
         self.prepare(module)
 
     def _new_engine(self, settings: Settings) -> DropInEngine:
@@ -139,6 +140,9 @@ class Forward(Patch):
         if self._root is not None and not self._is_in_force():
             self.remove(self.module, "forward")
             return self.plain(*args, **kwargs)
+        if self._pause:
+            self._pause -= 1
+            return self.plain(*args, **kwargs)
         try:
             if observer := ambient.observer():
                 raise InPyTorch(f"it is called under {observer}")
@@ -146,6 +150,7 @@ class Forward(Patch):
         except InPyTorch as verdict:
             reason, splits = str(verdict), verdict.splits
         added = self._split() if splits else []
+        self._pause = _PAUSE if splits and self._root is not None and not self.engine.has_run else 0
         root = self._root and self._root()
         warns = bool(reason) and not (root or self)._has_warned
         (root or self)._has_warned |= warns
