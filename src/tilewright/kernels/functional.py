@@ -15,6 +15,7 @@ from torch import Tensor
 
 import tilewright.language as T
 from tilewright.errors import ArgumentError
+from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue, Function, Point, first_value
 from tilewright.kernels.core.launch import Queue, Traced
@@ -22,7 +23,7 @@ from tilewright.kernels.elementwise.pointwise import run_pointwise
 from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Scoring, run_attention
 from tilewright.kernels.gemm.dense import MOST_GEMMS, Window, run_gemm
 from tilewright.kernels.reduction.moments import run_moments
-from tilewright.kernels.reduction.rowwise import Combiner, Statistic, run_reduction
+from tilewright.kernels.reduction.rowwise import Statistic, run_reduction
 
 EpilogueFunction = Callable[..., Traced]
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -279,7 +280,7 @@ def _along(x: Tensor, dim: int) -> int:
     return dim
 
 
-def reduce(x: Tensor, combiner: Combiner, dim: int = -1, *, target: str = "auto") -> Tensor:
+def reduce(x: Tensor, combiner: CombinerName, dim: int = -1, *, target: str = "auto") -> Tensor:
     """The "sum", "max" or "min" along `dim`, computed in float32. A maximum or minimum skips NaN."""
     queue = _queue(target, (x,))
     _check(combiner in ("sum", "max", "min"), f'the combiner is "sum", "max" or "min", not {combiner!r}')

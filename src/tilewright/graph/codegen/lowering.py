@@ -1,6 +1,7 @@
 """Hands each group to the kernel library, and records the launches."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ from tilewright.graph.ir.nodes import (
     Value,
     values_in,
 )
-from tilewright.graph.passes.groups import Group
+from tilewright.graph.passes.groups import Group, RowStatistic
 from tilewright.graph.passes.horizontal_fusion import GroupedGemm
 from tilewright.graph.passes.inline import only_moves
 from tilewright.graph.passes.layout import in_memory_order
@@ -54,6 +55,11 @@ def _rearranged_weights(graph: Graph) -> Iterator[Value]:
         is_operand = isinstance(node, Map) and node.constraint in ("matrix", "rows") and only_moves(node.body)
         if isinstance(node, ChannelsLast) or (is_operand and graph.weights.keys() >= set(node.inputs)):
             yield from node.inputs
+
+
+def _statistic(found: RowStatistic, value: Expression, position: Expression | None = None) -> Statistic:
+    statistic = Statistic(found.combiner, value, found.round, value.body.dtype.as_torch())
+    return replace(statistic, position=position, index=position.body.dtype.as_torch()) if position else statistic
 
 
 class _Lowering:
@@ -86,7 +92,7 @@ class _Lowering:
         return {value: (each.index, each.value) for value, each in group.members.items() if value in self.last_reader}
 
     def _inputs(self, group: Group) -> list[Value]:
-        bodies = [*(body for _, body in self._stores(group).values()), *(each.term for each in group.statistics)]
+        bodies = [*(body for _, body in self._stores(group).values()), *(each.terms[0] for each in group.statistics)]
         return [*(value for anchor in group.anchors for value in anchor.inputs), *values_in(*bodies)]
 
     def tensor(self, value: Value) -> Tensor:
@@ -130,11 +136,9 @@ class _Lowering:
         queue, tensor = self.queue, self.tensor
         match group.anchors:
             case [] if group.statistics:
-                epilogue, terms = self._epilogue(group, [each.term for each in group.statistics])
-                statistics = [
-                    Statistic(each.combiner, term, each.round, each.term.dtype.as_torch())
-                    for each, term in zip(group.statistics, terms, strict=True)
-                ]
+                epilogue, functions = self._epilogue(group, [x for each in group.statistics for x in each.terms])
+                terms = iter(functions)
+                statistics = [_statistic(each, *(next(terms) for _ in each.terms)) for each in group.statistics]
                 run_reduction(queue, epilogue, statistics, group.columns)
             case []:
                 run_pointwise(queue, self._epilogue(group)[0])

@@ -22,6 +22,7 @@ from tilewright.graph.ir.nodes import (
     Scatter,
     Value,
     is_supported,
+    position_type,
     source_of,
     stored_type,
     working_type,
@@ -30,8 +31,8 @@ from tilewright.ir.dtypes import BOOL, INT32, DType
 from tilewright.ir.expr import TRUE, ZERO, Expr, Load, Var, binary, cast, const
 from tilewright.ir.simplify import simplify
 from tilewright.ir.visit import rewriter, subexpressions
+from tilewright.kernels.core.combiners import COMBINERS, CombinerName
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.reduction.rowwise import Combiner
 
 Operand: TypeAlias = Value | bool | int | float
 LARGEST_CLOSED_FORM = 48
@@ -126,16 +127,27 @@ class Builder:
         return value
 
     def reduce(
-        self, combiner: Combiner, sizes: Sequence[int], extents: Sequence[int], term: Callable[[Index, Index], Expr]
+        self,
+        combiner: CombinerName,
+        sizes: Sequence[int],
+        extents: Sequence[int],
+        term: Callable[[Index, Index], Expr],
+        field: int = 0,
     ) -> Value:
-        """Combines `term(index, position)` over the positions of `extents`. The result has the term's type."""
+        """Combines `term(index, position)` over the positions of `extents`, and gives a field of the state.
+
+        That has the term's type, unless it is an index, which counts the positions in row-major order.
+        """
         if 0 in extents:
             raise Unsupported("it reduces over no elements")
         index = axes((*sizes, *extents))
         body = simplify(term(index[: len(sizes)], index[len(sizes) :]))
+        dtype = DType(COMBINERS[combiner].dtypes(body.dtype, position_type(extents))[field])
         if math.prod(extents) == 1:
-            return self.map(sizes, body.dtype.as_torch(), lambda _: body)
-        return self.define(Reduce, sizes, body.dtype.as_torch(), body, combiner, tuple(extents))
+            terms = (body, ZERO) if COMBINERS[combiner].is_indexed else (body,)
+            only = COMBINERS[combiner].start(*terms)[field]
+            return self.map(sizes, dtype.as_torch(), lambda _: only if isinstance(only, Expr) else const(only, dtype))
+        return self.define(Reduce, sizes, dtype.as_torch(), body, combiner, tuple(extents), field)
 
     def scatter(self, base: Value, source: Value, place: Callable[[Index], Sequence[Expr]]) -> Value:
         """`base`, with each element of `source` written to `place(its index)`."""

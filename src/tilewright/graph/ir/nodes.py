@@ -13,12 +13,12 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from tilewright.ir.dtypes import FLOAT32, NAMES, DType
+from tilewright.ir.dtypes import FLOAT32, INT32, INT64, NAMES, DType
 from tilewright.ir.expr import Buffer, Expr, Load, exprs
+from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.launch import dtype_name
 from tilewright.kernels.flash_attention.forward import Scoring
 from tilewright.kernels.gemm.dense import Window
-from tilewright.kernels.reduction.rowwise import Combiner
 
 
 def is_supported(dtype: torch.dtype) -> bool:
@@ -33,6 +33,11 @@ def stored_type(dtype: torch.dtype) -> DType:
 def working_type(dtype: torch.dtype) -> DType:
     """The type that arithmetic on `dtype` is done in."""
     return stored_type(dtype).wide if is_supported(dtype) else FLOAT32
+
+
+def position_type(extents: Sequence[int]) -> DType:
+    """The type in which a reduction counts the positions of `extents`."""
+    return INT32 if math.prod(extents) < 2**30 else INT64
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,10 +132,14 @@ class Map(Elementwise):
 
 @dataclass(eq=False)
 class Reduce(Elementwise):
-    """Combines `body` over the further axes `extents`."""
+    """Combines `body` over the further axes `extents`, and gives one `field` of the combiner's state.
 
-    combiner: Combiner
+    Nodes that differ only in their field share one reduction when they are fused.
+    """
+
+    combiner: CombinerName
     extents: tuple[int, ...]
+    field: int = 0
 
     @property
     def domain(self) -> tuple[int, ...]:

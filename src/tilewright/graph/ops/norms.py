@@ -21,8 +21,7 @@ from tilewright.kernels.reduction.moments import is_small_group
 
 def _softmax(form: str, g: Builder, result: Tensor, x: Value, dim: int, dtype: Any = None) -> Value:
     along, read = Along(g, x.sizes, dim), sum_terms(g, x, result)
-    row_max = along.reduce("max", read)
-    row_sum = along.reduce("sum", lambda index: call("exp", read(index) - row_max(index)))
+    row_max, row_sum = along.softmax(read)
 
     def element(index: Index) -> Expr:
         shifted = read(index) - row_max(index)
@@ -55,8 +54,8 @@ def _inverse_root(along: Along, squares: Callable[[Index], Expr], eps: float) ->
 
 def _standardised(g: Builder, x: Value, dims: Dims, eps: float) -> Callable[[Index], Expr]:
     along, read = Along(g, x.sizes, dims), partial(g.read, x)
-    centre = along.mean(read)
-    scale = _inverse_root(along, along.squares(read, centre), eps)
+    centre, squares = along.moments(read)
+    scale = _inverse_root(along, squares, eps)
     return lambda index: (read(index) - centre(index)) * scale(index)
 
 

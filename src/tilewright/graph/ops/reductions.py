@@ -16,8 +16,9 @@ from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import divide, number
 from tilewright.ir.dtypes import BOOL, INT32, INT64, DType
 from tilewright.ir.expr import Expr, call, cast, const, select
+from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.device import ceil_div
-from tilewright.kernels.reduction.rowwise import Combiner
+from tilewright.kernels.reduction.rowwise import LONGEST_RESIDENT_ROW
 
 Dims = int | Sequence[int] | None
 SCAN_BLOCK = 64
@@ -33,23 +34,38 @@ class Along:
         self.extents = [sizes[dim] for dim in self.dims]
         self.count = math.prod(self.extents)
 
-    def reduce(self, combiner: Combiner, term: Callable[[Index], Expr]) -> Callable[[Index], Expr]:
-        """Gives the reduction of `term` for the row that an index lies in."""
+    @property
+    def is_streamed(self) -> bool:
+        """Whether a row is too long for registers. Each round of reductions then reads it again, so one round wins."""
+        return self.count > LONGEST_RESIDENT_ROW
+
+    def reduce(self, combiner: CombinerName, term: Callable[[Index], Expr], field: int = 0) -> Callable[[Index], Expr]:
+        """Gives a field of the reduction of `term` for the row that an index lies in."""
 
         def of(index: Index, position: Index) -> Expr:
             inner = dict(zip(self.dims, position, strict=True))
             return term(tuple(inner.get(axis, i) for axis, i in enumerate(index)))
 
-        return partial(self.g.read, self.g.reduce(combiner, self.kept, self.extents, of))
+        return partial(self.g.read, self.g.reduce(combiner, self.kept, self.extents, of, field))
 
     def mean(self, term: Callable[[Index], Expr]) -> Callable[[Index], Expr]:
         """It divides, since a product with the reciprocal would miss the mean of equal values by a rounding."""
         total = self.reduce("sum", term)
         return lambda index: divide(total(index), number(self.count, total(index)))
 
-    def squares(self, x: Callable[[Index], Expr], mean: Callable[[Index], Expr]) -> Callable[[Index], Expr]:
-        """The sum of the squared distances from the mean."""
-        return self.reduce("sum", lambda index: (x(index) - mean(index)) * (x(index) - mean(index)))
+    def moments(self, x: Callable[[Index], Expr]) -> tuple[Callable[[Index], Expr], Callable[[Index], Expr]]:
+        """The mean, and the sum of the squared distances from it."""
+        if self.is_streamed:
+            return self.reduce("welford", x, field=1), self.reduce("welford", x, field=2)
+        mean = self.mean(x)
+        return mean, self.reduce("sum", lambda index: (x(index) - mean(index)) * (x(index) - mean(index)))
+
+    def softmax(self, x: Callable[[Index], Expr]) -> tuple[Callable[[Index], Expr], Callable[[Index], Expr]]:
+        """The row max, and the row sum of `exp(x - row max)`."""
+        if self.is_streamed:
+            return self.reduce("online_softmax", x, field=0), self.reduce("online_softmax", x, field=1)
+        row_max = self.reduce("max", x)
+        return row_max, self.reduce("sum", lambda index: call("exp", x(index) - row_max(index)))
 
     def finish(self, result: Tensor, element: Callable[[Index], Expr]) -> Value:
         return self.g.reshape(self.g.map(self.kept, result.dtype, element), result.shape)
@@ -80,7 +96,7 @@ def _variance(
     along, read = Along(g, x.sizes, dim), partial(g.read, x)
     freedom = along.count - (1 if correction is None else correction)
     require(freedom > 0, "it has no degrees of freedom")
-    squares = along.squares(read, along.mean(read))
+    _, squares = along.moments(read)
 
     def element(index: Index) -> Expr:
         variance = divide(squares(index), const(freedom, x.dtype))
@@ -93,7 +109,9 @@ lowers("var.correction")(partial(_variance, False))
 lowers("std.correction")(partial(_variance, True))
 
 
-def _truth(combiner: Combiner, g: Builder, result: Tensor, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+def _truth(
+    combiner: CombinerName, g: Builder, result: Tensor, x: Value, dim: Dims = None, keepdim: bool = False
+) -> Value:
     require(dim is None or isinstance(dim, int) or dim, "it reduces no axis")
     along = Along(g, x.sizes, dim)
     found = along.reduce(combiner, lambda index: cast(converted(g.exact(x, index), BOOL), INT32))
@@ -110,44 +128,24 @@ def _comparable(g: Builder, x: Value, index: Index) -> Expr:
 
 
 def _extreme(
-    combiner: Combiner, g: Builder, result: Tensor, x: Value, dim: Dims = None, keepdim: bool = False
+    combiner: CombinerName, field: int, g: Builder, result: Tensor, x: Value, dim: Dims = None, keepdim: bool = False
 ) -> Value:
-    along, read = Along(g, x.sizes, dim), partial(_comparable, g, x)
-    best = along.reduce(combiner, read)
-    if not x.dtype.is_float:
-        return along.finish(result, best)
-    has_nan = along.reduce("max", lambda index: cast(call("isnan", read(index)), INT32))
-    return along.finish(result, lambda index: select(has_nan(index) > 0, const(math.nan, x.dtype), best(index)))
+    along = Along(g, x.sizes, dim)
+    return along.finish(result, along.reduce(combiner, partial(_comparable, g, x), field))
 
 
-def _argument(
-    combiner: Combiner, g: Builder, result: Tensor, x: Value, dim: Any = None, keepdim: bool = False
-) -> Value:
-    """The first NaN, or else the first extreme."""
-    if dim is None or not x.sizes:
-        x, dim = g.reshape(x, (x.elements,)), 0
-    along, read = Along(g, x.sizes, dim), partial(_comparable, g, x)
-    best, count = along.reduce(combiner, read), along.count
-
-    def rank(index: Index) -> Expr:
-        place = cast(index[dim], INT32 if count < 2**30 else INT64)
-        reaches = read(index) >= best(index) if combiner == "max" else read(index) <= best(index)
-        ranked = select(reaches, place + count, 2 * count)
-        return select(call("isnan", read(index)), place, ranked) if x.dtype.is_float else ranked
-
-    first = along.reduce("min", rank)
-    return along.finish(result, lambda index: first(index) % count)
+def _extreme_with_index(
+    combiner: CombinerName, g: Builder, results: Sequence[Tensor], x: Value, dim: int, keepdim: bool = False
+) -> list[Value]:
+    return [_extreme(combiner, field, g, result, x, dim) for field, result in enumerate(results)]
 
 
-def _both(combiner: Combiner, g: Builder, results: Sequence[Tensor], x: Value, dim: int, keepdim: bool = False) -> Any:
-    return _extreme(combiner, g, results[0], x, dim), _argument(combiner, g, results[1], x, dim)
-
-
-_COMBINERS: tuple[Combiner, ...] = ("max", "min")
-for _combiner in _COMBINERS:
-    lowers(f"a{_combiner}", f"{_combiner}.default")(partial(_extreme, _combiner))
-    lowers(f"arg{_combiner}")(partial(_argument, _combiner))
-    lowers(f"{_combiner}.dim")(partial(_both, _combiner))
+lowers("amax", "max.default")(partial(_extreme, "amax", 0))
+lowers("amin", "min.default")(partial(_extreme, "amin", 0))
+lowers("argmax")(partial(_extreme, "argmax", 1))
+lowers("argmin")(partial(_extreme, "argmin", 1))
+lowers("max.dim")(partial(_extreme_with_index, "argmax"))
+lowers("min.dim")(partial(_extreme_with_index, "argmin"))
 
 
 @lowers("cumsum.default")

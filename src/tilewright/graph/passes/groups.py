@@ -22,15 +22,16 @@ from tilewright.graph.ir.nodes import (
     StridedLayouts,
     Value,
     loads_of,
+    position_type,
     source_of,
 )
 from tilewright.graph.passes.inline import LARGEST_BODY, arithmetic
 from tilewright.graph.passes.layout import in_memory_order
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Call, Expr, Load, Var
+from tilewright.ir.expr import Call, Expr, Load, Var, cast
 from tilewright.ir.simplify import simplify
 from tilewright.ir.visit import substitute
-from tilewright.kernels.reduction.rowwise import Combiner
+from tilewright.kernels.core.combiners import COMBINERS, CombinerName
 
 MOST_MEMBERS, MOST_LOADS = 12, 40
 
@@ -51,9 +52,12 @@ class Member:
 
 @dataclass(frozen=True)
 class RowStatistic:
-    combiner: Combiner
-    term: Expr
+    """`terms` are an element's value and, for an indexed combiner, its position. `fields` stand for the result."""
+
+    combiner: CombinerName
+    terms: tuple[Expr, ...]
     round: int
+    fields: tuple[Var, ...]
 
 
 @dataclass(eq=False)
@@ -76,12 +80,21 @@ class Group:
         self.order = digits.order
         if digits.cuts:
             self.members = {v: Member(tuple(map(digits, m.index)), digits(m.value)) for v, m in self.members.items()}
-            self.statistics = [replace(each, term=digits(each.term)) for each in self.statistics]
+            self.statistics = [replace(each, terms=tuple(map(digits, each.terms))) for each in self.statistics]
 
-    def add_statistic(self, node: Reduce, index: Index, term: Expr) -> None:
-        earlier = [each for k, each in enumerate(self.statistics) if result(k, each.term.dtype) in term.variables]
-        self.members[node.output] = Member(index, result(len(self.statistics), term.dtype))
-        self.statistics.append(RowStatistic(node.combiner, term, 1 + max((each.round for each in earlier), default=-1)))
+    def add_statistic(self, node: Reduce, position: Index, term: Expr) -> None:
+        """`position` is in the node's domain."""
+        combiner, rank, index_type = COMBINERS[node.combiner], len(node.output.sizes), position_type(node.extents)
+        column = simplify(cast(indexing.offset(position[rank:], node.extents), index_type))
+        terms = (term, column) if combiner.is_indexed else (term,)
+        found = next((each for each in self.statistics if (each.combiner, each.terms) == (node.combiner, terms)), None)
+        if found is None:
+            earlier = [each.round for each in self.statistics if term.variables.intersection(each.fields)]
+            dtypes = enumerate(combiner.dtypes(term.dtype, index_type), sum(len(x.fields) for x in self.statistics))
+            fields = tuple(result(number, DType(dtype)) for number, dtype in dtypes)
+            found = RowStatistic(node.combiner, terms, 1 + max(earlier, default=-1), fields)
+            self.statistics.append(found)
+        self.members[node.output] = Member(position[:rank], found.fields[node.field])
         self.names += node.operators
 
 
@@ -108,7 +121,7 @@ def of_reduction(node: Reduce, layouts: StridedLayouts) -> Group:
     term = indexing.at(node.body, node.domain, index)
     rows, columns = (in_memory_order(variables(part), term, layouts) for part in (index[:rank], index[rank:]))
     group = Group((*rows, *columns), columns=math.prod(node.extents))
-    group.add_statistic(node, index[:rank], term)
+    group.add_statistic(node, index, term)
     return group
 
 
@@ -189,7 +202,7 @@ def try_to_join(group: Group, node: Map | Reduce, layouts: StridedLayouts, posit
     if digits is None:
         return False
     if isinstance(node, Reduce):
-        group.add_statistic(node, position[:rank], body)
+        group.add_statistic(node, position, body)
     else:
         group.members[node.output] = Member(position, body)
         group.names += node.operators
@@ -202,8 +215,8 @@ def try_to_absorb(producer: Group, node: Reduce, layouts: StridedLayouts) -> boo
     if producer.anchors or producer.statistics or len(producer.members) != 1:
         return False
     [(value, member)], fresh = producer.members.items(), of_reduction(node, layouts)
-    [statistic] = fresh.statistics
-    loads = [load for load in loads_of(statistic.term) if load.buffer is value]
+    term = fresh.statistics[0].terms[0]
+    loads = [load for load in loads_of(term) if load.buffer is value]
     if (
         len(loads) != 1
         or math.prod(node.domain) != value.elements
@@ -218,6 +231,6 @@ def try_to_absorb(producer: Group, node: Reduce, layouts: StridedLayouts) -> boo
     )
     producer.order, producer.columns = fresh.order, fresh.columns
     producer.members = {value: Member(loads[0].indices, element)}
-    producer.add_statistic(node, fresh.members[node.output].index, substitute(statistic.term, {loads[0]: element}))
+    producer.add_statistic(node, own_axes(node.domain), substitute(term, {loads[0]: element}))
     producer.refine(digits)
     return True

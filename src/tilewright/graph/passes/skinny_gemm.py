@@ -34,6 +34,7 @@ from tilewright.ir.expr import ZERO, Expr, Load, Select, Var
 from tilewright.ir.simplify import counter
 from tilewright.ir.visit import subexpressions, substitute
 from tilewright.kernels.core.access import contiguous_runs
+from tilewright.kernels.core.combiners import COMBINERS
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue
 from tilewright.kernels.gemm import skinny as kernel
@@ -363,6 +364,7 @@ class _Gathering:
             (each for each in writers if isinstance(each, Reduce)), key=lambda each: -self.topological_order[each]
         ):
             is_one_row = each.output.elements == 1 and math.prod(each.extents) == depth <= LONGEST_RESIDENT_ROW
-            if is_one_row and self._is_only_for(each.output, [node, *found]):
+            is_scalar = len(COMBINERS[each.combiner].fields) == 1
+            if is_one_row and is_scalar and self._is_only_for(each.output, [node, *found]):
                 found.append(each)
         return found

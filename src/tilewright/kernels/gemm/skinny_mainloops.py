@@ -105,7 +105,7 @@ class OneRow(Multiplier):
         terms = T.alloc_fragment((1, self.problem.depth), result.dtype)
         for k in T.Parallel(self.problem.depth):
             terms[0, k] = statistic.function(self.point(k))
-        statistic.reduce(terms, result, 1)
+        statistic.combiner.reduce([terms], [result], 1)
 
     @T.macro
     def keep_row(self) -> None:

@@ -1,60 +1,64 @@
-"""Reductions along rows, with elementwise work before, between and after them: sums, softmax, LayerNorm, RMSNorm.
+"""Reductions along rows, with elementwise work before, between and after them: sums, argmax, softmax, the norms.
 
 Short rows are read once and stay in registers. Long ones are read once for each round of reductions. If there are
-also too few of them to fill the machine, each round is a kernel of its own, whose blocks share a row's columns.
+also too few of them to fill the GPU, the reduction is split: each round is a kernel of its own, whose blocks share a
+row's columns and store partial states. Those are merged in a fixed order, so results repeat bit for bit.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
 
 import torch
 
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Space
+from tilewright.kernels.core.combiners import COMBINERS, Combiner, CombinerName, State
 from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, round_up
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function, Point
 from tilewright.kernels.core.launch import Params, Queue, Size, Traced, dtype_name, extent_of
 
-Combiner: TypeAlias = Literal["sum", "max", "min"]
 LONGEST_RESIDENT_ROW = 16384
 MOST_HELD_VECTORS = 2
+MOST_SPLITS = 256
 
 
 @dataclass(frozen=True)
 class Statistic:
-    """`function` combined over a row. A NaN loses in "max" and "min".
+    """`function` reduced over a row. An indexed combiner also needs each element's `position`, of type `index`.
 
-    Its point's `values` are the row's statistics, of which it may read those of a lower `round`.
+    A point's `values` are the fields of all the row's statistics, of which these may read those of a lower `round`.
     """
 
-    combiner: Combiner
+    name: CombinerName
     function: Function
     round: int = 0
     dtype: torch.dtype = torch.float32
+    position: Function | None = None
+    index: torch.dtype = torch.int32
 
     @property
-    def identity(self) -> Traced:
-        if self.combiner == "sum":
-            value: float = 0
-        elif self.dtype.is_floating_point:
-            value = math.inf if self.combiner == "min" else -math.inf
-        else:
-            value = torch.iinfo(self.dtype).max if self.combiner == "min" else torch.iinfo(self.dtype).min
-        return T.dtype(dtype_name(self.dtype))(value)
+    def combiner(self) -> Combiner:
+        return COMBINERS[self.name]
 
-    def combine(self, a: Traced, b: Traced) -> Traced:
-        return a + b if self.combiner == "sum" else T.max(a, b) if self.combiner == "max" else T.min(a, b)
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return self.combiner.dtypes(dtype_name(self.dtype), dtype_name(self.index))
 
-    def reduce(self, terms: Traced, into: Traced, dim: int) -> None:
-        {"sum": T.reduce_sum, "max": T.reduce_max, "min": T.reduce_min}[self.combiner](terms, into, dim=dim)
+    def state(self, point: Point, exists: Traced) -> State:
+        """That of the element at `point`, or of no element."""
+        terms = [term(point) for term in (self.function, self.position) if term]
+        return self.combiner.masked(exists, self.combiner.start(*terms), self.dtypes)
+
+    def fragments(self, shape: Sequence[int]) -> list[Traced]:
+        return [T.alloc_fragment(shape, dtype) for dtype in self.dtypes]
 
 
 @dataclass(frozen=True)
 class Tiling:
     """A block takes `rows` by `columns` at a time, in `steps` steps; `splits` blocks share a row.
 
+    A thread merges the elements of `unroll` steps at once.
     If `transposed`, it is neighbouring rows that are contiguous in memory, and so in the fragments.
     """
 
@@ -65,6 +69,7 @@ class Tiling:
     splits: int = 1
     transposed: bool = False
     index: str = "int32"
+    unroll: int = 1
 
     def order(self, row: Traced, column: Traced) -> tuple[Traced, Traced]:
         return (column, row) if self.transposed else (row, column)
@@ -82,8 +87,11 @@ class _Block:
     ) -> None:
         self.params, self.epilogue, self.statistics = params, epilogue, statistics
         self.columns, self.tiling = columns, tiling
-        self.results = [T.alloc_fragment((tiling.rows,), dtype_name(each.dtype)) for each in statistics]
+        self.results = [each.fragments((tiling.rows,)) for each in statistics]
         self.held: dict[int, Traced] = {}
+
+    def values(self, row: Traced) -> list[Traced]:
+        return [field[row] for result in self.results for field in result]
 
     def point(self, corner: Sequence[Traced], i: Traced, j: Traced) -> Point:
         """The point at index `i, j` of the fragments."""
@@ -93,11 +101,10 @@ class _Block:
             self.held[k][i, j] if k in self.held else operand.load(self.params, position)
             for k, operand in enumerate(self.epilogue.operands)
         ]
-        return self.epilogue.point(self.params, position, [result[row] for result in self.results], operands)
+        return self.epilogue.point(self.params, position, self.values(row), operands)
 
-    def term(self, statistic: Statistic, corner: Sequence[Traced], i: Traced, j: Traced) -> Traced:
-        value = T.cast(statistic.function(self.point(corner, i, j)), dtype_name(statistic.dtype))
-        return T.if_then_else(corner[1] + self.tiling.order(i, j)[1] < self.columns, value, statistic.identity)
+    def state(self, statistic: Statistic, corner: Sequence[Traced], i: Traced, j: Traced) -> State:
+        return statistic.state(self.point(corner, i, j), corner[1] + self.tiling.order(i, j)[1] < self.columns)
 
     def hold_operands(self, corner: Sequence[Traced]) -> None:
         """Loads what varies along a row once, and all of it together, so that the block waits for memory only once."""
@@ -117,31 +124,37 @@ class _Block:
     def compute(self, chosen: Sequence[int], corner: Sequence[Traced]) -> None:
         """Reduces this block's columns for the `chosen` statistics, in one pass."""
         tiling = self.tiling
-        pairs = [
-            (self.statistics[k], T.alloc_fragment(tiling.shape, dtype_name(self.statistics[k].dtype))) for k in chosen
-        ]
+        pairs = [(self.statistics[k], self.statistics[k].fragments(tiling.shape)) for k in chosen]
         if tiling.steps == 1:
             for i, j in T.Parallel(*tiling.shape):
-                for statistic, terms in pairs:
-                    terms[i, j] = self.term(statistic, corner, i, j)
+                for statistic, states in pairs:
+                    for field, value in zip(states, self.state(statistic, corner, i, j), strict=True):
+                        field[i, j] = value
         else:
-            for statistic, terms in pairs:
-                T.fill(terms, statistic.identity)
-            for step in T.serial(tiling.steps):
+            for statistic, states in pairs:
+                for field, value in zip(states, statistic.combiner.identity(statistic.dtypes), strict=True):
+                    T.fill(field, value)
+            for step in T.serial(tiling.steps // tiling.unroll):
                 for i, j in T.Parallel(*tiling.shape):
-                    for statistic, terms in pairs:
-                        term = self.term(statistic, (corner[0], corner[1] + step * tiling.columns), i, j)
-                        terms[i, j] = statistic.combine(terms[i, j], term)
-        for k, (statistic, terms) in zip(chosen, pairs, strict=True):
-            statistic.reduce(terms, self.results[k], 0 if tiling.transposed else 1)
+                    for statistic, states in pairs:
+                        parts = [[field[i, j] for field in states]]
+                        for k in tuple(range(tiling.unroll)):
+                            start = (corner[0], corner[1] + (step * tiling.unroll + k) * tiling.columns)
+                            state = self.state(statistic, start, i, j)
+                            parts.append(state)
+                        for field, value in zip(states, statistic.combiner.merge(parts), strict=True):
+                            field[i, j] = value
+        for k, (statistic, states) in zip(chosen, pairs, strict=True):
+            statistic.combiner.reduce(states, self.results[k], 0 if tiling.transposed else 1)
 
     @T.macro
-    def gather(self, k: int, partial: Access, first_row: Traced, splits: int) -> None:
-        """Finishes a statistic from what the blocks of an earlier kernel found."""
-        parts = T.alloc_fragment((self.tiling.rows, splits), partial.dtype)
+    def gather(self, k: int, partials: Sequence[Access], first_row: Traced, splits: int) -> None:
+        """Finishes a statistic from the partial states that an earlier kernel stored."""
+        states = self.statistics[k].fragments((self.tiling.rows, splits))
         for i, j in T.Parallel(self.tiling.rows, splits):
-            parts[i, j] = partial.load(self.params, (first_row + i, j))
-        self.statistics[k].reduce(parts, self.results[k], 1)
+            for field, partial in zip(states, partials, strict=True):
+                field[i, j] = partial.load(self.params, (first_row + i, j))
+        self.statistics[k].combiner.reduce(states, self.results[k], 1)
 
     @T.macro
     def write(self, corner: Sequence[Traced]) -> None:
@@ -160,7 +173,7 @@ class _Block:
         if narrow:
             for i in T.Parallel(tiling.rows):
                 position = (corner[0] + i, corner[1])
-                point = self.epilogue.point(self.params, position, [result[i] for result in self.results])
+                point = self.epilogue.point(self.params, position, self.values(i))
                 for output, function in narrow:
                     output.store(self.params, position, function(point))
 
@@ -193,7 +206,7 @@ def split_reduction_kernel(
     rows: Size,
     columns: int,
     tiling: Tiling,
-    partials: Sequence[Access],
+    partials: Sequence[Sequence[Access]],
     current: int,
 ) -> Traced:
     """One round of a split reduction, or the writing of the outputs if no statistic belongs to round `current`."""
@@ -213,7 +226,8 @@ def split_reduction_kernel(
                 block.compute(chosen, corner)
                 for i in T.Parallel(tiling.rows):
                     for k in chosen:
-                        partials[k].store(params, (corner[0] + i, split), block.results[k][i])
+                        for partial, field in zip(partials[k], block.results[k], strict=True):
+                            partial.store(params, (corner[0] + i, split), field[i])
             else:
                 block.write(corner)
 
@@ -230,7 +244,7 @@ def _rows_are_contiguous(epilogue: Epilogue, rows: int) -> bool:
     return largest.stride(last) == 1 and any(largest.stride(axis) for axis in axes if axis > last)
 
 
-def _tiling(machine: Machine, rows: int, columns: int, transposed: bool, fragments: int) -> Tiling:
+def _tile(machine: Machine, rows: int, columns: int, transposed: bool, fragments: int) -> Tiling:
     if transposed:
         height = min(power_of_two(rows), 64)
         tiling = Tiling(height, min(power_of_two(columns), 2048 // height), 256, transposed=True)
@@ -244,31 +258,42 @@ def _tiling(machine: Machine, rows: int, columns: int, transposed: bool, fragmen
         lanes = min(power_of_two(ceil_div(columns, each)), 512)
         threads = max(lanes, 128)
         tiling = Tiling(threads // lanes, round_up(columns, 8) if columns > 8 else columns, threads)
-    steps = ceil_div(columns, tiling.columns)
-    splits = min(power_of_two(ceil_div(2 * machine.sms, ceil_div(rows, tiling.rows))), 256)
-    if steps < 32 or splits < 4:
-        return replace(tiling, steps=steps)
-    steps_each = ceil_div(steps, splits)
-    return replace(tiling, steps=steps_each, splits=ceil_div(steps, steps_each))
+    return tiling
+
+
+def _with_steps(machine: Machine, tile: Tiling, rows: int, columns: int, statistics: Sequence[Statistic]) -> Tiling:
+    """A split costs a launch for each round, so a reduction of one round is split sooner, and into smaller blocks."""
+    blocks, shortest = 2 * machine.sms, 32
+    if tile.columns < columns and not (tile.transposed or any(each.round for each in statistics)) and rows < blocks:
+        threads = 256 if rows * columns >= blocks * 2048 else 128
+        tile, blocks, shortest = Tiling(1, 8 * threads, threads), 4 * machine.sms, 8
+    steps = ceil_div(columns, tile.columns)
+    splits = min(power_of_two(ceil_div(blocks, ceil_div(rows, tile.rows))), MOST_SPLITS)
+    steps_each = steps if steps < shortest or splits < 4 else ceil_div(steps, splits)
+    has_tuples = any(len(each.dtypes) > 1 for each in statistics)
+    unroll = min(power_of_two(steps_each), 4) if has_tuples else 1
+    steps_each = round_up(steps_each, unroll)
+    return replace(tile, steps=steps_each, splits=ceil_div(steps, steps_each), unroll=unroll)
 
 
 def run_reduction(queue: Queue, epilogue: Epilogue, statistics: Sequence[Statistic], columns: int) -> None:
-    """Reduces over the trailing axes of the formula, which hold `columns` elements, and then evaluates it."""
+    """Reduces over the trailing axes of the epilogue, which hold `columns` elements, and then evaluates it."""
     rows, statistics = math.prod(epilogue.shape) // columns, tuple(statistics)
     large = sum(0 not in view.stride() for view in epilogue.operands)
-    tiling = _tiling(queue.machine, rows, columns, _rows_are_contiguous(epilogue, rows), large + 1)
+    tile = _tile(queue.machine, rows, columns, _rows_are_contiguous(epilogue, rows), large + 1)
+    tiling = _with_steps(queue.machine, tile, rows, columns, statistics)
     tiling = replace(tiling, index="int32" if max(rows, columns) < 2**30 else "int64")
     if tiling.splits == 1:
         signature = queue.signature()
         declared = epilogue.declare(signature, (rows, columns), keep=(0,))
         queue.launch(reduction_kernel, signature, declared, statistics, signature.size(rows), columns, tiling)
         return
-    scratch = [queue.empty((rows, tiling.splits), each.dtype) for each in statistics]
+    scratch = [[queue.empty((rows, tiling.splits), getattr(torch, x)) for x in each.dtypes] for each in statistics]
     rounds = sorted({each.round for each in statistics})
     for current in (*rounds, rounds[-1] + 1):
         signature = queue.signature()
         declared = epilogue.declare(signature, (rows, columns), keep=(0,))
         space = Space(signature, (rows, tiling.splits), (rows, tiling.splits), fixed={1})
-        partials = tuple(space.access(each, keep=(0, 1)) for each in scratch)
+        partials = tuple(tuple(space.access(field, keep=(0, 1)) for field in each) for each in scratch)
         options = declared, statistics, signature.size(rows), columns, tiling, partials, current
         queue.launch(split_reduction_kernel, signature, *options)

@@ -1,0 +1,139 @@
+"""Combiners: what a reduction computes, as data.
+
+The state of a reduction is a tuple of fields. Each field of a merged state is a plain sum, max or min of what the parts
+contribute, given the merged fields before it. That one rule says how a thread merges a few states, how a block reduces
+a tile with the language's scalar reductions, and how a later kernel finishes the states that an earlier one stored.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Literal, TypeAlias
+
+import tilewright.language as T
+from tilewright.kernels.core.launch import Traced
+
+State: TypeAlias = Sequence[Traced]
+CombinerName: TypeAlias = Literal["sum", "max", "min", "amax", "amin", "argmax", "argmin", "welford", "online_softmax"]
+
+
+@dataclass(frozen=True)
+class Field:
+    """`finish(op over the parts of contribution(part, merged), merged)`, where `merged` holds the earlier fields.
+
+    Without a `contribution`, a part contributes its own field. A NaN loses in "max" and "min" unless it `propagates`.
+    """
+
+    name: str
+    op: Literal["sum", "max", "min"]
+    contribution: Callable[[State, State], Traced] | None = None
+    finish: Callable[[Traced, State], Traced] | None = None
+    propagates: bool = False
+
+    def identity(self, dtype: str) -> Traced:
+        if self.op == "sum":
+            return T.dtype(dtype)(0)
+        if "float" in dtype:
+            return T.dtype(dtype)(math.inf if self.op == "min" else -math.inf)
+        return T.max_value(dtype) if self.op == "min" else T.min_value(dtype)
+
+    def combine(self, a: Traced, b: Traced) -> Traced:
+        found = {"sum": operator.add, "max": T.max, "min": T.min}[self.op](a, b)
+        return T.if_then_else(_is_nan(a) | _is_nan(b), a + b, found) if self.propagates else found
+
+
+@dataclass(frozen=True)
+class Combiner:
+    """`start(*terms)` is the state of one element. The terms are its value and, if `is_indexed`, its position."""
+
+    fields: tuple[Field, ...]
+    start: Callable[..., State] = lambda *terms: terms
+    is_indexed: bool = False
+
+    def dtypes(self, value: str, position: str = "int32") -> tuple[str, ...]:
+        return tuple(position if field.name == "index" else value for field in self.fields)
+
+    def identity(self, dtypes: Sequence[str]) -> State:
+        """The state of no elements."""
+        return [field.identity(dtype) for field, dtype in zip(self.fields, dtypes, strict=True)]
+
+    def masked(self, exists: Traced, state: State, dtypes: Sequence[str]) -> State:
+        pairs = zip(state, self.identity(dtypes), dtypes, strict=True)
+        return [T.if_then_else(exists, T.cast(own, dtype), nothing) for own, nothing, dtype in pairs]
+
+    @T.macro
+    def merge(self, parts: Sequence[State]) -> State:
+        """Merging several parts at once saves work: online softmax then rescales its sum once for all of them."""
+        merged: list[Traced] = []
+        for k, field in enumerate(self.fields):
+            terms = [field.contribution(part, merged) if field.contribution else part[k] for part in parts]
+            total = reduce(field.combine, terms)
+            value = field.finish(total, merged) if field.finish else total
+            merged.append(value)
+        return merged
+
+    @T.macro
+    def reduce(self, states: Sequence[Traced], into: Sequence[Traced], dim: int) -> None:
+        """Merges the states in 2-D fragments, one for each field, along `dim`."""
+        for k, field in enumerate(self.fields):
+            terms = T.alloc_fragment(states[k].shape, states[k].dtype) if field.contribution else states[k]
+            if field.contribution:
+                for i, j in T.Parallel(*terms.shape):
+                    merged = [each[i if dim else j] for each in into[:k]]
+                    terms[i, j] = field.contribution([each[i, j] for each in states], merged)
+            T.reduce(terms, into[k], field.op, dim, nan_propagate=field.propagates)
+            if field.finish:
+                for i in T.Parallel(*into[k].shape):
+                    into[k][i] = field.finish(into[k][i], [each[i] for each in into[:k]])
+
+
+def _is_nan(value: Traced) -> Traced:
+    return T.isnan(value) if "float" in value.dtype else T.cast(False, "bool")
+
+
+def _index_if_best(part: State, merged: State) -> Traced:
+    """As in PyTorch, the first NaN wins, or else the first extreme."""
+    (value, index), best = part, merged[0]
+    return T.if_then_else((value == best) | _is_nan(value), index, T.max_value(index.dtype))
+
+
+def _squares_about_the_mean(part: State, merged: State) -> Traced:
+    count, mean, m2 = part
+    distance = mean - merged[1]
+    return m2 + count * distance * distance
+
+
+def _rescaled_sum(part: State, merged: State) -> Traced:
+    """While a row has only -inf, its sum is 0 and not NaN."""
+    (own_max, own_sum), row_max = part, merged[0]
+    return own_sum * T.exp(own_max - T.if_then_else(row_max == -math.inf, 0.0, row_max))
+
+
+_GREATEST, _LEAST = Field("value", "max", propagates=True), Field("value", "min", propagates=True)
+_FIRST_INDEX = Field("index", "min", _index_if_best)
+
+# Chan's parallel form of Welford's algorithm. `m2` is the sum of the squared distances from the mean.
+WELFORD = Combiner(
+    (
+        Field("count", "sum"),
+        Field("mean", "sum", lambda part, _: part[0] * part[1], lambda total, merged: total / T.max(merged[0], 1.0)),
+        Field("m2", "sum", _squares_about_the_mean),
+    ),
+    start=lambda value: (1.0, value, 0.0),
+)
+
+COMBINERS: dict[CombinerName, Combiner] = {
+    "sum": Combiner((Field("value", "sum"),)),
+    "max": Combiner((Field("value", "max"),)),
+    "min": Combiner((Field("value", "min"),)),
+    "amax": Combiner((_GREATEST,)),
+    "amin": Combiner((_LEAST,)),
+    "argmax": Combiner((_GREATEST, _FIRST_INDEX), is_indexed=True),
+    "argmin": Combiner((_LEAST, _FIRST_INDEX), is_indexed=True),
+    "welford": WELFORD,
+    "online_softmax": Combiner(
+        (Field("row_max", "max"), Field("row_sum", "sum", _rescaled_sum)), start=lambda value: (value, 1.0)
+    ),
+}
