@@ -131,7 +131,9 @@ def _extreme(
     combiner: CombinerName, field: int, g: Builder, result: Tensor, x: Value, dim: Dims = None, keepdim: bool = False
 ) -> Value:
     along = Along(g, x.sizes, dim)
-    return along.finish(result, along.reduce(combiner, partial(_comparable, g, x), field))
+    found = along.reduce(combiner, partial(_comparable, g, x), field)
+    # The remainder changes no index. It proves its range, which spares a gather its check.
+    return along.finish(result, lambda index: found(index) % along.count if field else found(index))
 
 
 def _extreme_with_index(

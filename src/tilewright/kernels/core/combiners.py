@@ -89,6 +89,12 @@ class Combiner:
                     into[k][i] = field.finish(into[k][i], [each[i] for each in into[:k]])
 
 
+def assign(fields: Sequence[Traced], index: Traced, state: State) -> None:
+    """Stores a state in buffers that each hold one field."""
+    for field, value in zip(fields, state, strict=True):
+        field[index] = value
+
+
 def _is_nan(value: Traced) -> Traced:
     return T.isnan(value) if "float" in value.dtype else T.cast(False, "bool")
 

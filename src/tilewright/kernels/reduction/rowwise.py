@@ -13,7 +13,7 @@ import torch
 
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Space
-from tilewright.kernels.core.combiners import COMBINERS, Combiner, CombinerName, State
+from tilewright.kernels.core.combiners import COMBINERS, Combiner, CombinerName, State, assign
 from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, round_up
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function, Point
 from tilewright.kernels.core.launch import Params, Queue, Size, Traced, dtype_name, extent_of
@@ -128,8 +128,7 @@ class _Block:
         if tiling.steps == 1:
             for i, j in T.Parallel(*tiling.shape):
                 for statistic, states in pairs:
-                    for field, value in zip(states, self.state(statistic, corner, i, j), strict=True):
-                        field[i, j] = value
+                    assign(states, (i, j), self.state(statistic, corner, i, j))
         else:
             for statistic, states in pairs:
                 for field, value in zip(states, statistic.combiner.identity(statistic.dtypes), strict=True):
@@ -142,8 +141,7 @@ class _Block:
                             start = (corner[0], corner[1] + (step * tiling.unroll + k) * tiling.columns)
                             state = self.state(statistic, start, i, j)
                             parts.append(state)
-                        for field, value in zip(states, statistic.combiner.merge(parts), strict=True):
-                            field[i, j] = value
+                        assign(states, (i, j), statistic.combiner.merge(parts))
         for k, (statistic, states) in zip(chosen, pairs, strict=True):
             statistic.combiner.reduce(states, self.results[k], 0 if tiling.transposed else 1)
 
@@ -152,8 +150,7 @@ class _Block:
         """Finishes a statistic from the partial states that an earlier kernel stored."""
         states = self.statistics[k].fragments((self.tiling.rows, splits))
         for i, j in T.Parallel(self.tiling.rows, splits):
-            for field, partial in zip(states, partials, strict=True):
-                field[i, j] = partial.load(self.params, (first_row + i, j))
+            assign(states, (i, j), [partial.load(self.params, (first_row + i, j)) for partial in partials])
         self.statistics[k].combiner.reduce(states, self.results[k], 1)
 
     @T.macro
