@@ -39,6 +39,7 @@ from tilewright.ir.stmt import (
     Parallel,
     Reduce,
     Region,
+    Scan,
     Stmt,
     Store,
 )
@@ -138,6 +139,15 @@ def as_loop(op: Fill | Copy | Im2col) -> Parallel:
         return read(op.src, position) if isinstance(op, Copy) else _patch_element(op, position)
 
     return over(op.dst.shape, lambda position: write(op.dst, position, value(position), op.span), op.span)
+
+
+def scanned_in_place(op: Scan) -> tuple[Parallel, Scan, Parallel]:
+    """A scan of a whole fragment of the working type, in place, with the loops that lead in and out."""
+    own = Region.whole(
+        on_chip(f"{op.src.buffer.name}_scan", op.src.sizes, op.dst.buffer.dtype.wide, "fragment", op.span)
+    )
+    enter, leave = Copy(own, op.src, span=op.span), Copy(op.dst, own, span=op.span)
+    return as_loop(enter), replace(op, dst=own, src=own), as_loop(leave)
 
 
 def identity(op: Combiner, dtype: DType) -> Expr:

@@ -406,3 +406,21 @@ class Reduce(TileOp):
     @property
     def inputs(self) -> tuple[Buffer, ...]:
         return (self.src.buffer, self.dst.buffer) if self.accumulate else (self.src.buffer,)
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(TileOp):
+    """Sets each element of `dst` to the combination of `src` along `axis`, up to and including that position.
+
+    With `reverse` it starts from the far end. The regions are static, on-chip and of one shape, and may overlap.
+    Narrow floats are combined in float32 and rounded once.
+    """
+
+    src: Region
+    axis: int
+    op: Combiner
+    reverse: bool = False
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return (self.src.buffer,)

@@ -17,6 +17,7 @@ from tilewright.ir.stmt import (
     If,
     Let,
     Parallel,
+    Scan,
     Stmt,
     Store,
     Sync,
@@ -52,7 +53,7 @@ def _statement_fault(stmt: Stmt, in_loop: bool, in_parallel: bool) -> str | None
             return "it stands inside a parallel loop"
         case For() | Parallel() | TileOp() if any(isinstance(each, Load) for each in subexpressions(*stmt.expressions)):
             return "an extent or an offset holds a load"
-        case Copy(dst, src) if dst.shape != src.shape:
+        case Copy(dst, src) | Scan(dst, src) if dst.shape != src.shape:
             return "the regions differ in shape"
     return None
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilewright.ir.expr import Buffer, Expr, Var
-from tilewright.ir.stmt import Block, For, Gemm, Parallel, Reduce, Region, Stmt, Sync
+from tilewright.ir.stmt import Block, For, Gemm, Parallel, Reduce, Region, Scan, Stmt, Sync
 from tilewright.layouts.registers import Layout
 from tilewright.layouts.tensor_core import WarpGrid
 
@@ -98,6 +98,29 @@ class LaneReduce(Reduce):
     """Combines a fragment, in place, with that of the lanes which differ from this one by each XOR mask in `masks`."""
 
     masks: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScanLevel(Scan):
+    """An exclusive scan of whole fragments, in groups of `extent`, that also gives each group's total."""
+
+    totals: Buffer
+    weight: int
+    extent: int
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return self.dst.buffer, self.totals
+
+
+@dataclass(frozen=True, eq=False)
+class ThreadScan(ScanLevel):
+    """A group is some of a thread's registers, `weight` apart."""
+
+
+@dataclass(frozen=True, eq=False)
+class LaneScan(ScanLevel):
+    """A group is one register of some lanes of a warp, `weight` apart. Both numbers are powers of two."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,7 @@ from tilewright.ir.expr import (
     on_chip,
     static,
 )
-from tilewright.ir.loops import as_loop, combine, guarded, over, read, write
+from tilewright.ir.loops import as_loop, combine, guarded, over, read, scanned_in_place, write
 from tilewright.ir.program import Kernel
 from tilewright.ir.simplify import bounds, counter, linear, negated, simplify, variable_for
 from tilewright.ir.stmt import (
@@ -41,6 +41,7 @@ from tilewright.ir.stmt import (
     Print,
     Reduce,
     Region,
+    Scan,
     Stmt,
     Store,
     TileOp,
@@ -235,7 +236,7 @@ def _with_static_extents(loop: Parallel, threads: int) -> Parallel:
 
 
 def expand_tile_operations(kernel: Kernel, keep: Collection[Buffer]) -> Kernel:
-    """Leaves only static parallel loops, products, whole-fragment reductions, and the loads into `keep`."""
+    """Leaves only static parallel loops, products, whole-fragment reductions and scans, and the loads into `keep`."""
 
     def expand(stmt: Stmt) -> Stmt | Block:
         match stmt:
@@ -243,6 +244,8 @@ def expand_tile_operations(kernel: Kernel, keep: Collection[Buffer]) -> Kernel:
                 return as_loop(stmt)
             case Reduce():
                 return _on_whole_fragments(stmt)
+            case Scan():
+                return scanned_in_place(stmt)
         return stmt
 
     def cut(stmt: Stmt) -> Stmt | Block:

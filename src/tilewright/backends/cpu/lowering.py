@@ -4,8 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import FALSE, TRUE, Buffer, Expr, Load, all_of, call, cast, const, on_chip, select
-from tilewright.ir.loops import as_loop, atomic_where, combine, guarded, identity, inside, over, read, write
+from tilewright.ir.expr import FALSE, TRUE, Buffer, Expr, Load, all_of, binary, call, cast, const, on_chip, select
+from tilewright.ir.loops import (
+    as_loop,
+    atomic_where,
+    combine,
+    guarded,
+    identity,
+    inside,
+    over,
+    read,
+    scanned_in_place,
+    write,
+)
 from tilewright.ir.program import Kernel
 from tilewright.ir.simplify import counter, negated, simplify
 from tilewright.ir.stmt import (
@@ -20,6 +31,7 @@ from tilewright.ir.stmt import (
     Im2col,
     Parallel,
     Reduce,
+    Scan,
     Stmt,
     Store,
     Sync,
@@ -76,6 +88,22 @@ def _reduction(op: Reduce) -> Block:
     return start, For(step, length, (add,)), over(shape, finish)
 
 
+def _scan(op: Scan) -> Block:
+    enter, in_place, leave = scanned_in_place(op)
+    tile, length = in_place.dst.buffer, op.dst.sizes[op.axis]
+    if length <= 1:
+        return enter, leave
+    step = counter("step", length - 1)
+    last, own = (length - 1 - step, length - 2 - step) if op.reverse else (step, step + 1)
+
+    def extend(position: Sequence[Expr]) -> Block:
+        before, here = ((*position[: op.axis], index, *position[op.axis :]) for index in (last, own))
+        return (Store(tile, here, binary(op.op, tile[before], tile[here])),)
+
+    others = op.dst.shape[: op.axis] + op.dst.shape[op.axis + 1 :]
+    return enter, For(step, const(length - 1), (over(others, extend),)), leave
+
+
 def _for_one_thread(kernel: Kernel) -> Block:
     """Turns the tile operations, all but `Gemm`, into loops, and does the work of every thread's lone atomics."""
     shared_out = {inner for stmt in walk(kernel.body) if isinstance(stmt, Parallel) for inner in walk(stmt.body)}
@@ -86,6 +114,8 @@ def _for_one_thread(kernel: Kernel) -> Block:
                 return as_loop(stmt)
             case Reduce():
                 return _reduction(stmt)
+            case Scan():
+                return _scan(stmt)
             case Sync():
                 return ()
             case Atomic("+" | "^") if stmt not in shared_out:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from tilewright.backends.cuda import reductions
+from tilewright.backends.cuda import reductions, scans
 from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.mma import emit
@@ -130,6 +130,10 @@ class _Lowering:
                 return reductions.lower_lane_reduce(stmt, memory)
             case machine.ThreadReduce():
                 return reductions.lower_thread_reduce(stmt, memory)
+            case machine.LaneScan():
+                return scans.lower_lane_scan(stmt, memory)
+            case machine.ThreadScan():
+                return scans.lower_thread_scan(stmt, memory)
             case machine.ClusterSum():
                 return reductions.lower_cluster_sum(stmt, memory, self.place.rank)
             case machine.CommitPrefetches():

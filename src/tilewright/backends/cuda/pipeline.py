@@ -36,6 +36,7 @@ from tilewright.passes.layout_inference import Layouts, infer_layouts
 from tilewright.passes.partial_sums import defer_lane_sums
 from tilewright.passes.precision import use_coarse_math
 from tilewright.passes.reductions import split_reductions
+from tilewright.passes.scans import split_scans
 from tilewright.passes.software_pipeline import prefetch_loads
 from tilewright.passes.tf32 import mark_tf32_buffers, round_shared_operands
 from tilewright.passes.tile_scheduler import MOST_RESIDENT, walk_tiles
@@ -49,6 +50,7 @@ def _with_layouts(
     """Infers fragment layouts and inserts conversions."""
     kernel, layouts = run(infer_layouts, kernel, anchors)
     kernel = run(split_reductions, kernel, layouts)
+    kernel = run(split_scans, kernel, layouts)
     if options.use_windows:
         kernel = run(read_through_windows, kernel, layouts, remarks)
     kernel = run(stage_conflicts, kernel, layouts, remarks)

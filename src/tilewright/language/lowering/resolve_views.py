@@ -26,6 +26,7 @@ from tilewright.ir.stmt import (
     Parallel,
     Reduce,
     Region,
+    Scan,
     Stmt,
     Store,
 )
@@ -113,7 +114,7 @@ def _element_by_element(op: Stmt, buffer: Buffer) -> Stmt | Block:
     """A tile operation that names `buffer`, in a form in which only loops touch it."""
     if isinstance(op, Copy | Fill | Im2col):
         return as_loop(op) if buffer in op.effects.touches else op
-    if not isinstance(op, Gemm | Reduce) or buffer not in op.effects.touches:
+    if not isinstance(op, Gemm | Reduce | Scan) or buffer not in op.effects.touches:
         return op
     before: list[Stmt] = []
     after: list[Stmt] = []

@@ -1,16 +1,11 @@
-"""Inclusive scans, in as many doubling steps as the axis has bits."""
+"""Inclusive scans of tiles."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
-from tilewright.ir import expr as ir
-from tilewright.ir.expr import Expr
-from tilewright.ir.loops import guarded, over, write
-from tilewright.ir.stmt import Block, Combiner, Copy
+from tilewright.ir.stmt import Combiner, Scan
 from tilewright.language.core.trace import error, here, whole_block
 from tilewright.language.ops.tile_ops import static_on_chip
-from tilewright.language.types.declarations import temporary
 from tilewright.language.types.regions import region_of
 from tilewright.language.types.tiles import shape_text
 from tilewright.language.types.values import static_int
@@ -32,21 +27,7 @@ def _scan(name: str, op: Combiner) -> Callable[..., None]:
         ):
             shapes = f"{shape_text(source.shape)} and {shape_text(target.shape)}"
             raise error(f"{what} needs shared or fragment tiles of one shape with an axis {axis}, not {shapes}")
-        dtype = target.buffer.dtype.wide
-        own = temporary(f"{source.buffer.name}_scan", source.sizes, dtype, "fragment")
-        seen = temporary(f"{source.buffer.name}_seen", source.sizes, dtype, "shared")
-        length = source.sizes[axis]
-
-        def step(distance: int, position: Sequence[Expr]) -> Block:
-            other = list(position)
-            other[axis] = position[axis] + (distance if reverse else -distance)
-            combined = write(own, position, ir.binary(op, seen.buffer[other], own.buffer[position]), span)
-            return guarded(other[axis] < length if reverse else other[axis] >= 0, combined, span)
-
-        trace.emit(Copy(own, source, span=span))
-        for bit in range((length - 1).bit_length()):
-            trace.emit(Copy(seen, own, span=span), over(own.shape, partial(step, 1 << bit), span))
-        trace.emit(Copy(target, own, span=span))
+        trace.emit(Scan(target, source, axis % rank, op, bool(reverse), span=span))
 
     function.__name__ = function.__qualname__ = name
     return function

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tilewright.ir.expr import Buffer, Expr, on_chip
 from tilewright.ir.program import Kernel
-from tilewright.ir.stmt import Block, Copy, Gemm, Reduce, Region, Stmt, TileOp
+from tilewright.ir.stmt import Block, Copy, Gemm, Reduce, Region, Scan, Stmt, TileOp
 from tilewright.ir.visit import relocate, splice, walk
 
 WIDEST = 256
@@ -26,7 +26,7 @@ def _neighbours(block: Block) -> Iterator[tuple[Gemm, Gemm]]:
 
 def _regions(stmt: Stmt) -> tuple[Region, ...]:
     match stmt:
-        case Copy(dst, src) | Reduce(dst, src):
+        case Copy(dst, src) | Reduce(dst, src) | Scan(dst, src):
             return dst, src
         case TileOp(dst):
             return (dst,)
