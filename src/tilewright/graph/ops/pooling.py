@@ -9,14 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.graph.ir.builder import Builder
+from tilewright.graph.ir.builder import Builder, rounded
+from tilewright.graph.ir import indexing
 from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Value
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.registry import lowers, require
-from tilewright.graph.ops.scalars import divide, larger, number, smaller, tree
+from tilewright.graph.ops.scalars import both, divide, larger, number, smaller, tree
 from tilewright.ir import expr as ir
-from tilewright.ir.dtypes import FLOAT32, INT32
+from tilewright.ir.dtypes import FLOAT32, INT32, INT64
 from tilewright.ir.expr import Expr, all_of, call, cast, const, exprs, maximum, minimum, select
 
 MOST_UNROLLED_TAPS = 25
@@ -41,31 +42,53 @@ def _over_window(g: Builder, result: Tensor, size: Sequence[int], term: Term, *,
     return lambda index: select(g.read(has_nan, index) > 0, const(math.nan, found.dtype), g.read(found, index))
 
 
-def _max_pool(
+def _max_pool_with_indices(
     rank: int,
     g: Builder,
-    result: Tensor,
+    results: Sequence[Tensor],
     x: Value,
     kernel_size: Sequence[int],
     stride: Sequence[int] = (),
     padding: Sequence[int] = (0,),
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
-) -> Value:
+) -> list[Value]:
+    """The maxima, and if there is a second result, where each lies in its image: the last NaN, or else the first."""
     size, steps, pads, gaps = (
         _per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation)
     )
+    result, image = results[0], x.sizes[-rank:]
+
+    def source(index: Index, tap: Index) -> Index:
+        parts = zip(index[-rank:], tap, steps, gaps, pads, strict=True)
+        pixel = [i * step + t * gap - pad for i, t, step, gap, pad in parts]
+        if max(gaps) == 1:
+            # The nearest pixel inside the image is in the window too, and counting it twice changes no maximum.
+            pixel = [minimum(maximum(i, 0), extent - 1) for i, extent in zip(pixel, image, strict=True)]
+        return *index[:-rank], *pixel
 
     def term(index: Index, tap: Index) -> Expr:
-        parts = zip(index[-rank:], tap, steps, gaps, pads, strict=True)
-        source = [i * step + t * gap - pad for i, t, step, gap, pad in parts]
-        if max(gaps) > 1:
-            return padded_read(g, x, (*index[:-rank], *source), x.dtype.limits[0])
-        # The nearest pixel inside the image is in the window too, and counting it twice does not change a maximum.
-        nearest = (minimum(maximum(i, 0), extent - 1) for i, extent in zip(source, x.sizes[-rank:], strict=True))
-        return g.read(x, (*index[:-rank], *nearest))
+        return padded_read(g, x, source(index, tap), x.dtype.limits[0])
 
-    return g.map(result.shape, result.dtype, _over_window(g, result, size, term, sums=False))
+    best = _over_window(g, result, size, term, sums=False)
+    found = [g.map(result.shape, result.dtype, best)]
+    if len(results) == 1:
+        return found
+
+    def priority(index: Index, tap: Index) -> Expr:
+        """A NaN's position, or the complement of a maximum's. No other pixel has more."""
+        pixel, element = source(index, tap)[-rank:], rounded(term(index, tap), x.stored)
+        position, lowest = cast(indexing.offset(pixel, image), INT64), const(-math.prod(image), INT64)
+        is_inside = all_of(both(i >= 0, i < extent) for i, extent in zip(pixel, image, strict=True))
+        ranked = select(both(is_inside, element >= rounded(best(index), x.stored)), -1 - position, lowest)
+        return select(call("isnan", element), position, ranked) if x.dtype.is_float else ranked
+
+    winner = _over_window(g, result, size, priority, sums=False)
+    return [*found, g.map(result.shape, results[1].dtype, lambda i: maximum(winner(i), -1 - winner(i)))]
+
+
+def _max_pool(rank: int, g: Builder, result: Tensor, *args: Any, **options: Any) -> Value:
+    return _max_pool_with_indices(rank, g, [result], *args, **options)[0]
 
 
 def _average_pool(
@@ -208,6 +231,7 @@ def grid_sample(g: Builder, result: Tensor, x: Value, grid: Value, mode: int, pa
 
 for _rank, _name in enumerate(("linear", "bilinear", "trilinear"), start=1):
     lowers(f"max_pool{_rank}d")(partial(_max_pool, _rank))
+    lowers(f"max_pool{_rank}d_with_indices")(partial(_max_pool_with_indices, _rank))
     lowers(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
     lowers(f"adaptive_avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")(partial(_adaptive_average_pool, _rank))
     lowers(f"upsample_nearest{_rank}d.vec")(partial(_nearest, 0.0))
