@@ -15,8 +15,10 @@ from tilewright.graph.ops.reductions import Along, Dims, sum_terms
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import divide, either, number
 from tilewright.ir.dtypes import FLOAT32
-from tilewright.ir.expr import Expr, call, const, select
+from tilewright.ir.expr import ZERO, Expr, call, const, select
 from tilewright.kernels.reduction.moments import is_small_group
+
+Element = Callable[[Index], Expr]
 
 
 def _softmax(form: str, g: Builder, result: Tensor, x: Value, dim: int, dtype: Any = None) -> Value:
@@ -47,16 +49,41 @@ def _affine(g: Builder, x: Expr, weight: Value | None, bias: Value | None, index
     return x if bias is None else x + g.element(bias, index, x.dtype)
 
 
-def _inverse_root(along: Along, squares: Callable[[Index], Expr], eps: float) -> Callable[[Index], Expr]:
+def _inverse_root(along: Along, squares: Element, eps: float) -> Element:
     """A norm's scale. `rsqrt` is not exact, so a division would gain nothing here."""
     return lambda i: call("rsqrt", squares(i) * number(1 / along.count, squares(i)) + number(eps, squares(i)))
 
 
-def _standardised(g: Builder, x: Value, dims: Dims, eps: float) -> Callable[[Index], Expr]:
-    along, read = Along(g, x.sizes, dims), partial(g.read, x)
-    centre, squares = along.moments(read)
-    scale = _inverse_root(along, squares, eps)
-    return lambda index: (read(index) - centre(index)) * scale(index)
+def _statistics(g: Builder, x: Value, dims: Dims, eps: float) -> tuple[Element, Element]:
+    """The mean and the inverse standard deviation of the row that an index lies in."""
+    along = Along(g, x.sizes, dims)
+    mean, squares = along.moments(partial(g.read, x))
+    return mean, _inverse_root(along, squares, eps)
+
+
+def _standardised(g: Builder, x: Value, mean: Element, scale: Element) -> Element:
+    return lambda index: (g.read(x, index) - mean(index)) * scale(index)
+
+
+def _saved(g: Builder, results: Sequence[Tensor], *statistics: Element) -> list[Value]:
+    """The statistics that follow a norm's result, for its backward operator. A composite asks for none."""
+    return [g.map(each.shape, each.dtype, element) for each, element in zip(results[1:], statistics, strict=False)]
+
+
+@lowers("native_layer_norm")
+def native_layer_norm(
+    g: Builder,
+    results: Sequence[Tensor],
+    x: Value,
+    normalized_shape: Sequence[int],
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+) -> list[Value]:
+    statistics = _statistics(g, x, range(-len(normalized_shape), 0), eps)
+    standard = _standardised(g, x, *statistics)
+    found = g.map(x.sizes, results[0].dtype, lambda index: _affine(g, standard(index), weight, bias, index))
+    return [found, *_saved(g, results, *statistics)]
 
 
 @lowers("layer_norm")
@@ -70,18 +97,61 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Value:
-    standard = _standardised(g, x, range(-len(normalized_shape), 0), eps)
-    return g.map(x.sizes, result.dtype, lambda index: _affine(g, standard(index), weight, bias, index))
+    return native_layer_norm(g, [result], x, normalized_shape, weight, bias, eps)[0]
+
+
+@lowers("_fused_rms_norm")
+def fused_rms_norm(
+    g: Builder, results: Sequence[Tensor], x: Value, shape: Sequence[int], weight: Value | None, eps: float | None
+) -> list[Value]:
+    along = Along(g, x.sizes, range(-len(shape), 0))
+    squares = along.reduce("sum", lambda index: g.read(x, index) * g.read(x, index))
+    scale = _inverse_root(along, squares, torch.finfo(x.dtype.as_torch()).eps if eps is None else eps)
+    found = g.map(x.sizes, results[0].dtype, lambda i: _affine(g, g.read(x, i) * scale(i), weight, None, i))
+    return [found, *_saved(g, results, scale)]
 
 
 @lowers("rms_norm")
 def rms_norm(
     g: Builder, result: Tensor, x: Value, shape: Sequence[int], weight: Value | None = None, eps: float | None = None
 ) -> Value:
-    along = Along(g, x.sizes, range(-len(shape), 0))
-    squares = along.reduce("sum", lambda index: g.read(x, index) * g.read(x, index))
-    scale = _inverse_root(along, squares, torch.finfo(x.dtype.as_torch()).eps if eps is None else eps)
-    return g.map(x.sizes, result.dtype, lambda i: _affine(g, g.read(x, i) * scale(i), weight, None, i))
+    return fused_rms_norm(g, [result], x, shape, weight, eps)[0]
+
+
+@lowers("native_group_norm")
+def native_group_norm(
+    g: Builder,
+    results: Sequence[Tensor],
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    _images: int,
+    _channels: int,
+    _pixels: int,
+    num_groups: int,
+    eps: float,
+) -> list[Value]:
+    images, channels, pixels = *x.sizes[:2], math.prod(x.sizes[2:])
+    each = channels // num_groups
+    # A row kernel is built for one length of row, so sizes that vary take the other way too.
+    if (g.generic or not is_small_group(pixels, each)) and x.dtype == FLOAT32:
+        image = g.operand(g.transposed(g.reshape(x, (images, channels, pixels))), "strided")
+        moments = g.define(Moments, (2, images, channels), torch.float32, image, num_groups, eps)
+
+        def statistic(which: int, image: Expr, channel: Expr) -> Expr:
+            return g.read(moments, (const(which), image, channel))
+
+    else:
+        grouped = g.reshape(x, (images, num_groups, each, *x.sizes[2:]))
+        of_groups = _statistics(g, grouped, range(2, len(grouped.sizes)), eps)
+
+        def statistic(which: int, image: Expr, channel: Expr) -> Expr:
+            return of_groups[which]((image, channel // each, *(ZERO for _ in grouped.sizes[2:])))
+
+    standard = _standardised(g, x, lambda i: statistic(0, *i[:2]), lambda i: statistic(1, *i[:2]))
+    found = g.map(x.sizes, results[0].dtype, lambda index: _affine(g, standard(index), weight, bias, index[1:2]))
+    saved = _saved(g, results, lambda i: statistic(0, i[0], i[1] * each), lambda i: statistic(1, i[0], i[1] * each))
+    return [found, *saved]
 
 
 @lowers("group_norm")
@@ -95,25 +165,7 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Value:
-    images, channels, pixels = *x.sizes[:2], math.prod(x.sizes[2:])
-    each = channels // num_groups
-    # A row kernel is built for one length of row, so sizes that vary take the other way too.
-    if (g.generic or not is_small_group(pixels, each)) and x.dtype == FLOAT32:
-        image = g.operand(g.transposed(g.reshape(x, (images, channels, pixels))), "strided")
-        moments = g.define(Moments, (2, images, channels), torch.float32, image, num_groups, eps)
-
-        def standard(index: Index) -> Expr:
-            centre, scale = (g.read(moments, (const(k), *index[:2])) for k in range(2))
-            return (g.read(x, index) - centre) * scale
-
-    else:
-        grouped = g.reshape(x, (images, num_groups, each, *x.sizes[2:]))
-        in_groups = _standardised(g, grouped, range(2, len(grouped.sizes)), eps)
-
-        def standard(index: Index) -> Expr:
-            return in_groups((index[0], index[1] // each, index[1] % each, *index[2:]))
-
-    return g.map(x.sizes, result.dtype, lambda index: _affine(g, standard(index), weight, bias, index[1:2]))
+    return native_group_norm(g, [result], x, weight, bias, *x.sizes[:2], math.prod(x.sizes[2:]), num_groups, eps)[0]
 
 
 @lowers("instance_norm")
@@ -141,22 +193,35 @@ def batch_norm(
     cudnn_enabled: bool = True,
 ) -> Value:
     if running_mean is None or running_var is None:
-        standard = _standardised(g, x, (0, *range(2, len(x.sizes))), eps)
+        standard = _standardised(g, x, *_statistics(g, x, (0, *range(2, len(x.sizes))), eps))
         return g.map(x.sizes, result.dtype, lambda index: _affine(g, standard(index), weight, bias, index[1:2]))
     require(not training, "the module is in training mode")
-
-    def element(index: Index) -> Expr:
-        channel = index[1:2]
-        deviation = call("rsqrt", g.element(running_var, channel, x.dtype) + const(eps, x.dtype))
-        scale = _affine(g, deviation, weight, None, channel)
-        shift = _affine(g, call("neg", g.element(running_mean, channel, x.dtype)) * scale, None, bias, channel)
-        return g.read(x, index) * scale + shift
-
-    return g.map(x.sizes, result.dtype, element)
+    return inference_batch_norm(g, [result], x, weight, bias, running_mean, running_var, momentum, eps)[0]
 
 
 @lowers("_native_batch_norm_legit_no_training")
-def functional_batch_norm(g: Builder, results: Sequence[Tensor], x: Value, *args: Any) -> list[Value]:
-    unused = [g.map(each.shape, each.dtype, lambda _: const(0)) for each in results[1:]]
-    weight, bias, mean, variance, momentum, eps = args
-    return [batch_norm(g, results[0], x, weight, bias, mean, variance, False, momentum, eps), *unused]
+def inference_batch_norm(
+    g: Builder,
+    results: Sequence[Tensor],
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value,
+    running_var: Value,
+    momentum: float,
+    eps: float,
+) -> list[Value]:
+    """The saved statistics are empty on the CPU, and on a GPU come from the running ones."""
+
+    def mean(channel: Index) -> Expr:
+        return g.element(running_mean, channel, x.dtype)
+
+    def inverse_deviation(channel: Index) -> Expr:
+        return call("rsqrt", g.element(running_var, channel, x.dtype) + const(eps, x.dtype))
+
+    def element(index: Index) -> Expr:
+        channel = index[1:2]
+        scale = _affine(g, inverse_deviation(channel), weight, None, channel)
+        return g.read(x, index) * scale + _affine(g, call("neg", mean(channel)) * scale, None, bias, channel)
+
+    return [g.map(x.sizes, results[0].dtype, element), *_saved(g, results, mean, inverse_deviation)]

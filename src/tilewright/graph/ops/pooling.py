@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.graph.ir.builder import Builder, rounded
 from tilewright.graph.ir import indexing
+from tilewright.graph.ir.builder import Builder, rounded
 from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Value
 from tilewright.graph.ops.movement import padded_read
