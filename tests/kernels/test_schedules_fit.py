@@ -8,7 +8,8 @@ from tilewright.backends.cuda.pipeline import lower_kernels
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue
-from tilewright.kernels.gemm.dense import run_gemm
+from tilewright.kernels.core.template import Arguments
+from tilewright.kernels.gemm.dense import Gemm
 
 HOPPER = Machine.find("cuda -arch=sm_90a", torch.device("meta"))
 
@@ -28,7 +29,7 @@ def test_a_split_product_has_room_for_its_partial_sums_and_its_residual(residual
     queue = LargestSplits(HOPPER, generic=False, tuner=None)
     left, right, out = (queue.empty(shape, torch.float16) for shape in ((480, 8192), (1280, 8192), (480, 1280)))
     formula = Epilogue(out.shape, (with_residual,), (out,), (queue.empty(out.shape, residual),))
-    run_gemm(queue, left, [right.mT], formula, torch.float16, with_statistics={0: 2})
+    Gemm(torch.float16).run(queue, Arguments([left, right], [formula], with_statistics={0: 2}))
     assert len(queue.steps) == 8
     for step in queue.steps:
         _, [kernel] = lower_kernels(step.spec.program().program, CudaOptions(HOPPER.target.chip))

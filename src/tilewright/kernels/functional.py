@@ -19,9 +19,11 @@ from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue, Function, Point, first_value
 from tilewright.kernels.core.launch import Queue, Traced
+from tilewright.kernels.core.template import Arguments
+from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.pointwise import run_pointwise
 from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Scoring, run_attention
-from tilewright.kernels.gemm.dense import MOST_GEMMS, Window, run_gemm
+from tilewright.kernels.gemm.dense import MOST_GEMMS, Gemm, Window
 from tilewright.kernels.reduction.moments import run_moments
 from tilewright.kernels.reduction.rowwise import Statistic, run_reduction
 
@@ -115,13 +117,21 @@ class _Users:
         return hash(self._key)
 
 
+def _empty(queue: Queue, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(tuple(shape), dtype=dtype, device=queue.machine.device)
+
+
+def _storing(function: Function, out: Tensor, operands: Sequence[Tensor]) -> Epilogue:
+    views = tuple(View.of(_broadcast(each, out.shape)) for each in operands)
+    return Epilogue(tuple(out.shape), (function,), (View.of(out),), views)
+
+
 def _epilogue(epilogue: EpilogueFunction | None, out: Tensor, operands: Sequence[Tensor]) -> Epilogue:
     _check(epilogue or not operands, "operands are only of use to an epilogue")
-    function = first_value if epilogue is None else _Users(epilogue)
-    return Epilogue(tuple(out.shape), (function,), (out,), tuple(_broadcast(each, out.shape) for each in operands))
+    return _storing(first_value if epilogue is None else _Users(epilogue), out, operands)
 
 
-def _viewed(fused: Epilogue, view: Callable[[Tensor], Tensor]) -> Epilogue:
+def _viewed(fused: Epilogue, view: Callable[[View], View]) -> Epilogue:
     outputs, operands = tuple(map(view, fused.outputs)), tuple(map(view, fused.operands))
     return replace(fused, shape=tuple(outputs[0].shape), outputs=outputs, operands=operands)
 
@@ -132,7 +142,7 @@ def pointwise(
     """`function` of the broadcast operands' elements. The result has the first one's dtype, unless `dtype` is given."""
     _check(operands, "pointwise needs an operand")
     queue = _queue(target, (), *operands)
-    out = queue.empty(_common_shape(*(each.shape for each in operands)), dtype or operands[0].dtype)
+    out = _empty(queue, _common_shape(*(each.shape for each in operands)), dtype or operands[0].dtype)
     run_pointwise(queue, _epilogue(function, out, operands))
     return out
 
@@ -157,9 +167,10 @@ def matmul(
     fit = a.dim() >= 2 and len(shape) >= 2 and a.shape[-1] == shape[-2] and all(each.shape == shape for each in rights)
     _check(fit, f"cannot multiply shape {tuple(a.shape)} by {' and '.join(str(tuple(each.shape)) for each in rights)}")
     batch = _common_shape(a.shape[:-2], shape[:-2])
-    out = queue.empty((*batch, a.shape[-2], shape[-1]), dtype or a.dtype)
+    out = _empty(queue, (*batch, a.shape[-2], shape[-1]), dtype or a.dtype)
     left, *others = (_with_rows(each, or_columns=True).expand(*batch, *each.shape[-2:]) for each in (a, *rights))
-    run_gemm(queue, left, others, _epilogue(epilogue, out, operands), a.dtype)
+    matrices = [View.of(left), *(View.of(each).mT for each in others)]
+    Gemm(a.dtype).run(queue, Arguments(matrices, [_epilogue(epilogue, out, operands)]))
     return out
 
 
@@ -197,10 +208,11 @@ def conv2d(
     window = Window(size, _pair("stride", stride, 1), _pair("dilation", dilation, 1), ((down, down), (across, across)))
     extents = [window.positions(axis, x.shape[axis + 2]) for axis in range(2)]
     _check(min(extents) > 0, f"the window does not fit an image of {tuple(x.shape[2:])}")
-    out = queue.empty((len(x), *extents, len(weight)), x.dtype).permute(0, 3, 1, 2)
-    fused = _viewed(_epilogue(epilogue, out, operands), lambda v: v.unflatten(1, (groups, -1)).permute(1, 0, 3, 4, 2))
+    out = _empty(queue, (len(x), *extents, len(weight)), x.dtype).permute(0, 3, 1, 2)
+    by_group = groups, len(weight) // groups
+    fused = _viewed(_epilogue(epilogue, out, operands), lambda v: v.unflatten(1, by_group).permute((1, 0, 3, 4, 2)))
     image, taps = (each.detach().permute(0, 2, 3, 1).contiguous() for each in (x, weight))
-    run_gemm(queue, image, [taps.view(groups, len(weight) // groups, -1).mT], fused, x.dtype, window)
+    Gemm(x.dtype, window).run(queue, Arguments([View.of(image), View.of(taps.view(*by_group, -1))], [fused]))
     return out
 
 
@@ -247,17 +259,17 @@ def attention(
         mask = live if mask is None else live & mask
     latest = None if causal is None else 0 if causal == "top_left" else keys - queries
     earliest = None if latest is None or window is None else latest - window + 1
-    out = queue.empty((batch, heads, queries, value.shape[3]), query.dtype)
+    out = _empty(queue, (batch, heads, queries, value.shape[3]), query.dtype)
     run_attention(
         queue,
-        _with_rows(query),
-        _with_rows(key),
-        _with_rows(value),
+        View.of(_with_rows(query)),
+        View.of(_with_rows(key)),
+        View.of(_with_rows(value)),
         Scoring(width**-0.5 if scale is None else scale, earliest, latest, dropout=dropout),
-        Epilogue.storing(out),
-        bias=None if bias is None else _broadcast(bias, scores),
-        mask=None if mask is None else _broadcast(mask, scores),
-        seed=torch.full((1,), seed % 2**63, device=query.device) if dropout else None,
+        Epilogue.storing(View.of(out)),
+        bias=None if bias is None else View.of(_broadcast(bias, scores)),
+        mask=None if mask is None else View.of(_broadcast(mask, scores)),
+        seed=View.of(torch.full((1,), seed % 2**63, device=query.device)) if dropout else None,
     )
     return out
 
@@ -285,8 +297,8 @@ def reduce(x: Tensor, combiner: CombinerName, dim: int = -1, *, target: str = "a
     queue = _queue(target, (x,))
     _check(combiner in ("sum", "max", "min"), f'the combiner is "sum", "max" or "min", not {combiner!r}')
     rows = x.detach().movedim(_along(x, dim), -1)
-    out = queue.empty(rows.shape[:-1], x.dtype)
-    fused = Epilogue(tuple(rows.shape), (first_value,), (out.unsqueeze(-1).expand(rows.shape),), (rows,))
+    out = _empty(queue, rows.shape[:-1], x.dtype)
+    fused = _storing(first_value, out.unsqueeze(-1).expand(rows.shape), [rows])
     run_reduction(queue, fused, [Statistic(combiner, _element)], rows.shape[-1])
     return out
 
@@ -294,9 +306,9 @@ def reduce(x: Tensor, combiner: CombinerName, dim: int = -1, *, target: str = "a
 def _normalise(
     queue: Queue, x: Tensor, dim: int, statistics: Sequence[Statistic], function: Function, *others: Tensor | None
 ) -> Tensor:
-    out = queue.empty(x.shape, x.dtype)
-    operands = tuple(_broadcast(each, x.shape) for each in (x, *others) if each is not None)
-    fused = _viewed(Epilogue(tuple(x.shape), (function,), (out,), operands), lambda view: view.movedim(dim, -1))
+    out = _empty(queue, x.shape, x.dtype)
+    operands = [_broadcast(each, x.shape).movedim(dim, -1) for each in (x, *others) if each is not None]
+    fused = _storing(function, out.movedim(dim, -1), operands)
     run_reduction(queue, fused, statistics, x.shape[dim])
     return out
 
@@ -387,11 +399,9 @@ def group_norm(
         f"cannot cut shape {tuple(x.shape)} into {groups} groups",
     )
     image = x.detach().movedim(1, -1).reshape(len(x), math.prod(x.shape[2:]), x.shape[1])
-    moments, out = queue.empty((2, *x.shape[:2]), torch.float32), queue.empty(image.shape, x.dtype)
-    run_moments(queue, image, groups, eps, moments)
+    moments, out = _empty(queue, (2, *x.shape[:2]), torch.float32), _empty(queue, image.shape, x.dtype)
+    run_moments(queue, View.of(image), groups, eps, View.of(moments))
     operands = (image, *moments.unsqueeze(2), *(each for each in (weight, bias) if each is not None))
     function = _Standardise(weight is not None, bias is not None, activation and _Users(activation))
-    run_pointwise(
-        queue, Epilogue(tuple(out.shape), (function,), (out,), tuple(_broadcast(x, out.shape) for x in operands))
-    )
+    run_pointwise(queue, _storing(function, out, operands))
     return out.view(len(x), *x.shape[2:], x.shape[1]).movedim(-1, 1)

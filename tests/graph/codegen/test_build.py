@@ -17,8 +17,9 @@ from tilewright.graph.codegen.recorder import Recorder
 from tilewright.ir.pickling import pickled
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue
+from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.elementwise.pointwise import run_copy
-from tilewright.kernels.gemm.dense import run_gemm
+from tilewright.kernels.gemm.dense import Gemm
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
 
@@ -71,7 +72,7 @@ def test_each_job_is_done_once_and_no_process_is_left():
 def test_a_program_from_another_process_lowers_to_the_same_code():
     queue = Recorder(HOPPER, generic=True, tuner=None)
     a, b, out = (queue.empty(shape, torch.float16) for shape in ((300, 520), (520, 200), (300, 200)))
-    run_gemm(queue, a, [b], Epilogue.storing(out), torch.float16)
+    Gemm(torch.float16).run(queue, Arguments([a, b.mT], [Epilogue.storing(out)]))
     program, options = queue.steps[0].spec.program().program, CudaOptions(HOPPER.target.chip)
     copy = pickle.loads(pickled(program))
     assert copy.params[0] is not program.params[0]

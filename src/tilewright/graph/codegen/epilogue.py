@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from torch import Tensor
-
 import tilewright.language as T
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
@@ -20,6 +18,8 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Buffer, Cast, Expr, Load, Var, cast
 from tilewright.ir.visit import rewriter
 from tilewright.kernels.core.epilogue import Epilogue, Point
+from tilewright.kernels.core.size import hint
+from tilewright.kernels.core.view import View
 from tilewright.language.types.values import operand
 
 
@@ -68,7 +68,7 @@ def make_epilogue(
     stores: Mapping[Value, tuple[Sequence[Expr], Expr]],
     others: Sequence[Expr],
     layouts: StridedLayouts,
-    tensor: Callable[[Value], Tensor],
+    tensor: Callable[[Value], View],
 ) -> tuple[Epilogue, list[Expression]]:
     """The formula that stores each value's expression at its index, and `others` as functions of the same point.
 
@@ -83,8 +83,8 @@ def make_epilogue(
             strided.append(load)
     shape = tuple(map(indexing.extent, digits.order))
 
-    def view(value: Value, start: int, strides: tuple[int, ...]) -> Tensor:
-        return tensor(value).as_strided(shape, strides, tensor(value).storage_offset() + start)
+    def view(value: Value, start: int, strides: tuple[int, ...]) -> View:
+        return tensor(value).as_strided(shape, strides, tensor(value).offset + start)
 
     def layout(load: Load) -> tuple[Value, int, tuple[int, ...]]:
         found = indexing.as_strides(digits(position(load, layouts)), digits.order)
@@ -131,9 +131,9 @@ def make_epilogue(
     return epilogue, functions[len(stores) :]
 
 
-def _outermost_first(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=lambda axis: (tensor.shape[axis] > 1, -tensor.stride()[axis]))
+def _outermost_first(tensor: View) -> list[int]:
+    return sorted(range(tensor.dim()), key=lambda axis: (tensor.shape[axis] != 1, -hint(tensor.strides[axis])))
 
 
-def _as_table(tensor: Tensor) -> Tensor:
-    return tensor.permute(_outermost_first(tensor)) if tensor.dim() else tensor.view(1)
+def _as_table(tensor: View) -> View:
+    return tensor.permute(_outermost_first(tensor)) if tensor.dim() else tensor.view((1,))

@@ -3,44 +3,36 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from tilewright.executor.executable import View
+from tilewright.executor.executable import View as BlockView
 from tilewright.graph.codegen.epilogue import Expression, make_epilogue
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.graph.codegen.steps import ExternStep, Steps
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.nodes import (
-    Attention,
     Check,
     ExternCall,
     Graph,
     Joined,
     Map,
-    Matmul,
-    Moments,
     Scatter,
     StridedLayouts,
+    TemplateCall,
     Value,
     values_in,
 )
 from tilewright.graph.passes.groups import Group, RowStatistic
-from tilewright.graph.passes.horizontal_fusion import GroupedGemm
 from tilewright.graph.passes.inline import only_moves
 from tilewright.graph.passes.layout import in_memory_order
 from tilewright.graph.passes.partial_statistics import values_with_statistics
 from tilewright.graph.passes.skinny_gemm import SkinnyGemm
-from tilewright.graph.passes.weight_layout import ChannelsLast
 from tilewright.ir.expr import Expr
 from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.core.partial_statistics import PartialStatistics
+from tilewright.kernels.core.template import Arguments
+from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.assertions import Assertion, run_assertions
+from tilewright.kernels.elementwise.channels_last import ChannelsLast
 from tilewright.kernels.elementwise.pointwise import run_copy, run_pointwise
-from tilewright.kernels.flash_attention.forward import run_attention
-from tilewright.kernels.gemm.dense import run_gemm
-from tilewright.kernels.gemm.grouped import run_grouped_gemm
-from tilewright.kernels.reduction.moments import run_moments
 from tilewright.kernels.reduction.rowwise import Statistic, run_reduction
 
 
@@ -53,7 +45,9 @@ def _rearranged_weights(graph: Graph) -> Iterator[Value]:
     """The weights that are copied into another layout, because a kernel cannot read them where they lie."""
     for node in graph.nodes:
         is_operand = isinstance(node, Map) and node.constraint in ("matrix", "rows") and only_moves(node.body)
-        if isinstance(node, ChannelsLast) or (is_operand and graph.weights.keys() >= set(node.inputs)):
+        if (isinstance(node, TemplateCall) and isinstance(node.template, ChannelsLast)) or (
+            is_operand and graph.weights.keys() >= set(node.inputs)
+        ):
             yield from node.inputs
 
 
@@ -62,23 +56,29 @@ def _statistic(found: RowStatistic, value: Expression, position: Expression | No
     return replace(statistic, position=position, index=position.body.dtype.as_torch()) if position else statistic
 
 
+def _stored_by_anchors(group: Group) -> list[Value]:
+    return [value for anchor in group.anchors for value in anchor.outputs if value not in group.members]
+
+
 class _Lowering:
     def __init__(self, graph: Graph, groups: Sequence[Group], layouts: StridedLayouts, recorder: Recorder) -> None:
         self.graph, self.layouts, self.queue = graph, layouts, recorder
-        self.tensors: dict[Value, Tensor] = {}
+        self.tensors: dict[Value, View] = {}
         self.fixed = set(graph.constants)
         # The last group to read each value. Going backwards, a member is stored only if something is known to read it.
         self.last_reader: dict[Value, Group | None] = dict.fromkeys((*graph.results, *graph.updates.values()))
         self.groups: list[tuple[Group, set[Value]]] = []
         for group in reversed(groups):
-            if group.members and self.last_reader.keys().isdisjoint(group.members):
+            if group.members and self.last_reader.keys().isdisjoint([*group.members, *_stored_by_anchors(group)]):
                 continue
             read = {layouts[value].owner for value in self._inputs(group)}
             self.groups.append((group, read))
             self.last_reader.update({value: group for value in read if value not in self.last_reader})
         self.groups.reverse()
         self.with_statistics = values_with_statistics([group for group, _ in self.groups], layouts)
-        self.images = {value: node.image.sizes[0] for node, values in self.with_statistics.items() for value in values}
+        self.images = {
+            value: node.operands[0].sizes[0] for node, values in self.with_statistics.items() for value in values
+        }
         self.partials_of: dict[Value, PartialStatistics] = {}
         # What is written into another value's memory, as a result is into the caller's, must be written by every call.
         self.outer = {*graph.results, *graph.updates.values()}
@@ -95,7 +95,7 @@ class _Lowering:
         bodies = [*(body for _, body in self._stores(group).values()), *(each.terms[0] for each in group.statistics)]
         return [*(value for anchor in group.anchors for value in anchor.inputs), *values_in(*bodies)]
 
-    def tensor(self, value: Value) -> Tensor:
+    def tensor(self, value: Value) -> View:
         if value not in self.tensors:
             layout = self.layouts[value]
             if layout.owner is value:
@@ -104,14 +104,15 @@ class _Lowering:
                 self.tensors[value] = self.tensor(layout.owner).as_strided(value.sizes, layout.strides, layout.offset)
         return self.tensors[value]
 
-    def _view(self, value: Value) -> View:
+    def _view(self, value: Value) -> BlockView:
         return self.queue.view(self.tensor(value))
 
     def run(self) -> Steps:
         graph, steps, view = self.graph, Steps(), self._view
         for group, read in self.groups:
-            written = set(self._stores(group)) if group.members else set(group.anchors[0].outputs)
+            written = {*self._stores(group), *_stored_by_anchors(group)}
             is_ours = not any(isinstance(anchor, ExternCall | Scatter | SkinnyGemm) for anchor in group.anchors)
+            is_ours &= not any(isinstance(anchor, TemplateCall) and anchor.mutations for anchor in group.anchors)
             if is_setup := is_ours and written.isdisjoint(self.outer) and read <= self.fixed:
                 self.fixed |= written
             self.queue.steps = steps.setup if is_setup else steps.run
@@ -142,25 +143,8 @@ class _Lowering:
                 run_reduction(queue, epilogue, statistics, group.columns)
             case []:
                 run_pointwise(queue, self._epilogue(group)[0])
-            case [Matmul() as first, *_]:
-                self._multiply(first, group)
-            case [Attention() as node]:
-                scores = (*node.query.sizes[:3], node.key.sizes[2])
-                bias, mask = (tensor(each).expand(scores) if each else None for each in (node.bias, node.mask))
-                operands = tensor(node.query), tensor(node.key), tensor(node.value)
-                seed = tensor(node.seed) if node.seed else None
-                run_attention(queue, *operands, node.scoring, self._epilogue(group)[0], bias=bias, mask=mask, seed=seed)
-            case [Moments() as moments]:
-                partials_of = [self.partials_of[value] for value in self.with_statistics.get(moments, ())]
-                run_moments(
-                    queue, tensor(moments.image), moments.groups, moments.eps, tensor(moments.output), partials_of
-                )
-            case [GroupedGemm() as grouped]:
-                run_grouped_gemm(
-                    queue, tensor(grouped.left), list(map(tensor, grouped.weights)), tensor(grouped.output)
-                )
-            case [ChannelsLast() as copies]:
-                copies.emit(queue, tensor)
+            case [TemplateCall() as call, *_]:
+                self._call(call, group)
             case [Scatter() as scatter]:
                 self._scatter(scatter, group)
             case [SkinnyGemm() as skinny]:
@@ -180,24 +164,35 @@ class _Lowering:
         epilogue, (condition,) = make_epilogue(order, {}, (node.body,), self.layouts, self.tensor)
         return Assertion(epilogue, condition, node.message)
 
-    def _multiply(self, first: Matmul, group: Group) -> None:
-        left = self.tensor(first.left)
-        rights = [self.tensor(each.right).mT for each in group.anchors if isinstance(each, Matmul)]
-        # Two 16-bit operands that were both widened multiply exactly as they are.
-        are_narrow = left.dtype.is_floating_point and left.itemsize == 2 and left.dtype == rights[0].dtype
-        dtype = left.dtype if are_narrow and first.left.stored == torch.float32 else first.left.stored
+    def _call(self, node: TemplateCall, group: Group) -> None:
+        operands = [*node.operands, *(each.inputs[1] for each in group.anchors[1:])]
+        for output, old in node.mutations.items():
+            others = [each for each in self._inputs(group) if self.layouts[each].owner is self.layouts[old].owner]
+            self._start_from(old, output, group, is_read=len(others) > 1)
+            operands[operands.index(old)] = output
         stored = list(self._stores(group))
-        with_statistics = {k: self.images[value] for k, value in enumerate(stored) if value in self.images}
-        partials_of = run_gemm(self.queue, left, rights, self._epilogue(group)[0], dtype, first.window, with_statistics)
-        self.partials_of |= {stored[k]: partials for k, partials in partials_of.items()}
+        arguments = Arguments(
+            [self.tensor(each) for each in operands],
+            [self._epilogue(group)[0]] if group.members else [],
+            [self.tensor(value) for value, result in node.results.items() if result.epilogue is None],
+            with_statistics={k: self.images[value] for k, value in enumerate(stored) if value in self.images},
+            partials=dict(enumerate(self.partials_of[value] for value in self.with_statistics.get(node, ()))),
+        )
+        node.template.run(self.queue, arguments)
+        self.partials_of |= {stored[k]: arguments.partials[k] for k in arguments.with_statistics}
 
     def _start_from_base(self, node: Scatter, group: Group) -> None:
-        base = self.layouts[node.base].owner
-        if self._may_overwrite(base, node, group):
-            self.tensors[node.output] = self.tensor(base)
+        is_read = self.layouts[node.base].owner in values_in(node.body, *node.index)
+        self._start_from(node.base, node.output, group, is_read=is_read)
+
+    def _start_from(self, old: Value, new: Value, group: Group, *, is_read: bool) -> None:
+        """Gives `new` the contents of `old`. `is_read` says that the kernel also reads the old ones."""
+        base = self.layouts[old].owner
+        if not is_read and self._may_overwrite(base, group):
+            self.tensors[new] = self.tensor(base)
             self.queue.forget(self.tensor(base))
         else:
-            run_copy(self.queue, self.tensor(base), self.tensor(node.output))
+            run_copy(self.queue, self.tensor(base), self.tensor(new))
 
     def _scatter(self, node: Scatter, group: Group) -> None:
         self._start_from_base(node, group)
@@ -205,9 +200,8 @@ class _Lowering:
         epilogue, (value, *index) = make_epilogue(order, {}, (node.body, *node.index), self.layouts, self.tensor)
         run_pointwise(self.queue, epilogue, (self.tensor(node.output), index, value))
 
-    def _may_overwrite(self, base: Value, node: Scatter, group: Group) -> bool:
+    def _may_overwrite(self, base: Value, group: Group) -> bool:
         """Whether nothing will miss the old contents. The caller's tensors change only if the module changes them."""
-        is_finished = self.last_reader[base] is group and base not in values_in(node.body, *node.index)
-        if not is_finished or base in self.fixed:
+        if self.last_reader[base] is not group or base in self.fixed:
             return False
         return base in self.graph.updates or base not in self.graph.strides

@@ -4,43 +4,45 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 import torch
-from torch import Tensor
 
-from tilewright.executor.executable import Block, View
+from tilewright.executor.executable import Block
+from tilewright.executor.executable import View as BlockView
 from tilewright.graph.codegen.habits import Habits
 from tilewright.graph.codegen.steps import Launch, Step
+from tilewright.graph.ir.indexing import span
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import KernelSpec, Queue, Schedule
+from tilewright.kernels.core.size import Size, constant
+from tilewright.kernels.core.view import View, contiguous_strides
 
 Tuner: TypeAlias = Callable[[Sequence[Sequence[Launch]]], int]
 CANDIDATES = 6
 
 
 class Recorder(Queue):
-    """The queue that writes launches down, into `steps`. Its tensors are meta tensors, each over one block."""
+    """The queue that writes launches down, into `steps`. Its views lie in blocks of memory."""
 
     def __init__(self, machine: Machine, *, generic: bool, tuner: Tuner | None, habits: Habits | None = None) -> None:
         super().__init__(machine, generic=generic)
         self.steps: list[Step] = []
         self.operators: tuple[str, ...] = ()
-        self._remembered: dict[Block, dict[Hashable, Tensor]] = {}
+        self._remembered: dict[Block, dict[Hashable, View]] = {}
         self._tuner, self._habits = tuner, habits
-        self._blocks: dict[int, tuple[Block, Tensor]] = {}
 
-    def allocate(self, name: str, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty_strided(tuple(shape), tuple(strides), dtype=dtype, device="meta")
-        self._blocks[tensor.untyped_storage()._cdata] = Block(name, tensor.untyped_storage().nbytes()), tensor
-        return tensor
+    def allocate(self, name: str, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype) -> View:
+        block = Block(name, span(list(map(constant, shape)), list(map(constant, strides))) * dtype.itemsize)
+        return View(block, dtype, tuple(shape), tuple(strides))
 
-    def view(self, tensor: Tensor) -> View:
-        block, _ = self._blocks[tensor.untyped_storage()._cdata]
-        return View(block, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+    def view(self, view: View) -> BlockView:
+        assert isinstance(view.buffer, Block)
+        shape, strides = (tuple(map(constant, each)) for each in (view.shape, view.strides))
+        return BlockView(view.buffer, view.dtype, shape, strides, constant(view.offset))
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self.allocate("scratch", shape, torch.empty(tuple(shape), device="meta").stride(), dtype)
+    def empty(self, shape: Sequence[Size], dtype: torch.dtype) -> View:
+        return self.allocate("scratch", shape, contiguous_strides(shape), dtype)
 
-    def run(self, spec: KernelSpec, arguments: Sequence[Tensor | int]) -> None:
-        views = tuple(self.view(each) if isinstance(each, Tensor) else each for each in arguments)
+    def run(self, spec: KernelSpec, arguments: Sequence[View | Size]) -> None:
+        views = tuple(self.view(each) if isinstance(each, View) else constant(each) for each in arguments)
         self.steps.append(Launch(spec, views, self.operators))
 
     def familiar(
@@ -61,12 +63,12 @@ class Recorder(Queue):
         self.steps, self._remembered = steps, remembered
         return issue(self, schedules[self._tuner(trials)])
 
-    def shared(self, compute: Callable[..., Tensor], source: Tensor, *options: Hashable) -> Tensor:
+    def shared(self, compute: Callable[..., View], source: View, *options: Hashable) -> View:
         view = self.view(source)
         known, key = self._remembered.setdefault(view.block, {}), (compute, view, options)
         if key not in known:
             known[key] = compute(self, source, *options)
         return known[key]
 
-    def forget(self, overwritten: Tensor) -> None:
+    def forget(self, overwritten: View) -> None:
         self._remembered.pop(self.view(overwritten).block, None)

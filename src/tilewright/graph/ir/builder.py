@@ -15,16 +15,17 @@ from tilewright.graph.ir.nodes import (
     ExternCall,
     Graph,
     Joined,
-    LayoutConstraint,
     Map,
     Node,
     Reduce,
     Scatter,
+    TemplateCall,
     Value,
     is_supported,
     position_type,
     source_of,
     stored_type,
+    types_of,
     working_type,
 )
 from tilewright.ir.dtypes import BOOL, INT32, DType
@@ -33,6 +34,7 @@ from tilewright.ir.simplify import simplify
 from tilewright.ir.visit import rewriter, subexpressions
 from tilewright.kernels.core.combiners import COMBINERS, CombinerName
 from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.template import LayoutConstraint, Template
 
 Operand: TypeAlias = Value | bool | int | float
 LARGEST_CLOSED_FORM = 48
@@ -156,6 +158,17 @@ class Builder:
             return base
         body, where = self.element(source, index, base.dtype), tuple(map(simplify, place(index)))
         return self.define(Scatter, base.sizes, base.stored, body, self.operand(base, "whole"), where, source.sizes)
+
+    def call(self, template: Template[Any], *operands: Value) -> tuple[Value, ...]:
+        """The template's results, and then the new contents of each operand that it mutates."""
+        needs = template.operands(types_of(operands))
+        stored = tuple(self.operand(value, each.constraint) for value, each in zip(operands, needs, strict=True))
+        if (key := (template, stored)) not in self._known:
+            node = TemplateCall.new(self.name, template, stored)
+            self._known[key] = node.output
+            self.definitions.update(dict.fromkeys(node.outputs, node))
+            self.graph.nodes.append(node)
+        return self.definitions[self._known[key]].outputs
 
     def check(self, sizes: Sequence[int], condition: Callable[[Index], Expr], message: str) -> None:
         """Makes a call fail unless `condition` holds at every index, whichever of those elements are ever used."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 
@@ -17,8 +17,8 @@ from tilewright.ir.dtypes import FLOAT32, INT32, INT64, NAMES, DType
 from tilewright.ir.expr import Buffer, Expr, Load, exprs
 from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.launch import dtype_name
-from tilewright.kernels.flash_attention.forward import Scoring
-from tilewright.kernels.gemm.dense import Window
+from tilewright.kernels.core.size import constant
+from tilewright.kernels.core.template import LayoutConstraint, Operand, Result, Template, Type
 
 
 def is_supported(dtype: torch.dtype) -> bool:
@@ -110,17 +110,6 @@ class Elementwise(Node):
         return values_in(self.body)
 
 
-LayoutConstraint: TypeAlias = Literal["strided", "matrix", "rows", "whole", "copy"]
-"""What a node that is not elementwise needs of an operand. It is copied only if no view of a stored value will do.
-
-- strided: any strides.
-- matrix: one of the last two axes is contiguous. The kernel can convert the elements.
-- rows: the last axis is contiguous.
-- whole: all of a stored value, as it is.
-- copy: memory of its own, as a result must have.
-"""
-
-
 @dataclass(eq=False)
 class Map(Elementwise):
     constraint: LayoutConstraint | None = None
@@ -175,35 +164,61 @@ class Check(Elementwise):
 
 
 @dataclass(eq=False)
-class Matmul(Node):
-    """(..., rows, depth) times (..., columns, depth). With a `window`, `left` is a channels-last image instead, and the
-    one leading axis counts the convolution's groups."""
+class TemplateCall(Node):
+    """A kernel that is not elementwise. Its outputs are the template's results, then its mutated operands' contents."""
 
-    left: Value
-    right: Value
-    window: Window | None = None
+    template: Template[Any]
+    operands: tuple[Value, ...]
+    further_outputs: tuple[Value, ...] = ()
+
+    @staticmethod
+    def new(name: str, template: Template[Any], operands: Sequence[Value]) -> TemplateCall:
+        types = types_of(operands)
+        mutated = (each for each, needs in zip(types, template.operands(types), strict=True) if needs.is_mutated)
+        found = (*(Type(each.shape, each.dtype) for each in template.results(types)), *mutated)
+        first, *further = (Value.new(name, map(constant, each.shape), each.dtype) for each in found)
+        return TemplateCall(first, template, tuple(operands), tuple(further))
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.output, *self.further_outputs
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.operands
+
+    @property
+    def needs(self) -> Sequence[Operand]:
+        """What the template needs of each operand."""
+        return self.template.operands(types_of(self.operands))
+
+    @property
+    def results(self) -> dict[Value, Result]:
+        return dict(zip(self.outputs, self.template.results(types_of(self.operands)), strict=False))
+
+    @property
+    def mutations(self) -> dict[Value, Value]:
+        """The operand whose memory each of the last outputs takes over."""
+        mutated = [value for value, needs in zip(self.operands, self.needs, strict=True) if needs.is_mutated]
+        return dict(zip(self.outputs[len(self.outputs) - len(mutated) :], mutated, strict=True))
+
+    @property
+    def epilogues(self) -> list[list[Value]]:
+        """For each epilogue, the results that it is handed."""
+        found: dict[int, list[Value]] = {}
+        for value, result in self.results.items():
+            if result.epilogue is not None:
+                found.setdefault(result.epilogue, []).append(value)
+        return [found[number] for number in range(len(found))]
 
 
-@dataclass(eq=False)
-class Attention(Node):
-    """See `kernels.flash_attention.forward.run_attention`."""
-
-    query: Value
-    key: Value
-    value: Value
-    scoring: Scoring
-    bias: Value | None = None
-    mask: Value | None = None
-    seed: Value | None = None
+def types_of(values: Iterable[Value]) -> list[Type]:
+    return [Type(value.sizes, value.stored) for value in values]
 
 
-@dataclass(eq=False)
-class Moments(Node):
-    """See `kernels.reduction.moments.run_moments`."""
-
-    image: Value
-    groups: int
-    eps: float
+def epilogue_results(node: Node | ExternCall) -> list[Value]:
+    """The node's outputs whose elementwise readers can run in its own kernel."""
+    return [value for values in node.epilogues for value in values] if isinstance(node, TemplateCall) else []
 
 
 @dataclass(eq=False)

@@ -61,7 +61,11 @@ class _GraphPrinter(Printer):
 
     def node(self, node: Node | ExternCall) -> str:
         outputs = ", ".join(map(self.definition, node.outputs))
-        return f"{outputs} = {self.record(node, ('output', 'outputs'))}" if outputs else self.record(node)
+        return (
+            f"{outputs} = {self.record(node, ('output', 'outputs', 'further_outputs'))}"
+            if outputs
+            else self.record(node)
+        )
 
     def graph(self, graph: Graph) -> Iterator[str]:
         for role, values in (("input", graph.inputs), ("weight", graph.weights), ("constant", graph.constants)):

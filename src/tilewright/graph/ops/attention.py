@@ -11,13 +11,14 @@ from torch import Tensor
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, replaced
 from tilewright.graph.ir.indexing import Index, axes
-from tilewright.graph.ir.nodes import Attention, ExternCall, Matmul, Value, source_of
+from tilewright.graph.ir.nodes import ExternCall, TemplateCall, Value, source_of
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import both
 from tilewright.ir.dtypes import BOOL, FLOAT32
 from tilewright.ir.expr import TRUE, Binary, Cast, Const, Expr, Load, Select, Var, all_of, call
 from tilewright.ir.simplify import counter, linear, negated
-from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Scoring
+from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Attention, Scoring
+from tilewright.kernels.gemm.dense import Gemm
 
 DEEPEST_SEARCH = 12
 
@@ -102,9 +103,8 @@ def attend(
         seed = Value.new("seed", (1,), torch.int64)
         draw = partial(_draw_seed, g.machine.device)
         g.graph.nodes.append(ExternCall("dropout seed", draw, (), (seed,), effect="draws"))
-    operands = (g.operand(each, "rows") for each in (query, key, value))
-    extras = (each and g.operand(g.distinct(each), "strided") for each in (bias, mask))
-    found = g.define(Attention, (*query.sizes[:3], value.sizes[3]), query.stored, *operands, scoring, *extras, seed)
+    extras = (g.distinct(each) for each in (bias, mask, seed) if each is not None)
+    [found] = g.call(Attention(scoring, bias is not None, mask is not None), query, key, value, *extras)
     return g.reshape(found, result)
 
 
@@ -172,8 +172,8 @@ def _as_scores(g: Builder, expr: Expr, depth: int = 0) -> _Scores | None:
         return _as_scores(g, part, depth + 1) if depth < DEEPEST_SEARCH else None
 
     match expr:
-        case Load() if isinstance(node := g.definitions.get(source_of(expr)), Matmul):
-            return _Scores(expr) if node.window is None else None
+        case Load() if isinstance(node := g.definitions.get(source_of(expr)), TemplateCall):
+            return _Scores(expr) if node.template == Gemm(node.output.stored) else None
         case Load() if g.opened(expr) is not expr:
             return inner(g.opened(expr))
         case Binary("*", a, Const(factor)) | Binary("*", Const(factor), a) if found := inner(a):
@@ -221,10 +221,10 @@ def written_out_attention(g: Builder, weights: Value, value: Value) -> Value | N
     if scores is None or not _is_aligned(scores.gemm, weights, axes(weights.sizes)):
         return None
     node = g.definitions[source_of(scores.gemm)]
-    assert isinstance(node, Matmul)
+    assert isinstance(node, TemplateCall)
     query, key = (
         g.reshape(g.map(x.sizes, x.stored, lambda index, x=x: g.opened(g.read(x, index))), (*batch, *x.sizes[-2:]))  # type: ignore[misc]
-        for x in (node.left, node.right)
+        for x in node.operands
     )
     if not _fits_the_kernel(query, key, value):
         return None

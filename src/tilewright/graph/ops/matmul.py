@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright.graph.ir.builder import Builder, is_view, replaced
 from tilewright.graph.ir.indexing import Index, axes
-from tilewright.graph.ir.nodes import Matmul, Value
+from tilewright.graph.ir.nodes import Value
 from tilewright.graph.ops.attention import written_out_attention
 from tilewright.graph.ops.elementwise import elementwise, full
 from tilewright.graph.ops.movement import padded_read
@@ -19,7 +19,7 @@ from tilewright.graph.ops.scalars import divide, tree
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Binary, Cast, Expr, const, is_const, select
 from tilewright.kernels.core.device import round_up
-from tilewright.kernels.gemm.dense import Window
+from tilewright.kernels.gemm.dense import Gemm, Window
 
 MOST_DIRECT_TERMS = 64
 LARGEST_DIRECT_MATRIX = 4
@@ -76,8 +76,7 @@ def gemm(g: Builder, left: Value, right: Value) -> Value:
         left, right = g.reshape(left, (math.prod(sizes[:-1]), left.sizes[-1])), g.reshape(right, right.sizes[-2:])
     else:
         left, right = (g.expand(each, (*batch, *each.sizes[-2:])) for each in (left, right))
-    operands = g.operand(left, "matrix"), g.operand(right, "matrix")
-    found = g.reshape(g.define(Matmul, (*left.sizes[:-1], sizes[-1]), left.stored, *operands), sizes)
+    found = g.reshape(g.call(Gemm(left.stored), left, right)[0], sizes)
     scales = [each for each in (left_scale, right_scale and g.transposed(right_scale)) if each is not None]
     if not scales:
         return found
@@ -185,8 +184,7 @@ def _convolve_doubled(g: Builder, small: Value, taps: Value, window: Window) -> 
         return tree(add, [padded_read(g, taps, place, 0) for place in places])
 
     matrix = g.reshape(g.map((2, 2, outputs, 2, 2, channels), taps.stored, summed), (4, outputs, 4 * channels))
-    operands = g.operand(small, "rows"), g.operand(matrix, "matrix"), replace(window, doubling=True)
-    found = g.define(Matmul, (4, images * height * width, outputs), small.stored, *operands)
+    [found] = g.call(Gemm(small.stored, replace(window, doubling=True)), small, matrix)
     return g.permute(g.reshape(found, (2, 2, images, height, width, outputs)), (2, 3, 0, 4, 1, 5))
 
 
@@ -203,9 +201,8 @@ def _convolve(g: Builder, x: Value, weight: Value, window: Window, groups: int) 
     else:
         if groups == 1 and x.sizes[1] % 16 and not g.machine.is_cpu:
             image, taps, window = _widened(g, image, taps, window)
-        matrix = g.operand(g.reshape(taps, (groups, outputs // groups, math.prod(taps.sizes[1:]))), "matrix")
-        sizes = (groups, images * down * across, outputs // groups)
-        found = g.permute(g.define(Matmul, sizes, x.stored, g.operand(image, "rows"), matrix, window), (1, 0, 2))
+        matrix = g.reshape(taps, (groups, outputs // groups, math.prod(taps.sizes[1:])))
+        found = g.permute(g.call(Gemm(x.stored, window), image, matrix)[0], (1, 0, 2))
     return g.permute(g.reshape(found, (images, down, across, outputs)), (0, 3, 1, 2))
 
 

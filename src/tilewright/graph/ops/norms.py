@@ -10,13 +10,13 @@ from torch import Tensor
 
 from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.indexing import Index
-from tilewright.graph.ir.nodes import Moments, Value
+from tilewright.graph.ir.nodes import Value
 from tilewright.graph.ops.reductions import Along, Dims, sum_terms
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import divide, either, number
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, call, const, select
-from tilewright.kernels.reduction.moments import is_small_group
+from tilewright.kernels.reduction.moments import Moments, is_small_group
 
 Element = Callable[[Index], Expr]
 
@@ -135,8 +135,7 @@ def native_group_norm(
     each = channels // num_groups
     # A row kernel is built for one length of row, so sizes that vary take the other way too.
     if (g.generic or not is_small_group(pixels, each)) and x.dtype == FLOAT32:
-        image = g.operand(g.transposed(g.reshape(x, (images, channels, pixels))), "strided")
-        moments = g.define(Moments, (2, images, channels), torch.float32, image, num_groups, eps)
+        [moments] = g.call(Moments(num_groups, eps), g.transposed(g.reshape(x, (images, channels, pixels))))
 
         def statistic(which: int, image: Expr, channel: Expr) -> Expr:
             return g.read(moments, (const(which), image, channel))

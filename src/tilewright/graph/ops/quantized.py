@@ -10,8 +10,9 @@ from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.nodes import Value
 from tilewright.graph.ops.matmul import gemm
 from tilewright.graph.ops.registry import lowers, require
-from tilewright.graph.passes.skinny_gemm import QuantizedMatmul, is_skinny
+from tilewright.graph.passes.skinny_gemm import is_skinny
 from tilewright.ir.dtypes import FLOAT32
+from tilewright.kernels.gemm.dense import Gemm
 from tilewright.language.core.formats import Reader, affine_format
 
 
@@ -43,8 +44,7 @@ def lower(g: Builder, result: Tensor, x: Value, packed: Value, scales_and_zeros:
     format, m, n, k = affine_format(bits, group), math.prod(x.sizes[:-1]), packed.sizes[0], x.sizes[-1]
     left = g.reshape(x, (m, k))
     if is_skinny(m, k, g.machine):
-        operands = g.operand(left, "rows"), g.operand(packed, "rows"), None, g.operand(scales_and_zeros, "rows"), format
-        return g.reshape(g.define(QuantizedMatmul, (m, n), x.stored, *operands), result.shape)
+        return g.reshape(g.call(Gemm(x.stored, packing=format), left, packed, scales_and_zeros)[0], result.shape)
 
     def reader(matrix: Value) -> Reader:
         return lambda *index: g.read(matrix, index)

@@ -1,4 +1,4 @@
-"""Has products write their results straight into the concatenations that they are part of."""
+"""Has GEMMs and other templates write their results straight into the concatenations that they are part of."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -10,11 +10,11 @@ from tilewright.graph.ir.nodes import (
     Graph,
     Joined,
     Map,
-    Matmul,
     Node,
     StridedLayout,
     StridedLayouts,
     Value,
+    epilogue_results,
     source_of,
 )
 from tilewright.ir.expr import Binary, Const, Expr, Load, Select
@@ -24,18 +24,17 @@ ALIGNMENT = 16
 
 def join_in_place(graph: Graph, layouts: StridedLayouts) -> Graph:
     """Turns a stored concatenation into a copy of each part, which fusion then makes an output of the part's kernel."""
-    from_gemms: set[Value] = set()
+    fusible: set[Value] = set()
     nodes: list[Node | ExternCall] = []
     for node in graph.nodes:
         is_plain_map = isinstance(node, Map) and node.constraint is None
-        if isinstance(node, Map) and is_plain_map and (parts := _parts(node, layouts, from_gemms)):
+        if isinstance(node, Map) and is_plain_map and (parts := _parts(node, layouts, fusible)):
             layouts.update({part.output: StridedLayout(part.output, layouts[node.output].strides) for part in parts})
             nodes += [*parts, Joined(node.output, {part.output: offset for part, offset in parts.items()})]
             continue
         nodes.append(node)
-        sizes = {value.elements for value in node.inputs if value in from_gemms}
-        if type(node) is Matmul or (is_plain_map and node.outputs[0].elements in sizes):
-            from_gemms.update(node.outputs)
+        sizes = {value.elements for value in node.inputs if value in fusible}
+        fusible.update(node.outputs if is_plain_map and node.outputs[0].elements in sizes else epilogue_results(node))
     return replace(graph, nodes=nodes)
 
 
@@ -47,7 +46,7 @@ def _cuts(body: Expr) -> set[tuple[Expr, int]]:
     return set()
 
 
-def _parts(node: Map, layouts: StridedLayouts, from_gemms: set[Value]) -> dict[Map, int]:
+def _parts(node: Map, layouts: StridedLayouts, fusible: set[Value]) -> dict[Map, int]:
     whole, index, cuts = node.output, indexing.axes(node.output.sizes), _cuts(node.body)
     tested = {each for each, _ in cuts}
     if len(tested) != 1 or not tested <= set(indexing.variables(index)):
@@ -60,7 +59,7 @@ def _parts(node: Map, layouts: StridedLayouts, from_gemms: set[Value]) -> dict[M
         part = Value.new(whole.name, replaced(whole.sizes, axis, end - start), whole.stored)
         own = indexing.axes(part.sizes)
         body = indexing.at(node.body, whole.sizes, replaced(own, axis, own[axis] + start))
-        if not (isinstance(body, Load) and is_view(body) and source_of(body) in from_gemms):
+        if not (isinstance(body, Load) and is_view(body) and source_of(body) in fusible):
             return {}
         if (source_of(body).elements, source_of(body).stored) != (part.elements, part.stored):
             return {}

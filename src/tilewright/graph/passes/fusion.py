@@ -5,21 +5,20 @@ from itertools import count
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.nodes import (
-    Attention,
     Check,
     ExternCall,
     Graph,
     Map,
-    Matmul,
     Node,
     Reduce,
     Scatter,
     StridedLayouts,
+    TemplateCall,
     Value,
 )
 from tilewright.graph.passes import groups
 from tilewright.graph.passes.groups import Group, Member
-from tilewright.graph.passes.layout import in_memory_order
+from tilewright.graph.passes.layout import in_memory_order, is_plain_gemm
 from tilewright.graph.passes.skinny_gemm import SkinnyGemm
 from tilewright.ir.expr import TRUE
 from tilewright.kernels.gemm.dense import MOST_GEMMS
@@ -97,19 +96,20 @@ class _Fusion:
 
     def _kind(self, node: Node | ExternCall) -> Hashable | None:
         """Nodes of one kind read the same input in the same way."""
-        if isinstance(node, Matmul) and node.window is None:
-            right = self.layouts[node.right]
-            return node.left, node.right.sizes, right.strides[-1] == 1, right.owner.stored
+        if is_plain_gemm(node):
+            right = self.layouts[node.operands[1]]
+            return node.operands[0], node.operands[1].sizes, right.strides[-1] == 1, right.owner.stored
         return (node.output.sizes, node.extents, frozenset(node.inputs)) if isinstance(node, Reduce) else None
 
     def _joined(self, node: Node | ExternCall, sources: Iterable[Group]) -> Group | None:
         sibling = self._alike.get(self._kind(node))
-        if isinstance(node, Matmul) and sibling and sibling not in sources and self._may_wait_for(sibling, sources):
+        if is_plain_gemm(node) and sibling and sibling not in sources and self._may_wait_for(sibling, sources):
             return _add_gemm(sibling, node)
         if not isinstance(node, Map | Reduce) or not node.output.elements:
             return None
         for group in sorted(sources, key=self.topological_order.__getitem__, reverse=True):
-            if group.members and self._may_wait_for(group, sources):
+            own = [value for value in node.inputs if self._homes.get(value) is group]
+            if group.members.keys() >= set(own) and self._may_wait_for(group, sources):
                 if groups.try_to_join(group, node, self.layouts):
                     return group
                 if isinstance(node, Reduce) and groups.try_to_absorb(group, node, self.layouts):
@@ -128,8 +128,8 @@ class _Fusion:
         return group if groups.try_to_join(group, node, self.layouts, position) else None
 
     def _new(self, node: Node | ExternCall) -> Group:
-        if isinstance(node, Matmul | Attention):
-            return groups.of_anchor(node)
+        if isinstance(node, TemplateCall):
+            return groups.of_call(node)
         if isinstance(node, Map):
             return groups.of_map(node, self.layouts)
         if isinstance(node, Reduce):
@@ -139,10 +139,12 @@ class _Fusion:
 
 def _is_visible(node: Node | ExternCall) -> bool:
     """Whether it may leave a trace outside the arena, or act on what a failed check has spoilt."""
+    if isinstance(node, TemplateCall):
+        return bool(node.mutations)
     return isinstance(node, ExternCall | Scatter) or (isinstance(node, SkinnyGemm) and bool(node.scatters))
 
 
-def _add_gemm(group: Group, node: Matmul) -> Group | None:
+def _add_gemm(group: Group, node: TemplateCall) -> Group | None:
     if len(group.anchors) == MOST_GEMMS:
         return None
     index = group.members[group.anchors[0].outputs[0]].index

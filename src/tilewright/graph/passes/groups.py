@@ -14,12 +14,12 @@ from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
 from tilewright.graph.ir.indexing import Digits, Index, applied, axes, variables
 from tilewright.graph.ir.nodes import (
-    Attention,
     ExternCall,
     Map,
     Node,
     Reduce,
     StridedLayouts,
+    TemplateCall,
     Value,
     loads_of,
     position_type,
@@ -103,10 +103,13 @@ def own_axes(sizes: Sequence[int]) -> Index:
     return axes(sizes, "g")
 
 
-def of_anchor(node: Node) -> Group:
-    index = own_axes(node.output.sizes)
-    member = Member(index, result(0, node.output.dtype))
-    return Group(tuple(variables(index)), [node], {node.output: member}, names=[node.output.name])
+def of_call(node: TemplateCall) -> Group:
+    if not node.epilogues:
+        return Group(anchors=[node], names=[node.output.name])
+    [values] = node.epilogues
+    index = own_axes(values[0].sizes)
+    members = {value: Member(index, result(number, value.dtype)) for number, value in enumerate(values)}
+    return Group(tuple(variables(index)), [node], members, names=[node.output.name])
 
 
 def of_map(node: Map, layouts: StridedLayouts) -> Group:
@@ -189,8 +192,8 @@ def try_to_join(group: Group, node: Map | Reduce, layouts: StridedLayouts, posit
         return False
     if not indexing.is_compact(body):
         return False
-    if any(isinstance(anchor, Attention) for anchor in group.anchors) and _calls_math(body):
-        return False  # Attention is built with fast math, which would reach its epilogue too.
+    if any(isinstance(each, TemplateCall) and each.template.fast_math for each in group.anchors) and _calls_math(body):
+        return False
     rank, columns = len(node.output.sizes), set(group.column_axes)
     if isinstance(node, Reduce):
         covers_a_row = math.prod(node.extents) == group.columns and all(i.variables <= columns for i in position[rank:])

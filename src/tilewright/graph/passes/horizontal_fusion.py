@@ -1,37 +1,26 @@
 """Merges the many small products that share one input, as when every layer projects the same embedding."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilewright.graph.ir.indexing import axes
-from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Matmul, Node, Value, source_of
+from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, TemplateCall, Value, source_of
+from tilewright.graph.passes.layout import is_plain_gemm
 from tilewright.ir.expr import Load
 from tilewright.ir.simplify import simplify
 from tilewright.kernels.core.device import ceil_div
-from tilewright.kernels.gemm.grouped import MOST_WEIGHTS, starts
+from tilewright.kernels.gemm.grouped import MOST_WEIGHTS, GroupedGemm, starts
 
 FEWEST_GEMMS = 8  # Fewer are better off in a product's own kernel, with their epilogues.
 MOST_ROWS = 1280
 
 
-@dataclass(eq=False)
-class GroupedGemm(Node):
-    """See `kernels.gemm.grouped.run_grouped_gemm`. It has no epilogue, so a bias is left to the result's readers."""
-
-    left: Value
-    weights: tuple[Value, ...]
-
-    @property
-    def inputs(self) -> tuple[Value, ...]:
-        return self.left, *self.weights
-
-
 def fuse_gemms_horizontally(graph: Graph) -> Graph:
     """Afterwards each product that was merged is a view of a `GroupedGemm`."""
     maps = {node.output: node for node in graph.nodes if isinstance(node, Map)}
-    families: dict[Value, list[tuple[Matmul, Value]]] = {}
+    families: dict[Value, list[tuple[TemplateCall, Value]]] = {}
     for node in graph.nodes:
-        if type(node) is Matmul and node.window is None and (weight := _weight_of(node, maps[node.right], graph)):
-            families.setdefault(node.left, []).append((node, weight))
+        if is_plain_gemm(node) and (weight := _weight_of(node, maps[node.operands[1]], graph)):
+            families.setdefault(node.operands[0], []).append((node, weight))
     changes: dict[Node | ExternCall, list[Node]] = {}
     for left, family in families.items():
         if len(family) >= FEWEST_GEMMS:
@@ -41,22 +30,25 @@ def fuse_gemms_horizontally(graph: Graph) -> Graph:
     return replace(graph, nodes=[each for node in graph.nodes for each in changes.get(node, (node,))])
 
 
-def _weight_of(node: Matmul, right: Map, graph: Graph) -> Value | None:
+def _weight_of(node: TemplateCall, right: Map, graph: Graph) -> Value | None:
     """The row-major weight that a short product's right operand is the whole of."""
-    body, sizes = right.body, node.right.sizes
-    if len(sizes) != 2 or node.left.sizes[0] > MOST_ROWS or not isinstance(body, Load) or body.indices != axes(sizes):
+    body, sizes = right.body, node.operands[1].sizes
+    if (
+        len(sizes) != 2
+        or node.operands[0].sizes[0] > MOST_ROWS
+        or not isinstance(body, Load)
+        or body.indices != axes(sizes)
+    ):
         return None
     weight = source_of(body)
-    is_plain = weight in graph.weights and (weight.sizes, weight.stored) == (sizes, node.left.stored)
+    is_plain = weight in graph.weights and (weight.sizes, weight.stored) == (sizes, node.operands[0].stored)
     return weight if is_plain and graph.strides[weight] == (sizes[1], 1) else None
 
 
-def _stacked(left: Value, weights: dict[Matmul, Value]) -> dict[Node | ExternCall, list[Node]]:
-    *firsts, width = starts([weight.sizes[0] for weight in weights.values()])
+def _stacked(left: Value, weights: dict[TemplateCall, Value]) -> dict[Node | ExternCall, list[Node]]:
+    *firsts, _ = starts([weight.sizes[0] for weight in weights.values()])
     leader = next(iter(weights))
-    stack = GroupedGemm(
-        Value.new(leader.output.name, (left.sizes[0], width), left.stored), left, tuple(weights.values())
-    )
+    stack = TemplateCall.new(leader.output.name, GroupedGemm(), (left, *weights.values()))
     changes: dict[Node | ExternCall, list[Node]] = {}
     for node, first in zip(weights, firsts, strict=True):
         row, column = axes(node.output.sizes)

@@ -12,15 +12,14 @@ from torch import Tensor
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
 from tilewright.graph.ir.nodes import (
-    Attention,
     Elementwise,
     ExternCall,
     Graph,
     Map,
-    Matmul,
     Node,
     Scatter,
     Value,
+    epilogue_results,
     loads_of,
 )
 from tilewright.ir.expr import Binary, Call, Cast, Const, Expr, Load, Select, Var
@@ -69,20 +68,18 @@ def _costs(graph: Graph) -> dict[Value, float]:
     """What it costs to compute an element again. Work that an epilogue could do once is never worth repeating."""
     costs: dict[Value, float] = {}
     for node in graph.nodes:
-        if isinstance(node, Matmul | Attention):
-            costs[node.output] = math.inf
-        elif isinstance(node, Map):
+        costs.update(dict.fromkeys(epilogue_results(node), math.inf))
+        if isinstance(node, Map):
             costs[node.output] = _own_cost(node.body) + sum(costs.get(each, 0) for each in node.inputs)
     return costs
 
 
 def _partial_maps(graph: Graph) -> set[Node]:
-    """Those with fewer elements than a product that they come from. They are no epilogue until joined again."""
+    """Those with fewer elements than the result that they come from. They are no epilogue until joined again."""
     behind: dict[Value, int] = {}
     for node in graph.nodes:
-        if isinstance(node, Matmul):
-            behind[node.output] = node.output.elements
-        elif isinstance(node, Map):
+        behind.update({value: value.elements for value in epilogue_results(node)})
+        if isinstance(node, Map):
             behind[node.output] = max((behind.get(each, 0) for each in node.inputs), default=0)
     return {node for node in graph.nodes if isinstance(node, Map) and node.output.elements < behind[node.output]}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
@@ -10,12 +11,12 @@ from tilewright.graph.ir.nodes import (
     ExternCall,
     Graph,
     Map,
-    Matmul,
     Node,
     Reduce,
     Scatter,
     StridedLayout,
     StridedLayouts,
+    TemplateCall,
     Value,
     loads_of,
     source_of,
@@ -25,9 +26,11 @@ from tilewright.ir.expr import Cast, Expr, Load, Var
 from tilewright.ir.simplify import simplify
 from tilewright.ir.visit import substitute
 from tilewright.kernels.core.device import round_up
-from tilewright.kernels.gemm.dense import MOST_GEMMS
+from tilewright.kernels.gemm.dense import MOST_GEMMS, Gemm
 
-MOST_CONVERTED_AGAIN = 512  # A product converts an operand itself if the other one has no more rows than this.
+
+def is_plain_gemm(node: Node | ExternCall) -> TypeGuard[TemplateCall]:
+    return isinstance(node, TemplateCall) and node.template == Gemm(node.output.stored)
 
 
 def position(load: Load, layouts: StridedLayouts) -> Expr:
@@ -107,10 +110,9 @@ def choose_layouts(graph: Graph) -> Graph:
     layouts = {value: StridedLayout(value, strides) for value, strides in graph.strides.items()}
     convertible: dict[Value, bool] = {}
     for node in graph.nodes:
-        if isinstance(node, Matmul):
-            for operand, other in ((node.left, node.right), (node.right, node.left)):
-                few = node.window is None and other.sizes[-2] <= MOST_CONVERTED_AGAIN
-                convertible[operand] = convertible.get(operand, True) and few
+        if isinstance(node, TemplateCall):
+            for operand, needs in zip(node.operands, node.needs, strict=True):
+                convertible[operand] = convertible.get(operand, True) and needs.converts
     nodes: list[Node | ExternCall] = []
     for node in graph.nodes:
         if isinstance(node, Map) and node.constraint not in (None, "copy"):  # noqa: SIM102
@@ -132,8 +134,10 @@ def _strides(node: Node | ExternCall, output: Value, layouts: StridedLayouts) ->
         return _following(node, layouts)
     if isinstance(node, Scatter):
         return layouts[layouts[node.base].owner].strides
-    if isinstance(node, Matmul) and node.window is not None:
-        return dense_strides(output.sizes, (1, 0, 2))
+    if isinstance(node, TemplateCall):
+        if output in node.mutations:
+            return layouts[layouts[node.mutations[output]].owner].strides
+        return dense_strides(output.sizes, node.results[output].order)
     return dense_strides(output.sizes)
 
 
@@ -149,28 +153,32 @@ def split_gemms(graph: Graph, layouts: StridedLayouts) -> Graph:
     nodes: list[Node | ExternCall] = []
     for node in graph.nodes:
         users = readers.get(node.outputs[0], []) if node.outputs else []
-        if isinstance(node, Matmul) and node.window is None and len(users) == 1 and isinstance(users[0], Map):
+        if is_plain_gemm(node) and len(users) == 1 and isinstance(users[0], Map):
             nodes += _split(node, users[0], layouts)
         else:
             nodes.append(node)
     return replace(graph, nodes=nodes)
 
 
-def _split(node: Matmul, reader: Map, layouts: StridedLayouts) -> list[Matmul]:
+def _split(node: TemplateCall, reader: Map, layouts: StridedLayouts) -> list[TemplateCall]:
     loads = [load for load in loads_of(reader.body) if load.buffer is node.output]
     width, rest = divmod(node.output.sizes[-1], len(loads))
     pieces = {load: simplify(load.indices[-1] // width) for load in loads} if width and not rest else {}
     numbers = [indexing.as_strides(piece, ()) for piece in pieces.values()]
     if not 1 < len(loads) <= MOST_GEMMS or set(numbers) != {(k, ()) for k in range(len(loads))}:
         return [node]
-    whole, parts, moved = layouts[node.right], [], {}
+    whole, parts, moved = layouts[node.operands[1]], [], {}
     for load, number in zip(loads, numbers, strict=True):
         assert number is not None
-        right = Value.new(node.right.name, (*node.right.sizes[:-2], width, node.right.sizes[-1]), node.right.stored)
+        right = Value.new(
+            node.operands[1].name,
+            (*node.operands[1].sizes[:-2], width, node.operands[1].sizes[-1]),
+            node.operands[1].stored,
+        )
         output = Value.new(node.output.name, (*node.output.sizes[:-1], width), node.output.stored)
         layouts[right] = replace(whole, offset=whole.offset + number[0] * width * whole.strides[-2])
         layouts[output] = StridedLayout(output, dense_strides(output.sizes))
-        parts.append(Matmul(output, node.left, right))
+        parts.append(replace(node, output=output, operands=(node.operands[0], right)))
         moved[load] = Load(output, (*load.indices[:-1], simplify(load.indices[-1] % width)))
     reader.body = substitute(reader.body, moved)
     return parts

@@ -4,24 +4,26 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from tilewright.graph.ir import indexing
-from tilewright.graph.ir.nodes import Joined, Matmul, Moments, StridedLayouts, Value
+from tilewright.graph.ir.nodes import Joined, StridedLayouts, TemplateCall, Value
 from tilewright.graph.passes.groups import Group
 from tilewright.ir.simplify import simplify
+from tilewright.kernels.gemm.dense import Gemm
+from tilewright.kernels.reduction.moments import Moments
 
 # A tile is summed once for each image that it reaches into, so there must not be many small ones.
 FEW_IMAGES, FEWEST_PIXELS = 4, 32
 MOST_ROWS = 2**30
 
 
-def values_with_statistics(groups: Sequence[Group], layouts: StridedLayouts) -> dict[Moments, list[Value]]:
+def values_with_statistics(groups: Sequence[Group], layouts: StridedLayouts) -> dict[TemplateCall, list[Value]]:
     """For each such node, the stored results of products that between them are its channels, in order."""
     homes = {value: group for group in groups for value in group.members}
     anchors = [anchor for group in groups for anchor in group.anchors]
     joined = {node.output: node.parts for node in anchors if isinstance(node, Joined)}
-    found: dict[Moments, list[Value]] = {}
+    found: dict[TemplateCall, list[Value]] = {}
     images: dict[Value, int] = {}  # A value has one tally, so all its readers must take its rows for as many images.
-    for node in (each for each in anchors if isinstance(each, Moments)):
-        image, place = node.image, layouts[node.image]
+    for node in (each for each in anchors if isinstance(each, TemplateCall) and isinstance(each.template, Moments)):
+        image, place = node.operands[0], layouts[node.operands[0]]
         parts = joined.get(place.owner, {place.owner: 0})
         widths = [_channels(homes.get(part), part, image, layouts) for part in parts]
         is_covered = all(widths) and [*accumulate(widths, initial=place.offset)] == [*parts.values(), image.sizes[2]]
@@ -33,7 +35,9 @@ def values_with_statistics(groups: Sequence[Group], layouts: StridedLayouts) -> 
 def _channels(group: Group | None, part: Value, image: Value, layouts: StridedLayouts) -> int:
     """The columns of the product that stores `part`, if they are channels of `image` and its rows run through whole
     images, one after another. Otherwise 0."""
-    if group is None or not group.anchors or not isinstance(gemm := group.anchors[0], Matmul):
+    if group is None or not group.anchors or not isinstance(gemm := group.anchors[0], TemplateCall):
+        return 0
+    if not isinstance(gemm.template, Gemm):
         return 0
     (images, pixels, channels), (rows, columns) = image.sizes, gemm.output.sizes[-2:]
     dense = indexing.dense_strides(image.sizes)

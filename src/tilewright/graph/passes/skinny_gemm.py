@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from torch import Tensor
-
 from tilewright.graph.codegen.epilogue import make_epilogue
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
@@ -18,11 +16,11 @@ from tilewright.graph.ir.nodes import (
     ExternCall,
     Graph,
     Map,
-    Matmul,
     Node,
     Reduce,
     Scatter,
     StridedLayouts,
+    TemplateCall,
     Value,
     loads_of,
     source_of,
@@ -30,6 +28,7 @@ from tilewright.graph.ir.nodes import (
 )
 from tilewright.graph.passes.groups import own_axes, result
 from tilewright.graph.passes.inline import inlined
+from tilewright.graph.passes.layout import is_plain_gemm
 from tilewright.ir.expr import ZERO, Expr, Load, Select, Var
 from tilewright.ir.simplify import counter
 from tilewright.ir.visit import subexpressions, substitute
@@ -37,7 +36,9 @@ from tilewright.kernels.core.access import contiguous_runs
 from tilewright.kernels.core.combiners import COMBINERS
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue
+from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm import skinny as kernel
+from tilewright.kernels.gemm.dense import Gemm
 from tilewright.kernels.gemm.skinny import Source
 from tilewright.kernels.gemm.skinny_heuristics import LOWEST_PART, MOST_ROWS, PARTS
 from tilewright.kernels.reduction.rowwise import LONGEST_RESIDENT_ROW, Statistic
@@ -46,14 +47,6 @@ from tilewright.language.core.formats import Format
 SHALLOWEST = 256
 FEWEST_COLUMNS = 64
 MOST_SEGMENTS = 4
-
-
-@dataclass(eq=False)
-class QuantizedMatmul(Matmul):
-    """`right` holds words of codes. See `kernels.gemm.skinny.Weight`."""
-
-    scales_and_zeros: Value | None = None
-    packing: Format | None = None
 
 
 @dataclass(frozen=True)
@@ -85,7 +78,7 @@ class _Prologue:
 class SkinnyGemm(Node):
     """`scatters` are the readers that it has taken in and that write into an existing value."""
 
-    gemms: tuple[Matmul, ...]
+    gemms: tuple[TemplateCall, ...]
     prologue: _Prologue | None
     segments: tuple[_Segment, ...]
     scatters: tuple[Scatter, ...]
@@ -96,8 +89,8 @@ class SkinnyGemm(Node):
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        left = values_in(self.prologue.element, *self.prologue.terms) if self.prologue else (self.gemms[0].left,)
-        weights = (value for each in self.gemms for value in each.inputs if value is not each.left)
+        left = values_in(self.prologue.element, *self.prologue.terms) if self.prologue else (self.gemms[0].operands[0],)
+        weights = (value for each in self.gemms for value in each.inputs if value is not each.operands[0])
         return (*left, *weights, *values_in(*(expr for each in self.segments for expr in each.expressions)))
 
     @property
@@ -105,11 +98,11 @@ class SkinnyGemm(Node):
         return (*self.operands, *(each.base for each in self.scatters))
 
     def emit(
-        self, queue: Queue, layouts: StridedLayouts, tensor: Callable[[Value], Tensor], constants: Collection[Value]
+        self, queue: Queue, layouts: StridedLayouts, tensor: Callable[[Value], View], constants: Collection[Value]
     ) -> None:
-        left: kernel.Prologue | Tensor
+        left: kernel.Prologue | View
         if (prologue := self.prologue) is None:
-            left = tensor(self.gemms[0].left)
+            left = tensor(self.gemms[0].operands[0])
         else:
             elementwise, (element, *terms) = make_epilogue(
                 [prologue.axis], {}, (prologue.element, *prologue.terms), layouts, tensor
@@ -124,7 +117,7 @@ class SkinnyGemm(Node):
             starts = range(0, len(functions), size)
             writes = (kernel.Write(number, tuple(functions[k + 1 : k + size]), functions[k]) for k in starts)
             segments.append(kernel.Segment(each.columns, each.sources, elementwise, tuple(writes)))
-        parts = [[value for value in each.inputs if value is not each.left] for each in self.gemms]
+        parts = [[value for value in each.inputs if value is not each.operands[0]] for each in self.gemms]
         weights = [kernel.Weight(*map(tensor, each)) for each in parts]
         are_constant = all(layouts[value].owner in constants for each in parts for value in each)
         destinations = list(map(tensor, self.outputs))
@@ -132,8 +125,8 @@ class SkinnyGemm(Node):
         kernel.run_skinny_gemm(queue, left, weights, packing, segments, destinations, are_constant=are_constant)
 
 
-def _packing(node: Matmul) -> Format | None:
-    return node.packing if isinstance(node, QuantizedMatmul) else None
+def _packing(node: TemplateCall) -> Format | None:
+    return node.template.packing if isinstance(node.template, Gemm) else None
 
 
 def is_skinny(rows: int, depth: int, machine: Machine) -> bool:
@@ -154,7 +147,7 @@ def _cases(domain: Index, body: Expr) -> Iterator[list[Index]]:
             yield [tuple(low + start if each is axis else each for each in domain) for start in (0, half)]
 
 
-def _segment(reader: Map | Scatter, gemms: Sequence[Matmul]) -> _Segment | None:
+def _segment(reader: Map | Scatter, gemms: Sequence[TemplateCall]) -> _Segment | None:
     """`reader` as an epilogue, if each position needs no more than two runs of columns, from one row."""
     domain = own_axes(reader.domain)
     index = reader.index if isinstance(reader, Scatter) else axes(reader.domain)
@@ -170,7 +163,7 @@ def _segment(reader: Map | Scatter, gemms: Sequence[Matmul]) -> _Segment | None:
 
 
 def _lined_up(
-    output: Value, order: Sequence[Var], writes: Sequence[tuple[Index, Expr]], gemms: Sequence[Matmul]
+    output: Value, order: Sequence[Var], writes: Sequence[tuple[Index, Expr]], gemms: Sequence[TemplateCall]
 ) -> _Segment | None:
     numbers = {each.output: number for number, each in enumerate(gemms)}
     loads = [each for each in loads_of(*(value for _, value in writes)) if each.buffer in numbers]
@@ -212,7 +205,7 @@ def _lined_up(
     return _Segment(output, (*rows, *columns), extents, tuple(sources), written)
 
 
-def _as_it_is(gemm: Matmul, number: int) -> _Segment:
+def _as_it_is(gemm: TemplateCall, number: int) -> _Segment:
     index, value = own_axes(gemm.output.sizes), result(0, gemm.output.dtype)
     columns, source = gemm.output.sizes[1:], Source(number, 0, (1,))
     return _Segment(gemm.output, tuple(variables(index)), columns, (source,), ((index, value),))
@@ -222,10 +215,10 @@ def _as_it_is(gemm: Matmul, number: int) -> _Segment:
 
 
 def form_skinny_gemms(graph: Graph, layouts: StridedLayouts, machine: Machine) -> Graph:
-    families: dict[object, list[Matmul]] = {}
+    families: dict[object, list[TemplateCall]] = {}
     for node in graph.nodes:
-        if isinstance(node, Matmul) and (_packing(node) or _qualifies(node, graph, layouts, machine)):
-            families.setdefault((node.left, _packing(node)), []).append(node)
+        if isinstance(node, TemplateCall) and (_packing(node) or _qualifies(node, graph, layouts, machine)):
+            families.setdefault((node.operands[0], _packing(node)), []).append(node)
     gathering = _Gathering(graph, layouts)
     for family in families.values():
         if len(family) <= MOST_SEGMENTS or _packing(family[0]):
@@ -234,12 +227,17 @@ def form_skinny_gemms(graph: Graph, layouts: StridedLayouts, machine: Machine) -
     return replace(graph, nodes=sorted(gathering.topological_order, key=gathering.topological_order.__getitem__))
 
 
-def _qualifies(node: Matmul, graph: Graph, layouts: StridedLayouts, machine: Machine) -> bool:
-    if node.window is not None or len(node.right.sizes) != 2:
+def _qualifies(node: TemplateCall, graph: Graph, layouts: StridedLayouts, machine: Machine) -> bool:
+    if not is_plain_gemm(node) or len(node.operands[1].sizes) != 2:
         return False
-    (rows, depth), left, right, dtype = node.left.sizes, layouts[node.left], layouts[node.right], node.left.stored
+    (rows, depth), left, right, dtype = (
+        node.operands[0].sizes,
+        layouts[node.operands[0]],
+        layouts[node.operands[1]],
+        node.operands[0].stored,
+    )
     is_plain = left.strides[1] == right.strides[1] == 1 and left.owner.stored == right.owner.stored == dtype
-    is_large = depth >= SHALLOWEST and node.right.sizes[0] >= FEWEST_COLUMNS and right.owner in graph.weights
+    is_large = depth >= SHALLOWEST and node.operands[1].sizes[0] >= FEWEST_COLUMNS and right.owner in graph.weights
     return is_plain and is_large and is_skinny(rows, depth, machine) and (rows == 1 or dtype.itemsize == 2)
 
 
@@ -273,8 +271,8 @@ class _Gathering:
         found = {reader for node in nodes for reader in self.readers.get(node.output, ()) if reader not in nodes}
         return sorted(found, key=self.topological_order.__getitem__)
 
-    def gather(self, gemms: Sequence[Matmul]) -> None:
-        before, prologue = self._prologue(gemms) if gemms[0].left.sizes[0] == 1 else ([], None)
+    def gather(self, gemms: Sequence[TemplateCall]) -> None:
+        before, prologue = self._prologue(gemms) if gemms[0].operands[0].sizes[0] == 1 else ([], None)
         for between in dict.fromkeys((self._between(gemms), ())):
             epilogues = self._epilogues(gemms, between)
             taken, node = [*gemms, *between, *epilogues], self._node(gemms, prologue, epilogues)
@@ -287,7 +285,9 @@ class _Gathering:
             self._remove(each)
         self._add(node, position)
 
-    def _node(self, gemms: Sequence[Matmul], prologue: _Prologue | None, epilogues: dict[Node, _Segment]) -> SkinnyGemm:
+    def _node(
+        self, gemms: Sequence[TemplateCall], prologue: _Prologue | None, epilogues: dict[Node, _Segment]
+    ) -> SkinnyGemm:
         read = {source.weight for each in epilogues.values() for source in each.sources}
         stored = (_as_it_is(each, number) for number, each in enumerate(gemms) if number not in read)
         scatters = tuple(each for each in epilogues if isinstance(each, Scatter))
@@ -311,12 +311,12 @@ class _Gathering:
             )
         )
 
-    def _between(self, gemms: Sequence[Matmul]) -> tuple[Map, ...]:
+    def _between(self, gemms: Sequence[TemplateCall]) -> tuple[Map, ...]:
         """The readers that several elementwise nodes share, such as the sum with a bias."""
         maps = (each for each in self._readers_of(gemms) if isinstance(each, Map) and each.constraint is None)
         return tuple(each for each in maps if all(isinstance(x, Map | Scatter) for x in self._readers_of([each])))
 
-    def _epilogues(self, gemms: Sequence[Matmul], between: Sequence[Map]) -> dict[Node, _Segment]:
+    def _epilogues(self, gemms: Sequence[TemplateCall], between: Sequence[Map]) -> dict[Node, _Segment]:
         """The readers that can be epilogues. A product that another reader needs is stored, for all its readers."""
         found: dict[Node, _Segment] = {}
         for reader in self._readers_of([*gemms, *between]):
@@ -331,9 +331,9 @@ class _Gathering:
                 found = {reader: segment for reader, segment in found.items() if reader not in self.readers[value]}
         return found
 
-    def _prologue(self, gemms: Sequence[Matmul]) -> tuple[list[Node], _Prologue]:
+    def _prologue(self, gemms: Sequence[TemplateCall]) -> tuple[list[Node], _Prologue]:
         """The single row, and the nodes that the kernel takes over in order to compute it."""
-        left, axis = gemms[0].left, counter("k", gemms[0].left.sizes[1])
+        left, axis = gemms[0].operands[0], counter("k", gemms[0].operands[0].sizes[1])
         place, node = self.layouts[left], self.writers.get(self.layouts[left].owner)
         if not (
             isinstance(node, Map) and node.output.elements == extent(axis) and self._is_only_for(node.output, gemms)

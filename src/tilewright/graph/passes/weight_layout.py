@@ -1,63 +1,42 @@
 """Gathers the copies that make convolution weights channels-last, which every call repeats, into a few launches."""
 
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
-
-from torch import Tensor
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
-from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, StridedLayouts, Value, source_of
+from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, StridedLayouts, TemplateCall, Value, source_of
 from tilewright.graph.passes.layout import position
 from tilewright.ir.expr import Load
-from tilewright.kernels.core.launch import Queue
-from tilewright.kernels.elementwise.channels_last import run_channels_last
+from tilewright.kernels.elementwise.channels_last import ChannelsLast
 
 MOST_WEIGHTS, MOST_BYTES = 24, 32 << 20  # A launch's copies are all in the arena at once.
 SHORTEST_RUN, LONGEST_RUN, MOST_TAPS = 16, 64, 128
 
 
-@dataclass(eq=False)
-class ChannelsLast(Node):
-    """`copies` maps each output to its weight. See `kernels.elementwise.channels_last.run_channels_last`."""
-
-    copies: dict[Value, Value]
-    run: int
-
-    @property
-    def outputs(self) -> tuple[Value, ...]:
-        return tuple(self.copies)
-
-    @property
-    def inputs(self) -> tuple[Value, ...]:
-        return tuple(self.copies.values())
-
-    def has_room_for(self, weight: Value) -> bool:
-        size = sum(each.elements for each in (*self.inputs, weight)) * weight.stored.itemsize
-        return len(self.copies) < MOST_WEIGHTS and size <= MOST_BYTES
-
-    def emit(self, queue: Queue, tensor: Callable[[Value], Tensor]) -> None:
-        weights = [tensor(each).flatten(2) for each in self.inputs]
-        outputs = [tensor(value).view(each.mT.shape) for value, each in zip(self.outputs, weights, strict=True)]
-        run_channels_last(queue, weights, outputs, self.run)
-
-
 def gather_weight_copies(graph: Graph, layouts: StridedLayouts) -> Graph:
     """Each launch stands where the first of its copies did."""
-    nodes: list[Node | ExternCall] = []
-    latest: dict[Hashable, ChannelsLast] = {}
+    launches: list[tuple[int, dict[Map, Value]]] = []
+    latest: dict[Hashable, dict[Map, Value]] = {}
     for node in graph.nodes:
-        if not isinstance(node, Map) or (weight := _transposed_weight(node, graph, layouts)) is None:
-            nodes.append(node)
-            continue
-        run = math.gcd(weight.sizes[1], LONGEST_RUN)
-        kind = weight.stored, math.prod(weight.sizes[2:]), run
-        if kind not in latest or not latest[kind].has_room_for(weight):
-            latest[kind] = ChannelsLast(node.output, {}, run)
-            nodes.append(latest[kind])
-        latest[kind].copies[node.output] = weight
-    return replace(graph, nodes=nodes)
+        if isinstance(node, Map) and (weight := _transposed_weight(node, graph, layouts)) is not None:
+            run = math.gcd(weight.sizes[1], LONGEST_RUN)
+            kind = weight.stored, math.prod(weight.sizes[2:]), run
+            if kind not in latest or not _fit_one_launch([*latest[kind].values(), weight]):
+                latest[kind] = {}
+                launches.append((run, latest[kind]))
+            latest[kind][node] = weight
+    changes: dict[Node | ExternCall, list[Node]] = {node: [] for _, copies in launches for node in copies}
+    for run, copies in launches:
+        outputs = tuple(node.output for node in copies)
+        template = ChannelsLast(run, tuple(each.sizes for each in outputs))
+        changes[next(iter(copies))] = [TemplateCall(outputs[0], template, tuple(copies.values()), outputs[1:])]
+    return replace(graph, nodes=[each for node in graph.nodes for each in changes.get(node, (node,))])
+
+
+def _fit_one_launch(weights: Sequence[Value]) -> bool:
+    return len(weights) <= MOST_WEIGHTS and sum(each.elements * each.stored.itemsize for each in weights) <= MOST_BYTES
 
 
 def _is_dense(value: Value, layouts: StridedLayouts) -> bool:

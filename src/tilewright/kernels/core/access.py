@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import and_
 
-from torch import Tensor
-
 import tilewright.language as T
 from tilewright.kernels.core.device import round_up
-from tilewright.kernels.core.launch import Params, Signature, Size, Traced, dtype_name, extent_of
+from tilewright.kernels.core.launch import Params, Signature, SizeParam, Traced, dtype_name, extent_of
+from tilewright.kernels.core.view import View
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,8 @@ class Digit:
     """`position[part] // unit % extent`. A part's leading digit has no `extent`, so that it overflows with the part."""
 
     part: int
-    unit: Size
-    extent: Size | None
+    unit: SizeParam
+    extent: SizeParam | None
 
     def of(self, params: Params, position: Sequence[Traced]) -> Traced:
         digit = position[self.part] // extent_of(params, self.unit)
@@ -115,9 +114,9 @@ class Space:
         """The index along one axis, or `None` if that is always 0."""
         return next((self._digit(part, [axis]) for part, axes in enumerate(self.parts) if axis in axes), None)
 
-    def access(self, view: Tensor, *, keep: Collection[int] = (), written: bool = False) -> Access:
+    def access(self, view: View, *, keep: Collection[int] = (), written: bool = False) -> Access:
         """Declares a view of `shape`. The parts in `keep` get an axis even if their size is 1."""
-        strides = view.stride()
+        strides = view.strides
         beyond = round_up(
             max((extent * stride for extent, stride in zip(self.shape, strides, strict=True)), default=1), 16
         )
@@ -150,7 +149,7 @@ def contiguous_runs(axes: Sequence[int], shape: Sequence[int], strides: Sequence
     return runs
 
 
-def is_aligned(view: Tensor) -> bool:
+def is_aligned(view: View) -> bool:
     """Whether every row starts at a multiple of 16 bytes, given that the storage does."""
-    steps = [stride for extent, stride in zip(view.shape, view.stride(), strict=True) if extent > 1 and stride != 1]
-    return all(step * view.element_size() % 16 == 0 for step in (view.storage_offset(), *steps))
+    steps = [stride for extent, stride in zip(view.shape, view.strides, strict=True) if extent > 1 and stride != 1]
+    return all(step * view.itemsize % 16 == 0 for step in (view.offset, *steps))

@@ -5,12 +5,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from torch import Tensor
-
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Digit, Space, is_aligned
 from tilewright.kernels.core.launch import Params, Signature, Slot, Traced
 from tilewright.kernels.core.partial_statistics import TileStatistics
+from tilewright.kernels.core.view import View
 
 SUBTILE_COLUMNS = 32
 LARGEST_WIDE_SUBTILE = 8192
@@ -46,13 +45,13 @@ class Epilogue:
 
     shape: tuple[int, ...]
     functions: tuple[Function, ...]
-    outputs: tuple[Tensor, ...]
-    operands: tuple[Tensor, ...] = ()
-    tables: tuple[Tensor, ...] = ()
+    outputs: tuple[View, ...]
+    operands: tuple[View, ...] = ()
+    tables: tuple[View, ...] = ()
     counted: tuple[int, ...] = ()
 
     @staticmethod
-    def storing(output: Tensor) -> "Epilogue":
+    def storing(output: View) -> "Epilogue":
         """The epilogue that does nothing."""
         return Epilogue(tuple(output.shape), (first_value,), (output,))
 
@@ -125,8 +124,8 @@ def _fill(subtile: Traced, piece: Traced, pieces: range, function: Function, poi
         _fill(subtile, piece, pieces[1:], function, point)
 
 
-def _outer_axes(table: Tensor) -> list[bool]:
-    return [stride > 1 for stride in table.stride()]
+def _outer_axes(table: View) -> list[bool]:
+    return [stride > 1 for stride in table.strides]
 
 
 @dataclass(frozen=True)

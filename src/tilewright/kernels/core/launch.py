@@ -1,9 +1,10 @@
 """How the library asks for work to be done.
 
 A library routine is ordinary host code: it makes views, allocates scratch tensors and launches kernels, all through
-a `Queue`. The plain queue does each thing at once. The graph compiler's queue takes meta tensors and only records.
+a `Queue`. The plain queue does each thing at once. The graph compiler's queue only records.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -17,6 +18,8 @@ import tilewright.language as T
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.targets import Target
 from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.size import Size, constant, hint, upper_bound
+from tilewright.kernels.core.view import View
 
 Traced: TypeAlias = Any  # A scalar, a buffer or a slice of a program that is being traced.
 Params: TypeAlias = Sequence[Traced]
@@ -30,14 +33,14 @@ class Slot:
     position: int
 
 
-Size: TypeAlias = int | Slot
+SizeParam: TypeAlias = int | Slot
 
 
-def value_of(params: Params, size: Size) -> Traced:
+def value_of(params: Params, size: SizeParam) -> Traced:
     return params[size.position] if isinstance(size, Slot) else size
 
 
-def extent_of(params: Params, size: Size) -> Traced:
+def extent_of(params: Params, size: SizeParam) -> Traced:
     """The value of a size that is positive. Saying so spares the compiler the signed forms of `//` and `%`."""
     return T.max(params[size.position], 1) if isinstance(size, Slot) else size
 
@@ -72,30 +75,33 @@ class Signature:
     def __init__(self, generic: bool) -> None:
         self.generic = generic
         self.types: list[TensorType | str] = []
-        self.arguments: list[Tensor | int] = []
+        self.arguments: list[View | Size] = []
 
-    def size(self, value: int, varies: bool = True) -> Size:
-        if not (self.generic and varies):
+    def size(self, value: Size, varies: bool = True) -> SizeParam:
+        if isinstance(value, int) and not (self.generic and varies):
             return value
-        return Slot(self._add("int32" if abs(value) < 2**30 else "int64", value))
+        return Slot(self._add("int32" if abs(upper_bound(value)) < 2**30 else "int64", value))
 
-    def tensor(self, tensor: Tensor, varies: Sequence[bool]) -> int:
+    def tensor(self, tensor: View, varies: Sequence[bool]) -> int:
         """Adds a tensor, and gives its position. A stride varies if an axis that it steps over does."""
+        shape, strides = tensor.shape, tensor.strides
         varies = [self.generic and each for each in varies]
-        strides = tensor.stride()
-        innermost = min((stride for stride, each in zip(strides, varies, strict=True) if each and stride), default=None)
+        steps = (hint(stride) for stride, each in zip(strides, varies, strict=True) if each and stride != 0)
+        innermost = min(steps, default=math.inf)
         declared = TensorType(
-            tuple(None if each else extent for extent, each in zip(tensor.shape, varies, strict=True)),
-            tuple(None if innermost is not None and stride > innermost else stride for stride in strides),
+            tuple(
+                size if isinstance(size, int) and not each else None for size, each in zip(shape, varies, strict=True)
+            ),
+            tuple(stride if isinstance(stride, int) and stride <= innermost else None for stride in strides),
             dtype_name(tensor.dtype),
-            "int32" if max((*tensor.shape, *strides), default=0) < 2**31 else "int64",
+            "int32" if max(map(upper_bound, (*shape, *strides)), default=0) < 2**31 else "int64",
         )
         return self._add(declared, tensor)
 
-    def fixed_tensor(self, tensor: Tensor) -> int:
+    def fixed_tensor(self, tensor: View) -> int:
         return self.tensor(tensor, [False] * tensor.dim())
 
-    def _add(self, declared: TensorType | str, argument: Tensor | int) -> int:
+    def _add(self, declared: TensorType | str, argument: View | Size) -> int:
         self.types.append(declared)
         self.arguments.append(argument)
         return len(self.types) - 1
@@ -132,6 +138,12 @@ def is_built(spec: KernelSpec, target: Target) -> bool:
     return (spec, target) in _in_use
 
 
+def _tensor(view: View) -> Tensor:
+    assert isinstance(view.buffer, Tensor)
+    shape, strides = (tuple(map(constant, each)) for each in (view.shape, view.strides))
+    return view.buffer.as_strided(shape, strides, constant(view.offset))
+
+
 class Queue:
     """Does what it is asked at once, on real tensors."""
 
@@ -141,14 +153,14 @@ class Queue:
     def signature(self) -> Signature:
         return Signature(self.generic)
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(tuple(shape), dtype=dtype, device=self.machine.device)
+    def empty(self, shape: Sequence[Size], dtype: torch.dtype) -> View:
+        return View.of(torch.empty(tuple(map(constant, shape)), dtype=dtype, device=self.machine.device))
 
     def launch(self, factory: Callable[..., Traced], signature: Signature, *options: Hashable) -> None:
         self.run(KernelSpec(factory, tuple(signature.types), options), signature.arguments)
 
-    def run(self, spec: KernelSpec, arguments: Sequence[Tensor | int]) -> None:
-        build(spec, self.machine.target)(*arguments)
+    def run(self, spec: KernelSpec, arguments: Sequence[View | Size]) -> None:
+        build(spec, self.machine.target)(*(_tensor(x) if isinstance(x, View) else x for x in arguments))
 
     def familiar(
         self, family: Hashable, schedules: Sequence[Schedule], cycles: Callable[[Schedule], float]
@@ -160,6 +172,6 @@ class Queue:
         """Issues the work under one of `schedules`, which all give the same result and come best first."""
         issue(self, schedules[0])
 
-    def shared(self, compute: Callable[..., Tensor], source: Tensor, *options: Hashable) -> Tensor:
+    def shared(self, compute: Callable[..., View], source: View, *options: Hashable) -> View:
         """`compute(queue, source, *options)`. A queue that knows `source` to be unchanged may reuse the result."""
         return compute(self, source, *options)

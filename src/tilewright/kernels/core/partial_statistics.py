@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div
-from tilewright.kernels.core.launch import Params, Queue, Signature, Size, Traced, extent_of, value_of
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, value_of
+from tilewright.kernels.core.view import View
 
 FLOAT = "float32"
 MEAN, SPREAD = range(2)
@@ -26,7 +26,7 @@ class PartialStatistics:
     `entries[batch, stretch + n * gap, channel]` is for what the two have in common. The rest is never written.
     """
 
-    entries: Tensor
+    entries: View
     height: int
     pixels: int
     pitch: int
@@ -61,10 +61,10 @@ class StatisticsReader:
 
     slot: int
     first_channel: int
-    height: Size
-    pixels: Size
-    pitch: Size
-    gap: Size
+    height: SizeParam
+    pixels: SizeParam
+    pitch: SizeParam
+    gap: SizeParam
 
     def _rows(self, params: Params, n: Traced) -> tuple[Traced, Traced]:
         start = T.max(n * value_of(params, self.pitch), 0)
@@ -121,8 +121,8 @@ class TileStatistics:
     """How a block of `threads` adds its tile to a `PartialStatistics.of_tiles`, in terms of a kernel's parameters."""
 
     slot: int
-    rows: Size
-    pixels: Size
+    rows: SizeParam
+    pixels: SizeParam
     threads: int
 
     @T.macro

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
-from tilewright.kernels.core.launch import Params, Queue, Size, Traced, extent_of
+from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
 
 THREADS = 256
 
@@ -22,7 +22,11 @@ class Assertion:
 
 
 def assertions_kernel(
-    types: Params, declared: Sequence[tuple[Declared, Size, Function, str]], blocks: Size, tile: int, index: str
+    types: Params,
+    declared: Sequence[tuple[Declared, SizeParam, Function, str]],
+    blocks: SizeParam,
+    tile: int,
+    index: str,
 ) -> Traced:
     @T.prim_func
     def assertions(*params: list(types)) -> None:  # type: ignore[valid-type]

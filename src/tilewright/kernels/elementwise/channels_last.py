@@ -5,13 +5,14 @@ transposes them in shared memory, so that both its loads and its stores are coal
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
-
-from torch import Tensor
 
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.launch import Params, Queue, Traced
+from tilewright.kernels.core.size import Size, constant, product
+from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 
 THREADS, TILE_ELEMENTS = 256, 4608
 
@@ -36,15 +37,30 @@ def channels_last_kernel(types: Params, run: int, height: int, firsts: Sequence[
     return channels_last
 
 
-def run_channels_last(queue: Queue, weights: Sequence[Tensor], outputs: Sequence[Tensor], run: int) -> None:
-    """Each weight is a dense (filters, channels, taps), and its output a dense (filters, taps, channels).
+@dataclass(frozen=True)
+class ChannelsLast(Template[None]):
+    """Each operand is a dense (filters, channels, *taps) weight, and its result the dense copy, of that `shape`.
 
-    They have one dtype and one number of taps, and `run` divides all their channels.
+    The weights have one dtype and one number of taps, and their channels come in runs of `channels`.
     """
-    signature, taps = queue.signature(), weights[0].shape[2]
-    for weight, output in zip(weights, outputs, strict=True):
-        signature.fixed_tensor(weight.view(-1))
-        signature.fixed_tensor(output)
-    height = max(TILE_ELEMENTS // (run * taps), 1)
-    firsts = accumulate((ceil_div(each.numel(), height * run * taps) for each in weights), initial=0)
-    queue.launch(channels_last_kernel, signature, run, height, tuple(firsts))
+
+    channels: int
+    shapes: tuple[tuple[Size, ...], ...]
+
+    def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
+        return [Operand("whole") for _ in types]
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        return [Result(shape, each.dtype) for shape, each in zip(self.shapes, types, strict=True)]
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
+        signature, weights = queue.signature(), arguments.operands
+        taps = constant(product(weights[0].shape[2:]))
+        for weight, output in zip(weights, arguments.outputs, strict=True):
+            signature.fixed_tensor(weight.view((weight.numel(),)))
+            signature.fixed_tensor(output.view((weight.shape[0], taps, weight.shape[1])))
+        height = max(TILE_ELEMENTS // (self.channels * taps), 1)
+        firsts = accumulate(
+            (ceil_div(constant(each.numel()), height * self.channels * taps) for each in weights), initial=0
+        )
+        queue.launch(channels_last_kernel, signature, self.channels, height, tuple(firsts))

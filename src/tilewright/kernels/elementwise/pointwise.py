@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
 import tilewright.language as T
 from tilewright.kernels.core.access import contiguous_runs
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function, Point
-from tilewright.kernels.core.launch import Params, Queue, Size, Traced, extent_of
+from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
+from tilewright.kernels.core.view import View
 
 THREADS = 256
 
@@ -34,7 +33,7 @@ class Scatter:
 
 
 def pointwise_kernel(
-    types: Params, epilogue: Declared, rows: Size, columns: int, tiling: Tiling, scatter: Scatter | None
+    types: Params, epilogue: Declared, rows: SizeParam, columns: int, tiling: Tiling, scatter: Scatter | None
 ) -> Traced:
     per_row = ceil_div(columns, tiling.lanes)
 
@@ -60,7 +59,7 @@ def _columns(epilogue: Epilogue, generic: bool) -> int:
     """The length of the rows: as many trailing axes as every tensor takes for one."""
     axes = [axis for axis, extent in enumerate(epilogue.shape) if extent != 1]
     views = (*epilogue.outputs, *epilogue.operands)
-    starts = [contiguous_runs(axes, epilogue.shape, view.stride())[-1][0] for view in views if axes]
+    starts = [contiguous_runs(axes, epilogue.shape, view.strides)[-1][0] for view in views if axes]
     start = max([*starts, *(axis + 1 for axis in epilogue.counted)], default=0)
     columns = epilogue.shape[axes[-1]] if axes else 1
     for axis in reversed(axes[:-1]):
@@ -71,7 +70,7 @@ def _columns(epilogue: Epilogue, generic: bool) -> int:
 
 
 def run_pointwise(
-    queue: Queue, epilogue: Epilogue, scatter: tuple[Tensor, Sequence[Function], Function] | None = None
+    queue: Queue, epilogue: Epilogue, scatter: tuple[View, Sequence[Function], Function] | None = None
 ) -> None:
     """Evaluates `epilogue`, whose last axis should be the contiguous one.
 
@@ -90,7 +89,7 @@ def run_pointwise(
     scattered = None
     if scatter is not None:
         destination, index, value = scatter
-        slot = signature.tensor(destination, [stride > 1 for stride in destination.stride()])
+        slot = signature.tensor(destination, [stride > 1 for stride in destination.strides])
         scattered = Scatter(slot, tuple(index), value)
     tiling = Tiling(lanes, vectors, "int32" if elements < 2**30 else "int64")
     queue.launch(pointwise_kernel, signature, declared, signature.size(elements // columns), columns, tiling, scattered)
@@ -100,8 +99,8 @@ def _first_operand(point: Point) -> Traced:
     return point.operands[0]
 
 
-def run_copy(queue: Queue, source: Tensor, destination: Tensor) -> None:
-    order = sorted(range(destination.dim()), key=lambda axis: -destination.stride()[axis])
+def run_copy(queue: Queue, source: View, destination: View) -> None:
+    order = sorted(range(destination.dim()), key=lambda axis: -destination.strides[axis])
     source, destination = source.permute(order), destination.permute(order)
     if destination.numel():
         run_pointwise(queue, Epilogue(tuple(destination.shape), (_first_operand,), (destination,), (source,)))

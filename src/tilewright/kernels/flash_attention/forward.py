@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Space, is_aligned
 from tilewright.kernels.core.device import Machine, ceil_div, round_up
 from tilewright.kernels.core.epilogue import Declared, Epilogue
-from tilewright.kernels.core.launch import Params, Queue, Signature, Size, Traced, extent_of, value_of
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, value_of
+from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.core.view import View
 from tilewright.kernels.flash_attention.heuristics import (
     AttentionProblem,
     AttentionSchedule,
@@ -56,16 +57,16 @@ class Inputs:
     mask: Access | None
     ranges: tuple[Access, ...]
     seed: int | None
-    earliest: Size | None
-    latest: Size | None
+    earliest: SizeParam | None
+    latest: SizeParam | None
 
 
 @dataclass(frozen=True)
 class Extents:
-    batch: Size
+    batch: SizeParam
     heads: int
-    queries: Size
-    keys: Size
+    queries: SizeParam
+    keys: SizeParam
     group: int
     key_width: int
     value_width: int
@@ -287,13 +288,13 @@ def merge_kernel(
     return merge_attention
 
 
-def _declare(signature: Signature, view: Tensor, *, is_matrix: bool) -> Access:
+def _declare(signature: Signature, view: View, *, is_matrix: bool) -> Access:
     """A matrix keeps its rows and columns, and has a fixed width. Masks and biases may be broadcast along either."""
     space = Space(signature, view.shape, view.shape, fixed={HEAD, COLUMN} if is_matrix else {HEAD})
     return space.access(view, keep=(ROW, COLUMN) if is_matrix else ())
 
 
-def _shares_keys(query: Tensor, group: int, scoring: Scoring, machine: Machine) -> bool:
+def _shares_keys(query: View, group: int, scoring: Scoring, machine: Machine) -> bool:
     """Whether the lone queries of a group of heads are best taken as the rows of one head, whose keys are read once.
 
     While each has a processor of its own, the L2 cache saves as much.
@@ -303,22 +304,21 @@ def _shares_keys(query: Tensor, group: int, scoring: Scoring, machine: Machine) 
     return group > 1 and query.shape[ROW] == 1 and is_crowded and not counts_rows
 
 
-def _as_rows(view: Tensor, group: int) -> Tensor:
-    rows: Tensor = view.squeeze(ROW).unflatten(HEAD, (-1, group))
-    return rows
+def _as_rows(view: View, group: int) -> View:
+    return view.squeeze(ROW).unflatten(HEAD, (view.shape[HEAD] // group, group))
 
 
 def run_attention(
     queue: Queue,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    query: View,
+    key: View,
+    value: View,
     scoring: Scoring,
     epilogue: Epilogue,
     *,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    seed: Tensor | None = None,
+    bias: View | None = None,
+    mask: View | None = None,
+    seed: View | None = None,
 ) -> None:
     """Evaluates `epilogue` over (batch, heads, queries, value width), on the attention's result.
 
@@ -333,7 +333,7 @@ def run_attention(
     batch, heads, queries, key_width = query.shape
     keys, value_width, machine = key.shape[2], value.shape[3], queue.machine
     exact = query.dtype == torch.float32 and not machine.allows_tf32()
-    stage_bias = bias is not None and not machine.is_cpu and keys > 1 and bias.stride(3) == 1 and is_aligned(bias)
+    stage_bias = bias is not None and not machine.is_cpu and keys > 1 and bias.strides[3] == 1 and is_aligned(bias)
     problem = AttentionProblem(
         batch * heads,
         queries,
@@ -341,7 +341,7 @@ def run_attention(
         key_width,
         value_width,
         query.itemsize,
-        bias.itemsize if bias is not None and stage_bias and bias.stride(2) else 0,
+        bias.itemsize if bias is not None and stage_bias and bias.strides[2] else 0,
         has_mask=mask is not None,
         has_edges=queue.generic or scoring.earliest is not None or scoring.latest is not None,
     )
@@ -369,7 +369,7 @@ def run_attention(
             stage_bias,
             None if mask is None else _declare(signature, mask, is_matrix=False),
             ranges,
-            None if seed is None else signature.tensor(seed.view(1), (False,)),
+            None if seed is None else signature.tensor(seed.view((1,)), (False,)),
             None if scoring.earliest is None else signature.size(scoring.earliest),
             None if scoring.latest is None else signature.size(scoring.latest),
         )
@@ -389,3 +389,27 @@ def run_attention(
 
     family, schedules = replace(problem, heads=0, queries=0, keys=0), attention_schedules(problem, machine)
     queue.choose(queue.familiar(family, schedules, partial(cycles, problem, machine)), issue)
+
+
+@dataclass(frozen=True)
+class Attention(Template[None]):
+    """See `run_attention`. The operands are the query, key and value, and then any bias, mask and dropout seed."""
+
+    scoring: Scoring
+    has_bias: bool = False
+    has_mask: bool = False
+    fast_math = True
+
+    def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
+        return [Operand("rows" if number < 3 else "strided") for number in range(len(types))]
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        query, _, value = types[:3]
+        return [Result((*query.shape[:3], value.shape[3]), query.dtype, epilogue=0)]
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
+        query, key, value, *rest = arguments.operands
+        scores = (*query.shape[:3], key.shape[2])
+        bias, mask = (rest.pop(0).expand(scores) if has else None for has in (self.has_bias, self.has_mask))
+        seed = rest[0] if rest else None
+        run_attention(queue, query, key, value, self.scoring, arguments.epilogues[0], bias=bias, mask=mask, seed=seed)

@@ -7,12 +7,12 @@ that any of them sees, so that attention skips the rest, and those that all of t
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Epilogue, Point
 from tilewright.kernels.core.launch import Queue, Traced
+from tilewright.kernels.core.view import View
 from tilewright.kernels.reduction.rowwise import Combiner, Statistic, run_reduction
 
 START, END, CLEAR_START, CLEAR_END = range(4)
@@ -57,12 +57,12 @@ class _OfQuery:
         return table[self.which, batch, head, T.min(tile * self.height + row, table.shape[3] - 1)]
 
 
-def key_ranges(queue: Queue, mask: Tensor, height: int) -> Tensor:
+def key_ranges(queue: Queue, mask: View, height: int) -> View:
     """The four numbers for a (batch, heads, queries, keys) mask, as (4, batch, heads, tiles of `height` queries)."""
-    shape = tuple(extent if stride else 1 for extent, stride in zip(mask.shape[:3], mask.stride(), strict=False))
+    shape = tuple(extent if stride else 1 for extent, stride in zip(mask.shape[:3], mask.strides, strict=False))
     keys, wanted = mask.shape[3], (4, *mask.shape[:2], ceil_div(mask.shape[2], height))
     by_query = queue.empty((4, *shape), torch.int32)
-    distinct = mask.as_strided((*shape, keys), mask.stride())
+    distinct = mask.as_strided((*shape, keys), mask.strides)
     outputs = tuple(each.unsqueeze(3).expand(distinct.shape) for each in by_query)
     functions = _Value(0), _Value(1), _Value(0), _clear_end
     statistics = [

@@ -5,19 +5,21 @@ pair and a merged QKV projection are the same thing. A convolution only fetches 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
-from torch import Tensor
 
 import tilewright.language as T
 from tilewright.backends.cuda.chips import Feature
 from tilewright.kernels.core.access import Access, Space, is_aligned
-from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
-from tilewright.kernels.core.launch import Params, Queue, Signature, Size, Traced, dtype_name, extent_of
+from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.epilogue import Declared
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
 from tilewright.kernels.core.partial_statistics import PartialStatistics, TileStatistics
+from tilewright.kernels.core.size import Size, constant, hint, product
+from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.heuristics import (
     GemmProblem,
     GemmSchedule,
@@ -25,9 +27,11 @@ from tilewright.kernels.gemm.heuristics import (
     gemm_schedules,
     needs_all_stages,
 )
+from tilewright.language.core.formats import Format
 
 Pair = tuple[int, int]
 MOST_GEMMS = 4
+MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one has no more rows than this.
 
 
 @dataclass(frozen=True)
@@ -61,9 +65,9 @@ class Matrix:
     depth_first: bool
 
     @staticmethod
-    def declare(signature: Signature, view: Tensor, *, varies: bool) -> "Matrix":
+    def declare(signature: Signature, view: View, *, varies: bool) -> "Matrix":
         """`view` is (..., extent, depth)."""
-        (extent, depth), strides = view.shape[-2:], view.stride()
+        (extent, depth), strides = view.shape[-2:], view.strides
         depth_first = strides[-2] == 1 and extent > 1 and (strides[-1] != 1 or depth == 1)
         view = view.mT if depth_first else view
         fixed = {1, 2} - ({2 if depth_first else 1} if varies else set())
@@ -127,8 +131,8 @@ def _doubled_step(phase: Traced, step: Traced, steps_a_tap: int) -> Traced:
 
 @dataclass(frozen=True)
 class Extents:
-    batches: Size
-    m: Size
+    batches: SizeParam
+    m: SizeParam
     n: int
     k: int
 
@@ -188,89 +192,125 @@ def gemm_kernel(
     return gemm
 
 
-def _with_nested_strides(image: Tensor) -> Tensor:
+def _with_nested_strides(image: View) -> View:
     """An axis of extent 1 may have any stride. With that of a longer axis, bulk copies can step along it."""
-    strides = list(image.stride())
+    strides = list(image.strides)
     for axis in (2, 1, 0):
         strides[axis] = strides[axis] if image.shape[axis] > 1 else strides[axis + 1] * image.shape[axis + 1]
     return image.as_strided(image.shape, strides)
 
 
-def _distinct_bytes(view: Tensor) -> int:
-    return math.prod(extent for extent, stride in zip(view.shape, view.stride(), strict=True) if stride) * view.itemsize
+def _distinct_bytes(view: View) -> int:
+    return math.prod(extent for extent, stride in zip(view.shape, view.strides, strict=True) if stride) * view.itemsize
 
 
-def run_gemm(
-    queue: Queue,
-    left: Tensor,
-    rights: Sequence[Tensor],
-    epilogue: Epilogue,
-    dtype: torch.dtype,
-    window: Window | None = None,
-    with_statistics: Mapping[int, int] | None = None,
-) -> dict[int, PartialStatistics]:
-    """Evaluates `epilogue` over (..., rows, columns), on the products of `left` with each of `rights`.
+@dataclass(frozen=True)
+class Gemm(Template[GemmSchedule]):
+    """A, of (..., M, K), times each B, of (..., N, K), in `dtype`. The accumulators share one epilogue.
 
-    `left` is (..., rows, depth) and the others are (..., depth, columns). Reading converts all to `dtype`.
-    With a `window`, `left` is an image of that dtype, and the others are (groups, taps x channels, columns).
-    `with_statistics` maps each output whose partial statistics are returned to its number of images.
+    With a `window`, A is a channels-last image of that dtype, and B is (groups, N, taps x channels).
+    With a `packing`, B holds packed weights, and is followed by their scales and zero points.
     """
-    *batch_shape, depth, columns = rights[0].shape
-    batches = math.prod(batch_shape)
-    rows = math.prod(epilogue.shape) // (batches * columns)
-    sizes, machine = (batches, rows, columns), queue.machine
-    groups = 1 if window is None or window.doubling else batches
-    exact = dtype == torch.float32 and not machine.allows_tf32(convolution=window is not None)
-    boxes = epilogue.boxes(sizes) if machine.has(Feature.TMA) else {}
-    problem = GemmProblem(
-        *sizes,
-        depth,
-        gemms=len(rights),
-        element_bytes=dtype.itemsize,
-        exact=exact,
-        k_unit=depth if window is None else left.shape[3] // groups,
-        is_convolution=window is not None,
-        is_n_major=rights[0].stride(-1) == 1,
-        converted_bytes=max((each.itemsize for each in (left, *rights) if each.dtype != dtype), default=0),
-        aligned=all(map(is_aligned, (left, *rights))),
-        staged_bytes=0,
-        operands=len(epilogue.operands),
-        output_bytes=sum(each.itemsize for each in epilogue.outputs),
-        traffic=sum(map(_distinct_bytes, (left, *rights, *epilogue.operands, *epilogue.outputs))),
-    )
-    matrices = [k for k, has_rows in boxes.items() if has_rows and not needs_all_stages(problem, machine)][:1]
-    staged = [*matrices, *(k for k, has_rows in boxes.items() if not has_rows)]
-    problem = replace(problem, staged_bytes=sum(epilogue.operands[k].itemsize for k in matrices))
-    kinds = {
-        k: (epilogue.functions[k], epilogue.outputs[k].dtype, images) for k, images in (with_statistics or {}).items()
-    }
-    taken: dict[tuple[Function, torch.dtype, int], PartialStatistics] = {}
 
-    def issue(queue: Queue, schedule: GemmSchedule) -> None:
-        signature = queue.signature()
+    dtype: torch.dtype
+    window: Window | None = None
+    packing: Format | None = None
+
+    def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
+        a, *bs = types
+        if self.window is not None:
+            return [Operand("rows"), Operand("matrix")]
+        if self.packing is not None:
+            return [Operand("rows") for _ in types]
+        converts_a, converts_b = (max(hint(x.shape[-2]) for x in other) <= MOST_CONVERTED_AGAIN for other in (bs, [a]))
+        return [Operand("matrix", converts_a), *(Operand("matrix", converts_b) for _ in bs)]
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        a, *bs = types[:2] if self.packing else types
+        if (window := self.window) is None:
+            return [Result((*a.shape[:-1], b.shape[-2]), self.dtype, epilogue=0) for b in bs]
+        m = a.shape[0] * window.positions(0, a.shape[1]) * window.positions(1, a.shape[2])
+        return [Result((b.shape[0], m, b.shape[1]), self.dtype, order=(1, 0, 2), epilogue=0) for b in bs]
+
+    def _multiplied_as(self, arguments: Arguments) -> torch.dtype:
+        """Two 16-bit operands that were both widened multiply exactly as they are."""
+        a, b = arguments.operands[:2]
+        are_narrow = a.dtype.is_floating_point and a.itemsize == 2 and a.dtype == b.dtype
+        return a.dtype if are_narrow and self.dtype == torch.float32 else self.dtype
+
+    def _problem(self, arguments: Arguments, machine: Machine) -> tuple[GemmProblem, list[int]]:
+        """And the epilogue's operands that are staged in shared memory."""
+        (a, *bs), [epilogue], window = arguments.operands, arguments.epilogues, self.window
+        dtype, sizes, k = self._multiplied_as(arguments), _sizes(arguments), constant(bs[0].shape[-1])
+        groups = 1 if window is None or window.doubling else constant(sizes[0])
+        boxes = epilogue.boxes(sizes) if machine.has(Feature.TMA) else {}
+        problem = GemmProblem(
+            hint(sizes[0]),
+            hint(sizes[1]),
+            hint(sizes[2]),
+            k,
+            gemms=len(bs),
+            element_bytes=dtype.itemsize,
+            exact=dtype == torch.float32 and not machine.allows_tf32(convolution=window is not None),
+            k_unit=k if window is None else constant(a.shape[3]) // groups,
+            is_convolution=window is not None,
+            is_n_major=bs[0].strides[-2] == 1,
+            converted_bytes=max((each.itemsize for each in (a, *bs) if each.dtype != dtype), default=0),
+            aligned=all(map(is_aligned, (a, *bs))),
+            staged_bytes=0,
+            operands=len(epilogue.operands),
+            output_bytes=sum(each.itemsize for each in epilogue.outputs),
+            traffic=sum(map(_distinct_bytes, (a, *bs, *epilogue.operands, *epilogue.outputs))),
+        )
+        matrices = [k for k, has_rows in boxes.items() if has_rows and not needs_all_stages(problem, machine)][:1]
+        staged = [*matrices, *(k for k, has_rows in boxes.items() if not has_rows)]
+        return replace(problem, staged_bytes=sum(epilogue.operands[k].itemsize for k in matrices)), staged
+
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[GemmSchedule]:
+        return gemm_schedules(self._problem(arguments, machine)[0], machine)
+
+    def cost(self, arguments: Arguments, schedule: GemmSchedule, machine: Machine) -> float:
+        return cycles(self._problem(arguments, machine)[0], machine, schedule)
+
+    def family(self, arguments: Arguments, machine: Machine) -> GemmProblem:
+        return replace(self._problem(arguments, machine)[0], batches=0, m=0, traffic=0)
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: GemmSchedule) -> None:
+        (a, *bs), [epilogue], window = arguments.operands, arguments.epilogues, self.window
+        (problem, staged), sizes, signature = (
+            self._problem(arguments, queue.machine),
+            _sizes(arguments),
+            queue.signature(),
+        )
+        batches, m, n = sizes
         source: Matrix | Patches
         if window is None:
-            source = Matrix.declare(signature, left, varies=True)
+            source = Matrix.declare(signature, a, varies=True)
         else:
-            source = Patches(signature.tensor(_with_nested_strides(left), (True, True, True, False)), window, groups)
-        others = tuple(Matrix.declare(signature, right.mT, varies=False) for right in rights)
+            slot = signature.tensor(_with_nested_strides(a), (True, True, True, False))
+            source = Patches(slot, window, 1 if window.doubling else constant(batches))
+        others = tuple(Matrix.declare(signature, b, varies=False) for b in bs)
         declared = epilogue.declare(signature, sizes, keep=(1, 2), staged=staged)
-        extents = Extents(signature.size(batches, batches > 1), signature.size(rows), columns, depth)
-        taken.update(
-            {
-                kind: PartialStatistics.of_tiles(queue, sizes, kind[2], schedule.tile_m)
-                for kind in dict.fromkeys(kinds.values())
-            }
-        )
-        takers = {
-            kind: TileStatistics(
-                partials.declare(signature), extents.m, signature.size(partials.pixels), schedule.threads
-            )
-            for kind, partials in taken.items()
+        extents = Extents(signature.size(batches, batches != 1), signature.size(m), constant(n), problem.k)
+        wanted = arguments.with_statistics.items()
+        kinds = {k: (epilogue.functions[k], epilogue.outputs[k].dtype, images) for k, images in wanted}
+        taken = {
+            kind: PartialStatistics.of_tiles(queue, sizes, kind[2], schedule.tile_m)
+            for kind in dict.fromkeys(kinds.values())
         }
-        options = extents, dtype_name(dtype), exact, schedule, tuple((k, takers[kind]) for k, kind in kinds.items())
-        queue.launch(gemm_kernel, signature, source, others, declared, *options)
+        takers = {
+            kind: TileStatistics(each.declare(signature), extents.m, signature.size(each.pixels), schedule.threads)
+            for kind, each in taken.items()
+        }
+        arguments.partials.update({k: taken[kind] for k, kind in kinds.items()})
+        dtype, statistics = dtype_name(self._multiplied_as(arguments)), tuple((k, takers[x]) for k, x in kinds.items())
+        queue.launch(
+            gemm_kernel, signature, source, others, declared, extents, dtype, problem.exact, schedule, statistics
+        )
 
-    family = replace(problem, batches=0, m=0, traffic=0)
-    queue.choose(queue.familiar(family, gemm_schedules(problem, machine), partial(cycles, problem, machine)), issue)
-    return {k: taken[kind] for k, kind in kinds.items()}
+
+def _sizes(arguments: Arguments) -> tuple[Size, Size, Size]:
+    """The number of batches, M and N."""
+    *batch_shape, n, _ = arguments.operands[1].shape
+    batches = product(batch_shape)
+    return batches, product(arguments.epilogues[0].shape) // (batches * n), n

@@ -11,11 +11,11 @@ operand, against as many groups of the rows. Only the blocks on the diagonal of 
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.launch import Params, Queue, Traced
+from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.skinny_heuristics import SkinnySchedule
 from tilewright.kernels.gemm.skinny_mainloops import FLOAT, Multiplier, Problem
 from tilewright.language.core.formats import Format
@@ -85,7 +85,7 @@ def arrange_kernel(types: Params, packing: Format, padded_rows: int, depth: int)
     return arrange_rows
 
 
-def arrange(queue: Queue, left: Tensor, packing: Format, padded_rows: int) -> tuple[Tensor, ...]:
+def arrange(queue: Queue, left: View, packing: Format, padded_rows: int) -> tuple[View, ...]:
     """The tensors that `Arranged` stands for."""
     depth = left.shape[1]
     count = depth // packing.group * padded_rows

@@ -4,14 +4,16 @@ Alone, each would leave most of the GPU idle. The time is that of reading the we
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
-from torch import Tensor
 
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div, round_up
 from tilewright.kernels.core.launch import Params, Queue, Traced
+from tilewright.kernels.core.size import constant, hint
+from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 
 COLUMNS = 64
 MOST_WEIGHTS = 24  # Their tensor maps must fit in a kernel's 4 KiB of parameters.
@@ -60,14 +62,25 @@ def grouped_gemm_kernel(types: Params, firsts: Sequence[int], height: int, exact
     return grouped_gemm
 
 
-def run_grouped_gemm(queue: Queue, left: Tensor, weights: Sequence[Tensor], out: Tensor) -> None:
-    """`left` is (rows, depth) and each weight (columns, depth). The products adjoin in `out`: see `starts`."""
-    rows = len(left)
-    height = round_up(ceil_div(rows, ceil_div(rows, _TALLEST)), 16)
-    signature = queue.signature()
-    for tensor in (left, out):
-        signature.tensor(tensor, (True, False))
-    for weight in weights:
-        signature.tensor(weight, (False, False))
-    exact = left.dtype == torch.float32 and not queue.machine.allows_tf32()
-    queue.launch(grouped_gemm_kernel, signature, tuple(starts([len(each) for each in weights])), height, exact)
+@dataclass(frozen=True)
+class GroupedGemm(Template[None]):
+    """A, of (M, K), times each weight, of (N, K). The results adjoin in one tensor: see `starts`."""
+
+    def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
+        return [Operand("matrix"), *(Operand("rows") for _ in types[1:])]
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        a, *weights = types
+        return [Result((a.shape[0], starts([constant(each.shape[0]) for each in weights])[-1]), a.dtype)]
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
+        (a, *weights), [out], signature = arguments.operands, arguments.outputs, queue.signature()
+        m = hint(a.shape[0])
+        height = round_up(ceil_div(m, ceil_div(m, _TALLEST)), 16)
+        for tensor in (a, out):
+            signature.tensor(tensor, (True, False))
+        for weight in weights:
+            signature.fixed_tensor(weight)
+        exact = a.dtype == torch.float32 and not queue.machine.allows_tf32()
+        firsts = tuple(starts([constant(each.shape[0]) for each in weights]))
+        queue.launch(grouped_gemm_kernel, signature, firsts, height, exact)

@@ -9,12 +9,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
 from tilewright.kernels.core.launch import Params, Queue, Traced, dtype_name, extent_of
+from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.dequant import Arranged, FoldedRows, arrange
 from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule, skinny_schedules
 from tilewright.kernels.gemm.skinny_mainloops import Multiplier, OnePackedRow, OneRow, Problem, SeveralRows
@@ -26,8 +25,8 @@ from tilewright.language.core.formats import Format
 class Weight:
     """`elements` is (N, K), or else packed, and then `scales_and_zeros` has each group's scale and minimum."""
 
-    elements: Tensor
-    scales_and_zeros: Tensor | None = None
+    elements: View
+    scales_and_zeros: View | None = None
 
 
 @dataclass(frozen=True)
@@ -130,11 +129,11 @@ def skinny_gemm_kernel(
 
 def run_skinny_gemm(
     queue: Queue,
-    left: Prologue | Tensor,
+    left: Prologue | View,
     weights: Sequence[Weight],
     packing: Format | None,
     segments: Sequence[Segment],
-    destinations: Sequence[Tensor],
+    destinations: Sequence[View],
     *,
     are_constant: bool,
 ) -> None:
@@ -159,7 +158,7 @@ def run_skinny_gemm(
             packing,
             slots,
             sum(slots, ()) if are_constant else (),
-            tuple(signature.tensor(each, [stride > 1 for stride in each.stride()]) for each in destinations),
+            tuple(signature.tensor(each, [stride > 1 for stride in each.strides]) for each in destinations),
         )
         kind: type[Multiplier]
         source: Traced

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import tilewright.language as T
 from tilewright.kernels.core.device import ceil_div, round_up
 from tilewright.kernels.core.epilogue import Declared, Function, Point
-from tilewright.kernels.core.launch import Params, Size, Traced, dtype_name
+from tilewright.kernels.core.launch import Params, SizeParam, Traced, dtype_name
 from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule
 from tilewright.kernels.reduction.rowwise import Statistic
 from tilewright.language.core.formats import Format
@@ -24,7 +24,7 @@ DENORMAL_BITS, DENORMAL_EXPONENT, ROW_EXPONENT = 24, -149, 64
 class Problem:
     """`weights` has the slots of each weight's elements and ranges, and `constants` those that nothing writes."""
 
-    rows: Size
+    rows: SizeParam
     depth: int
     dtype: str
     packing: Format | None

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from torch import Tensor
+import torch
 
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.device import ceil_div, power_of_two
-from tilewright.kernels.core.launch import Params, Queue, Signature, Size, Traced, extent_of
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
 from tilewright.kernels.core.partial_statistics import FLOAT, PartialStatistics, StatisticsReader, store_entries
+from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.core.view import View
 
 LOADS_IN_FLIGHT = 4
 LARGEST_SINGLE_PASS_GROUP = 12288
@@ -31,7 +33,7 @@ class Pixels:
     """An image, read like a tally with an entry for each pixel."""
 
     image: Access
-    pixels: Size
+    pixels: SizeParam
 
     def length(self, params: Params, n: Traced) -> Traced:
         return extent_of(params, self.pixels)
@@ -43,7 +45,13 @@ class Pixels:
 
 
 def partial_statistics_kernel(
-    types: Params, source: Pixels, entries: int, images: Size, stretches: Size, steps: Size, shape: tuple[int, int]
+    types: Params,
+    source: Pixels,
+    entries: int,
+    images: SizeParam,
+    stretches: SizeParam,
+    steps: SizeParam,
+    shape: tuple[int, int],
 ) -> Traced:
     """A block takes a stretch of `steps`, each of several tiles of `shape`, which is (pixels, channels)."""
     height, width = shape
@@ -78,8 +86,8 @@ def moments_kernel(
     types: Params,
     sources: Sequence[Pixels | StatisticsReader],
     out: int,
-    images: Size,
-    pixels: Size,
+    images: SizeParam,
+    pixels: SizeParam,
     groups: int,
     lanes: int,
     eps: float,
@@ -124,11 +132,11 @@ def moments_kernel(
     return moments
 
 
-def _pixels(signature: Signature, image: Tensor) -> Pixels:
+def _pixels(signature: Signature, image: View) -> Pixels:
     return Pixels(Space(signature, image.shape, image.shape, fixed={2}).access(image), signature.size(image.shape[1]))
 
 
-def _take_statistics(queue: Queue, image: Tensor) -> PartialStatistics:
+def _take_statistics(queue: Queue, image: View) -> PartialStatistics:
     images, pixels, channels = image.shape
     width = next((width for width in (128, 64) if channels % width == 0), min(power_of_two(channels), 64))
     height = 2048 // max(width, 32)
@@ -150,7 +158,7 @@ def _take_statistics(queue: Queue, image: Tensor) -> PartialStatistics:
 
 
 def run_moments(
-    queue: Queue, image: Tensor, groups: int, eps: float, out: Tensor, partials_of: Sequence[PartialStatistics] = ()
+    queue: Queue, image: View, groups: int, eps: float, out: View, partials_of: Sequence[PartialStatistics] = ()
 ) -> None:
     """`image` is (images, pixels, channels). `out[0]` gets each channel's group's mean, and `out[1]` 1 / deviation.
 
@@ -164,3 +172,22 @@ def run_moments(
     sources, lanes = (readers, THREADS) if readers else ((_pixels(signature, image),), 8 * THREADS)
     slot, sizes = signature.tensor(out, (False, True, False)), map(signature.size, (images, pixels))
     queue.launch(moments_kernel, signature, sources, slot, *sizes, groups, lanes, eps)
+
+
+@dataclass(frozen=True)
+class Moments(Template[None]):
+    """See `run_moments`."""
+
+    groups: int
+    eps: float
+
+    def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
+        return [Operand("strided")]
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        images, _, channels = types[0].shape
+        return [Result((2, images, channels), torch.float32)]
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
+        [image], [out] = arguments.operands, arguments.outputs
+        run_moments(queue, image, self.groups, self.eps, out, list(arguments.partials.values()))

@@ -16,7 +16,7 @@ from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.combiners import COMBINERS, Combiner, CombinerName, State, assign
 from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, round_up
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function, Point
-from tilewright.kernels.core.launch import Params, Queue, Size, Traced, dtype_name, extent_of
+from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, dtype_name, extent_of
 
 LONGEST_RESIDENT_ROW = 16384
 MOST_HELD_VECTORS = 2
@@ -176,7 +176,7 @@ class _Block:
 
 
 def reduction_kernel(
-    types: Params, epilogue: Declared, statistics: Sequence[Statistic], rows: Size, columns: int, tiling: Tiling
+    types: Params, epilogue: Declared, statistics: Sequence[Statistic], rows: SizeParam, columns: int, tiling: Tiling
 ) -> Traced:
     rounds = sorted({statistic.round for statistic in statistics})
 
@@ -200,7 +200,7 @@ def split_reduction_kernel(
     types: Params,
     epilogue: Declared,
     statistics: Sequence[Statistic],
-    rows: Size,
+    rows: SizeParam,
     columns: int,
     tiling: Tiling,
     partials: Sequence[Sequence[Access]],
@@ -237,8 +237,8 @@ def _rows_are_contiguous(epilogue: Epilogue, rows: int) -> bool:
     last = max((axis for axis in axes if math.prod(epilogue.shape[: axis + 1]) <= rows), default=None)
     if last is None or epilogue.shape[last] < 8 or not epilogue.operands:
         return False
-    largest = max(epilogue.operands, key=lambda view: sum(view.stride(axis) > 0 for axis in axes))
-    return largest.stride(last) == 1 and any(largest.stride(axis) for axis in axes if axis > last)
+    largest = max(epilogue.operands, key=lambda view: sum(view.strides[axis] > 0 for axis in axes))
+    return largest.strides[last] == 1 and any(largest.strides[axis] for axis in axes if axis > last)
 
 
 def _tile(machine: Machine, rows: int, columns: int, transposed: bool, fragments: int) -> Tiling:
@@ -276,7 +276,7 @@ def _with_steps(machine: Machine, tile: Tiling, rows: int, columns: int, statist
 def run_reduction(queue: Queue, epilogue: Epilogue, statistics: Sequence[Statistic], columns: int) -> None:
     """Reduces over the trailing axes of the epilogue, which hold `columns` elements, and then evaluates it."""
     rows, statistics = math.prod(epilogue.shape) // columns, tuple(statistics)
-    large = sum(0 not in view.stride() for view in epilogue.operands)
+    large = sum(0 not in view.strides for view in epilogue.operands)
     tile = _tile(queue.machine, rows, columns, _rows_are_contiguous(epilogue, rows), large + 1)
     tiling = _with_steps(queue.machine, tile, rows, columns, statistics)
     tiling = replace(tiling, index="int32" if max(rows, columns) < 2**30 else "int64")

@@ -1,0 +1,131 @@
+"""The one interface between the graph compiler and a kernel that is not elementwise.
+
+A template is a frozen dataclass beside its kernel, whose fields are the operator's settings. An `@lowers` function
+calls it with `Builder.call`. Passes never test its class: they ask what its operands need, and what may be fused.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias
+
+import torch
+
+from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.epilogue import Epilogue, Function
+from tilewright.kernels.core.launch import Queue, Schedule
+from tilewright.kernels.core.partial_statistics import PartialStatistics
+from tilewright.kernels.core.size import Size
+from tilewright.kernels.core.view import View
+
+LayoutConstraint: TypeAlias = Literal["strided", "matrix", "rows", "whole", "copy"]
+"""What a kernel needs of an operand's strides. The operand is copied only if no view of a stored value will do.
+
+- strided: any strides.
+- matrix: one of the last two axes is contiguous.
+- rows: the last axis is contiguous.
+- whole: all of a stored value, as it is.
+- copy: memory of its own, as a graph's result must have.
+"""
+
+
+class Type(NamedTuple):
+    """What is known of an operand before layouts are chosen."""
+
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Operand:
+    """If the kernel `converts` elements as it loads them, the operand may be a view of a tensor of another dtype.
+
+    One that `is_mutated` must be "whole". The graph stays functional: the operand's new contents are a further output
+    of the call, and the kernel gets a copy if the old contents are still needed.
+    """
+
+    constraint: LayoutConstraint = "strided"
+    converts: bool = False
+    is_mutated: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    """`order` lists the axes from outermost to innermost in memory, and is row-major by default.
+
+    `epilogue` numbers the epilogue that the kernel hands the result to. Results that share one have the same shape, and
+    are its point's `values`, in order. With `None`, the kernel stores the result itself.
+    """
+
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+    order: tuple[int, ...] | None = None
+    epilogue: int | None = None
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """An operand that is computed, not loaded: `element` at each point of `elementwise`, which has no outputs.
+
+    The points run through the operand in row-major order. Their values are `statistics` of the operand's last axis.
+    """
+
+    elementwise: Epilogue
+    statistics: tuple[Any, ...]
+    element: Function
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """One call's tensors. `outputs` are the results that take no epilogue, in order.
+
+    An operand that has a prologue is not in memory, so its view gives only its shape and dtype.
+    """
+
+    operands: Sequence[View]
+    epilogues: Sequence[Epilogue] = ()
+    outputs: Sequence[View] = ()
+    prologues: Mapping[int, Prologue] = field(default_factory=dict)
+    # The epilogue's outputs whose partial statistics are wanted, each with its number of images; and those statistics.
+    with_statistics: Mapping[int, int] = field(default_factory=dict)
+    partials: dict[int, PartialStatistics] = field(default_factory=dict)
+
+
+class Template(ABC, Generic[Schedule]):
+    """A kernel with nothing to choose is a `Template[None]`, and defines only the abstract methods."""
+
+    fast_math: ClassVar[bool] = False  # It would reach the epilogue too, so only plain arithmetic is fused.
+
+    @abstractmethod
+    def operands(self, types: Sequence[Type]) -> Sequence[Operand]: ...
+
+    @abstractmethod
+    def results(self, types: Sequence[Type]) -> Sequence[Result]: ...
+
+    def takes_prologue(self, number: int, operands: Sequence[View], machine: Machine) -> bool:
+        """Whether the kernel should compute that operand itself. It is asked once layouts are chosen."""
+        return False
+
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedule]:
+        """The schedules that fit, best first. All give the same result, up to rounding."""
+        return (None,)  # type: ignore[return-value]
+
+    def cost(self, arguments: Arguments, schedule: Schedule, machine: Machine) -> float:
+        """An estimate in cycles, for any schedule of the same `family`."""
+        return 0.0
+
+    def family(self, arguments: Arguments, machine: Machine) -> Hashable | None:
+        """The work without the sizes that vary. Calls of one family may share schedules, and so kernels."""
+        return None
+
+    @abstractmethod
+    def emit(self, queue: Queue, arguments: Arguments, schedule: Schedule) -> None:
+        """Launches the kernel, or several."""
+
+    def run(self, queue: Queue, arguments: Arguments) -> None:
+        """Emits the call under the schedule that the queue picks."""
+        machine = queue.machine
+        schedules = self.schedules(arguments, machine)
+        if (family := self.family(arguments, machine)) is not None:
+            schedules = queue.familiar(family, schedules, lambda each: self.cost(arguments, each, machine))
+        queue.choose(schedules, lambda queue, schedule: self.emit(queue, arguments, schedule))
