@@ -48,7 +48,7 @@ class Recorder(Queue):
     def familiar(
         self, family: Hashable, schedules: Sequence[Schedule], cycles: Callable[[Schedule], float]
     ) -> Sequence[Schedule]:
-        if self._habits is None:
+        if self._habits is None or self.machine.is_cpu:  # The cost models describe GPUs.
             return schedules
         return [self._habits.choose((self.machine, family), schedules[0], cycles)]
 
