@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 
-from tilewright.guards import Obstacle, Watch
+from tilewright.guards import Obstacle, Watch, addresses
 
 LEVEL = 1
 VARIABLE = contextvars.ContextVar("variable", default=1)
@@ -48,6 +48,13 @@ class Slotted:
 @dataclass
 class Record:
     gain: int = 1
+
+
+@pytest.fixture(autouse=True, params=["dict versions", "addresses"])
+def way(request, monkeypatch):
+    """Later Pythons have no versions, so the other way is tested on all."""
+    if request.param == "addresses":
+        monkeypatch.setattr(addresses, "HAS_DICT_VERSIONS", False)
 
 
 def guards_of(read, thing):
@@ -157,6 +164,18 @@ def test_what_was_not_read_and_equal_values_cost_nothing():
     assert not guards.holds()
     thing.gains[1].a = "x"
     assert guards.holds()
+
+
+def test_a_store_that_python_has_specialised_is_noticed():
+    def store(thing, value):
+        thing.gain = value
+
+    guards = guards_of(lambda t: t.gain, thing := Thing(gain=1))
+    for _ in range(200):
+        store(thing, 1)
+    assert guards.holds()
+    store(thing, 2)
+    assert not guards.holds()
 
 
 def test_a_new_number_at_the_address_of_a_freed_one_is_noticed():

@@ -4,87 +4,24 @@ A model has tens of thousands of such values. So their addresses are first compa
 an object that fails that is matched against its part, where an equal value or a tensor of the same form will do.
 """
 
-import ctypes
-import gc
 import heapq
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import chain, repeat
-from operator import attrgetter, itemgetter
-from types import BuiltinFunctionType, MethodType
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
-from tilewright.guards.objects import ABSENT, MEMOISED, cached_results, content_of, dict_of, form_of, is_same
+from tilewright.guards.addresses import IMMUTABLE, Group
+from tilewright.guards.objects import ABSENT, MEMOISED, cached_results, content_of, form_of, is_same
 from tilewright.guards.reach import Change, Part, is_special_method
 
 Probe: TypeAlias = tuple[Callable[[], object], object]
 Binding: TypeAlias = Mapping[Part, Any]
 """The objects of one call that stand for the parts of the traced call's arguments."""
 
-_IMMUTABLE = (attrgetter, tuple, frozenset, slice, MethodType, BuiltinFunctionType, property, staticmethod, classmethod)
 _ANYTHING: Any = object()
-_POINTER = ctypes.sizeof(ctypes.py_object)
-
-
-class _Addresses:
-    """The addresses of all that is directly inside some parts.
-
-    They keep nothing alive. An address can be used again only if it was that of a value which no part expects.
-    """
-
-    def __init__(self, parts: Iterable[Part]) -> None:
-        self._holders: list[object] = []
-        self._namespaces: list[dict[str, Any]] = []
-        self._names: list[str] = []
-        containers: list[Any] = []
-        for part in parts:
-            value, kind = part.value, part.kind
-            if kind is None and not part.is_wide:
-                self._namespaces += repeat(value, len(part.attributes))
-                self._names += part.attributes
-            elif issubclass(part.cls, dict | list | set):
-                containers.append(value)
-            elif not issubclass(part.cls, (*_IMMUTABLE, Tensor, type)):
-                self._holders.append(value)
-            if part.cls is MEMOISED:
-                containers += [each for each in gc.get_referents(value) if type(each) is dict]
-            elif kind is not None and kind.has_dict and part.cls.__module__ != "collections":
-                containers.append(dict_of(value))
-        # Most are a module's empty tables of hooks. A subclass's own `__len__` and `__iter__` must not run.
-        plain = [each for each in containers if type(each).__module__ in ("builtins", "collections")]
-        self._empty, self._filled = [each for each in plain if not each], [each for each in plain if each]
-        self._keyed: list[Any] = [each for each in self._filled if isinstance(each, dict)]
-        self._keyed += [dict.keys(x) for x in containers if isinstance(x, dict) and type(x).__module__ != "builtins"]
-        self._holders += [each for each in containers if type(each).__module__ not in ("builtins", "collections")]
-        self._holders += self._filled
-        self._keyed = list({id(each): each for each in self._keyed}.values())
-
-    def read(self) -> object:
-        named = map(dict.get, self._namespaces, self._names, repeat(ABSENT))
-        values = (*gc.get_referents(*self._holders), *chain.from_iterable(self._keyed), *named)
-        addresses = ctypes.string_at(id(values) + tuple.__basicsize__, _POINTER * len(values))
-        return addresses, any(self._empty), list(map(len, self._filled))
-
-
-class _Group:
-    """Parts that are checked together."""
-
-    def __init__(self, parts: Iterable[Part] = ()) -> None:
-        self.parts = list(parts)
-        self._addresses = _Addresses(self.parts)
-        self._known = self._addresses.read()
-
-    def changed(self) -> list[Part] | None:
-        """`None` if nothing at all is different."""
-        if not self.parts or self._addresses.read() == self._known:
-            return None
-        return [part for part in self.parts if _fingerprint(part) != part.fingerprint]
-
-
-def _fingerprint(part: Part) -> object:
-    return _Addresses((part,)).read()
 
 
 def _expected_values(part: Part) -> list[object]:
@@ -92,6 +29,15 @@ def _expected_values(part: Part) -> list[object]:
     attributes = part.value if part.kind is None else part.kind.attributes(part.value)
     named = [attributes.get(name) for name, expected in part.attributes.items() if expected is not _ANYTHING]
     return named + (part.kind.items(part.value) if part.kind and part.items else [])
+
+
+def _is_at_rest(part: Part) -> bool:
+    """A quick answer for a volatile part, which is no if in doubt."""
+    kind, value = part.kind, part.value
+    assert kind is not None
+    expected = [each.value if type(each) is Part else each for each in part.items]
+    is_same_inside = not kind.has_dict and (kind.state is None or kind.state(value) == part.state)
+    return is_same_inside and is_same(tuple(expected), tuple(kind.items(value)))
 
 
 def _has_form(tensor: Tensor, part: Part) -> bool:
@@ -144,8 +90,8 @@ class Guards:
         self.tensors = [part for part in self._order if issubclass(part.cls, Tensor)]
         self._formed = [part for part in self.tensors if part.form is not None]
         self._read = [part for part in self.tensors if part.content is not None]
-        self._steady: _Group | None = None
-        self._restless = _Group()  # Those that have been seen to change, and so probably will again.
+        self._steady: Group | None = None
+        self._restless = Group()  # Those that have been seen to change, and so probably will again.
         self._forms: Any = None
         self._mismatch: tuple[Part, object] | None = None
         self._by_id = {id(part.value): part for part in self._order}
@@ -176,7 +122,7 @@ class Guards:
         roots = set(self._roots)
         for part in self._order:
             part.value, part.held = part.value if part in roots or self._is_fixed(part) else None, []
-        self._steady, self._restless, self._forms, self._formed_values = None, _Group(), None, []
+        self._steady, self._restless, self._forms, self._formed_values = None, Group(), None, []
         self._by_id = {id(part.value): part for part in self._order if part.value is not None}
 
     def holds(self) -> bool:
@@ -198,10 +144,12 @@ class Guards:
 
     def _match_objects(self, arguments: Sequence[Any]) -> Binding:
         restless = self._restless.changed()
-        stirred = list(self._order) if self._steady is None else self._steady.changed()
-        if restless is None and stirred is None and not (arguments or self._volatile):
+        # A group is made before its parts are matched, so that no change can slip in between.
+        steady = self._steady or self._first_group()
+        stirred = steady.changed() if self._steady else list(self._order)
+        if not (restless or stirred or arguments) and all(map(_is_at_rest, self._volatile)):
             return {}
-        match = _Match(self, [*(restless or ()), *(stirred or ()), *self._volatile])
+        match = _Match(self, [*restless, *stirred, *self._volatile])
         for expected, argument in zip(self._arguments, arguments, strict=True):
             if not match.accepts(expected, argument):
                 raise _Mismatch(expected if type(expected) is Part else self._roots[0])
@@ -215,20 +163,19 @@ class Guards:
         if any(part.form is not None for part in rebound):
             self.generation += 1
             self._formed_values = [part.value for part in self._formed]
-        if rebound or restless is not None or stirred is not None:
-            self._regroup([*rebound, *(restless or ()), *(stirred or ())], is_steady_stale=stirred is not None)
+        for part in (*rebound, *restless, *stirred):
+            part.held = _expected_values(part) if part.attributes or part.items else []
+        if self._steady is None:
+            self._steady = Group(self._order) if rebound else steady
+        elif changed := [*rebound, *restless, *stirred]:
+            known = dict.fromkeys(self._restless.parts)
+            self._restless = Group(moving := known | dict.fromkeys(changed))
+            if len(moving) > len(known):
+                self._steady = Group(part for part in self._order if part not in moving)
         return match.bound
 
-    def _regroup(self, changed: Sequence[Part], *, is_steady_stale: bool) -> None:
-        for part in changed:
-            part.fingerprint, part.held = _fingerprint(part), _expected_values(part)
-        restless = dict.fromkeys(self._restless.parts)
-        if self._steady is not None:
-            is_steady_stale |= not restless.keys() >= set(changed)
-            restless |= dict.fromkeys(changed)
-        self._restless = _Group(restless)
-        if is_steady_stale:
-            self._steady = _Group(part for part in self._order if part not in restless)
+    def _first_group(self) -> Group:
+        return Group(part for part in self._order if part.value is not None)
 
     def _match_tensors(self) -> None:
         # PyTorch's own check makes no Python objects. It also fails for what does not matter, such as a grad mode.
@@ -291,11 +238,13 @@ class _Match:
             other = owners.setdefault(id(value), part)
             other = self._guards._by_id.get(id(value), part) if other is part else other
             is_shared = other is not part and self.bound.get(other, other.value) is value
-            if is_shared and not issubclass(part.cls, _IMMUTABLE) and not (part.is_namespace or other.is_namespace):
+            if is_shared and not issubclass(part.cls, IMMUTABLE) and not (part.is_namespace or other.is_namespace):
                 raise _Mismatch(part)
 
     def _open(self, part: Part, value: Any) -> None:
         kind, guards = part.kind, self._guards
+        if (part.cls is dict or part.cls is OrderedDict) and kind is not None and not (value or part.items):
+            return
         attributes = value if kind is None else kind.attributes(value)
         for name, expected in part.attributes.items():
             if not self.accepts(expected, attributes.get(name, ABSENT)):

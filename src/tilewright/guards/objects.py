@@ -220,7 +220,7 @@ def _kind_of_instances(cls: type) -> Kind | None:
         return _WRAPPER if is_wrapper else None
     mutable = [base for base in cls.__mro__ if not base.__flags__ & _IMMUTABLE_TYPE and "__slots__" in vars(base)]
     slots = tuple(each for base in mutable for each in vars(base).values() if type(each) is MemberDescriptorType)
-    has_dict = cls.__dictoffset__ != 0 or issubclass(cls, threading.local)
+    has_dict = (cls.__dictoffset__ != 0 and cls is not OrderedDict) or issubclass(cls, threading.local)
     if known is None and not (has_dict or slots):
         return None
     return Kind(**{**vars(known or Kind()), "has_dict": has_dict, "slots": slots})

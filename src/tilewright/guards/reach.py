@@ -6,6 +6,7 @@ and what a model merely holds, such as a tokenizer or a trainer, is never walked
 
 import pickle
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from io import IOBase
@@ -32,7 +33,7 @@ class Part:
     """
 
     __slots__ = (
-        "attributes", "cls", "content", "fingerprint", "form", "held", "is_wide", "items", "key", "kind", "parent",
+        "attributes", "cls", "content", "form", "held", "is_wide", "items", "key", "kind", "parent",
         "referrers", "state", "value",
     )  # fmt: skip
 
@@ -45,7 +46,6 @@ class Part:
         self.state: Any = kind.state(value) if kind and kind.state else None
         self.form: tuple[object, ...] | None = None
         self.content: bytes | None = None
-        self.fingerprint: object = None
         self.held: list[object] = []
 
     @property
@@ -199,6 +199,9 @@ class Reach:
     def _open(self, part: Part) -> None:
         value, kind = part.value, part.kind
         assert kind is not None
+        if (part.cls is dict or part.cls is OrderedDict) and not value:  # Most are a module's tables of hooks.
+            self.before[part] = {}, []
+            return
         attributes, items = self.before[part] = dict(kind.attributes(value)), kind.items(value)
         self._size += len(attributes) + len(items)
         if self._size > MOST_VALUES:
@@ -234,6 +237,8 @@ class Reach:
         """What differs now, each with the change that would undo it."""
         found = []
         for part, (attributes, items) in self.before.items():
+            if (part.cls is dict or part.cls is OrderedDict) and not (part.value or items or attributes):
+                continue
             if part.kind is None:
                 now: Mapping[str, Any] = {name: part.value.get(name, ABSENT) for name in part.attributes}
                 names, new_items = list(now), items

@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType, FrameType, ModuleType
@@ -154,13 +154,12 @@ class Watch:
 
         return sys.call_tracing(watched, ())  # Events would otherwise stay off at a debugger's prompt.
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """For work that runs none of the user's code, which is then several times as quick."""
+    def resumed(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+        """Calls what may run the user's code, from inside `paused`."""
         previous = sys.getprofile()
-        sys.setprofile(None)
+        sys.setprofile(self._event if self.obstacle is None else None)
         try:
-            yield
+            return function(*args, **kwargs)
         finally:
             sys.setprofile(previous)
 
@@ -416,11 +415,21 @@ def _is_ours(module: object) -> bool:
     return str(vars(module).get("__name__")).partition(".")[0] == "tilewright"
 
 
+def paused(function: Callable[..., Result], *args: Any) -> Result:
+    """Calls what runs none of the user's code, unwatched, which is several times as quick."""
+    if (previous := sys.getprofile()) is None or not isinstance(getattr(previous, "__self__", None), Watch):
+        return function(*args)
+    sys.setprofile(None)
+    try:
+        return function(*args)
+    finally:
+        sys.setprofile(previous)
+
+
 def depend_on(guards: Guards) -> None:
     """A trace that is under way has used a result that holds only under these guards."""
     if sys.getprofile() is not None and (watch := Watch.current()):
-        with watch.paused():
-            watch.probe(guards, guards.holds)
+        paused(watch.probe, guards, guards.holds)
 
 
 def _is_asked_by_user(frame: FrameType) -> bool:

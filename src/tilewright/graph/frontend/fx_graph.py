@@ -28,7 +28,7 @@ def form_of(fake: Tensor) -> tuple[object, ...]:
 
 
 def written_arguments(operation: Any) -> list[int]:
-    if not isinstance(operation, torch._ops.OpOverload):
+    if not (isinstance(operation, torch._ops.OpOverload) and operation._schema.is_mutable):
         return []
     return [k for k, each in enumerate(operation._schema.arguments) if each.alias_info and each.alias_info.is_write]
 

@@ -1,10 +1,11 @@
 """Catches what Python can learn of a tensor, or do to one, without any operator showing it."""
 
 from collections.abc import Iterator
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tilewright.compiler.torch_op import opaque
 from tilewright.graph.frontend.fx_graph import form_of
 from tilewright.graph.frontend.recorder import Recorder
+from tilewright.guards import paused
 
 
 def _methods(names: str) -> frozenset[Any]:
@@ -22,6 +24,8 @@ def _properties(names: str, accessor: str) -> frozenset[Any]:
     return frozenset(getattr(vars(torch._C.TensorBase)[name], accessor) for name in names.split())
 
 
+_NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
+_PLAIN = frozenset((Tensor, nn.Parameter, FakeTensor))
 _ARRAYS = _methods("numpy __array__")
 _READERS = _ARRAYS | _methods(
     "item __bool__ __int__ __index__ __float__ __complex__ tolist __dlpack__ __repr__ __format__"
@@ -54,7 +58,10 @@ class PythonReads(TorchFunctionMode):
 
     @opaque
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, recorder = kwargs or {}, self._recorder
+        return paused(self._call, function, types, args, kwargs or {})
+
+    def _call(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        recorder = self._recorder
         for tensor in _tensors((*args, *kwargs.values())):
             recorder.watch.touch(tensor)
         if function in _READERS:
@@ -74,7 +81,9 @@ class PythonReads(TorchFunctionMode):
             self._note_listed((*args, *kwargs.values()) if function in _FROM_LISTS else _index_of(args))
         self.reads_offsets |= function in _OFFSETS
         self.reads_strides |= function in _LAYOUTS or self.reads_offsets
-        return function(*args, **kwargs)
+        if type(function) in _NATIVE and _PLAIN.issuperset(types):
+            return function(*args, **kwargs)
+        return recorder.watch.resumed(function, *args, **kwargs)
 
     def _read(self, function: Any, args: Any, kwargs: Any) -> Any:
         value = self._recorder.value(args[0])

@@ -27,7 +27,7 @@ from tilewright.compiler.torch_op import opaque
 from tilewright.graph.frontend.ambient import compiling, precision
 from tilewright.graph.frontend.fx_graph import form_of, storages, written_arguments, written_nodes
 from tilewright.graph.ir import indexing
-from tilewright.guards import Obstacle, Part, Watch
+from tilewright.guards import Obstacle, Part, Watch, paused
 from tilewright.guards.objects import content_of
 
 aten = torch.ops.aten
@@ -115,7 +115,7 @@ class Recorder(TorchDispatchMode):
 
     def _placeholder(self, like: Tensor) -> fx.Node:
         """Each has memory of its own. That the real ones do too is checked on each call that writes one."""
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
             if like.layout != torch.strided or like.is_nested or like.is_quantized or like.is_conj() or like.is_neg():
                 self.watch.stop("it uses a tensor that is not an ordinary dense one")
             meta = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
@@ -173,7 +173,6 @@ class Recorder(TorchDispatchMode):
     def value(self, tensor: Tensor) -> Tensor:
         """The real elements, for Python to read. They must follow from small tensors of the module's, or from none."""
         with (
-            self.watch.paused(),
             _disable_current_modes(),
             torch._C.DisableTorchFunction(),
             torch._C._DisableAutocast(),
@@ -212,7 +211,9 @@ class Recorder(TorchDispatchMode):
 
     @opaque
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        return paused(self._dispatch, operation, types, args, kwargs or {})
+
+    def _dispatch(self, operation: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(not issubclass(each, FakeTensor) and each not in (Tensor, nn.Parameter) for each in types):
             # A subclass, such as a distributed tensor, comes back with plain ones. It expects no composite operator.
             return self._take_apart(operation, args, kwargs) if _is_composite(operation) else NotImplemented
@@ -221,11 +222,10 @@ class Recorder(TorchDispatchMode):
             return operation(*args, **kwargs)
         try:
             if isinstance(operation, HigherOrderOperator):
-                return self._record(*_with_closures_lifted(operation, args, kwargs))
+                return self.watch.resumed(self._record, *_with_closures_lifted(operation, args, kwargs))
             if _is_taken_apart(operation, args):
                 return self._take_apart(operation, args, kwargs)
-            with self.watch.paused():
-                return self._record(operation, args, kwargs)
+            return self._record(operation, args, kwargs)
         except DataDependentOutputException:
             self._stop_at_values()
         except DynamicOutputShapeException:
@@ -237,7 +237,7 @@ class Recorder(TorchDispatchMode):
 
     def _take_apart(self, operation: OpOverload, args: Any, kwargs: Any) -> Any:
         with torch.overrides.enable_reentrant_dispatch(), self:
-            return operation._op_dk(_COMPOSITE, *args, **kwargs)
+            return self.watch.resumed(operation._op_dk, _COMPOSITE, *args, **kwargs)
 
     def _record(self, operation: Any, args: Any, kwargs: Any) -> Any:
         if operation is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
@@ -273,7 +273,7 @@ class Recorder(TorchDispatchMode):
     def _check_modes(self, operation: Any, operands: Sequence[Tensor]) -> None:
         if operation is not aten.detach.default:
             self.check_gradients(operands)
-        if "tf32" in self._precision and precision() != self._precision:
+        if operands and operands[0].dtype is torch.float32 and operands[0].is_cuda and precision() != self._precision:
             self.watch.stop("it switches TF32 on or off")
 
     def check_gradients(self, tensors: Sequence[Tensor]) -> None:
