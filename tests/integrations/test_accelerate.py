@@ -152,7 +152,7 @@ def test_a_wrong_call_raises_pytorchs_error_and_changes_nothing():
         with pytest.raises(TypeError):
             module()
         with pytest.raises(RuntimeError):
-            module(torch.tensor([0.5]))
+            tw.accelerate(nn.Sequential(nn.Linear(4, 4)), target="cpu")(torch.ones(3))
         module(torch.tensor([4]))
     assert len(tw.engines(module)) == 1
 
