@@ -4,63 +4,19 @@ What is left of an expression names no tensor, size or stride, so equal layers s
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
 
-import tilewright.language as T
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
+from tilewright.graph.ir.expression import Expression, Given, given, given_table
 from tilewright.graph.ir.indexing import Digits
 from tilewright.graph.ir.nodes import StridedLayouts, Value, loads_of, source_of, stored_type
 from tilewright.graph.passes.groups import result
 from tilewright.graph.passes.layout import position
-from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Buffer, Cast, Expr, Load, Var, cast
+from tilewright.ir.expr import Cast, Expr, Load, Var, cast
 from tilewright.ir.visit import rewriter
-from tilewright.kernels.core.epilogue import Epilogue, Point
+from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.core.size import hint
 from tilewright.kernels.core.view import View
-from tilewright.language.types.values import operand
-
-
-@dataclass(frozen=True, eq=False)
-class _Given(Var):
-    """Stands for `getattr(point, name)[number]`."""
-
-    number: int = 0
-
-
-@dataclass(frozen=True, eq=False)
-class _Table(Buffer):
-    number: int = 0
-
-
-@cache
-def _given(field: str, number: int, dtype: DType) -> _Given:
-    return _Given(field, dtype, number=number)
-
-
-@cache
-def _table(number: int, dtype: DType) -> _Table:
-    return _Table("table", (), dtype, "global", number=number)
-
-
-@dataclass(frozen=True)
-class Expression:
-    """A function of a point. Expressions are interned, so two of these are equal if they compute the same."""
-
-    body: Expr
-
-    def __call__(self, point: Point) -> T.Value:
-        def bind(expr: Expr) -> Expr:
-            if isinstance(expr, _Given):
-                return cast(operand(getattr(point, expr.name)[expr.number]), expr.dtype)
-            if isinstance(expr, Load) and isinstance(expr.buffer, _Table):
-                element: T.Value = point.tables[expr.buffer.number][tuple(map(T.Value, expr.indices)) or 0]
-                return element.expr
-            return expr
-
-        return T.Value(rewriter(bind)(self.body))
 
 
 def make_epilogue(
@@ -97,21 +53,21 @@ def make_epilogue(
     def as_operand(expr: Expr) -> Expr:
         if isinstance(expr, Load) and expr in operand_of:
             return cast(
-                _given("operands", operands.index(operand_of[expr]), stored_type(source_of(expr).stored)), expr.dtype
+                given("operands", operands.index(operand_of[expr]), stored_type(source_of(expr).stored)), expr.dtype
             )
         return expr
 
     def anonymous(expr: Expr) -> Expr:
         match expr:
             case Load(Value() as value, index):
-                table = _table(tables.setdefault(value, len(tables)), stored_type(value.stored))
+                table = given_table(tables.setdefault(value, len(tables)), stored_type(value.stored))
                 return cast(Load(table, tuple(index[axis] for axis in _outermost_first(tensor(value)))), expr.dtype)
             case Var() if expr in digits.order:
-                return _given("counters", counted.setdefault(expr, len(counted)), expr.dtype)
-            case Var() if not isinstance(expr, _Given):
+                return given("counters", counted.setdefault(expr, len(counted)), expr.dtype)
+            case Var() if not isinstance(expr, Given):
                 number = int(expr.name.removeprefix("result"))
                 assert expr is result(number, expr.dtype)
-                return _given("values", number, expr.dtype)
+                return given("values", number, expr.dtype)
             case Cast(Cast(inner), dtype) if (
                 inner.dtype == dtype and dtype.is_narrow_float and expr.value.dtype.bits == 32
             ):

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tilewright.executor.executable import View as BlockView
-from tilewright.graph.codegen.epilogue import Expression, make_epilogue
+from tilewright.graph.codegen.epilogue import make_epilogue
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.graph.codegen.steps import ExternStep, Steps
 from tilewright.graph.ir import indexing
+from tilewright.graph.ir.expression import Expression
 from tilewright.graph.ir.nodes import (
     Check,
     ExternCall,

@@ -86,6 +86,19 @@ class Builder:
             self.graph.nodes.append(self.definitions[value])
         return self._known[key]
 
+    def add(self, node: Node | ExternCall) -> None:
+        """Takes over a node of another graph, for a pass that goes on building from it."""
+        self.graph.nodes.append(node)
+        if isinstance(node, Node):
+            self.definitions.update(dict.fromkeys(node.outputs, node))
+        if isinstance(node, TemplateCall):
+            self._known[node.template, node.operands] = node.output
+        elif isinstance(node, Map) and node.constraint != "copy":
+            fields = (node.body,) if node.constraint is None else (node.body, node.constraint)
+            self._known.setdefault((Map, node.output.sizes, node.output.stored, fields), node.output)
+            if node.constraint is None and _is_free(node.body):
+                self._free[node.output] = node.body
+
     # ---- Elements ----
 
     def read(self, value: Value, index: Sequence[Expr]) -> Expr:

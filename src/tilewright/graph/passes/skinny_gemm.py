@@ -40,7 +40,7 @@ from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm import skinny as kernel
 from tilewright.kernels.gemm.dense import Gemm
 from tilewright.kernels.gemm.skinny import Source
-from tilewright.kernels.gemm.skinny_heuristics import LOWEST_PART, MOST_ROWS, PARTS
+from tilewright.kernels.gemm.skinny_heuristics import LOWEST_PART, PARTS, is_skinny
 from tilewright.kernels.reduction.rowwise import LONGEST_RESIDENT_ROW, Statistic
 from tilewright.language.core.formats import Format
 
@@ -127,11 +127,6 @@ class SkinnyGemm(Node):
 
 def _packing(node: TemplateCall) -> Format | None:
     return node.template.packing if isinstance(node.template, Gemm) else None
-
-
-def is_skinny(rows: int, depth: int, machine: Machine) -> bool:
-    """Whether the kernel can take that left operand. A single row must fit in shared memory as float32."""
-    return rows <= MOST_ROWS and (rows > 1 or 6 * depth <= machine.shared_bytes - (48 << 10))
 
 
 # ---- Epilogues ----

@@ -32,6 +32,11 @@ class SkinnySchedule:
         return round_up(rows, 8 // max(self.folds, 1))
 
 
+def is_skinny(rows: int, depth: int, machine: Machine) -> bool:
+    """Whether the kernel can take that left operand. A single row must fit in shared memory as float32."""
+    return rows <= MOST_ROWS and (rows > 1 or 6 * depth <= machine.shared_bytes - (48 << 10))
+
+
 def skinny_schedules(
     machine: Machine, shape: tuple[int, int, int], dtype: torch.dtype, packing: Format | None, run: int
 ) -> list[SkinnySchedule]:
