@@ -18,9 +18,8 @@ from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.report import Report
 from tilewright.errors import Span
 from tilewright.executor.arguments import Call
-from tilewright.executor.boundary import conformed
 from tilewright.executor.executable import Block, View
-from tilewright.executor.plan import Plan, bind
+from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.steps import Launch
 from tilewright.graph.engine.engine import Engine
 from tilewright.ir.expr import Buffer
@@ -98,16 +97,16 @@ def _kernel_part(kernel: JITKernel, number: int) -> KernelPart:
 
 def _rows(plan: Plan, inputs: Sequence[torch.Tensor], parts: dict[JITKernel, KernelPart]) -> Iterator[Row]:
     """Runs the steps in order, so that each is timed on what it really gets."""
-    ends = zip((*plan.steps.inputs, *plan.steps.results), (*inputs, *plan.new_results()), strict=True)
-    memory = plan.residents() | plan.arena.allocate(plan.machine.device) | {view.block: each for view, each in ends}
+    instance = plan.executor.instance()
+    memory = instance.memory([*inputs, *instance.new_results()], plan.residents())
     writers: dict[Block, set[int]] = {}
-    for number, step in enumerate(plan.steps.run):
-        bind(step, plan.kernels, memory)()
+    for number, (step, action) in enumerate(zip(plan.steps.run, instance.actions(memory), strict=True)):
+        action()
         if isinstance(step, Launch):
             kernel = plan.kernels[step.spec]
             pairs = zip(kernel.program.params, step.arguments, strict=True)
             written = [view for param, view in pairs if isinstance(view, View) and param in written_by(kernel.program)]
-            arguments = [each.of(memory) if isinstance(each, View) else each for each in step.arguments]
+            arguments = step.arguments_in(memory)
             label, part = ", ".join(step.operators), parts[kernel]
             cost = cost_of(kernel, arguments, budget=_STEP_BUDGET)
         else:
@@ -133,7 +132,8 @@ def _section(subject: Subject, parts: dict[JITKernel, KernelPart]) -> Section:
         bound = function._prepare(call)
         plan = bound.entry.plan
         kernels = described([plan.kernels[step.spec] for step in plan.launches])
-        rows = list(_rows(plan, conformed(bound.tensors, plan), parts))
+        with torch.cuda.device_of(torch.empty(0, device=plan.machine.device)):
+            rows = list(_rows(plan, plan.executor.conformed(bound.tensors), parts))
     kind = plan.machine.target.kind
     return Section(subject, kernels, None, plan, rows, None if kind == "sim" else time_of(subject.call, kind, BUDGET))
 

@@ -43,7 +43,6 @@ from tilewright.runtime.cuda import CudaExecutable
 from tilewright.runtime.launcher import DeviceKind, Launcher
 
 log = logging.getLogger("tilewright")
-_LIBRARY = Path(__file__).parents[1] / "kernels"
 _EXECUTION_BACKENDS = (None, "auto", "tvm_ffi", "cython", "nvrtc", "ctypes", "dlpack")
 
 
@@ -68,6 +67,7 @@ class KernelParam:
 class JITKernel:
     """Compiles `func` at once. A call takes its parameters in order, apart from those that `out_idx` names.
 
+    Without `check_overlap`, the caller promises that no tensor shares an element with another that is written.
     `target_host` and `execution_backend` are accepted for TileLang's sake, and change nothing.
     """
 
@@ -85,6 +85,7 @@ class JITKernel:
         target: TargetLike = "auto",
         pass_configs: Mapping[str, Any] | None = None,
         compile_flags: str | Sequence[str] | None = None,
+        check_overlap: bool = True,
         target_host: object = None,
         execution_backend: str | None = None,
         verbose: bool | None = False,
@@ -105,6 +106,7 @@ class JITKernel:
         self._builds_for = cache(lambda *sizes: Builds(self.program.with_sizes(sizes), options))
         self._requested = Target.parse(target)
         self._target = self._requested.resolve()
+        self._check_overlap = check_overlap
         self._launchers: dict[tuple[DeviceKind, bool], Launcher] = {}
         self._call = self._launcher(self.device_kind).call
         self._handle = enrol(self)
@@ -152,24 +154,27 @@ class JITKernel:
     # ---- Launching ----
 
     def _launcher(self, kind: DeviceKind, poison: bool = False) -> Launcher:
-        """Its `run` is the launch that checks nothing, for callers that own their tensors, such as the graph engine."""
+        """Its `run` is the launch that checks nothing, for callers that own their tensors."""
         if (kind, poison) not in self._launchers:
             select, elsewhere = partial(self._select, kind), partial(self._elsewhere, kind, poison)
-            # The library's own callers work out which of their views may overlap.
-            is_ours = self.program.span is not None and Path(self.program.span.file).parent == _LIBRARY
             self._launchers[kind, poison] = Launcher(
-                self.program, self.out_idx, kind, select, elsewhere, poison, checks_overlap=not is_ours
+                self.program, self.out_idx, kind, select, elsewhere, poison, self._check_overlap
             )
         return self._launchers[kind, poison]
+
+    def _builds_at(self, *on_chip_sizes: int) -> Builds:
+        """A shared buffer's size decides its layout and its offset, so each such size has builds of its own."""
+        if not on_chip_sizes:
+            return self._builds
+        builds = self._builds = self._builds_for(*on_chip_sizes)
+        return builds
 
     def _select(self, kind: DeviceKind, device: int, irregular: frozenset[int]) -> Callable[..., object]:
         target = self._requested.resolve(torch.device(f"cuda:{device}" if kind == "cuda" else "cpu"))
 
         @cache
         def launch_for(*sizes: int) -> Any:
-            if sizes:  # A shared buffer's size decides its layout and its place, so each is a build of its own.
-                self._builds = self._builds_for(*sizes)
-            executable = (self._builds_for(*sizes) if sizes else self._builds).executable(target, irregular)
+            executable = self._builds_at(*sizes).executable(target, irregular)
             return executable.bind(device) if isinstance(executable, CudaExecutable) else executable
 
         positions = [self.program.arguments.index(size) for size in self.program.on_chip_sizes]

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tilewright.errors import ArgumentError
 from tilewright.executor.arguments import Call
-from tilewright.executor.plan import Plan
-from tilewright.graph.ir import indexing
+from tilewright.executor.executable import View
+from tilewright.runtime.arguments import overlaps_itself, span
+from tilewright.runtime.launcher import ALIGNMENT
 
-ALIGNMENT = 16
 _MOST_OVERLAP_WORK = 1000  # Beyond this, two interleaved views are taken to overlap.
 
 
@@ -41,10 +41,10 @@ def check_placement(call: Call, position: int, device: torch.device) -> None:
         )
 
 
-def conformed(tensors: Sequence[Tensor], plan: Plan) -> list[Tensor]:
-    """The tensors, or copies of those that do not lie as the plan expects."""
-    device, inputs = plan.machine.device, []
-    for tensor, view in zip(tensors, plan.steps.inputs, strict=True):
+def conformed(tensors: Sequence[Tensor], views: Sequence[View], device: torch.device) -> list[Tensor]:
+    """The tensors, or copies of those that do not lie as `views` say."""
+    inputs = []
+    for tensor, view in zip(tensors, views, strict=True):
         same = all(a == b or size == 1 for a, b, size in zip(tensor.stride(), view.strides, view.shape, strict=True))
         if (
             same
@@ -68,9 +68,7 @@ class Footprint(NamedTuple):
     @staticmethod
     def of(tensor: Tensor, is_updated: bool) -> "Footprint":
         start = tensor.data_ptr()
-        return Footprint(
-            start, start + indexing.span(tensor.shape, tensor.stride()) * tensor.itemsize, tensor, is_updated
-        )
+        return Footprint(start, start + span(tensor.shape, tensor.stride()) * tensor.itemsize, tensor, is_updated)
 
     @property
     def __array_interface__(self) -> dict[str, object]:
@@ -83,11 +81,11 @@ class Footprint(NamedTuple):
 def overlapping(footprints: Iterable[Footprint]) -> Tensor | None:
     """One of two tensors that share an element while one of them is updated, or one that is updated and has it twice.
 
-    A plan takes its tensors to be distinct, which matters as soon as it writes to one.
+    An executable takes its tensors to be distinct, which matters as soon as it writes to one.
     """
     reaching: list[Footprint] = []
     for each in sorted((each for each in footprints if each.end > each.start), key=itemgetter(0)):
-        if each.is_updated and indexing.overlaps_itself(each.tensor.shape, each.tensor.stride()):
+        if each.is_updated and overlaps_itself(each.tensor.shape, each.tensor.stride()):
             return each.tensor
         reaching = [other for other in reaching if other.end > each.start]
         for other in reaching:

@@ -2,13 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from tilewright.executor.executable import Block
-from tilewright.graph.codegen.steps import Step
-from tilewright.kernels.core.device import round_up
+from tilewright.executor.executable import Block, View
 
 ALIGNMENT = 256
 _WINDOW = 64  # Steps. Packing looks no further than this, which keeps its time linear in the length of the graph.
@@ -19,19 +18,23 @@ class Arena:
     offsets: dict[Block, int]
     bytes: int
 
-    def memory(self, storage: Tensor) -> dict[Block, Tensor]:
-        """Each block's part of a tensor of bytes."""
-        return {block: storage[start : start + _size(block)] for block, start in self.offsets.items()}
+    def allocate(self, device: torch.device) -> Tensor:
+        return torch.empty(self.bytes, dtype=torch.uint8, device=device)
 
-    def allocate(self, device: torch.device) -> dict[Block, Tensor]:
-        return self.memory(torch.empty(self.bytes, dtype=torch.uint8, device=device)) if self.offsets else {}
+    def part(self, storage: Tensor, block: Block) -> Tensor:
+        return storage[self.offsets[block] : self.offsets[block] + _size(block)]
 
 
 def _size(block: Block) -> int:
-    return round_up(max(block.bytes, 1), ALIGNMENT)
+    return -(-max(int(block.bytes), 1) // ALIGNMENT) * ALIGNMENT
 
 
-def lifetimes(steps: Sequence[Step]) -> dict[Block, range]:
+class _Step(Protocol):
+    @property
+    def views(self) -> list[View]: ...
+
+
+def lifetimes(steps: Sequence[_Step]) -> dict[Block, range]:
     """The steps from the first that touches each block to the last."""
     lives: dict[Block, range] = {}
     for time, step in enumerate(steps):
@@ -41,7 +44,7 @@ def lifetimes(steps: Sequence[Step]) -> dict[Block, range]:
 
 
 def pack(lives: dict[Block, range], elsewhere: Collection[Block] = ()) -> Arena:
-    """Largest first, each block takes the lowest place that is free throughout its life."""
+    """Largest first, each block takes the lowest offset that is free throughout its life."""
     placed: dict[int, list[tuple[int, int, int, int]]] = {}
     offsets: dict[Block, int] = {}
     for block in sorted((block for block in lives if block not in elsewhere), key=lambda block: -block.bytes):

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tilewright.executor.plan import Plan
 from tilewright.graph.codegen.autotune import Tuner
 from tilewright.graph.codegen.build import build_all
 from tilewright.graph.codegen.habits import Habits
 from tilewright.graph.codegen.lowering import lower
+from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.graph.codegen.steps import Launch, Steps
 from tilewright.graph.frontend.capture import Capture, Door
@@ -75,4 +75,4 @@ def make_plan(captured: Capture, machine: Machine, settings: Settings, habits: H
     imported = import_program(captured.trace, Builder(machine, settings.generic))
     steps = schedule(imported.graph, machine, settings, habits if settings.generic and not settings.tune else None)
     kernels = build_all((step.spec for step in (*steps.setup, *steps.run) if isinstance(step, Launch)), machine.target)
-    return Plan(steps, kernels, machine, captured.contract.outline, imported.result_devices)
+    return Plan(steps, kernels, machine, imported.result_devices)

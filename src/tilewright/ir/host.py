@@ -90,13 +90,13 @@ def from_tree(tree: Tree) -> Expr:
     return binary(op, from_tree(a), from_tree(b))
 
 
-def evaluate(expr: Expr, values: Mapping[str, Any]) -> Any:
-    """What `text(expr)` gives. Nothing wraps, and `values` go by name."""
+def evaluate(expr: Expr, values: Mapping[Any, Any]) -> Any:
+    """What `text(expr)` gives: nothing wraps. `values` has each variable, or else its name."""
     match expr:
         case Const(value):
             return value
         case Var(name):
-            return values[name]
+            return values[expr if expr in values else name]
         case Binary("and", a, b):
             return evaluate(a, values) and evaluate(b, values)
         case Binary("or", a, b):

@@ -10,6 +10,7 @@ import torch
 import torch.utils.dlpack
 
 from tilewright.errors import ArgumentError
+from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Buffer, Expr, Var
 from tilewright.ir.printer import python_text
 from tilewright.ir.program import Program
@@ -20,6 +21,26 @@ def limits(var: Var) -> tuple[int, int]:
     """The least and the greatest value of an integer argument."""
     low, high = var.dtype.limits
     return int(max(low, var.low)), int(min(high, var.high))
+
+
+def types_of(program: Program) -> tuple[DType | None, ...]:
+    """The type of each scalar among the program's arguments, and None for each tensor."""
+    return tuple(argument.dtype if isinstance(argument, Var) else None for argument in program.arguments)
+
+
+def span(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of memory a view reaches over."""
+    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+
+
+def overlaps_itself(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements of a view may be one in memory: some stride does not step over all the smaller ones."""
+    reach = 0
+    for stride, size in sorted(zip(strides, sizes, strict=True)):
+        if size > 1 and stride <= reach:
+            return 0 not in sizes
+        reach += stride * (size - 1)
+    return False
 
 
 def is_array(value: object) -> bool:
@@ -168,16 +189,12 @@ class Arguments:
             raise self._error(index, f"has strides {value.stride()}, but is declared with {declared}", note=note)
 
     def check_writable(self, index: int, shape: Sequence[int], strides: Sequence[int]) -> None:
-        """Each stride must step over all that the smaller ones reach."""
-        reach = 0
-        for stride, extent in sorted(zip(strides, shape, strict=True)):
-            if extent > 1 and stride <= reach and 0 not in shape:
-                raise self._error(
-                    index,
-                    f"is written, but its elements may overlap: its shape is {tuple(shape)} and its strides {strides}",
-                    help="pass `.contiguous()` of it",
-                )
-            reach += stride * (extent - 1)
+        if overlaps_itself(shape, strides):
+            raise self._error(
+                index,
+                f"is written, but its elements may overlap: its shape is {tuple(shape)} and its strides {strides}",
+                help="pass `.contiguous()` of it",
+            )
 
     def overlap(self, index: int, other: int, value: torch.Tensor, other_value: torch.Tensor) -> int:
         """For two tensors whose stretches of memory meet: the launcher's bit for their being one tensor, or else 0."""

@@ -12,8 +12,9 @@ import torch
 from tilewright.backends.cpu import lower_for_cpu
 from tilewright.backends.cpu.writer import GEMM_FLAGS, INCLUDE, PROGRAM_FLAGS
 from tilewright.errors import KernelFault, ResourceError, Span
-from tilewright.ir.expr import Buffer, Var
+from tilewright.ir.dtypes import DType
 from tilewright.ir.program import Program
+from tilewright.runtime.arguments import types_of
 from tilewright.runtime.cxx import address, build_library
 
 # Blocks run on torch's own OpenMP threads. A second pool would compete with them while they spin after each operator.
@@ -53,42 +54,52 @@ def _gemm_library(source: str) -> ctypes.CDLL:
     return found or _gemm_libraries.setdefault(source, build_library(source, include=INCLUDE, flags=GEMM_FLAGS))
 
 
-def _slot(argument: Buffer | Var) -> str:
-    if isinstance(argument, Buffer) or argument.dtype.kind == "uint":
+def _slot(dtype: DType | None) -> str:
+    if dtype is None or dtype.kind == "uint":
         return "Q"
-    return "d" if argument.dtype.is_float else "q"
+    return "d" if dtype.is_float else "q"
 
 
-class Entry:
-    """A library's `run`, which takes the bytes of its arguments. Saved engines rely on that function's signature."""
+class CpuKernel:
+    """A library's `run`, as `CpuModule` describes it. Saved engines rely on that function's signature.
+
+    `types` has each scalar argument's, and None for a tensor. Several threads may call it at once.
+    """
 
     def __init__(
-        self, library: ctypes.CDLL, name: str, span: Span | None, faults: Sequence[tuple[str, Span | None]]
+        self,
+        name: str,
+        library: ctypes.CDLL,
+        gemm_libraries: Sequence[ctypes.CDLL],
+        types: Sequence[DType | None],
+        faults: Sequence[tuple[str, Span | None]],
+        span: Span | None = None,
     ) -> None:
-        self._run, self._name, self._span, self._faults = library["run"], name, span, faults
+        self.name, self.types, self._faults, self._span = name, types, faults, span
+        self._run = library["run"]
         self._run.argtypes = (_Team, ctypes.c_char_p)
+        self._gemm_libraries, self._gemms = gemm_libraries, [address(each, "multiply") for each in gemm_libraries]
+        self._slots = struct.Struct("".join(map(_slot, types)) + "Q" * len(self._gemms))
 
-    def __call__(self, arguments: bytes) -> None:
-        status = self._run(_Team(_PARALLEL, torch.get_num_threads()), arguments)
+    def run(self, *values: int | float) -> None:
+        """Takes an address for each tensor."""
+        status = self._run(_Team(_PARALLEL, torch.get_num_threads()), self._slots.pack(*values, *self._gemms))
         if status < 0:
-            raise ResourceError(f"there is not enough memory for the tiles of `{self._name}`", self._span)
+            raise ResourceError(f"there is not enough memory for the tiles of `{self.name}`", self._span)
         if status > 0:
             raise KernelFault(*self._faults[status - 1])
 
 
-class CpuExecutable:
-    """A program, compiled for this processor. Several threads may call it at once."""
+class CpuExecutable(CpuKernel):
+    """A program, compiled for this processor."""
 
     def __init__(self, program: Program) -> None:
         module = lower_for_cpu(program)
-        self.program, self.module, self.source = program, module, module.source
+        self.module, self.source = module, module.source
         library = build_library(module.source, include=INCLUDE, flags=PROGRAM_FLAGS)
-        self._entry = Entry(library, program.name, program.span, module.faults)
-        self._gemm_libraries = [_gemm_library(source) for source in module.gemm_sources]
-        self._products = [address(each, "multiply") for each in self._gemm_libraries]
-        self._slots = struct.Struct("".join(map(_slot, program.arguments)) + "Q" * len(self._products))
+        gemm_libraries = [_gemm_library(source) for source in module.gemm_sources]
+        super().__init__(program.name, library, gemm_libraries, types_of(program), module.faults, program.span)
 
     def __call__(self, *arguments: torch.Tensor | int | float) -> None:
         """Runs the kernels on the values of `program.arguments`, which the caller has checked."""
-        values = [value.data_ptr() if isinstance(value, torch.Tensor) else value for value in arguments]
-        self._entry(self._slots.pack(*values, *self._products))
+        self.run(*[value.data_ptr() if isinstance(value, torch.Tensor) else value for value in arguments])

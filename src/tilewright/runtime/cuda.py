@@ -5,9 +5,9 @@ their addresses. The function that launches is generated, and only stores what h
 """
 
 import ctypes
-import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_void_p
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
@@ -15,45 +15,41 @@ import torch
 
 from tilewright.backends.cuda.chips import CHIPS
 from tilewright.backends.cuda.module import CudaModule, Launch, TensorMap
-from tilewright.errors import ResourceError, ToolchainError
+from tilewright.errors import ResourceError, Span, ToolchainError
 from tilewright.ir import host
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Buffer, Var, const
+from tilewright.ir.expr import const
 from tilewright.ir.memo import memoised
 from tilewright.ir.program import Program
 from tilewright.runtime import cuda_graph, driver, nvrtc
+from tilewright.runtime.arguments import types_of
 from tilewright.runtime.gpu_module import GpuModule
 
 MAX_BLOCKS = 2**31 - 1
 
 
-class CudaExecutable:
-    """Called with the values of `program.arguments`, already checked, it launches on PyTorch's current stream."""
+@dataclass(eq=False)
+class GpuKernel:
+    """A program's machine code, and how to launch it. `types` has each scalar argument's, and None for a tensor."""
 
-    def __init__(self, program: Program, module: CudaModule, flags: Sequence[str] = ()) -> None:
-        self.program, self.module = program, module
-        self.binary = nvrtc.build(module, flags)
-        self._local = threading.local()
-
-    def __call__(self, *values: Any) -> None:
-        driver.require_gpu()
-        tensors = (value for value in values if isinstance(value, torch.Tensor) and value.is_cuda)
-        device = next((tensor.get_device() for tensor in tensors), driver.current_device())
-        bound = vars(self._local)
-        with torch.cuda.device(device):
-            if str(device) not in bound:
-                bound[str(device)] = self.bind(device)
-            bound[str(device)](*(value.data_ptr() if isinstance(value, torch.Tensor) else value for value in values))
+    name: str
+    arch: str
+    capability: tuple[int, int]
+    cubin: bytes = field(repr=False)
+    types: tuple[DType | None, ...]
+    launches: tuple[Launch, ...]
+    span: Span | None = None
+    _modules: dict[int, GpuModule] = field(default_factory=dict, init=False)  # They stay loaded while this lives.
 
     def bind(self, device: int) -> Callable[..., None]:
-        """A function that launches, given an address for each tensor of `program.arguments` and the scalars.
+        """A function that launches, given an address for each tensor argument, and the scalars.
 
         It has a parameter block of its own. It is for this thread alone, while `device` is the current one, as now.
         """
         self._check_chip(device)
         driver.enter_context(device)
-        cells = [_cell(argument) for argument in self.program.arguments]
-        loaded = GpuModule.load(self.binary.cubin, self.module.launches, device)
+        cells = [_cell(dtype) for dtype in self.types]
+        loaded = self._modules[device] = GpuModule.load(self.cubin, self.launches, device)
         scope: dict[str, Any] = {
             "DEVICE": device,
             "current_stream": driver.current_stream,
@@ -67,7 +63,7 @@ class CudaExecutable:
             "bits_of": _bits_of,
             **{f"cell{index}": cell for index, cell in enumerate(cells)},
         }
-        for number, launch in enumerate(self.module.launches):
+        for number, launch in enumerate(self.launches):
             scope |= {f"{name}_{number}": value for name, value in self._prepare(launch, cells, loaded).items()}
         exec(self._code, scope)
         run: Callable[..., None] = scope["run"]
@@ -89,41 +85,53 @@ class CudaExecutable:
         return state | {"table": table if launch.parameters else None}
 
     def _check_chip(self, device: int) -> None:
-        built, (major, minor) = CHIPS[self.module.arch], driver.capability(device)
-        if not driver.runs_code_for(built.capability, device):
+        major, minor = driver.capability(device)
+        if not driver.runs_code_for(self.capability, device):
             raise ToolchainError(
-                f"`{self.program.name}` was compiled for {built.arch}, but GPU {device} is an sm_{major}{minor}",
-                help=f'target="cuda" compiles for the GPU at hand, and target="sim -arch={built.arch}" runs this code',
+                f"`{self.name}` was compiled for {self.arch}, but GPU {device} is an sm_{major}{minor}",
+                help=f'target="cuda" compiles for the GPU at hand, and target="sim -arch={self.arch}" runs this code',
             )
 
     def _too_many(self, blocks: int) -> ResourceError:
-        message = f"`{self.program.name}` needs a grid of {blocks} blocks; a GPU allows {MAX_BLOCKS}"
-        return ResourceError(message, self.program.span, help="give each block a larger tile")
+        message = f"`{self.name}` needs a grid of {blocks} blocks; a GPU allows {MAX_BLOCKS}"
+        return ResourceError(message, self.span, help="give each block a larger tile")
 
     @memoised
     def host_source(self) -> str:
-        arguments = self.program.arguments
         lines = [
             "stream = current_stream(DEVICE)",
             "launch_kernel = launch_function(module, stream) if stream or builders else cuLaunchKernelEx",
         ]
-        for index, argument in enumerate(arguments):
-            narrow = isinstance(argument, Var) and argument.dtype.is_narrow_float
-            lines.append(
-                f"cell{index}.value = " + (f"bits_of(a{index}, {argument.dtype!r})" if narrow else f"a{index}")
-            )
-        for number, launch in enumerate(self.module.launches):
+        for index, dtype in enumerate(self.types):
+            narrow = dtype is not None and dtype.is_narrow_float
+            lines.append(f"cell{index}.value = " + (f"bits_of(a{index}, {dtype!r})" if narrow else f"a{index}"))
+        for number, launch in enumerate(self.launches):
             lines += [
                 f"blocks = {host.text(launch.blocks)}",
                 "if blocks > 0:",
                 *(f"    {line}" for line in _lines(launch, number)),
             ]
-        heading = f"def run({', '.join(f'a{index}' for index in range(len(arguments)))}):"
+        heading = f"def run({', '.join(f'a{index}' for index in range(len(self.types)))}):"
         return "\n    ".join((heading, *lines)) + "\n"
 
     @memoised
     def _code(self) -> CodeType:
-        return compile(self.host_source, f"<launch of {self.program.name}>", "exec")
+        return compile(self.host_source, f"<launch of {self.name}>", "exec")
+
+
+class CudaExecutable(GpuKernel):
+    """Called with the values of `program.arguments`, already checked, it launches on PyTorch's current stream."""
+
+    def __init__(self, program: Program, module: CudaModule, flags: Sequence[str] = ()) -> None:
+        cubin, capability = nvrtc.build(module, flags).cubin, CHIPS[module.arch].capability
+        super().__init__(program.name, module.arch, capability, cubin, types_of(program), module.launches, program.span)
+
+    def __call__(self, *values: Any) -> None:
+        driver.require_gpu()
+        tensors = (value for value in values if isinstance(value, torch.Tensor) and value.is_cuda)
+        device = next((tensor.get_device() for tensor in tensors), driver.current_device())
+        with torch.cuda.device(device):
+            self.bind(device)(*(value.data_ptr() if isinstance(value, torch.Tensor) else value for value in values))
 
 
 def _lines(launch: Launch, number: int) -> list[str]:
@@ -157,13 +165,13 @@ def _lines(launch: Launch, number: int) -> list[str]:
     ]
 
 
-def _cell(argument: Buffer | Var) -> Any:
+def _cell(dtype: DType | None) -> Any:
     """Storage for a kernel's parameter. Integers of either sign are stored as their bits."""
-    if isinstance(argument, Buffer):
+    if dtype is None:
         return c_void_p()
-    if argument.dtype.is_float and not argument.dtype.is_narrow_float:
-        return ctypes.c_float() if argument.dtype.bits == 32 else ctypes.c_double()
-    return getattr(ctypes, f"c_uint{argument.dtype.bits}")()
+    if dtype.is_float and not dtype.is_narrow_float:
+        return ctypes.c_float() if dtype.bits == 32 else ctypes.c_double()
+    return getattr(ctypes, f"c_uint{dtype.bits}")()
 
 
 def _bits_of(value: float, name: str) -> int:

@@ -13,7 +13,7 @@ import torch
 
 from tilewright.errors import ArgumentError
 from tilewright.ir.dtypes import INT32, STORED_NAMES, DType
-from tilewright.ir.expr import ZERO, AddressParameter, Binary, Buffer, Const, Expr, Var, dense_strides
+from tilewright.ir.expr import ZERO, AddressParameter, Binary, Buffer, Const, Expr, Var, call, dense_strides
 from tilewright.ir.printer import python_text
 from tilewright.ir.program import Program, ordinary_range
 from tilewright.ir.stmt import Atomic, Evaluate, Let, Store, effects_of
@@ -85,6 +85,13 @@ def describer(program: Program, outputs: Sequence[int]) -> Callable[..., tuple[A
 def always_irregular(program: Program) -> frozenset[int]:
     """The arguments that are irregular in every call, because they are declared empty."""
     return frozenset(program.arguments.index(tensor) for tensor in used_by(program) if ZERO in tensor.shape)
+
+
+def irregular_if(tensor: Buffer) -> list[Expr]:
+    """A tensor is irregular (see `CudaOptions`) if any of these is not zero, or if its address is not aligned."""
+    empty = [call("not", extent) for extent in tensor.shape if not isinstance(extent, Const)]
+    period = ALIGNMENT // tensor.dtype.bytes
+    return empty + [stride % period for stride in tensor.strides[:-1] if not isinstance(stride, Const)]
 
 
 def written_by(program: Program) -> frozenset[Buffer]:
@@ -187,7 +194,7 @@ class _Writer:
             *self.read_symbols(checked=True),
             *(line for tensor in self.given for line in self.if_given(tensor, self.check_layout(tensor))),
         ]
-        call = [
+        body = [
             f"if len(given) != {len(self.inputs)}: raise arguments.wrong_count(given)",
             f"({''.join(f'a{self.index[param]}, ' for param in self.inputs)}) = given",
             *["device = device_of(given)"] * (self.on_gpu and all(map(self.is_optional, self.given))),
@@ -205,7 +212,7 @@ class _Writer:
             *self.dispatch(),
         ]
         heading = f"def run({', '.join(f'a{index}' for index in self.index.values())}):"
-        return "\n".join(["def call(*given):", *_indented(call), "", heading, *_indented(run), ""])
+        return "\n".join(["def call(*given):", *_indented(body), "", heading, *_indented(run), ""])
 
     def description(self) -> str:
         lines = [
@@ -376,10 +383,8 @@ class _Writer:
     def dispatch(self, checks: Iterable[str] = ()) -> Iterator[str]:
         yield f"irregular = {sum(1 << index for index in always_irregular(self.program))}"
         for tensor in self.used:
-            i, period = self.index[tensor], ALIGNMENT // tensor.dtype.bytes
-            tests = [f"p{i} & {ALIGNMENT - 1}"]
-            tests += [f"not {self.text(extent)}" for extent in tensor.shape if not isinstance(extent, Const)]
-            tests += [f"{self.text(each)} % {period}" for each in tensor.strides[:-1] if not isinstance(each, Const)]
+            i = self.index[tensor]
+            tests = [f"p{i} & {ALIGNMENT - 1}", *map(self.text, irregular_if(tensor))]
             yield f"if {' or '.join(tests)}: irregular |= {1 << i}"
         for var in self.names:
             if ordinary := ordinary_range(var):

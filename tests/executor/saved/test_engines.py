@@ -135,7 +135,7 @@ def test_an_index_out_of_range_is_still_refused(saved):
         (lambda data: data.replace(b'engine_format":"2"', b'engine_format":"3"'), "has format 3"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "does not match its checksum"),
         (lambda data: data[:-1].replace(b'format":"2"', b'format":"1"') + bytes([data[-1] ^ 1]), "its checksum"),
-        (lambda data: data.replace(b'offset\\":0', b'offset\\":8'), "is damaged"),
+        (lambda data: data.replace(b'kernel\\":0', b'kernel\\":1'), "is damaged"),
         (lambda data: data.replace(b"\x7fELF", b"\x7fELG"), "is damaged"),
         (lambda data: data.replace(b',"state/0/', b',"state/9/'), "lacks `state/0/"),
         (lambda data: safetensors.torch.save({"x": torch.ones(1)}), "not a saved engine"),

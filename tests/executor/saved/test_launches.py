@@ -1,7 +1,9 @@
-"""A saved engine asks of the driver exactly what the live one does."""
+"""A saved engine asks of the driver exactly what the kernels' own launchers do."""
 
 import ctypes
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,74 +12,124 @@ import tilewright as tw
 from tests.runtime.fake_gpu import on_gpu
 from tilewright.backends.cuda.module import TensorMap
 from tilewright.executor.executable import View
-from tilewright.executor.saved import file, steps, writer
-from tilewright.ir.expr import Buffer
+from tilewright.executor.instance import Instance
+from tilewright.executor.replay import Replayer
+from tilewright.executor.saved import file, format_1
+from tilewright.executor.saved.engine import check_gpu
+from tilewright.executor.saved.manifest import decode_executable, decode_kernels
+from tilewright.ir.expr import const
 from tilewright.kernels.core.device import Machine
 from tilewright.runtime import driver
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 
 
-def parameter_types(kernel, launch):
-    arguments = [each if isinstance(each, TensorMap) else kernel.program.arguments[each] for each in launch.parameters]
-    widths = [
-        8 if isinstance(each, Buffer) else 0 if isinstance(each, TensorMap) else each.dtype.bytes for each in arguments
-    ]
-    return [getattr(ctypes, f"c_int{8 * width}", None) for width in widths]
+def read(path):
+    """The file's first plan, with host memory standing in for the GPU's."""
+    with file.read(path) as (stored, code, state):
+        manifest = stored if "kernels" in stored else format_1.convert(stored)
+        kernels = decode_kernels(manifest, code)
+        executable, names = decode_executable(manifest["plans"][0]["executable"], kernels)
+        state = {block: state[name].clone() for block, name in names.items()}
+    inputs = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype).zero_() for x in executable.inputs]
+    instance = Instance(executable, torch.device("cpu"))
+    return SimpleNamespace(stored=stored, kernels=kernels, instance=instance, state=state, inputs=inputs)
+
+
+def parameter_types(kernel):
+    [launch] = kernel.launches
+    types = [each if isinstance(each, TensorMap) else kernel.types[each] for each in launch.parameters]
+    return [None if isinstance(x, TensorMap) else getattr(ctypes, f"c_int{x.bits if x else 64}") for x in types]
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [(torch.float16, "UINT16"), (torch.float32, "TFLOAT32")])
-def test_launches_are_those_of_the_live_engine(gpu, tmp_path, monkeypatch, dtype, kind):
+def test_launches_are_those_of_the_kernels_own_launchers(gpu, tmp_path, monkeypatch, dtype, kind):
     monkeypatch.setattr(Machine, "allows_tf32", lambda self, convolution=False: True)
     module, x = torch.nn.Conv2d(64, 64, 3, padding=1, dtype=dtype), torch.randn(2, 64, 24, 24, dtype=dtype)
     engine = tw.compile_model(module, (x,), target="sim", dynamic_shapes=({0: torch.export.Dim("batch")},))
     engine.save(tmp_path / "engine")
-    (entry,) = engine._entries.values()
-    with file.read(tmp_path / "engine") as (manifest, code, state):
-        buffers = {name: tensor.clone() for name, tensor in state.items()}
-    buffers["arena"] = torch.empty(manifest["plans"][0]["arena_bytes"], dtype=torch.uint8)
-    places = writer._PlanWriter(entry.plan, writer._Contents(), is_alone=True).places
-    memory = {block: buffers[name][offset:] for block, (name, offset) in places.items()}
-    driver.enter_context(0)
-    for live, stored in zip(entry.plan.launches, manifest["plans"][0]["steps"], strict=True):
-        kernel = tw.compile(entry.plan.kernels[live.spec].prim_func, target="cuda")
-        gpu.parameter_types = parameter_types(kernel, kernel._builds.module(kernel._target).launches[0])
-        kernel(*(on_gpu(each.of(memory)) if isinstance(each, View) else each for each in live.arguments))
-        steps.GpuLaunch(stored, code[stored["cubin"]], lambda at: buffers[at["buffer"]].data_ptr() + at["offset"], 0)()
+    [entry], saved = engine._entries.values(), read(tmp_path / "engine")
+    memory = saved.instance.memory([*saved.inputs, *saved.instance.new_results()], saved.state)
+    steps = zip(entry.plan.launches, saved.instance.executable.steps, saved.instance.actions(memory), strict=True)
+    for live, stored, action in steps:
+        kernel = tw.compile(entry.plan.kernels[live.spec].prim_func, target="cuda", check_overlap=False)
+        gpu.parameter_types, given = parameter_types(stored.kernel), stored.arguments[: len(live.arguments)]
+        assert [getattr(x, "shape", x) for x in given] == [getattr(x, "shape", x) for x in live.arguments]
+        kernel(*(on_gpu(each.of(memory)) if isinstance(each, View) else each for each in given))
+        action()
         assert gpu.launches[-1] == gpu.launches[-2]
-        assert stored["may_halve"] == kernel._builds.module(kernel._target).launches[0].may_halve
+        [launch] = kernel._builds.module(kernel._target).launches
+        assert stored.kernel.launches == (replace(launch, allocations=(), instructions=(), schedule=(), remarks=()),)
     parameters = [each for launch in gpu.launches for each in launch.parameters]
     assert {each["kind"] for each in parameters if isinstance(each, dict) and "lower" in each} == {kind}
     assert 2 in parameters
 
 
-def test_format_1_still_launches_and_names_the_chip_that_it_needs(gpu):
-    with file.read(FORMAT_1 / "sm_90a.engine") as (manifest, code, _):
-        driver.enter_context(0)
-        for step in manifest["plans"][0]["steps"]:
-            steps.GpuLaunch(step, code[step["cubin"]], lambda place: (1 << 32) + place["offset"], 0)()
-    assert len(gpu.launches) == len(manifest["plans"][0]["steps"]) and gpu.maps
-    gpu.capabilities[1] = (8, 9)
-    steps.check_gpu(manifest, code, 0)
+@pytest.mark.parametrize("name", ["sm_80", "sm_90a"])
+def test_format_1_launches_what_its_steps_say(gpu, name):
+    gpu.capabilities[0] = (int(name[3]), 0)
+    saved = read(FORMAT_1 / f"{name}.engine")
+    [plan], executable = saved.stored["plans"], saved.instance.executable
+    memory = saved.instance.memory([*saved.inputs, *saved.instance.new_results()], saved.state)
+    starts = {block.name: start for block, start in memory.addresses.items()}
+    ends = list(zip((*plan["inputs"], *plan["outputs"]), (*executable.inputs, *executable.results), strict=True))
+
+    def address(buffer, offset):
+        for end, view in ends if buffer == "arena" else ():
+            if 0 <= offset - end["offset"] < view.block.bytes:
+                return memory.addresses[view.block] + offset - end["offset"]
+        return starts[buffer] + offset
+
+    for step, linked, action in zip(plan["steps"], executable.steps, saved.instance.actions(memory), strict=True):
+        gpu.parameter_types = parameter_types(linked.kernel)
+        action()
+        seen = gpu.launches[-1]
+        assert (seen.name, seen.grid[0], seen.block[0]) == (step["name"], step["blocks"], step["threads"])
+        for found, wanted in zip(seen.parameters, step["parameters"], strict=True):
+            if wanted := wanted.get("tensor_map", wanted):
+                assert "sizes" not in wanted or all(found[key] == wanted[key] for key in ("sizes", "strides", "box"))
+                found = found["address"] if isinstance(found, dict) else found
+                assert found == (address(**wanted["address"]) if "address" in wanted else wanted["integer"])
+    assert bool(gpu.maps) == (name == "sm_90a")
+
+
+def test_tensor_maps_are_encoded_once_and_a_graph_repeats_the_launches(gpu, monkeypatch):
+    stream = SimpleNamespace(cuda_stream=0, wait_event=lambda event: None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
+    monkeypatch.setattr(torch.cuda, "Event", lambda: SimpleNamespace(record=id, synchronize=list))
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+    saved, replayer, calls = read(FORMAT_1 / "sm_90a.engine"), Replayer(), []
+    for _ in range(3):
+        gpu.calls.clear()
+        gpu.launches.clear()
+        replayer.run(("owner",), saved.instance, saved.inputs, saved.state)
+        calls.append((set(gpu.calls), [(each.function, each.grid) for each in gpu.launches]))
+    (first, launched), (second, recorded), (third, replayed) = calls
+    assert "cuTensorMapEncodeTiled" in first - second and "cuGraphCreate" in second and third == {"cuGraphLaunch"}
+    assert launched == recorded == replayed and len(launched) == len(saved.instance.executable.steps)
+    replayer.forget("owner")
+    assert replayer._arena is None
+
+
+def test_a_gpu_that_cannot_run_the_code_is_refused(gpu):
+    saved = read(FORMAT_1 / "sm_90a.engine")
+    target = saved.stored["target"]
+    check_gpu(target, saved.kernels, 0)
+    gpu.capabilities[1:] = [(8, 9), (9, 0)]
     with pytest.raises(tw.TilewrightError, match="saved for sm_90a, but GPU 1 is an sm_89"):
-        steps.check_gpu(manifest, code, 1)
-
-
-def test_too_little_shared_memory_and_too_old_a_driver_are_refused(gpu):
-    with file.read(FORMAT_1 / "sm_90a.engine") as (manifest, code, _):
-        gpu.version = 12080
-        with pytest.raises(tw.TilewrightError, match="compiled by CUDA 13, but the NVIDIA driver is for CUDA 12"):
-            steps.check_gpu(manifest, code, 0)
-        gpu.version, gpu.shared_bytes = 13000, 1024
-        with pytest.raises(tw.TilewrightError, match="shared memory, but GPU 1 allows a block 1024"):
-            steps.check_gpu(manifest, code, 1)
+        check_gpu(target, saved.kernels, 1)
+    gpu.version = 12080
+    with pytest.raises(tw.TilewrightError, match="compiled by CUDA 13, but the NVIDIA driver is for CUDA 12"):
+        check_gpu(target, saved.kernels, 0)
+    gpu.version, gpu.shared_bytes = 13000, 1024
+    with pytest.raises(tw.TilewrightError, match="shared memory, but GPU 2 allows a block 1024"):
+        check_gpu(target, saved.kernels, 2)
 
 
 def test_a_saved_launch_halves_its_clusters_to_fit_one_wave(gpu, monkeypatch):
     monkeypatch.setattr(driver, "resident_blocks", lambda function, launch, device: {4: 120, 2: 132}[launch.cluster])
-    with file.read(FORMAT_1 / "sm_90a.engine") as (manifest, code, _):
-        driver.enter_context(0)
-        for may_halve in (False, True):
-            step = manifest["plans"][0]["steps"][0] | {"blocks": 128, "cluster": 4, "may_halve": may_halve}
-            steps.GpuLaunch(step, code[step["cubin"]], lambda place: 1 << 32, 0)()
+    kernel = read(FORMAT_1 / "sm_90a.engine").kernels[0]
+    for may_halve in (False, True):
+        launch = replace(kernel.launches[0], blocks=const(128), cluster=4, may_halve=may_halve)
+        replace(kernel, launches=(launch,)).bind(0)(*[1 << 20] * len(kernel.types))
     assert [launch.cluster[0] for launch in gpu.launches] == [4, 2]

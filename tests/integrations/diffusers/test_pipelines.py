@@ -12,7 +12,7 @@ import torch
 
 import tilewright as tw
 from tests.integrations.diffusers.tiny_pipelines import WIDTH, Twins, controlnet, lora, picture, pipeline, unet
-from tilewright.executor.plan import Plan
+from tilewright.executor.instance import Instance
 from tilewright.graph.engine import engine as engines
 from tilewright.kernels.core.launch import build
 
@@ -233,7 +233,7 @@ def test_running_out_of_memory_is_a_clear_error_and_the_next_call_works(twins, m
 
     both = twins(pipeline("sd15"))
     with monkeypatch.context() as patch:
-        patch.setattr(Plan, "new_results", fail)
+        patch.setattr(Instance, "new_results", fail)
         with pytest.raises(tw.TilewrightError, match=r"(?s)memory in CLIPTextModel.*9.00 GiB.*smaller") as caught:
             both.draw(**SIZE)
     assert isinstance(caught.value, torch.OutOfMemoryError)

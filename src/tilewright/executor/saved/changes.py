@@ -8,13 +8,11 @@ from torch import Tensor
 from tilewright.executor.arguments import Argument, Call, Returned, parts_of
 from tilewright.executor.saved import trees
 from tilewright.executor.saved.file import Json
-from tilewright.graph.frontend.outline import Outline
 
 
-def encode(outline: Outline, example: Call, results: Sequence[Tensor]) -> Json:
+def encode(returned: Any, example: Call, results: Sequence[Tensor]) -> Json:
     """Each change names a container by its path in the arguments, and gives all its new items."""
-    found = outline.filled(results)
-    if not isinstance(found, Returned):
+    if not isinstance(returned, Returned):
         return []
     arguments = example.arguments
     parts, paths = parts_of(arguments), {id(part): path for path, part in trees.walk(arguments)}
@@ -28,7 +26,7 @@ def encode(outline: Outline, example: Call, results: Sequence[Tensor]) -> Json:
 
     return [
         {"path": path(position), "items": [[trees.encode(key, ()), item(value)] for key, value in items]}
-        for position, items in found.changes.items()
+        for position, items in returned.changes.items()
     ]
 
 

@@ -4,46 +4,76 @@ import inspect
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright.errors import ArgumentError
+from tilewright.errors import ArgumentError, ToolchainError
 from tilewright.executor.arguments import Call
 from tilewright.executor.boundary import Footprint, check_placement, refuse_gradients, refuse_overlap
-from tilewright.executor.saved import changes, file, steps, trees
+from tilewright.executor.executable import Kernel, View
+from tilewright.executor.executor import Executor
+from tilewright.executor.instance import State
+from tilewright.executor.replay import Replayer, StreamOrder
+from tilewright.executor.saved import changes, file, format_1, trees
+from tilewright.executor.saved.argument_guards import ArgumentGuards, identities
 from tilewright.executor.saved.file import Json
-from tilewright.graph.ir import indexing
+from tilewright.executor.saved.manifest import decode_executable, decode_kernels
+from tilewright.ir import host
+from tilewright.ir.expr import Expr
 from tilewright.ir.locks import fork_safe
 from tilewright.runtime import driver
-from tilewright.runtime.cuda_graph import CudaGraph
+from tilewright.runtime.cuda import GpuKernel
+from tilewright.runtime.gpu_module import check_fit
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Plan:
-    manifest: Json
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    steps: Sequence[Callable[[], object]]
-    has_run: bool = False
-    replay: Callable[[], object] | None = None
+    """`updated` says of each input whether a call changes it."""
+
+    executor: Executor
+    state: State
+    guards: ArgumentGuards
+    updated: list[bool]
+    arguments: Json
+    result: Json
+    changes: Json
+    to_host: list[bool]
+
+    @staticmethod
+    def of(fields: Json, kernels: Sequence[Kernel], buffers: Mapping[str, Tensor], device: torch.device) -> "_Plan":
+        executable, names = decode_executable(fields["executable"], kernels)
+        executor = Executor(executable, device)
+        if not executable.symbols:
+            executor.instance().bind()
+        return _Plan(
+            executor,
+            {block: buffers[name] for block, name in names.items()},
+            ArgumentGuards(**fields["guards"]),
+            [view.block in executable.updated for view in executable.inputs],
+            *(fields[name] for name in ("arguments", "result", "changes", "to_host")),
+        )
+
+    @property
+    def inputs(self) -> Sequence[View]:
+        return self.executor.executable.inputs
 
 
-def _key(arguments: Json, tensors: Sequence[Tensor]) -> str:
+def _key(arguments: Json, tensors: Sequence[Tensor | View]) -> str:
     return json.dumps([arguments, [(str(tensor.dtype), tensor.shape) for tensor in tensors]])
 
 
-def _in_words(arguments: Json, tensors: Sequence[Tensor]) -> str:
+def _in_words(arguments: Json, tensors: Sequence[Tensor | View]) -> str:
     class Shown(str):
         __repr__ = str.__str__
 
-    shown = [Shown(f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}") for tensor in tensors]
+    shapes = (", ".join(host.text(n) if isinstance(n, Expr) else str(n) for n in x.shape) for x in tensors)
+    shown = [Shown(f"{str(x.dtype).removeprefix('torch.')}[{shape}]") for x, shape in zip(tensors, shapes, strict=True)]
     return "({})".format(", ".join(f"{name}={value!r}" for name, value in trees.decode(arguments, shown).items()))
 
 
@@ -61,73 +91,49 @@ def _signature(parameters: Json) -> inspect.Signature:
 class LoadedEngine:
     """Is called like the module, with the shapes and plain arguments that the engine had met when it was saved.
 
-    It owns its weights and state. Calls take turns with one arena, into which inputs are copied.
+    It owns its weights and state. Since a call may update those, calls run one after another.
     """
 
     def __init__(
-        self, manifest: Json, code: Mapping[str, bytes], state: Mapping[str, Tensor], device: torch.device
+        self, manifest: Json, kernels: Sequence[Kernel], state: Mapping[str, Tensor], device: torch.device
     ) -> None:
         self._device, self._signature = device, _signature(manifest["parameters"])
-        self._buffers = {name: tensor.to(device, copy=True) for name, tensor in state.items()}
-        size = max(plan["arena_bytes"] for plan in manifest["plans"])
-        self._buffers[file.ARENA] = torch.empty(size, dtype=torch.uint8, device=device)
-        self._libraries = steps.cpu_libraries(manifest, code) if device.type == "cpu" else []
-        self._lock = fork_safe(threading.Lock())
-        self._last_use = None if device.type == "cpu" else torch.cuda.Event()
-        self._streams: set[int] = set()
-        self._plans: dict[str, _Plan] = {}
-        for plan in manifest["plans"]:
-            inputs, outputs = ([*map(self._tensor, plan[end])] for end in ("inputs", "outputs"))
-            bound = [self._bind(step, code) for step in plan["steps"]]
-            self._plans[_key(plan["arguments"], inputs)] = _Plan(plan, inputs, outputs, bound)
+        buffers = {name: tensor.to(device, copy=True) for name, tensor in state.items()}
+        self._order = StreamOrder(buffers.values()) if device.type == "cuda" else None
+        self._lock, self._replayer = fork_safe(threading.Lock()), Replayer()
+        self._plans = [_Plan.of(each, kernels, buffers, device) for each in manifest["plans"]]
+        self._symbolic = [plan for plan in self._plans if plan.executor.executable.symbols]
+        self._by_shape: dict[str, list[_Plan]] = {}
+        for plan in (plan for plan in reversed(self._plans) if not plan.executor.executable.symbols):
+            self._by_shape.setdefault(_key(plan.arguments, plan.inputs), []).append(plan)
         parameters = self._signature.parameters.values()
         self._named = {each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
         self._orders = [
-            list(trees.decode(plan.manifest["arguments"], plan.inputs).get(each.name, ()))
-            for plan in self._plans.values()
+            list(trees.decode(plan.arguments, plan.inputs).get(each.name, ()))
+            for plan in self._plans
             for each in parameters
             if each.kind is each.VAR_KEYWORD
         ]
-
-    def _address(self, place: Json) -> int:
-        return int(self._buffers[place["buffer"]].data_ptr() + place["offset"])
-
-    def _tensor(self, spec: Json) -> Tensor:
-        dtype, shape, strides = getattr(torch, spec["dtype"]), spec["shape"], spec["strides"]
-        stretch = self._buffers[spec["buffer"]][spec["offset"] :][: indexing.span(shape, strides) * dtype.itemsize]
-        return stretch.view(dtype).as_strided(shape, strides)
-
-    def _bind(self, step: Json, code: Mapping[str, bytes]) -> Callable[[], object]:
-        if step["kind"] == "launch":
-            return steps.GpuLaunch(step, code[step["cubin"]], self._address, self._device.index)
-        if step["kind"] == "call":
-            return steps.cpu_call(step, self._libraries, self._address)
-        return partial(steps.check_range, step, self._tensor(step["tensor"]))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Call.of(self._signature, args, self._in_saved_order(kwargs))
         refuse_gradients(call)
         plan, given = self._plan_for(call), call.tensors
-        updated = [each["updated"] for each in plan.manifest["inputs"]]
-        if any(updated):
-            refuse_overlap(call, map(Footprint.of, given, updated))
-        with self._lock, torch.no_grad(), self._in_stream_order() as may_replay:
-            for place, tensor in zip(plan.inputs, given, strict=True):
-                place.copy_(tensor)
-            if may_replay and plan.has_run and plan.steps:
-                plan.replay = plan.replay or CudaGraph(plan.steps, self._device.index)
-            for step in [plan.replay] if may_replay and plan.replay else plan.steps:
-                step()
-            plan.has_run = True
-            for place, tensor, is_updated in zip(plan.inputs, given, updated, strict=True):
-                if is_updated:
-                    tensor.copy_(place)
-            results = [
-                place.cpu() if spec["to_host"] else place.clone()
-                for place, spec in zip(plan.outputs, plan.manifest["outputs"], strict=True)
-            ]
-        changes.apply(plan.manifest["changes"], call.given, results)
-        return trees.decode(plan.manifest["result"], results)
+        if any(plan.updated):  # Of the tensors that the trace knew to be one, it used the first.
+            refuse_overlap(call, (Footprint.of(given[k], plan.updated[k]) for k in set(plan.guards.same)))
+        on_device = nullcontext() if self._order is None else torch.cuda.device(self._device)
+        with self._lock, torch.no_grad(), on_device, self._in_stream_order():
+            results = plan.executor.call(given, plan.state, self._replayer)
+        if any(plan.updated):
+            torch.autograd.graph.increment_version(
+                [x for x, updated in zip(given, plan.updated, strict=True) if updated]
+            )
+        results = [each.cpu() if to_host else each for each, to_host in zip(results, plan.to_host, strict=True)]
+        changes.apply(plan.changes, call.given, results)
+        return trees.decode(plan.result, results)
+
+    def _in_stream_order(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._order is None or torch.cuda.is_current_stream_capturing() else self._order.use()
 
     def _in_saved_order(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Those that go to `**kwargs` are matched by name, unless a plan has them in this very order."""
@@ -135,51 +141,71 @@ class LoadedEngine:
         orders = [order for order in self._orders if set(order) == set(extra)]
         return kwargs if not orders or extra in orders else dict.fromkeys(orders[-1]) | kwargs
 
-    def _plan_for(self, call: Call) -> _Plan:
-        tensors = [tensor.detach() for tensor in call.tensors]  # One may have been passed twice.
-        for position in range(len(tensors)):
+    def _plans_for_shapes(self, call: Call) -> list[_Plan]:
+        for position in range(len(call.tensors)):
             check_placement(call, position, self._device)
+        tensors = [tensor.detach() for tensor in call.tensors]  # One may have been passed twice.
         arguments = trees.encode(call.with_tensors(tensors).arguments, tensors)
-        if plan := self._plans.get(_key(arguments, tensors)):
-            return plan
-        saved = " and ".join(_in_words(each.manifest["arguments"], each.inputs) for each in self._plans.values())
+        found = self._by_shape.get(_key(arguments, tensors), []) + [
+            plan
+            for plan in reversed(self._symbolic)
+            if _key(plan.arguments, ()) == _key(arguments, ()) and plan.executor.executable.sizes_for(tensors)
+        ]
+        if found:
+            return found
+        saved = " and ".join(dict.fromkeys(_in_words(plan.arguments, plan.inputs) for plan in self._plans))
         raise ArgumentError(
             f"the engine was saved for the arguments {saved}, but was given {_in_words(arguments, tensors)}",
             help="call the engine with each set of shapes that is needed before saving it",
         )
 
-    @contextmanager
-    def _in_stream_order(self) -> Iterator[bool]:
-        """Puts this stream's use of the buffers after the last one. Says whether a CUDA graph may be replayed."""
-        if self._last_use is None:
-            yield False
-            return
-        with torch.cuda.device(self._device):
-            driver.enter_context(self._device.index)
-            if torch.cuda.is_current_stream_capturing():
-                yield False
-                return
-            stream = torch.cuda.current_stream()
-            if stream.cuda_stream not in self._streams:  # PyTorch must not reuse the memory while this stream works.
-                self._streams.add(stream.cuda_stream)
-                for buffer in self._buffers.values():
-                    buffer.record_stream(stream)
-            self._last_use.wait(stream)
-            try:
-                yield True
-            finally:
-                self._last_use.record(stream)
+    def _plan_for(self, call: Call) -> _Plan:
+        """One that was traced with the same tensors passed twice comes first, as it gives the live engine's bits."""
+        tensors, plans = call.tensors, self._plans_for_shapes(call)
+        same = identities(tensors)
+        serving = sorted((plan for plan in plans if plan.guards.serves(same)), key=lambda x: x.guards.same != same)
+        misfits = []
+        for plan in serving:
+            if not (misfit := plan.guards.wrong_layout(tensors)):
+                return plan
+            misfits.append(misfit)
+        names, help = call.tensor_names, "call the engine with such arguments before saving it"
+        if misfits:
+            position, wanted = misfits[0]
+            message = f"input `{names[position]}` must {wanted}, because what the module does depends on that"
+            raise ArgumentError(message, help=help)
+        twice = ", ".join(f"`{names[k]}` is `{names[first]}`" for k, first in enumerate(same) if first != k)
+        raise ArgumentError(
+            f"the engine was not saved for a call in which {twice or 'all tensors are distinct'}",
+            note="what the module does depends on which of its inputs are one tensor",
+            help=help,
+        )
+
+
+def check_gpu(target: Json, kernels: Sequence[Kernel], device: int) -> None:
+    """Refuses before anything is put on the GPU."""
+    if not driver.runs_code_for(target["capability"], device):
+        major, minor = driver.capability(device)
+        raise ToolchainError(
+            f"the engine was saved for {target['arch']}, but GPU {device} is an sm_{major}{minor}",
+            help="compile the model and save it again on this GPU",
+        )
+    for kernel in kernels:
+        assert isinstance(kernel, GpuKernel)
+        check_fit(kernel.cubin, kernel.launches, device)
 
 
 @torch.inference_mode(False)
 def load_engine(path: str | os.PathLike[str]) -> LoadedEngine:
     """Reads what `engine.save` wrote, onto the current GPU if it is for one. The file holds code: trust its source."""
     with file.read(Path(path)) as (manifest, code, state):
+        manifest = manifest if "kernels" in manifest else format_1.convert(manifest)
+        kernels = decode_kernels(manifest, code)
         if manifest["target"]["kind"] == "cpu":
-            return LoadedEngine(manifest, code, state, torch.device("cpu"))
+            return LoadedEngine(manifest, kernels, state, torch.device("cpu"))
         driver.require_gpu()
         torch.cuda.init()
         device = driver.current_device()
-        steps.check_gpu(manifest, code, device)
+        check_gpu(manifest["target"], kernels, device)
         driver.enter_context(device)
-        return LoadedEngine(manifest, code, state, torch.device("cuda", device))
+        return LoadedEngine(manifest, kernels, state, torch.device("cuda", device))

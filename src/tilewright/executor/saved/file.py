@@ -17,7 +17,6 @@ from tilewright.runtime.files import replacing
 
 Json: TypeAlias = Any
 FORMAT = 2
-ARENA = "arena"
 CODE, STATE = "code/", "state/"
 CHUNK_BYTES = 16 << 20
 _NAMING_FIELDS = ("buffer", "cubin", "binary", "source")
@@ -59,19 +58,6 @@ def write(path: Path, manifest: Json, code: Mapping[str, bytes], state: Mapping[
         raise ArgumentError(f"{path} cannot be written: {error.strerror}") from None
 
 
-def _from_format_1(manifest: Json) -> Json:
-    def parameter(fields: Json) -> Json:
-        return {"tensor_map": {"tf32": False} | fields["tensor_map"]} if "tensor_map" in fields else fields
-
-    def step(fields: Json) -> Json:
-        if fields["kind"] != "launch":
-            return fields
-        return {"may_halve": False} | fields | {"parameters": [*map(parameter, fields["parameters"])]}
-
-    plans = [{"changes": []} | plan | {"steps": [*map(step, plan["steps"])]} for plan in manifest["plans"]]
-    return {"crc32": {}} | manifest | {"plans": plans}
-
-
 @contextmanager
 def read(path: Path) -> Iterator[tuple[Json, dict[str, bytes], dict[str, Tensor]]]:
     """The manifest, the code and the state. The tensors may lie in the file itself, so they must be copied.
@@ -102,11 +88,11 @@ def read(path: Path) -> Iterator[tuple[Json, dict[str, bytes], dict[str, Tensor]
             return fields
 
         manifest = json.loads(metadata["manifest"], object_hook=note)
-        manifest = manifest if "crc32" in manifest else _from_format_1(manifest)
-        if missing := (named | manifest["crc32"].keys()) - {ARENA, *code, *state}:
+        checksums = manifest.get("crc32", {})  # Format 1 has none, and names a buffer that is not stored.
+        if missing := (named | checksums.keys()) - {"arena", *code, *state}:
             raise ArgumentError(f"{path} is damaged: it lacks `{min(missing)}`")
-        with _summing({name: state[name] for name in manifest["crc32"]}) as sums:
+        with _summing({name: state[name] for name in checksums}) as sums:
             yield manifest, code, state
             for name, chunks in sums.items():
-                if [each.result() for each in chunks] != manifest["crc32"][name]:
+                if [each.result() for each in chunks] != checksums[name]:
                     raise ArgumentError(f"{path} is damaged: `{name}` does not match its checksum")

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +13,6 @@ from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.tuning.timing import do_bench
 from tilewright.errors import TilewrightError
 from tilewright.executor.executable import Block
-from tilewright.executor.plan import bind
 from tilewright.graph.codegen.build import build_all
 from tilewright.graph.codegen.steps import Launch
 from tilewright.kernels.core.device import Machine
@@ -61,7 +61,7 @@ class Tuner:
     ) -> tuple[dict[Block, Tensor], float]:
         dtypes = {view.block: view.dtype for step in trial for view in step.views}
         memory = {block: _sample(block, dtype, self._machine.device) for block, dtype in dtypes.items()}
-        launches = [bind(step, kernels, memory) for step in trial]
+        launches = [partial(kernels[step.spec], *step.arguments_in(memory)) for step in trial]
 
         def run() -> None:
             for launch in launches:

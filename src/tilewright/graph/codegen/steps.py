@@ -1,5 +1,6 @@
 """What lowering records: launches of kernel specs, on views of blocks. `link.py` makes an `Executable` of them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -21,6 +22,9 @@ class Launch:
     @property
     def views(self) -> list[View]:
         return [each for each in self.arguments if isinstance(each, View)]
+
+    def arguments_in(self, memory: Mapping[Block, Tensor]) -> list[Tensor | int]:
+        return [each.of(memory) if isinstance(each, View) else each for each in self.arguments]
 
 
 @dataclass(frozen=True)

@@ -20,16 +20,17 @@ from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError, KernelFault, ProgramError, ResourceError, TilewrightError
 from tilewright.executor.arguments import Call
 from tilewright.executor.boundary import OverlapError, check_placement, refuse_gradients
-from tilewright.executor.plan import Plan
 from tilewright.executor.replay import Replayer
 from tilewright.executor.saved import writer
 from tilewright.graph.codegen.habits import Habits
+from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.steps import ExternStep
 from tilewright.graph.engine.entry import BoundCall, Entry
 from tilewright.graph.engine.report import EngineReport
+from tilewright.graph.engine.saving import Example, saved_plans
 from tilewright.graph.engine.shapes import Shapes
 from tilewright.graph.frontend import ambient
-from tilewright.graph.frontend.capture import TRACING_LOCK, Capture, Door, Refusal, capture
+from tilewright.graph.frontend.capture import TRACING_LOCK, Capture, Contract, Door, Refusal, capture
 from tilewright.graph.pipeline import Settings, collector_paused, make_plan
 from tilewright.guards import Guards
 from tilewright.ir.locks import fork_safe
@@ -72,7 +73,7 @@ class Engine:
         self._structures: list[TreeSpec] = []
         self._entries: OrderedDict[int, Entry] = OrderedDict()  # By identity, with the last used at the end.
         self._refusals: deque[tuple[Hashable, Guards, Refusal]] = deque(maxlen=MOST_PLANS)
-        self._examples: OrderedDict[Hashable, _Example] = OrderedDict()
+        self._examples: OrderedDict[Hashable, Example] = OrderedDict()
         self._last_report: EngineReport | None = None
         self._replayer, self._habits = replayer or Replayer(), Habits()
         self._reported: set[str] = set()
@@ -132,7 +133,8 @@ class Engine:
         """Discards the plans and frees their memory. No right answer needs this."""
         with self._lock:
             self._last_report = self.report() if self._entries else self._last_report
-            self._replayer.forget([each.plan for each in self._entries.values()])
+            for entry in self._entries.values():
+                entry.forget_graphs()
             self._entries.clear()
             self._refusals.clear()
 
@@ -141,26 +143,23 @@ class Engine:
         with self._lock, torch.no_grad():
             if not self._examples:
                 raise ArgumentError("the engine cannot be saved, because it has not been called")
-            calls = [each.call() for each in self._examples.values()]
-            device = self._device_of(calls[-1])
-            plans = {self._plan_to_save(call): call for call in calls if self._device_of(call) == device}
-            writer.save(Path(path), self._signature, plans)
+            device = self._device_of(next(reversed(self._examples.values())).call())
+            examples = [each for each in self._examples.values() if self._device_of(each.call()) == device]
 
-    def _plan_to_save(self, call: Call) -> Plan:
-        entry = self._find(call, self._key(call))
-        if (
-            entry is None
-            or entry.entry.contract.has_effects
-            or entry.entry.contract.sources
-            or entry.entry.contract.carried
-        ):
-            try:
-                plan = self._compile(call, "file")[0]
-            except Refusal as refusal:
-                raise ArgumentError(f"the engine cannot be saved, because {refusal.reason}", refusal.span) from None
-            plan.set_up()
-            return plan
-        return entry.entry.plan
+            def trace(call: Call) -> Capture:
+                return capture(self._module, self._function, call, device, "file", self._opaque())
+
+            plans = list(saved_plans(examples, self._plan_to_save, trace))
+            writer.save(Path(path), self._signature, Machine.find(self._settings.target, device).target.chip, plans)
+
+    def _plan_to_save(self, call: Call) -> tuple[Plan, Contract]:
+        if found := self._find(call, self._key(call)):
+            contract = found.entry.contract
+            if not (contract.has_effects or contract.sources or contract.carried):
+                return found.entry.plan, contract
+        plan, captured = self._compile(call, "file")
+        plan.set_up()
+        return plan, captured.contract
 
     # ---- Finding the plan for a call ----
 
@@ -217,10 +216,10 @@ class Engine:
             raise
         entry = Entry(key, plan, captured, self._replayer)
         self._entries[id(entry)] = entry
-        self._examples[key] = _Example(call)
-        self._examples.move_to_end(key)
+        self._examples[form := (key, tuple(captured.contract.layouts or ()))] = Example(call)
+        self._examples.move_to_end(form)
         while len(self._entries) > MOST_PLANS:
-            self._replayer.forget([self._entries.popitem(last=False)[1].plan])
+            self._entries.popitem(last=False)[1].forget_graphs()
         while len(self._examples) > MOST_PLANS:
             self._examples.popitem(last=False)
         for step in plan.steps.run:
@@ -264,22 +263,6 @@ class Engine:
 
 def _without_default_device() -> Any:
     return torch._C.DisableTorchFunction() if torch._C._len_torch_function_stack() else nullcontext()
-
-
-class _Example:
-    """What is needed to trace a call again, without its data."""
-
-    def __init__(self, call: Call) -> None:
-        self._forms = [(x.shape, x.stride(), x.dtype, x.device) for x in call.tensors]
-        self._unsaved = [type(each).__name__ for each in call.objects]
-        self._call = None if self._unsaved else call.with_tensors([torch.empty(0, device="meta")] * len(self._forms))
-
-    def call(self) -> Call:
-        if self._call is None:
-            raise ArgumentError(f"a saved engine cannot take a {self._unsaved[0]}")
-        return self._call.with_tensors(
-            [torch.empty_strided(shape, strides, dtype=dtype, device=on) for shape, strides, dtype, on in self._forms]
-        )
 
 
 def compile_model(

@@ -1,16 +1,16 @@
 """A plan, with all that ties it to the Python that it was traced from."""
 
 from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.executor.arguments import Call, Returned
-from tilewright.executor.boundary import Footprint, conformed, refuse_overlap
-from tilewright.executor.plan import Memory, Plan
-from tilewright.executor.replay import Replayer, is_worth_replaying
+from tilewright.executor.boundary import Footprint, refuse_overlap
+from tilewright.executor.instance import State
+from tilewright.executor.replay import Replayer
+from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.frontend.capture import Capture, layout_of
 from tilewright.guards import Binding, Part
 
@@ -21,9 +21,8 @@ class Entry:
     """`key` stands for the arguments and PyTorch's switches. The engine's lock guards `match` and `release`."""
 
     def __init__(self, key: Hashable, plan: Plan, captured: Capture, replayer: Replayer) -> None:
-        self.key, self.plan, self.contract, self._replayer = key, plan, captured.contract, replayer
+        self.key, self.plan, self.contract, self.replayer = key, plan, captured.contract, replayer
         self.guards, steps = captured.contract.guards, plan.steps
-        self.is_replayed = is_worth_replaying(plan)
         self._weights = {
             block: captured.weights[id(x)] for block, x in steps.given.items() if id(x) in captured.weights
         }
@@ -31,7 +30,7 @@ class Entry:
         self._generation: int | None = None
         self._tensors: list[Tensor] = []
         self._addresses: list[int] | None = None
-        self.residents: Memory = {}
+        self.residents: State = {}
         self.footprints: list[Footprint] = []
         self._is_set_up = False
 
@@ -55,7 +54,9 @@ class Entry:
                 self.plan.steps.given.update(zip(self._weights, tensors, strict=True))
         if (addresses := list(map(Tensor.data_ptr, self._tensors))) == self._addresses:
             return False
-        self._replayer.forget([self.plan]) if self._is_set_up else None
+        if self._is_set_up:
+            self.forget_graphs()
+        self.plan.follow_alignment()
         self._addresses, self.residents = addresses, self.plan.residents()
         if updated := self.plan.steps.updated:
             self.footprints = [Footprint.of(self.residents[block], block in updated) for block in self._weights]
@@ -69,9 +70,12 @@ class Entry:
         held = (*self._tensors, *(part.value for part in self.guards.tensors))
         return all(tensor is None or other.guards.find(tensor) for tensor in held)
 
+    def forget_graphs(self) -> None:
+        self.replayer.forget(self.plan.executor)
+
     def release(self) -> None:
         """Lets go of the weights, but stays ready for their return."""
-        self._replayer.forget([self.plan])
+        self.forget_graphs()
         self.guards.release()
         self.plan.steps.given.update(dict.fromkeys(self._weights, _GONE))
         self._generation, self._tensors, self._addresses, self.residents, self.footprints = None, [], None, {}, []
@@ -79,13 +83,9 @@ class Entry:
     def bound(self, call: Call, binding: Binding) -> "BoundCall":
         return BoundCall(self, call, binding)
 
-    def launch(self, inputs: Sequence[Tensor], residents: Memory) -> list[Tensor]:
+    def launch(self, inputs: Sequence[Tensor], residents: State) -> list[Tensor]:
         """The inputs must lie as the plan expects."""
-        device = self.plan.machine.device
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            if self.is_replayed and not torch.cuda.is_current_stream_capturing():
-                return self._replayer.run(self.plan, inputs, residents)
-            return self.plan.run(inputs, residents)
+        return self.plan.executor.run(inputs, residents, self.replayer)
 
 
 class BoundCall:
@@ -93,7 +93,7 @@ class BoundCall:
 
     def __init__(self, entry: Entry, call: Call, binding: Binding) -> None:
         self.entry, self._call, self._binding = entry, call, binding
-        self.residents, self._footprints = entry.residents, entry.footprints
+        self._executor, self.residents, self._footprints = entry.plan.executor, entry.residents, entry.footprints
         self.tensors = [*call.tensors, *map(self._resolve, entry.contract.carried)]
 
     def _resolve(self, part: Part) -> Any:
@@ -112,12 +112,8 @@ class BoundCall:
             footprints = [*distinct.values(), *self._footprints]
             refuse_overlap(self._call, footprints)
         with torch.no_grad(), torch._C._DisableAutocast():  # The trace has the casts.
-            inputs = conformed(given, plan)
-            results = entry.launch(inputs, self.residents)
+            results = self._executor.call(given, self.residents, entry.replayer)
             if footprints:
-                for tensor, used, is_updated in zip(given, inputs, entry.updated, strict=True):
-                    if is_updated and used is not tensor:
-                        tensor.copy_(used)
                 torch.autograd.graph.increment_version([each.tensor for each in footprints if each.is_updated])
             results = [each.to(place) for each, place in zip(results, plan.result_devices, strict=True)]
             if contract.sources is not None:

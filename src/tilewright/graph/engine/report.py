@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tilewright.compiler.kernel import JITKernel
-from tilewright.executor.plan import Plan
+from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.steps import ExternStep
 
 
@@ -37,7 +37,7 @@ class EngineReport:
             tuple(KernelCall(kernel.program.name, operators, kernel) for kernel, operators in kernels),
             tuple(step.node.name for step in plan.steps.run if isinstance(step, ExternStep) and step.node.reason),
             tuple(plan.steps.derived),
-            plan.arena.bytes,
+            plan.executor.instance().arena.bytes,
         )
 
     def __str__(self) -> str:

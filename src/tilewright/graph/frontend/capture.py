@@ -77,6 +77,7 @@ class Contract:
     layouts: Sequence[object] | None
     has_effects: bool
     logged: Sequence[tuple[logging.Logger, int, str]]
+    reads_strides: bool
 
 
 @dataclass(frozen=True)
@@ -233,7 +234,17 @@ class _Tracer:
             {moved[node]: new for node, new in zip(updates, trace.results[len(results) :], strict=True)}
         )
         shared = [first.watch.find(tensor) for tensor in self._call.tensors]
-        contract = Contract(guards, outline, sources, [*carried.values()], shared, layouts, bool(effects), logged)
+        contract = Contract(
+            guards,
+            outline,
+            sources,
+            [*carried.values()],
+            shared,
+            layouts,
+            bool(effects),
+            logged,
+            first.reads.reads_strides,
+        )
         parts = {id(part.value): part for node, part in state.items() if node not in carried}
         return Capture(replace(trace, results=trace.results[: len(results)]), contract, parts)
 

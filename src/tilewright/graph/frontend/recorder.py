@@ -26,9 +26,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from tilewright.compiler.torch_op import opaque
 from tilewright.graph.frontend.ambient import compiling, precision
 from tilewright.graph.frontend.fx_graph import form_of, storages, written_arguments, written_nodes
-from tilewright.graph.ir import indexing
 from tilewright.guards import Obstacle, Part, Watch, paused
 from tilewright.guards.objects import content_of
+from tilewright.runtime.arguments import overlaps_itself
 
 aten = torch.ops.aten
 MOST_FOLDED = 4096  # Elements. Each call compares the tensors that a Python number was computed from.
@@ -127,7 +127,7 @@ class Recorder(TorchDispatchMode):
         """What the module is given for one of the call's tensors. One that it also holds must be that very object."""
         with _disable_current_modes():
             like = real.detach().resolve_conj().resolve_neg()
-            if indexing.overlaps_itself(real.shape, real.stride()):  # It is copied, as a plan cannot expect this.
+            if overlaps_itself(real.shape, real.stride()):  # It is copied, as a plan cannot expect this.
                 like = torch.empty(real.shape, dtype=real.dtype, device=real.device)
         node = self._placeholder(like)
         self.inputs[node], fake = real, node.meta["val"]

@@ -11,6 +11,7 @@ from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import ZERO, Binary, Const, Expr, Var, cast, const, total
 from tilewright.ir.simplify import bounds, counter, evaluate, linear, simplify
 from tilewright.ir.visit import rewriter, subexpressions, substitute
+from tilewright.runtime.arguments import span as span
 
 Index = tuple[Expr, ...]
 DEEPEST_EXPRESSION, LONGEST_INDEX = 64, 256
@@ -57,21 +58,6 @@ def dense_strides(sizes: Sequence[int], order: Sequence[int] | None = None) -> t
     for axis in reversed(range(len(sizes)) if order is None else order):
         strides[axis], step = step, step * max(sizes[axis], 1)
     return tuple(strides)
-
-
-def span(sizes: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements of memory a view reaches over."""
-    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-
-
-def overlaps_itself(sizes: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether two elements of a view may be one in memory, as those of an expanded tensor are."""
-    reach = 0
-    for stride, size in sorted(zip(strides, sizes, strict=True)):
-        if size > 1 and stride <= reach:
-            return 0 not in sizes
-        reach += stride * (size - 1)
-    return False
 
 
 def offset(index: Sequence[Expr], sizes: Sequence[int], strides: Sequence[int] | None = None) -> Expr:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.errors import ArgumentError
+from tilewright.executor.executable import RangeCheck
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, Operand, is_view, replaced, rounded
 from tilewright.graph.ir.indexing import Index
@@ -138,12 +138,6 @@ def constant_pad(g: Builder, result: Tensor, x: Value, amounts: Sequence[int], v
 # ---- Indices that are data ----
 
 
-def _check_on_host(low: int, size: int, name: str, indices: Tensor) -> list[Tensor]:
-    if indices.numel() and not low <= (worst := indices.max() if indices.min() >= low else indices.min()) < size:
-        raise ArgumentError(f"index {int(worst)} is out of range in `{name}`, which selects from {size} entries")
-    return []
-
-
 def check_indices(g: Builder, indices: Value, low: int, size: int) -> None:
     """The CPU can read the caller's own indices without a kernel, and then the error quotes the index."""
 
@@ -153,7 +147,7 @@ def check_indices(g: Builder, indices: Value, low: int, size: int) -> None:
 
     element = g.read(indices, indexing.axes(indices.sizes))
     if g.machine.is_cpu and is_view(element) and element.buffers <= set(g.graph.inputs):
-        check = partial(_check_on_host, low, size, g.name)
+        check = RangeCheck(low, size, g.name)
         g.graph.nodes.append(ExternCall("index check", check, (g.operand(indices, "strided"),), ()))
     else:
         g.check(indices.sizes, is_inside, f"an index is out of range in `{g.name}`, which selects from {size} entries")

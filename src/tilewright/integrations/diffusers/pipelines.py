@@ -18,8 +18,8 @@ from torch.utils import _pytree as pytree
 
 from tilewright.errors import ArgumentError
 from tilewright.executor.arguments import Call
-from tilewright.executor.plan import Plan
 from tilewright.executor.replay import Replayer
+from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.engine.entry import BoundCall
 from tilewright.graph.frontend.capture import Capture, Door
 from tilewright.graph.pipeline import Settings

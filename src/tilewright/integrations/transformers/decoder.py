@@ -22,8 +22,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilewright.errors import TilewrightError
 from tilewright.executor.arguments import Call
-from tilewright.executor.boundary import conformed
-from tilewright.executor.plan import Memory
+from tilewright.executor.instance import State
 from tilewright.graph.engine.engine import Engine
 from tilewright.graph.engine.entry import Entry
 from tilewright.graph.frontend.capture import Refusal, capture
@@ -47,11 +46,11 @@ class _Step:
     """A plan that runs with no check, on tensors like those that it was found for."""
 
     entry: Entry
-    residents: Memory
+    residents: State
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         carried = [part.value for part in self.entry.contract.carried]
-        inputs = conformed([*tensors, *carried], self.entry.plan) if carried else tensors
+        inputs = self.entry.plan.executor.conformed([*tensors, *carried]) if carried else tensors
         for logger, level, message in self.entry.contract.logged:
             logger.log(level, message)
         return self.entry.launch(inputs, self.residents)[0]

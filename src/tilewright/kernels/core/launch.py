@@ -131,7 +131,7 @@ _in_use: WeakValueDictionary[tuple[KernelSpec, Target], JITKernel] = WeakValueDi
 def build(spec: KernelSpec, target: Target) -> JITKernel:
     """A kernel is shared for as long as a plan holds it, or it is among the latest. Then its code is unloaded."""
     key = spec, target
-    return _in_use.get(key) or _in_use.setdefault(key, JITKernel(spec.program(), target=target))
+    return _in_use.get(key) or _in_use.setdefault(key, JITKernel(spec.program(), target=target, check_overlap=False))
 
 
 def is_built(spec: KernelSpec, target: Target) -> bool:

@@ -1,0 +1,38 @@
+"""What a saved plan requires of a call's tensors besides their shapes, because the module's Python depended on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+def identities(tensors: Sequence[Tensor]) -> list[int]:
+    """For each tensor, the position of the first that is the same object."""
+    first: dict[int, int] = {}
+    return [first.setdefault(id(tensor), position) for position, tensor in enumerate(tensors)]
+
+
+@dataclass(frozen=True)
+class ArgumentGuards:
+    """`same` has the `identities` that were traced, and `also` the others that are served, or None for all.
+
+    `strides` has those that an input must have, or None if any will do. With `offsets`, each input must start where
+    its storage does.
+    """
+
+    same: list[int]
+    also: list[list[int]] | None
+    strides: list[list[int] | None]
+    offsets: bool
+
+    def serves(self, same: list[int]) -> bool:
+        return same == self.same or self.also is None or same in self.also
+
+    def wrong_layout(self, tensors: Sequence[Tensor]) -> tuple[int, str] | None:
+        """The position of an input that does not lie as it must, and how it should."""
+        for position, (tensor, strides) in enumerate(zip(tensors, self.strides, strict=True)):
+            if strides is not None and list(tensor.stride()) != strides:
+                return position, f"have the strides {tuple(strides)}, not {tensor.stride()}"
+            if self.offsets and tensor.storage_offset():
+                return position, "start where its storage does"
+        return None
