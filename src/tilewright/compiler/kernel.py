@@ -129,7 +129,8 @@ class JITKernel:
 
     @memoised
     def _operator(self) -> Callable[..., Any]:
-        return as_operator(self)
+        launcher = self._launcher(self.device_kind)
+        return as_operator(self.program, self.out_idx, launcher, self._builds.options, self._requested)
 
     def __deepcopy__(self, memo: object) -> JITKernel:
         """Like a function, a kernel is shared by the copies of a module that holds it."""
@@ -154,7 +155,6 @@ class JITKernel:
     # ---- Launching ----
 
     def _launcher(self, kind: DeviceKind, poison: bool = False) -> Launcher:
-        """Its `run` is the launch that checks nothing, for callers that own their tensors."""
         if (kind, poison) not in self._launchers:
             select, elsewhere = partial(self._select, kind), partial(self._elsewhere, kind, poison)
             self._launchers[kind, poison] = Launcher(

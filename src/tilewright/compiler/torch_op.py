@@ -1,13 +1,11 @@
 """A kernel as a PyTorch operator, which is what it becomes when it is called while PyTorch traces."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -16,10 +14,8 @@ from tilewright.errors import ProgramError
 from tilewright.ir.expr import Buffer, Var
 from tilewright.ir.locks import fork_safe
 from tilewright.ir.printer import Names, text
-from tilewright.runtime.launcher import describer, used_by, written_by
-
-if TYPE_CHECKING:
-    from tilewright.compiler.kernel import JITKernel
+from tilewright.ir.program import Program
+from tilewright.runtime.launcher import Launcher, describer, used_by, written_by
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 NAMESPACE = "tilewright"
@@ -59,32 +55,30 @@ def specialised(value: Any) -> Any:
     return int(value) if isinstance(value, torch.SymInt) else float(value) if type(value) is torch.SymFloat else value
 
 
-def as_operator(kernel: JITKernel) -> Callable[..., Any]:
-    """The operator's name follows from what the kernel does, because PyTorch's caches know it only by that."""
-    program, outputs = kernel.program, kernel.out_idx
+def as_operator(program: Program, outputs: Sequence[int], launcher: Launcher, *settings: object) -> Callable[..., Any]:
+    """PyTorch's caches know an operator only by its name, so that follows from the program and its `settings`."""
     if any(buffer.absolute for buffer in written_by(program)):
         message = f"`{program.name}` writes through T.make_tensor, which PyTorch cannot follow while it traces"
         raise ProgramError(message, program.span, help="take the tensors that it writes as T.Tensor parameters")
-    identity = repr((text(program), outputs, kernel._builds.options, kernel._requested))
+    identity = repr((text(program), outputs, *settings))
     name = f"{Names().fresh(program.name)}_{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
-    inputs = [param for index, param in enumerate(program.params) if index not in outputs]
     with _DEFINING:
         if not hasattr(getattr(torch.ops, NAMESPACE), name):
-            _define(name, kernel, inputs)
+            _define(name, program, outputs, launcher)
     operator = getattr(getattr(torch.ops, NAMESPACE), name).default
 
     def call(*arguments: Any) -> Any:
-        if len(arguments) != len(inputs):
-            raise kernel._launcher(kernel.device_kind).arguments.wrong_count(arguments)
+        if len(arguments) != len(launcher.inputs):
+            raise launcher.arguments.wrong_count(arguments)
         results = operator(*arguments)
         return list(results) if len(outputs) > 1 else results
 
     return call
 
 
-def _define(name: str, kernel: JITKernel, inputs: Sequence[Buffer | Var]) -> None:
-    program, describe = kernel.program, describer(kernel.program, kernel.out_idx)
-    returned = [*kernel.out_idx, *map(program.arguments.index, program.results)]
+def _define(name: str, program: Program, outputs: Sequence[int], launcher: Launcher) -> None:
+    describe = describer(program, outputs)
+    returned = [*outputs, *map(program.arguments.index, program.results)]
 
     def type_of(position: int, param: Buffer | Var) -> str:
         if isinstance(param, Var):
@@ -96,15 +90,15 @@ def _define(name: str, kernel: JITKernel, inputs: Sequence[Buffer | Var]) -> Non
         )
 
     def shapes_only(*arguments: Any) -> Any:
-        device = next((each.device for each in arguments if isinstance(each, torch.Tensor)), kernel.device_kind)
+        device = next((each.device for each in arguments if isinstance(each, torch.Tensor)), launcher.kind)
         values = describe(partial(_empty, device), *arguments)
         results = tuple(values[index] for index in returned)
         return results[0] if len(results) == 1 else results or None
 
-    params = ", ".join(f"{type_of(position, param)} a{position}" for position, param in enumerate(inputs))
+    params = ", ".join(f"{type_of(position, param)} a{position}" for position, param in enumerate(launcher.inputs))
     results = "Tensor" if len(returned) == 1 else f"({', '.join(['Tensor'] * len(returned))})"
     _LIBRARY.define(f"{name}({params}) -> {results}", tags=(torch.Tag.needs_exact_strides,))
-    _LIBRARY.impl(name, kernel._call, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, launcher.call, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # As in a plain call, results have no history.
     torch.library.register_fake(f"{NAMESPACE}::{name}", shapes_only, lib=_LIBRARY)
 

@@ -30,10 +30,10 @@ _DTYPES = {f"torch_{name}": DType(name).as_torch() for name in STORED_NAMES}
 class Launcher:
     """Calls a program on tensors of one kind of device.
 
-    `call` takes the parameters that are not `outputs`. `run` takes the values of `program.arguments`, and checks
-    nothing. `select(device, irregular)` gives each thread the function that does the work (see `CudaOptions` for
-    `irregular`); on "cuda" that is handed addresses for tensors. `elsewhere(given)` answers a call that has a tensor on
-    another device. With `poison`, outputs start out as NaN or -1, which exposes what a kernel fails to write.
+    `call` takes `inputs`, the parameters that are not `outputs`. `select(device, irregular)` gives each thread the
+    function that does the work (see `CudaOptions` for `irregular`); on "cuda" that is handed addresses for tensors.
+    `elsewhere(given)` answers a call that has a tensor on another device.
+    With `poison`, outputs start out as NaN or -1, which exposes what a kernel fails to write.
     With `checks_overlap`, `call` finds the tensors that share memory with one that is written.
     """
 
@@ -49,7 +49,7 @@ class Launcher:
     ) -> None:
         writer = _Writer(program, outputs, kind, checks_overlap)
         empty = driver.empty_strided if kind == "cuda" else _empty_on_host
-        self.source = writer.source()
+        self.kind, self.inputs, self.source = kind, writer.inputs, writer.source()
         self.arguments = Arguments(program, writer.inputs, writer.origins, writer.written)
         scope: dict[str, Any] = {
             **_DTYPES,
@@ -66,7 +66,6 @@ class Launcher:
         }
         exec(compile(self.source, f"<launcher of {program.name}>", "exec"), scope)
         self.call: Callable[..., Any] = scope["call"]
-        self.run: Callable[..., None] = scope["run"]
 
 
 def describer(program: Program, outputs: Sequence[int]) -> Callable[..., tuple[Any, ...]]:
@@ -206,13 +205,7 @@ class _Writer:
             *self.dispatch([*self.check_overlap(), *self.advance_versions()]),
             f"return {self.returned()}",
         ]
-        run = [
-            *["device = current_device()"] * self.on_gpu,
-            *(f"p{self.index[tensor]} = a{self.index[tensor]}.data_ptr()" for tensor in self.used),
-            *self.dispatch(),
-        ]
-        heading = f"def run({', '.join(f'a{index}' for index in self.index.values())}):"
-        return "\n".join(["def call(*given):", *_indented(body), "", heading, *_indented(run), ""])
+        return "\n".join(["def call(*given):", *_indented(body), ""])
 
     def description(self) -> str:
         lines = [
@@ -380,7 +373,7 @@ class _Writer:
                     found.update(stmt.value.variables)
         return found
 
-    def dispatch(self, checks: Iterable[str] = ()) -> Iterator[str]:
+    def dispatch(self, checks: Iterable[str]) -> Iterator[str]:
         yield f"irregular = {sum(1 << index for index in always_irregular(self.program))}"
         for tensor in self.used:
             i = self.index[tensor]

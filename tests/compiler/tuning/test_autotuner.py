@@ -9,7 +9,7 @@ from tilewright.autotuner import AutoTuner, set_autotune_inputs
 import tilewright as tw
 import tilewright.language as T
 from tilewright.compiler.tuning import search
-from tilewright.compiler.workers.rehearsal import Rehearsal, may_crash
+from tilewright.compiler.tuning.rehearsal import Rehearsal, may_crash
 from tilewright.errors import ArgumentError
 
 MILLISECONDS = {8: 3.0, 16: 2.0, 32: 5.0, 64: 1.0}

@@ -1,25 +1,35 @@
 """Times and checks a kernel, on inputs made from its signature."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from tilewright.compiler.tuning.comparison import as_list, assert_outputs_close
 from tilewright.compiler.tuning.supply import TensorSupplyType, copies, make_inputs
 from tilewright.compiler.tuning.timing import do_bench
-from tilewright.runtime.launcher import written_by
+from tilewright.ir.program import Program
+from tilewright.runtime.launcher import DeviceKind, Launcher, written_by
 
-if TYPE_CHECKING:
-    from tilewright.compiler.kernel import JITKernel
+
+class _Kernel(Protocol):
+    """What the profiler needs of a `JITKernel`."""
+
+    program: Program
+    out_idx: list[int]
+
+    @property
+    def device_kind(self) -> DeviceKind: ...
+
+    def __call__(self, *arguments: Any) -> Any: ...
+
+    def _launcher(self, kind: DeviceKind, poison: bool = False) -> Launcher: ...
 
 
 class Profiler:
-    def __init__(self, kernel: JITKernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
+    def __init__(self, kernel: _Kernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
         self.kernel, self.supply_type = kernel, supply_type
 
     def __call__(self, *arguments: Any) -> Any:

@@ -17,9 +17,9 @@ from tilewright.compiler.kernel import JITKernel, KernelParam, worker_count
 from tilewright.compiler.targets import Target
 from tilewright.compiler.tuning.comparison import assert_outputs_close
 from tilewright.compiler.tuning.profiler import with_inputs
+from tilewright.compiler.tuning.rehearsal import Rehearsal
 from tilewright.compiler.tuning.supply import TensorSupplyType, copies, make_inputs
 from tilewright.compiler.tuning.timing import do_bench
-from tilewright.compiler.workers.rehearsal import Rehearsal
 from tilewright.errors import TilewrightError
 from tilewright.language import PrimFunc
 from tilewright.runtime import cache
@@ -101,7 +101,7 @@ class _Problem:
 
 
 class Search:
-    """`trace(config)` gives a candidate's recipe. `inputs` are the caller's, if any, and are only ever copied."""
+    """`trace(config)` gives a candidate's spec. `inputs` are the caller's, if any, and are only ever copied."""
 
     def __init__(
         self,
