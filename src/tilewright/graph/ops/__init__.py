@@ -11,6 +11,7 @@ from tilewright.graph.ops import (
     pooling,
     quantized,
     reductions,
+    sorting,
 )
 from tilewright.graph.ops.registry import LOWERINGS, PRECONDITIONS
 
@@ -27,4 +28,5 @@ __all__ = [
     "pooling",
     "quantized",
     "reductions",
+    "sorting",
 ]

@@ -5,23 +5,22 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilewright.graph.ir.builder import Builder, converted, replaced, rounded
 from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Value, working_type
-from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import divide, number
 from tilewright.ir.dtypes import BOOL, INT32, INT64, DType
 from tilewright.ir.expr import Expr, call, cast, const, select
 from tilewright.kernels.core.combiners import CombinerName
-from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.reduction.rowwise import LONGEST_RESIDENT_ROW
+from tilewright.kernels.reduction.scan import Cumsum
 
 Dims = int | Sequence[int] | None
-SCAN_BLOCK = 64
+# A small scan is a masked sum for each element. That is quadratic, but it fuses with the work that leads to it.
+LONGEST_MASKED_SCAN, MOST_MASKED_TERMS = 64, 2**22
 
 
 class Along:
@@ -71,10 +70,18 @@ class Along:
         return self.g.reshape(self.g.map(self.kept, result.dtype, element), result.shape)
 
 
+def _accumulator(result: Tensor) -> DType:
+    return working_type(result.dtype) if result.is_floating_point() else INT64
+
+
+def _narrows(x: Value, result: Tensor) -> bool:
+    """Whether PyTorch's conversion of the terms to the result's type rounds them."""
+    return result.dtype != x.stored and result.itemsize < 4
+
+
 def sum_terms(g: Builder, x: Value, result: Tensor) -> Callable[[Index], Expr]:
     """The elements of `x` in the type that sums for `result` are kept in."""
-    dtype: DType = working_type(result.dtype) if result.is_floating_point() else INT64
-    narrows = result.dtype != x.stored and result.itemsize < 4
+    dtype, narrows = _accumulator(result), _narrows(x, result)
     return lambda index: converted(rounded(g.read(x, index), result.dtype) if narrows else g.read(x, index), dtype)
 
 
@@ -152,28 +159,20 @@ lowers("min.dim")(partial(_extreme_with_index, "argmin"))
 
 @lowers("cumsum.default")
 def cumsum(g: Builder, result: Tensor, x: Value, dim: int, dtype: Any = None) -> Value:
-    require(x.sizes, "it has no axes")
     terms = sum_terms(g, x, result)
-    wide = working_type(result.dtype).as_torch() if result.is_floating_point() else torch.int64
-    sums = _running_sums(g, g.map(x.sizes, wide, terms), dim)
-    return g.map(x.sizes, result.dtype, partial(g.read, sums))
+    if not (x.sizes and x.elements):
+        return g.map(x.sizes, result.dtype, terms)
+    length = x.sizes[dim]
+    if length <= LONGEST_MASKED_SCAN and x.elements * length <= MOST_MASKED_TERMS:
 
+        def so_far(index: Index, position: Index) -> Expr:
+            term = terms(replaced(index, dim, position[0]))
+            return select(position[0] <= index[dim], term, const(0, term.dtype))
 
-def _running_sums(g: Builder, x: Value, dim: int) -> Value:
-    """Each element sums its own block up to itself, and adds the running sum of the blocks before."""
-    block = min(x.sizes[dim], SCAN_BLOCK)
-
-    def term(index: Index, number: Expr, position: Index) -> Expr:
-        return padded_read(g, x, replaced(index, dim, number * block + position[0]), 0)
-
-    def term_so_far(index: Index, position: Index) -> Expr:
-        return select(position[0] <= index[dim] % block, term(index, index[dim] // block, position), const(0, x.dtype))
-
-    own = g.reduce("sum", x.sizes, (block,), term_so_far)
-    if block == x.sizes[dim]:
-        return own
-    sizes = replaced(x.sizes, dim, ceil_div(x.sizes[dim], block))
-    before = _running_sums(g, g.reduce("sum", sizes, (block,), lambda i, position: term(i, i[dim], position)), dim)
-    return g.map(
-        x.sizes, x.stored, lambda i: g.read(own, i) + padded_read(g, before, replaced(i, dim, i[dim] // block - 1), 0)
-    )
+        return g.map(x.sizes, result.dtype, partial(g.read, g.reduce("sum", x.sizes, (length,), so_far)))
+    if _narrows(x, result):
+        x = g.map(x.sizes, result.dtype, terms)
+    order = sorted(range(len(x.sizes)), key=lambda axis: axis == dim % len(x.sizes))
+    back = tuple(map(order.index, range(len(order))))
+    [sums] = g.call(Cumsum(_accumulator(result).as_torch(), result.dtype, back), g.permute(x, order))
+    return g.permute(sums, back)

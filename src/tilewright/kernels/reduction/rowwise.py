@@ -75,6 +75,11 @@ class Tiling:
         return (column, row) if self.transposed else (row, column)
 
     @property
+    def axis(self) -> int:
+        """The axis of the fragments that runs along a row."""
+        return 0 if self.transposed else 1
+
+    @property
     def shape(self) -> tuple[int, int]:
         return self.order(self.rows, self.columns)
 
@@ -143,7 +148,7 @@ class _Block:
                             parts.append(state)
                         assign(states, (i, j), statistic.combiner.merge(parts))
         for k, (statistic, states) in zip(chosen, pairs, strict=True):
-            statistic.combiner.reduce(states, self.results[k], 0 if tiling.transposed else 1)
+            statistic.combiner.reduce(states, self.results[k], tiling.axis)
 
     @T.macro
     def gather(self, k: int, partials: Sequence[Access], first_row: Traced, splits: int) -> None:

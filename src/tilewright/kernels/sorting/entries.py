@@ -1,0 +1,147 @@
+"""What sort and top-k put in order: entries, which join an element's key with its column.
+
+An entry is one or two unsigned words, and the greater entry comes first. No two in a row are equal, so any algorithm
+is stable. All are above 0, which is what a load past the end of a row gives, so padding comes last.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+import tilewright.language as T
+from tilewright.kernels.core.access import Access, Space
+from tilewright.kernels.core.epilogue import Declared, Epilogue
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
+from tilewright.kernels.core.size import Size, constant, product
+from tilewright.kernels.core.view import View
+
+Entry: TypeAlias = Sequence[Traced]
+
+
+def fetched(words: Iterable[Traced]) -> Entry:
+    """An entry that is loaded now, and not again at each use."""
+    return [T.alloc_var(word.dtype, word) for word in words]
+
+
+def precedes(a: Entry, b: Entry) -> Traced:
+    return a[0] > b[0] if len(a) == 1 else (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] > b[1]))
+
+
+@dataclass(frozen=True)
+class Order:
+    """As in PyTorch, NaN is above every number, and the two zeros are equal."""
+
+    dtype: torch.dtype
+    length: int
+    descending: bool
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        bits = 8 * self.dtype.itemsize + self.length.bit_length()
+        return ("uint32",) if bits <= 32 else ("uint64",) if bits <= 64 else ("uint64", "uint64")
+
+    @property
+    def index(self) -> str:
+        """The type of a column. A merge pass may probe well past the end of a row."""
+        return "int32" if self.length < 2**29 else "int64"
+
+    def key(self, value: Traced) -> Traced:
+        """An unsigned integer of the element's width, which is greater for the elements that come first."""
+        width, word = 8 * self.dtype.itemsize, T.dtype(self.words[0])
+        sign, ones = 1 << width - 1, (1 << width) - 1
+        key = word(T.reinterpret(value, f"uint{width}") if self.dtype.is_signed else value)
+        if self.dtype.is_floating_point:
+            key = T.if_then_else(key > word(sign), key ^ ones, key | sign)
+            key = T.if_then_else(T.isnan(value), word(ones), key)
+        elif self.dtype.is_signed:
+            key ^= sign
+        return key if self.descending else key ^ ones
+
+    def entry(self, value: Traced, column: Traced) -> Entry:
+        key, tag = self.key(value), T.cast(self.length - column, self.words[-1])
+        words = (key << self.length.bit_length() | tag,) if len(self.words) == 1 else (key, tag)
+        return [T.if_then_else(column < self.length, word, T.cast(0, word.dtype)) for word in words]
+
+    def column(self, entry: Entry) -> Traced:
+        tag = entry[-1] & (1 << self.length.bit_length()) - 1
+        return self.length - T.cast(tag, self.index)
+
+
+def _rows(signature: Signature, view: View) -> Access:
+    sizes = product(view.shape[:-1]), constant(view.shape[-1])
+    return Space(signature, view.shape, sizes, fixed={1}).access(view, keep=(0, 1))
+
+
+@dataclass(frozen=True)
+class Elements:
+    """The first pass's source: the operand, read as entries."""
+
+    order: Order
+    x: Access
+
+    def load(self, params: Params, row: Traced, column: Traced) -> Entry:
+        return self.order.entry(self.x.load(params, (row, column)), column)
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Entries between two passes, with a tensor for each word."""
+
+    words: tuple[Access, ...]
+
+    def load(self, params: Params, row: Traced, column: Traced) -> Entry:
+        return fetched(each.load(params, (row, column)) for each in self.words)
+
+    def store(self, params: Params, row: Traced, column: Traced, entry: Entry) -> None:
+        for each, word in zip(self.words, entry, strict=True):
+            each.store(params, (row, column), word)
+
+
+@dataclass(frozen=True)
+class Results:
+    """The last pass's destination: an epilogue over `rows` by `columns`, which is given each value and its index."""
+
+    order: Order
+    x: Access
+    epilogue: Declared
+    rows: SizeParam
+    columns: int
+
+    @T.macro
+    def store(self, params: Params, row: Traced, column: Traced, entry: Entry) -> None:
+        """The value is fetched again, since its key lacks the sign of a zero."""
+        if row < extent_of(params, self.rows) and column < self.columns:
+            index = self.order.column(entry)
+            value = self.x.load(params, (row, index))
+            self.epilogue.store(params, (row, column), (value, index))
+
+
+@dataclass
+class Passes:
+    """Hands each pass of a sort its source and its destination."""
+
+    queue: Queue
+    order: Order
+    x: View
+    epilogue: Epilogue
+    latest: Sequence[View] = ()
+
+    @property
+    def rows(self) -> Size:
+        return product(self.x.shape[:-1])
+
+    def source(self, signature: Signature) -> Elements | Scratch:
+        if self.latest:
+            return Scratch(tuple(_rows(signature, each) for each in self.latest))
+        return Elements(self.order, _rows(signature, self.x))
+
+    def scratch(self, signature: Signature, length: int) -> Scratch:
+        """Room for `length` entries of each row, which the next pass reads."""
+        self.latest = [self.queue.empty((self.rows, length), getattr(torch, word)) for word in self.order.words]
+        return Scratch(tuple(_rows(signature, each) for each in self.latest))
+
+    def results(self, signature: Signature, columns: int) -> Results:
+        epilogue = self.epilogue.declare(signature, (self.rows, columns), keep=(0, 1))
+        return Results(self.order, _rows(signature, self.x), epilogue, signature.size(self.rows), columns)

@@ -1,0 +1,93 @@
+"""A stable sort along rows: each block sorts a tile, and merge passes join the sorted runs, four at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+import tilewright.language as T
+from tilewright.kernels.core.device import ceil_div
+from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
+from tilewright.kernels.core.size import constant
+from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.sorting.bitonic import BitonicTile, Tiling
+from tilewright.kernels.sorting.entries import Elements, Order, Passes, Results, Scratch, precedes
+
+MERGE_THREADS = 256
+
+
+def sort_kernel(
+    types: Params, order: Order, source: Elements, destination: Scratch | Results, rows: SizeParam, tiling: Tiling
+) -> Traced:
+    @T.prim_func
+    def sort(*params: list(types)) -> None:  # type: ignore[valid-type]
+        grid = ceil_div(order.length, tiling.width), T.ceildiv(extent_of(params, rows), tiling.rows)
+        with T.Kernel(*grid, threads=tiling.threads) as (chunk, group):
+            tile = BitonicTile(tiling, order.words)
+            corner = group * tiling.rows, T.cast(chunk, order.index) * tiling.width
+            tile.load(params, source, *corner)
+            tile.sort_runs()
+            tile.store(params, destination, *corner)
+
+    return sort
+
+
+def merge_kernel(
+    types: Params, order: Order, source: Scratch, destination: Scratch | Results, rows: SizeParam, run: int, ways: int
+) -> Traced:
+    """An entry's new place is its place in its own run, plus the number that precede it in each of the others.
+
+    Neighbours' binary searches take nearly the same path, so the L1 cache serves most of their loads.
+    """
+
+    @T.prim_func
+    def merge_runs(*params: list(types)) -> None:  # type: ignore[valid-type]
+        grid = ceil_div(order.length, MERGE_THREADS), extent_of(params, rows)
+        with T.Kernel(*grid, threads=MERGE_THREADS) as (chunk, row):
+            for thread in T.Parallel(MERGE_THREADS):
+                column = T.cast(chunk, order.index) * MERGE_THREADS + thread
+                if column < order.length:
+                    entry = source.load(params, row, column)
+                    starts = [(column // run ^ other) * run for other in range(1, ways)]
+                    found = T.alloc_local((ways - 1,), order.index)
+                    T.clear(found)
+                    for level in T.serial(run.bit_length()):
+                        step = T.max(run // 2 >> level, 1)
+                        probes = [source.load(params, row, at + found[k] + step - 1) for k, at in enumerate(starts)]
+                        for k, probe in enumerate(probes):
+                            found[k] += T.if_then_else(precedes(probe, entry), step, 0)
+                    place = column - column % (run * ways) + column % run + sum(found[k] for k in range(ways - 1))
+                    destination.store(params, row, place, entry)
+
+    return merge_runs
+
+
+@dataclass(frozen=True)
+class Sort(Template[None]):
+    """Sorts the last axis, and gives the values and their int64 indices."""
+
+    descending: bool
+
+    def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
+        return [Operand("strided")]
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        [(shape, dtype)] = types
+        return [Result(shape, each, epilogue=0) for each in (dtype, torch.int64)]
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
+        [x], [epilogue] = arguments.operands, arguments.epilogues
+        order = Order(x.dtype, length := constant(x.shape[-1]), self.descending)
+        passes, tiling = Passes(queue, order, x, epilogue), Tiling.of(length, length)
+
+        def launch(kernel: Traced, reach: int, *options: Traced) -> None:
+            signature = queue.signature()
+            source = passes.source(signature)
+            destination = passes.scratch(signature, length) if reach < length else passes.results(signature, length)
+            queue.launch(kernel, signature, order, source, destination, signature.size(passes.rows), *options)
+
+        launch(sort_kernel, run := tiling.run, tiling)
+        while run < length:
+            ways = 4 if 2 * run < length else 2
+            launch(merge_kernel, run * ways, run, ways)
+            run *= ways

@@ -1,0 +1,103 @@
+"""Sort and top-k, against PyTorch's stable sort."""
+
+import math
+
+import pytest
+import torch
+
+from tests.graph.helpers import Function, agrees, build
+
+pytestmark = pytest.mark.usefixtures("exact_inference")
+
+
+def awkward(shape, dtype):
+    """Many ties, and each type's extremes."""
+    x = torch.randint(-300, 300, shape).to(dtype)
+    if dtype.is_floating_point:
+        special = [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, torch.finfo(dtype).tiny / 2]
+    else:
+        special = [False] if dtype == torch.bool else [torch.iinfo(dtype).min, torch.iinfo(dtype).max]
+    places = torch.randperm(x.numel())[: 3 * len(special)]
+    x.view(-1)[places] = torch.tensor(special * 3, dtype=dtype)[: len(places)]
+    return x
+
+
+def launches(function, reference, x, target, device):
+    engine = build(Function(function), (torch.ones_like(x),), target, device)
+    for got, want in zip(engine(x.to(device)), reference(x), strict=True):
+        torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0, equal_nan=True)
+        assert got.cpu()[want == 0].signbit().equal(want[want == 0].signbit())
+    return [each.name for each in engine.report().kernels]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype", "descending", "merges"),
+    [
+        ((300, 5), 1, torch.float32, False, 0),
+        ((3, 100, 7), 1, torch.bfloat16, True, 0),
+        ((2, 4097), -1, torch.int64, True, 1),
+        ((17001,), 0, torch.float16, False, 2),
+    ],
+)
+def test_sort_is_stable(target, device, shape, dim, dtype, descending, merges):
+    def sort(x):
+        return tuple(x.sort(dim=dim, descending=descending, stable=True))
+
+    assert launches(sort, sort, awkward(shape, dtype), target, device) == ["sort", *["merge_runs"] * merges]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "k", "dtype", "largest", "kernels"),
+    [
+        ((70, 60), 1, 4, torch.float32, True, ["topk"]),
+        ((33, 5), 0, 33, torch.int8, False, ["topk"]),
+        ((2, 9001), 1, 50, torch.float64, False, ["topk"] * 2),
+        ((20000,), 0, 1000, torch.bfloat16, True, ["topk"] * 3),
+        ((2, 3000), 1, 1025, torch.int32, True, ["sort", "pointwise", "pointwise"]),
+        ((5, 9), 1, 1, torch.float16, True, ["topk"]),
+    ],
+)
+def test_topk_is_the_start_of_a_stable_sort(target, device, shape, dim, k, dtype, largest, kernels):
+    def reference(x):
+        return [each.narrow(dim, 0, k) for each in x.sort(dim=dim, descending=largest, stable=True)]
+
+    assert (
+        launches(lambda x: tuple(x.topk(k, dim, largest)), reference, awkward(shape, dtype), target, device) == kernels
+    )
+
+
+def test_a_vocabulary_is_sorted_and_sampled_from(default_target):
+    def both(x):
+        return *x.sort(descending=True), *x.topk(50)
+
+    def reference(x):
+        found = x.sort(descending=True, stable=True)
+        return *found, *(each[:, :50] for each in found)
+
+    kernels = launches(both, reference, awkward((1, 256000), torch.float32), *default_target)
+    assert sorted(kernels) == [*["merge_runs"] * 3, "sort", "topk", "topk"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int16])
+def test_argsort_of_narrow_types(dtype):
+    agrees(
+        lambda x: (x.argsort(stable=True), x.argsort(dim=0, descending=True, stable=True)), (awkward((9, 20), dtype),)
+    )
+
+
+def test_empty_single_and_broadcast_operands():
+    def model(x):
+        empty = *x[:0].sort(), *x[:, :0].sort(), *x.topk(0), *x[:0].topk(2)
+        single = *x[0, 0].sort(), *x[0, 0].topk(1), *x[:, :1].sort()
+        return *empty, *single, *x[:, :1].expand(4, 11).sort(stable=True), *x[:1].expand(3, 6).topk(2), x.msort()
+
+    agrees(model, (torch.randn(4, 6),))
+
+
+def test_the_readers_of_values_and_indices_are_an_epilogue(target, device):
+    def router(logits, bias):
+        weights, experts = logits.topk(3)
+        return weights.sigmoid() * bias[experts], experts + 1
+
+    engine = agrees(router, (torch.randn(50, 24), torch.randn(24)), target, device)
+    assert "pointwise" not in [each.name for each in engine.report().kernels]
