@@ -144,9 +144,10 @@ def test_a_change_to_what_was_read_is_noticed(name, monkeypatch):
     assert not guards.holds() and not guards.holds()
 
 
-def test_an_object_that_a_memoised_function_gives_is_followed():
-    settings = functools.cache(lambda: Thing(gain=1))
-    settings()
+@pytest.mark.parametrize("size", [None, 4])
+def test_an_object_that_a_memoised_function_gives_is_followed(size):
+    settings = functools.lru_cache(size)(lambda: Thing(gain=1))
+    guards_of(lambda _: settings(), None)
     guards = guards_of(lambda _: settings().gain, None)
     settings().gain = 2
     assert not guards.holds()

@@ -143,11 +143,10 @@ def _collection_kind(base: Any, fill: Callable[[Any, list[Any]], object]) -> Kin
 
 def cached_results(function: Any) -> list[Any]:
     """What a function under `functools.lru_cache` remembers, with the keys."""
-    own = (function.__dict__, function.__wrapped__)
-    referents = [each for each in gc.get_referents(function) if not any(each is other for other in own)]
-    if function.cache_parameters()["maxsize"] is None:
-        return [each for table in referents if type(table) is dict for each in table.values()]
-    return [x for x in referents if not (type(x) is dict and any("_lru_" in str(type(y)) for y in x.values()))]
+    referents = gc.get_referents(function)  # The keys and results of a bounded one, then its table, then its function.
+    end = next((k for k, each in enumerate(referents) if each is function.__wrapped__), 1) - 1
+    is_unbounded = function.cache_parameters()["maxsize"] is None and type(referents[end]) is dict
+    return list(referents[end].values()) if is_unbounded else referents[:end]
 
 
 def _restore_array(target: Any, state: Any) -> None:
