@@ -2,6 +2,8 @@
 
 import contextvars
 import cProfile
+import ctypes
+import enum
 import functools
 import operator
 import os
@@ -120,6 +122,12 @@ CASES = {
     "deque": (lambda: deque([1, 2]), lambda t: t[0], lambda t, _: t.rotate()),
     "array": (lambda: [np.zeros(2)], lambda t: t[0][0], lambda t, _: t[0].fill(1)),
     "array of objects": (lambda: np.array([Thing(a=1)]), lambda t: t[0].a, lambda t, _: setattr(t[0], "a", 2)),
+    "shared value": (lambda: ctypes.c_float(1), lambda t: t.value, put("value", 2)),
+    "enum": (
+        lambda: enum.Enum("Sizes", {"A": [1]}, module=__name__),
+        lambda t: t.A.value[0],
+        lambda t, _: t.A.value.clear(),
+    ),
     "partial": (lambda: functools.partial(dict, a=1), lambda t: t(), lambda t, _: t.keywords.update(a=2)),
     "weak reference": (
         lambda: [x := Thing(a=1), weakref.ref(x)],

@@ -4,6 +4,7 @@ import copy
 import pickle
 import warnings
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -188,3 +189,47 @@ def test_a_crash_of_the_compiler_leaves_the_call_to_pytorch(monkeypatch):
     (fast, plain), x = twins(nn.Linear(4, 4)), randn(2, 4)
     with pytest.warns(UserWarning, match="ZeroDivisionError"):
         assert_close(fast(x), plain(x))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("door", [tw.accelerate, lambda model: tw.compile_model(model, (randn(2, 8),))])
+def test_disabling_a_merged_adapter_unmerges_it_once(door):
+    base, x = nn.Sequential(nn.Linear(8, 8)).to(DEVICE), randn(2, 8)
+    config = peft.LoraConfig(target_modules=["0"], r=2, init_lora_weights=False)
+    model = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    adapted, run = model(x), door(model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*runs in PyTorch")
+        model.merge_adapter()
+        with model.disable_adapter():
+            assert_close([run(x) for _ in range(3)], [base(x)] * 3)
+        assert_close((run(x), model.get_base_model()[0].weight), (adapted, base[0].weight))
+
+
+@torch.no_grad()
+def test_switching_between_two_adapters_reuses_their_plans():
+    configs = [peft.LoraConfig(target_modules=["0"], r=rank, init_lora_weights=False) for rank in (2, 3)]
+    plain, x = peft.get_peft_model(nn.Sequential(nn.Linear(8, 8)), configs[0], "a"), randn(2, 8)
+    plain.add_adapter("b", configs[1])
+    fast, plain = twins(plain.eval())
+    for name in "ababab":
+        fast.set_adapter(name), plain.set_adapter(name)
+        assert_close(fast(x), plain(x))
+    assert [len(each._entries) for each in tw.engines(fast)] == [2]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*runs in PyTorch")
+def test_sentence_transformers_run_on_our_kernels():
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+
+    encoder = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=DEVICE)
+    ranker = CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2", device=DEVICE)
+    for model, run in (
+        (encoder, lambda: encoder.encode(["a tile", "a warp"])),
+        (ranker, lambda: ranker.predict([("a", "b")])),
+    ):
+        expected = run()
+        tw.accelerate(model)
+        assert_close([run(), run()], [expected] * 2, rtol=1e-3, atol=1e-3)
+        assert sum(len(each.report().kernels) for each in tw.engines(model)) > 30

@@ -7,6 +7,7 @@ an object that fails that is matched against its part, where an equal value or a
 import heapq
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from enum import Enum
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -192,7 +193,7 @@ class Guards:
         """Whether no other object may stand for it. A tensor subclass has tensors inside it that are known apart."""
         if issubclass(part.cls, Tensor):
             return part.cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ and part.cls.__name__ != "FakeTensor"
-        return issubclass(part.cls, type | MEMOISED) or (self._by_identity and part.cls.__module__ != "builtins")
+        return issubclass(part.cls, type | MEMOISED | Enum) or (self._by_identity and part.cls.__module__ != "builtins")
 
 
 class _Match:

@@ -4,9 +4,11 @@ An object has *attributes*, which code reaches by name, and *items*: all else th
 """
 
 import array
+import ctypes
 import enum
 import functools
 import gc
+import io
 import operator
 import random
 import sys
@@ -166,6 +168,17 @@ def _generator_kind(state: Callable[[Any], object], restore: Callable[[Any, Any]
     return Kind(state=state, restore=restore, is_generator=True)
 
 
+def _stream_kind(base: Any) -> Kind:
+    def restore(stream: Any, state: Any) -> None:
+        stream.seek(0), stream.truncate(), stream.write(state[0]), stream.seek(state[1])
+
+    def state(stream: Any) -> object:
+        return None if stream.closed else (base.getvalue(stream), base.tell(stream))
+
+    return Kind(volatile=True, state=state, restore=restore)
+
+
+_C_DATA = ctypes.Structure.__base__
 _KINDS: dict[Any, Kind] = {
     OrderedDict: _dict_kind(OrderedDict),
     dict: _dict_kind(dict),
@@ -197,6 +210,13 @@ _KINDS: dict[Any, Kind] = {
     ),
     bytearray: Kind(volatile=True, state=bytes, restore=_restore_buffer),
     array.array: Kind(volatile=True, state=bytes, restore=_restore_buffer),
+    _C_DATA: Kind(
+        volatile=True, state=bytes, restore=lambda x, old: ctypes.memmove(ctypes.addressof(x), old, len(old))
+    ),
+    memoryview: Kind(volatile=True, state=bytes, restore=lambda x, old: x.cast("B").__setitem__(slice(None), old)),
+    io.StringIO: _stream_kind(io.StringIO),
+    io.BytesIO: _stream_kind(io.BytesIO),
+    enum.Enum: Kind(),
     random.Random: _generator_kind(random.Random.getstate, random.Random.setstate),
     np.random.RandomState: _generator_kind(np.random.RandomState.get_state, np.random.RandomState.set_state),
     np.random.Generator: _generator_kind(
@@ -211,7 +231,9 @@ _WRAPPER = Kind(lambda value: [value.original])  # Of our own objects, only the 
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of_instances(cls: type) -> Kind | None:
-    if cls in _EXACT or issubclass(cls, (*_INEXACT, enum.Enum, ModuleType)):
+    if cls in _EXACT or issubclass(cls, (*_INEXACT, ModuleType)):
+        return None
+    if issubclass(cls, enum.Enum) and origin_of(cls.__module__) is not Origin.USER:
         return None
     known, module = next((_KINDS[base] for base in cls.__mro__ if base in _KINDS), None), str(cls.__module__)
     if known is None and (origin_of(module) is Origin.MACHINERY or module.partition(".")[0] in _INERT_PACKAGES):

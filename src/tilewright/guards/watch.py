@@ -125,7 +125,10 @@ class Watch:
         self._hooks: dict[int, Callable[[FrameType], object]] = {
             id(type(os.environ).__getitem__.__code__): self._read_environment,
             id(logging.Logger.isEnabledFor.__code__): self._read_log_level,
+            id(logging.Logger.findCaller.__code__): self._skip,
+            id(logging.Logger.makeRecord.__code__): self._skip,
             id(logging.Logger.handle.__code__): self._log,
+            id(threading.current_thread.__code__): self._read_thread,
             id(random.Random.seed.__code__): self._seed,
         }
 
@@ -246,6 +249,8 @@ class Watch:
                 self._writable.add(self._reach.parts[id(owner)])
             elif known.origin is Origin.USER and function is globals:
                 self._reach.widen(self._reach.namespace(frame.f_globals))
+            elif known.origin is Origin.USER and function is threading.get_ident:
+                self._read_thread(frame)
             elif known.origin is Origin.USER and function is id:
                 self._uses_identity = True
         if module.startswith("torch"):
@@ -285,6 +290,10 @@ class Watch:
     def _read_environment(self, frame: FrameType) -> None:
         if _is_asked_by_user(frame):
             self.probe(("environment", key := frame.f_locals["key"]), partial(frame.f_locals["self"].get, key))
+
+    def _read_thread(self, frame: FrameType) -> None:
+        if _is_asked_by_user(frame):
+            self.probe("thread", lambda: (threading.get_ident(), threading.current_thread().name))
 
     def _read_log_level(self, frame: FrameType) -> None:
         if self._strict and _is_asked_by_user(frame):
@@ -357,6 +366,11 @@ class Watch:
 
     def find(self, value: object) -> Part | None:
         return self._reach.parts.get(id(value))
+
+    def shares_an_array(self, tensor: Tensor) -> bool:
+        """Whether a tensor that the trace made is a view of an array that was there before."""
+        arrays = [part.value for part in self._reach.parts.values() if issubclass(part.cls, np.ndarray)]
+        return any(np.may_share_memory(each, tensor.numpy()) for each in arrays)
 
     def has_leaf(self, value: object) -> bool:
         return id(value) in self._reach.leaves

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import io
 import itertools
 import logging
 import random
@@ -237,6 +238,9 @@ IMPURE = {
     "print": lambda x: print("called") or x,
     "iterator": functools.partial(lambda steps, x: x * next(steps), itertools.count()),
     "writes": writing_an_array,
+    "through a tensor": functools.partial(lambda table, x: x * torch.from_numpy(table).add_(1).to(x), np.zeros(1)),
+    "writes the attribute": functools.partial(lambda stream, x: x * stream.write("a"), io.StringIO()),
+    "`seen` of a tensor": lambda x: setattr(x, "seen", True) or x + 1,
     "default dtype": lambda x: torch.set_default_dtype(torch.float64) or x,
     "changes the": functools.partial(lambda log, x: log.append(x) or x, []),
 }
@@ -260,7 +264,7 @@ def test_a_generator_that_forward_seeds_for_itself_is_a_constant():
 
 def test_each_call_logs_what_the_module_would(caplog):
     logger = logging.getLogger("a_model")
-    once = functools.cache(logger.warning)
+    once = functools.cache(lambda message: logger.warning(message))
     module, x = Function(lambda x: once("first") or logger.warning("size %d", len(x)) or x + 1), randn(3)
     engine = tw.compile_model(module, (x,))
     engine(x), engine(x)
@@ -317,6 +321,17 @@ def test_objects_among_the_arguments_are_followed_and_changed(plans):
     kept = weakref.ref(batch.x)
     del batch
     assert len(plans) == 2 and kept() is None
+
+
+def test_the_callers_lists_keep_their_identity():
+    def model(x, first, second):
+        first.append(x * 2)
+        return second
+
+    engine, x, first, second = tw.compile_model(Function(model), (randn(3), [], [])), randn(3), [], []
+    assert engine(x, first, second) is second and len(first) == 1
+    with pytest.raises(tw.TilewrightError, match="twice"):
+        engine(x, second, second)
 
 
 def test_whether_two_tensors_are_one_is_followed():

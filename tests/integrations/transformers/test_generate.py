@@ -1,6 +1,7 @@
 """`generate()` on small models with random weights, against the same model in PyTorch."""
 
 import copy
+import sys
 import threading
 import warnings
 
@@ -368,3 +369,57 @@ def test_pretrained_models_give_the_same_greedy_tokens(name):
         assert torch.equal(found, expected)
     [engine] = tw.engines(model)
     assert not engine.report().fallbacks
+
+
+def test_keys_that_a_callback_keeps_survive_the_next_generation(llama):
+    inputs, found = prompt(6), []
+    for model in llama:
+        cache, kept = transformers.DynamicCache(config=model.config), []
+
+        def keep(text, scores, cache=cache, kept=kept, **_):
+            kept.append(cache.layers[0].keys)
+            return torch.zeros(len(text), dtype=torch.bool)
+
+        model.generate(**inputs, past_key_values=cache, stopping_criteria=[keep], max_new_tokens=3)
+        model.generate(inputs["input_ids"].flip(1), max_new_tokens=3)
+        found.append(kept)
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_a_hook_on_all_modules_runs_in_pytorch(llama):
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, args, out: out / 2 if isinstance(module, torch.nn.Linear) else None
+    ):
+        assert_falls_back(llama, prompt(5), "hook")
+    assert_same(llama, prompt(5))
+
+
+def test_a_registered_attention_function_runs_in_pytorch(monkeypatch):
+    registry = transformers.AttentionInterface._global_mapping
+    monkeypatch.setitem(registry, "wrapped", lambda *args, sdpa=registry["sdpa"], **named: sdpa(*args, **named))
+    pair = pair_of(CONFIGS["gpt2"]())
+    for model in pair:
+        model.set_attn_implementation("wrapped")
+    assert_falls_back(pair, prompt(5), "'wrapped'")
+
+
+def test_a_forward_that_counts_its_steps_counts_them_all():
+    pair = pair_of(CONFIGS["gpt2"]())
+    for model in pair:
+        norm = model.transformer.ln_f
+        norm.register_buffer("steps", torch.zeros(()))
+        norm.forward = lambda x, norm=norm: torch.nn.LayerNorm.forward(norm, x) * norm.steps.add_(1)
+    assert_falls_back(pair, prompt(5), "its own state")
+
+
+def test_a_call_with_a_cache_has_gradients(llama):
+    tokens = prompt(1)["input_ids"]
+    with pytest.warns(UserWarning, match="gradients"):
+        losses = [model(tokens, past_key_values=transformers.DynamicCache()).logits.sum() for model in llama]
+    torch.testing.assert_close(*(torch.autograd.grad(x, m.lm_head.weight) for x, m in zip(losses, llama, strict=True)))
+
+
+def test_an_old_transformers_is_left_alone(llama, monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    with pytest.warns(UserWarning, match="5.4 or later"):
+        assert "forward" not in vars(tw.accelerate(copy.deepcopy(llama[1])))

@@ -155,7 +155,7 @@ class Engine:
     def _plan_to_save(self, call: Call) -> tuple[Plan, Contract]:
         if found := self._find(call, self._key(call)):
             contract = found.entry.contract
-            if not (contract.has_effects or contract.sources or contract.carried):
+            if not (contract.has_effects or contract.outline.has_arguments or contract.sources or contract.carried):
                 return found.entry.plan, contract
         plan, captured = self._compile(call, "file")
         plan.set_up()

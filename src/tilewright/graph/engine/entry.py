@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.executor.arguments import Call, Returned
-from tilewright.executor.boundary import Footprint, refuse_overlap
+from tilewright.executor.arguments import Argument, Call, Returned, parts_of
+from tilewright.executor.boundary import Footprint, OverlapError, refuse_overlap
 from tilewright.executor.instance import State
 from tilewright.executor.replay import Replayer
 from tilewright.graph.codegen.plan import Plan
@@ -96,12 +96,18 @@ class BoundCall:
         self._executor, self.residents, self._footprints = entry.plan.executor, entry.residents, entry.footprints
         self.tensors = [*call.tensors, *map(self._resolve, entry.contract.carried)]
 
-    def _resolve(self, part: Part) -> Any:
+    def _resolve(self, part: Part | Argument) -> Any:
+        if isinstance(part, Argument):
+            return self._parts[part.position]
         return self._binding.get(part, part.value)
 
     def run(self) -> Any:
         entry, given = self.entry, self.tensors
         plan, contract = entry.plan, entry.contract
+        if contract.outline.has_changes:
+            containers = self._call.containers
+            if len(set(map(id, containers))) < len(containers) or any(map(entry.guards.find, containers)):
+                raise OverlapError("it changes lists or dicts, and is given one twice, or one of its own")
         footprints: list[Footprint] = []
         if plan.steps.updated:
             # The trace knew which tensors were one, and used the first.
@@ -118,6 +124,7 @@ class BoundCall:
             results = [each.to(place) for each, place in zip(results, plan.result_devices, strict=True)]
             if contract.sources is not None:
                 results = [source.of(results, given, self._resolve) for source in contract.sources]
+        self._parts = parts_of(self._call.given) if contract.outline.has_arguments else []
         for logger, level, message in contract.logged:
             logger.log(level, message)
         returned = contract.outline.filled(results, self._resolve)

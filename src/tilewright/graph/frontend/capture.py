@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 
 from tilewright.errors import ProgramError, Span, TilewrightError
-from tilewright.executor.arguments import Call, Returned
+from tilewright.executor.arguments import Argument, Call, Returned, parts_of
 from tilewright.graph.frontend import ambient
 from tilewright.graph.frontend.functionalize import functionalized
 from tilewright.graph.frontend.fx_graph import Trace, storages, written_nodes
@@ -101,6 +101,7 @@ class _Run:
     is_disturbed: bool = False
     tensors: list[Tensor] = field(default_factory=list)
     returned: Any = None
+    parts: list[Any] = field(default_factory=list)
 
 
 def layout_of(tensor: Tensor, *, with_offset: bool) -> object:
@@ -181,9 +182,14 @@ class _Tracer:
             given.setdefault(id(tensor), recorder.input(tensor, is_state_too=is_state_too))
         run.inputs = list(recorder.inputs)[earlier:]
         traced = call.with_tensors([given[id(tensor)] for tensor in call.tensors])
+
+        def called(*args: Any, **kwargs: Any) -> Any:
+            run.parts = parts_of(call.signature.bind(*args, **kwargs).arguments)
+            return self._function(*args, **kwargs)
+
         try:
             with ambient.restored() as switches, recorder.recording(), run.reads:
-                run.returned = watch.run(partial(traced.apply, self._function))
+                run.returned = watch.run(partial(traced.apply, called))
         finally:
             run.changes, run.is_disturbed = watch.changes(partial(holds_fakes, watch=watch))
             run.undoings = [partial(undoing.apply, undoing.part.value) for _, undoing in run.changes]
@@ -196,14 +202,16 @@ class _Tracer:
             )
         for name in switches:
             watch.stop(f"it changes {name}")
-        if any(map(watch.find, call.containers)) and (run.changes or isinstance(run.returned, Returned)):
-            watch.stop("it changes its state or its arguments, and the two have a list or a dict in common")
         return run
 
     def capture(self) -> Capture:
         recorder, first = self._recorder, self._run()
         effects = [] if self._door == "file" else [change for change, _ in first.changes]
-        outline = Outline(Returned.of(first.returned, effects), first.tensors, first.watch)
+        given = {
+            id(x): Argument(k) for k, x in enumerate(first.parts) if isinstance(x, list | dict) and self._door != "file"
+        }
+        outline = Outline(Returned.of(first.returned, effects), first.tensors, first.watch, given)
+        recorder.check_tags(first.tensors)
         recorder.check_gradients([each for each in first.tensors if not recorder.is_outside(each)])
         keeps_aliases = self._door == "drop-in" or bool(effects)
         results, sources = self._sources(first) if keeps_aliases else (list(map(recorder.node, first.tensors)), None)

@@ -3,13 +3,14 @@
 import io
 import pickle
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
+from tilewright.executor.arguments import Returned
 from tilewright.guards import Part, Watch
 from tilewright.guards.objects import kind_of
 
@@ -36,8 +37,11 @@ class Outline:
     An object that was there before the call is not copied: it is one of the watch's parts or leaves.
     """
 
-    def __init__(self, value: Any, tensors: list[Tensor], watch: Watch) -> None:
-        """Appends the distinct tensors to `tensors`."""
+    def __init__(
+        self, value: Any, tensors: list[Tensor], watch: Watch, given: Mapping[int, object] | None = None
+    ) -> None:
+        """Appends the distinct tensors to `tensors`. `given` names the lists and dicts among the arguments."""
+        self.has_arguments, self.has_changes = False, isinstance(value, Returned)
         self._kept: list[Any] = []
         self._is_tensor = isinstance(value, Tensor)
         names: dict[int, tuple[str, int]] = {}
@@ -47,9 +51,11 @@ class Outline:
                 return names.get(id(each))
             kept: object
             if isinstance(each, Tensor):
-                if isinstance(each, FakeTensor) and isinstance(each, nn.Parameter):
+                if isinstance(each, FakeTensor) and vars(each).get("_is_param") is True:
                     watch.stop("it makes a parameter", help="call the module once in PyTorch first")
                 table, kept = "tensor", each
+            elif given and id(each) in given:
+                table, kept, self.has_arguments = "part", given[id(each)], True
             elif part := watch.find(each):
                 table, kept = "part", part
             elif isinstance(each, _KEPT) or watch.has_leaf(each):

@@ -32,6 +32,7 @@ from tilewright.runtime.arguments import overlaps_itself
 
 aten = torch.ops.aten
 MOST_FOLDED = 4096  # Elements. Each call compares the tensors that a Python number was computed from.
+_FAKES_OWN = frozenset(("fake_device", "fake_mode", "constant", "real_tensor", *FakeTensor.__annotations__))
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _WITHOUT_EFFECTS = ("aten", "prim", "profiler")  # Their operators that give and write no tensor only answer questions.
@@ -73,6 +74,7 @@ class Recorder(TorchDispatchMode):
         self.fakes, self.graph = FakeTensorMode(allow_non_fake_inputs=True), fx.Graph()
         self.inputs: dict[fx.Node, Tensor] = {}
         self.state: dict[fx.Node, Part] = {}
+        self._borrowed: set[int] = set()  # The storages of the fakes that `torch.from_numpy` gave.
         self.literals: dict[fx.Node, Tensor] = {}
         self.sees_gradients, self._precision, self._is_muted = sees_gradients, precision(), False
         self._fakes: dict[
@@ -132,6 +134,7 @@ class Recorder(TorchDispatchMode):
         node = self._placeholder(like)
         self.inputs[node], fake = real, node.meta["val"]
         fake.requires_grad_(real.requires_grad)
+        vars(fake)["_is_param"] = int(isinstance(real, nn.Parameter))  # `nn.Parameter` itself sets it to True.
         vars(fake).update({name: value for name, value in vars(real).items() if not name.startswith("_")})
         if is_state_too:
             self._fakes[id(real)] = fake, real
@@ -156,6 +159,15 @@ class Recorder(TorchDispatchMode):
         if form != form_of(fake):
             self.watch.stop("it gives a tensor other memory or another shape")
         return node
+
+    def check_tags(self, tensors: Sequence[Tensor]) -> None:
+        """A plan gives plain tensors, and sets no attribute on its inputs."""
+        given = {id(node.meta["val"]): real for node, real in self.inputs.items()}
+        for fake in (*(node.meta["val"] for node in self.inputs), *(x for x in tensors if isinstance(x, FakeTensor))):
+            before = vars(given[id(fake)]) if id(fake) in given else {}
+            for name, value in vars(fake).items():
+                if not name.startswith("_") and name not in _FAKES_OWN and before.get(name, fake) is not value:
+                    self.watch.stop(f"it sets the attribute `{name}` of a tensor that outlives the call")
 
     def is_outside(self, tensor: Tensor) -> bool:
         """Whether the caller or the module holds this very tensor."""
@@ -211,7 +223,8 @@ class Recorder(TorchDispatchMode):
 
     @opaque
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return paused(self._dispatch, operation, types, args, kwargs or {})
+        with torch._C.DisableTorchFunction():  # What is done here is not the module's doing.
+            return paused(self._dispatch, operation, types, args, kwargs or {})
 
     def _dispatch(self, operation: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(not issubclass(each, FakeTensor) and each not in (Tensor, nn.Parameter) for each in types):
@@ -243,7 +256,11 @@ class Recorder(TorchDispatchMode):
         if operation is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             # A literal is made anew on each call, so it may be written.
             self.literals[node := self._placeholder(args[0])] = args[0]
-            operation, args = aten.lift_fresh_copy.default, (node.meta["val"],)
+            copy = self._record(aten.lift_fresh_copy.default, (node.meta["val"],), {})
+            with _disable_current_modes():
+                if not args[0].untyped_storage().resizable() and self.watch.shares_an_array(args[0]):
+                    self._borrowed.update(storages(copy))
+            return copy
         tags = getattr(operation, "tags", ())
         if torch.Tag.data_dependent_output in tags:
             args, kwargs = pytree.tree_map_only(Tensor, self.value, (args, kwargs))
@@ -267,7 +284,10 @@ class Recorder(TorchDispatchMode):
         )
         if written_arguments(operation) or not is_answer or "assert" in operation.__name__:
             node = self._holding(self.graph.call_function(operation, tuple(nodes[0]), dict(nodes[1])), result)
-            torch.autograd.graph.increment_version([each.meta["val"] for each in written_nodes(node)])
+            for written in (each.meta["val"] for each in written_nodes(node)):
+                torch.autograd.graph.increment_version(written)
+                if not self._borrowed.isdisjoint(storages(written)):
+                    self.watch.stop("it writes an array, through a tensor that shares its memory")
         return result
 
     def _check_modes(self, operation: Any, operands: Sequence[Tensor]) -> None:
