@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -22,7 +21,6 @@ from tilewright.compiler.torch_op import dispatch_modes, enrol, is_dynamo_tracin
 from tilewright.errors import ArgumentError, ProgramError, Span, TilewrightError
 from tilewright.guards import Guards, Watch, depend_on
 from tilewright.ir.expr import Buffer
-from tilewright.ir.locks import fork_safe
 from tilewright.ir.memo import memoised
 from tilewright.language import PrimFunc, StridedTensor, Tensor, Value
 from tilewright.language.frontend.functions import Body, is_run_time
@@ -142,7 +140,6 @@ class JITFunction:
         self._body = Body(func) if is_plain and not _holds_a_program(func.__code__) else None
         self._roles: _Roles | None = None
         self._families: dict[object, _Family] = {}
-        self._lock = fork_safe(threading.RLock())
         self._handle = enrol(self)
 
     def __repr__(self) -> str:
@@ -236,16 +233,14 @@ class JITFunction:
     def _kernel(self, values: Values, named: Mapping[str, Any]) -> JITKernel:
         family = self._family(values)
         known = family.kernels.get(self._constants(family, values, named), ())
-        with self._lock:
-            for guards, kernel in known:
-                if guards.holds():
-                    depend_on(guards)
-                    return kernel
+        for guards, kernel in known:
+            if guards.holds():
+                depend_on(guards)
+                return kernel
         guards, learned, constants, program = self._trace(values, named)
         kernel = self._build(program)
-        with self._lock:
-            family.types, family.constants = learned.types, learned.constants
-            family.kernels[constants] = [(guards, kernel), *family.kernels.get(constants, ())][:MOST_STATES]
+        family.types, family.constants = learned.types, learned.constants
+        family.kernels[constants] = [(guards, kernel), *family.kernels.get(constants, ())][:MOST_STATES]
         depend_on(guards)
         return kernel
 

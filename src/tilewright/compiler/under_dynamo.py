@@ -6,9 +6,12 @@ Importing this imports Dynamo, which takes a second. So only code that Dynamo is
 from typing import Any
 
 import torch
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import Guard, TracingContext
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from tilewright.compiler.torch_op import ENROLLED
+from tilewright.guards import dependencies
 from tilewright.language.types.values import dtype
 
 
@@ -16,16 +19,30 @@ class _Built:
     """The kernels that factories gave. Dynamo reads an attribute when it is asked for, but copies a dict only once."""
 
 
+def _guarded(handle: str, args: Any, kwargs: Any) -> Any:
+    """The graph will hold the kernel that this call finds. So Dynamo must check the guards of that kernel's trace."""
+    with dependencies() as used:
+        result = ENROLLED[handle](*args, **kwargs)
+
+    def install(builder: Any, _: object) -> None:
+        for guards in used:
+            builder.guard_manager.root.add_lambda_guard(lambda _, each=guards: each.holds(), ["tw.jit's guards"], None)
+
+    if used and (context := TracingContext.try_get()):
+        context.guards_context.dynamo_guards.add(Guard(GlobalStateSource(), install))
+    return result
+
+
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _launch(handle: str, /, *args: Any, **kwargs: Any) -> Any:
     """One node of Dynamo's graph. The tracer that comes next runs it, and finds the kernel's operator."""
-    return ENROLLED[handle](*args, **kwargs)
+    return _guarded(handle, args, kwargs)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _kernel_from(handle: str, /, *args: Any, **kwargs: Any) -> str:
     """The kernel's name in `_Built`, or "" if the function is no factory, but an eager one that takes no tensor."""
-    result = ENROLLED[handle](*args, **kwargs)
+    result = _guarded(handle, args, kwargs)
     if not callable(result):
         return ""
     setattr(_Built, result._handle, result)

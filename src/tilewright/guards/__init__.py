@@ -6,6 +6,17 @@ code that ran. That state, compared before and after, gives the trace's side eff
 
 from tilewright.guards.check import Binding, Guards
 from tilewright.guards.reach import Change, Part
-from tilewright.guards.watch import Obstacle, Watch, depend_on, paused, users_line
+from tilewright.guards.watch import Obstacle, Watch, depend_on, dependencies, paused, users_line
 
-__all__ = ["Binding", "Change", "Guards", "Obstacle", "Part", "Watch", "depend_on", "paused", "users_line"]
+__all__ = [
+    "Binding",
+    "Change",
+    "Guards",
+    "Obstacle",
+    "Part",
+    "Watch",
+    "depend_on",
+    "dependencies",
+    "paused",
+    "users_line",
+]

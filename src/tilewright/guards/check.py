@@ -5,6 +5,7 @@ an object that fails that is matched against its part, where an equal value or a
 """
 
 import heapq
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from enum import Enum
@@ -17,6 +18,7 @@ from torch._C._dynamo.guards import TensorGuards
 from tilewright.guards.addresses import IMMUTABLE, Group
 from tilewright.guards.objects import ABSENT, MEMOISED, cached_results, content_of, form_of, is_same
 from tilewright.guards.reach import Change, Part, is_special_method
+from tilewright.ir.locks import fork_safe
 
 Probe: TypeAlias = tuple[Callable[[], object], object]
 Binding: TypeAlias = Mapping[Part, Any]
@@ -80,6 +82,7 @@ class Guards:
     ) -> None:
         self.generation, self._roots, self._arguments, self._by_identity = 0, roots, arguments, by_identity
         self.any_tensor: type | None = None  # A type that may stand for any tensor's, as a tracer's fakes do.
+        self._lock = fork_safe(threading.RLock())
         self._names, self._probes = frozenset(names), probes
         self._any_items = {change.part for change in ignored if change.items is not None}
         for change in ignored:
@@ -127,8 +130,9 @@ class Guards:
         self._by_id = {id(part.value): part for part in self._order if part.value is not None}
 
     def holds(self) -> bool:
-        """For a trace that had no arguments."""
-        return self.match(()) is not None
+        """For a trace that had no arguments. Any thread may ask."""
+        with self._lock:
+            return self.match(()) is not None
 
     def match(self, arguments: Sequence[Any]) -> Binding | None:
         self._mismatch = None

@@ -6,7 +6,8 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType, FrameType, ModuleType
@@ -23,6 +24,7 @@ from tilewright.guards.origins import Names, Origin, asks_for_a_constant_name, n
 from tilewright.guards.reach import Change, Part, Reach
 
 Result = TypeVar("Result")
+_DEPENDENCIES: ContextVar[dict[Guards, None] | None] = ContextVar("dependencies", default=None)
 
 _BY_NAME = frozenset((getattr, hasattr, setattr, delattr, vars, dir))
 _MUTATORS = frozenset(
@@ -155,7 +157,11 @@ class Watch:
                 self.stop("it replaces Python's profiler, by which Tilewright learns what it reads")
             return result
 
-        return sys.call_tracing(watched, ())  # Events would otherwise stay off at a debugger's prompt.
+        with dependencies() as used:
+            try:
+                return sys.call_tracing(watched, ())  # Events would otherwise stay off at a debugger's prompt.
+            finally:
+                self._probes.update({guards: (guards.holds, True) for guards in used})
 
     def resumed(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
         """Calls what may run the user's code, from inside `paused`."""
@@ -440,10 +446,21 @@ def paused(function: Callable[..., Result], *args: Any) -> Result:
         sys.setprofile(previous)
 
 
+@contextmanager
+def dependencies() -> Iterator[dict[Guards, None]]:
+    """Collects the guards of the earlier traces whose results the code inside uses."""
+    token = _DEPENDENCIES.set(found := dict[Guards, None]())
+    try:
+        yield found
+    finally:
+        _DEPENDENCIES.reset(token)
+        for guards in found:
+            depend_on(guards)
+
+
 def depend_on(guards: Guards) -> None:
-    """A trace that is under way has used a result that holds only under these guards."""
-    if sys.getprofile() is not None and (watch := Watch.current()):
-        paused(watch.probe, guards, guards.holds)
+    if (found := _DEPENDENCIES.get()) is not None:
+        found[guards] = None
 
 
 def _is_asked_by_user(frame: FrameType) -> bool:
