@@ -152,3 +152,25 @@ def test_bad_arguments_are_refused():
     for message, call in calls.items():
         with pytest.raises(tw.TilewrightError, match=message):
             call()
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(90, 200), (1, 3000)], ids=["prefill", "split-KV"])
+def test_attention_with_score_and_mask_functions_and_its_log_sum_exp(target, device, queries, keys):
+    q, k, v = halves((2, 4, queries, 32), (2, 2, keys, 32), (2, 2, keys, 16), device=device)
+    slopes, starts = torch.rand(4, device=device) / keys, torch.tensor([7, keys], device=device)
+    found, log_sum_exp = kernels.attention(
+        q,
+        k,
+        v,
+        score_mod=lambda score, b, h, i, j, slopes, _: 2 * T.tanh(score / 2) + slopes[h] * (j - i),
+        mask_mod=lambda b, h, i, j, _, starts: (j >= starts[b]) & (j % 5 != i % 5),
+        tensors=(slopes, starts),
+        return_lse=True,
+        target=target,
+    )
+    i, j = torch.arange(queries, device=device)[:, None], torch.arange(keys, device=device)
+    k, v = (each.double().repeat_interleave(2, 1) for each in (k, v))
+    scores = 2 * (q.double() @ k.mT / 32**0.5 / 2).tanh() + slopes.view(4, 1, 1) * (j - i)
+    scores = scores.masked_fill((j < starts.view(2, 1, 1, 1)) | (j % 5 == i % 5), -math.inf)
+    close(found, scores.softmax(-1).nan_to_num() @ v)
+    torch.testing.assert_close(log_sum_exp, scores.logsumexp(-1).float(), rtol=1e-4, atol=1e-4)

@@ -18,12 +18,15 @@ from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.nodes import Graph
 from tilewright.graph.ir.printer import text
 from tilewright.graph.ir.verify import verify
+from tilewright.graph.passes.attention import drop_unused_log_sum_exps, fuse_attention
 from tilewright.graph.passes.concat import join_in_place
 from tilewright.graph.passes.fusion import fuse
+from tilewright.graph.passes.gemm_scales import hoist_gemm_scales
 from tilewright.graph.passes.horizontal_fusion import fuse_gemms_horizontally
 from tilewright.graph.passes.inline import inline_maps
 from tilewright.graph.passes.layout import choose_layouts, split_gemms
 from tilewright.graph.passes.skinny_gemm import form_skinny_gemms
+from tilewright.graph.passes.upsampled_conv import fold_upsampling_into_convs
 from tilewright.graph.passes.weight_layout import gather_weight_copies
 from tilewright.ir.pass_runner import PassRunner
 from tilewright.kernels.core.device import Machine
@@ -41,8 +44,12 @@ class Settings:
 
 def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits | None = None) -> Steps:
     run = PassRunner("graph", graph, (machine, settings), text, verify)
+    graph = run(fuse_attention, graph, machine)
+    graph = run(hoist_gemm_scales, graph, machine)
+    graph = run(fold_upsampling_into_convs, graph, machine)
     graph = run(fuse_gemms_horizontally, graph)
     graph = run(inline_maps, graph)
+    graph = run(drop_unused_log_sum_exps, graph)
     graph = run(choose_layouts, graph)
     graph = run(gather_weight_copies, graph, graph.layouts)
     graph = run(form_skinny_gemms, graph, graph.layouts, machine)

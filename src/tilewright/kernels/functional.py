@@ -5,10 +5,14 @@ of each of `operands`, which are broadcast to the result's shape. Batch sizes, l
 launch, so new ones rarely build a kernel.
 """
 
+import dis
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from types import CodeType
+from types import CodeType, FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +26,9 @@ from tilewright.kernels.core.launch import Queue, Traced
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.pointwise import run_pointwise
-from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Scoring, run_attention
+from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Scoring
+from tilewright.kernels.flash_attention.score_function import COLUMN, HEAD, ROW, ScoreFunction
+from tilewright.kernels.flash_attention.template import Attention
 from tilewright.kernels.gemm.dense import MOST_GEMMS, Gemm, Window
 from tilewright.kernels.reduction.moments import run_moments
 from tilewright.kernels.reduction.rowwise import Statistic, run_reduction
@@ -216,6 +222,48 @@ def conv2d(
     return out
 
 
+@dataclass(frozen=True)
+class _Score:
+    users: _Users | None
+    has_bias: bool
+
+    def __call__(self, point: Point) -> Traced:
+        score = point.values[0]
+        if self.users is not None:
+            score = T.cast(self.users.function(score, *point.counters, *point.tables), "float32")
+        return score + T.cast(point.operands[0], "float32") if self.has_bias else score
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Its operands are a dense mask and the numbers of keys, as far as there are any."""
+
+    users: _Users | None
+    is_dense: bool
+    has_lengths: bool
+
+    def __call__(self, point: Point) -> Traced:
+        conditions = [*point.operands[: self.is_dense]]
+        if self.has_lengths:
+            conditions.append(point.counters[COLUMN] < point.operands[-1])
+        if self.users is not None:
+            conditions.append(T.cast(self.users.function(*point.counters, *point.tables), "bool"))
+        return functools.reduce(operator.and_, conditions)
+
+
+def _indices_read(mask_mod: EpilogueFunction) -> list[int]:
+    """Those of its four indices that it may read. Block sparsity is found only once for all the values of another."""
+    if not isinstance(mask_mod, FunctionType) or mask_mod.__code__.co_argcount < 4:
+        return list(range(4))
+    arguments = [each.argval for each in dis.get_instructions(mask_mod)]
+    named = [name for each in arguments for name in (each if isinstance(each, tuple) else [each])]
+    return [axis for axis in range(4) if mask_mod.__code__.co_varnames[axis] in named]
+
+
+def _heads_as_rows(view: View, group: int) -> View:
+    return view.squeeze(ROW).unflatten(HEAD, (view.shape[HEAD] // group, group))
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -229,15 +277,23 @@ def attention(
     key_lengths: Tensor | None = None,
     dropout: float = 0.0,
     seed: int = 0,
+    score_mod: EpilogueFunction | None = None,
+    mask_mod: EpilogueFunction | None = None,
+    tensors: Sequence[Tensor] = (),
+    return_lse: bool = False,
     target: str = "auto",
-) -> Tensor:
+) -> Any:
     """Attention over (batch, heads, length, width) tensors. Neighbouring query heads may share a head of keys.
 
     `causal` is "top_left", or "bottom_right" to align the last query with the last key; `window` then limits a query to
     that many keys, its own included. `key_lengths` gives the number of keys of each batch entry, or of each query.
     A query that sees no key gives zeros.
+
+    `score_mod(score, batch, head, query, key, *tensors)` replaces each scaled score, before `bias` is added. A key is
+    hidden unless `mask_mod(batch, head, query, key, *tensors)` holds. Both index the `tensors` for themselves.
+    With `return_lse`, a second result is the float32 log-sum-exp of each query's scores.
     """
-    queue = _queue(target, (query, key, value), bias, mask, key_lengths)
+    queue = _queue(target, (query, key, value), bias, mask, key_lengths, *tensors)
     shapes = f"{tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
     _check(query.dim() == key.dim() == value.dim() == 4, f"attention takes (batch, heads, length, width), not {shapes}")
     (batch, heads, queries, width), keys = query.shape, key.shape[2]
@@ -252,26 +308,44 @@ def attention(
     _check(window is None or (causal and window > 0), "a window must be positive, and needs a causal alignment")
     _check(0 <= dropout <= 1, f"dropout is a probability, not {dropout}")
     _check(mask is None or mask.dtype == torch.bool, "mask must be boolean; pass a float one as bias")
-    scores = batch, heads, queries, keys
+    _check(score_mod or mask_mod or not tensors, "tensors are only of use to a score_mod or a mask_mod")
     if key_lengths is not None:
         _check(key_lengths.shape in ((batch,), (batch, queries)), "key_lengths has shape (batch,) or (batch, queries)")
-        live = torch.arange(keys, device=key.device) < key_lengths.reshape(batch, 1, -1, 1)
-        mask = live if mask is None else live & mask
+        key_lengths = key_lengths.reshape(batch, 1, -1, 1)
     latest = None if causal is None else 0 if causal == "top_left" else keys - queries
     earliest = None if latest is None or window is None else latest - window + 1
     out = _empty(queue, (batch, heads, queries, value.shape[3]), query.dtype)
-    run_attention(
-        queue,
-        View.of(_with_rows(query)),
-        View.of(_with_rows(key)),
-        View.of(_with_rows(value)),
-        Scoring(width**-0.5 if scale is None else scale, earliest, latest, dropout=dropout),
-        Epilogue.storing(View.of(out)),
-        bias=None if bias is None else View.of(_broadcast(bias, scores)),
-        mask=None if mask is None else View.of(_broadcast(mask, scores)),
-        seed=View.of(torch.full((1,), seed % 2**63, device=query.device)) if dropout else None,
+    lse = [_empty(queue, (batch, heads, queries, 1), torch.float32)] if return_lse else []
+
+    # Lone queries that share keys become the rows of one head, whose keys are read once. While each head has an SM of
+    # its own, the L2 cache saves as much.
+    group, counts_rows = heads // key.shape[1], causal or dropout or score_mod or mask_mod
+    is_packed = group > 1 and queries == 1 and batch * heads > queue.machine.sms and not counts_rows
+
+    def by_query(tensor: Tensor) -> View:
+        return _heads_as_rows(View.of(tensor), group) if is_packed else View.of(tensor)
+
+    of_score, of_mask = (
+        [by_query(_broadcast(each, (batch, heads, queries, keys))) for each in given if each is not None]
+        for given in ([bias], [mask, key_lengths])
     )
-    return out
+    tables = [View.of(each.reshape(1) if each.dim() == 0 else each) for each in tensors]
+    scoring = Scoring(width**-0.5 if scale is None else scale, earliest, latest, dropout=dropout)
+    operands = [by_query(_with_rows(query)), View.of(_with_rows(key)), View.of(_with_rows(value))]
+    if score_mod or of_score:
+        function, own = _Score(score_mod and _Users(score_mod), bias is not None), tables if score_mod else []
+        scoring = replace(scoring, score=ScoreFunction(function, len(of_score), len(own), tuple(range(4))))
+        operands += [*of_score, *own]
+    if mask_mod or of_mask:
+        shown = _Mask(mask_mod and _Users(mask_mod), mask is not None, key_lengths is not None)
+        counted, own = (_indices_read(mask_mod), tables) if mask_mod else ([], [])
+        scoring = replace(scoring, mask=ScoreFunction(shown, len(of_mask), len(own), (*counted, COLUMN)))
+        operands += [*of_mask, *own]
+    if dropout:
+        operands.append(View.of(torch.full((1,), seed % 2**63, device=query.device)))
+    template = Attention(replace(scoring, fast_math=not (score_mod or mask_mod)), return_lse)
+    template.run(queue, Arguments(operands, [Epilogue.storing(by_query(out))], list(map(by_query, lse))))
+    return (out, lse[0].squeeze(COLUMN)) if return_lse else out
 
 
 # ---- Reductions and norms ----

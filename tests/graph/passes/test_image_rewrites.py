@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import tilewright as tw
 from tilewright import kernels
-from tilewright.graph.ops import matmul
+from tilewright.graph.passes import upsampled_conv
 from tilewright.kernels.core.launch import build
 from tilewright.kernels.gemm import dense
 from tilewright.kernels.gemm.heuristics import GemmSchedule
@@ -84,7 +84,7 @@ class Upsample(nn.Module):
 
 @pytest.mark.parametrize("target", ["sim", "sim -arch=sm_80", *GPU])
 def test_a_doubled_image_is_never_stored(target, device, monkeypatch):
-    monkeypatch.setattr(matmul, "FEWEST_DOUBLED_PIXELS", 1)
+    monkeypatch.setattr(upsampled_conv, "FEWEST_PIXELS", 1)
     module = Upsample().to(device, torch.float16, memory_format=torch.channels_last)
     fast = tw.accelerate(copy.deepcopy(module), target=target)
     for size in ((5, 7), (7, 4)):
@@ -97,7 +97,7 @@ def test_a_doubled_image_is_never_stored(target, device, monkeypatch):
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=["NHWC", "NCHW"])
 @pytest.mark.parametrize("target", ["sim", *GPU])
 def test_a_large_tile_of_a_doubled_image_is_stored_through_shared_memory(target, device, layout, monkeypatch):
-    monkeypatch.setattr(matmul, "FEWEST_DOUBLED_PIXELS", 1)
+    monkeypatch.setattr(upsampled_conv, "FEWEST_PIXELS", 1)
     monkeypatch.setattr(dense, "gemm_schedules", lambda *_: [GemmSchedule(128, 160, 64)])
     module = Upsample(channels=168).to(device, torch.float16, memory_format=layout)
     fast, x = tw.accelerate(copy.deepcopy(module), target=target), image(2, 64, 37, 31, device=device)
@@ -108,7 +108,7 @@ def test_a_large_tile_of_a_doubled_image_is_stored_through_shared_memory(target,
 
 
 def test_an_image_that_is_not_quite_doubled_is_padded_where_it_ends(monkeypatch):
-    monkeypatch.setattr(matmul, "FEWEST_DOUBLED_PIXELS", 1)
+    monkeypatch.setattr(upsampled_conv, "FEWEST_PIXELS", 1)
     module, x = Upsample((10, 13)).half(), image(1, 64, 5, 7, device="cpu")
     assert error(module, [x], tw.compile_model(module, (x,), target="sim")(x)) < 1e-2
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import tilewright as tw
 from tests.graph.passes.test_image_rewrites import GPU, error, image, names, norm
-from tilewright.graph.ops import matmul
+from tilewright.graph.passes import upsampled_conv
 from tilewright.kernels.gemm import dense
 from tilewright.kernels.gemm.heuristics import GemmSchedule
 from tilewright.kernels.reduction.moments import Pixels
@@ -71,7 +71,7 @@ def test_a_group_that_lies_in_both_parts_of_a_concatenation(target, device):
 
 @pytest.mark.parametrize("target", ["sim", *GPU])
 def test_the_four_results_of_a_doubled_image_are_one_image(target, device, monkeypatch):
-    monkeypatch.setattr(matmul, "FEWEST_DOUBLED_PIXELS", 1)
+    monkeypatch.setattr(upsampled_conv, "FEWEST_PIXELS", 1)
     module = Block(lambda x, first, _: first(F.interpolate(x, scale_factor=2.0)), 8, 72)
     assert has_partial_statistics(module, uneven(2, 64, 9, 5, device=device), target)
 

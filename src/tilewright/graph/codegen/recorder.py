@@ -26,7 +26,7 @@ class Recorder(Queue):
         super().__init__(machine, generic=generic)
         self.steps: list[Step] = []
         self.operators: tuple[str, ...] = ()
-        self._remembered: dict[Block, dict[Hashable, View]] = {}
+        self._remembered: dict[Hashable, tuple[View, set[Hashable]]] = {}  # Each with its sources' blocks.
         self._tuner, self._habits = tuner, habits
 
     def allocate(self, name: str, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype) -> View:
@@ -63,12 +63,12 @@ class Recorder(Queue):
         self.steps, self._remembered = steps, remembered
         return issue(self, schedules[self._tuner(trials)])
 
-    def shared(self, compute: Callable[..., View], source: View, *options: Hashable) -> View:
-        view = self.view(source)
-        known, key = self._remembered.setdefault(view.block, {}), (compute, view, options)
-        if key not in known:
-            known[key] = compute(self, source, *options)
-        return known[key]
+    def shared(self, compute: Callable[..., View], sources: Sequence[View], *options: Hashable) -> View:
+        # The setup runs first, so it cannot share what an earlier step of the run computes.
+        key = tuple(map(self.view, sources)), compute, options, id(self.steps)
+        if key not in self._remembered:
+            self._remembered[key] = compute(self, sources, *options), {each.buffer for each in sources}
+        return self._remembered[key][0]
 
     def forget(self, overwritten: View) -> None:
-        self._remembered.pop(self.view(overwritten).block, None)
+        self._remembered = {key: each for key, each in self._remembered.items() if overwritten.buffer not in each[1]}

@@ -74,7 +74,6 @@ class Builder:
         self.machine, self.generic = machine, generic
         self.graph, self.name = Graph(), ""
         self.definitions: dict[Value, Node] = {}
-        self.softmaxes: dict[Value, Value] = {}  # The scores of each softmax over a last axis.
         self._free: dict[Value, Expr] = {}
         self._known: dict[Hashable, Value] = {}
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import tilewright.language as T
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import INT32, DType
 from tilewright.ir.expr import Buffer, Expr, Load, Var, cast
 from tilewright.ir.visit import rewriter
 from tilewright.kernels.core.epilogue import Point
@@ -29,8 +29,8 @@ def given(field: str, number: int, dtype: DType) -> Given:
 
 
 @cache
-def given_table(number: int, dtype: DType) -> Table:
-    return Table("table", (), dtype, "global", number=number)
+def given_table(number: int, dtype: DType, rank: int = 0) -> Table:
+    return Table("table", tuple(Var("extent", INT32) for _ in range(rank)), dtype, "global", number=number)
 
 
 @dataclass(frozen=True)

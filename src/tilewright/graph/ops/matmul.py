@@ -1,29 +1,26 @@
-"""Matrix products and convolutions."""
+"""GEMMs and convolutions."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from operator import add
 
 import torch
 from torch import Tensor
 
-from tilewright.graph.ir.builder import Builder, is_view, replaced
-from tilewright.graph.ir.indexing import Index, axes
-from tilewright.graph.ir.nodes import Value
-from tilewright.graph.ops.attention import written_out_attention
+from tilewright.graph.ir.builder import Builder
+from tilewright.graph.ir.indexing import Digits, Index, axes, extent
+from tilewright.graph.ir.nodes import Value, loads_of
 from tilewright.graph.ops.elementwise import elementwise, full
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.registry import lowers, require
-from tilewright.graph.ops.scalars import divide, tree
+from tilewright.graph.ops.scalars import tree
 from tilewright.ir.dtypes import FLOAT32
-from tilewright.ir.expr import ZERO, Binary, Cast, Expr, const, is_const, select
+from tilewright.ir.expr import ZERO, Expr, const, is_const, select
 from tilewright.kernels.core.device import round_up
 from tilewright.kernels.gemm.dense import Gemm, Window
 
 MOST_DIRECT_TERMS = 64
 LARGEST_DIRECT_MATRIX = 4
-FEWEST_DOUBLED_PIXELS = 1024  # With fewer, summing the taps on each call costs more than it saves.
 
 
 def _require_multipliable(result: Tensor, *operands: Value) -> None:
@@ -32,67 +29,53 @@ def _require_multipliable(result: Tensor, *operands: Value) -> None:
     require(all(each.elements for each in operands), "an operand is empty")
 
 
-def _without_scale(g: Builder, x: Value) -> tuple[Value, Value | None]:
-    """An (..., extent, depth) operand that is a scaled input or weight, as that and a factor for each row."""
-    index = axes(x.sizes)
-    match g.opened(g.read(x, index)):
-        case Binary("*", a, b):
-            choices = [(a, b), (b, a)]
-        case Binary("/", a, b):
-            choices = [(a, divide(const(1.0), b))]
-        case _:
-            return x, None
-    for plain, factor in choices:
-        source = g.opened(plain)
-        while isinstance(source, Cast):
-            source = source.value
-        is_given = is_view(source) and not source.buffers & g.definitions.keys()
-        if is_given and index[-1] in plain.variables and index[-1] not in factor.variables:
-            sizes = replaced(x.sizes, -1, 1)
-            return g.map(x.sizes, x.stored, lambda _: plain), g.map(sizes, torch.float32, lambda _: factor)  # noqa: B023
-    return x, None
-
-
-def _direct_gemm(g: Builder, left: Value, right: Value, sizes: Sequence[int]) -> Value:
+def _direct_gemm(g: Builder, a: Value, b: Value, sizes: Sequence[int]) -> Value:
     """A sum written out term by term, for an outer product, or a batch of matrices that would each waste a block."""
 
     def element(index: Index) -> Expr:
-        *batch, row, column = index
-        places = map(const, range(left.sizes[-1]))
-        return tree(add, [g.element(left, (*batch, row, k)) * g.element(right, (*batch, column, k)) for k in places])
+        *batch, m, n = index
+        places = map(const, range(a.sizes[-1]))
+        return tree(add, [g.element(a, (*batch, m, k)) * g.element(b, (*batch, n, k)) for k in places])
 
-    return g.map(sizes, left.stored, element)
+    return g.map(sizes, a.stored, element)
 
 
-def gemm(g: Builder, left: Value, right: Value) -> Value:
-    """(..., rows, depth) times (..., columns, depth), with the leading axes broadcast."""
-    batch = tuple(torch.broadcast_shapes(left.sizes[:-2], right.sizes[:-2]))
-    sizes = (*batch, left.sizes[-2], right.sizes[-2])
-    is_tiny = math.prod(right.sizes[:-2]) > 1 and max(left.sizes[-1], *sizes[-2:]) <= LARGEST_DIRECT_MATRIX
-    if is_tiny or left.sizes[-1] == 1:
-        return _direct_gemm(g, left, right, sizes)
-    (left, left_scale), (right, right_scale) = _without_scale(g, left), _without_scale(g, right)
-    if math.prod(right.sizes[:-2]) == 1:
-        left, right = g.reshape(left, (math.prod(sizes[:-1]), left.sizes[-1])), g.reshape(right, right.sizes[-2:])
+def gemm(g: Builder, a: Value, b: Value) -> Value:
+    """(..., M, K) times (..., N, K), with the leading axes broadcast."""
+    batch = tuple(torch.broadcast_shapes(a.sizes[:-2], b.sizes[:-2]))
+    sizes, is_batched = (*batch, a.sizes[-2], b.sizes[-2]), math.prod(b.sizes[:-2]) > 1
+    if a.sizes[-1] == 1 or (is_batched and max(a.sizes[-1], *sizes[-2:]) <= LARGEST_DIRECT_MATRIX):
+        return _direct_gemm(g, a, b, sizes)
+    if is_batched:
+        a, b = (g.expand(each, (*batch, *each.sizes[-2:])) for each in (a, b))
     else:
-        left, right = (g.expand(each, (*batch, *each.sizes[-2:])) for each in (left, right))
-    found = g.reshape(g.call(Gemm(left.stored), left, right)[0], sizes)
-    scales = [each for each in (left_scale, right_scale and g.transposed(right_scale)) if each is not None]
-    if not scales:
-        return found
-    return g.map(sizes, found.stored, lambda i: tree(Expr.__mul__, [g.element(each, i) for each in (found, *scales)]))
+        a, b = g.reshape(a, (math.prod(sizes[:-1]), a.sizes[-1])), g.reshape(b, b.sizes[-2:])
+    return g.reshape(g.call(Gemm(a.stored), a, b)[0], sizes)
+
+
+def _unflattened(g: Builder, a: Value, b: Value) -> tuple[Value, Value]:
+    """The operands of `bmm` as they were before `matmul` was decomposed into it, when they were strided views."""
+    batch, n, k = axes(b.sizes)
+    if batch not in g.read(b, (batch, n, k)).variables:
+        return a, g.view(b, b.sizes[1:], lambda index: (ZERO, *index))
+    digits = Digits.of([batch])
+    for load in loads_of(*(g.read(each, (batch, ZERO, ZERO)) for each in (a, b))):
+        for index in load.indices:
+            digits = digits.straightened(index) or digits
+    sizes = [extent(digit) for digit in digits.order]
+    return g.reshape(a, (*sizes, *a.sizes[1:])), g.reshape(b, (*sizes, *b.sizes[1:]))
 
 
 @lowers("matmul", "mm.default", "bmm.default", "mv", "dot")
-def matmul(g: Builder, result: Tensor, left: Value, right: Value) -> Value:
-    if not (left.elements and right.elements):
+def matmul(g: Builder, result: Tensor, a: Value, b: Value) -> Value:
+    if not (a.elements and b.elements):
         return full(g, result, result.shape, 0)
-    _require_multipliable(result, left, right)
-    if (attended := written_out_attention(g, left, right)) is not None:
-        return attended
-    left = g.reshape(left, (1, *left.sizes)) if len(left.sizes) == 1 else left
-    right = g.reshape(right, (1, *right.sizes)) if len(right.sizes) == 1 else g.transposed(right)
-    return g.reshape(gemm(g, left, right), result.shape)
+    _require_multipliable(result, a, b)
+    a = g.reshape(a, (1, *a.sizes)) if len(a.sizes) == 1 else a
+    b = g.reshape(b, (1, *b.sizes)) if len(b.sizes) == 1 else g.transposed(b)
+    if len(a.sizes) == len(b.sizes) == 3 and a.sizes[0] == b.sizes[0]:
+        a, b = _unflattened(g, a, b)
+    return g.reshape(gemm(g, a, b), result.shape)
 
 
 @lowers("linear")
@@ -136,7 +119,7 @@ def _direct_convolution(
 
 
 def _widened(g: Builder, image: Value, taps: Value, window: Window) -> tuple[Value, Value, Window]:
-    """The same convolution over a multiple of 32 channels, which bulk copies can fetch.
+    """The same convolution over a multiple of 32 channels, which TMA can fetch.
 
     If the channels are very few, a whole row of the window is gathered into them, so that little of that is padding.
     """
@@ -162,32 +145,6 @@ def _widened(g: Builder, image: Value, taps: Value, window: Window) -> tuple[Val
     return wide_image, wide_taps, narrow
 
 
-def _before_doubling(g: Builder, image: Value, window: Window) -> Value | None:
-    """The channels-last image of which `image` repeats each pixel 2 x 2 times, if a doubling window would pay."""
-    images, height, width, channels = image.sizes
-    if window != Window((3, 3), padding=((1, 1), (1, 1))) or height % 2 or width % 2 or channels % 64:
-        return None
-    if g.machine.is_cpu or images * height * width < 4 * FEWEST_DOUBLED_PIXELS:
-        return None
-    small = g.view(image, (images, height // 2, width // 2, channels), lambda i: (i[0], i[1] * 2, i[2] * 2, i[3]))
-    n, y, x, c = axes(image.sizes)
-    return small if g.read(small, (n, y // 2, x // 2, c)) is g.read(image, (n, y, x, c)) else None
-
-
-def _convolve_doubled(g: Builder, small: Value, taps: Value, window: Window) -> Value:
-    """Takes 4/9 of the arithmetic, and never stores the doubled image."""
-    (images, height, width, channels), outputs = small.sizes, taps.sizes[0]
-
-    def summed(index: Index) -> Expr:
-        down, across, o, u, v, c = index
-        places = [(o, u * 2 + down - a, v * 2 + across - b, c) for a in range(2) for b in range(2)]
-        return tree(add, [padded_read(g, taps, place, 0) for place in places])
-
-    matrix = g.reshape(g.map((2, 2, outputs, 2, 2, channels), taps.stored, summed), (4, outputs, 4 * channels))
-    [found] = g.call(Gemm(small.stored, replace(window, doubling=True)), small, matrix)
-    return g.permute(g.reshape(found, (2, 2, images, height, width, outputs)), (2, 3, 0, 4, 1, 5))
-
-
 def _convolve(g: Builder, x: Value, weight: Value, window: Window, groups: int) -> Value:
     images, outputs = x.sizes[0], weight.sizes[0]
     down, across = (window.positions(axis, x.sizes[axis + 2]) for axis in range(2))
@@ -196,8 +153,6 @@ def _convolve(g: Builder, x: Value, weight: Value, window: Window, groups: int) 
     image, taps = g.permute(x, (0, 2, 3, 1)), g.permute(weight, (0, 2, 3, 1))
     if groups == 1 and window == Window((1, 1)):
         found = gemm(g, image, g.reshape(taps, (outputs, x.sizes[1])))
-    elif groups == 1 and (small := _before_doubling(g, image, window)) is not None:
-        found = _convolve_doubled(g, small, taps, window)
     else:
         if groups == 1 and x.sizes[1] % 16 and not g.machine.is_cpu:
             image, taps, window = _widened(g, image, taps, window)

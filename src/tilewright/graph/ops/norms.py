@@ -33,10 +33,7 @@ def _softmax(form: str, g: Builder, result: Tensor, x: Value, dim: int, dtype: A
         is_seen = either(row_max(index) > number(-math.inf, shifted), call("isnan", read(index)))
         return select(is_seen, weight, number(0, weight)) if form == "safe" else weight
 
-    weights = g.map(x.sizes, result.dtype, element)
-    if form == "plain" and along.dims == [len(x.sizes) - 1] and result.itemsize >= x.stored.itemsize:
-        g.softmaxes[weights] = x
-    return weights
+    return g.map(x.sizes, result.dtype, element)
 
 
 lowers("softmax.int", "_softmax")(partial(_softmax, "plain"))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import tilewright.language as T
@@ -54,23 +54,6 @@ class Epilogue:
     def storing(output: View) -> "Epilogue":
         """The epilogue that does nothing."""
         return Epilogue(tuple(output.shape), (first_value,), (output,))
-
-    def cut(self, inner: int) -> "Epilogue | None":
-        """The same formula with last axes that make up `inner` positions, if that takes no more than cutting one."""
-        axis = next(k for k in reversed(range(len(self.shape))) if math.prod(self.shape[k:]) >= inner)
-        low, rest = divmod(inner, math.prod(self.shape[axis + 1 :]))
-        if not rest and low == self.shape[axis]:
-            return self
-        if rest or self.shape[axis] % low or axis in self.counted:
-            return None
-        parts = self.shape[axis] // low, low
-        return replace(
-            self,
-            shape=(*self.shape[:axis], *parts, *self.shape[axis + 1 :]),
-            outputs=tuple(each.unflatten(axis, parts) for each in self.outputs),
-            operands=tuple(each.unflatten(axis, parts) for each in self.operands),
-            counted=tuple(each + (each > axis) for each in self.counted),
-        )
 
     def declare(
         self, signature: Signature, sizes: Sequence[int], *, keep: Collection[int], staged: Collection[int] = ()

@@ -172,6 +172,6 @@ class Queue:
         """Issues the work under one of `schedules`, which all give the same result and come best first."""
         issue(self, schedules[0])
 
-    def shared(self, compute: Callable[..., View], source: View, *options: Hashable) -> View:
-        """`compute(queue, source, *options)`. A queue that knows `source` to be unchanged may reuse the result."""
-        return compute(self, source, *options)
+    def shared(self, compute: Callable[..., View], sources: Sequence[View], *options: Hashable) -> View:
+        """`compute(queue, sources, *options)`. A queue that knows the sources to be unchanged may reuse the result."""
+        return compute(self, sources, *options)

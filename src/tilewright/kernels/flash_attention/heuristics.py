@@ -14,16 +14,20 @@ STEP_CYCLES = 105.0
 TILE_CYCLES = 3200.0
 BLOCK_CYCLES = 1040.0  # To start a block. Tiles whose length depends on a mask each get their own.
 MERGE_CYCLES = 3290.0
-# The share of the shorter of the products and the softmax that runs under the other, by the warpgroups on a processor.
+# The share of the shorter of the GEMMs and the softmax that runs under the other, by the warpgroups on an SM.
 OVERLAP = {1: 0.0, 2: 0.507, 3: 0.669, 4: 0.52}
-NEIGHBOUR_OVERLAP = 0.988  # Separate blocks do not take turns, so they overlap less.
+NEIGHBOUR_OVERLAP = 0.988  # Separate blocks do not ping-pong, so they overlap less.
 WIDEST_RESULT = 256
 REGISTER_MARGIN = 5  # Near the limit of 255, an estimate of a thread's registers needs this much room to spare.
 
 
 @dataclass(frozen=True)
 class AttentionProblem:
-    """`heads` counts those of the whole batch. `has_edges` says that more than the last tile of keys is cut short."""
+    """`heads` counts those of the whole batch.
+
+    `staged_bytes` is what the score function reads through shared memory for each score, as of a dense bias. It
+    `has_gather` if it indexes a table.
+    """
 
     heads: int
     queries: int
@@ -31,14 +35,14 @@ class AttentionProblem:
     key_width: int
     value_width: int
     element_bytes: int
-    bias_bytes: int
+    staged_bytes: int
     has_mask: bool
-    has_edges: bool
+    has_gather: bool
 
 
 @dataclass(frozen=True)
 class AttentionSchedule:
-    """A block takes `queries` by `keys` scores a step and `columns` of the result. `splits` blocks share the keys."""
+    """A block takes `queries` by `keys` scores a step and `columns` of the result. `splits` is for split-KV."""
 
     queries: int
     keys: int
@@ -46,7 +50,6 @@ class AttentionSchedule:
     threads: int
     stages: int
     splits: int
-    has_edges: bool
 
 
 def padded(width: int) -> int:
@@ -65,13 +68,16 @@ def _tiles(problem: AttentionProblem, machine: Machine) -> Iterator[tuple[int, i
 
 
 def _resident_blocks(problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule) -> int:
-    """How many blocks a processor has room for."""
+    """How many blocks an SM has room for."""
     rows, keys, columns = schedule.queries, schedule.keys, schedule.columns
-    stage = keys * ((padded(problem.key_width) + padded(columns)) * problem.element_bytes + rows * problem.bias_bytes)
+    stage = keys * ((padded(problem.key_width) + padded(columns)) * problem.element_bytes + rows * problem.staged_bytes)
     fixed = rows * (padded(problem.key_width) + min(columns, 64)) * problem.element_bytes + 4096
     scores = rows * keys // schedule.threads
     registers = (
-        rows * columns // schedule.threads + scores * (3 + problem.has_mask) // 2 + 30 + 8 * bool(problem.bias_bytes)
+        rows * columns // schedule.threads
+        + scores * (3 + (problem.has_mask or problem.has_gather)) // 2
+        + 30
+        + 8 * bool(problem.staged_bytes)
     )
     margin = REGISTER_MARGIN * (schedule.threads <= 256)
     if registers + margin > resources.consumer_register_limit(machine.chip, schedule.threads):
@@ -97,7 +103,7 @@ def cycles(problem: AttentionProblem, machine: Machine, schedule: AttentionSched
 
 
 def _leaves_room(problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule) -> bool:
-    """Split, masked attention is a decoding step, which is faster if the next product can start loading beside it."""
+    """Split, masked attention is a decoding step, which is faster if the next GEMM can start loading beside it."""
     return problem.heads * schedule.splits <= machine.sms and _resident_blocks(problem, machine, schedule) > 1
 
 
@@ -108,8 +114,7 @@ def attention_schedules(problem: AttentionProblem, machine: Machine) -> tuple[At
     columns = round_up(ceil_div(problem.value_width, column_tiles), 64 if column_tiles > 1 else 8)
 
     def schedule(rows: int, keys: int, threads: int, stages: int, splits: int) -> AttentionSchedule:
-        has_edges = problem.has_edges or problem.keys % keys != 0
-        return AttentionSchedule(rows, keys, columns, threads, stages, splits, has_edges)
+        return AttentionSchedule(rows, keys, columns, threads, stages, splits)
 
     if machine.is_cpu:
         return (schedule(min(power_of_two(problem.queries), 64), 64, 128, 0, 1),)

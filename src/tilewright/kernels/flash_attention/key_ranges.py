@@ -1,35 +1,45 @@
-"""Recovers the structure of a dense attention mask at run time.
+"""Recovers the block sparsity of a mask function at run time.
 
 Causal, windowed and padded masks all show each query one stretch of keys. For each tile of queries this finds the keys
-that any of them sees, so that attention skips the rest, and those that all of them see, where the mask is not read.
+that any of them sees, so that attention skips the rest, and those that all of them see, which need no masking.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 import tilewright.language as T
+from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Epilogue, Point
 from tilewright.kernels.core.launch import Queue, Traced
+from tilewright.kernels.core.size import Size
 from tilewright.kernels.core.view import View
-from tilewright.kernels.reduction.rowwise import Combiner, Statistic, run_reduction
+from tilewright.kernels.flash_attention.score_function import COLUMN, ROW, ScoreFunction
+from tilewright.kernels.reduction.rowwise import Statistic, run_reduction
 
 START, END, CLEAR_START, CLEAR_END = range(4)
 NO_KEY = 2**30
-_ACROSS_QUERIES: tuple[Combiner, ...] = ("min", "max", "max", "min")
+_ACROSS_QUERIES: tuple[CombinerName, ...] = ("min", "max", "max", "min")
 
 
-def _key_or_none(point: Point) -> Traced:
-    return T.if_then_else(point.operands[0], point.counters[0], NO_KEY)
+@dataclass(frozen=True)
+class _OfKey:
+    """A key's term in its query's first visible key, in the end of the visible keys, or in their count."""
 
+    which: Literal["start", "end", "count"]
+    mask: ScoreFunction
+    counted: tuple[int, ...]
 
-def _next_key(point: Point) -> Traced:
-    return T.if_then_else(point.operands[0], point.counters[0] + 1, 0)
-
-
-def _is_shown(point: Point) -> Traced:
-    return T.cast(point.operands[0], "int32")
+    def __call__(self, point: Point) -> Traced:
+        position = {axis: T.int32(each) for axis, each in zip(self.counted, point.counters, strict=True)}
+        shown = self.mask.function(point._replace(counters=[position.get(axis, T.int32(0)) for axis in range(4)]))
+        if self.which == "count":
+            return T.cast(shown, "int32")
+        key = position[COLUMN]
+        return T.if_then_else(shown, key, NO_KEY) if self.which == "start" else T.if_then_else(shown, key + 1, 0)
 
 
 def _clear_end(point: Point) -> Traced:
@@ -57,20 +67,27 @@ class _OfQuery:
         return table[self.which, batch, head, T.min(tile * self.height + row, table.shape[3] - 1)]
 
 
-def key_ranges(queue: Queue, mask: View, height: int) -> View:
-    """The four numbers for a (batch, heads, queries, keys) mask, as (4, batch, heads, tiles of `height` queries)."""
-    shape = tuple(extent if stride else 1 for extent, stride in zip(mask.shape[:3], mask.strides, strict=False))
-    keys, wanted = mask.shape[3], (4, *mask.shape[:2], ceil_div(mask.shape[2], height))
-    by_query = queue.empty((4, *shape), torch.int32)
-    distinct = mask.as_strided((*shape, keys), mask.strides)
-    outputs = tuple(each.unsqueeze(3).expand(distinct.shape) for each in by_query)
-    functions = _Value(0), _Value(1), _Value(0), _clear_end
+def key_ranges(queue: Queue, tensors: Sequence[View], mask: ScoreFunction, scores: Sequence[Size], height: int) -> View:
+    """The four numbers for (batch, heads, queries, keys) `scores`, as (4, batch, heads, tiles of `height` queries)."""
+    operands = [each.expand(scores) for each in tensors[: mask.operands]]
+    varies = [axis in mask.counted or any(each.strides[axis] != 0 for each in operands) for axis in range(COLUMN)]
+    shape = tuple(extent if each else 1 for extent, each in zip(scores, varies, strict=False))
+    keys, wanted = scores[COLUMN], (4, *scores[:ROW], ceil_div(scores[ROW], height))
+    by_query, counted = queue.empty((4, *shape), torch.int32), tuple(sorted({*mask.counted, COLUMN}))
+    epilogue = Epilogue(
+        (*shape, keys),
+        (_Value(0), _Value(1), _Value(0), _clear_end),
+        tuple(each.unsqueeze(COLUMN).expand((*shape, keys)) for each in by_query),
+        tuple(each.as_strided((*shape, keys), each.strides) for each in operands),
+        tuple(tensors[mask.operands :]),
+        counted,
+    )
     statistics = [
-        Statistic("min", _key_or_none, dtype=torch.int32),
-        Statistic("max", _next_key, dtype=torch.int32),
-        Statistic("sum", _is_shown, dtype=torch.int32),
+        Statistic("min", _OfKey("start", mask, counted), dtype=torch.int32),
+        Statistic("max", _OfKey("end", mask, counted), dtype=torch.int32),
+        Statistic("sum", _OfKey("count", mask, counted), dtype=torch.int32),
     ]
-    run_reduction(queue, Epilogue((*shape, keys), functions, outputs, (distinct,), counted=(3,)), statistics, keys)
+    run_reduction(queue, epilogue, statistics, keys)
     if shape[2] == 1:
         return by_query.expand(wanted)
 

@@ -1,0 +1,74 @@
+"""The score functions and mask functions that attention evaluates inside its mainloop."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.kernels.core.access import Access, Space, is_aligned
+from tilewright.kernels.core.epilogue import Function, Point
+from tilewright.kernels.core.launch import Params, Signature, Traced
+from tilewright.kernels.core.size import Size, hint
+from tilewright.kernels.core.view import View
+
+BATCH, HEAD, ROW, COLUMN = range(4)
+MOST_STAGED = 3  # So that some schedule always fits in shared memory.
+
+
+@dataclass(frozen=True)
+class ScoreFunction:
+    """A function of a position in the (batch, heads, queries, keys) scores. A mask function gives a bool.
+
+    Its point has the scaled score as its one value, unless it is a mask, and the position as its four counters, of
+    which it reads those in `counted`. It takes some tensors: first `operands` views that are broadcast to the scores,
+    and then `tables`, which it indexes for itself.
+    """
+
+    function: Function
+    operands: int = 0
+    tables: int = 0
+    counted: tuple[int, ...] = ()
+
+    @property
+    def arity(self) -> int:
+        return self.operands + self.tables
+
+    def declare(
+        self, signature: Signature, tensors: Sequence[View], scores: Sequence[Size], staged: Sequence[int] = ()
+    ) -> "DeclaredFunction":
+        operands = (declare_view(signature, each.expand(scores)) for each in tensors[: self.operands])
+        tables = (signature.tensor(each, [True] * each.dim()) for each in tensors[self.operands :])
+        return DeclaredFunction(self.function, tuple(operands), tuple(tables), tuple(staged))
+
+    def stageable(self, tensors: Sequence[View], scores: Sequence[Size]) -> dict[int, View]:
+        """The operands whose tiles can be pipelined through shared memory, as those of the keys are."""
+        views = enumerate(each.expand(scores) for each in tensors[: self.operands])
+        rows = [(k, each) for k, each in views if hint(scores[COLUMN]) > 1 and each.strides[COLUMN] == 1]
+        return dict([(k, each) for k, each in rows if each.dtype.is_floating_point and is_aligned(each)][:MOST_STAGED])
+
+
+@dataclass(frozen=True)
+class DeclaredFunction:
+    """A `ScoreFunction` in terms of a kernel's parameters."""
+
+    function: Function
+    operands: tuple[Access, ...]
+    tables: tuple[int, ...]
+    staged: tuple[int, ...]
+
+    def on_tile(self, params: Params, corner: Sequence[Traced], sizes: tuple[int, int]) -> Callable[..., Traced]:
+        """Fetches the staged operands, and gives the function of a row and a column of the tile, and of the score."""
+        readers = [
+            each.tile_reader(params, corner, sizes, staged=k in self.staged) for k, each in enumerate(self.operands)
+        ]
+
+        def at(i: Traced, j: Traced, *score: Traced) -> Traced:
+            position = *corner[:ROW], corner[ROW] + i, corner[COLUMN] + j
+            tables = [params[slot] for slot in self.tables]
+            return self.function(Point(score, [read(i, j) for read in readers], tables, position))
+
+        return at
+
+
+def declare_view(signature: Signature, view: View, *, is_matrix: bool = False) -> Access:
+    """Q, K and V keep their rows and columns, and have a fixed width. Other views may be broadcast along any axis."""
+    space = Space(signature, view.shape, view.shape, fixed={HEAD, COLUMN} if is_matrix else {HEAD})
+    return space.access(view, keep=(ROW, COLUMN) if is_matrix else ())

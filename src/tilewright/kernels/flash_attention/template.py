@@ -1,0 +1,134 @@
+"""Attention as a template: its operands, its schedules, and its launches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from tilewright.kernels.core.access import Access, Space
+from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.launch import Queue, Signature
+from tilewright.kernels.core.size import Size, constant, hint
+from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.core.view import View
+from tilewright.kernels.flash_attention.forward import Extents, Inputs, Results, Scoring, attention_kernel, merge_kernel
+from tilewright.kernels.flash_attention.heuristics import (
+    AttentionProblem,
+    AttentionSchedule,
+    attention_schedules,
+    cycles,
+)
+from tilewright.kernels.flash_attention.key_ranges import key_ranges
+from tilewright.kernels.flash_attention.score_function import COLUMN, HEAD, ROW, declare_view
+
+
+@dataclass(frozen=True)
+class Attention(Template[AttentionSchedule]):
+    """Q, K and V are (batch, heads, length, width), and neighbouring query heads may share one head of K and V.
+
+    They are followed by the score function's tensors, the mask function's, and for dropout a seed of one int64.
+    With `log_sum_exp`, that of each query's scores is a second result, of width 1.
+    """
+
+    scoring: Scoring
+    log_sum_exp: bool = False
+    fast_math = True
+
+    def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
+        return [Operand("rows" if number < 3 else "strided") for number in range(len(types))]
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        query, _, value = types[:3]
+        attended = Result((*query.shape[:COLUMN], value.shape[COLUMN]), query.dtype, epilogue=0)
+        return [attended, Result((*query.shape[:COLUMN], 1), torch.float32)] if self.log_sum_exp else [attended]
+
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[AttentionSchedule]:
+        return attention_schedules(self._problem(arguments, machine), machine)
+
+    def cost(self, arguments: Arguments, schedule: AttentionSchedule, machine: Machine) -> float:
+        return cycles(self._problem(arguments, machine), machine, schedule)
+
+    def family(self, arguments: Arguments, machine: Machine) -> AttentionProblem:
+        return replace(self._problem(arguments, machine), heads=0, queries=0, keys=0)
+
+    def _problem(self, arguments: Arguments, machine: Machine) -> AttentionProblem:
+        (query, _, value, *_), (batch, heads, queries, keys) = arguments.operands, _scores(arguments)
+        score = self.scoring.score
+        return AttentionProblem(
+            hint(batch * heads),
+            hint(queries),
+            hint(keys),
+            constant(query.shape[COLUMN]),
+            constant(value.shape[COLUMN]),
+            query.itemsize,
+            sum(each.itemsize for each in self._staged(arguments, machine).values() if each.strides[ROW] != 0),
+            has_mask=self.scoring.mask is not None,
+            has_gather=score is not None and score.tables > 0,
+        )
+
+    def _function_tensors(self, arguments: Arguments) -> tuple[Sequence[View], Sequence[View]]:
+        """Those of the score function, and those of the mask function."""
+        first, second = (each.arity if each else 0 for each in (self.scoring.score, self.scoring.mask))
+        return arguments.operands[3:][:first], arguments.operands[3 + first :][:second]
+
+    def _staged(self, arguments: Arguments, machine: Machine) -> dict[int, View]:
+        if self.scoring.score is None or machine.is_cpu:
+            return {}
+        return self.scoring.score.stageable(self._function_tensors(arguments)[0], _scores(arguments))
+
+    def _inputs(self, queue: Queue, signature: Signature, arguments: Arguments, schedule: AttentionSchedule) -> Inputs:
+        scoring, scores, (of_score, of_mask) = self.scoring, _scores(arguments), self._function_tensors(arguments)
+        ranges: tuple[Access, ...] = ()
+        if scoring.mask is not None and hint(scores[COLUMN]) > schedule.keys:
+            found = queue.shared(key_ranges, of_mask, scoring.mask, scores, schedule.queries)
+            ranges = tuple(declare_view(signature, each.unsqueeze(COLUMN)) for each in found)
+        query, key, value = (declare_view(signature, each, is_matrix=True) for each in arguments.operands[:3])
+        staged = tuple(self._staged(arguments, queue.machine))
+        return Inputs(
+            query,
+            key,
+            value,
+            scoring.score and scoring.score.declare(signature, of_score, scores, staged),
+            scoring.mask and scoring.mask.declare(signature, of_mask, scores),
+            ranges,
+            signature.tensor(arguments.operands[-1].view((1,)), (False,)) if scoring.dropout else None,
+            None if scoring.earliest is None else signature.size(scoring.earliest),
+            None if scoring.latest is None else signature.size(scoring.latest),
+        )
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: AttentionSchedule) -> None:
+        (query, key, value, *_), (batch, heads, queries, keys) = arguments.operands, _scores(arguments)
+        group, widths = constant(heads // key.shape[HEAD]), [constant(each.shape[COLUMN]) for each in (query, value)]
+        exact = query.dtype == torch.float32 and not queue.machine.allows_tf32()
+        # The band is a parameter, since it moves with the lengths.
+        scoring = replace(self.scoring, earliest=None, latest=None)
+
+        def extents(signature: Signature) -> Extents:
+            lengths = signature.size(queries), signature.size(keys)
+            return Extents(signature.size(batch), constant(heads), *lengths, group, *widths)
+
+        def results(signature: Signature) -> Results:
+            epilogue = arguments.epilogues[0].declare(signature, (batch, heads, queries, widths[1]), keep=(ROW, COLUMN))
+            if not self.log_sum_exp:
+                return Results(epilogue, None)
+            [column] = arguments.outputs
+            return Results(epilogue, Space(signature, column.shape, column.shape, {HEAD}).access(column, keep=(ROW,)))
+
+        signature = queue.signature()
+        options = self._inputs(queue, signature, arguments, schedule), extents(signature), scoring, exact, schedule
+        if schedule.splits == 1:
+            queue.launch(attention_kernel, signature, *options, results(signature))
+            return
+        scratch = [queue.empty((batch, heads, schedule.splits, queries, n), torch.float32) for n in (widths[1], 2)]
+
+        def partials(signature: Signature) -> tuple[int, ...]:
+            return tuple(signature.tensor(each, (True, False, False, True, False)) for each in scratch)
+
+        queue.launch(attention_kernel, signature, *options, partials(signature))
+        signature = queue.signature()
+        queue.launch(merge_kernel, signature, partials(signature), results(signature), extents(signature), scoring)
+
+
+def _scores(arguments: Arguments) -> tuple[Size, ...]:
+    query, key, *_ = arguments.operands
+    return *query.shape[:COLUMN], key.shape[ROW]
