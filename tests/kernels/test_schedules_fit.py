@@ -9,7 +9,7 @@ from tilewright.graph.codegen.recorder import Recorder
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.core.template import Arguments
-from tilewright.kernels.gemm.dense import Gemm
+from tilewright.kernels.gemm.template import Gemm
 
 HOPPER = Machine.find("cuda -arch=sm_90a", torch.device("meta"))
 

@@ -22,10 +22,10 @@ from tilewright.graph.passes.attention import drop_unused_log_sum_exps, fuse_att
 from tilewright.graph.passes.concat import join_in_place
 from tilewright.graph.passes.fusion import fuse
 from tilewright.graph.passes.gemm_scales import hoist_gemm_scales
+from tilewright.graph.passes.gemm_segments import form_gemm_segments
 from tilewright.graph.passes.horizontal_fusion import fuse_gemms_horizontally
 from tilewright.graph.passes.inline import inline_maps
-from tilewright.graph.passes.layout import choose_layouts, split_gemms
-from tilewright.graph.passes.skinny_gemm import form_skinny_gemms
+from tilewright.graph.passes.layout import choose_layouts
 from tilewright.graph.passes.upsampled_conv import fold_upsampling_into_convs
 from tilewright.graph.passes.weight_layout import gather_weight_copies
 from tilewright.ir.pass_runner import PassRunner
@@ -51,16 +51,15 @@ def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits 
     graph = run(inline_maps, graph)
     graph = run(drop_unused_log_sum_exps, graph)
     graph = run(choose_layouts, graph)
-    graph = run(gather_weight_copies, graph, graph.layouts)
-    graph = run(form_skinny_gemms, graph, graph.layouts, machine)
-    graph = run(split_gemms, graph, graph.layouts)
-    graph = run(join_in_place, graph, graph.layouts)
-    groups = run(fuse, graph, graph.layouts)
+    graph = run(gather_weight_copies, graph)
+    graph = run(form_gemm_segments, graph, machine)
+    graph = run(join_in_place, graph)
+    groups = run(fuse, graph, machine)
     tuner = Tuner(machine) if settings.tune else None
 
     def record() -> Steps:
         recorder = Recorder(machine, generic=settings.generic, tuner=tuner, habits=habits)
-        return run(lower, graph, groups, graph.layouts, recorder)
+        return run(lower, graph, groups, recorder)
 
     return record() if habits is None else habits.settle(record)
 

@@ -29,7 +29,9 @@ from tilewright.kernels.elementwise.pointwise import run_pointwise
 from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Scoring
 from tilewright.kernels.flash_attention.score_function import COLUMN, HEAD, ROW, ScoreFunction
 from tilewright.kernels.flash_attention.template import Attention
-from tilewright.kernels.gemm.dense import MOST_GEMMS, Gemm, Window
+from tilewright.kernels.gemm.columns import Columns
+from tilewright.kernels.gemm.dense import MOST_GEMMS, Window, is_k_major
+from tilewright.kernels.gemm.template import Gemm
 from tilewright.kernels.reduction.moments import run_moments
 from tilewright.kernels.reduction.rowwise import Statistic, run_reduction
 
@@ -175,8 +177,11 @@ def matmul(
     batch = _common_shape(a.shape[:-2], shape[:-2])
     out = _empty(queue, (*batch, a.shape[-2], shape[-1]), dtype or a.dtype)
     left, *others = (_with_rows(each, or_columns=True).expand(*batch, *each.shape[-2:]) for each in (a, *rights))
+    if len({is_k_major(View.of(each).mT) for each in others}) > 1:
+        others = [each.clone(memory_format=torch.contiguous_format) for each in others]
     matrices = [View.of(left), *(View.of(each).mT for each in others)]
-    Gemm(a.dtype).run(queue, Arguments(matrices, [_epilogue(epilogue, out, operands)]))
+    segment = tuple(Columns(number, 0, (shape[-1],)) for number in range(len(rights)))
+    Gemm(a.dtype, segments=(segment,)).run(queue, Arguments(matrices, [_epilogue(epilogue, out, operands)]))
     return out
 
 

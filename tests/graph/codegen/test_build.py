@@ -19,7 +19,7 @@ from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.elementwise.pointwise import run_copy
-from tilewright.kernels.gemm.dense import Gemm
+from tilewright.kernels.gemm.template import Gemm
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from tilewright.executor.executable import View as BlockView
 from tilewright.graph.codegen.epilogue import make_epilogue
@@ -16,20 +17,18 @@ from tilewright.graph.ir.nodes import (
     Joined,
     Map,
     Scatter,
-    StridedLayouts,
     TemplateCall,
     Value,
-    values_in,
 )
 from tilewright.graph.passes.groups import Group, RowStatistic
 from tilewright.graph.passes.inline import only_moves
 from tilewright.graph.passes.layout import in_memory_order
 from tilewright.graph.passes.partial_statistics import values_with_statistics
-from tilewright.graph.passes.skinny_gemm import SkinnyGemm
 from tilewright.ir.expr import Expr
 from tilewright.kernels.core.epilogue import Epilogue
+from tilewright.kernels.core.epilogue import Scatter as ScatterStore
 from tilewright.kernels.core.partial_statistics import PartialStatistics
-from tilewright.kernels.core.template import Arguments
+from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.assertions import Assertion, run_assertions
 from tilewright.kernels.elementwise.channels_last import ChannelsLast
@@ -37,9 +36,9 @@ from tilewright.kernels.elementwise.pointwise import run_copy, run_pointwise
 from tilewright.kernels.reduction.rowwise import Statistic, run_reduction
 
 
-def lower(graph: Graph, groups: Sequence[Group], layouts: StridedLayouts, recorder: Recorder) -> Steps:
+def lower(graph: Graph, groups: Sequence[Group], recorder: Recorder) -> Steps:
     """Work that depends only on constants goes to the setup. None that reads a weight may, as it could go stale."""
-    return _Lowering(graph, groups, layouts, recorder).run()
+    return _Lowering(graph, groups, recorder).run()
 
 
 def _rearranged_weights(graph: Graph) -> Iterator[Value]:
@@ -57,12 +56,15 @@ def _statistic(found: RowStatistic, value: Expression, position: Expression | No
     return replace(statistic, position=position, index=position.body.dtype.as_torch()) if position else statistic
 
 
-def _stored_by_anchors(group: Group) -> list[Value]:
-    return [value for anchor in group.anchors for value in anchor.outputs if value not in group.members]
+def _outputs(group: Group) -> list[Value]:
+    """All that the group can store."""
+    fused = (value for each in group.epilogues for value in (*each.members, *(x.output for x in each.scatters)))
+    return [*fused, *(value for anchor in group.anchors for value in anchor.outputs)]
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, groups: Sequence[Group], layouts: StridedLayouts, recorder: Recorder) -> None:
+    def __init__(self, graph: Graph, groups: Sequence[Group], recorder: Recorder) -> None:
+        layouts = graph.layouts
         self.graph, self.layouts, self.queue = graph, layouts, recorder
         self.tensors: dict[Value, View] = {}
         self.fixed = set(graph.constants)
@@ -70,7 +72,7 @@ class _Lowering:
         self.last_reader: dict[Value, Group | None] = dict.fromkeys((*graph.results, *graph.updates.values()))
         self.groups: list[tuple[Group, set[Value]]] = []
         for group in reversed(groups):
-            if group.members and self.last_reader.keys().isdisjoint([*group.members, *_stored_by_anchors(group)]):
+            if (group.members or group.scatters) and self.last_reader.keys().isdisjoint(_outputs(group)):
                 continue
             read = {layouts[value].owner for value in self._inputs(group)}
             self.groups.append((group, read))
@@ -92,15 +94,30 @@ class _Lowering:
     def _stores(self, group: Group) -> dict[Value, tuple[Sequence[Expr], Expr]]:
         return {value: (each.index, each.value) for value, each in group.members.items() if value in self.last_reader}
 
+    def _scatters(self, group: Group) -> list[Scatter]:
+        return [each for each in group.scatters if each.output in self.last_reader]
+
+    def _overwritten(self, group: Group) -> dict[Value, Value]:
+        """For each output that starts out as another value, that value."""
+        calls = (each.mutations for each in group.anchors if isinstance(each, TemplateCall))
+        scatters = {x.output: x.base for each in group.epilogues for x in self._scatters(each) if x.base}
+        return scatters | {new: old for mutations in calls for new, old in mutations.items()}
+
     def _inputs(self, group: Group) -> list[Value]:
-        bodies = [*(body for _, body in self._stores(group).values()), *(each.terms[0] for each in group.statistics)]
-        return [*(value for anchor in group.anchors for value in anchor.inputs), *values_in(*bodies)]
+        """A value that the kernel both overwrites and reads is there twice."""
+        return [
+            *(x for anchor in group.anchors for k, x in enumerate(anchor.inputs) if k not in group.prologues),
+            *(value for each in group.prologues.values() for value in each.reads(each.members)),
+            *(value for each in group.epilogues for value in each.reads(self.last_reader)),
+            *(x.base for each in group.epilogues for x in self._scatters(each) if x.base),
+        ]
 
     def tensor(self, value: Value) -> View:
         if value not in self.tensors:
             layout = self.layouts[value]
             if layout.owner is value:
-                self.tensors[value] = self.queue.allocate(value.name, value.sizes, layout.strides, value.stored)
+                view = self.queue.allocate(value.name, value.sizes, layout.strides, value.stored)
+                self.tensors[value] = replace(view, is_weight=self.graph.is_weight(value))
             else:
                 self.tensors[value] = self.tensor(layout.owner).as_strided(value.sizes, layout.strides, layout.offset)
         return self.tensors[value]
@@ -111,14 +128,12 @@ class _Lowering:
     def run(self) -> Steps:
         graph, steps, view = self.graph, Steps(), self._view
         for group, read in self.groups:
-            written = {*self._stores(group), *_stored_by_anchors(group)}
-            is_ours = not any(isinstance(anchor, ExternCall | Scatter | SkinnyGemm) for anchor in group.anchors)
-            is_ours &= not any(isinstance(anchor, TemplateCall) and anchor.mutations for anchor in group.anchors)
-            if is_setup := is_ours and written.isdisjoint(self.outer) and read <= self.fixed:
+            written = {value for value in _outputs(group) if value in self.last_reader}
+            if is_setup := not group.has_effects and written.isdisjoint(self.outer) and read <= self.fixed:
                 self.fixed |= written
             self.queue.steps = steps.setup if is_setup else steps.run
             self.queue.operators = tuple(dict.fromkeys(group.names))
-            if not written or any(value.elements for value in written):
+            if not (outputs := _outputs(group)) or any(value.elements for value in outputs):
                 self._emit(group)
         self.queue.steps, self.queue.operators = steps.run, ("update",)
         for target, value in graph.updates.items():
@@ -131,27 +146,42 @@ class _Lowering:
         steps.updated = {view(value).block for value in graph.updates}
         return steps
 
-    def _epilogue(self, group: Group, others: Sequence[Expr] = ()) -> tuple[Epilogue, list[Expression]]:
-        return make_epilogue(group.order, self._stores(group), others, self.layouts, self.tensor)
+    def _epilogue(
+        self, group: Group, element: Expr | None = None
+    ) -> tuple[Epilogue, list[Statistic], list[Expression]]:
+        """With the group's statistics, and any `element` as a function of the same point."""
+        scatters = self._scatters(group)
+        others = [
+            *(x for each in group.statistics for x in each.terms),
+            *(x for each in scatters for x in each.expressions),
+        ]
+        others += [] if element is None else [element]
+        epilogue, found = make_epilogue(group.order, self._stores(group), others, self.layouts, self.tensor)
+        functions = iter(found)
+        statistics = [_statistic(each, *islice(functions, len(each.terms))) for each in group.statistics]
+        stores = []
+        for each in scatters:
+            for index, _ in each.writes:
+                value, *where = islice(functions, 1 + len(index))
+                stores.append(ScatterStore(self.tensor(each.output), tuple(where), value))
+        return replace(epilogue, scatters=tuple(stores)), statistics, list(functions)
+
+    def _prologue(self, group: Group, operand: Value) -> Prologue:
+        elementwise, statistics, [element] = self._epilogue(group, group.members[self.layouts[operand].owner].value)
+        return Prologue(elementwise, tuple(statistics), element)
 
     def _emit(self, group: Group) -> None:
         queue, tensor = self.queue, self.tensor
+        for new, old in self._overwritten(group).items():
+            self._start_from(self.layouts[old].owner, new, group)
         match group.anchors:
             case [] if group.statistics:
-                epilogue, functions = self._epilogue(group, [x for each in group.statistics for x in each.terms])
-                terms = iter(functions)
-                statistics = [_statistic(each, *(next(terms) for _ in each.terms)) for each in group.statistics]
+                epilogue, statistics, _ = self._epilogue(group)
                 run_reduction(queue, epilogue, statistics, group.columns)
             case []:
                 run_pointwise(queue, self._epilogue(group)[0])
-            case [TemplateCall() as call, *_]:
+            case [TemplateCall() as call]:
                 self._call(call, group)
-            case [Scatter() as scatter]:
-                self._scatter(scatter, group)
-            case [SkinnyGemm() as skinny]:
-                for scatter in skinny.scatters:
-                    self._start_from_base(scatter, group)
-                skinny.emit(queue, self.layouts, tensor, self.graph.weights.keys() - self.graph.updates.keys())
             case [Check(), *_]:
                 run_assertions(queue, [self._assertion(each) for each in group.anchors if isinstance(each, Check)])
             case [ExternCall() as extern]:
@@ -166,43 +196,31 @@ class _Lowering:
         return Assertion(epilogue, condition, node.message)
 
     def _call(self, node: TemplateCall, group: Group) -> None:
-        operands = [*node.operands, *(each.inputs[1] for each in group.anchors[1:])]
-        for output, old in node.mutations.items():
-            others = [each for each in self._inputs(group) if self.layouts[each].owner is self.layouts[old].owner]
-            self._start_from(old, output, group, is_read=len(others) > 1)
-            operands[operands.index(old)] = output
+        mutated = iter(node.mutations)
+        operands = [
+            next(mutated) if needs.is_mutated else x for x, needs in zip(node.operands, node.needs, strict=True)
+        ]
         stored = list(self._stores(group))
         arguments = Arguments(
             [self.tensor(each) for each in operands],
-            [self._epilogue(group)[0]] if group.members else [],
+            [self._epilogue(each)[0] for each in group.epilogues if each.members],
             [self.tensor(value) for value, result in node.results.items() if result.epilogue is None],
+            {number: self._prologue(each, operands[number]) for number, each in group.prologues.items()},
             with_statistics={k: self.images[value] for k, value in enumerate(stored) if value in self.images},
             partials=dict(enumerate(self.partials_of[value] for value in self.with_statistics.get(node, ()))),
         )
         node.template.run(self.queue, arguments)
         self.partials_of |= {stored[k]: arguments.partials[k] for k in arguments.with_statistics}
 
-    def _start_from_base(self, node: Scatter, group: Group) -> None:
-        is_read = self.layouts[node.base].owner in values_in(node.body, *node.index)
-        self._start_from(node.base, node.output, group, is_read=is_read)
+    def _start_from(self, old: Value, new: Value, group: Group) -> None:
+        """Gives `new` the contents of `old`: its very memory, if nothing will miss them.
 
-    def _start_from(self, old: Value, new: Value, group: Group, *, is_read: bool) -> None:
-        """Gives `new` the contents of `old`. `is_read` says that the kernel also reads the old ones."""
-        base = self.layouts[old].owner
-        if not is_read and self._may_overwrite(base, group):
-            self.tensors[new] = self.tensor(base)
-            self.queue.forget(self.tensor(base))
+        The caller's tensors change only if the module changes them.
+        """
+        uses = sum(self.layouts[each].owner is old for each in self._inputs(group))
+        is_finished = self.last_reader[old] is group and uses == 1 and old not in self.fixed
+        if is_finished and (old in self.graph.updates or old not in self.graph.strides):
+            self.tensors[new] = self.tensor(old)
+            self.queue.forget(self.tensor(old))
         else:
-            run_copy(self.queue, self.tensor(base), self.tensor(new))
-
-    def _scatter(self, node: Scatter, group: Group) -> None:
-        self._start_from_base(node, group)
-        order = indexing.variables(indexing.axes(node.extents))
-        epilogue, (value, *index) = make_epilogue(order, {}, (node.body, *node.index), self.layouts, self.tensor)
-        run_pointwise(self.queue, epilogue, (self.tensor(node.output), index, value))
-
-    def _may_overwrite(self, base: Value, group: Group) -> bool:
-        """Whether nothing will miss the old contents. The caller's tensors change only if the module changes them."""
-        if self.last_reader[base] is not group or base in self.fixed:
-            return False
-        return base in self.graph.updates or base not in self.graph.strides
+            run_copy(self.queue, self.tensor(old), self.tensor(new))

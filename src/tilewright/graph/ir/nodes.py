@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, TypeAlias
 
 import torch
 
@@ -19,6 +19,7 @@ from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.launch import dtype_name
 from tilewright.kernels.core.size import constant
 from tilewright.kernels.core.template import LayoutConstraint, Operand, Result, Template, Type
+from tilewright.kernels.core.view import View
 
 
 def is_supported(dtype: torch.dtype) -> bool:
@@ -106,8 +107,16 @@ class Elementwise(Node):
         return (*self.inlined, self.output.name)
 
     @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+    @property
     def inputs(self) -> tuple[Value, ...]:
-        return values_in(self.body)
+        return values_in(*self.expressions)
+
+    def rewritten(self, function: Callable[[Expr], Expr]) -> Self:
+        """A copy with `function` of each of its expressions."""
+        return replace(self, body=function(self.body))
 
 
 @dataclass(eq=False)
@@ -135,21 +144,40 @@ class Reduce(Elementwise):
         return (*self.output.sizes, *self.extents)
 
 
+Write: TypeAlias = tuple[tuple[Expr, ...], Expr]
+
+
 @dataclass(eq=False)
 class Scatter(Elementwise):
-    """`base`, with the element at `index` replaced by `body` for every position of `extents`."""
+    """`base`, with the element at `index` replaced by `body` for every position of `extents`.
 
-    base: Value
+    Each position also does the `further_writes`, which are (index, body) pairs. Without a `base`, all is written.
+    """
+
+    base: Value | None
     index: tuple[Expr, ...]
     extents: tuple[int, ...]
+    further_writes: tuple[Write, ...] = ()
 
     @property
     def domain(self) -> tuple[int, ...]:
         return self.extents
 
     @property
+    def writes(self) -> tuple[Write, ...]:
+        return (self.index, self.body), *self.further_writes
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return tuple(each for index, body in self.writes for each in (body, *index))
+
+    @property
     def inputs(self) -> tuple[Value, ...]:
-        return (self.base, *values_in(self.body, *self.index))
+        return (*([self.base] if self.base else ()), *super().inputs)
+
+    def rewritten(self, function: Callable[[Expr], Expr]) -> Self:
+        (index, body), *further = ((tuple(map(function, index)), function(body)) for index, body in self.writes)
+        return replace(self, body=body, index=index, further_writes=tuple(further))
 
 
 @dataclass(eq=False)
@@ -275,3 +303,12 @@ class Graph:
     updates: dict[Value, Value] = field(default_factory=dict)
     strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)
     layouts: StridedLayouts = field(default_factory=dict)
+
+    def is_weight(self, value: Value) -> bool:
+        """Whether it is a weight that no kernel writes."""
+        return value in self.weights and value not in self.updates
+
+    def view(self, value: Value) -> View:
+        """A value as a template would see it, once layouts are chosen."""
+        layout, owner = self.layouts[value], self.layouts[value].owner
+        return View(owner, owner.stored, value.sizes, layout.strides, layout.offset, self.is_weight(owner))

@@ -17,7 +17,8 @@ from tilewright.graph.ops.scalars import tree
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, const, is_const, select
 from tilewright.kernels.core.device import round_up
-from tilewright.kernels.gemm.dense import Gemm, Window
+from tilewright.kernels.gemm.dense import Window
+from tilewright.kernels.gemm.template import Gemm
 
 MOST_DIRECT_TERMS = 64
 LARGEST_DIRECT_MATRIX = 4

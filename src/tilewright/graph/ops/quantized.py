@@ -11,8 +11,8 @@ from tilewright.graph.ir.nodes import Value
 from tilewright.graph.ops.matmul import gemm
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.ir.dtypes import FLOAT32
-from tilewright.kernels.gemm.dense import Gemm
 from tilewright.kernels.gemm.skinny_heuristics import is_skinny
+from tilewright.kernels.gemm.template import Gemm
 from tilewright.language.core.formats import Reader, affine_format
 
 

@@ -22,9 +22,9 @@ from tilewright.ir.expr import Binary, Const, Expr, Load, Select
 ALIGNMENT = 16
 
 
-def join_in_place(graph: Graph, layouts: StridedLayouts) -> Graph:
+def join_in_place(graph: Graph) -> Graph:
     """Turns a stored concatenation into a copy of each part, which fusion then makes an output of the part's kernel."""
-    fusible: set[Value] = set()
+    layouts, fusible = dict(graph.layouts), set[Value]()
     nodes: list[Node | ExternCall] = []
     for node in graph.nodes:
         is_plain_map = isinstance(node, Map) and node.constraint is None
@@ -35,7 +35,7 @@ def join_in_place(graph: Graph, layouts: StridedLayouts) -> Graph:
         nodes.append(node)
         sizes = {value.elements for value in node.inputs if value in fusible}
         fusible.update(node.outputs if is_plain_map and node.outputs[0].elements in sizes else epilogue_results(node))
-    return replace(graph, nodes=nodes)
+    return replace(graph, nodes=nodes, layouts=layouts)
 
 
 def _cuts(body: Expr) -> set[tuple[Expr, int]]:

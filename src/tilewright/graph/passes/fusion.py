@@ -1,6 +1,7 @@
 """Deals the nodes out to groups, in one pass, and orders the groups."""
 
-from collections.abc import Hashable, Iterable, Set
+import math
+from collections.abc import Collection, Hashable, Iterable, Sequence, Set
 from itertools import count
 
 from tilewright.graph.ir import indexing
@@ -17,24 +18,69 @@ from tilewright.graph.ir.nodes import (
     Value,
 )
 from tilewright.graph.passes import groups
-from tilewright.graph.passes.groups import Group, Member
-from tilewright.graph.passes.layout import in_memory_order, is_plain_gemm
-from tilewright.graph.passes.skinny_gemm import SkinnyGemm
+from tilewright.graph.passes.groups import Group
+from tilewright.graph.passes.layout import in_memory_order
 from tilewright.ir.expr import TRUE
-from tilewright.kernels.gemm.dense import MOST_GEMMS
+from tilewright.kernels.core.device import Machine
+from tilewright.kernels.reduction.rowwise import LONGEST_RESIDENT_ROW
 
 MOST_CHECKS, LONGEST_WAIT = 12, 8
 
 
-def fuse(graph: Graph, layouts: StridedLayouts) -> list[Group]:
+def fuse(graph: Graph, machine: Machine) -> list[Group]:
     """Groups that between them compute every node, each after those that it reads."""
-    fusion = _Fusion(layouts)
+    prologues, fusion = _Prologues(graph, machine), _Fusion(graph.layouts)
     for node in graph.nodes:
-        if not isinstance(node, Check):
-            fusion.add(node)
-    checks = [node for node in graph.nodes if isinstance(node, Check) and node.body is not TRUE]
-    topological_order = fusion.check_groups(checks, graph.constants.keys()) | fusion.topological_order
-    return sorted(topological_order, key=topological_order.__getitem__)
+        if node not in prologues.taken:
+            fusion.add(node, prologues.of_call.get(node, {}))
+    order = fusion.check_groups(graph.constants.keys()) | fusion.topological_order
+    return sorted(order, key=order.__getitem__)
+
+
+class _Prologues:
+    """The operands that templates compute for themselves: maps that nothing else reads, with their statistics."""
+
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        self.graph, self.wanted = graph, {*graph.results, *graph.updates.values()}
+        self.of_call: dict[Node | ExternCall, dict[int, Group]] = {}
+        self.taken: set[Node] = set()
+        self.positions = {node: position for position, node in enumerate(graph.nodes)}
+        self.definitions = {value: node for node in graph.nodes for value in node.outputs}
+        self.readers: dict[Value, list[Node | ExternCall]] = {}
+        for node in graph.nodes:
+            for value in node.inputs:
+                self.readers.setdefault(graph.layouts[value].owner, []).append(node)
+        for node in (each for each in graph.nodes if isinstance(each, TemplateCall)):
+            views = list(map(graph.view, node.operands))
+            for number, operand in enumerate(node.operands):
+                if node.template.takes_prologue(number, views, machine) and (group := self._take(operand)):
+                    self.of_call.setdefault(node, {})[number] = group
+
+    def _take(self, operand: Value) -> Group | None:
+        layouts = self.graph.layouts
+        value, node = layouts[operand].owner, self.definitions.get(layouts[operand].owner)
+        if not isinstance(node, Map) or value in self.wanted or len(self.readers[value]) > 1:
+            return None
+        for nodes in ([*self._row_statistics(node, operand), node], [node]):
+            fusion = _Fusion(layouts)
+            for each in nodes:
+                fusion.add(each, {})
+            group, *others = fusion.topological_order
+            if not others and groups.is_prologue(group, operand, layouts):
+                self.taken.update(nodes)
+                return group
+        return None
+
+    def _row_statistics(self, node: Map, operand: Value) -> list[Reduce]:
+        """The reductions along the operand's last axis that nothing needs but `node` and each other, in order."""
+        found: list[Reduce] = []
+        reductions = (each for each in map(self.definitions.get, node.inputs) if isinstance(each, Reduce))
+        for each in sorted(reductions, key=self.positions.__getitem__, reverse=True):
+            is_row = (math.prod(each.extents),) == operand.sizes[-1:] and operand.sizes[-1] <= LONGEST_RESIDENT_ROW
+            is_private = each.output not in self.wanted and {node, *found} >= set(self.readers[each.output])
+            if is_row and is_private and math.prod(each.domain) == operand.elements:
+                found.append(each)
+        return found[::-1]
 
 
 class _Fusion:
@@ -42,33 +88,50 @@ class _Fusion:
         self.layouts = layouts
         self.topological_order: dict[Group, int] = {}
         self._clock = count()
+        self._checks: list[Check] = []
         self._homes: dict[Value, Group] = {}
+        self._readers: dict[Value, dict[Group, None]] = {}
         self._read: set[Group] = set()
-        self._alike: dict[Hashable, Group] = {}  # The latest group that a node could join without reading it.
+        self._may_fail: dict[Group, None] = {}  # The extern calls so far, and the groups whose results are checked.
+        self._alike: dict[Hashable, Group] = {}  # The latest group that a reduction could join without reading it.
 
-    def add(self, node: Node | ExternCall) -> None:
-        sources = dict.fromkeys(self._homes_of(node.inputs))
-        group = self._joined(node, sources) or self._new(node)
-        others = [each for each in sources if each is not group]
-        if group not in self.topological_order or any(
-            self.topological_order[each] > self.topological_order[group] for each in others
-        ):
-            self.topological_order[group] = next(self._clock)
+    def add(self, node: Node | ExternCall, prologues: dict[int, Group]) -> None:
+        if isinstance(node, Check):
+            self._checks += [node] * (node.body is not TRUE)
+            self._may_fail.update(dict.fromkeys(self._homes_of(node.inputs)))
+            return
+        inputs = [*node.inputs, *(value for each in prologues.values() for value in each.reads(each.members))]
+        sources = dict.fromkeys(self._homes_of(inputs))
+        before = self._before_writing(node)
+        group = self._joined(node, sources, before) or self._new(node)
+        for number, prologue in prologues.items():
+            group.prologues[number] = prologue
+            group.names[:0] = prologue.names
+        others = [each for each in (*sources, *before) if each is not group]
+        order = self.topological_order
+        if group not in order or any(order[each] > order[group] for each in others):
+            order[group] = next(self._clock)
         self._read.update(others)
         self._homes.update(dict.fromkeys(node.outputs, group))
-        if (kind := self._kind(node)) is not None:
-            self._alike[kind] = group
+        for value in inputs:
+            self._readers.setdefault(self.layouts[value].owner, {})[group] = None
+        if isinstance(node, ExternCall):
+            self._may_fail[group] = None
+        if isinstance(node, Reduce):
+            self._alike[_kind(node)] = group
 
-    def check_groups(self, checks: Iterable[Check], constants: Set[Value]) -> dict[Group, int]:
+    def _before_writing(self, node: Node | ExternCall) -> list[Group]:
+        """What must run before a scatter can write in place: the readers of the old contents, and all that may fail."""
+        if not isinstance(node, Scatter) or node.base is None:
+            return []
+        return [*self._homes_of([node.base]), *self._readers.get(self.layouts[node.base].owner, ()), *self._may_fail]
+
+    def check_groups(self, constants: Set[Value]) -> dict[Group, int]:
         """A check runs before any write or effect that follows its inputs. It waits a few launches for others to share
         a launch with, unless it reads only constants, which need checking just once."""
-        effects = [
-            position for group, position in self.topological_order.items() if any(map(_is_visible, group.anchors))
-        ]
-        ready = {
-            node: max((self.topological_order[each] + 1 for each in self._homes_of(node.inputs)), default=0)
-            for node in checks
-        }
+        order = self.topological_order
+        effects = [position for group, position in order.items() if group.has_effects]
+        ready = {node: max((order[x] + 1 for x in self._homes_of(node.inputs)), default=0) for node in self._checks}
         due: dict[tuple[int, bool], list[Check]] = {}
         shared: dict[int, int] = {}
         latest = -1
@@ -90,32 +153,24 @@ class _Fusion:
 
     def _may_wait_for(self, group: Group, sources: Iterable[Group]) -> bool:
         """Whether `group` runs after `sources`, or can be put off because nothing reads it yet."""
-        return group not in self._read or all(
-            self.topological_order[each] <= self.topological_order[group] for each in sources
-        )
+        order = self.topological_order
+        return group not in self._read or all(order[each] <= order[group] for each in sources)
 
-    def _kind(self, node: Node | ExternCall) -> Hashable | None:
-        """Nodes of one kind read the same input in the same way."""
-        if is_plain_gemm(node):
-            right = self.layouts[node.operands[1]]
-            return node.operands[0], node.operands[1].sizes, right.strides[-1] == 1, right.owner.stored
-        return (node.output.sizes, node.extents, frozenset(node.inputs)) if isinstance(node, Reduce) else None
-
-    def _joined(self, node: Node | ExternCall, sources: Iterable[Group]) -> Group | None:
-        sibling = self._alike.get(self._kind(node))
-        if is_plain_gemm(node) and sibling and sibling not in sources and self._may_wait_for(sibling, sources):
-            return _add_gemm(sibling, node)
-        if not isinstance(node, Map | Reduce) or not node.output.elements:
+    def _joined(self, node: Node | ExternCall, sources: Collection[Group], before: Sequence[Group]) -> Group | None:
+        if not isinstance(node, Map | Reduce | Scatter) or not node.output.elements:
             return None
         for group in sorted(sources, key=self.topological_order.__getitem__, reverse=True):
-            own = [value for value in node.inputs if self._homes.get(value) is group]
-            if group.members.keys() >= set(own) and self._may_wait_for(group, sources):
-                if groups.try_to_join(group, node, self.layouts):
+            own = {value for value in node.inputs if self._homes.get(value) is group}
+            epilogue = next((each for each in group.epilogues if each.members.keys() >= own), None)
+            if epilogue and group not in before and self._may_wait_for(group, [*sources, *before]):
+                if groups.try_to_join(epilogue, node, self.layouts):
                     return group
                 if isinstance(node, Reduce) and groups.try_to_absorb(group, node, self.layouts):
                     return group
-        if isinstance(node, Reduce) and sibling and self._may_wait_for(sibling, sources):
-            return self._add_reduction(sibling, node)
+        if isinstance(node, Reduce) and (sibling := self._alike.get(_kind(node))):
+            own = {value for value in node.inputs if self._homes.get(value) is sibling}
+            if sibling.members.keys() >= own and self._may_wait_for(sibling, sources):
+                return self._add_reduction(sibling, node)
         return None
 
     def _add_reduction(self, group: Group, node: Reduce) -> Group | None:
@@ -128,27 +183,18 @@ class _Fusion:
         return group if groups.try_to_join(group, node, self.layouts, position) else None
 
     def _new(self, node: Node | ExternCall) -> Group:
-        if isinstance(node, TemplateCall):
-            return groups.of_call(node)
-        if isinstance(node, Map):
-            return groups.of_map(node, self.layouts)
-        if isinstance(node, Reduce):
-            return groups.of_reduction(node, self.layouts)
+        match node:
+            case TemplateCall():
+                return groups.of_call(node)
+            case Map():
+                return groups.of_map(node, self.layouts)
+            case Reduce():
+                return groups.of_reduction(node, self.layouts)
+            case Scatter():
+                return groups.of_scatter(node)
         return Group(anchors=[node], names=[node.name if isinstance(node, ExternCall) else node.output.name])
 
 
-def _is_visible(node: Node | ExternCall) -> bool:
-    """Whether it may leave a trace outside the arena, or act on what a failed check has spoilt."""
-    if isinstance(node, TemplateCall):
-        return bool(node.mutations)
-    return isinstance(node, ExternCall | Scatter) or (isinstance(node, SkinnyGemm) and bool(node.scatters))
-
-
-def _add_gemm(group: Group, node: TemplateCall) -> Group | None:
-    if len(group.anchors) == MOST_GEMMS:
-        return None
-    index = group.members[group.anchors[0].outputs[0]].index
-    group.members[node.output] = Member(index, groups.result(len(group.anchors), node.output.dtype))
-    group.anchors.append(node)
-    group.names.append(node.output.name)
-    return group
+def _kind(node: Reduce) -> Hashable:
+    """Reductions of one kind read the same inputs in the same way."""
+    return node.output.sizes, node.extents, frozenset(node.inputs)

@@ -1,12 +1,16 @@
-"""A group is the work of one kernel: some anchors, and the maps and reductions that can be computed beside them.
+"""A group is the work of one kernel: an anchor, if any, and the maps, reductions and scatters computed beside it.
 
 A group counts through its `order` of axes. Each *member* is a value of which it holds one element at each position, or
 one for each row. A node joins if it reads the members only at that element, and its own elements can be stored with
-plain strides. Nothing else is asked of it, and so every group that forms can be built.
+plain strides, or it is a scatter. Nothing else is asked of it, and so every group that forms can be built.
+
+A template's prologues, and its epilogues after the first, count through axes of their own, so each is a group inside.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -18,17 +22,19 @@ from tilewright.graph.ir.nodes import (
     Map,
     Node,
     Reduce,
+    Scatter,
     StridedLayouts,
     TemplateCall,
     Value,
     loads_of,
     position_type,
     source_of,
+    values_in,
 )
 from tilewright.graph.passes.inline import LARGEST_BODY, arithmetic
 from tilewright.graph.passes.layout import in_memory_order
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Call, Expr, Load, Var, cast
+from tilewright.ir.expr import Call, Expr, Load, Var, cast, is_const
 from tilewright.ir.simplify import simplify
 from tilewright.ir.visit import substitute
 from tilewright.kernels.core.combiners import COMBINERS, CombinerName
@@ -62,7 +68,10 @@ class RowStatistic:
 
 @dataclass(eq=False)
 class Group:
-    """With `statistics`, the last axes of `order`, which hold `columns` elements, are the ones that are reduced."""
+    """With `statistics`, the last axes of `order`, which hold `columns` elements, are the ones that are reduced.
+
+    The expressions of `scatters` are in terms of `order`. `prologues` are by the number of the anchor's operand.
+    """
 
     order: tuple[Var, ...] = ()
     anchors: list[Node | ExternCall] = field(default_factory=list)
@@ -70,6 +79,28 @@ class Group:
     statistics: list[RowStatistic] = field(default_factory=list)
     columns: int = 1
     names: list[str] = field(default_factory=list)
+    scatters: list[Scatter] = field(default_factory=list)
+    prologues: dict[int, Group] = field(default_factory=dict)
+    further_epilogues: list[Group] = field(default_factory=list)
+
+    @property
+    def epilogues(self) -> list[Group]:
+        return [self, *self.further_epilogues]
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it may leave a trace outside the arena, or act on what a failed check has spoilt."""
+        return any(scatter.base for each in self.epilogues for scatter in each.scatters) or any(
+            isinstance(node, ExternCall) or (isinstance(node, TemplateCall) and node.mutations) for node in self.anchors
+        )
+
+    def reads(self, needed: Container[Value]) -> tuple[Value, ...]:
+        """What its own expressions load, if it computes those of its members and scatters that are `needed`."""
+        return values_in(
+            *(member.value for value, member in self.members.items() if value in needed),
+            *(each.terms[0] for each in self.statistics),
+            *(expr for each in self.scatters if each.output in needed for expr in each.expressions),
+        )
 
     @property
     def column_axes(self) -> tuple[Var, ...]:
@@ -81,6 +112,7 @@ class Group:
         if digits.cuts:
             self.members = {v: Member(tuple(map(digits, m.index)), digits(m.value)) for v, m in self.members.items()}
             self.statistics = [replace(each, terms=tuple(map(digits, each.terms))) for each in self.statistics]
+            self.scatters = [each.rewritten(digits) for each in self.scatters]
 
     def add_statistic(self, node: Reduce, position: Index, term: Expr) -> None:
         """`position` is in the node's domain."""
@@ -104,12 +136,18 @@ def own_axes(sizes: Sequence[int]) -> Index:
 
 
 def of_call(node: TemplateCall) -> Group:
-    if not node.epilogues:
-        return Group(anchors=[node], names=[node.output.name])
-    [values] = node.epilogues
-    index = own_axes(values[0].sizes)
-    members = {value: Member(index, result(number, value.dtype)) for number, value in enumerate(values)}
-    return Group(tuple(variables(index)), [node], members, names=[node.output.name])
+    names, epilogues = [each.name for each in node.outputs], []
+    for values in node.epilogues:
+        index = own_axes(values[0].sizes)
+        members = {value: Member(index, result(number, value.dtype)) for number, value in enumerate(values)}
+        epilogues.append(Group(tuple(variables(index)), [node], members, names=names))
+    return replace(epilogues[0], further_epilogues=epilogues[1:]) if epilogues else Group(anchors=[node], names=names)
+
+
+def of_scatter(node: Scatter) -> Group:
+    index = own_axes(node.domain)
+    scatter = node.rewritten(lambda expr: indexing.at(expr, node.domain, index))
+    return Group(tuple(variables(index)), scatters=[scatter], names=list(node.operators))
 
 
 def of_map(node: Map, layouts: StridedLayouts) -> Group:
@@ -150,7 +188,7 @@ def inverse(load: Load, domain: Index, element: Index) -> tuple[Digits, dict[Var
     return (digits, solved) if expected == math.prod(sizes) else None
 
 
-def _alignment(group: Group, node: Map | Reduce, load: Load, layouts: StridedLayouts) -> Index | None:
+def _alignment(group: Group, node: Map | Reduce | Scatter, load: Load, layouts: StridedLayouts) -> Index | None:
     """The position in the node's domain that belongs to each position of the group, going by a load of a member."""
     domain, member = axes(node.domain), group.members[source_of(load)]
     if (found := inverse(load, domain, member.index)) is None:
@@ -171,12 +209,36 @@ def _calls_math(body: Expr) -> bool:
     return any(isinstance(expr, Call) and expr.dtype.is_float and expr.name != "neg" for expr in arithmetic(body))
 
 
-def try_to_join(group: Group, node: Map | Reduce, layouts: StridedLayouts, position: Index | None = None) -> bool:
-    """Adds `node` to the group if that is valid. `position` is its place in its domain, if it reads no member."""
-    if len(group.members) >= MOST_MEMBERS or (isinstance(node, Reduce) and not group.statistics):
+def _fits(group: Group, body: Expr) -> bool:
+    if sum(1 for _ in arithmetic(body)) > 2 * LARGEST_BODY or len(loads_of(body)) > MOST_LOADS:
         return False
-    loads = [load for load in loads_of(node.body) if load.buffer in group.members]
-    if position is None:
+    has_fast_math = any(isinstance(each, TemplateCall) and each.template.fast_math for each in group.anchors)
+    return indexing.is_compact(body) and not (has_fast_math and _calls_math(body))
+
+
+def _try_to_scatter(group: Group, node: Scatter, placed: Scatter, position: Index) -> bool:
+    """Each position of the group must be one of the scatter's. Its index may read no member, since a tile's values and
+    its indices are computed by different threads."""
+    indices = [each for index, _ in node.writes for each in index]
+    if math.prod(node.domain) != indexing.elements(group.order) or group.members.keys() & set(values_in(*indices)):
+        return False
+    digits = Digits.of(group.order)
+    for each in position:  # Plain digits let the tile compiler prove that stores are contiguous.
+        digits = digits.straightened(each) or digits
+    group.scatters.append(placed)
+    group.names += node.operators
+    group.refine(digits)
+    return True
+
+
+def try_to_join(
+    group: Group, node: Map | Reduce | Scatter, layouts: StridedLayouts, position: Index | None = None
+) -> bool:
+    """Adds `node` to the group if that is valid. `position` is its place in its domain, if it reads no member."""
+    if len(group.members) + len(group.scatters) >= MOST_MEMBERS or (isinstance(node, Reduce) and not group.statistics):
+        return False
+    loads = [load for load in loads_of(*node.expressions) if load.buffer in group.members]
+    if position is None and loads:
         position = _alignment(group, node, max(loads, key=lambda load: source_of(load).elements), layouts)
     if position is None:
         return False
@@ -187,13 +249,13 @@ def try_to_join(group: Group, node: Map | Reduce, layouts: StridedLayouts, posit
         if not (inside and indexing.is_same_element(index, member.index, source_of(load).sizes)):
             return False
         values[load] = member.value
-    body = indexing.at(substitute(node.body, values), node.domain, position)
-    if sum(1 for _ in arithmetic(body)) > 2 * LARGEST_BODY or len(loads_of(body)) > MOST_LOADS:
+    placed = node.rewritten(lambda expr: indexing.at(substitute(expr, values), node.domain, position))
+    if not all(_fits(group, each) for each in placed.expressions):
         return False
-    if not indexing.is_compact(body):
-        return False
-    if any(isinstance(each, TemplateCall) and each.template.fast_math for each in group.anchors) and _calls_math(body):
-        return False
+    if isinstance(node, Scatter):
+        assert isinstance(placed, Scatter)
+        return _try_to_scatter(group, node, placed, position)
+    body = placed.body
     rank, columns = len(node.output.sizes), set(group.column_axes)
     if isinstance(node, Reduce):
         covers_a_row = math.prod(node.extents) == group.columns and all(i.variables <= columns for i in position[rank:])
@@ -215,7 +277,7 @@ def try_to_join(group: Group, node: Map | Reduce, layouts: StridedLayouts, posit
 
 def try_to_absorb(producer: Group, node: Reduce, layouts: StridedLayouts) -> bool:
     """Turns a group of one map into the reduction that reads it, which then computes the map as it goes."""
-    if producer.anchors or producer.statistics or len(producer.members) != 1:
+    if producer.anchors or producer.statistics or producer.scatters or len(producer.members) != 1:
         return False
     [(value, member)], fresh = producer.members.items(), of_reduction(node, layouts)
     term = fresh.statistics[0].terms[0]
@@ -237,3 +299,14 @@ def try_to_absorb(producer: Group, node: Reduce, layouts: StridedLayouts) -> boo
     producer.add_statistic(node, own_axes(node.domain), substitute(term, {loads[0]: element}))
     producer.refine(digits)
     return True
+
+
+def is_prologue(group: Group, operand: Value, layouts: StridedLayouts) -> bool:
+    """Whether the group counts through `operand` in row-major order, with any statistics along its last axis."""
+    layout = layouts[operand]
+    owner, flat = layout.owner, indexing.offset(group.order, list(map(indexing.extent, group.order)))
+    if not (owner.stored == operand.stored and owner.elements == operand.elements == indexing.elements(group.order)):
+        return False
+    written = indexing.offset(group.members[owner].index, owner.sizes, layouts[owner].strides)
+    read = indexing.offset(indexing.unflatten(flat, operand.sizes), operand.sizes, layout.strides) + layout.offset
+    return is_const(simplify(written - read), 0) and (not group.statistics or group.columns == operand.sizes[-1])

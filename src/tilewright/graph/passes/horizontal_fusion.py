@@ -1,57 +1,124 @@
-"""Merges the many small products that share one input, as when every layer projects the same embedding."""
+"""Horizontal fusion: sibling GEMMs, which share their A, become one call with several Bs.
 
+How the siblings then share tiles and launches is up to `gemm_segments.py` and the template's schedules.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from tilewright.graph.ir.indexing import axes
 from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, TemplateCall, Value, source_of
-from tilewright.graph.passes.layout import is_plain_gemm
 from tilewright.ir.expr import Load
 from tilewright.ir.simplify import simplify
 from tilewright.kernels.core.device import ceil_div
+from tilewright.kernels.gemm.dense import MOST_GEMMS
 from tilewright.kernels.gemm.grouped import MOST_WEIGHTS, GroupedGemm, starts
+from tilewright.kernels.gemm.skinny_heuristics import LARGEST_SKINNY_M
+from tilewright.kernels.gemm.template import Gemm
 
-FEWEST_GEMMS = 8  # Fewer are better off in a product's own kernel, with their epilogues.
-MOST_ROWS = 1280
+MANY_GEMMS, LARGEST_M = 8, 1280  # So many short GEMMs gain more from one launch than from their epilogues.
+Changes: TypeAlias = dict[Node | ExternCall, list[Node]]
 
 
 def fuse_gemms_horizontally(graph: Graph) -> Graph:
-    """Afterwards each product that was merged is a view of a `GroupedGemm`."""
-    maps = {node.output: node for node in graph.nodes if isinstance(node, Map)}
-    families: dict[Value, list[tuple[TemplateCall, Value]]] = {}
-    for node in graph.nodes:
-        if is_plain_gemm(node) and (weight := _weight_of(node, maps[node.operands[1]], graph)):
-            families.setdefault(node.operands[0], []).append((node, weight))
-    changes: dict[Node | ExternCall, list[Node]] = {}
-    for left, family in families.items():
-        if len(family) >= FEWEST_GEMMS:
-            share = ceil_div(len(family), ceil_div(len(family), MOST_WEIGHTS))
-            for first in range(0, len(family), share):
-                changes |= _stacked(left, dict(family[first : first + share]))
-    return replace(graph, nodes=[each for node in graph.nodes for each in changes.get(node, (node,))])
+    """Each merged call stands where the first sibling did, after the maps that make the others' Bs."""
+    siblings = _Siblings(graph)
+    changes: Changes = {}
+    for family in siblings.families():
+        many = [node for node in family if siblings.is_short_linear_layer(node)]
+        if len(many) >= MANY_GEMMS:
+            share = ceil_div(len(many), ceil_div(len(many), MOST_WEIGHTS))
+            for first in range(0, len(many), share):
+                changes |= siblings.without_epilogues(many[first : first + share])
+        for calls in siblings.launches([node for node in family if node not in changes]):
+            changes |= siblings.with_epilogues(calls)
+    nodes = dict.fromkeys(each for node in graph.nodes for each in changes.get(node, (node,)))
+    return replace(graph, nodes=list(nodes))
 
 
-def _weight_of(node: TemplateCall, right: Map, graph: Graph) -> Value | None:
-    """The row-major weight that a short product's right operand is the whole of."""
-    body, sizes = right.body, node.operands[1].sizes
-    if (
-        len(sizes) != 2
-        or node.operands[0].sizes[0] > MOST_ROWS
-        or not isinstance(body, Load)
-        or body.indices != axes(sizes)
-    ):
-        return None
-    weight = source_of(body)
-    is_plain = weight in graph.weights and (weight.sizes, weight.stored) == (sizes, node.operands[0].stored)
-    return weight if is_plain and graph.strides[weight] == (sizes[1], 1) else None
+def _live(graph: Graph) -> list[Node | ExternCall]:
+    needed, live = {*graph.results, *graph.updates.values()}, []
+    for node in reversed(graph.nodes):
+        if not node.outputs or not needed.isdisjoint(node.outputs) or (isinstance(node, ExternCall) and node.effect):
+            needed.update(node.inputs)
+            live.append(node)
+    return live[::-1]
 
 
-def _stacked(left: Value, weights: dict[TemplateCall, Value]) -> dict[Node | ExternCall, list[Node]]:
-    *firsts, _ = starts([weight.sizes[0] for weight in weights.values()])
-    leader = next(iter(weights))
-    stack = TemplateCall.new(leader.output.name, GroupedGemm(), (left, *weights.values()))
-    changes: dict[Node | ExternCall, list[Node]] = {}
-    for node, first in zip(weights, firsts, strict=True):
-        row, column = axes(node.output.sizes)
-        view = Map(node.output, Load(stack.output, (row, simplify(column + first))))
-        changes[node] = [stack, view] if node is leader else [view]
-    return changes
+class _Siblings:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.positions = {node: position for position, node in enumerate(graph.nodes)}
+        self.definitions = {value: node for node in graph.nodes for value in node.outputs}
+        self.calls = {node: k for k, node in enumerate(x for x in graph.nodes if isinstance(x, TemplateCall))}
+
+    def families(self) -> list[list[TemplateCall]]:
+        found: dict[Hashable, list[TemplateCall]] = {}
+        for node in self.calls:
+            if isinstance(node.template, Gemm) and node.template.window is None and not node.further_outputs:
+                found.setdefault((node.operands[0], node.template), []).append(node)
+        families = [family for family in found.values() if len(family) > 1]
+        live = set(_live(self.graph)) if families else set()
+        return [[node for node in family if node in live] for family in families]
+
+    def launches(self, family: Sequence[TemplateCall]) -> Iterator[list[TemplateCall]]:
+        """The siblings to merge. Those of unequal N gain little unless they are skinny, so they must be neighbours:
+        moving one far ahead, such as a residual block's shortcut, would cost it its epilogue."""
+        launches: list[list[TemplateCall]] = []
+        for node in family:
+            for calls in reversed(launches):
+                suits = (
+                    node.output.sizes == calls[-1].output.sizes
+                    or node.output.sizes[-2] <= LARGEST_SKINNY_M
+                    or self.calls[node] == self.calls[calls[-1]] + 1
+                )
+                if suits and len(calls) < MOST_GEMMS and self._maps_behind(node.operands, calls[0]) is not None:
+                    calls.append(node)
+                    break
+            else:
+                launches.append([node])
+        return (calls for calls in launches if len(calls) > 1)
+
+    def _maps_behind(self, values: Sequence[Value], leader: Node) -> list[Node] | None:
+        """The nodes after `leader` that `values` come from, in order, if all are maps and so can move ahead of it."""
+        found: dict[Node, None] = {}
+        pending = list(values)
+        while pending:
+            node = self.definitions.get(pending.pop())
+            if node is not None and node not in found and self.positions[node] >= self.positions[leader]:
+                if not isinstance(node, Map):
+                    return None
+                found[node] = None
+                pending += node.inputs
+        return sorted(found, key=self.positions.__getitem__)
+
+    def with_epilogues(self, calls: Sequence[TemplateCall]) -> Changes:
+        leader, *others = calls
+        operands = (*leader.operands, *(value for node in others for value in node.operands[1:]))
+        merged = replace(leader, operands=operands, further_outputs=tuple(node.output for node in others))
+        return {leader: [*(self._maps_behind(operands, leader) or ()), merged]} | {node: [] for node in others}
+
+    def _weight_of(self, node: TemplateCall) -> Value | None:
+        """The row-major weight that B is the whole of."""
+        b, definition = node.operands[1], self.definitions[node.operands[1]]
+        body = definition.body if isinstance(definition, Map) else None
+        if len(b.sizes) != 2 or not isinstance(body, Load) or body.indices != axes(b.sizes):
+            return None
+        weight = source_of(body)
+        is_plain = weight in self.graph.weights and (weight.sizes, weight.stored) == (b.sizes, node.output.stored)
+        return weight if is_plain and self.graph.strides[weight] == (b.sizes[1], 1) else None
+
+    def is_short_linear_layer(self, node: TemplateCall) -> bool:
+        return node.output.sizes[0] <= LARGEST_M and self._weight_of(node) is not None
+
+    def without_epilogues(self, calls: Sequence[TemplateCall]) -> Changes:
+        """Each result becomes a view of one `GroupedGemm`, as when every layer projects the same embedding."""
+        leader, weights = calls[0], list(filter(None, map(self._weight_of, calls)))
+        merged = TemplateCall.new(leader.output.name, GroupedGemm(), (leader.operands[0], *weights))
+        changes: Changes = {}
+        for node, first in zip(calls, starts([weight.sizes[0] for weight in weights]), strict=False):
+            row, column = axes(node.output.sizes)
+            view = Map(node.output, Load(merged.output, (row, simplify(column + first))))
+            changes[node] = [merged, view] if node is leader else [view]
+        return changes

@@ -17,7 +17,6 @@ from tilewright.graph.ir.nodes import (
     Graph,
     Map,
     Node,
-    Scatter,
     Value,
     epilogue_results,
     loads_of,
@@ -84,12 +83,8 @@ def _partial_maps(graph: Graph) -> set[Node]:
     return {node for node in graph.nodes if isinstance(node, Map) and node.output.elements < behind[node.output]}
 
 
-def _roots(reader: Elementwise) -> tuple[Expr, ...]:
-    return (reader.body, *reader.index) if isinstance(reader, Scatter) else (reader.body,)
-
-
 def _loads(reader: Elementwise, value: Value) -> list[Load]:
-    return [load for load in loads_of(*_roots(reader)) if load.buffer is value]
+    return [load for load in loads_of(*reader.expressions) if load.buffer is value]
 
 
 def _share(body: Expr, load: Load) -> float:
@@ -137,16 +132,13 @@ def inlined(node: Map, reader: E) -> E:
         return expr
 
     names = tuple(dict.fromkeys((*node.operators, *reader.inlined)))
-    found = replace(reader, body=put_in(reader.body), inlined=names)
-    if isinstance(found, Scatter):
-        found.index = tuple(map(put_in, found.index))
-    return found
+    return replace(reader.rewritten(put_in), inlined=names)
 
 
 def _try_to_inline(node: Map, readers: list[Elementwise]) -> bool:
     """Changes all the readers, or none."""
     changed = [inlined(node, reader) for reader in readers]
-    if not all(indexing.is_compact(root) for each in changed for root in _roots(each)):
+    if not all(indexing.is_compact(root) for each in changed for root in each.expressions):
         return False
     for reader, each in zip(readers, changed, strict=True):
         vars(reader).update(vars(each))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeGuard
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
@@ -23,14 +22,7 @@ from tilewright.graph.ir.nodes import (
 )
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Cast, Expr, Load, Var
-from tilewright.ir.simplify import simplify
-from tilewright.ir.visit import substitute
 from tilewright.kernels.core.device import round_up
-from tilewright.kernels.gemm.dense import MOST_GEMMS, Gemm
-
-
-def is_plain_gemm(node: Node | ExternCall) -> TypeGuard[TemplateCall]:
-    return isinstance(node, TemplateCall) and node.template == Gemm(node.output.stored)
 
 
 def position(load: Load, layouts: StridedLayouts) -> Expr:
@@ -132,53 +124,10 @@ def _strides(node: Node | ExternCall, output: Value, layouts: StridedLayouts) ->
         return _own_strides(node, layouts)
     if isinstance(node, Reduce):
         return _following(node, layouts)
-    if isinstance(node, Scatter):
+    if isinstance(node, Scatter) and node.base is not None:
         return layouts[layouts[node.base].owner].strides
     if isinstance(node, TemplateCall):
         if output in node.mutations:
             return layouts[layouts[node.mutations[output]].owner].strides
         return dense_strides(output.sizes, node.results[output].order)
     return dense_strides(output.sizes)
-
-
-def split_gemms(graph: Graph, layouts: StridedLayouts) -> Graph:
-    """Cuts a product into several if one map combines equal ranges of its columns, as GEGLU does with the halves.
-
-    Those then run as one kernel whose accumulators line up, so the map can be its epilogue.
-    """
-    readers: dict[Value, list[Node | ExternCall]] = {}
-    for node in graph.nodes:
-        for value in node.inputs:
-            readers.setdefault(layouts[value].owner, []).append(node)
-    nodes: list[Node | ExternCall] = []
-    for node in graph.nodes:
-        users = readers.get(node.outputs[0], []) if node.outputs else []
-        if is_plain_gemm(node) and len(users) == 1 and isinstance(users[0], Map):
-            nodes += _split(node, users[0], layouts)
-        else:
-            nodes.append(node)
-    return replace(graph, nodes=nodes)
-
-
-def _split(node: TemplateCall, reader: Map, layouts: StridedLayouts) -> list[TemplateCall]:
-    loads = [load for load in loads_of(reader.body) if load.buffer is node.output]
-    width, rest = divmod(node.output.sizes[-1], len(loads))
-    pieces = {load: simplify(load.indices[-1] // width) for load in loads} if width and not rest else {}
-    numbers = [indexing.as_strides(piece, ()) for piece in pieces.values()]
-    if not 1 < len(loads) <= MOST_GEMMS or set(numbers) != {(k, ()) for k in range(len(loads))}:
-        return [node]
-    whole, parts, moved = layouts[node.operands[1]], [], {}
-    for load, number in zip(loads, numbers, strict=True):
-        assert number is not None
-        right = Value.new(
-            node.operands[1].name,
-            (*node.operands[1].sizes[:-2], width, node.operands[1].sizes[-1]),
-            node.operands[1].stored,
-        )
-        output = Value.new(node.output.name, (*node.output.sizes[:-1], width), node.output.stored)
-        layouts[right] = replace(whole, offset=whole.offset + number[0] * width * whole.strides[-2])
-        layouts[output] = StridedLayout(output, dense_strides(output.sizes))
-        parts.append(replace(node, output=output, operands=(node.operands[0], right)))
-        moved[load] = Load(output, (*load.indices[:-1], simplify(load.indices[-1] % width)))
-    reader.body = substitute(reader.body, moved)
-    return parts

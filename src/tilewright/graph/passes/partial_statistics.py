@@ -7,7 +7,8 @@ from tilewright.graph.ir import indexing
 from tilewright.graph.ir.nodes import Joined, StridedLayouts, TemplateCall, Value
 from tilewright.graph.passes.groups import Group
 from tilewright.ir.simplify import simplify
-from tilewright.kernels.gemm.dense import Gemm
+from tilewright.kernels.gemm.skinny_heuristics import LARGEST_SKINNY_M
+from tilewright.kernels.gemm.template import Gemm
 from tilewright.kernels.reduction.moments import Moments
 
 # A tile is summed once for each image that it reaches into, so there must not be many small ones.
@@ -37,7 +38,9 @@ def _channels(group: Group | None, part: Value, image: Value, layouts: StridedLa
     images, one after another. Otherwise 0."""
     if group is None or not group.anchors or not isinstance(gemm := group.anchors[0], TemplateCall):
         return 0
-    if not isinstance(gemm.template, Gemm):
+    if not isinstance(gemm.template, Gemm) or len(group.epilogues) > 1:
+        return 0
+    if gemm.template.window is None and gemm.output.sizes[-2] <= LARGEST_SKINNY_M:
         return 0
     (images, pixels, channels), (rows, columns) = image.sizes, gemm.output.sizes[-2:]
     dense = indexing.dense_strides(image.sizes)

@@ -11,7 +11,8 @@ from tilewright.ir.expr import Expr, Load
 from tilewright.ir.simplify import simplify
 from tilewright.ir.visit import rewriter
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.gemm.dense import Gemm, Window
+from tilewright.kernels.gemm.dense import Window
+from tilewright.kernels.gemm.template import Gemm
 
 Rule: TypeAlias = Callable[[Builder, TemplateCall], Value | None]
 

@@ -15,12 +15,12 @@ MOST_WEIGHTS, MOST_BYTES = 24, 32 << 20  # A launch's copies are all in the aren
 SHORTEST_RUN, LONGEST_RUN, MOST_TAPS = 16, 64, 128
 
 
-def gather_weight_copies(graph: Graph, layouts: StridedLayouts) -> Graph:
+def gather_weight_copies(graph: Graph) -> Graph:
     """Each launch stands where the first of its copies did."""
     launches: list[tuple[int, dict[Map, Value]]] = []
     latest: dict[Hashable, dict[Map, Value]] = {}
     for node in graph.nodes:
-        if isinstance(node, Map) and (weight := _transposed_weight(node, graph, layouts)) is not None:
+        if isinstance(node, Map) and (weight := _transposed_weight(node, graph, graph.layouts)) is not None:
             run = math.gcd(weight.sizes[1], LONGEST_RUN)
             kind = weight.stored, math.prod(weight.sizes[2:]), run
             if kind not in latest or not _fit_one_launch([*latest[kind].values(), weight]):

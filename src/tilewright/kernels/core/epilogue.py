@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import and_
 from typing import NamedTuple, TypeAlias
 
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Digit, Space, is_aligned
-from tilewright.kernels.core.launch import Params, Signature, Slot, Traced
+from tilewright.kernels.core.launch import Params, Signature, SizeParam, Slot, Traced, dtype_name, extent_of
 from tilewright.kernels.core.partial_statistics import TileStatistics
+from tilewright.kernels.core.size import constant
 from tilewright.kernels.core.view import View
 
 SUBTILE_COLUMNS = 32
@@ -34,9 +37,22 @@ def first_value(point: Point) -> Traced:
     return point.values[0]
 
 
+def first_operand(point: Point) -> Traced:
+    return point.operands[0]
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Stores `value` in `destination`, at an `index` that is computed too. The index reads none of a point's values."""
+
+    destination: View
+    index: tuple[Function, ...]
+    value: Function
+
+
 @dataclass(frozen=True)
 class Epilogue:
-    """Sets `outputs[k]` to `functions[k](point)` at every position of `shape`.
+    """Sets `outputs[k]` to `functions[k](point)` at every position of `shape`, and does the `scatters`.
 
     `outputs` and `operands` are views of that shape, with stride 0 where they are broadcast. `tables` are tensors that
     the functions index for themselves, and `counted` the axes whose index they are told. Kernels are looked up by their
@@ -49,6 +65,7 @@ class Epilogue:
     operands: tuple[View, ...] = ()
     tables: tuple[View, ...] = ()
     counted: tuple[int, ...] = ()
+    scatters: tuple[Scatter, ...] = ()
 
     @staticmethod
     def storing(output: View) -> "Epilogue":
@@ -63,7 +80,7 @@ class Epilogue:
         The outputs get an axis for each part in `keep`. The operands in `staged` are to go through shared memory.
         """
         space = Space(signature, self.shape, sizes, fixed={len(sizes) - 1})
-        return Declared(
+        declared = Declared(
             self.functions,
             tuple(space.access(view, keep=keep, written=True) for view in self.outputs),
             tuple(space.access(view) for view in self.operands),
@@ -71,6 +88,17 @@ class Epilogue:
             tuple(space.digit(axis) for axis in self.counted),
             frozenset(staged),
         )
+        if not self.scatters:
+            return declared
+        destinations = dict.fromkeys(each.destination for each in self.scatters)
+        slots = {each: signature.tensor(each, _outer_axes(each)) for each in destinations}
+        extents = (*map(signature.size, sizes[:-1]), constant(sizes[-1]))
+        scatters = (
+            ScatterAccess(slots[each.destination], dtype_name(each.destination.dtype), each.index, declared, extents)
+            for each in self.scatters
+        )
+        functions = (*self.functions, *(each.value for each in self.scatters))
+        return replace(declared, functions=functions, outputs=(*declared.outputs, *scatters))
 
     def boxes(self, sizes: Sequence[int]) -> dict[int, bool]:
         """The operands whose tiles, in the last two parts, a bulk copy can fetch; and whether each has rows."""
@@ -80,12 +108,41 @@ class Epilogue:
         return {k: bool(each.axes_in(rows)) for k, each in fit.items() if each.dtype != "bool"}
 
 
-def _is_scattered(output: Access, rows: int, height: int, width: int) -> bool:
-    """Whether a large tile's rows are scattered by sizes that come at launch, so that no bulk copy can store it.
+@dataclass(frozen=True)
+class ScatterAccess:
+    """A scatter in terms of a kernel's parameters. A kernel stores through it as through an `Access`."""
+
+    slot: int
+    dtype: str
+    index: tuple[Function, ...]
+    reads: "Declared"
+    extents: tuple[SizeParam, ...]
+
+    def axes_in(self, part: int) -> int:
+        return 1
+
+    def _exists(self, params: Params, position: Sequence[Traced]) -> Traced:
+        """A position past the end of a ragged tile may well compute an index that is inside the destination."""
+        return reduce(and_, (i < extent_of(params, n) for i, n in zip(position, self.extents, strict=True)))
+
+    def _index(self, params: Params, position: Sequence[Traced]) -> tuple[Traced, ...]:
+        point = self.reads.point(params, position)
+        return tuple(each(point) for each in self.index)
+
+    @T.macro
+    def store(self, params: Params, position: Sequence[Traced], value: Traced) -> None:
+        if self._exists(params, position):
+            params[self.slot][self._index(params, position)] = value
+
+
+def _is_scattered(output: Access | ScatterAccess, rows: int, height: int, width: int) -> bool:
+    """Whether a large tile's rows are scattered, by data or by launch-time sizes, so that TMA cannot store it.
 
     Straight from the accumulators, that is many small stores with a division each, which take NVRTC minutes.
     If columns are not contiguous either, each element is such a store.
     """
+    if isinstance(output, ScatterAccess):
+        return height * width > 64 * 32
     is_scattered = any(digit.part == rows and isinstance(digit.unit, Slot) for digit in output.digits)
     return is_scattered and height * width > (128 * 64 if output.is_box(rows + 1) else 64 * 32)
 
@@ -99,7 +156,7 @@ def _subtile_columns(height: int, width: int) -> int:
 
 @T.macro
 def _fill(subtile: Traced, piece: Traced, pieces: range, function: Function, point: Callable[..., Point]) -> None:
-    """Each turn has a branch of its own, because registers cannot be chosen at run time."""
+    """Each subtile has a branch of its own, because registers cannot be chosen at run time."""
     if len(pieces) == 1 or piece == pieces[0]:
         for i, j in T.Parallel(*subtile.shape):
             subtile[i, j] = function(point(i, pieces[0] * subtile.shape[1] + j))
@@ -108,15 +165,15 @@ def _fill(subtile: Traced, piece: Traced, pieces: range, function: Function, poi
 
 
 def _outer_axes(table: View) -> list[bool]:
-    return [stride > 1 for stride in table.strides]
+    return [stride not in (0, 1) for stride in table.strides]
 
 
 @dataclass(frozen=True)
 class Declared:
-    """A formula in terms of a kernel's parameters."""
+    """An epilogue in terms of a kernel's parameters. Its scatters are its last outputs."""
 
     functions: tuple[Function, ...]
-    outputs: tuple[Access, ...]
+    outputs: tuple[Access | ScatterAccess, ...]
     operands: tuple[Access, ...]
     tables: tuple[int, ...]
     counters: tuple[Digit | None, ...]
@@ -151,7 +208,7 @@ class Declared:
         transposed: bool = False,
         partials_of: Mapping[int, TileStatistics] | None = None,
     ) -> None:
-        """Applies the formula to fragments that hold the tile at `corner` of the last two parts, or its transpose.
+        """Applies the epilogue to fragments that hold the tile at `corner` of the last two parts, or its transpose.
 
         The outputs that `partials_of` has the numbers of are also added to those.
         """

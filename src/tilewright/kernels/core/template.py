@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias
 import torch
 
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.epilogue import Epilogue, Function
+from tilewright.kernels.core.epilogue import Epilogue, Function, first_operand
 from tilewright.kernels.core.launch import Queue, Schedule
 from tilewright.kernels.core.partial_statistics import PartialStatistics
 from tilewright.kernels.core.size import Size
@@ -73,6 +73,11 @@ class Prologue:
     elementwise: Epilogue
     statistics: tuple[Any, ...]
     element: Function
+
+    @staticmethod
+    def loading(operand: View) -> "Prologue":
+        """The prologue that does nothing."""
+        return Prologue(Epilogue(operand.shape, (), (), (operand,)), (), first_operand)
 
 
 @dataclass(frozen=True)

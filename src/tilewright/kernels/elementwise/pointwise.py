@@ -1,13 +1,12 @@
-"""Kernels that are nothing but a formula."""
+"""Pointwise kernels: an epilogue with nothing before it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tilewright.language as T
 from tilewright.kernels.core.access import contiguous_runs
 from tilewright.kernels.core.device import ceil_div
-from tilewright.kernels.core.epilogue import Declared, Epilogue, Function, Point
+from tilewright.kernels.core.epilogue import Declared, Epilogue, first_operand
 from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
 from tilewright.kernels.core.view import View
 
@@ -23,18 +22,7 @@ class Tiling:
     index: str
 
 
-@dataclass(frozen=True)
-class Scatter:
-    """Stores `value` in the parameter at `slot`, at an index that is computed too."""
-
-    slot: int
-    index: tuple[Function, ...]
-    value: Function
-
-
-def pointwise_kernel(
-    types: Params, epilogue: Declared, rows: SizeParam, columns: int, tiling: Tiling, scatter: Scatter | None
-) -> Traced:
+def pointwise_kernel(types: Params, epilogue: Declared, rows: SizeParam, columns: int, tiling: Tiling) -> Traced:
     per_row = ceil_div(columns, tiling.lanes)
 
     @T.prim_func
@@ -43,10 +31,6 @@ def pointwise_kernel(
             for i, lane in T.Parallel(tiling.vectors, tiling.lanes):
                 position = _position(T.cast(block, tiling.index) * tiling.vectors + i, lane, per_row, tiling.lanes)
                 epilogue.store(params, position)
-                if scatter is not None:  # noqa: SIM102  (the outer condition is decided when compiling)
-                    if position[0] < extent_of(params, rows) and position[1] < columns:
-                        point = epilogue.point(params, position)
-                        params[scatter.slot][tuple(each(point) for each in scatter.index)] = scatter.value(point)
 
     return pointwise
 
@@ -69,13 +53,8 @@ def _columns(epilogue: Epilogue, generic: bool) -> int:
     return columns
 
 
-def run_pointwise(
-    queue: Queue, epilogue: Epilogue, scatter: tuple[View, Sequence[Function], Function] | None = None
-) -> None:
-    """Evaluates `epilogue`, whose last axis should be the contiguous one.
-
-    `scatter` is `(destination, index, value)`, and makes each position also store one element where it chooses.
-    """
+def run_pointwise(queue: Queue, epilogue: Epilogue) -> None:
+    """Evaluates `epilogue`, whose last axis should be the contiguous one."""
     elements, columns = math.prod(epilogue.shape), _columns(epilogue, queue.generic)
     lanes = 8 if columns >= 64 else math.gcd(columns, 8)
     vectors = THREADS * (8 // lanes)
@@ -86,21 +65,12 @@ def run_pointwise(
         vectors *= 2
     signature = queue.signature()
     declared = epilogue.declare(signature, (elements // columns, columns), keep=(0, 1))
-    scattered = None
-    if scatter is not None:
-        destination, index, value = scatter
-        slot = signature.tensor(destination, [stride > 1 for stride in destination.strides])
-        scattered = Scatter(slot, tuple(index), value)
     tiling = Tiling(lanes, vectors, "int32" if elements < 2**30 else "int64")
-    queue.launch(pointwise_kernel, signature, declared, signature.size(elements // columns), columns, tiling, scattered)
-
-
-def _first_operand(point: Point) -> Traced:
-    return point.operands[0]
+    queue.launch(pointwise_kernel, signature, declared, signature.size(elements // columns), columns, tiling)
 
 
 def run_copy(queue: Queue, source: View, destination: View) -> None:
     order = sorted(range(destination.dim()), key=lambda axis: -destination.strides[axis])
     source, destination = source.permute(order), destination.permute(order)
     if destination.numel():
-        run_pointwise(queue, Epilogue(tuple(destination.shape), (_first_operand,), (destination,), (source,)))
+        run_pointwise(queue, Epilogue(tuple(destination.shape), (first_operand,), (destination,), (source,)))

@@ -1,37 +1,38 @@
-"""Matrix products and convolutions, with any epilogue: one kernel.
+"""Dense GEMM, and convolution as an implicit GEMM, with any epilogue: one kernel.
 
-It multiplies one left operand by one or several right ones, and hands all the accumulators to the epilogue, so a gated
-pair and a merged QKV projection are the same thing. A convolution only fetches its left operand differently.
+A tile multiplies A by one or several N-ranges of the Bs, and hands all the accumulators to its epilogue, so SwiGLU,
+RoPE and a merged QKV projection are the same thing. Segments of unequal widths lie side by side in the grid, as a
+grouped GEMM. A convolution only fetches its A differently.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 import tilewright.language as T
 from tilewright.backends.cuda.chips import Feature
+from tilewright.kernels.core import tiles
 from tilewright.kernels.core.access import Access, Space, is_aligned
-from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.epilogue import Declared
+from tilewright.kernels.core.device import Machine, ceil_div
+from tilewright.kernels.core.epilogue import Declared, Epilogue
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
 from tilewright.kernels.core.partial_statistics import PartialStatistics, TileStatistics
 from tilewright.kernels.core.size import Size, constant, hint, product
-from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.core.view import View
+from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
 from tilewright.kernels.gemm.heuristics import (
     GemmProblem,
     GemmSchedule,
-    cycles,
     gemm_schedules,
     needs_all_stages,
 )
-from tilewright.language.core.formats import Format
 
 Pair = tuple[int, int]
 MOST_GEMMS = 4
-MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one has no more rows than this.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Window:
     """A convolution's window. Pairs are (height, width), and `padding` has a (before, after) pair for each.
 
     A `doubling` window is a padded 3 x 3 one, over the image with each pixel repeated along both axes. Each of the
-    four results at a pixel sees only 2 x 2 pixels, so they are the product's batch, with taps that are summed to match.
+    four results at a pixel sees only 2 x 2 pixels, so they are the GEMM's batch, with taps that are summed to match.
     """
 
     size: Pair
@@ -53,33 +54,43 @@ class Window:
         reach = self.dilation[axis] * (self.size[axis] - 1) + 1
         return (extent + sum(self.padding[axis]) - reach) // self.stride[axis] + 1
 
+    def pixels(self, image: Sequence[Size]) -> Size:
+        """The implicit GEMM's M, for a channels-last image of that shape."""
+        found: Size = image[0] * self.positions(0, image[1]) * self.positions(1, image[2])
+        return found
+
     def source(self, axis: int, position: Traced, tap: Traced) -> Traced:
         return position * self.stride[axis] + tap * self.dilation[axis] - self.padding[axis][0]
 
 
+def is_k_major(view: View) -> bool:
+    """Whether a tile of the (..., M or N, K) operand is fetched with K as its contiguous axis."""
+    (extent, k), strides = view.shape[-2:], view.strides
+    return strides[-2] != 1 or extent == 1 or (strides[-1] == 1 and k != 1)
+
+
 @dataclass(frozen=True)
 class Matrix:
-    """An operand over (batch, extent, depth), or over (batch, depth, extent) if it is `depth_first` in memory."""
+    """An operand over (batch, M or N, K) if it `is_k_major` in memory, and otherwise over (batch, K, M or N)."""
 
     access: Access
-    depth_first: bool
+    is_k_major: bool
 
     @staticmethod
     def declare(signature: Signature, view: View, *, varies: bool) -> "Matrix":
-        """`view` is (..., extent, depth)."""
-        (extent, depth), strides = view.shape[-2:], view.strides
-        depth_first = strides[-2] == 1 and extent > 1 and (strides[-1] != 1 or depth == 1)
-        view = view.mT if depth_first else view
-        fixed = {1, 2} - ({2 if depth_first else 1} if varies else set())
-        space = Space(signature, view.shape, (math.prod(view.shape[:-2]), *view.shape[-2:]), fixed)
-        return Matrix(space.access(view, keep=(1, 2)), depth_first)
+        """`view` is (..., M or N, K)."""
+        k_major = is_k_major(view)
+        view = view if k_major else view.mT
+        fixed = {1, 2} - ({1 if k_major else 2} if varies else set())
+        space = Space(signature, view.shape, (product(view.shape[:-2]), *view.shape[-2:]), fixed)
+        return Matrix(space.access(view, keep=(1, 2)), k_major)
 
-    def tile_shape(self, extent: int, depth: int) -> Pair:
-        return (depth, extent) if self.depth_first else (extent, depth)
+    def tile_shape(self, extent: int, k: int) -> Pair:
+        return (extent, k) if self.is_k_major else (k, extent)
 
-    def fetch(self, params: Params, tile: Traced, batch: Traced, number: Traced, step: Traced) -> None:
+    def fetch(self, params: Params, tile: Traced, batch: Traced, start: Traced, step: Traced) -> None:
         height, width = tile.shape
-        corner = (batch, step * height, number * width) if self.depth_first else (batch, number * height, step * width)
+        corner = (batch, start, step * width) if self.is_k_major else (batch, step * height, start)
         region = self.access.region(params, corner, {1: height, 2: width})
         if self.access.dtype == tile.dtype:
             T.copy(region, tile)
@@ -91,15 +102,15 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Patches:
-    """The windows of an (images, height, width, channels) tensor as rows. The product's batch picks the group."""
+    """The windows of an (images, height, width, channels) tensor as rows. The GEMM's batch picks the group."""
 
     slot: int
     window: Window
     groups: int
-    depth_first: bool = False
+    is_k_major: bool = True
 
-    def tile_shape(self, extent: int, depth: int) -> Pair:
-        return extent, depth
+    def tile_shape(self, extent: int, k: int) -> Pair:
+        return extent, k
 
     @T.macro
     def fetch(self, params: Params, tile: Traced, batch: Traced, number: Traced, step: Traced) -> None:
@@ -133,61 +144,111 @@ def _doubled_step(phase: Traced, step: Traced, steps_a_tap: int) -> Traced:
 class Extents:
     batches: SizeParam
     m: SizeParam
-    n: int
     k: int
 
 
-def _pieces(tiles: Sequence[Traced], count: int, axis: int) -> list[Traced]:
-    """Each tile cut into `count` along `axis`."""
-    size = tiles[0].shape[axis] // count
+@dataclass(frozen=True)
+class DeclaredSegment:
+    """Each of `bs` starts at its accumulator's first column, and `columns` goes on from there."""
+
+    bs: tuple[Matrix, ...]
+    columns: Columns
+    epilogue: Declared
+    partials_of: tuple[tuple[int, TileStatistics], ...]
+
+
+def _pieces(buffers: Sequence[Traced], count: int, axis: int) -> list[Traced]:
+    """Each buffer cut into `count` along `axis`."""
+    if count == 1:
+        return list(buffers)
+    size = buffers[0].shape[axis] // count
     ranges = [slice(k * size, (k + 1) * size) for k in range(count)]
-    return (
-        [tile[each, :] if axis == 0 else tile[:, each] for tile in tiles for each in ranges]
-        if count > 1
-        else list(tiles)
-    )
+    return [buffer[each, :] if axis == 0 else buffer[:, each] for buffer in buffers for each in ranges]
 
 
-def gemm_kernel(
-    types: Params,
-    left: Matrix | Patches,
-    rights: Sequence[Matrix],
-    epilogue: Declared,
-    extents: Extents,
-    dtype: str,
-    exact: bool,
-    schedule: GemmSchedule,
-    partials_of: Sequence[tuple[int, TileStatistics]],
-) -> Traced:
-    height, width, depth = schedule.tile_m, schedule.tile_n, schedule.tile_k
-    joined = len(rights) if schedule.joined else 1
+@dataclass(frozen=True)
+class GemmTiles:
+    """The tile bodies of one launch. A tile has `parts` N-ranges of `tile_n`, dealt out to a segment's accumulators.
+
+    The parts are fetched in runs of `run` columns. All segments fill the same buffers in the same way, so that one
+    TMA pipeline serves them all.
+    """
+
+    a: Matrix | Patches
+    segments: tuple[DeclaredSegment, ...]
+    extents: Extents
+    dtype: str
+    exact: bool
+    schedule: GemmSchedule
+    parts: int
+    run: int
+
+    def tile_n(self, segment: DeclaredSegment) -> int:
+        return self.parts // len(segment.bs) * self.schedule.tile_n
+
+    def count(self, segment: DeclaredSegment) -> int:
+        return ceil_div(segment.columns.n, self.tile_n(segment))
+
+    @T.macro
+    def work(self, params: Params, batch: Traced, row: Traced) -> list[tiles.Tiles]:
+        """The tiles of one row of the grid. This allocates their buffers."""
+        schedule, joined = self.schedule, self.parts if self.schedule.joined else 1
+        m, n, k = schedule.tile_m, schedule.tile_n * joined, schedule.tile_k
+        a_tile = T.alloc_shared(self.a.tile_shape(m, k), self.dtype)
+        b_tiles = [
+            T.alloc_shared(self.segments[0].bs[0].tile_shape(n, k), self.dtype) for _ in range(0, self.parts, joined)
+        ]
+        totals = [T.alloc_fragment((n, m) if schedule.transposed else (m, n), "float32") for _ in b_tiles]
+        body = partial(self.tile, params, (a_tile, b_tiles, totals), batch, row)
+        return [tiles.Tiles(self.count(each), partial(body, each)) for each in self.segments]
+
+    def fetch_bs(self, params: Params, segment: DeclaredSegment, b_tiles: Params, *where: Traced) -> None:
+        (batch, column, step), tile_n = where, self.tile_n(segment)
+        runs = [(b, start) for b in segment.bs for start in range(0, tile_n, self.run)]
+        for (b, start), piece in zip(runs, _pieces(b_tiles, len(runs) // len(b_tiles), axis=0), strict=True):
+            b.fetch(params, piece, batch, segment.columns.at(column * tile_n + start), step)
+
+    @T.macro
+    def tile(
+        self, params: Params, buffers: Params, batch: Traced, row: Traced, segment: DeclaredSegment, column: Traced
+    ) -> None:
+        (a_tile, b_tiles, totals), a, b, schedule = buffers, self.a, segment.bs[0], self.schedule
+        for total in totals:
+            T.clear(total)
+        steps = ceil_div(self.extents.k, schedule.tile_k)
+        for step in T.Pipelined(steps, num_stages=min(schedule.stages, 3), split=schedule.split):
+            a.fetch(params, a_tile, batch, row if isinstance(a, Patches) else row * schedule.tile_m, step)
+            self.fetch_bs(params, segment, b_tiles, batch, column, step)
+            for b_tile, total in zip(b_tiles, totals, strict=True):
+                if schedule.transposed:
+                    T.gemm(b_tile, a_tile, total, not b.is_k_major, a.is_k_major, exact=self.exact)
+                else:
+                    T.gemm(a_tile, b_tile, total, not a.is_k_major, b.is_k_major, exact=self.exact)
+        self.store(params, segment, totals, (batch, row * schedule.tile_m, column * self.tile_n(segment)))
+
+    def store(self, params: Params, segment: DeclaredSegment, totals: Params, corner: Sequence[Traced]) -> None:
+        pieces = _pieces(totals, len(segment.bs), axis=1) if self.schedule.joined else totals
+        each = len(pieces) // len(segment.bs)
+        for k in range(each):
+            own = (*corner[:2], corner[2] + k * self.schedule.tile_n)
+            segment.epilogue.store_tile(
+                params, own, pieces[k::each], self.schedule.transposed, dict(segment.partials_of)
+            )
+
+
+def gemm_kernel(types: Params, bodies: GemmTiles) -> Traced:
+    extents, schedule = bodies.extents, bodies.schedule
+    settings = {"tiles": 1} if schedule.one_wave and not isinstance(extents.m, int) else {}
+    if len(bodies.segments) > 1:
+        settings["pair"] = 0  # The branches look like tiles of different lengths, which the compiler would pair up.
 
     @T.prim_func
     def gemm(*params: list(types)) -> None:  # type: ignore[valid-type]
-        grid = T.ceildiv(extents.n, width), T.ceildiv(extent_of(params, extents.m), height)
+        grid = sum(map(bodies.count, bodies.segments)), T.ceildiv(extent_of(params, extents.m), schedule.tile_m)
         with T.Kernel(*grid, extent_of(params, extents.batches), threads=schedule.threads) as (column, row, batch):
-            left_tile = T.alloc_shared(left.tile_shape(height, depth), dtype)
-            shape = (width * joined, height) if schedule.transposed else (height, width * joined)
-            right_tiles = [T.alloc_shared(right.tile_shape(width * joined, depth), dtype) for right in rights[::joined]]
-            totals = [T.alloc_fragment(shape, "float32") for _ in right_tiles]
-            if schedule.one_wave and not isinstance(extents.m, int):
-                T.annotate_pass_configs({"tw.schedule": {"tiles": 1}})
+            T.annotate_pass_configs({"tw.schedule": settings} if settings else {})
             T.use_swizzle(schedule.raster_group or 1, enable=schedule.raster_group > 0)
-            for total in totals:
-                T.clear(total)
-            for step in T.Pipelined(
-                T.ceildiv(extents.k, depth), num_stages=min(schedule.stages, 3), split=schedule.split
-            ):
-                left.fetch(params, left_tile, batch, row, step)
-                for right, tile in zip(rights, _pieces(right_tiles, joined, axis=0), strict=True):
-                    right.fetch(params, tile, batch, column, step)
-                for right, tile, total in zip(rights[::joined], right_tiles, totals, strict=True):
-                    if schedule.transposed:
-                        T.gemm(tile, left_tile, total, right.depth_first, not left.depth_first, exact=exact)
-                    else:
-                        T.gemm(left_tile, tile, total, left.depth_first, not right.depth_first, exact=exact)
-            corner = batch, row * height, column * width
-            epilogue.store_tile(params, corner, _pieces(totals, joined, axis=1), schedule.transposed, dict(partials_of))
+            tiles.dispatch(bodies.work(params, batch, row), column)
 
     return gemm
 
@@ -201,116 +262,121 @@ def _with_nested_strides(image: View) -> View:
 
 
 def _distinct_bytes(view: View) -> int:
-    return math.prod(extent for extent, stride in zip(view.shape, view.strides, strict=True) if stride) * view.itemsize
+    extents = (hint(extent) for extent, stride in zip(view.shape, view.strides, strict=True) if stride != 0)
+    return math.prod(extents) * view.itemsize
 
 
-@dataclass(frozen=True)
-class Gemm(Template[GemmSchedule]):
-    """A, of (..., M, K), times each B, of (..., N, K), in `dtype`. The accumulators share one epilogue.
+def _stored_bytes(epilogue: Epilogue) -> int:
+    """For each position."""
+    return sum(each.itemsize for each in (*epilogue.outputs, *(each.destination for each in epilogue.scatters)))
 
-    With a `window`, A is a channels-last image of that dtype, and B is (groups, N, taps x channels).
-    With a `packing`, B holds packed weights, and is followed by their scales and zero points.
+
+class DenseGemm:
+    """One call, as the cost model and the kernel see it. See `template.Gemm` for the arguments.
+
+    All the Bs have one dtype and one major axis, and each segment's number of accumulators divides the largest.
     """
 
-    dtype: torch.dtype
-    window: Window | None = None
-    packing: Format | None = None
-
-    def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
-        a, *bs = types
-        if self.window is not None:
-            return [Operand("rows"), Operand("matrix")]
-        if self.packing is not None:
-            return [Operand("rows") for _ in types]
-        converts_a, converts_b = (max(hint(x.shape[-2]) for x in other) <= MOST_CONVERTED_AGAIN for other in (bs, [a]))
-        return [Operand("matrix", converts_a), *(Operand("matrix", converts_b) for _ in bs)]
-
-    def results(self, types: Sequence[Type]) -> Sequence[Result]:
-        a, *bs = types[:2] if self.packing else types
-        if (window := self.window) is None:
-            return [Result((*a.shape[:-1], b.shape[-2]), self.dtype, epilogue=0) for b in bs]
-        m = a.shape[0] * window.positions(0, a.shape[1]) * window.positions(1, a.shape[2])
-        return [Result((b.shape[0], m, b.shape[1]), self.dtype, order=(1, 0, 2), epilogue=0) for b in bs]
-
-    def _multiplied_as(self, arguments: Arguments) -> torch.dtype:
-        """Two 16-bit operands that were both widened multiply exactly as they are."""
-        a, b = arguments.operands[:2]
+    def __init__(
+        self,
+        arguments: Arguments,
+        segments: Sequence[Segment],
+        dtype: torch.dtype,
+        window: Window | None,
+        machine: Machine,
+    ) -> None:
+        self.arguments, self.segments, self.window, self.machine = arguments, segments, window, machine
+        self.a, *operands = arguments.operands
+        self.bs = [[operands[x.weight].narrow(-2, x.first, x.span) for x in segment] for segment in segments]
+        a, b = self.a, self.bs[0][0]
+        # Two 16-bit operands that were both widened multiply exactly as they are.
         are_narrow = a.dtype.is_floating_point and a.itemsize == 2 and a.dtype == b.dtype
-        return a.dtype if are_narrow and self.dtype == torch.float32 else self.dtype
+        self.dtype = a.dtype if are_narrow and dtype == torch.float32 else dtype
+        self.batches = product(b.shape[:-2])
+        self.m = a.shape[-2] if window is None else window.pixels(a.shape)
+        self.groups = 1 if window is None or window.doubling else constant(self.batches)
+        self.sizes = [(self.batches, self.m, segment[0].n) for segment in segments]
+        problem = self._unstaged_problem()
+        pairs = zip(arguments.epilogues, self.sizes, strict=True)
+        boxes = [each.boxes(sizes) if machine.has(Feature.TMA) else {} for each, sizes in pairs]
+        # Each epilogue's operands that go through shared memory: its vectors, and one matrix if there is room.
+        has_room = len(segments) == 1 and any(boxes[0].values()) and not needs_all_stages(problem, machine)
+        matrices = [k for k, has_rows in boxes[0].items() if has_rows][:has_room]
+        self.staged = [[*matrices, *(k for k, has_rows in each.items() if not has_rows)] for each in boxes]
+        self.problem = replace(problem, staged_bytes=sum(arguments.epilogues[0].operands[k].itemsize for k in matrices))
 
-    def _problem(self, arguments: Arguments, machine: Machine) -> tuple[GemmProblem, list[int]]:
-        """And the epilogue's operands that are staged in shared memory."""
-        (a, *bs), [epilogue], window = arguments.operands, arguments.epilogues, self.window
-        dtype, sizes, k = self._multiplied_as(arguments), _sizes(arguments), constant(bs[0].shape[-1])
-        groups = 1 if window is None or window.doubling else constant(sizes[0])
-        boxes = epilogue.boxes(sizes) if machine.has(Feature.TMA) else {}
-        problem = GemmProblem(
-            hint(sizes[0]),
-            hint(sizes[1]),
-            hint(sizes[2]),
+    def _unstaged_problem(self) -> GemmProblem:
+        a, bs, epilogues, dtype = self.a, [b for each in self.bs for b in each], self.arguments.epilogues, self.dtype
+        k, parts, is_convolution = constant(bs[0].shape[-1]), max(map(len, self.segments)), self.window is not None
+        widths = [each.n for segment in self.segments for each in segment]
+        moved = [a, *(view for each in epilogues for view in (*each.operands, *each.outputs))]
+        moved += [b.narrow(-2, 0, n) for b, n in zip(bs, widths, strict=True)]
+        scattered = sum(hint(product(each.shape)) * x.destination.itemsize for each in epilogues for x in each.scatters)
+        return GemmProblem(
+            hint(self.batches),
+            hint(self.m),
+            ceil_div(sum(widths), parts),
             k,
-            gemms=len(bs),
+            gemms=parts,
             element_bytes=dtype.itemsize,
-            exact=dtype == torch.float32 and not machine.allows_tf32(convolution=window is not None),
-            k_unit=k if window is None else constant(a.shape[3]) // groups,
-            is_convolution=window is not None,
+            exact=dtype == torch.float32 and not self.machine.allows_tf32(convolution=is_convolution),
+            k_unit=constant(a.shape[3]) // self.groups if is_convolution else k,
+            is_convolution=is_convolution,
             is_n_major=bs[0].strides[-2] == 1,
             converted_bytes=max((each.itemsize for each in (a, *bs) if each.dtype != dtype), default=0),
             aligned=all(map(is_aligned, (a, *bs))),
             staged_bytes=0,
-            operands=len(epilogue.operands),
-            output_bytes=sum(each.itemsize for each in epilogue.outputs),
-            traffic=sum(map(_distinct_bytes, (a, *bs, *epilogue.operands, *epilogue.outputs))),
+            operands=max(len(each.operands) for each in epilogues),
+            output_bytes=max(_stored_bytes(x) * parts // len(s) for x, s in zip(epilogues, self.segments, strict=True)),
+            traffic=sum(map(_distinct_bytes, moved)) + scattered,
+            n_unit=longest_run(self.segments),
+            is_grouped=len(self.segments) > 1,
         )
-        matrices = [k for k, has_rows in boxes.items() if has_rows and not needs_all_stages(problem, machine)][:1]
-        staged = [*matrices, *(k for k, has_rows in boxes.items() if not has_rows)]
-        return replace(problem, staged_bytes=sum(epilogue.operands[k].itemsize for k in matrices)), staged
 
-    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[GemmSchedule]:
-        return gemm_schedules(self._problem(arguments, machine)[0], machine)
+    @property
+    def schedules(self) -> Sequence[GemmSchedule]:
+        return gemm_schedules(self.problem, self.machine)
 
-    def cost(self, arguments: Arguments, schedule: GemmSchedule, machine: Machine) -> float:
-        return cycles(self._problem(arguments, machine)[0], machine, schedule)
-
-    def family(self, arguments: Arguments, machine: Machine) -> GemmProblem:
-        return replace(self._problem(arguments, machine)[0], batches=0, m=0, traffic=0)
-
-    def emit(self, queue: Queue, arguments: Arguments, schedule: GemmSchedule) -> None:
-        (a, *bs), [epilogue], window = arguments.operands, arguments.epilogues, self.window
-        (problem, staged), sizes, signature = (
-            self._problem(arguments, queue.machine),
-            _sizes(arguments),
-            queue.signature(),
-        )
-        batches, m, n = sizes
-        source: Matrix | Patches
-        if window is None:
-            source = Matrix.declare(signature, a, varies=True)
+    def emit(self, queue: Queue, schedule: GemmSchedule) -> None:
+        signature, problem = queue.signature(), self.problem
+        a: Matrix | Patches
+        if self.window is None:
+            a = Matrix.declare(signature, self.a, varies=True)
         else:
-            slot = signature.tensor(_with_nested_strides(a), (True, True, True, False))
-            source = Patches(slot, window, 1 if window.doubling else constant(batches))
-        others = tuple(Matrix.declare(signature, b, varies=False) for b in bs)
-        declared = epilogue.declare(signature, sizes, keep=(1, 2), staged=staged)
-        extents = Extents(signature.size(batches, batches != 1), signature.size(m), constant(n), problem.k)
-        wanted = arguments.with_statistics.items()
+            slot = signature.tensor(_with_nested_strides(self.a), (True, True, True, False))
+            a = Patches(slot, self.window, self.groups)
+        bs = [tuple(Matrix.declare(signature, b, varies=False) for b in each) for each in self.bs]
+        epilogues = [
+            each.declare(signature, sizes, keep=(1, 2), staged=staged)
+            for each, sizes, staged in zip(self.arguments.epilogues, self.sizes, self.staged, strict=True)
+        ]
+        extents = Extents(signature.size(self.batches, self.batches != 1), signature.size(self.m), problem.k)
+        statistics = self._statistics(queue, signature, extents, schedule)
+        segments = tuple(
+            DeclaredSegment(own, replace(segment[0], weight=0, first=0), epilogue, statistics)
+            for own, segment, epilogue in zip(bs, self.segments, epilogues, strict=True)
+        )
+        options = (
+            dtype_name(self.dtype),
+            problem.exact,
+            schedule,
+            problem.gemms,
+            math.gcd(schedule.tile_n, problem.n_unit),
+        )
+        queue.launch(gemm_kernel, signature, GemmTiles(a, segments, extents, *options))
+
+    def _statistics(
+        self, queue: Queue, signature: Signature, extents: Extents, schedule: GemmSchedule
+    ) -> tuple[tuple[int, TileStatistics], ...]:
+        epilogue, wanted = self.arguments.epilogues[0], self.arguments.with_statistics.items()
         kinds = {k: (epilogue.functions[k], epilogue.outputs[k].dtype, images) for k, images in wanted}
         taken = {
-            kind: PartialStatistics.of_tiles(queue, sizes, kind[2], schedule.tile_m)
+            kind: PartialStatistics.of_tiles(queue, self.sizes[0], kind[2], schedule.tile_m)
             for kind in dict.fromkeys(kinds.values())
         }
         takers = {
             kind: TileStatistics(each.declare(signature), extents.m, signature.size(each.pixels), schedule.threads)
             for kind, each in taken.items()
         }
-        arguments.partials.update({k: taken[kind] for k, kind in kinds.items()})
-        dtype, statistics = dtype_name(self._multiplied_as(arguments)), tuple((k, takers[x]) for k, x in kinds.items())
-        queue.launch(
-            gemm_kernel, signature, source, others, declared, extents, dtype, problem.exact, schedule, statistics
-        )
-
-
-def _sizes(arguments: Arguments) -> tuple[Size, Size, Size]:
-    """The number of batches, M and N."""
-    *batch_shape, n, _ = arguments.operands[1].shape
-    batches = product(batch_shape)
-    return batches, product(arguments.epilogues[0].shape) // (batches * n), n
+        self.arguments.partials.update({k: taken[kind] for k, kind in kinds.items()})
+        return tuple((k, takers[kind]) for k, kind in kinds.items())

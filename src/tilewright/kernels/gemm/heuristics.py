@@ -1,11 +1,12 @@
-"""The cost model that picks a product's tiles.
+"""The cost model that picks a GEMM's tiles.
 
 A tile's step takes as long as the slowest of the tensor cores, the traffic through shared memory, the loads from L2,
-and the wait for a load. Tiles run in waves over the processors, and nothing finishes before its bytes have crossed the
-memory bus. Rates are per cycle of one H100 processor, fitted to timings of about a thousand schedules for the products
+and the wait for a load. Tiles run in waves over the SMs, and nothing finishes before its bytes have crossed the
+memory bus. Rates are per cycle of one H100 SM, fitted to timings of about a thousand schedules for the GEMMs
 of BERT, ResNet-50, Stable Diffusion and Llama. On other chips only their proportions matter.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,7 +18,7 @@ from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, roun
 
 LONG_GEMM = 50 * 10**9  # Multiply-adds.
 DEEP_GEMM, LARGE_TILE = 2048, 128 * 256
-CLUSTER_USE = {1: 1.0, 2: 1.0, 3: 0.886, 4: 0.909, 6: 0.772, 8: 0.909}  # The share of processors that clusters fill.
+CLUSTER_USE = {1: 1.0, 2: 1.0, 3: 0.886, 4: 0.909, 6: 0.772, 8: 0.909}  # The share of SMs that clusters fill.
 
 WINDOW_ROW = 3.26  # What fetching a row of a convolution's patches costs, against a plain row.
 MISSING_ROW = 2.96  # The same for a row beyond the end of a tensor.
@@ -27,19 +28,23 @@ TILE_CYCLES = 255.0
 STORE_CYCLES = 0.0457  # For each byte of the epilogue's tiles.
 OPERAND_CYCLES = 0.00615  # For each element and operand of the epilogue.
 THREAD_POWER = 0.249  # How an epilogue slows as fewer threads share it.
-WAVE_CYCLES = 616.0  # To drain and refill the tensor cores between the tiles of a single team.
+WAVE_CYCLES = 616.0  # To drain and refill the tensor cores between the tiles of a single consumer.
 WINDOW_WAVE_CYCLES = 2980.0  # The same in a convolution, whose loads take longer to catch up.
-FETCH_ENERGY = 30.0  # A long product is limited by power, which each fetched row costs as much as this many used ones.
-PING_PONG_EXPOSURE = 0.433  # The share of an epilogue that the other team's products do not hide.
-STARVED_LOOP, LONG_LOOP = 1.2, 16  # How much slower a loop of so many steps is, if two teams leave it few stages.
+FETCH_ENERGY = 30.0  # A long GEMM is limited by power, which each fetched row costs as much as this many used ones.
+PING_PONG_EXPOSURE = 0.433  # The share of an epilogue that the other consumer's wgmma do not hide.
+STARVED_LOOP, LONG_LOOP = 1.2, 16  # How much slower a loop of so many steps is, if ping-pong leaves it few stages.
+COPY_CYCLES = 40.0  # An allowance for each TMA copy that the producer issues; not fitted.
+LAUNCH_CYCLES = 4000.0
 SPLIT_CYCLES = 6300.0
 SPLIT_SUM_CYCLES = 0.431  # For each element of a partial sum.
 
 
 @dataclass(frozen=True)
 class GemmProblem:
-    """`k_unit` is the longest stretch of the depth that is contiguous, and `operands` counts the epilogue's.
+    """`k_unit` is the longest contiguous run along K, and `n_unit` along N, or 0 if there is no limit.
 
+    A tile has `gemms` accumulators. If it `is_grouped`, several segments lie side by side along N, each with its own
+    branch of the kernel. `operands` counts the epilogue's.
     The byte counts are per element, apart from `traffic`, which is all that must be read and written.
     """
 
@@ -59,14 +64,16 @@ class GemmProblem:
     operands: int
     output_bytes: int
     traffic: int
+    n_unit: int = 0
+    is_grouped: bool = False
 
 
 @dataclass(frozen=True)
 class GemmSchedule:
-    """`tile_n` is the tile's width in each of the products, and `split` blocks share its depth.
+    """`tile_n` is the width of each of the tile's accumulators, and `split` blocks share its K (split-K).
 
-    A `transposed` tile is computed with the operands swapped, since Hopper's instruction may be narrow but not short.
-    `joined` products share one right tile and one wide instruction.
+    A `transposed` tile is computed with A and B swapped, since wgmma fixes M at 64 but allows N down to 8.
+    `joined` accumulators share one tile of B and one wide instruction.
     Tiles are rasterised in groups of `raster_group` rows, unless that is 0. `one_wave` expects no more blocks than SMs.
     """
 
@@ -83,7 +90,7 @@ class GemmSchedule:
 
 
 def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) -> list[int]:
-    """128 bytes, unless the operands are shallower, or a convolution's channels only divide by less.
+    """128 bytes, unless K is less, or a convolution's channels only divide by less.
 
     Small tiles may also take twice that, since their steps are short.
     """
@@ -98,7 +105,7 @@ def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) ->
 
 
 def _tiles(problem: GemmProblem, machine: Machine) -> Iterator[tuple[int, int, int]]:
-    """Rows, columns and threads. The accumulators must leave a thread registers for the epilogue."""
+    """`tile_m`, `tile_n` and threads. The accumulators must leave a thread registers for the epilogue."""
     if problem.exact:
         shapes = [(16, 16, 64), (32, 32, 128), (16, 64, 128), (64, 64, 256), (128, 64, 256), (128, 128, 256)]
         yield from (shape for shape in shapes if shape[0] * shape[1] * problem.gemms <= 64 * shape[2])
@@ -133,11 +140,11 @@ def _can_split(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -
     sums = 4 * round_up(tile_m * width, 4 * split * schedule.threads)
     needed = (ring if ring >= 2 * sums else max(ring, sums) + sums) + tile_m * schedule.tile_n * problem.staged_bytes
     has_room = tile_m * width <= 128 * 192 and needed + problem.operands * width * 4 + 1024 <= machine.shared_bytes
-    return schedule.one_wave and has_room and problem.k >= 4 * schedule.tile_k * split
+    return schedule.one_wave and has_room and not problem.is_grouped and problem.k >= 4 * schedule.tile_k * split
 
 
 def _ping_pong_stages(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> int:
-    """The stages left if the tile compiler lets two teams of threads take alternate tiles, or 0 if it will not."""
+    """The stages left if the tile compiler uses ping-pong consumers, or 0 if it will not."""
     accumulators = schedule.tile_m * schedule.tile_n * problem.gemms // schedule.threads
     stages = _stages(problem, machine, schedule.tile_m, schedule.tile_n, schedule.tile_k, consumers=2)
     at_launch = resources.wgmma_registers(schedule.tile_n * (problem.gemms if schedule.joined else 1))
@@ -156,6 +163,8 @@ def _step_cycles(problem: GemmProblem, rates: Rates, schedule: GemmSchedule) -> 
     fetched = tile_m * (WINDOW_ROW if problem.is_convolution else 1) + missing * (MISSING_ROW - 1)
     fetched += width * (UNEVEN_ROW if problem.is_n_major and tile_n % 64 else 1)
     load = fetched * k_bytes / rates.load_bytes
+    if problem.n_unit:
+        load = max(load, width // math.gcd(tile_n, problem.n_unit) * COPY_CYCLES)
     return float((compute**6 + load**6 + (rates.load_latency / (schedule.stages - 1)) ** 6) ** (1 / 6) + STEP_CYCLES)
 
 
@@ -172,14 +181,15 @@ def cycles(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> fl
     each = (problem.output_bytes + problem.staged_bytes) * STORE_CYCLES + problem.operands * OPERAND_CYCLES
     each *= (256 / schedule.threads) ** THREAD_POWER
     finish = area * each + TILE_CYCLES + (SPLIT_CYCLES + area * problem.gemms * SPLIT_SUM_CYCLES) * (split > 1)
-    if waves > 1 and not schedule.one_wave and (stages := _ping_pong_stages(problem, machine, schedule)):
+    may_ping_pong = waves > 1 and not (schedule.one_wave or problem.is_grouped)
+    if may_ping_pong and (stages := _ping_pong_stages(problem, machine, schedule)):
         loop *= STARVED_LOOP if stages <= 4 and problem.k >= LONG_LOOP * schedule.tile_k else 1
         work = (waves - 1) * (max(loop, finish) + PING_PONG_EXPOSURE * min(loop, finish)) + loop + finish
     else:
         work = waves * (loop + finish) + (waves - 1) * (WINDOW_WAVE_CYCLES if problem.is_convolution else WAVE_CYCLES)
     if problem.batches * problem.m * problem.n * problem.gemms * problem.k > LONG_GEMM:
         work *= 1 + FETCH_ENERGY * max(1 / schedule.tile_m + 1 / (schedule.tile_n * problem.gemms) - 3 / 256, 0)
-    # A processor has only so many loads in flight, so a wave that leaves many idle also leaves some of the bus unused.
+    # An SM has only so many loads in flight, so a wave that leaves many idle also leaves some of the bus unused.
     last = tiles - (waves - 1) * slots
     shares = [(tiles - last, slots * split), (last, last * split)]
     bandwidth = rates.dram_bytes * machine.sms
@@ -201,7 +211,7 @@ def gemm_schedules(problem: GemmProblem, machine: Machine) -> tuple[GemmSchedule
         down, across = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
         transposed = has_wgmma and tile_m < 64 and not problem.exact
         joined = has_wgmma and problem.gemms > 1 and not (transposed or problem.is_n_major or problem.exact)
-        # A single rasterisation group reads the right operand only once.
+        # A single rasterisation group reads B only once.
         raster_group = 0 if min(down, across) <= 8 else 16 if down <= 16 else 8
         for tile_k, split in product(_tile_ks(problem, machine, tile_m, tile_n * problem.gemms), CLUSTER_USE):
             stages = _stages(problem, machine, tile_m, tile_n, tile_k)

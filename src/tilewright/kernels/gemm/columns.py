@@ -1,0 +1,48 @@
+"""Which columns of which B a GEMM's accumulator holds."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tilewright.kernels.core.launch import Traced
+
+SHORTEST_RUN = 8  # A swizzled tile repeats every 8 rows, so a copy into it starts at a multiple of that.
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Along N of the B with number `weight`: from `first` on, the digits of `extents`, each with its stride.
+
+    The last stride is 1. The lower halves of 32 heads of 128 are `extents=(32, 64), strides=(128, 1)`.
+    """
+
+    weight: int
+    first: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...] = (1,)
+
+    @property
+    def n(self) -> int:
+        return math.prod(self.extents)
+
+    @property
+    def span(self) -> int:
+        """How far along B's N they reach, from `first`."""
+        return 1 + sum((extent - 1) * stride for extent, stride in zip(self.extents, self.strides, strict=True))
+
+    def at(self, column: Traced) -> Traced:
+        """Where along B's N the accumulator's `column` lies."""
+        found = self.first
+        for extent, stride in zip(self.extents[:0:-1], self.strides[:0:-1], strict=True):
+            found, column = found + column % extent * stride, column // extent
+        return found + column * self.strides[0]
+
+
+Segment: TypeAlias = tuple[Columns, ...]
+"""Accumulators of equal extents that line up element by element, and so share an epilogue."""
+
+
+def longest_run(segments: Iterable[Segment]) -> int:
+    """The most columns that one copy can fetch from any aligned start, or 0 if there is no limit."""
+    return math.gcd(*(each[0].extents[-1] for each in segments if len(each[0].extents) > 1))

@@ -1,0 +1,161 @@
+"""The GEMM template: one A times one or several Bs, each result with its epilogue.
+
+Its schedules are of three kinds: dense tiles (`dense.py`), skinny GEMM and GEMV (`skinny.py`), and a launch for each
+segment in place of one grouped launch.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import torch
+
+from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.launch import Queue
+from tilewright.kernels.core.size import constant, hint, upper_bound
+from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.core.view import View
+from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
+from tilewright.kernels.gemm.dense import MOST_GEMMS, DenseGemm, Window, is_k_major
+from tilewright.kernels.gemm.heuristics import LAUNCH_CYCLES, GemmSchedule, cycles
+from tilewright.kernels.gemm.skinny import emit_skinny_gemm
+from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule, is_skinny, skinny_schedules
+from tilewright.language.core.formats import Format
+
+MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one has no more rows than this.
+LEAST_SKINNY_K, LEAST_SKINNY_N = 256, 64
+
+
+@dataclass(frozen=True)
+class Ungrouped:
+    """Each segment is a launch of its own, with the tiles that suit it."""
+
+
+Schedule: TypeAlias = GemmSchedule | SkinnySchedule | Ungrouped
+
+
+@dataclass(frozen=True)
+class Gemm(Template[Schedule]):
+    """A, of (..., M, K), times each B, of (..., N, K), in `dtype`.
+
+    There is a result for each accumulator of each of `segments`, and an epilogue for each segment. By default each
+    B is a segment. With a `window`, A is a channels-last image of that dtype, and B is (groups, N, taps x channels).
+    With a `packing`, each B is two operands, packed weights and their scales and zero points, and dequantising is its
+    prologue. Only the skinny schedules have that prologue, so A must then be one that `is_skinny`.
+    """
+
+    dtype: torch.dtype
+    window: Window | None = None
+    packing: Format | None = None
+    segments: tuple[Segment, ...] = ()
+
+    def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
+        a, *bs = types
+        if self.window is not None:
+            return [Operand("rows"), Operand("matrix")]
+        if self.packing is not None:
+            return [Operand("rows") for _ in types]
+        converts_a, converts_b = (max(hint(x.shape[-2]) for x in other) <= MOST_CONVERTED_AGAIN for other in (bs, [a]))
+        return [Operand("matrix", converts_a), *(Operand("matrix", converts_b) for _ in bs)]
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        a, b = types[:2]
+        if self.window is not None:
+            shape = b.shape[0], self.window.pixels(a.shape), b.shape[1]
+            return [Result(shape, self.dtype, order=(1, 0, 2), epilogue=0)]
+        segments = enumerate(self.segments_of(types))
+        return [Result((*a.shape[:-1], x.n), self.dtype, epilogue=number) for number, each in segments for x in each]
+
+    def segments_of(self, operands: Sequence[Type | View]) -> tuple[Segment, ...]:
+        bs = enumerate(operands[1 :: self._operands_per_b])
+        return self.segments or tuple((Columns(number, 0, (constant(b.shape[-2]),)),) for number, b in bs)
+
+    @property
+    def _operands_per_b(self) -> int:
+        return 1 if self.packing is None else 2
+
+    def weights(self, operands: Sequence[View]) -> list[Sequence[View]]:
+        """The operands that make up each B."""
+        step = self._operands_per_b
+        return [operands[start : start + step] for start in range(1, len(operands), step)]
+
+    def is_skinny(self, operands: Sequence[View], machine: Machine) -> bool:
+        """Whether reading the weights is all that takes time, and the skinny kernel can read them."""
+        a, *bs = operands
+        if self.packing is not None or self.window is not None or a.dim() != 2:
+            return self.packing is not None
+        m, k, segments = upper_bound(a.shape[0]), upper_bound(a.shape[1]), self.segments_of(operands)
+        if not is_skinny(m, k, machine) or (m > 1 and self.dtype.itemsize != 2) or max(map(len, segments)) > PARTS:
+            return False
+        used = [bs[columns.weight] for segment in segments for columns in segment]
+        is_plain = all(each.strides[1] == 1 and each.dtype == self.dtype for each in (a, *used))
+        is_large = k >= LEAST_SKINNY_K and max(hint(b.shape[0]) for b in bs) >= LEAST_SKINNY_N
+        return is_plain and is_large and all(b.is_weight for b in used)
+
+    def most_accumulators(self, operands: Sequence[View], machine: Machine) -> int:
+        """How many can line up in one segment."""
+        return PARTS if self.is_skinny(operands, machine) else MOST_GEMMS
+
+    def takes_prologue(self, number: int, operands: Sequence[View], machine: Machine) -> bool:
+        """Each block of a GEMV computes A for itself. For a larger M that would cost more than a launch does."""
+        return number == 0 and operands[0].shape[:-1] == (1,) and self.is_skinny(operands, machine)
+
+    def run(self, queue: Queue, arguments: Arguments) -> None:
+        pairs = zip(self.segments_of(arguments.operands), arguments.epilogues, strict=True)
+        segments, epilogues = zip(*((x, each) for x, each in pairs if each.outputs or each.scatters), strict=True)
+        Template.run(replace(self, segments=segments), queue, replace(arguments, epilogues=epilogues))
+
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedule]:
+        if self.is_skinny(arguments.operands, machine):
+            m, k = arguments.operands[0].shape
+            shape = upper_bound(m), sum(each.n for segment in self.segments for each in segment), constant(k)
+            return skinny_schedules(machine, shape, self.dtype, self.packing, longest_run(self.segments))
+        if len(self.segments) == 1:
+            return self._dense(arguments, machine).schedules
+        if not self._can_group(arguments, machine):
+            return [Ungrouped()]
+        grouped = self._dense(arguments, machine).schedules
+        pays = self.cost(arguments, grouped[0], machine) <= self.cost(arguments, Ungrouped(), machine)
+        return [*grouped, Ungrouped()] if pays else [Ungrouped(), *grouped]
+
+    def cost(self, arguments: Arguments, schedule: Schedule, machine: Machine) -> float:
+        if machine.is_cpu or isinstance(schedule, SkinnySchedule):
+            return 0.0
+        if isinstance(schedule, GemmSchedule):
+            return cycles(self._dense(arguments, machine).problem, machine, schedule)
+        costs = (part.cost(own, part.schedules(own, machine)[0], machine) for part, own in self._parts(arguments))
+        return sum(costs) + LAUNCH_CYCLES * (len(self.segments) - 1)
+
+    def family(self, arguments: Arguments, machine: Machine) -> Hashable | None:
+        if self.is_skinny(arguments.operands, machine) or not self._can_group(arguments, machine):
+            return None
+        return replace(self._dense(arguments, machine).problem, batches=0, m=0, traffic=0)
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: Schedule) -> None:
+        if isinstance(schedule, GemmSchedule):
+            self._dense(arguments, queue.machine).emit(queue, schedule)
+        elif isinstance(schedule, SkinnySchedule):
+            weights = self.weights(arguments.operands)
+            emit_skinny_gemm(queue, arguments, weights, self.segments, self.packing, schedule)
+        else:
+            for part, own in self._parts(arguments):
+                part.run(queue, own)
+
+    def _dense(self, arguments: Arguments, machine: Machine) -> DenseGemm:
+        return DenseGemm(arguments, self.segments, self.dtype, self.window, machine)
+
+    def _parts(self, arguments: Arguments) -> Iterator[tuple["Gemm", Arguments]]:
+        for segment, epilogue in zip(self.segments, arguments.epilogues, strict=True):
+            yield replace(self, segments=(segment,)), replace(arguments, epilogues=[epilogue])
+
+    def _can_group(self, arguments: Arguments, machine: Machine) -> bool:
+        """Whether all segments can use the same tiles, and none has a better kernel of its own."""
+        if len(self.segments) == 1:
+            return True
+        bs = [arguments.operands[1 + columns.weight] for segment in self.segments for columns in segment]
+        most = max(map(len, self.segments))
+        return (
+            len({(b.dtype, is_k_major(b)) for b in bs}) == 1
+            and all(most % len(segment) == 0 for segment in self.segments)
+            and not any(part.is_skinny(own.operands, machine) for part, own in self._parts(arguments))
+        )
