@@ -44,7 +44,7 @@ class Settings:
 
 def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits | None = None) -> Steps:
     run = PassRunner("graph", graph, (machine, settings), text, verify)
-    graph = run(fuse_attention, graph, machine)
+    graph = run(fuse_attention, graph, machine, settings.generic)
     graph = run(hoist_gemm_scales, graph, machine)
     graph = run(fold_upsampling_into_convs, graph, machine)
     graph = run(fuse_gemms_horizontally, graph)

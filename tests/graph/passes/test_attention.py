@@ -161,3 +161,14 @@ def test_a_safe_softmax_gives_zeros_for_a_hidden_row():
 
 def test_widened_operands_keep_float32_weights_if_the_result_is_not_rounded():
     agrees(lambda q, k, v: (q.float() @ k.float().mT).softmax(-1) @ v.float(), operands())
+
+
+def test_new_lengths_reuse_the_kernel_of_a_relative_position_bias():
+    module, kernels = Bucketed(False), set()
+    lengths = [{2: torch.export.Dim.DYNAMIC}] * 3 + [{3: torch.export.Dim.DYNAMIC}]
+    engine = build(module, (*operands(torch.float32), torch.zeros(2, 1, 1, KEYS)), "cpu", "cpu", lengths)
+    for queries in (QUERIES, 131):
+        args = *operands(torch.float32, queries=queries), torch.randn(2, 1, 1, KEYS)
+        check(engine(*args), reference(module, args))
+        kernels.add(engine.report().kernels[-1].kernel)
+    assert len(kernels) == 1

@@ -16,9 +16,25 @@ from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.expression import Expression, given, given_table
 from tilewright.graph.ir.indexing import Index, axes
 from tilewright.graph.ir.nodes import Value, source_of, stored_type
-from tilewright.ir.dtypes import FLOAT32
-from tilewright.ir.expr import TRUE, ZERO, Binary, Call, Cast, Const, Expr, Load, Select, Var, all_of, cast, is_const
-from tilewright.ir.simplify import linear, negated, simplify
+from tilewright.ir.dtypes import FLOAT32, INT32, INT64
+from tilewright.ir.expr import (
+    TRUE,
+    ZERO,
+    Binary,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Select,
+    Var,
+    all_of,
+    cast,
+    const,
+    is_const,
+    select,
+)
+from tilewright.ir.simplify import bounds, linear, negated, simplify
 from tilewright.ir.visit import rewriter, subexpressions, substitute
 from tilewright.kernels.flash_attention.forward import Scoring
 from tilewright.kernels.flash_attention.score_function import COLUMN, ROW, ScoreFunction
@@ -119,6 +135,34 @@ def _is_exact(expr: Expr) -> bool:
     return expr.name in _EXACT if isinstance(expr, Call) else not (isinstance(expr, Binary) and expr.op == "/")
 
 
+def _cheaper(expr: Expr) -> Expr:
+    """Conversions share the SFU with the softmax's exp2, and those from int64 are the slowest.
+
+    So constants are converted beforehand, and the int64 arithmetic of `arange` is done in int32 where that fits.
+    """
+    match expr:
+        case Cast(Select(condition, Const() as a, Const() as b), dtype):
+            return select(condition, simplify(cast(a, dtype)), simplify(cast(b, dtype)))
+        case Cast() | Binary("<" | "<=" | "==" | "!=") if all(map(_fits_int32, expr.operands)):
+            return expr.with_operands(tuple(map(_in_int32, expr.operands)))
+    return expr
+
+
+def _fits_int32(expr: Expr) -> bool:
+    if expr.dtype != INT64 or expr.buffers:
+        return False
+    return all(each.dtype.is_integer and max(map(abs, bounds(each))) < 2**30 for each in subexpressions(expr))
+
+
+def _in_int32(expr: Expr) -> Expr:
+    if expr.dtype != INT64:
+        return expr
+    if isinstance(expr, Const):
+        return const(expr.value, INT32)
+    operands = tuple(map(_in_int32, expr.operands))
+    return cast(operands[0], INT32) if isinstance(expr, Cast) else expr.with_operands(operands)
+
+
 class _FunctionBuilder:
     """Rewrites expressions over `axes(sizes)` in terms of a point, and collects the tensors that they need."""
 
@@ -153,7 +197,7 @@ class _FunctionBuilder:
         whole = self._expanded(expr)
         operations = [each for each in subexpressions(whole) if self.is_dense(each)]
         if len(operations) <= MOST_OPERATIONS and all(_is_exact(x) and not isinstance(x, Load) for x in operations):
-            return self._computed(whole)
+            return self._computed(rewriter(_cheaper)(whole))
         if (tabulated := self._by_distance(whole, _dtype_in_memory(expr))) is not None:
             return tabulated
         match self.g.opened(expr):
@@ -181,8 +225,9 @@ class _FunctionBuilder:
         return [size if i in expr.variables else 1 for i, size in zip(self.index, self.sizes, strict=True)]
 
     def _stored(self, expr: Expr) -> Expr:
-        if isinstance(expr, Const):
-            return expr
+        return expr if isinstance(expr, Const) else self._operand(expr)
+
+    def _operand(self, expr: Expr) -> Expr:
         value = self.g.map(self._distinct(expr), _dtype_in_memory(expr), lambda _: expr)
         number = self.operands.setdefault(value, len(self.operands))
         return cast(given("operands", number, stored_type(value.stored)), expr.dtype)
@@ -197,8 +242,8 @@ class _FunctionBuilder:
             return None
         number = self.tables.setdefault(self.g.map(sizes, dtype, lambda _: entry), len(self.tables))
         outer = (i if size > 1 else ZERO for i, size in zip((batch, head), sizes, strict=False))
-        # The row's offset is stored, so that the kernel is not built for one length.
-        diagonal = key + self._stored(simplify(queries - 1 - query))
+        last = const(queries - 1, INT32)
+        diagonal = key - query + (self._operand(last) if self.g.generic else last)  # A generic kernel names no length.
         return cast(Load(given_table(number, stored_type(dtype), len(sizes)), (*outer, ZERO, diagonal)), expr.dtype)
 
 

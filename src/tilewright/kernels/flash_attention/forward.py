@@ -1,4 +1,7 @@
-"""FlashAttention's forward pass: an online softmax between two GEMMs, so that the scores never reach memory."""
+"""FlashAttention's forward pass: an online softmax between two GEMMs, so that the scores never reach memory.
+
+The softmax always tracks its row max. The speculative form, which does not, is slower on peaked scores.
+"""
 
 import math
 from collections.abc import Sequence

@@ -26,7 +26,7 @@ class AttentionProblem:
     """`heads` counts those of the whole batch.
 
     `staged_bytes` is what the score function reads through shared memory for each score, as of a dense bias. It
-    `has_gather` if it indexes a table.
+    `has_loads` if it also reads global memory for each key, which takes as many registers as a mask does.
     """
 
     heads: int
@@ -37,7 +37,7 @@ class AttentionProblem:
     element_bytes: int
     staged_bytes: int
     has_mask: bool
-    has_gather: bool
+    has_loads: bool
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _resident_blocks(problem: AttentionProblem, machine: Machine, schedule: Atte
     scores = rows * keys // schedule.threads
     registers = (
         rows * columns // schedule.threads
-        + scores * (3 + (problem.has_mask or problem.has_gather)) // 2
+        + scores * (3 + (problem.has_mask or problem.has_loads)) // 2
         + 30
         + 8 * bool(problem.staged_bytes)
     )

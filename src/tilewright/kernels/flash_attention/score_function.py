@@ -38,6 +38,11 @@ class ScoreFunction:
         tables = (signature.tensor(each, [True] * each.dim()) for each in tensors[self.operands :])
         return DeclaredFunction(self.function, tuple(operands), tuple(tables), tuple(staged))
 
+    def reads_by_key(self, tensors: Sequence[View]) -> int:
+        """How many of its tensors may vary from key to key."""
+        operands = tensors[: self.operands]
+        return self.tables + sum(hint(each.shape[COLUMN]) > 1 and each.strides[COLUMN] != 0 for each in operands)
+
     def stageable(self, tensors: Sequence[View], scores: Sequence[Size]) -> dict[int, View]:
         """The operands whose tiles can be pipelined through shared memory, as those of the keys are."""
         views = enumerate(each.expand(scores) for each in tensors[: self.operands])

@@ -53,7 +53,8 @@ class Attention(Template[AttentionSchedule]):
 
     def _problem(self, arguments: Arguments, machine: Machine) -> AttentionProblem:
         (query, _, value, *_), (batch, heads, queries, keys) = arguments.operands, _scores(arguments)
-        score = self.scoring.score
+        score, staged = self.scoring.score, self._staged(arguments, machine)
+        of_score = self._function_tensors(arguments)[0]
         return AttentionProblem(
             hint(batch * heads),
             hint(queries),
@@ -61,9 +62,9 @@ class Attention(Template[AttentionSchedule]):
             constant(query.shape[COLUMN]),
             constant(value.shape[COLUMN]),
             query.itemsize,
-            sum(each.itemsize for each in self._staged(arguments, machine).values() if each.strides[ROW] != 0),
+            sum(each.itemsize for each in staged.values() if each.strides[ROW] != 0),
             has_mask=self.scoring.mask is not None,
-            has_gather=score is not None and score.tables > 0,
+            has_loads=score is not None and score.reads_by_key(of_score) > len(staged),
         )
 
     def _function_tensors(self, arguments: Arguments) -> tuple[Sequence[View], Sequence[View]]:
