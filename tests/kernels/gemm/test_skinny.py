@@ -1,4 +1,4 @@
-"""Products of a few rows, with their prologues and epilogues, and with packed weights."""
+"""Skinny GEMM and GEMV, with their prologues and epilogues, and with packed weights."""
 
 import copy
 
@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 import tilewright as tw
+from tests.graph.helpers import agrees
 from tilewright.graph.ops.quantized import unpack
 from tilewright.integrations.transformers.weights import PackedLinear, pack
 
@@ -76,12 +77,18 @@ def test_rotary_embedding_and_cache_writes_are_epilogues(rows, target, device):
     assert names == ["assertions"] * (target != "cpu") + ["reduction"] * (rows > 1) + ["skinny_gemm"]
 
 
-def test_a_gated_block_of_one_row_is_two_launches(target, device):
+def test_a_gated_block_of_gemvs_is_two_launches(target, device):
     assert check(Gated(264, 1100), [torch.randn(1, 264) + 3], target, device, torch.bfloat16) == ["skinny_gemm"] * 2
 
 
+def test_a_map_between_two_gemvs_is_an_epilogue_if_it_can_be_and_else_a_prologue():
+    layers = nn.Sequential(nn.Tanh(), nn.Linear(256, 256), nn.SiLU(), nn.Linear(256, 64))
+    launches = agrees(layers, (torch.randn(1, 256),), kernels=["skinny_gemm"] * 2).report().kernels
+    assert [call.operators for call in launches] == [("tanh", "linear", "silu"), ("linear",)]
+
+
 @pytest.mark.parametrize(("rows", "bits", "group"), [(1, 4, 32), (1, 8, 64), (13, 4, 64), (2, 4, 32), (7, 8, 32)])
-def test_packed_weights_are_unpacked_inside_the_product(rows, bits, group, target, device):
+def test_packed_weights_are_unpacked_inside_the_gemm(rows, bits, group, target, device):
     layer = PackedLinear(torch.randn(77, 1216).half() / 30, nn.Parameter(torch.randn(77)), bits, group)
     names = check(layer, [torch.randn(rows, 1216) * 100], target, device, torch.float16)
     assert names == ["arrange_rows"] * (rows > 1 and target != "cpu") + ["skinny_gemm"]
@@ -114,7 +121,7 @@ def test_the_largest_tiles_fit_the_chip_with_the_least_shared_memory(dtype):
     assert check(layer, [torch.randn(16, 1024)], "sim -arch=sm_86", "cpu", dtype)[-1] == "skinny_gemm"
 
 
-def test_many_rows_unpack_the_weight_first():
+def test_a_large_m_unpacks_the_weight_first():
     layer = PackedLinear(torch.randn(40, 96), None, 4, 32)
     assert check(layer, [torch.randn(17, 96)], "cpu", "cpu", torch.float32) == ["pointwise", "gemm"]
 

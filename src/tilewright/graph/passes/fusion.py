@@ -1,7 +1,7 @@
 """Deals the nodes out to groups, in one pass, and orders the groups."""
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Sequence, Set
+from collections.abc import Hashable, Iterable, Sequence, Set
 from itertools import count
 
 from tilewright.graph.ir import indexing
@@ -31,8 +31,12 @@ def fuse(graph: Graph, machine: Machine) -> list[Group]:
     """Groups that between them compute every node, each after those that it reads."""
     prologues, fusion = _Prologues(graph, machine), _Fusion(graph.layouts)
     for node in graph.nodes:
-        if node not in prologues.taken:
-            fusion.add(node, prologues.of_call.get(node, {}))
+        if node in prologues.lone_maps:
+            # An epilogue computes an element once, and a prologue once in every block that needs it.
+            if fusion.try_to_join(node):
+                del prologues.by_output[node.outputs[0]]
+        elif node not in prologues.with_statistics:
+            fusion.add(node, prologues.of(node))
     order = fusion.check_groups(graph.constants.keys()) | fusion.topological_order
     return sorted(order, key=order.__getitem__)
 
@@ -42,8 +46,9 @@ class _Prologues:
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
         self.graph, self.wanted = graph, {*graph.results, *graph.updates.values()}
-        self.of_call: dict[Node | ExternCall, dict[int, Group]] = {}
-        self.taken: set[Node] = set()
+        self.by_output: dict[Value, Group] = {}
+        self.lone_maps: set[Node] = set()
+        self.with_statistics: set[Node] = set()
         self.positions = {node: position for position, node in enumerate(graph.nodes)}
         self.definitions = {value: node for node in graph.nodes for value in node.outputs}
         self.readers: dict[Value, list[Node | ExternCall]] = {}
@@ -53,23 +58,27 @@ class _Prologues:
         for node in (each for each in graph.nodes if isinstance(each, TemplateCall)):
             views = list(map(graph.view, node.operands))
             for number, operand in enumerate(node.operands):
-                if node.template.takes_prologue(number, views, machine) and (group := self._take(operand)):
-                    self.of_call.setdefault(node, {})[number] = group
+                if node.template.takes_prologue(number, views, machine):
+                    self._find(operand)
 
-    def _take(self, operand: Value) -> Group | None:
+    def of(self, node: Node | ExternCall) -> dict[int, Group]:
+        owners = (self.graph.layouts[value].owner for value in node.inputs)
+        return {number: self.by_output[value] for number, value in enumerate(owners) if value in self.by_output}
+
+    def _find(self, operand: Value) -> None:
         layouts = self.graph.layouts
         value, node = layouts[operand].owner, self.definitions.get(layouts[operand].owner)
         if not isinstance(node, Map) or value in self.wanted or len(self.readers[value]) > 1:
-            return None
+            return
         for nodes in ([*self._row_statistics(node, operand), node], [node]):
             fusion = _Fusion(layouts)
             for each in nodes:
                 fusion.add(each, {})
             group, *others = fusion.topological_order
             if not others and groups.is_prologue(group, operand, layouts):
-                self.taken.update(nodes)
-                return group
-        return None
+                (self.with_statistics if group.statistics else self.lone_maps).update(nodes)
+                self.by_output[value] = group
+                return
 
     def _row_statistics(self, node: Map, operand: Value) -> list[Reduce]:
         """The reductions along the operand's last axis that nothing needs but `node` and each other, in order."""
@@ -100,13 +109,26 @@ class _Fusion:
             self._checks += [node] * (node.body is not TRUE)
             self._may_fail.update(dict.fromkeys(self._homes_of(node.inputs)))
             return
-        inputs = [*node.inputs, *(value for each in prologues.values() for value in each.reads(each.members))]
-        sources = dict.fromkeys(self._homes_of(inputs))
-        before = self._before_writing(node)
-        group = self._joined(node, sources, before) or self._new(node)
-        for number, prologue in prologues.items():
-            group.prologues[number] = prologue
-            group.names[:0] = prologue.names
+        if not self.try_to_join(node):
+            inputs = [*node.inputs, *(value for each in prologues.values() for value in each.reads(each.members))]
+            group = self._new(node)
+            for number, prologue in prologues.items():
+                group.prologues[number] = prologue
+                group.names[:0] = prologue.names
+            self._note(node, inputs, group)
+
+    def try_to_join(self, node: Node | ExternCall) -> bool:
+        """Adds the node to one of the groups so far, if it can."""
+        if not isinstance(node, Map | Reduce | Scatter) or not node.output.elements:
+            return False
+        inputs = node.inputs
+        group = self._joined(node, inputs)
+        if group is not None:
+            self._note(node, inputs, group)
+        return group is not None
+
+    def _note(self, node: Node | ExternCall, inputs: Sequence[Value], group: Group) -> None:
+        sources, before = self._homes_of(inputs), self._before_writing(node)
         others = [each for each in (*sources, *before) if each is not group]
         order = self.topological_order
         if group not in order or any(order[each] > order[group] for each in others):
@@ -156,11 +178,10 @@ class _Fusion:
         order = self.topological_order
         return group not in self._read or all(order[each] <= order[group] for each in sources)
 
-    def _joined(self, node: Node | ExternCall, sources: Collection[Group], before: Sequence[Group]) -> Group | None:
-        if not isinstance(node, Map | Reduce | Scatter) or not node.output.elements:
-            return None
+    def _joined(self, node: Map | Reduce | Scatter, inputs: Sequence[Value]) -> Group | None:
+        sources, before = dict.fromkeys(self._homes_of(inputs)), self._before_writing(node)
         for group in sorted(sources, key=self.topological_order.__getitem__, reverse=True):
-            own = {value for value in node.inputs if self._homes.get(value) is group}
+            own = {value for value in inputs if self._homes.get(value) is group}
             epilogue = next((each for each in group.epilogues if each.members.keys() >= own), None)
             if epilogue and group not in before and self._may_wait_for(group, [*sources, *before]):
                 if groups.try_to_join(epilogue, node, self.layouts):
@@ -168,7 +189,7 @@ class _Fusion:
                 if isinstance(node, Reduce) and groups.try_to_absorb(group, node, self.layouts):
                     return group
         if isinstance(node, Reduce) and (sibling := self._alike.get(_kind(node))):
-            own = {value for value in node.inputs if self._homes.get(value) is sibling}
+            own = {value for value in inputs if self._homes.get(value) is sibling}
             if sibling.members.keys() >= own and self._may_wait_for(sibling, sources):
                 return self._add_reduction(sibling, node)
         return None
