@@ -33,4 +33,4 @@ def test_a_split_product_has_room_for_its_partial_sums_and_its_residual(residual
     assert len(queue.steps) == 8
     for step in queue.steps:
         _, [kernel] = lower_kernels(step.spec.program().program, CudaOptions(HOPPER.target.chip))
-        assert kernel.schedule.walk.cluster > 1 and not kernel.remarks, kernel.remarks
+        assert kernel.schedule.scheduler.cluster > 1 and not kernel.remarks, kernel.remarks

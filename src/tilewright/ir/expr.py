@@ -38,6 +38,7 @@ class _Interned(type):
     _lock = fork_safe(threading.Lock())
 
     def __call__(cls, *fields: Any) -> Any:
+        fields = fields[:-1] if fields[-1] is None else fields  # An optional last field may be given or left out.
         # 0.0 equals -0.0 and NaN equals nothing, so a float is keyed by its text.
         key = (cls, repr(fields[0]), *fields[1:]) if type(fields[0]) is float else (cls, *fields)
         node = _Interned._nodes.get(key)
@@ -245,18 +246,22 @@ class Call(Expr, metaclass=_Interned):
 
 @dataclass(frozen=True, eq=False)
 class Extern(Expr, metaclass=_Interned):
-    """A call of a C++ function by name. The CUDA back end reaches the hardware through these."""
+    """A call of a C++ function by name. The CUDA back end reaches the hardware through these.
+
+    `limits` are the least and the greatest result, where those are known.
+    """
 
     name: str
     args: tuple[Expr, ...]
     dtype: DType
+    limits: tuple[int, int] | None = None
 
     @property
     def operands(self) -> tuple[Expr, ...]:
         return self.args
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        return Extern(self.name, tuple(operands), self.dtype)
+        return Extern(self.name, tuple(operands), self.dtype, self.limits)
 
 
 @dataclass(frozen=True, eq=False)

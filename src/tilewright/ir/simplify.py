@@ -24,6 +24,7 @@ from tilewright.ir.expr import (
     Const,
     Expr,
     ExprLike,
+    Extern,
     Load,
     Select,
     Var,
@@ -180,6 +181,8 @@ def _unwrapped_bounds(expr: Expr) -> Bounds | None:
             return value, value
         case Var(low=low, high=high):
             return max(low, expr.dtype.limits[0]), min(high, expr.dtype.limits[1])
+        case Extern(limits=limits):
+            return limits
         case Load(buffer) if buffer.period:
             return 0, buffer.period - 1
         case Binary():

@@ -55,7 +55,7 @@ def coalesced(shape: tuple[int, ...], threads: int, fast_axis: int = -1, element
 
 @lru_cache(maxsize=1024)
 def for_outer_products(shape: tuple[int, int], threads: int) -> Layout:
-    """An accumulator for plain multiply-adds: each thread's part is near square, so that it loads few operands."""
+    """An accumulator for scalar FMAs: each thread's part is near square, so that it loads few operands."""
 
     def cost(choice: tuple[int, tuple[int, ...]]) -> tuple[int, int]:
         vector, (across, down, _) = choice

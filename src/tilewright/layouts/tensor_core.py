@@ -1,14 +1,14 @@
 """The register layouts of the tensor cores (PTX ISA, "Matrix Fragments for mma.m16n8k*" and "Register Fragments").
 
 A warp's part of a wgmma is laid out as in mma.sync, so one set of layouts serves both. Consecutive warps take
-consecutive bands of 16 rows, and then the columns are divided into equal ranges.
+consecutive 16-row tiles along M, and then N is divided into equal ranges.
 """
 
 from dataclasses import dataclass
 
 from tilewright.layouts.registers import Digit, Layout
 
-DEPTH_BYTES = 32  # How deep one instruction is along K, for every type.
+K_BYTES = 32  # One instruction's extent along K, for every type.
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,41 +17,41 @@ class WarpGrid:
 
     m: int
     n: int
-    down: int
-    across: int
+    warps_m: int
+    warps_n: int
 
     @property
-    def row_tiles(self) -> int:
-        """The 16-row bands of each warp."""
-        return -(-self.m // (16 * self.down))
+    def m_tiles(self) -> int:
+        """The 16-row tiles of each warp."""
+        return -(-self.m // (16 * self.warps_m))
 
     @property
-    def columns(self) -> int:
+    def warp_n(self) -> int:
         """The columns of each warp, padding included."""
-        return -(-self.n // (8 * self.across)) * 8
+        return -(-self.n // (8 * self.warps_n)) * 8
 
     def accumulator(self) -> Layout:
-        threads = Digit(4, 1, 2), Digit(8, 0, 1), Digit(self.down, 0, 16), Digit(self.across, 1, self.columns)
-        registers = Digit(2, 1, 1), Digit(2, 0, 8), Digit(self.columns // 8, 1, 8), self._bands
+        threads = Digit(4, 1, 2), Digit(8, 0, 1), Digit(self.warps_m, 0, 16), Digit(self.warps_n, 1, self.warp_n)
+        registers = Digit(2, 1, 1), Digit(2, 0, 8), Digit(self.warp_n // 8, 1, 8), self._m_digit
         return Layout((self.m, self.n), threads, registers)
 
     def a_operand(self, k: int, element_bytes: int) -> Layout:
         """An (M, K) operand. For 16-bit types and undivided columns, it is the layout of an accumulator."""
         packed = 4 // element_bytes
-        threads = Digit(4, 1, packed), Digit(8, 0, 1), Digit(self.down, 0, 16), Digit(self.across)
-        registers = Digit(packed, 1, 1), Digit(2, 0, 8), Digit(k // (4 * packed), 1, 4 * packed), self._bands
+        threads = Digit(4, 1, packed), Digit(8, 0, 1), Digit(self.warps_m, 0, 16), Digit(self.warps_n)
+        registers = Digit(packed, 1, 1), Digit(2, 0, 8), Digit(k // (4 * packed), 1, 4 * packed), self._m_digit
         return Layout((self.m, k), threads, registers)
 
     def b_operand(self, k: int, element_bytes: int) -> Layout:
         """A (K, N) operand of mma.sync."""
         packed = 4 // element_bytes
-        threads = Digit(4, 0, packed), Digit(8, 1, 1), Digit(self.down), Digit(self.across, 1, self.columns)
-        registers = Digit(packed, 0, 1), Digit(k // (4 * packed), 0, 4 * packed), Digit(self.columns // 8, 1, 8)
+        threads = Digit(4, 0, packed), Digit(8, 1, 1), Digit(self.warps_m), Digit(self.warps_n, 1, self.warp_n)
+        registers = Digit(packed, 0, 1), Digit(k // (4 * packed), 0, 4 * packed), Digit(self.warp_n // 8, 1, 8)
         return Layout((k, self.n), threads, registers)
 
     @property
-    def _bands(self) -> Digit:
-        return Digit(self.row_tiles, 0, 16 * self.down)
+    def _m_digit(self) -> Digit:
+        return Digit(self.m_tiles, 0, 16 * self.warps_m)
 
 
 def grid_of(layout: Layout) -> WarpGrid | None:
@@ -59,5 +59,5 @@ def grid_of(layout: Layout) -> WarpGrid | None:
     warps = layout.thread_count // 32
     if len(layout.shape) != 2 or layout.thread_count % 32:
         return None
-    grids = (WarpGrid(*layout.shape, down, warps // down) for down in range(1, warps + 1) if warps % down == 0)
+    grids = (WarpGrid(*layout.shape, each, warps // each) for each in range(1, warps + 1) if warps % each == 0)
     return next((grid for grid in grids if grid.accumulator() == layout), None)

@@ -125,7 +125,7 @@ def _until_barrier(block: Sequence[_Summary], side: Literal["entry", "exit"]) ->
 
 
 def place_barriers(kernel: Kernel, packing: Packing, *, everywhere: bool) -> Kernel:
-    """No barrier goes where threads may have taken different ways: such a branch or loop counts as one access.
+    """No barrier goes where threads may have diverged: such a branch or loop counts as one access.
 
     Unless they go `everywhere`, the program orders its own buffers, and only what it cannot know of is ordered here.
     """

@@ -27,7 +27,7 @@ from tilewright.ir.visit import map_exprs, rewrite, rewriter, subexpressions, su
 from tilewright.passes.machine import Spread
 from tilewright.passes.normalise import simplify_all
 
-FEWEST_WORTH_A_VERSION = 16
+FEWEST_WORTH_A_VERSION = 16  # Iterations of a thread.
 
 
 def check_bounds(kernel: Kernel) -> Kernel:
@@ -83,7 +83,7 @@ def _for_all_iterations(test: Expr, loop: Spread, inner: frozenset[Var]) -> Expr
 
 
 def skip_needless_masks(kernel: Kernel, uniformity: Uniformity) -> Kernel:
-    """Gives a long loop a second version, without the tests that one look at its whole tile can settle."""
+    """Loop versioning: a long loop gets an unmasked version, for the tiles that one test proves to be interior."""
     varying = [each for each in uniformity.varying if isinstance(each, Var)]
 
     def drop_idle_store(stmt: Stmt) -> Stmt | Block:

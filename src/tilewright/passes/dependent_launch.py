@@ -1,4 +1,8 @@
-"""Lets a kernel start while its predecessor still runs, and read its constant tensors meanwhile."""
+"""Programmatic dependent launch: a kernel starts while its predecessor runs, and reads constant tensors meanwhile.
+
+It loads only what its pipeline has stages for. Prefetching more weights into L2 during the wait made decoding 2 to 10%
+slower on an H100, and the UNet 3%.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -39,9 +43,9 @@ def await_previous_kernel(body: Block, constants: Collection[Buffer], *, is_prod
 
 
 def preload_constants(producer: Block, constants: Collection[Buffer], pipeline: TmaPipeline, depth: int) -> Block:
-    """Gives a head start to the constant tensors in a channel that has others too, which would hold them back.
+    """Gives a head start to the constant tensors in a TMA pipeline that has others too, which would hold them back.
 
-    The producer first walks its loops only as far as the `depth` versions reach, and loads only those tensors.
+    The producer first walks its loops only as far as the `depth` stages reach, and loads only those tensors.
     """
     loads = [load for stmt in walk(producer) if isinstance(stmt, Receive) for load in stmt.body]
     early = frozenset(pipeline.buffers) - {load.outputs[0] for load in loads if load.inputs[0] not in constants}
@@ -61,8 +65,8 @@ def preload_constants(producer: Block, constants: Collection[Buffer], pipeline: 
         leave = guarded(filled[()] >= depth, [Break()])
         return map_blocks(stmt, lambda body: (*leave, *body)) if is_loop(stmt) else stmt
 
-    scout = backward_slice(rewrite(instantiate(producer, {}), preload), lambda stmt: isinstance(stmt, Preload))
-    if _needs_previous_kernel(scout, constants):
+    preloads = backward_slice(rewrite(instantiate(producer, {}), preload), lambda stmt: isinstance(stmt, Preload))
+    if _needs_previous_kernel(preloads, constants):
         return producer
     rest = rewrite(producer, lambda stmt: replace(stmt, preloaded=early) if isinstance(stmt, Receive) else stmt)
-    return Store(filled, (), ZERO), *rewrite(scout, cut_short), *rest
+    return Store(filled, (), ZERO), *rewrite(preloads, cut_short), *rest

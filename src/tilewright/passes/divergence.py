@@ -1,6 +1,6 @@
-"""Opens up the branches in which some of the threads pass data to each other, so that barriers can be placed there.
+"""Predicates the divergent branches in which threads pass data to each other, so that barriers can be placed there.
 
-A barrier needs all threads, so `if c: a; b` becomes `if c: a` and `if c: b`, and a loop changes places with the test.
+A barrier needs all threads, so `if c: a; b` becomes `if c: a` and `if c: b`, and a test moves inside a loop.
 """
 
 from collections import Counter
@@ -31,7 +31,7 @@ def _passes_data(branch: If, kernel: Kernel, uniformity: Uniformity) -> bool:
     return not (is_for_one or may_wait) and any(places[buffer] > 1 for buffer in branch.effects.writes)
 
 
-def open_divergent_branches(kernel: Kernel) -> Kernel:
+def predicate_divergent_branches(kernel: Kernel) -> Kernel:
     uniformity = Uniformity(kernel)
 
     def arms(branch: If, active: Expr) -> Block:

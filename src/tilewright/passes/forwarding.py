@@ -1,4 +1,4 @@
-"""Reads the masks and indices that steer loads from their tensor, and not from a copy on the chip.
+"""Store-to-load forwarding: the masks and indices of loads are read from their tensor, not from an on-chip copy.
 
 A producer warp can follow only what it can load by itself, so this lets it run ahead in a sparse loop.
 """
@@ -15,7 +15,7 @@ from tilewright.passes.dataflow import backward_slice, overwrites, read_only
 from tilewright.passes.multibuffering import is_transfer
 
 
-def _formula(stmt: Stmt, kernel: Kernel) -> Store | None:
+def _defining_store(stmt: Stmt, kernel: Kernel) -> Store | None:
     """The store of any one element, if `stmt` alone writes a buffer, and fills all of it from read-only tensors."""
     loop = as_loop(stmt) if isinstance(stmt, Copy) else stmt
     match loop:
@@ -41,18 +41,18 @@ def _forwarded(let: Stmt, store: Store) -> Block:
     return map_exprs([let], rewriter(forward))
 
 
-def forward_steering_values(kernel: Kernel) -> Kernel:
-    """Needs settled thread-level code, in which a name holds whatever a condition reads."""
-    steering = {stmt for stmt in walk(backward_slice(kernel.body, is_transfer)) if isinstance(stmt, Let)}
-    wanted = {buffer for let in steering for buffer in let.effects.reads if buffer.scope in ("fragment", "shared")}
+def forward_load_controls(kernel: Kernel) -> Kernel:
+    """Needs normalised thread-level code, in which a name holds whatever a condition reads."""
+    controls = {stmt for stmt in walk(backward_slice(kernel.body, is_transfer)) if isinstance(stmt, Let)}
+    wanted = {buffer for let in controls for buffer in let.effects.reads if buffer.scope in ("fragment", "shared")}
     changes: dict[Stmt, Block] = {}
     fills: list[Stmt] = []
 
     def find(block: Block) -> Block:
         for index, stmt in enumerate(block):
-            if stmt.effects.writes & wanted and (store := _formula(stmt, kernel)):
+            if stmt.effects.writes & wanted and (store := _defining_store(stmt, kernel)):
                 fills.append(stmt)
-                for let in steering.intersection(walk(block[index + 1 :])):
+                for let in controls.intersection(walk(block[index + 1 :])):
                     changes[let] = _forwarded(changes.get(let, (let,))[0], store)
         return block
 

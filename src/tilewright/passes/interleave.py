@@ -1,4 +1,4 @@
-"""Keeps mma.sync fed in a single-role pipeline, where any run of other instructions stalls the tensor cores."""
+"""Keeps mma.sync fed in a cp.async pipeline, where any run of other instructions stalls the tensor cores."""
 
 from dataclasses import replace
 
@@ -15,12 +15,12 @@ SPARE_REGISTERS = 48
 
 
 def _is_gemm_loop(stmt: Stmt) -> bool:
-    """Whether this is a product's loop over its steps along K."""
+    """Whether this is a GEMM's loop over its mma.sync steps along K."""
     return isinstance(stmt, For) and bool(stmt.body) and isinstance(stmt.body[-1], WarpGemm)
 
 
 def _with_loads_inside(loop: For, gemm_loop: For) -> tuple[For, For]:
-    """Deals the next step's loads out among the steps of the product."""
+    """Spreads the next stage's cp.async loads among the GEMM's steps."""
     before = loop.body[: loop.body.index(gemm_loop)]
     loads = [stmt for stmt in before if isinstance(stmt, Spread) and stmt.prefetch]
     commits = [stmt for stmt in before if isinstance(stmt, CommitPrefetches)]
@@ -33,8 +33,8 @@ def _with_loads_inside(loop: For, gemm_loop: For) -> tuple[For, For]:
     return replace(loop, body=body), inner
 
 
-def _one_step_behind(loop: For, gemm_loop: For, layouts: Layouts, registers: int) -> Block:
-    """Multiplies each step's operands while the next step's are fetched. The first product is of zeros."""
+def _double_buffered(loop: For, gemm_loop: For, layouts: Layouts, registers: int) -> Block:
+    """Double-buffers the operand registers: multiplies a step's while the next's load. The first are zeros."""
     gemm = next(stmt for stmt in gemm_loop.body if isinstance(stmt, WarpGemm))
     operands = gemm.a.buffer, gemm.b.buffer
     words = sum(
@@ -68,6 +68,6 @@ def interleave_steps(kernel: Kernel, layouts: Layouts, registers: int) -> Kernel
         if not gemm_loops:
             return loop
         loop, gemm_loop = _with_loads_inside(loop, gemm_loops[0])
-        return _one_step_behind(loop, gemm_loop, layouts, registers) if len(gemm_loops) == 1 else loop
+        return _double_buffered(loop, gemm_loop, layouts, registers) if len(gemm_loops) == 1 else loop
 
     return replace(kernel, body=rewrite(kernel.body, interleave))

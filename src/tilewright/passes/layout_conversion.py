@@ -1,4 +1,4 @@
-"""Settles layout conflicts: a statement that cannot reach a fragment in registers works on a copy in shared memory."""
+"""Resolves layout conflicts: a statement that cannot reach a fragment in registers works on a copy in shared memory."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ def _transfer(dst: Buffer, src: Buffer, layout: Layout, span: Span | None) -> Sp
 
 
 def stage_conflicts(kernel: Kernel, layouts: Mapping[Buffer, Layout], remarks: list[Remark]) -> Kernel:
-    """Afterwards each fragment access is to the thread's own registers, and loops that number them are unrolled."""
+    """Afterwards each fragment access is to the thread's own registers, and loops that index them are unrolled."""
     counters, private = unrollable_counters(kernel.body), private_fragments(kernel.body)
     expected = {stmt.dst.buffer for stmt in walk(kernel.body) if isinstance(stmt, ThreadReduce)}
 

@@ -1,7 +1,7 @@
 """Chooses a layout for every fragment and parallel loop. It never backtracks, and it cannot fail.
 
-Products fix the first layouts. They spread through loops and reductions, forward and backward; where nothing reaches,
-the largest loop gets a coalesced layout, and they spread again. A conflict is left for `staging.py` to settle.
+GEMMs fix the first layouts. They propagate through loops and reductions, forward and backward; where nothing reaches,
+the largest loop gets a coalesced layout, and they propagate again. `layout_conversion.py` resolves conflicts.
 """
 
 import math
@@ -23,7 +23,7 @@ Layouts = dict[Buffer, Layout]
 
 
 def unrollable_counters(body: Block) -> frozenset[Var]:
-    """The counters of the static loops that are cheap enough to unroll for the sake of a register's number."""
+    """The counters of the static loops that are cheap enough to unroll so that register indices become static."""
     return frozenset(
         stmt.var
         for stmt in walk(body)
@@ -56,7 +56,7 @@ def _default_layout(loop: Parallel, threads: int) -> Layout:
     inner = {var for stmt in walk([loop]) for var in stmt.binds}
     contiguous = (
         axis
-        # A tile counts for more than a vector that is spread over it, or that picks its rows.
+        # A tile counts for more than a vector that is broadcast over it, or that picks its rows.
         for access in sorted(memory, key=lambda each: -len(each.variables & inner))
         if access.indices
         for axis, var in enumerate(loop.vars)
@@ -111,7 +111,7 @@ class _Inference:
 
         return min(dict.fromkeys(candidates), key=cost)
 
-    def spread_from(self, loop: Parallel, layout: Layout) -> None:
+    def propagate_from(self, loop: Parallel, layout: Layout) -> None:
         for access in self.accesses[loop]:
             buffer = access.buffer
             if buffer not in self.layouts and buffer not in self.results:
@@ -134,7 +134,7 @@ class _Inference:
             self.reduce()
             reached = ((loop, self.best_layout(loop)) for loop in pending)
             loop, layout = next(((loop, layout) for loop, layout in reached if layout), (pending[0], None))
-            self.spread_from(loop, layout or _default_layout(loop, self.threads))
+            self.propagate_from(loop, layout or _default_layout(loop, self.threads))
             pending.remove(loop)
         for buffer in fragments:
             if buffer not in self.layouts and buffer not in self.results:

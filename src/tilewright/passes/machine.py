@@ -12,7 +12,7 @@ from tilewright.layouts.tensor_core import WarpGrid
 
 @dataclass(frozen=True, eq=False)
 class Prefetch(Parallel):
-    """A loop that copies from global to shared memory. It may finish as late as the next `AwaitPrefetches`."""
+    """A cp.async loop from global to shared memory. It may finish as late as the next `AwaitPrefetches`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class SubtileStore(Spread):
     """A loop whose last statement fills `subtiles`, from where each warp sends its own rows to `dst` by TMA.
 
     `subtiles` has shape (count, 16, width). `slot` stands for the one that the warp is filling, and `place` for where
-    that lies in the tile, counted in slabs. `dst` is the box that it goes to.
+    that lies in the tile, counted in subtiles. `dst` is the box that it goes to.
     """
 
     subtiles: Buffer
@@ -50,7 +50,7 @@ class TileLoop(For):
     """The loop of a persistent block over its tiles. Rounds share nothing but the block's on-chip storage."""
 
 
-# ---- Products and reductions ----
+# ---- GEMMs and reductions ----
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -62,18 +62,15 @@ class WarpGemm(Gemm):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AsyncGemm(Gemm):
-    """A product by wgmma. Once waits are placed, it runs on until an `AwaitGemms` retires it.
-
-    Each instruction covers `width` columns.
-    """
+    """A GEMM by wgmma instructions of N = `n`. Once waits are placed, it is in flight until an `AwaitGemms`."""
 
     grid: WarpGrid
-    width: int
+    n: int
 
 
 @dataclass(frozen=True, eq=False)
 class AwaitGemms(Stmt):
-    """Waits until only the last `pending` products run. That frees `operands` and completes `results`."""
+    """Waits until only the last `pending` GEMMs are in flight. That frees `operands` and completes `results`."""
 
     pending: int
     operands: tuple[Buffer, ...] = ()
@@ -145,7 +142,7 @@ class ClusterSum(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class TmaPipeline:
-    """Shared buffers that the producer warp fills together. `stages` is how many versions the program asks for."""
+    """Shared buffers that the producer warp fills together. `stages` is how many the program asks for."""
 
     buffers: tuple[Buffer, ...]
     stages: int
@@ -153,9 +150,9 @@ class TmaPipeline:
 
 @dataclass(frozen=True, eq=False)
 class Receive(Stmt):
-    """The producer runs the loads in `body` into the channel's next version; the other threads wait for it.
+    """The producer runs the loads in `body` into the pipeline's next stage; the other threads wait for it.
 
-    The first filling of each version finds the buffers in `preloaded` under way already.
+    The first filling of each stage finds the buffers in `preloaded` in flight already.
     """
 
     pipeline: TmaPipeline
@@ -169,10 +166,10 @@ class Receive(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Preload(Stmt):
-    """The producer starts the loads in `body` for the first filling of a version, which a `Receive` will complete."""
+    """The producer starts the loads in `body` for the first filling of a stage, which a `Receive` will complete."""
 
     pipeline: TmaPipeline
-    version: Expr
+    stage: Expr
     body: Block
 
     @property
@@ -182,7 +179,7 @@ class Preload(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Release(Stmt):
-    """Hands back the version that was received last, or `lag` versions before it."""
+    """Frees the stage that was received last, or `lag` stages before it, for the producer to refill."""
 
     pipeline: TmaPipeline
     lag: int = 0
@@ -217,7 +214,7 @@ class CommitPrefetches(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class AwaitPrefetches(Stmt):
-    """Waits until only this thread's last `pending` groups are under way. The others have then written `buffers`."""
+    """Waits until only this thread's last `pending` groups are in flight. The others have then written `buffers`."""
 
     pending: int
     buffers: tuple[Buffer, ...]
@@ -234,14 +231,14 @@ class ProxyFence(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class AwaitPreviousKernel(Stmt):
-    """Waits until the kernels launched before this one have finished."""
+    """Programmatic dependent launch: waits until the kernels launched before this one have finished."""
 
 
 @dataclass(frozen=True, eq=False)
 class PingPongWait(Stmt):
-    """Waits until the warpgroup before this one has passed its turn at the tensor cores."""
+    """Waits until the previous ping-pong peer, a consumer or a warpgroup, has issued its GEMMs."""
 
 
 @dataclass(frozen=True, eq=False)
 class PingPongArrive(Stmt):
-    """Lets the next warpgroup take its turn."""
+    """Lets the next ping-pong peer issue its GEMMs."""

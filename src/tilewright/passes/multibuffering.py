@@ -1,4 +1,4 @@
-"""Finds the shared buffers whose fillings can each have a version of their own, as pipelines need."""
+"""Finds the shared buffers that can be multi-buffered: each filling gets a pipeline stage of its own."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,27 +9,27 @@ from tilewright.ir.visit import jumps_out
 
 
 @dataclass
-class Lease:
+class LiveRange:
     """One filling of a buffer, and the later statements of the same block that read it."""
 
     loads: list[Stmt] = field(default_factory=list)
     readers: list[Stmt] = field(default_factory=list)
 
 
-def find_leases(block: Block, buffer: Buffer, is_load: Callable[[Stmt], bool]) -> list[Lease] | None:
-    """How `buffer` is used, if each read sees just one filling, which lets fillings have their own versions."""
-    found: list[Lease] = []
-    current: Lease | None = None
+def find_live_ranges(block: Block, buffer: Buffer, is_load: Callable[[Stmt], bool]) -> list[LiveRange] | None:
+    """How `buffer` is used, if each read sees just one filling, which lets each have its own stage."""
+    found: list[LiveRange] = []
+    current: LiveRange | None = None
     for stmt in block:
         if buffer in stmt.effects.writes and is_load(stmt):
             if current is None or current.readers:
-                found.append(current := Lease())
+                found.append(current := LiveRange())
             current.loads.append(stmt)
         elif buffer in stmt.effects.writes:
-            inner = [find_leases(each, buffer, is_load) for each in stmt.blocks]
+            inner = [find_live_ranges(each, buffer, is_load) for each in stmt.blocks]
             if not inner or None in inner or isinstance(stmt, Parallel):
                 return None
-            found += [lease for leases in inner for lease in leases or ()]
+            found += [live for ranges in inner for live in ranges or ()]
             current = None
         elif jumps_out([stmt]):
             if buffer in stmt.effects.reads:
@@ -39,7 +39,7 @@ def find_leases(block: Block, buffer: Buffer, is_load: Callable[[Stmt], bool]) -
             if current is None:
                 return None
             current.readers.append(stmt)
-    return found if all(lease.readers for lease in found) else None
+    return found if all(live.readers for live in found) else None
 
 
 def is_transfer(stmt: Stmt) -> bool:

@@ -1,4 +1,4 @@
-"""Brings a kernel to the few forms that later passes know."""
+"""Canonicalisation: brings a kernel to the few forms that later passes know."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -84,7 +84,7 @@ def simplify_all(kernel: Kernel) -> Kernel:
     return replace(kernel, body=_simplified(kernel.body))
 
 
-def settle_thread_level_code(kernel: Kernel) -> Kernel:
+def normalise_thread_level_code(kernel: Kernel) -> Kernel:
     """Gives the statements outside parallel loops a form that barriers can be placed in.
 
     Afterwards no condition reads a fragment or writable memory, a store to memory reads none of its own buffer,
@@ -132,7 +132,7 @@ def settle_thread_level_code(kernel: Kernel) -> Kernel:
 
 
 def fold_clear_into_gemm(kernel: Kernel) -> Kernel:
-    """Drops a zero fill whose next use is a gemm: wgmma can ignore the old accumulator for free."""
+    """Drops a zero fill whose next use is a GEMM: wgmma can ignore the old accumulator for free."""
 
     def fold(block: Block) -> Sequence[Stmt]:
         result: list[Stmt] = []
@@ -236,7 +236,7 @@ def _with_static_extents(loop: Parallel, threads: int) -> Parallel:
 
 
 def expand_tile_operations(kernel: Kernel, keep: Collection[Buffer]) -> Kernel:
-    """Leaves only static parallel loops, products, whole-fragment reductions and scans, and the loads into `keep`."""
+    """Leaves only static parallel loops, GEMMs, whole-fragment reductions and scans, and the loads into `keep`."""
 
     def expand(stmt: Stmt) -> Stmt | Block:
         match stmt:

@@ -1,6 +1,6 @@
-"""Keeps a loop's running sums as one part per lane, and adds the lanes' parts once, after the loop.
+"""Keeps a loop's running sums, such as softmax's row sum, as a partial sum per lane, and reduces after the loop.
 
-A sum of parts may be scaled and added to other such sums part by part. So if that is all that a loop does with the
+Partial sums may be scaled, and added to each other, lane by lane. So if that is all that a loop does with the
 result of a reduction, the shuffles can wait.
 """
 
@@ -71,7 +71,7 @@ def _sums_from(
 
 
 def defer_lane_sums(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> Kernel:
-    """Needs split reductions and settled layouts."""
+    """Needs split reductions and resolved layout conflicts."""
     uniformity = Uniformity(kernel)
 
     def in_first_lane(buffer: Buffer, lanes: LaneReduce) -> Stmt:

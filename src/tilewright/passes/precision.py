@@ -1,4 +1,4 @@
-"""Uses cheap math functions where their error cannot be seen, because the result is then rounded to 16 bits."""
+"""Uses approximate math functions where their error cannot be seen, because the result is then rounded to 16 bits."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -96,7 +96,7 @@ def _statement(stmt: Stmt, exact: Exact, later: Exact) -> Stmt:
 
 
 def use_coarse_math(kernel: Kernel, exact: Collection[Buffer] = ()) -> Kernel:
-    """Products, quotients and choices do not magnify a relative error, so those may lie before the rounding.
+    """Multiplications, divisions and selects do not magnify a relative error, so those may lie before the rounding.
 
     What is stored to the buffers in `exact` is needed in full, whether or not the kernel reads it.
     """

@@ -1,4 +1,4 @@
-"""Places buffers in shared memory. Those whose lifetimes are disjoint share storage."""
+"""Allocates shared memory. Those whose lifetimes are disjoint share storage."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The single-role pipeline: all threads start a later step's loads, and then compute the present step."""
+"""The multistage pipeline: all threads start a later step's loads by cp.async, and then compute the present step."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -25,7 +25,7 @@ from tilewright.ir.visit import (
 from tilewright.passes.dataflow import backward_slice
 from tilewright.passes.fragment_access import stores_in
 from tilewright.passes.machine import AwaitPrefetches, CommitPrefetches, Prefetch
-from tilewright.passes.multibuffering import find_leases
+from tilewright.passes.multibuffering import find_live_ranges
 
 
 def _is_plain_load(value: Expr) -> bool:
@@ -52,10 +52,10 @@ def _are_apart(a: Load, b: Load) -> bool:
 
 def _obstacle(kernel: Kernel, loop: For, buffer: Buffer, loads: Collection[Stmt]) -> str | None:
     around = [ancestors for stmt, ancestors in with_ancestors(loop.body) if stmt in loads]
-    leases = find_leases(loop.body, buffer, lambda stmt: stmt in loads)
+    ranges = find_live_ranges(loop.body, buffer, lambda stmt: stmt in loads)
     if jumps_out(loop.body):
         return "the loop has a break or a continue"
-    if leases is None or len(leases) != 1 or any(is_loop(stmt) for ancestors in around for stmt in ancestors):
+    if ranges is None or len(ranges) != 1 or any(is_loop(stmt) for ancestors in around for stmt in ancestors):
         return "it is not filled exactly once before it is read in a step"
     if not all(_are_apart(a, b) for a, b in combinations(stores_in(tuple(loads)), 2)):
         return "two copies may fill the same part of it"

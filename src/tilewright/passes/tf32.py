@@ -1,7 +1,7 @@
-"""Rounds the float32 operands of tensor-core GEMMs to TF32. The tensor cores only cut bits off, which biases sums.
+"""Rounds the float32 operands of tensor-core GEMMs to TF32. The tensor cores only truncate, which biases sums.
 
 Operands in registers are rounded where instructions are chosen. This file is about those in shared memory, which wgmma
-reads as they lie.
+reads directly.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Maps the blocks of a 1-D launch to the tiles of a kernel's grid."""
+"""The tile scheduler: maps the blocks of a 1-D launch to a kernel's tiles, with rasterisation and persistence."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ MOST_RESIDENT = 1 << 14  # Far more blocks than any GPU holds at once.
 
 
 @dataclass(frozen=True)
-class TileWalk:
+class TileScheduler:
     """Which tiles a block takes.
 
     The `cluster` blocks of a cluster take neighbouring tiles along `cluster_axis`, or the same tile if there is none.
@@ -43,7 +43,7 @@ class TileWalk:
         if self.paired_axis is not None:
             yield "long tiles paired with short ones"
         elif self.order is not None:
-            yield f"tiles in bands of {self.order.raster_group} {self.order.along}s"
+            yield f"tiles rasterised in groups of {self.order.raster_group} {self.order.along}s"
         if self.cluster > 1:
             yield f"clusters of {self.cluster} blocks"
 
@@ -53,16 +53,18 @@ def _count(tiles: Expr) -> Expr:
     return simplify(maximum(tiles, 0))
 
 
-def _position(tile: Expr, extents: list[Expr], walk: TileWalk, lets: list[Let]) -> list[Expr]:
+def _position(tile: Expr, extents: list[Expr], scheduler: TileScheduler, lets: list[Let]) -> list[Expr]:
     def named(name: str, value: Expr) -> Expr:
         lets.append(Let(variable_for(name, value := simplify(value)), value))
         return lets[-1].var
 
-    axes = sorted(range(len(extents)), key=lambda axis: axis != walk.paired_axis)
+    axes = sorted(range(len(extents)), key=lambda axis: axis != scheduler.paired_axis)
     position: dict[int, Expr] = {}
-    if walk.order is not None and walk.paired_axis is None and len(extents) > 1:
-        across, along = (1, 0) if walk.order.along == "row" else (0, 1)
-        raster_group = max(1, walk.order.raster_group // (walk.cluster if walk.cluster_axis == across else 1))
+    if scheduler.order is not None and scheduler.paired_axis is None and len(extents) > 1:
+        across, along = (1, 0) if scheduler.order.along == "row" else (0, 1)
+        raster_group = max(
+            1, scheduler.order.raster_group // (scheduler.cluster if scheduler.cluster_axis == across else 1)
+        )
         plane, per_raster_group = _count(extents[0] * extents[1]), _count(extents[along] * raster_group)
         inside = named("in_plane", tile % plane)
         first = named("raster_group_start", inside // per_raster_group * raster_group)
@@ -78,26 +80,30 @@ def _position(tile: Expr, extents: list[Expr], walk: TileWalk, lets: list[Let]) 
     for axis in axes:
         position[axis] = tile if axis == axes[-1] else tile % extents[axis]
         tile = tile // extents[axis]
-    if walk.paired_axis is not None:
-        turn = named("turn", position[walk.paired_axis])
-        position[walk.paired_axis] = select(equal(turn % 2, 0), extents[walk.paired_axis] - 1 - turn // 2, turn // 2)
+    if scheduler.paired_axis is not None:
+        nth = named("paired_index", position[scheduler.paired_axis])
+        position[scheduler.paired_axis] = select(
+            equal(nth % 2, 0), extents[scheduler.paired_axis] - 1 - nth // 2, nth // 2
+        )
     return [position[axis] for axis in range(len(extents))]
 
 
-def walk_tiles(kernel: Kernel, walk: TileWalk, block: Var, block_count: Var) -> Kernel:
-    """Binds the kernel's block variables from `block`, in a `TileLoop` if the walk is persistent."""
-    extents = walk.extents(kernel)
-    tiles, worker, workers = _count(product(extents)), block // walk.cluster, block_count // walk.cluster
+def schedule_tiles(kernel: Kernel, scheduler: TileScheduler, block: Var, block_count: Var) -> Kernel:
+    """Binds the kernel's block variables from `block`, in a `TileLoop` if the grid is persistent."""
+    extents = scheduler.extents(kernel)
+    tiles, worker, workers = _count(product(extents)), block // scheduler.cluster, block_count // scheduler.cluster
     tile = counter("tile", tiles)
     lets: list[Let] = []
-    position = _position(tile, extents, walk, lets)
-    if walk.cluster_axis is not None:
-        position[walk.cluster_axis] = position[walk.cluster_axis] * walk.cluster + block % walk.cluster
+    position = _position(tile, extents, scheduler, lets)
+    if scheduler.cluster_axis is not None:
+        position[scheduler.cluster_axis] = (
+            position[scheduler.cluster_axis] * scheduler.cluster + block % scheduler.cluster
+        )
     lets += [Let(var, simplify(cast(index, var.dtype))) for var, index in zip(kernel.blocks, position, strict=True)]
     body: Block = (*lets, *kernel.body)
-    if not walk.persistent:
+    if not scheduler.persistent:
         return replace(kernel, body=(Let(tile, simplify(worker)), *body))
-    run = Var("run", low=1, high=2) if walk.paired_axis is not None else 1
+    run = Var("run", low=1, high=2) if scheduler.paired_axis is not None else 1
     rounds = Var("rounds", low=0, high=bounds(tiles)[1] + 1)
     step = counter("round", rounds)
     number = simplify((worker + step // run * workers) * run + step % run)

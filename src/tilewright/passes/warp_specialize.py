@@ -1,4 +1,4 @@
-"""Splits a kernel that gives its tile operations to ranges of threads into one ordinary kernel for each range."""
+"""Explicit warp specialisation: splits a kernel into one ordinary kernel for each range of threads, or *role*."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -106,9 +106,9 @@ class _Splitter:
             for buffer in _fragments(stmt):
                 self.users[buffer] |= roles
         if len(self.ranges) > 1:
-            self.check_fragments_stay_home(leaves)
+            self.check_fragments_stay_in_roles(leaves)
 
-    def check_fragments_stay_home(self, leaves: list[Stmt]) -> None:
+    def check_fragments_stay_in_roles(self, leaves: list[Stmt]) -> None:
         """Each role has its own copy of a fragment, so none can read what only others wrote there."""
         writers: dict[Buffer, set[range]] = {buffer: set() for buffer in self.users}
         private = private_fragments(self.kernel.body)

@@ -1,6 +1,6 @@
-"""Settles layout conflicts in little shared memory: a loop gathers what it reads through a window, some rows at a time.
+"""Resolves layout conflicts in little shared memory: a loop gathers its reads through a window, some rows at a time.
 
-That takes more barriers and registers than the whole copy of `staging.py`, so it serves where that does not fit.
+That takes more barriers and registers than the whole copy of `layout_conversion.py`, so it serves where that won't fit.
 """
 
 import math
@@ -23,7 +23,7 @@ WINDOW_BYTES = 4096
 
 
 def _gather(loop: Spread, load: Load, into: Buffer, layouts: Layouts) -> Stmt:
-    """Fills `into`, which lies as the loop's iterations do, with the element that `load` gives in each."""
+    """Fills `into`, which has the loop's layout, with the element that `load` gives in each."""
     source = load.buffer
     axis = max(range(len(source.sizes)), key=source.sizes.__getitem__)
     length = source.sizes[axis]

@@ -314,11 +314,11 @@ def top_k(m=100, n=128, k=6, rows=64):
 
 # Each idiom, and what its report must mention.
 IDIOMS = {
-    causal_attention: ("A in registers", "under the arithmetic", "take turns", "TMA store"),
+    causal_attention: ("A in registers", "overlaps the arithmetic", "ping-pong", "TMA store"),
     block_sparse_attention: ("A in registers", "TMA load"),
     latent_decode: ("wgmma", "TMA load"),
-    split_decode: ("A in registers", "under the arithmetic"),
-    stream_k: ("TMA load", "under the next step"),
+    split_decode: ("A in registers", "overlaps the arithmetic"),
+    stream_k: ("TMA load", "overlaps the next step"),
     four_bit_weights: ("A in registers", "TMA load"),
     linear_attention: ("wgmma", "TMA load"),
     wide_layer_norm: ("vector load", "vector store"),

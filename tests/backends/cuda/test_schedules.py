@@ -74,13 +74,13 @@ def check_linear(target, m, n, k, expect=(), schedule=None, program=None, **opti
     [
         ({"persistent": 0}, "producer warp"),
         ({"persistent": 1, "consumers": 1}, "persistent grid"),
-        ({"persistent": 1, "consumers": 2}, "2 teams"),
+        ({"persistent": 1, "consumers": 2}, "2 ping-pong consumers"),
         ({"multicast": 2}, "TMA multicast"),
         ({"persistent": 1, "consumers": 2, "multicast": 4}, "clusters of 4"),
-        ({"subtiles": 0, "raster_group": 3}, "bands of 3"),
+        ({"subtiles": 0, "raster_group": 3}, "groups of 3"),
     ],
 )
-def test_a_ragged_product_is_right_under_every_schedule(hopper, schedule, words):
+def test_a_ragged_gemm_is_right_under_every_schedule(hopper, schedule, words):
     check_linear(hopper, 500, 300, 104, [words], schedule)
 
 
@@ -120,7 +120,7 @@ def test_a_split_loop_counts_the_first_value_and_the_epilogue_once(hopper, split
 
 
 @pytest.mark.parametrize("stages, steps", [(2, 1), (2, 5), (4, 2), (3, 7)])
-def test_the_single_role_pipeline_is_right_for_any_trip_count(target, stages, steps):
+def test_the_cp_async_pipeline_is_right_for_any_trip_count(target, stages, steps):
     check_linear(target, 64, 64, 32 * steps - 4, ["cp.async"] * (target != "cpu"), stages=stages)
 
 
@@ -173,13 +173,13 @@ def attention(length, causal, threads):
     "length, causal, threads, schedule, words",
     [
         (20, False, 128, {}, "producer warp"),
-        (300, False, 384, {}, "take turns"),
+        (300, False, 384, {}, "ping-pong"),
         (300, True, 256, {"persistent": 1}, "paired with short"),
-        (150, True, 128, {"persistent": 1}, "under the arithmetic"),
+        (150, True, 128, {"persistent": 1}, "overlaps the arithmetic"),
         (150, False, 256, {"rotate": 0, "partial_sums": 0}, "A in registers"),
     ],
 )
-def test_two_products_overlap_the_arithmetic_between_them(hopper, length, causal, threads, schedule, words):
+def test_two_gemms_overlap_the_arithmetic_between_them(hopper, length, causal, threads, schedule, words):
     q, k, v = (torch.randn(2, length, 32).half() / 2 for _ in range(3))
     got = run(attention(length, causal, threads), hopper, (q, k, v), [words], **schedule)
     wanted = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=causal, scale=1)

@@ -9,13 +9,14 @@ from typing import Literal
 from tilewright.backends.cuda import reductions, scans
 from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.backends.cuda.memory import Memory
-from tilewright.backends.cuda.mma import emit
+from tilewright.backends.cuda.mma.selection import instruction_of
+from tilewright.backends.cuda.mma.wgmma import WGMMA, form_of
 from tilewright.backends.cuda.mma.wgmma_header import WgmmaForm
 from tilewright.backends.cuda.passes.split_k import SUM_VECTOR
 from tilewright.backends.cuda.passes.tma_pipeline import producer_part
 from tilewright.backends.cuda.rings import Ring
 from tilewright.backends.cuda.schedule import MBARRIER_BYTES, Schedule
-from tilewright.backends.cuda.thread_ir import Declare, elected, intrinsic, invoke, pointer
+from tilewright.backends.cuda.thread_ir import THREAD_INDEX, WARP_INDEX, Declare, elected, intrinsic, invoke, pointer
 from tilewright.backends.cuda.tma import Box, MapSpec, boxes_of
 from tilewright.backends.cuda.tma_store import lower_subtile_store
 from tilewright.backends.cuda.vectorise import lower_spread
@@ -24,7 +25,7 @@ from tilewright.ir.expr import ZERO, Buffer, Const, Expr, Extern, Var, all_of, e
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import MOST_THREADS, WARP, WARPGROUP, Kernel
 from tilewright.ir.simplify import counter, simplify
-from tilewright.ir.stmt import Block, Copy, If, Let, Stmt, Sync
+from tilewright.ir.stmt import Block, Copy, Gemm, If, Let, Stmt, Sync
 from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import buffers_in, map_blocks, rewrite, variables_in, walk
 from tilewright.passes import machine
@@ -33,9 +34,9 @@ from tilewright.passes.dependent_launch import await_previous_kernel, preload_co
 from tilewright.passes.layout_inference import Layouts
 from tilewright.passes.warp_specialize import Role
 
-Part = Literal["consumer", "producer", "bystander"]
+Part = Literal["consumer", "producer", "skipping"]
 
-# Named barrier 0 is for the whole block. Each team has one, and so has each party that takes turns.
+# Named barrier 0 is for the whole block. Each consumer has one, and each ping-pong peer another.
 FIRST_CONSUMER, FIRST_PING_PONG = 1, 3
 # Other lanes wait for these, so they stay even where their result is not used.
 _EXCHANGES = ("tw::shuffle", "tw::shuffle_among", "tw::all_lanes", "tw::ballot_among")
@@ -75,21 +76,23 @@ class _Lowering:
         barrier: int | None = None,
     ) -> None:
         self.kernel, self.schedule, self.place, self.barrier = kernel, schedule, place, barrier
-        self.members = Var("cluster_size", low=1, high=16)
-        self.rings = {pipeline: Ring(pipeline, schedule, self.members) for pipeline in schedule.depths}
+        self.cluster_size = Var("cluster_size", low=1, high=16)
+        self.rings = {pipeline: Ring(pipeline, schedule, self.cluster_size) for pipeline in schedule.stages}
         self.warp = counter("warp", math.ceil(kernel.threads / WARP))
         self.consumer = counter("consumer", schedule.consumers)
-        versions: dict[Buffer, Expr] = dict.fromkeys(schedule.shared, self.consumer)
-        versions |= {buffer: ring.stage for pipeline, ring in self.rings.items() for buffer in pipeline.buffers}
-        self.memory = Memory(chip, kernel.thread, unaligned, layouts, schedule.shared, versions)
+        stages: dict[Buffer, Expr] = dict.fromkeys(schedule.shared, self.consumer)
+        stages |= {buffer: ring.stage for pipeline, ring in self.rings.items() for buffer in pipeline.buffers}
+        self.memory = Memory(chip, kernel.thread, unaligned, layouts, schedule.shared, stages)
         self.varying = Uniformity(kernel).varying
-        # Turns go round the teams if there are several, and else round the warpgroups.
-        self.party_threads = kernel.threads if schedule.consumers > 1 else WARPGROUP
-        self.party = self.consumer if schedule.consumers > 1 else self.warp // 4
-        self.parties = schedule.consumer_threads // self.party_threads
+        # Ping-pong is between the consumers if there are several, and else between the warpgroups.
+        self.peer_threads = kernel.threads if schedule.consumers > 1 else WARPGROUP
+        self.peer = self.consumer if schedule.consumers > 1 else self.warp // 4
+        self.peers = schedule.consumer_threads // self.peer_threads
         self.maps: dict[MapSpec, Var] = {}
         self.has = {type(stmt) for stmt in walk(kernel.body)}
-        # Before one lane frees a buffer that the lanes read themselves, they must fence those reads and meet.
+        # Before one lane frees a buffer that the lanes read themselves, they must fence those reads and sync.
+        # Without the proxy fence, on an H100, the arrival and the next TMA load overtake those reads whenever kernels
+        # overlap, and results are wrong now and then.
         self.read_by_threads = read_by_threads(kernel.body)
 
     def map_of(self, box: Box) -> Expr:
@@ -113,19 +116,17 @@ class _Lowering:
                 return self.rings[pipeline].preload(stmt, memory, self.place.rank, self.map_of)
             case machine.Release(pipeline, lag):
                 is_read = bool(self.read_by_threads.intersection(pipeline.buffers))
-                meet = [invoke("fence_async_proxy"), invoke("sync_warp")] * is_read
-                return *meet, *self.rings[pipeline].release(lag, memory.thread)
+                fence = [invoke("fence_async_proxy"), invoke("sync_warp")] * is_read
+                return *fence, *self.rings[pipeline].release(lag, memory.thread)
             case machine.SubtileStore():
                 part = partial(lower_spread, stmt, memory, self.varying)
                 return lower_subtile_store(stmt, memory, self.warp, part, self.map_of)
             case machine.Spread():
                 return lower_spread(stmt, memory, self.varying)
-            case machine.WarpGemm():
-                return emit.lower_mma(stmt, memory)
-            case machine.AsyncGemm():
-                return emit.lower_wgmma(stmt, memory, self.warp)
+            case Gemm():
+                return instruction_of(stmt).issue(stmt, memory, self.warp)
             case machine.AwaitGemms():
-                return emit.lower_gemm_wait(stmt, memory)
+                return WGMMA.wait(stmt, memory)
             case machine.LaneReduce():
                 return reductions.lower_lane_reduce(stmt, memory)
             case machine.ThreadReduce():
@@ -145,11 +146,9 @@ class _Lowering:
             case machine.AwaitPreviousKernel():
                 return (invoke("await_previous_kernel"),)
             case machine.PingPongWait():
-                return (invoke("sync_named", self.party + FIRST_PING_PONG, 2 * self.party_threads),)
+                return (invoke("sync_named", self.peer + FIRST_PING_PONG, 2 * self.peer_threads),)
             case machine.PingPongArrive():
-                return (
-                    invoke("arrive_named", (self.party + 1) % self.parties + FIRST_PING_PONG, 2 * self.party_threads),
-                )
+                return (invoke("arrive_named", (self.peer + 1) % self.peers + FIRST_PING_PONG, 2 * self.peer_threads),)
             case machine.IssueLoad(dst, src, barrier):
                 boxes = boxes_of(Copy(dst, src), memory.shared[dst.buffer], ())
                 assert not isinstance(boxes, str)
@@ -166,8 +165,8 @@ class _Lowering:
             case Sync():
                 return (invoke("sync_block"),)
             case machine.TileLoop(round, _, body) if self.schedule.consumers > 1 and role == "consumer":
-                # A team counts its way through the rings' steps for the other team's tiles.
-                own, passing = self.block(body, role), self.block(producer_part(body), "bystander")
+                # A consumer advances its ring positions past the other consumer's tiles.
+                own, passing = self.block(body, role), self.block(producer_part(body), "skipping")
                 return (replace(stmt, body=(If(equal(round % self.schedule.consumers, self.consumer), own, passing),)),)
         (shell,) = memory.flatten([map_blocks(stmt, lambda _: ())])
         bodies = iter([self.block(inner, role) for inner in stmt.blocks])
@@ -176,7 +175,7 @@ class _Lowering:
     def role(self, body: Block, role: Part) -> Block:
         if self.kernel.constants and self.memory.chip.has(Feature.DEPENDENT_LAUNCH):
             if role == "producer" and len(self.rings) == 1 and not self.schedule.multicast:
-                [(pipeline, depth)] = self.schedule.depths.items()
+                [(pipeline, depth)] = self.schedule.stages.items()
                 body = preload_constants(body, self.kernel.constants, pipeline, depth)
             body = await_previous_kernel(body, self.kernel.constants, is_producer=role == "producer")
         declarations: list[Stmt] = []
@@ -191,15 +190,16 @@ class _Lowering:
 
     def consumers(self) -> Block:
         body = self.role(self.kernel.body, "consumer")
-        if machine.PingPongWait in self.has:  # The last party starts the round, and the turn that is left is taken too.
+        if machine.PingPongWait in self.has:
+            # The last peer signals the first to start, and the final signal is consumed so that none is left pending.
             rounds = next((s.extent for s in self.kernel.body if isinstance(s, machine.TileLoop)), ZERO)
-            left_to = rounds % self.parties if self.schedule.consumers > 1 else ZERO
-            first = guarded(equal(self.party, self.parties - 1), self.stmt(machine.PingPongArrive()))
-            body = (*first, *body, *guarded(equal(self.party, left_to), self.stmt(machine.PingPongWait())))
+            left_to = rounds % self.peers if self.schedule.consumers > 1 else ZERO
+            first = guarded(equal(self.peer, self.peers - 1), self.stmt(machine.PingPongArrive()))
+            body = (*first, *body, *guarded(equal(self.peer, left_to), self.stmt(machine.PingPongWait())))
         return *body, *[invoke("tma_store_wait<0>")] * (machine.SubtileStore in self.has)
 
     def with_producer(self, consumers: Block) -> tuple[Block, Block]:
-        """The setting up of the rings, and the branch between the roles."""
+        """The initialisation of the mbarriers, and the branch between producer and consumers."""
         kernel, schedule = self.kernel, self.schedule
         warp, warps = counter("block_warp", MOST_THREADS // WARP), kernel.threads // WARP
         is_producer = all_of([equal(warp, warps * schedule.consumers), elected()])
@@ -208,11 +208,11 @@ class _Lowering:
             producer = (invoke(f"shrink_registers<{schedule.registers[0]}>"), *producer)
             consumers = (invoke(f"grow_registers<{schedule.registers[1]}>"), *consumers)
         names = Let(self.consumer, simplify(warp // warps)), Let(self.warp, simplify(warp - self.consumer * warps))
-        thread = Let(kernel.thread, simplify(intrinsic("thread_index") - self.consumer * kernel.threads))
+        thread = Let(kernel.thread, simplify(THREAD_INDEX - self.consumer * kernel.threads))
         prefetches = [invoke("tma_prefetch_map", var) for var in self.maps.values()]
         barriers = [stmt for ring in self.rings.values() for stmt in ring.initialise(warps)]
         setup = (
-            Let(warp, intrinsic("warp_index")),
+            Let(warp, WARP_INDEX),
             If(is_producer, (*prefetches, *barriers, invoke("barrier_init_fence"))),
             invoke("sync_cluster" if schedule.multicast else "sync_block"),
         )
@@ -220,7 +220,7 @@ class _Lowering:
 
     def numbered(self, first: int = 0) -> Block:
         """Names the thread and its warp, counting from thread `first`."""
-        thread, warp = intrinsic("thread_index") - first, intrinsic("warp_index") - first // WARP
+        thread, warp = THREAD_INDEX - first, WARP_INDEX - first // WARP
         return Let(self.kernel.thread, thread), Let(self.warp, warp)
 
     def frame(self, setup: Block, body: Block, waits_at_entry: bool) -> Block:
@@ -230,15 +230,15 @@ class _Lowering:
         names = (
             Let(place.block, intrinsic("block_index")),
             Let(place.block_count, intrinsic("block_count")),
-            Let(self.members, intrinsic("cluster_size")),
-            Let(place.rank, place.block % self.schedule.walk.cluster),
+            Let(self.cluster_size, intrinsic("cluster_size")),
+            Let(place.rank, place.block % self.schedule.scheduler.cluster),
         )
         finish = [invoke("sync_cluster")] * bool(self.schedule.multicast)  # A block must outlive its partners' signals.
-        return _tidied((*names, *setup, *body, *finish))
+        return _without_dead_code((*names, *setup, *body, *finish))
 
 
-def _tidied(body: Block) -> Block:
-    """Drops the names that nothing uses, and the branches that are decided."""
+def _without_dead_code(body: Block) -> Block:
+    """Dead code elimination: drops unused names and constant branches."""
     while True:
         used = variables_in(body)
 
@@ -260,7 +260,7 @@ def _tidied(body: Block) -> Block:
 
 def _wgmma_forms(kernels: Sequence[Kernel]) -> tuple[WgmmaForm, ...]:
     statements = (stmt for kernel in kernels for stmt in walk(kernel.body))
-    return tuple(emit.wgmma_form(stmt) for stmt in statements if isinstance(stmt, machine.AsyncGemm))
+    return tuple(form_of(stmt) for stmt in statements if isinstance(stmt, machine.AsyncGemm))
 
 
 def lower(
@@ -294,7 +294,7 @@ def lower_roles(
         )
         lowering.maps = maps
         own = (*lowering.numbered(role.first), *lowering.consumers())
-        body = (If(intrinsic("warp_index") < (role.first + role.kernel.threads) // WARP, own, body),) if body else own
+        body = (If((role.first + role.kernel.threads) // WARP > WARP_INDEX, own, body),) if body else own
     body, forms = lowering.frame((), body, waits_at_entry=True), _wgmma_forms([role.kernel for role, _ in roles])
     return ThreadKernel(
         role.kernel.name, schedule.threads, schedule.min_blocks, body, dict(schedule.packing.places), maps, forms

@@ -24,7 +24,7 @@ def _tensor_offset(tensor: Buffer, indices: Sequence[Expr]) -> Expr:
 
 @dataclass(frozen=True)
 class Memory:
-    """`versions` gives, for a buffer of a channel, which version the thread is at.
+    """`stages` gives, for a multi-buffered tile, the stage that the thread is at.
 
     The tensors in `unaligned` may start anywhere; the others start at a multiple of 16 bytes.
     """
@@ -34,10 +34,10 @@ class Memory:
     unaligned: frozenset[Buffer]
     fragments: Mapping[Buffer, Layout]
     shared: Mapping[Buffer, SharedLayout]
-    versions: Mapping[Buffer, Expr]
+    stages: Mapping[Buffer, Expr]
 
-    def version_start(self, buffer: Buffer) -> Expr:
-        return self.versions.get(buffer, ZERO) * (self.shared[buffer].bytes // buffer.dtype.bytes)
+    def stage_start(self, buffer: Buffer) -> Expr:
+        return self.stages.get(buffer, ZERO) * (self.shared[buffer].bytes // buffer.dtype.bytes)
 
     def register_count(self, buffer: Buffer) -> int:
         return self.fragments[buffer].register_count if buffer.scope == "fragment" else math.prod(buffer.sizes)
@@ -47,7 +47,7 @@ class Memory:
             case "global":
                 return simplify(_tensor_offset(buffer, indices))
             case "shared":
-                return simplify(self.version_start(buffer) + self.shared[buffer].offset(indices))
+                return simplify(self.stage_start(buffer) + self.shared[buffer].offset(indices))
             case "fragment":
                 return simplify(as_expr(self.fragments[buffer].register(indices)))
         return simplify(

@@ -32,7 +32,6 @@ class CudaOptions:
     irregular: frozenset[int] = frozenset()
     fast_math: bool = False
     insert_barriers: bool = True
-    use_windows: bool = False  # The compiler sets this when whole staging copies do not fit.
     schedule: tuple[tuple[str, int], ...] = ()  # Overrides of the compiler's choices, named as in `CHOICES`.
 
     def choice(self, name: str, default: int = True) -> int:

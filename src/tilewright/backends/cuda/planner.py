@@ -1,6 +1,7 @@
-"""Plans a kernel's roles, the depth of its rings, its walk over the tiles, and its shared memory.
+"""Plans a kernel's warp specialisation, its pipeline stages, its tile scheduler and its shared memory.
 
 Every decision is read from the statements' effects and dependences. The reason for each stands beside it.
+`resources.py` says what fits on an SM.
 """
 
 import math
@@ -9,9 +10,9 @@ from dataclasses import replace
 
 from tilewright.backends.cuda import resources
 from tilewright.backends.cuda.chips import Feature
-from tilewright.backends.cuda.mma.selection import instruction_registers
+from tilewright.backends.cuda.mma.wgmma import launch_registers
 from tilewright.backends.cuda.module import CudaOptions
-from tilewright.backends.cuda.passes.overlap import gemm_phase
+from tilewright.backends.cuda.passes.overlap import mainloop_of
 from tilewright.backends.cuda.passes.tma_pipeline import pipelines_of, producer_part
 from tilewright.backends.cuda.resources import EPILOGUE_REGISTERS, MOST_STAGES, SPARE_REGISTERS, register_limit
 from tilewright.backends.cuda.schedule import Schedule
@@ -27,13 +28,13 @@ from tilewright.passes.dataflow import derived_from, uses
 from tilewright.passes.machine import AsyncGemm, SubtileStore, TmaPipeline
 from tilewright.passes.multibuffering import is_transfer
 from tilewright.passes.smem_alloc import END, START, Need, lifetime, pack
-from tilewright.passes.tile_scheduler import TileWalk
+from tilewright.passes.tile_scheduler import TileScheduler
 
 SECTOR_BYTES = 32
 
 
 def gemm_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -> int:
-    """The registers that a thread needs to have these statements' wgmma under way together."""
+    """The registers that a thread needs to have these statements' wgmma in flight together."""
     held = {b for stmt in stmts if isinstance(stmt, AsyncGemm) for b in stmt.effects.touches if b.scope == "fragment"}
     return SPARE_REGISTERS + sum(layouts[buffer].register_count * buffer.dtype.bytes // 4 for buffer in held)
 
@@ -52,10 +53,10 @@ class _Planner:
         self.pipelines = pipelines_of(kernel.body)
         self.registers = gemm_registers(walk(kernel.body), layouts) + EPILOGUE_REGISTERS
         gemms = (stmt for stmt in walk(kernel.body) if isinstance(stmt, AsyncGemm))
-        self.launch_registers = max((instruction_registers(op, op.width) for op in gemms), default=0)
+        self.launch_registers = max((launch_registers(op, op.n) for op in gemms), default=0)
         self.subtiles = {stmt.subtiles for stmt in walk(kernel.body) if isinstance(stmt, SubtileStore)}
         is_static = all(isinstance(extent, Const) for extent in kernel.grid)
-        # Nobody splits a loop unless there are too few tiles to go round.
+        # Split-K is only asked for when there are too few tiles to fill the SMs.
         expected = options.choice("tiles", self.chip.sms if split > 1 else 0) or math.inf
         self.tiles = math.prod(map(static, kernel.grid)) * split if is_static else expected
         self.producer = producer_part(kernel.body)
@@ -76,15 +77,15 @@ class _Planner:
         """Whether an SM has the shared memory for that many blocks."""
         return resources.blocks_by_shared_memory(self.chip, schedule.shared_bytes) >= blocks
 
-    def placed(self, walk: TileWalk, depths: Mapping[TmaPipeline, int], consumers: int = 1) -> Schedule:
-        versions = {buffer: depth for pipeline, depth in depths.items() for buffer in pipeline.buffers}
+    def placed(self, scheduler: TileScheduler, stages: Mapping[TmaPipeline, int], consumers: int = 1) -> Schedule:
+        copies = {buffer: depth for pipeline, depth in stages.items() for buffer in pipeline.buffers}
         needs = {
-            b: Need(layout.bytes * versions.get(b, consumers), layout.alignment) for b, layout in self.shared.items()
+            b: Need(layout.bytes * copies.get(b, consumers), layout.alignment) for b, layout in self.shared.items()
         }
-        # The producer runs ahead of the other threads, and slabs are read after them: across tiles, if there are more.
-        throughout = set(self.shared) if consumers > 1 else {*versions, *self.subtiles} if walk.persistent else set()
-        packing = pack(self.lifetimes, needs, {*versions, *throughout}, self.subtiles | throughout)
-        return Schedule(walk, depths, self.shared, packing, self.kernel.threads, consumers)
+        # The producer runs ahead of the consumers, and TMA reads subtiles after them: across tiles, if there are more.
+        throughout = set(self.shared) if consumers > 1 else {*copies, *self.subtiles} if scheduler.persistent else set()
+        packing = pack(self.lifetimes, needs, {*copies, *throughout}, self.subtiles | throughout)
+        return Schedule(scheduler, stages, self.shared, packing, self.kernel.threads, consumers)
 
     def tile_order(self) -> TileOrder | None:
         grid = self.kernel.grid
@@ -94,16 +95,16 @@ class _Planner:
             return self.kernel.order
         return self.kernel.order or TileOrder(8)
 
-    def tile_walk(self) -> TileWalk:
+    def tile_scheduler(self) -> TileScheduler:
         steering = [axis for axis in range(len(self.kernel.grid)) if self.steers(axis)]
         loaded = (stmt.var for stmt in walk(self.producer) if isinstance(stmt, Let) and stmt.value.buffers)
         from_data = derived_from(loaded, self.producer)
-        is_sloped = len(steering) == 1 and not any(uses(stmt, from_data) for stmt in self.control)
+        is_triangular = len(steering) == 1 and not any(uses(stmt, from_data) for stmt in self.control)
         # Tiles of unforeseeable length are best left to the hardware, which gives each to the next free SM.
-        pays = self.tiles > self.chip.sms and (not steering or is_sloped)
+        pays = self.tiles > self.chip.sms and (not steering or is_triangular)
         persistent = bool(self.pipelines and self.split == 1 and self.options.choice("persistent", pays))
-        paired = steering[0] if persistent and is_sloped and self.options.choice("pair") else None
-        return TileWalk(self.tile_order(), self.split, None, persistent, paired)
+        paired = steering[0] if persistent and is_triangular and self.options.choice("pair") else None
+        return TileScheduler(self.tile_order(), self.split, None, persistent, paired)
 
     def in_clusters(self, schedule: Schedule, size: int) -> Schedule | None:
         """Clusters neighbouring tiles along the axis on which they have the most loads in common."""
@@ -123,11 +124,11 @@ class _Planner:
         if axis is None or not choices[axis]:
             return None
         # In a single wave, what matters is that neighbouring clusters read the same tiles too.
-        order, extent = schedule.walk.order, self.kernel.grid[axis]
+        order, extent = schedule.scheduler.order, self.kernel.grid[axis]
         if axis == 1 and self.tiles <= self.chip.sms and isinstance(extent, Const) and extent.value > 0:
             order = TileOrder(self.options.choice("raster_group", static(extent)))
-        walk = replace(schedule.walk, order=order, cluster=size, cluster_axis=axis)
-        return replace(schedule, walk=walk, multicast=choices[axis])
+        scheduler = replace(schedule.scheduler, order=order, cluster=size, cluster_axis=axis)
+        return replace(schedule, scheduler=scheduler, multicast=choices[axis])
 
     def with_multicast(self, schedule: Schedule) -> Schedule:
         """Multicast ties blocks together, so it pays only where loads are slow. Clusters of 4 leave some SMs idle."""
@@ -136,64 +137,72 @@ class _Planner:
             sizes = [4, 2] if self.tiles <= self.chip.sms else [2]
         if chosen := self.options.choice("multicast", 0):
             sizes = [chosen] * (chosen in (2, 4))
-        if self.split > 1 or schedule.walk.paired_axis is not None or not self.chip.has(Feature.MULTICAST):
+        if self.split > 1 or schedule.scheduler.paired_axis is not None or not self.chip.has(Feature.MULTICAST):
             return schedule
         return next(filter(None, (self.in_clusters(schedule, size) for size in sizes)), schedule)
 
     def resident_blocks(self, schedule: Schedule) -> int:
-        """How many blocks can share an SM, if there are that many to go round."""
+        """How many blocks can share an SM, if the grid has that many for each."""
         waves = math.ceil(min(self.tiles, 8 * self.chip.sms) / self.chip.sms)
         allocated = math.ceil(self.registers / 8) * 8
         room = resources.resident_blocks(self.chip, schedule.consumer_threads, allocated, schedule.shared_bytes)
         return max(min(max(waves, self.kernel.min_blocks or 1), room), 1)
 
     def as_ping_pong(self, alone: Schedule) -> Schedule:
-        """Two teams hide each other's epilogues. Three blocks on an SM do that by themselves."""
-        if not alone.walk.persistent or alone.walk.paired_axis is not None or gemm_phase(self.kernel.body) is None:
+        """Two ping-pong consumers hide each other's epilogues. Three blocks on an SM do that by themselves."""
+        if (
+            not alone.scheduler.persistent
+            or alone.scheduler.paired_axis is not None
+            or mainloop_of(self.kernel.body) is None
+        ):
             return alone
         fragments = self.registers - SPARE_REGISTERS - EPILOGUE_REGISTERS
         if not resources.can_ping_pong(self.chip, self.kernel.threads, fragments, self.launch_registers):
             return alone
-        # A buffer that is loaded once per tile gets a version for each team.
+        # A buffer that is loaded once per tile gets a stage for each consumer.
         both = self.placed(
-            alone.walk, {pipeline: max(depth, 2) for pipeline, depth in alone.depths.items()}, consumers=2
+            alone.scheduler, {pipeline: max(depth, 2) for pipeline, depth in alone.stages.items()}, consumers=2
         )
         wanted = self.options.choice(
             "consumers", 2 if self.resident_blocks(alone) <= 2 and (self.kernel.min_blocks or 1) == 1 else 1
         )
         return both if wanted > 1 and self.fits(both) else alone
 
-    def deepened(self, schedule: Schedule, blocks: int) -> Schedule:
-        """Spends on more stages the shared memory that no other block could use, where they help the most first."""
-        deepest = self.options.choice("stages", MOST_STAGES)
+    def with_more_stages(self, schedule: Schedule, blocks: int) -> Schedule:
+        """Spends the shared memory that no other block could use on more stages, first where they help the most."""
+        most = self.options.choice("stages", MOST_STAGES)
         steps = max((bounds(stmt.extent)[1] for stmt in self.control if isinstance(stmt, For)), default=1)
         # Enough to hide a load's latency; then the next tile's single loads; then whatever is left.
-        rounds = (True, min(4, 2 * steps)), (False, 2 * schedule.consumers * schedule.walk.persistent), (True, deepest)
+        rounds = (
+            (True, min(4, 2 * steps)),
+            (False, 2 * schedule.consumers * schedule.scheduler.persistent),
+            (True, most),
+        )
         for pipelined, wanted in rounds:
             chosen = [pipeline for pipeline in self.pipelines if (pipeline.stages > 1) == pipelined]
             unit = 1 if pipelined else schedule.consumers
-            while growing := [pipeline for pipeline in chosen if schedule.depths[pipeline] < min(wanted, deepest)]:
-                depths = {pipeline: depth + unit * (pipeline in growing) for pipeline, depth in schedule.depths.items()}
-                if not self.fits(deeper := self.placed(schedule.walk, depths, schedule.consumers), blocks):
+            while growing := [pipeline for pipeline in chosen if schedule.stages[pipeline] < min(wanted, most)]:
+                stages = {pipeline: depth + unit * (pipeline in growing) for pipeline, depth in schedule.stages.items()}
+                if not self.fits(deeper := self.placed(schedule.scheduler, stages, schedule.consumers), blocks):
                     break
                 schedule = deeper
         return schedule
 
     def plan(self) -> Schedule:
-        walk, depths = self.tile_walk(), {pipeline: pipeline.stages for pipeline in self.pipelines}
-        once = self.placed(replace(walk, persistent=False, paired_axis=None), depths)
+        scheduler, stages = self.tile_scheduler(), {pipeline: pipeline.stages for pipeline in self.pipelines}
+        once = self.placed(replace(scheduler, persistent=False, paired_axis=None), stages)
         if not self.pipelines:
             counts = range(self.kernel.min_blocks or 0, 0, -1)
             possible = (n for n in counts if self.launch_registers <= register_limit(self.kernel.threads, n))
             return replace(once, min_blocks=next(possible, 0))
-        schedule = self.as_ping_pong(self.placed(walk, depths))
-        # A persistent block cannot use its rings for anything else, so it may need more memory than it is worth.
+        schedule = self.as_ping_pong(self.placed(scheduler, stages))
+        # A persistent block cannot reuse its pipelines' buffers, so it may need more memory than it is worth.
         if schedule.consumers == 1 and (
             not self.fits(schedule) or self.resident_blocks(once) > self.resident_blocks(schedule)
         ):
             schedule = once
         blocks = self.resident_blocks(schedule) if schedule.consumers == 1 else 1
-        schedule = self.with_multicast(self.deepened(schedule, blocks))
+        schedule = self.with_multicast(self.with_more_stages(schedule, blocks))
         shares = resources.register_shares(self.chip, schedule.consumer_threads) if blocks == 1 else None
         return replace(schedule, producer_threads=WARPGROUP if shares else WARP, registers=shares, min_blocks=blocks)
 
@@ -204,8 +213,8 @@ def plan(kernel: Kernel, layouts: Mapping[Buffer, Layout], options: CudaOptions,
 
 
 def plan_roles(kernel: Kernel) -> Schedule:
-    """The schedule of a kernel that has its own roles. Only they know when a buffer is free, so none is reused."""
+    """For a kernel that specialises its own warps. Only it knows when a buffer is free, so none is reused."""
     shared = shared_layouts(kernel)
     needs = {buffer: Need(layout.bytes, layout.alignment) for buffer, layout in shared.items()}
     packing = pack(dict.fromkeys(shared, (START, END)), needs)
-    return Schedule(TileWalk(kernel.order), {}, shared, packing, kernel.threads, min_blocks=kernel.min_blocks or 0)
+    return Schedule(TileScheduler(kernel.order), {}, shared, packing, kernel.threads, min_blocks=kernel.min_blocks or 0)

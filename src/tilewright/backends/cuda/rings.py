@@ -1,4 +1,4 @@
-"""Lowers channels to rings of buffer versions, each with a *full* and an *empty* mbarrier.
+"""Lowers TMA pipelines to ring buffers. Each stage has a *full* and an *empty* mbarrier.
 
 Each role counts its own steps through a ring. Step `s` uses stage `s % depth`, in phase `s // depth`.
 """
@@ -24,12 +24,12 @@ def _unsigned(number: int) -> Expr:
 class Ring:
     """Each of the `blocks` of a cluster loads some of the `parts` of the `multicast` buffers, for them all."""
 
-    def __init__(self, pipeline: TmaPipeline, schedule: Schedule, members: Expr) -> None:
+    def __init__(self, pipeline: TmaPipeline, schedule: Schedule, cluster_size: Expr) -> None:
         name = pipeline.buffers[0].name
-        self.depth = schedule.depths[pipeline]
+        self.depth = schedule.stages[pipeline]
         self.multicast = schedule.multicast.intersection(pipeline.buffers)
-        self.parts = schedule.walk.cluster if self.multicast else 1
-        self.blocks = members if self.multicast and schedule.may_halve else const(self.parts)
+        self.parts = schedule.scheduler.cluster if self.multicast else 1
+        self.blocks = cluster_size if self.multicast and schedule.may_halve else const(self.parts)
         self.full, self.empty = (
             on_chip(f"{name}_{role}", [self.depth], UINT64, "shared") for role in ("full", "empty")
         )
@@ -72,7 +72,7 @@ class Ring:
             issues = [
                 invoke(
                     name,
-                    pointer(buffer, memory.version_start(buffer) + box.offset),
+                    pointer(buffer, memory.stage_start(buffer) + box.offset),
                     map_of(box),
                     full,
                     *mask,
@@ -86,7 +86,7 @@ class Ring:
         return invoke(signal, full, size), *loads
 
     def preload(self, stmt: Preload, memory: Memory, rank: Expr, map_of: MapOf) -> Block:
-        stage = self._enter(memory.flatten_expr(stmt.version))
+        stage = self._enter(memory.flatten_expr(stmt.stage))
         return *stage, *self._issue("barrier_add_bytes", stmt.body, memory, rank, map_of)
 
     def produce(self, receive: Receive, memory: Memory, rank: Expr, map_of: MapOf) -> Block:

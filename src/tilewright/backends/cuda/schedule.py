@@ -1,11 +1,10 @@
-"""A kernel's schedule as plain data, and its check. `planner.py` makes one, and `lower.py` applies it."""
+"""A kernel's schedule as plain data, and its checks. `planner.py` makes one, and `lower.py` applies it."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tilewright.backends.cuda.chips import KIB
-from tilewright.backends.cuda.module import CudaOptions
+from tilewright.backends.cuda.chips import KIB, Chip
 from tilewright.backends.cuda.resources import register_limit
 from tilewright.errors import InternalError, ResourceError
 from tilewright.ir.expr import Buffer
@@ -16,7 +15,7 @@ from tilewright.ir.visit import walk
 from tilewright.layouts.shared import SharedLayout
 from tilewright.passes.machine import AwaitPrefetches, Release, TmaPipeline
 from tilewright.passes.smem_alloc import Packing
-from tilewright.passes.tile_scheduler import TileWalk
+from tilewright.passes.tile_scheduler import TileScheduler
 
 MBARRIER_BYTES = 8
 
@@ -25,11 +24,12 @@ MBARRIER_BYTES = 8
 class Schedule:
     """A block has `consumers` copies of the program's threads, which ping-pong over tiles, and then the producer.
 
-    `registers` are the producer's and a consumer's, if they trade. `multicast` buffers are loaded once per cluster.
+    `stages` is the depth of each pipeline's ring buffer. `registers` are the producer's and a consumer's after
+    `setmaxnreg`, if that is used. `multicast` buffers are loaded once per cluster.
     """
 
-    walk: TileWalk
-    depths: Mapping[TmaPipeline, int]
+    scheduler: TileScheduler
+    stages: Mapping[TmaPipeline, int]
     shared: Mapping[Buffer, SharedLayout]
     packing: Packing
     threads_per_consumer: int
@@ -50,7 +50,7 @@ class Schedule:
     @property
     def may_halve(self) -> bool:
         """Whether the kernel also runs in clusters of half the size. Only the GPU knows how many whole ones fit."""
-        return bool(self.multicast) and self.walk.cluster == 4 and not self.walk.persistent
+        return bool(self.multicast) and self.scheduler.cluster == 4 and not self.scheduler.persistent
 
     @property
     def barriers_at(self) -> int:
@@ -58,26 +58,26 @@ class Schedule:
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_at + 2 * MBARRIER_BYTES * sum(self.depths.values())
+        return self.barriers_at + 2 * MBARRIER_BYTES * sum(self.stages.values())
 
     def describe(self) -> Iterator[str]:
-        roles = "consumer threads and a producer warp" if self.depths else "threads in one role"
+        roles = "consumer threads and a producer warp" if self.stages else "threads in one role"
         shares = f", with {self.registers[1]} and {self.registers[0]} registers" if self.registers else ""
         yield f"{self.consumer_threads} {roles}{shares}"
         if self.consumers > 1:
-            yield f"{self.consumers} teams take alternate tiles"
-        for pipeline, depth in self.depths.items():
+            yield f"{self.consumers} ping-pong consumers take alternate tiles"
+        for pipeline, depth in self.stages.items():
             names = ", ".join(buffer.name + " (multicast)" * (buffer in self.multicast) for buffer in pipeline.buffers)
             asked = f" ({pipeline.stages} asked for)" * (depth != pipeline.stages)
             yield f"{names}: {depth} stage{'s' * (depth > 1)}{asked}"
-        yield from self.walk.describe()
+        yield from self.scheduler.describe()
 
 
-def _overflow(kernel: Kernel, schedule: Schedule, options: CudaOptions) -> ResourceError:
+def _overflow(kernel: Kernel, schedule: Schedule, chip: Chip) -> ResourceError:
     def kib(count: float) -> str:
         return f"{count / KIB:.4g} KiB"
 
-    stages = {buffer: depth for pipeline, depth in schedule.depths.items() for buffer in pipeline.buffers}
+    stages = {buffer: depth for pipeline, depth in schedule.stages.items() for buffer in pipeline.buffers}
     stages |= {b: b.sizes[0] for stmt in walk(kernel.body) if isinstance(stmt, AwaitPrefetches) for b in stmt.buffers}
     sizes = {buffer: len(place) // stages.get(buffer, 1) for buffer, place in schedule.packing.places.items()}
     parts = (
@@ -90,7 +90,7 @@ def _overflow(kernel: Kernel, schedule: Schedule, options: CudaOptions) -> Resou
     span, advice = max(sizes, key=sizes.__getitem__).span or kernel.span, "use smaller tiles"
     if per_stage := sum(size for buffer, size in sizes.items() if stages.get(buffer, 1) > 1):
         assert loop is not None
-        fewer = math.ceil((schedule.shared_bytes - options.chip.shared_bytes) / per_stage)
+        fewer = math.ceil((schedule.shared_bytes - chip.shared_bytes) / per_stage)
         if fewer < loop.stages:
             span, advice = (
                 loop.span,
@@ -98,25 +98,30 @@ def _overflow(kernel: Kernel, schedule: Schedule, options: CudaOptions) -> Resou
             )
     return ResourceError(
         f"`{kernel.name}` needs {kib(schedule.shared_bytes)} of shared memory; "
-        f"{options.chip.arch} allows {kib(options.chip.shared_bytes)} per block",
+        f"{chip.arch} allows {kib(chip.shared_bytes)} per block",
         span,
         note=f"it holds {', '.join(parts)}",
         help=advice,
     )
 
 
-def check_schedule(kernel: Kernel, schedule: Schedule, options: CudaOptions) -> None:
-    """Refuses a schedule that the chip cannot hold, or under which the roles would wait for each other for ever."""
-    if schedule.shared_bytes > options.chip.shared_bytes:
-        raise _overflow(kernel, schedule, options)
+def shortage(kernel: Kernel, schedule: Schedule, chip: Chip) -> ResourceError | None:
+    """What the chip lacks for this schedule, if anything, as the error to raise if no other schedule fits."""
+    if schedule.shared_bytes > chip.shared_bytes:
+        return _overflow(kernel, schedule, chip)
     for buffer in (each for each in kernel.buffers if each.scope in ("fragment", "local")):
         most = LARGEST_FRAGMENT_SHARE if buffer.scope == "fragment" else LARGEST_LOCAL_BYTES // buffer.dtype.bytes
         share = math.prod(buffer.sizes) // (kernel.threads if buffer.scope == "fragment" else 1)
         if share > most:
             message = f"each thread would hold {share} elements of `{buffer.name}`; the limit is {most}"
-            raise ResourceError(message, buffer.span or kernel.span, help="use smaller tiles")
+            return ResourceError(message, buffer.span or kernel.span, help="use smaller tiles")
+    return None
+
+
+def verify_schedule(kernel: Kernel, schedule: Schedule) -> None:
+    """Checks that producer and consumers cannot deadlock, over a stage or over registers."""
     for stmt in walk(kernel.body):
-        if isinstance(stmt, Release) and stmt.lag >= schedule.depths[stmt.pipeline]:
+        if isinstance(stmt, Release) and stmt.lag >= schedule.stages[stmt.pipeline]:
             raise InternalError("a stage is held until after the load that needs it", stmt.span)
     if schedule.registers is not None:
         threads, (producer, consumer) = schedule.threads, schedule.registers

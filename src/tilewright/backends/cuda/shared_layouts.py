@@ -24,7 +24,7 @@ def _reads_along_rows(stmt: Stmt, around: Sequence[Stmt], buffer: Buffer) -> boo
 def _in_long_rows(kernel: Kernel, buffer: Buffer) -> SharedLayout | None:
     """A tile that is only read along its rows needs no swizzle. TMA then fetches longer runs of memory at a time.
 
-    That makes the weights of a matrix-vector product stream 4% faster.
+    That makes the weights of a GEMV stream 4% faster.
     """
     if len(buffer.shape) != 2 or buffer.sizes[1] % LONGEST_SIDE or buffer.row_major:
         return None

@@ -5,8 +5,12 @@ from dataclasses import dataclass
 
 from tilewright.ir.dtypes import BOOL, INT32, DType
 from tilewright.ir.expr import ZERO, Address, Buffer, Expr, ExprLike, Extern, Var, const, exprs, on_chip
+from tilewright.ir.program import MOST_THREADS, WARP
 from tilewright.ir.simplify import counter, simplify
 from tilewright.ir.stmt import Block, Evaluate, For, Stmt
+
+THREAD_INDEX = Extern("tw::thread_index", (), INT32, (0, MOST_THREADS - 1))
+WARP_INDEX = Extern("tw::warp_index", (), INT32, (0, MOST_THREADS // WARP - 1))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""What the tensor memory accelerator can move, and in which boxes (CUDA driver API, `cuTensorMapEncodeTiled`)."""
+"""What TMA can move, and in which boxes (CUDA driver API, `cuTensorMapEncodeTiled`)."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -13,7 +13,7 @@ from tilewright.ir.simplify import bounds, is_multiple, proves, simplify
 from tilewright.ir.stmt import Copy, Im2col, Region, Stmt
 from tilewright.layouts.shared import SharedLayout
 
-LONGEST_SIDE = 256
+LONGEST_SIDE = 256  # Of a box, in elements.
 HIGHEST_RANK = 5
 
 
@@ -95,22 +95,22 @@ def tiled_box(region: Region, position: tuple[Expr, ...], sizes: tuple[int, ...]
 
 
 def _im2col_box(op: Im2col, position: tuple[Expr, ...], sizes: tuple[int, ...], offset: Expr, span: int) -> Box:
-    (_, height, width, channels), (down, across) = op.image.shape, op.windows
+    (_, height, width, channels), (vertical, horizontal) = op.image.shape, op.windows
     pixel, column = op.row + position[0], op.column + position[1]
-    rows, columns, tap = down.positions(height), across.positions(width), column // channels
-    exists = simplify(all_of([tap >= 0, tap < down.size * across.size]))
+    rows, columns, tap = vertical.positions(height), horizontal.positions(width), column // channels
+    exists = simplify(all_of([tap >= 0, tap < vertical.size * horizontal.size]))
     mode = Im2colMode(
-        lower=(-across.before, -down.before),
-        upper=tuple(each.after - each.dilation * (each.size - 1) for each in (across, down)),
-        steps=(1, across.stride, down.stride, 1),
+        lower=(-horizontal.before, -vertical.before),
+        upper=tuple(each.after - each.dilation * (each.size - 1) for each in (horizontal, vertical)),
+        steps=(1, horizontal.stride, vertical.stride, 1),
     )
     coordinates = (
         select(exists, column % channels, channels),
-        pixel % columns * across.stride - across.before,
-        pixel // columns % rows * down.stride - down.before,
+        pixel % columns * horizontal.stride - horizontal.before,
+        pixel // columns % rows * vertical.stride - vertical.before,
         pixel // columns // rows,
-        tap % across.size * across.dilation,
-        tap // across.size % down.size * down.dilation,
+        tap % horizontal.size * horizontal.dilation,
+        tap // horizontal.size % vertical.size * vertical.dilation,
     )
     return Box(offset, MapSpec(op.image, sizes, span, mode), tuple(map(_coordinate, coordinates)))
 

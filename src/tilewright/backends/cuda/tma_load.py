@@ -2,7 +2,7 @@
 
 from tilewright.backends.cuda.chips import Feature
 from tilewright.backends.cuda.module import CudaOptions
-from tilewright.backends.cuda.passes.tma_pipeline import choose_streamed
+from tilewright.backends.cuda.passes.tma_pipeline import choose_tma_buffers
 from tilewright.backends.cuda.resources import SPARE_REGISTERS, consumer_register_limit, register_limit
 from tilewright.backends.cuda.shared_layouts import shared_layouts
 from tilewright.backends.cuda.tma import boxes_of
@@ -50,4 +50,4 @@ def choose_tma_loads(
         boxes = boxes_of(load, layouts[load.outputs[0]], unaligned)
         return boxes if isinstance(boxes, str) else "it would take too many boxes" if len(boxes) > MOST_BOXES else None
 
-    return choose_streamed(kernel, obstacle, remarks)
+    return choose_tma_buffers(kernel, obstacle, remarks)

@@ -1,4 +1,4 @@
-"""Stores an accumulator's tile by TMA. Each warp sends its own 16-row slabs, so no barrier between warps is needed."""
+"""The TMA epilogue. Each warp stores its own 16-row subtiles of the accumulator, so no block barrier is needed."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -54,7 +54,7 @@ def _obstacle(
 
 
 def skip_staging_buffers(kernel: Kernel, unaligned: Collection[Buffer]) -> Kernel:
-    """Joins `fragment -> shared -> global` into one copy when slabs can do it, which needs far less shared memory."""
+    """Joins `fragment -> shared -> global` into one copy where subtiles, which take far less memory, can do it."""
     shapes = {stmt.dst.shape[0] for stmt in walk(kernel.body) if isinstance(stmt, AsyncGemm)}
     around = dict(with_ancestors(kernel.body))
     changes: dict[Stmt, Block] = {}
@@ -84,7 +84,7 @@ def skip_staging_buffers(kernel: Kernel, unaligned: Collection[Buffer]) -> Kerne
 def _as_subtile_store(
     loop: Spread, store: Store, grid: WarpGrid, width: int, uniformity: Uniformity
 ) -> SubtileStore | None:
-    """The loop with its store sent through slabs of `width` columns, if each of those is a box of the tensor."""
+    """The loop with its store sent through subtiles of `width` columns, if each of those is a box of the tensor."""
     sizes, inner = (SUBTILE_ROWS, width), {var for stmt in walk(loop.body) for var in stmt.binds}
     place = counter("subtile_row", grid.m // SUBTILE_ROWS), counter("subtile_column", grid.n // width)
     within = [counter("within", size) for size in sizes]
@@ -98,7 +98,7 @@ def _as_subtile_store(
     is_fixed = not uniformity.varies(*starts) and not any(start.buffers or start.variables & inner for start in starts)
     if not is_fixed or [forms[axis][0].terms for axis in axes] != [{var: 1} for var in within]:
         return None
-    count = grid.down * grid.across * min(2, grid.row_tiles * grid.columns // width)
+    count = grid.warps_m * grid.warps_n * min(2, grid.m_tiles * grid.warp_n // width)
     subtiles = on_chip(f"{store.buffer.name}_subtiles", (count, *sizes), store.buffer.dtype, "shared", loop.span)
     slot, dst = counter("slot", count), Region(store.buffer, starts, axes, exprs(sizes))
     fill = replace(store, buffer=subtiles, indices=(slot, loop.vars[0] % SUBTILE_ROWS, loop.vars[1] % width))
@@ -131,12 +131,14 @@ def store_by_subtiles(kernel: Kernel, unaligned: Collection[Buffer], remarks: li
             continue
         if not isinstance(store := loop.body[-1], Store) or store.buffer.scope != "global":
             continue
-        widths = _subtile_widths(grid.columns, store.buffer.dtype.bytes) * (
+        widths = _subtile_widths(grid.warp_n, store.buffer.dtype.bytes) * (
             loop.layout.padded_shape == loop.layout.shape
         )
         found = next(filter(None, (_as_subtile_store(loop, store, grid, width, uniformity) for width in widths)), None)
         reason = (
-            _obstacle(kernel, found.dst, around, unaligned, found.place) if found else "a warp's rows are no box of it"
+            _obstacle(kernel, found.dst, around, unaligned, found.place)
+            if found
+            else "a warp's rows do not form a TMA box of it"
         )
         if found and not reason:
             changes[loop] = (found,)
@@ -165,10 +167,10 @@ def lower_subtile_store(
         store = invoke(
             "tma_store",
             map_of(box),
-            pointer(loop.subtiles, memory.version_start(loop.subtiles) + box.offset),
+            pointer(loop.subtiles, memory.stage_start(loop.subtiles) + box.offset),
             *box.coordinates,
         )
-        # After an odd number of slabs, the next tile starts with the buffer that was used last.
+        # After an odd number of subtiles, the next tile starts with the buffer that was used last.
         is_reused = FALSE if total % own == 0 else subtile < 1
         return (
             Let(loop.slot, simplify(warp * own + subtile % own)),

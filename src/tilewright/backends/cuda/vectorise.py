@@ -53,7 +53,7 @@ def _masked_load(expr: Expr) -> tuple[Load, Expr] | None:
 
 
 class _Distributor:
-    """Rewrites a loop body, statement by statement, for a group of iterations."""
+    """Loop distribution: rewrites a loop body, statement by statement, for a group of iterations."""
 
     def __init__(self, group: Group, access: MemoryAccess, prefetch: bool) -> None:
         self.group, self.access, self.prefetch = group, access, prefetch
@@ -147,7 +147,7 @@ class _Distributor:
         return start if in_order else None
 
     def whole_words(self, stmt: Store, start: Expr) -> Block:
-        """Keeps together the two halves of a word that go to one register. NVRTC would part them and rejoin them."""
+        """Keeps together the two halves of a word that go to one register. NVRTC would unpack and repack them."""
         match stmt.value:
             case Bitcast(Cast(Binary(">>", word, shift), half)) if word.dtype.bits == 32 and half.bits == 16:
                 lane, pair = self.group.lane, counter("pair", max(self.group.lanes // 2, 1))

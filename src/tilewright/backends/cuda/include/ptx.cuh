@@ -133,8 +133,8 @@ TW_INLINE float round_to_tf32(float value) {
   return bitcast<float>(bits);
 }
 
-// d += a @ b on a 16 x 8 tile that is 32 bytes deep. `d` has four values, `a` four registers and `b` two.
-// float operands are cut to TF32.
+// d += a @ b on a 16 x 8 tile with 32 bytes along K. `d` has four values, `a` four registers and `b` two.
+// float operands are truncated to TF32.
 #define TW_MMA(D, A, B, constraint, shape)                                                                   \
   TW_INLINE void mma(D* d, const A* a_values, const B* b_values) {                                           \
     const u32 *a = (const u32*)a_values, *b = (const u32*)b_values;                                          \
@@ -194,7 +194,7 @@ TW_INLINE void barrier_init(u64* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
 TW_INLINE void barrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-// Both take their condition as a predicate: a branch just after a wgmma_wait can make ptxas serialise the products.
+// Both take their condition as a predicate: a branch just after a wgmma_wait can make ptxas serialise the wgmmas.
 TW_INLINE void barrier_arrive(u64* barrier, bool arrives = true) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
                ::"r"(shared_address(barrier)), "r"(int(arrives)) : "memory");
@@ -278,8 +278,8 @@ template <int WORDS> TW_INLINE void pin(void* registers) {
   _Pragma("unroll") for (int i = 0; i < WORDS; ++i) asm volatile("" : "+r"(((u32*)registers)[i])::"memory");
 }
 
-// d = a @ b + (accumulate ? d : 0) on a 64 x N tile that is 32 bytes deep. `d` has N / 2 values: int for i8, else float.
-// `b` is a matrix descriptor, and `a` is one too or points at four registers. float operands are cut to TF32.
+// d = a @ b + (accumulate ? d : 0) on a 64 x N tile with 32 bytes along K. `d` has N / 2 values: int for i8, else float.
+// `b` is a matrix descriptor, and `a` is one too or points at four registers. float operands are truncated to TF32.
 // An instruction lists every register, so "wgmma.cuh" is generated, with the forms that the kernel uses.
 template <int N, class A, class B, bool A_MN_MAJOR, bool B_MN_MAJOR, class D>
 TW_INLINE void wgmma(D* d, u64 a, u64 b, bool accumulate);

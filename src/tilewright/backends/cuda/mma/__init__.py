@@ -1,1 +1,1 @@
-"""Matrix instructions: choosing wgmma or mma.sync, and emitting them."""
+"""Matrix instructions: one interface, a file for each instruction, and the pass that chooses among them."""

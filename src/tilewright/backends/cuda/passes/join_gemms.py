@@ -1,18 +1,17 @@
-"""Turns two products of the same left operand into one that is twice as wide, so that the operand is read once."""
+"""Joins two GEMMs that share A into one with twice the N, so that A is read once."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from tilewright.backends.cuda.mma.wgmma import LARGEST_N
 from tilewright.ir.expr import Buffer, Expr, on_chip
 from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import Block, Copy, Gemm, Reduce, Region, Scan, Stmt, TileOp
 from tilewright.ir.visit import relocate, splice, walk
 
-WIDEST = 256
-
 
 def _neighbours(block: Block) -> Iterator[tuple[Gemm, Gemm]]:
-    """Pairs of products between which there is nothing that the first could not be moved past."""
+    """Pairs of GEMMs between which there is nothing that the first could not be moved past."""
     for index, first in enumerate(block):
         for inner in first.blocks:
             yield from _neighbours(inner)
@@ -46,7 +45,7 @@ def _can_join(body: Block, first: Gemm, second: Gemm) -> bool:
             for a, b in (parts[:2], parts[2:])
         )
         and first.dst.sizes[1] % 32 == 0
-        and 2 * first.dst.sizes[1] <= WIDEST
+        and 2 * first.dst.sizes[1] <= LARGEST_N
         and not any(isinstance(stmt, Gemm) and buffers & stmt.effects.touches for stmt in others)
         and all(region.is_whole for stmt in others for region in _regions(stmt) if region.buffer in buffers)
     )
@@ -70,7 +69,7 @@ def _move_in(body: Block, left: Buffer, right: Buffer, joint: Region) -> Block:
 
 
 def join_gemms(kernel: Kernel, pays: Callable[[Gemm], bool]) -> Kernel:
-    """The two right operands, and the two accumulators, become the halves of one buffer each."""
+    """The two B operands, and the two accumulators, become the halves of one buffer each."""
     for first, second in _neighbours(kernel.body):
         if _can_join(kernel.body, first, second):
             joint = replace(second, dst=_side_by_side(first.dst, second.dst), b=_side_by_side(first.b, second.b))

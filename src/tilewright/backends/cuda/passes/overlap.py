@@ -1,4 +1,4 @@
-"""Lets the tensor cores run under a kernel's other work: loop rotation, late waits, and turns between warpgroups."""
+"""Overlaps GEMMs with a kernel's other work: loop rotation, deferred wgmma waits, and ping-pong scheduling."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,16 +33,16 @@ def _has_gemm(block: Sequence[Stmt]) -> bool:
 # ---- Rotation ----
 
 
-def rotate_loops(kernel: Kernel, streamed: Collection[Buffer], fits: Callable[[Sequence[Stmt]], bool]) -> Kernel:
-    """Moves a loop's closing product into the next step, behind the opening one, so that it runs under the arithmetic.
+def rotate_loops(kernel: Kernel, by_tma: Collection[Buffer], fits: Callable[[Sequence[Stmt]], bool]) -> Kernel:
+    """Moves a loop's last GEMM behind the next step's first, so that it overlaps the arithmetic, such as a softmax.
 
     `head; middle; tail` becomes `head(k); tail(k - 1); middle(k)`, which is legal if head and tail are independent.
-    `fits` says whether there are enough registers for these products to be under way together.
+    `fits` says whether there are enough registers for these GEMMs to be in flight together.
     """
     tensors = read_only(kernel)
 
     def only_issues(stmt: Stmt) -> bool:
-        return isinstance(stmt, AsyncGemm) or (is_transfer(stmt) and stmt.outputs[0] in streamed)
+        return isinstance(stmt, AsyncGemm) or (is_transfer(stmt) and stmt.outputs[0] in by_tma)
 
     def rotate(loop: Stmt) -> Stmt | Block:
         if not isinstance(loop, For) or not loop.stages or jumps_out(loop.body):
@@ -57,7 +57,7 @@ def rotate_loops(kernel: Kernel, streamed: Collection[Buffer], fits: Callable[[S
             not _has_gemm(tail)
             or _has_gemm(middle)
             or effects_of(head).conflicts(effects_of(tail))
-            or not (effects_of(middle).writes & effects_of(tail).touches).isdisjoint(streamed)  # A lease spans no step.
+            or not (effects_of(middle).writes & effects_of(tail).touches).isdisjoint(by_tma)  # No stage spans steps.
             or not all(isinstance(stmt, Let) and stmt.effects.reads <= tensors for stmt in names)
             or not fits(head + tail)
         ):
@@ -76,12 +76,12 @@ def rotate_loops(kernel: Kernel, streamed: Collection[Buffer], fits: Callable[[S
     return replace(kernel, body=rewrite(kernel.body, rotate))
 
 
-# ---- Late waits ----
+# ---- Deferred waits ----
 
 
 @dataclass
-class _Running:
-    """A product that was issued, and the releases that must wait for it."""
+class _InFlight:
+    """A GEMM in flight, and the releases that must wait for it."""
 
     gemm: AsyncGemm
     releases: list[Release] = field(default_factory=list)
@@ -89,7 +89,7 @@ class _Running:
     def blocks(self, stmt: Stmt) -> bool:
         own = self.gemm.effects
         if isinstance(stmt, AsyncGemm) and stmt.dst == self.gemm.dst and stmt.grid == self.gemm.grid:
-            return False  # Products into one accumulator are ordered by the hardware.
+            return False  # GEMMs into one accumulator are ordered by the hardware.
         received = {inner.pipeline for inner in walk([stmt]) if isinstance(inner, Receive)}
         return bool(own.conflicts(stmt.effects)) or any(release.pipeline in received for release in self.releases)
 
@@ -101,7 +101,7 @@ def _await(gemms: Sequence[AsyncGemm], pending: int) -> AwaitGemms:
 
 
 def _with_one_step_in_flight(loop: For, can_lag: Callable[[TmaPipeline], bool]) -> Block | None:
-    """A loop that only issues products leaves a step's products running, and frees their operands a step late."""
+    """A mainloop that only issues GEMMs keeps one step's in flight, and releases their stage a step late."""
     gemms = [stmt for stmt in loop.body if isinstance(stmt, AsyncGemm)]
     releases = [stmt for stmt in loop.body if isinstance(stmt, Release)]
     scalars = [stmt for stmt in loop.body if not isinstance(stmt, AsyncGemm | Receive | Release)]
@@ -120,17 +120,17 @@ def _with_one_step_in_flight(loop: For, can_lag: Callable[[TmaPipeline], bool]) 
     late = guarded(loop.var > 0, [replace(release, lag=1) for release in releases], loop.span)
     body = (*(stmt for stmt in loop.body if stmt not in releases), AwaitGemms(len(gemms), span=loop.span), *late)
     # The idle wait in front pins the first values, which the C++ compiler would otherwise set on the way to the last
-    # wait. That would make ptxas serialise the products.
+    # wait. That would make ptxas serialise the wgmmas.
     last = _await(gemms, 0)
     return guarded(loop.extent > 0, [replace(last, operands=()), replace(loop, body=body), last, *releases], loop.span)
 
 
 def place_gemm_waits(kernel: Kernel) -> Kernel:
-    """Waits for each product only where its result or its operands' storage is next needed."""
+    """Waits for each GEMM only where its result or its operands' storage is next needed."""
 
     def visit(block: Block) -> Block:
         result: list[Stmt] = []
-        running: list[_Running] = []
+        running: list[_InFlight] = []
 
         def retire(count: int) -> None:
             done = [running.pop(0) for _ in range(count)]
@@ -149,20 +149,20 @@ def place_gemm_waits(kernel: Kernel) -> Kernel:
             lagging = _with_one_step_in_flight(stmt, lambda c: c.stages > 1) if isinstance(stmt, For) else None
             result.extend(lagging or (map_blocks(stmt, visit),))
             if isinstance(stmt, AsyncGemm):
-                running.append(_Running(stmt))
+                running.append(_InFlight(stmt))
         retire(len(running))
         return tuple(result)
 
     return replace(kernel, body=visit(kernel.body))
 
 
-# ---- Turns ----
+# ---- Ping-pong ----
 
 
 def ping_pong_warpgroups(kernel: Kernel) -> Kernel:
-    """Makes warpgroups issue a step's products one after the other, so that one's arithmetic runs under another's.
+    """Makes warpgroups issue a step's GEMMs in order, so that one's arithmetic overlaps another's GEMMs.
 
-    It applies to loops whose products are issued together, and that have other work and no barrier.
+    It applies to loops whose GEMMs are issued together, and that have other work and no barrier.
     """
 
     def order(loop: Stmt) -> Stmt:
@@ -188,8 +188,8 @@ def ping_pong_warpgroups(kernel: Kernel) -> Kernel:
     return replace(kernel, body=rewrite(kernel.body, order))
 
 
-def gemm_phase(body: Block) -> Stmt | None:
-    """The one top-level statement with all of a tile's products and pipelined loads, if it does little else."""
+def mainloop_of(body: Block) -> Stmt | None:
+    """The one top-level statement with all of a tile's GEMMs and pipelined loads, if it does little else."""
     busy = [s for s in body if _has_gemm([s]) or any(isinstance(r, Receive) and r is not s for r in walk([s]))]
     once = [stmt.pipeline for stmt in body if isinstance(stmt, Receive)]
     if len(busy) != 1 or len(set(once)) < len(once) or set(once) & set(pipelines_of(tuple(busy))):
@@ -200,11 +200,11 @@ def gemm_phase(body: Block) -> Stmt | None:
 
 
 def ping_pong_tiles(kernel: Kernel) -> Kernel:
-    """Makes the teams, which take alternate tiles, multiply in turn. One's epilogue runs under the other's products."""
-    phase = gemm_phase(next(stmt for stmt in kernel.body if isinstance(stmt, TileLoop)).body)
-    assert phase is not None
-    issue = PingPongWait(span=phase.span), phase, PingPongArrive(span=phase.span)
-    return replace(kernel, body=splice(kernel.body, {phase: issue}))
+    """Orders the mainloops of consumers that take alternate tiles, so that one's epilogue overlaps the other's."""
+    mainloop = mainloop_of(next(stmt for stmt in kernel.body if isinstance(stmt, TileLoop)).body)
+    assert mainloop is not None
+    issue = PingPongWait(span=mainloop.span), mainloop, PingPongArrive(span=mainloop.span)
+    return replace(kernel, body=splice(kernel.body, {mainloop: issue}))
 
 
 def describe(kernel: Kernel) -> list[str]:
@@ -215,7 +215,7 @@ def describe(kernel: Kernel) -> list[str]:
             case AwaitPrefetches(_, buffers):
                 lines.append(f"{', '.join(buffer.name for buffer in buffers)}: {buffers[0].sizes[0]} stages")
             case AwaitGemms(pending, results=results) if pending:
-                lines.append(f"a product runs on under {'the arithmetic' if results else 'the next step'}")
+                lines.append(f"a GEMM overlaps {'the arithmetic' if results else 'the next step'}")
             case PingPongWait():
-                lines.append("consumers take turns at the tensor cores")
+                lines.append("consumers ping-pong at the tensor cores")
     return list(dict.fromkeys(lines))

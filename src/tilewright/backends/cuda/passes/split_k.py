@@ -1,4 +1,4 @@
-"""Divides the steps of an accumulating loop among the blocks of a cluster."""
+"""Split-K: divides a mainloop among the blocks of a cluster, which reduce through distributed shared memory."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,13 +29,13 @@ def _obstacle(kernel: Kernel, loop: For, sums: list[Buffer], shared_bytes: int) 
         adds = isinstance(stmt, Gemm) and stmt.accumulate is TRUE and not {stmt.a.buffer, stmt.b.buffer} & set(sums)
         own = {*stmt.inputs, *stmt.outputs, *(buffer for expr in stmt.expressions for buffer in expr.buffers)}
         if not adds and own & set(sums):
-            return "an accumulator is used other than by adding products to it"
+            return "an accumulator is used other than by GEMMs that add to it"
     for buffer in loop.effects.writes - set(sums):
         later = next((stmt for stmt in after if buffer in stmt.effects.touches), None)
         is_left_over = later is not None and (buffer in later.effects.reads or not overwrites(later, buffer))
         if is_left_over or not starts_afresh(loop.body, buffer):
             return "it carries more than its accumulators from step to step"
-    # The producer must be able to finish before the cluster meets, since the barrier waits for it.
+    # The producer must be able to finish before the cluster barrier, which waits for it too.
     late = [(stmt.outputs[0], around) for stmt, around in with_ancestors(after) if is_transfer(stmt)]
     if len(dict(late)) < len(late) or any(b in before.touches or any(map(is_loop, around)) for b, around in late):
         return "a shared buffer is loaded again after it"

@@ -1,4 +1,4 @@
-"""Hands loads to a producer warp, which runs ahead of the other threads through rings of buffer versions."""
+"""Warp specialisation: hands loads to a producer warp, which runs ahead of the consumers through TMA pipelines."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -14,12 +14,12 @@ from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import map_blocks, rewrite_blocks, walk, with_ancestors
 from tilewright.passes.dataflow import backward_slice, read_only
 from tilewright.passes.machine import Receive, Release, TmaPipeline
-from tilewright.passes.multibuffering import Lease, find_leases, is_transfer
+from tilewright.passes.multibuffering import LiveRange, find_live_ranges, is_transfer
 
 
-def _fill_the_same_parts(leases: Sequence[Lease]) -> bool:
-    """Whether every filling writes the same disjoint static regions, so that no version lacks what another has."""
-    parts = [[load.dst for load in lease.loads if isinstance(load, TileOp)] for lease in leases]
+def _fill_the_same_parts(ranges: Sequence[LiveRange]) -> bool:
+    """Whether every filling writes the same disjoint static regions, so that no stage lacks what another has."""
+    parts = [[load.dst for load in live.loads if isinstance(load, TileOp)] for live in ranges]
     disjoint = all(are_disjoint(a, b) for a, b in combinations(parts[0], 2))
     return disjoint and all(set(each) == set(parts[0]) and len(each) == len(parts[0]) for each in parts)
 
@@ -35,36 +35,38 @@ def _producer_can_follow(kernel: Kernel, loads: Collection[Stmt], uniformity: Un
     )
 
 
-def choose_streamed(kernel: Kernel, obstacle: Callable[[Stmt], str | None], remarks: list[Remark]) -> frozenset[Buffer]:
-    """The shared buffers that the producer can fill. `obstacle` says why the copy engine cannot do a transfer."""
+def choose_tma_buffers(
+    kernel: Kernel, obstacle: Callable[[Stmt], str | None], remarks: list[Remark]
+) -> frozenset[Buffer]:
+    """The shared buffers that the producer can fill. `obstacle` says why TMA cannot do a transfer."""
     transfers: dict[Buffer, list[Stmt]] = defaultdict(list)
     for stmt in walk(kernel.body):
         if is_transfer(stmt):
             transfers[stmt.outputs[0]].append(stmt)
-    uniformity, streamed = Uniformity(kernel), []
+    uniformity, by_tma = Uniformity(kernel), []
     for buffer, loads in transfers.items():
         reason = next(filter(None, map(obstacle, loads)), None)
         if reason is None:
-            leases = find_leases(kernel.body, buffer, is_transfer)
-            if not leases or not _fill_the_same_parts(leases):
+            ranges = find_live_ranges(kernel.body, buffer, is_transfer)
+            if not ranges or not _fill_the_same_parts(ranges):
                 reason = "it is written in other ways too, or read where no one copy has surely just filled it"
             elif not _producer_can_follow(kernel, loads, uniformity):
                 reason = "its source, address or condition depends on data that the kernel writes"
             else:
-                streamed.append(buffer)
+                by_tma.append(buffer)
                 continue
         remarks.append(Remark(f"`{buffer.name}` is not loaded by TMA: {reason}", loads[0].span))
-    return frozenset(streamed)
+    return frozenset(by_tma)
 
 
-def sink_loads(kernel: Kernel, streamed: Collection[Buffer]) -> Kernel:
-    """Moves each streamed load down to its first reader, so that loads are issued in the order they are needed."""
+def sink_loads(kernel: Kernel, by_tma: Collection[Buffer]) -> Kernel:
+    """Moves each TMA load down to its first reader, so that loads are issued in the order they are needed."""
 
     def sink(block: Block) -> Sequence[Stmt]:
         result: list[Stmt] = []
         held: list[Stmt] = []
         for stmt in block:
-            if is_transfer(stmt) and stmt.outputs[0] in streamed:
+            if is_transfer(stmt) and stmt.outputs[0] in by_tma:
                 held.append(stmt)
                 continue
             result += [load for load in held if load.outputs[0] in stmt.effects.reads]
@@ -75,28 +77,28 @@ def sink_loads(kernel: Kernel, streamed: Collection[Buffer]) -> Kernel:
     return replace(kernel, body=rewrite_blocks(kernel.body, sink))
 
 
-def form_tma_pipelines(kernel: Kernel, streamed: Collection[Buffer]) -> Kernel:
-    """Turns sunk loads into `Receive` and `Release`. Buffers that are always used together share one channel."""
+def form_tma_pipelines(kernel: Kernel, by_tma: Collection[Buffer]) -> Kernel:
+    """Turns sunk loads into `Receive` and `Release`. Buffers that are always used together share one pipeline."""
     stages = {
         stmt: next((loop.stages for loop in reversed(around) if isinstance(loop, For) and loop.stages), 1)
         for stmt, around in with_ancestors(kernel.body)
     }
-    groups: dict[tuple[tuple[Stmt, Stmt], ...], dict[Buffer, list[Lease]]] = defaultdict(dict)
+    groups: dict[tuple[tuple[Stmt, Stmt], ...], dict[Buffer, list[LiveRange]]] = defaultdict(dict)
     for buffer in kernel.buffers:
-        if buffer in streamed:
-            leases = find_leases(kernel.body, buffer, is_transfer) or []
-            groups[tuple((lease.readers[0], lease.readers[-1]) for lease in leases)][buffer] = leases
+        if buffer in by_tma:
+            ranges = find_live_ranges(kernel.body, buffer, is_transfer) or []
+            groups[tuple((live.readers[0], live.readers[-1]) for live in ranges)][buffer] = ranges
     before: dict[Stmt, list[Stmt]] = defaultdict(list)
     after: dict[Stmt, list[Stmt]] = defaultdict(list)
     for uses, members in groups.items():
         pipeline = TmaPipeline(tuple(members), max(stages[first] for first, _ in uses))
         for index, (first, last) in enumerate(uses):
-            loads = tuple(load for leases in members.values() for load in leases[index].loads)
+            loads = tuple(load for ranges in members.values() for load in ranges[index].loads)
             before[first].append(Receive(pipeline, loads, span=loads[0].span))
             after[last].append(Release(pipeline, span=last.span))
 
     def visit(block: Block) -> Block:
-        kept = (stmt for stmt in block if not (is_transfer(stmt) and stmt.outputs[0] in streamed))
+        kept = (stmt for stmt in block if not (is_transfer(stmt) and stmt.outputs[0] in by_tma))
         return tuple(new for stmt in kept for new in (*before[stmt], map_blocks(stmt, visit), *after[stmt]))
 
     return replace(kernel, body=visit(kernel.body))

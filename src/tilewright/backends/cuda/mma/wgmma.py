@@ -1,0 +1,172 @@
+"""`wgmma`: a warpgroup multiplies tiles in shared memory, asynchronously.
+
+See the PTX ISA, "Asynchronous Warpgroup Level Matrix Multiply-Accumulate Instructions".
+"""
+
+import math
+from collections.abc import Callable
+
+from tilewright.backends.cuda.chips import Chip, Feature
+from tilewright.backends.cuda.memory import Memory
+from tilewright.backends.cuda.mma.instruction import Fragments, MatrixInstruction, registers_at
+from tilewright.backends.cuda.mma.wgmma_header import WgmmaForm
+from tilewright.backends.cuda.resources import register_limit, wgmma_registers
+from tilewright.backends.cuda.thread_ir import intrinsic, invoke, looped, pointer
+from tilewright.ir.dtypes import FLOAT32, INT8, UINT64
+from tilewright.ir.expr import ZERO, Buffer, Expr, Var, binary
+from tilewright.ir.program import MOST_THREADS, WARP, WARPGROUP, Kernel
+from tilewright.ir.simplify import counter, is_multiple
+from tilewright.ir.stmt import Block, Gemm, Let, Region, Stmt
+from tilewright.layouts.shared import SWIZZLE_ROWS, shared_layout
+from tilewright.layouts.tensor_core import K_BYTES, WarpGrid
+from tilewright.passes.machine import AsyncGemm, AwaitGemms
+
+LARGEST_N = 256
+
+
+def _is_mn_major(operand: Region, k_axis: int) -> bool:
+    """Whether a shared operand is contiguous along M or N, and not along K."""
+    return operand.axes[k_axis] < operand.axes[1 - k_axis]
+
+
+def launch_registers(op: Gemm, n: int) -> int:
+    return wgmma_registers(n, op.a.buffer.scope == "fragment")
+
+
+def form_of(op: AsyncGemm) -> WgmmaForm:
+    in_registers = op.a.buffer.scope == "fragment"
+    a_mn_major = not in_registers and _is_mn_major(op.a, 1)
+    return WgmmaForm(op.n, op.a.buffer.dtype, op.b.buffer.dtype, in_registers, a_mn_major, _is_mn_major(op.b, 0))
+
+
+def _instruction_n(op: Gemm, grid: WarpGrid, all_threads: int) -> int | None:
+    """The largest N that divides a warpgroup's columns, and at which every instruction's part of B is aligned."""
+    unit = shared_layout(op.b.buffer, for_wgmma=True).width if _is_mn_major(op.b, 0) else SWIZZLE_ROWS
+    with_a_producer = min(grid.warps_m * grid.warps_n * WARP + WARPGROUP, MOST_THREADS)
+    registers = register_limit(max(with_a_producer, all_threads))
+    for n in range(min(grid.warp_n, LARGEST_N), 0, -8):
+        exists = op.a.buffer.dtype != INT8 or n <= 24 or n % 16 == 0
+        if exists and launch_registers(op, n) <= registers and grid.warp_n % n == 0 and (n % unit == 0 or n == grid.n):
+            return n
+    return None
+
+
+def _operand_obstacle(operand: Region, k_axis: int) -> str | None:
+    buffer, rank = operand.buffer, len(operand.buffer.shape)
+    is_matrix = set(operand.axes) == {rank - 2, rank - 1}
+    if not is_matrix or buffer.sizes[-2] % SWIZZLE_ROWS or buffer.sizes[-1] * buffer.dtype.bytes % 16:
+        return f"`{buffer.name}` does not have a multiple of 8 rows, each a multiple of 16 bytes long"
+    if buffer.row_major:
+        return f"external code has the address of `{buffer.name}`"
+    is_mn_major = _is_mn_major(operand, k_axis)
+    if is_mn_major and buffer.dtype.bits != 16:
+        return f"`{buffer.name}` is not contiguous along K, which only 16-bit operands may be"
+    unit = shared_layout(buffer, for_wgmma=True).width if is_mn_major else K_BYTES // buffer.dtype.bytes
+    if not is_multiple(operand.starts[-2], SWIZZLE_ROWS) or not is_multiple(operand.starts[-1], unit):
+        return f"the slice of `{buffer.name}` may not start at a multiple of 8 rows and {unit} columns"
+    return None
+
+
+def _rounding_obstacle(op: Gemm) -> str | None:
+    for buffer in (op.a.buffer, op.b.buffer):
+        if buffer.dtype == FLOAT32 and buffer.scope == "shared" and not buffer.tf32:
+            return f"`{buffer.name}` has other readers too, so it cannot be rounded to TF32 in place"
+    return None
+
+
+def _described(memory: Memory, operand: Region, k_axis: int, first: Expr) -> tuple[Let, Callable[[Expr, Expr], Expr]]:
+    """A descriptor of the operand from row or column `first`, and a function that advances it along M or N, and K."""
+    buffer, layout = operand.buffer, memory.shared[operand.buffer]
+    panel, eight_rows = layout.rows * layout.row_bytes, SWIZZLE_ROWS * layout.row_bytes
+    if _is_mn_major(operand, k_axis):
+        leading, stride = (panel, eight_rows) if layout.swizzled else (eight_rows, panel)
+    else:
+        leading, stride = 16 if layout.swizzled else panel, eight_rows
+
+    def origin(along: Expr, k: Expr) -> Expr:
+        return layout.origin(operand.element((along, k) if k_axis else (k, along)))
+
+    start = pointer(buffer, memory.stage_start(buffer) + origin(first, ZERO))
+    descriptor = intrinsic(f"descriptor<{layout.span}, {leading}, {stride}>", start, dtype=UINT64)
+    let = Let(Var(f"{buffer.name}_descriptor", UINT64), descriptor)
+
+    def advanced(along: Expr, k: Expr) -> Expr:
+        distance = (origin(first + along, k) - origin(first, ZERO)) * buffer.dtype.bytes
+        return intrinsic("advance", let.var, distance, dtype=UINT64)
+
+    return let, advanced
+
+
+def _pinned(memory: Memory, *buffers: Buffer) -> list[Stmt]:
+    fragments = (buffer for buffer in buffers if buffer.scope == "fragment")
+    return [invoke(f"pin<{memory.register_count(each) * each.dtype.bytes // 4}>", pointer(each)) for each in fragments]
+
+
+class Wgmma(MatrixInstruction):
+    name, needs, statement, threads, m = "wgmma", Feature.WGMMA, AsyncGemm, WARPGROUP, 64
+    a_scopes, b_scopes = ("shared", "fragment"), ("shared",)
+
+    def _divided(self, op: Gemm, threads: int, all_threads: int = 0) -> WarpGrid | str:
+        """How warpgroups divide the GEMM, along M if they can, or why they cannot."""
+        (m, k), n = op.a.sizes, op.b.sizes[1]
+        if reason := self.dtype_obstacle(op):
+            return reason
+        if threads % self.threads:
+            return f"{threads} threads are not whole warpgroups of 128"
+        if m % self.m or n % self.n_unit or k % self.k(op.a.buffer.dtype):
+            return f"the tile is {m}x{n}x{k}, and it needs M a multiple of 64, N of 8 and K of 32 bytes"
+        if op.b.buffer.scope not in self.b_scopes:
+            return "its second operand is not in shared memory"
+        a_obstacle = _operand_obstacle(op.a, 1) if op.a.buffer.scope == "shared" else None
+        if reason := _operand_obstacle(op.b, 0) or a_obstacle:
+            return reason
+        warpgroups = threads // self.threads
+        along_m = math.gcd(warpgroups, m // self.m)
+        grid = WarpGrid(m, n, 4 * along_m, warpgroups // along_m)
+        if n % (self.n_unit * grid.warps_n) or _instruction_n(op, grid, all_threads) is None:
+            return f"{warpgroups} warpgroups cannot divide a {m}x{n} tile"
+        if grid.accumulator().register_count + 32 > min(255, 65536 // threads):
+            return "the accumulator does not fit in the registers"
+        return grid
+
+    def keeps_rows_whole(self, op: Gemm, threads: int) -> bool:
+        """Whether it can do the GEMM with each row of the result in one warp."""
+        grid = self._divided(op, threads)
+        return isinstance(grid, WarpGrid) and grid.warps_n == 1
+
+    def grid(self, op: Gemm, kernel: Kernel) -> WarpGrid | str:
+        grid = self._divided(op, kernel.threads, kernel.all_threads)
+        return grid if isinstance(grid, str) else _rounding_obstacle(op) or grid
+
+    def expand(self, op: Gemm, grid: WarpGrid, fragments: Fragments, chip: Chip) -> Block:
+        before, acc, after = fragments.accumulator(op, grid.accumulator())
+        a = op.a
+        if a.buffer.scope != "shared":
+            prepare, a = fragments.a_operand(op, grid.a_operand(a.sizes[1], a.buffer.dtype.bytes))
+            before += prepare
+        n = _instruction_n(op, grid, fragments.kernel.all_threads)
+        assert n is not None
+        return *before, AsyncGemm(acc, a, op.b, op.accumulate, grid=grid, n=n, span=op.span), *after
+
+    def issue(self, op: Gemm, memory: Memory, warp: Var) -> Block:
+        assert isinstance(op, AsyncGemm)
+        form, grid, step_k = form_of(op), op.grid, self.k(op.a.buffer.dtype)
+        k, m, n = counter("k", op.a.sizes[1] // step_k), counter("m", grid.m_tiles), counter("n", grid.warp_n // op.n)
+        row, column = m * (16 * grid.warps_m), n * op.n
+        b_let, b_at = _described(memory, op.b, 0, warp // grid.warps_m * grid.warp_n)
+        if form.a_in_registers:
+            lets, a = [b_let], registers_at(memory, op.a, row, k * step_k)
+        else:
+            a_let, a_at = _described(memory, op.a, 1, warp % grid.warps_m // 4 * self.m)
+            lets, a = [a_let, b_let], a_at(row, k * step_k)
+        accumulates = binary("or", memory.flatten_expr(op.accumulate), k > 0)
+        acc = registers_at(memory, op.dst, row, column)
+        issue = invoke(form.function, acc, a, b_at(column, k * step_k), accumulates)
+        fence = *_pinned(memory, op.dst.buffer, op.a.buffer), invoke("wgmma_fence")
+        return *lets, *fence, *looped([k, m, n], [issue]), invoke("wgmma_commit")
+
+    def wait(self, op: AwaitGemms, memory: Memory) -> Block:
+        return invoke(f"wgmma_wait<{op.pending}>"), *_pinned(memory, *op.results)
+
+
+WGMMA = Wgmma()
