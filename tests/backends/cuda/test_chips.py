@@ -50,9 +50,9 @@ def sources(target):
 def test_a_chip_uses_exactly_the_features_that_it_has(without):
     target = "sim -arch=sm_90a" + f" -without={without}" * bool(without)
     chip, text = Target.parse(target).chip, sources(target)
-    assert {name for name, use in USES.items() if use in text} == {n for n in USES if chip.has(Feature[n.upper()])} - (
-        set() if chip.has(Feature.TMA) else {"setmaxnreg"}  # There is then no producer to take registers from.
-    )
+    idle = set() if chip.has(Feature.TMA) else {"setmaxnreg", "stmatrix"}  # They serve TMA's producer and epilogue.
+    wanted = {name for name in USES if chip.has(Feature[name.upper()])} - idle
+    assert {name for name, use in USES.items() if use in text} == wanted
 
 
 @pytest.mark.parametrize("without", SUBSETS)
@@ -66,10 +66,10 @@ def test_gemms_are_right_on_a_subset(hopper, without):  # noqa: F811
 def test_the_library_is_right_on_a_subset(hopper, without):  # noqa: F811
     target, device = f"{hopper} -arch=sm_90a -without={without}", "cuda" if hopper == "cuda" else "cpu"
     x, w = whole(70, 1032), whole(136, 1032)
-    got = functional.linear(x.to(device), w.to(device), target=target)
+    got = functional.matmul(x.to(device), w.to(device).T, target=target)
     assert torch.equal(got.cpu(), (x.float() @ w.float().T).half())
     q, k, v = torch.randn(3, 1, 2, 150, 64).half()
-    got = functional.attention(q.to(device), k.to(device), v.to(device), is_causal=True, target=target)
+    got = functional.attention(q.to(device), k.to(device), v.to(device), causal="top_left", target=target)
     wanted = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
     torch.testing.assert_close(got.cpu().float(), wanted, rtol=2e-3, atol=2e-3)
 

@@ -71,6 +71,7 @@ _ADA = _AMPERE | Feature.FP8_MMA
 _HOPPER = ~Feature(0)
 # Blackwell has no wgmma. Its setmaxnreg, and its multicast at full speed, need an arch-specific target such as sm_100a.
 _BLACKWELL = _HOPPER & ~(Feature.WGMMA | Feature.SETMAXNREG | Feature.MULTICAST)
+_GEFORCE_BLACKWELL = _BLACKWELL & ~Feature.CLUSTERS  # Its clusters end at 8 blocks, and split-K may ask for 16.
 
 CHIPS = {
     chip.arch: chip
@@ -83,7 +84,7 @@ CHIPS = {
         Chip("sm_90a", (9, 0), 227 * KIB, 132, _HOPPER),  # H100 SXM
         Chip("sm_100", (10, 0), 227 * KIB, 148, _BLACKWELL),  # B200
         Chip("sm_103", (10, 3), 227 * KIB, 148, _BLACKWELL),  # B300
-        Chip("sm_120", (12, 0), 99 * KIB, 170, _BLACKWELL, threads_per_sm=1536),  # RTX 5090
-        Chip("sm_121", (12, 1), 99 * KIB, 48, _BLACKWELL, threads_per_sm=1536),  # GB10
+        Chip("sm_120", (12, 0), 99 * KIB, 170, _GEFORCE_BLACKWELL, threads_per_sm=1536),  # RTX 5090
+        Chip("sm_121", (12, 1), 99 * KIB, 48, _GEFORCE_BLACKWELL, threads_per_sm=1536),  # GB10
     )
 }

@@ -27,9 +27,9 @@ def register_shares(chip: Chip, consumer_threads: int) -> tuple[int, int] | None
 
 
 def consumer_register_limit(chip: Chip, consumer_threads: int) -> int:
-    """The most registers that a consumer may have, in a block that has a producer and its SM to itself."""
+    """The most registers of a consumer, in a block that has its SM to itself. With TMA it has a producer."""
     shares = register_shares(chip, consumer_threads)
-    return shares[1] if shares else register_limit(consumer_threads + WARP)
+    return shares[1] if shares else register_limit(consumer_threads + WARP * chip.has(Feature.TMA))
 
 
 def wgmma_registers(n: int, a_in_registers: bool = False) -> int:

@@ -230,12 +230,18 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
   if constexpr (RANK == 4) emit("4d", "{%0, %1, %2, %3}");      \
   if constexpr (RANK == 5) emit("5d", "{%0, %1, %2, %3, %4}");
 #define TW_COORDINATES "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
-#define TW_TMA_LOAD(rank) "cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"
+#define TW_TMA_INTO(space, rank) "cp.async.bulk.tensor." rank ".shared::" space ".global.mbarrier::complete_tx::bytes"
+// On sm_120 a "cluster" destination needs a stack. "cta" needs PTX 8.6, which every compiler for Blackwell has.
+#if __CUDA_ARCH__ >= 1000
+#define TW_TMA_LOAD(rank) TW_TMA_INTO("cta", rank)
+#else
+#define TW_TMA_LOAD(rank) TW_TMA_INTO("cluster", rank)
+#endif
 #define TW_LOAD(rank, list)                                                                                  \
   asm volatile(TW_TMA_LOAD(rank) " [%5], [%6, " list "], [%7];"                                              \
                ::TW_COORDINATES, "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)) : "memory")
 #define TW_MULTICAST(rank, list)                                                                             \
-  asm volatile(TW_TMA_LOAD(rank) ".multicast::cluster [%5], [%6, " list "], [%7], %8;"                       \
+  asm volatile(TW_TMA_INTO("cluster", rank) ".multicast::cluster [%5], [%6, " list "], [%7], %8;"            \
                ::TW_COORDINATES, "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "h"(u16(blocks)) : "memory")
 #define TW_STORE(rank, list)                                                                                 \
   asm volatile("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%6, " list "], [%5];"           \
