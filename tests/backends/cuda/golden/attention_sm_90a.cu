@@ -53,8 +53,8 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
       const int rounds = tw::floor_div((run + 2047) / run + block_count - block - 1, block_count) * run;
       for (int round = 0; round < rounds; ++round) {
         const int tile = (block + round / run * block_count) * run + round % run;
-        const int turn = (tile & 31);
-        const int row = (turn & 1) == 0 ? (turn >> 1) * -1 + 31 : (turn >> 1);
+        const int paired_index = (tile & 31);
+        const int row = (paired_index & 1) == 0 ? (paired_index >> 1) * -1 + 31 : (paired_index >> 1);
         const int h = ((tile >> 5) & 15);
         const int b = (tile >> 9);
         q_step = q_step + 1u;
@@ -119,8 +119,8 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
     const int rounds = tw::floor_div((run + 2047) / run + block_count - block - 1, block_count) * run;
     for (int round = 0; round < rounds; ++round) {
       const int tile = (block + round / run * block_count) * run + round % run;
-      const int turn = (tile & 31);
-      const int row = (turn & 1) == 0 ? (turn >> 1) * -1 + 31 : (turn >> 1);
+      const int paired_index = (tile & 31);
+      const int row = (paired_index & 1) == 0 ? (paired_index >> 1) * -1 + 31 : (paired_index >> 1);
       const int h = ((tile >> 5) & 15);
       const int b = (tile >> 9);
       #pragma unroll

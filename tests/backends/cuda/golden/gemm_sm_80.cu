@@ -58,10 +58,10 @@ gemm_kernel(const f16* A, const f16* B, f16* C) {
         }
       }
       #pragma unroll
-      for (int band = 0; band < 4; ++band) {
+      for (int m = 0; m < 4; ++m) {
         #pragma unroll
-        for (int tile_1 = 0; tile_1 < 8; ++tile_1) {
-          tw::mma(&c[tile_1 * 4 + band * 32], &a_step_held[band * 8], &b_step_held[tile_1 * 4]);
+        for (int n = 0; n < 8; ++n) {
+          tw::mma(&c[n * 4 + m * 32], &a_step_held[m * 8], &b_step_held[n * 4]);
         }
       }
       #pragma unroll
@@ -88,10 +88,10 @@ gemm_kernel(const f16* A, const f16* B, f16* C) {
     tw::copy_async_commit();
   }
   #pragma unroll
-  for (int band_1 = 0; band_1 < 4; ++band_1) {
+  for (int m_1 = 0; m_1 < 4; ++m_1) {
     #pragma unroll
-    for (int tile_2 = 0; tile_2 < 8; ++tile_2) {
-      tw::mma(&c[tile_2 * 4 + band_1 * 32], &a_step_held[band_1 * 8], &b_step_held[tile_2 * 4]);
+    for (int n_1 = 0; n_1 < 8; ++n_1) {
+      tw::mma(&c[n_1 * 4 + m_1 * 32], &a_step_held[m_1 * 8], &b_step_held[n_1 * 4]);
     }
   }
   tw::copy_async_wait<0>();
