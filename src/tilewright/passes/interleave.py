@@ -1,15 +1,15 @@
-"""Keeps mma.sync fed in a cp.async pipeline, where any run of other instructions stalls the tensor cores."""
+"""Keeps the tensor cores busy in a cp.async pipeline, where the threads that feed them also issue the loads."""
 
 from dataclasses import replace
 
 from tilewright.ir.expr import Buffer, const, equal, static
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import Kernel
-from tilewright.ir.stmt import Block, For, Region, Stmt, Store, Sync, effects_of
+from tilewright.ir.stmt import Block, For, Let, Region, Stmt, Store, Sync, effects_of
 from tilewright.ir.visit import rewrite, splice, walk
 from tilewright.passes.layout_conversion import spread_over
 from tilewright.passes.layout_inference import Layouts
-from tilewright.passes.machine import AwaitPrefetches, CommitPrefetches, Spread, WarpGemm
+from tilewright.passes.machine import AsyncGemm, AwaitPrefetches, CommitPrefetches, ProxyFence, Spread, WarpGemm
 
 SPARE_REGISTERS = 48
 
@@ -31,6 +31,27 @@ def _with_loads_inside(loop: For, gemm_loop: For) -> tuple[For, For]:
     inner = replace(gemm_loop, body=(*gemm_loop.body, *(stmt for each in dealt for stmt in each)))
     body = splice(loop.body, {**dict.fromkeys((*loads, *commits), ()), gemm_loop: (inner, *commits)})
     return replace(loop, body=body), inner
+
+
+def _with_loads_under_wgmma(loop: For) -> For:
+    """Issues the loads while the step's wgmma runs, if the threads first work on the stage, as in rounding to TF32.
+
+    A load that starts later needs no new barrier. With only two stages it would have too little time to arrive.
+    """
+    body = loop.body
+    loads = [
+        stmt for stmt in body if isinstance(stmt, CommitPrefetches) or (isinstance(stmt, Spread) and stmt.prefetch)
+    ]
+    gemm = next((stmt for stmt in body if isinstance(stmt, AsyncGemm)), None)
+    if gemm is None or len(loads) < 2 or not any(isinstance(stmt, AwaitPrefetches) and stmt.pending for stmt in body):
+        return loop
+    passed = [stmt for stmt in body[body.index(loads[0]) : body.index(gemm)] if stmt not in loads]
+    is_plain = all(isinstance(stmt, Spread | Sync | ProxyFence | Let) for stmt in passed)
+    if not is_plain or not any(isinstance(stmt, Sync) for stmt in passed):
+        return loop
+    if any(buffer.scope != "shared" for buffer in effects_of(passed).writes):
+        return loop
+    return replace(loop, body=splice(body, {**dict.fromkeys(loads, ()), gemm: (gemm, *loads)}))
 
 
 def _double_buffered(loop: For, gemm_loop: For, layouts: Layouts, registers: int) -> Block:
@@ -66,7 +87,7 @@ def interleave_steps(kernel: Kernel, layouts: Layouts, registers: int) -> Kernel
             return loop
         gemm_loops = [stmt for stmt in loop.body if isinstance(stmt, For) and _is_gemm_loop(stmt)]
         if not gemm_loops:
-            return loop
+            return _with_loads_under_wgmma(loop)
         loop, gemm_loop = _with_loads_inside(loop, gemm_loops[0])
         return _double_buffered(loop, gemm_loop, layouts, registers) if len(gemm_loops) == 1 else loop
 

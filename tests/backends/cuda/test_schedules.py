@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.backends.cuda.chips import CHIPS
+from tilewright.backends.cuda.chips import CHIPS, Feature
 from tilewright.backends.cuda.module import CudaOptions
 from tilewright.backends.cuda.pipeline import lower_for_cuda
 from tilewright.runtime.cuda import CudaExecutable
@@ -231,7 +231,7 @@ def test_too_many_stages_are_refused_with_a_count_that_fits():
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
 def test_every_other_chip_gets_mma_sync_with_no_spill(arch):
     report = tw.compile(linear(256, 256, 256, dtype="float8_e4m3fn"), target=f"cuda -arch={arch}").report()
-    assert "mma.sync" in str(report) and "cp.async" in str(report)
+    assert "mma.sync" in str(report) and ("TMA load" if CHIPS[arch].has(Feature.TMA) else "cp.async") in str(report)
     assert report.spill_bytes == 0
 
 
@@ -411,3 +411,11 @@ def test_a_kernel_for_clusters_of_four_is_also_right_in_pairs(hopper):
         resized = replace(module, launches=(replace(launch, cluster=cluster, may_halve=False),))
         executable(program, resized)(x.to(device), w.to(device), residual.to(device), out)
         assert torch.equal(out.cpu(), x.float() @ w.float().T + residual + 1)
+
+
+@pytest.mark.parametrize("stages, under_wgmma", [(2, False), (3, True)])
+def test_cp_async_is_issued_under_the_wgmma_of_a_stage_that_was_rounded_in_place(hopper, stages, under_wgmma):
+    program = linear(70, 72, 126, dtype="float32", stages=stages)
+    check_linear(hopper, 70, 72, 126, ["cp.async", "wgmma"], program=program, dtype="float32")
+    source = tw.compile(program, target=hopper).get_kernel_source()
+    assert ("copy_async<" in source[source.index("wgmma_commit") : source.index("wgmma_wait")]) == under_wgmma
