@@ -9,7 +9,7 @@ from tilewright.runtime.nvrtc import Usage
 
 @dataclass(frozen=True)
 class KernelReport:
-    """One `T.Kernel`. Registers are per thread at launch; `serialised` holds what ptxas said of a spoilt wgmma."""
+    """One `T.Kernel`. Registers are per thread at launch; `serialised` is what ptxas said if it serialised a wgmma."""
 
     name: str
     threads: int

@@ -238,8 +238,8 @@ class If(Stmt):
 class For(Stmt):
     """Runs `body` for `var` from 0 up to `extent`, which holds no loads and may be 0 or less.
 
-    The other fields are hints. `stages` asks for loads to run ahead, in that many versions of their buffers.
-    `split` asks for a loop that only accumulates products to be divided among that many blocks of a cluster.
+    The other fields are hints. `stages` asks for loads to run ahead, through that many pipeline stages.
+    `split` asks for split-K: a loop that only accumulates GEMMs is divided among that many blocks of a cluster.
     """
 
     var: Var
@@ -275,7 +275,7 @@ class Break(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Continue(Stmt):
-    """Ends this round of the innermost `For` or `While`, and never of a `Parallel`."""
+    """Ends this iteration of the innermost `For` or `While`, and never of a `Parallel`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ class Uniformity:
         return named or any(isinstance(node, Extern) for node in subexpressions(*exprs))
 
     def diverges(self, stmt: Stmt) -> bool:
-        """Whether threads may take different ways through this branch or loop."""
+        """Whether threads may diverge in this branch or loop."""
         match stmt:
             case If(condition):
                 return self.varies(condition)

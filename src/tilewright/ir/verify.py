@@ -32,7 +32,7 @@ def expression_fault(expr: Expr) -> str | None:
         case Binary(_, a, b) if a.dtype != b.dtype:
             return "the operands differ in type"
         case Select(condition, a, b) if condition.dtype != BOOL or a.dtype != b.dtype:
-            return "a choice is mistyped"
+            return "a select is mistyped"
         case Access(buffer, indices) if len(indices) != len(buffer.shape):
             return f"`{buffer.name}` has the wrong number of indices"
     return None

@@ -43,7 +43,7 @@ class SharedLayout:
 
     @property
     def bytes(self) -> int:
-        """The distance from one version of the buffer to the next."""
+        """The distance from one pipeline stage of the buffer to the next."""
         return -(-math.prod(self.shape) * self.element_bytes // self.alignment) * self.alignment
 
     def origin(self, indices: Sequence[Expr]) -> Expr:

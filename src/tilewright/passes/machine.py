@@ -47,7 +47,7 @@ class SubtileStore(Spread):
 
 @dataclass(frozen=True, eq=False)
 class TileLoop(For):
-    """The loop of a persistent block over its tiles. Rounds share nothing but the block's on-chip storage."""
+    """The loop of a persistent block over its tiles. Iterations share nothing but the block's on-chip storage."""
 
 
 # ---- GEMMs and reductions ----

@@ -80,7 +80,7 @@ def _statement(stmt: Stmt, exact: Exact, later: Exact) -> Stmt:
             exact |= inner
             return stmt
     if is_loop(stmt) or isinstance(stmt, If):
-        # An error that is carried around a loop could grow, so whatever a loop reads is exact at the end of a round.
+        # An error that is carried around a loop could grow, so what a loop reads is exact when an iteration ends.
         after = exact | (stmt.effects.reads if is_loop(stmt) else set())
         kept = later | after if any(map(jumps_out, stmt.blocks)) else later
 

@@ -35,7 +35,7 @@ class Packing:
 
 
 def lifetime(block: Block, buffer: Buffer, path: Path = ()) -> Lifetime:
-    """From the first use to the last. It spans a loop, unless no round of that reads what an earlier one wrote."""
+    """From the first use to the last. It spans a loop, unless no iteration of that reads what an earlier one wrote."""
     users = [index for index, stmt in enumerate(block) if buffer in stmt.effects.touches]
     stmt = block[users[0]]
     inner = [(n, each) for n, each in enumerate(stmt.blocks) if any(buffer in s.effects.touches for s in each)]

@@ -155,7 +155,7 @@ def _checked_gemm(stmt: Stmt) -> Stmt | Sequence[Stmt]:
     for region in (stmt.a, stmt.b, stmt.dst):
         corners = (region.starts, region.ends)
         if (exists := all_of(_exists(region.buffer, corner) for corner in corners)) is not TRUE:
-            checks.append(Assert(exists, f"a gemm's operand lies outside `{region.buffer.name}`", span=stmt.span))
+            checks.append(Assert(exists, f"a GEMM's operand lies outside `{region.buffer.name}`", span=stmt.span))
     return (*checks, stmt)
 
 
@@ -163,7 +163,7 @@ def lower(kernel: Kernel) -> Block:
     """The body with no tile operation but `Gemm`, and no access that can leave its buffer.
 
     On a GPU an access outside an on-chip buffer is undefined. Here it would harm the caller's process, so a load gives
-    0, and a store or a gemm is a fault. Every expression can then be evaluated anywhere.
+    0, and a store or a GEMM is a fault. Every expression can then be evaluated anywhere.
     """
     body = map_exprs(_for_one_thread(kernel), rewriter(_checked_load))
     return rewrite(rewrite(body, _checked_store), _checked_gemm)

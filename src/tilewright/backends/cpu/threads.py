@@ -29,7 +29,7 @@ class _Locals:
     differing: frozenset[Buffer] = frozenset()
     settled: frozenset[Load] = frozenset()
 
-    def spoiled_by(self, block: Iterable[Stmt]) -> "_Locals":
+    def varying_after(self, block: Iterable[Stmt]) -> "_Locals":
         loops = (stmt for stmt in walk(block) if isinstance(stmt, Parallel))
         written = {buffer for loop in loops for buffer in loop.effects.writes if buffer.scope == "local"}
         return _Locals(self.differing | written, frozenset(e for e in self.settled if e.buffer not in written))
@@ -52,7 +52,7 @@ class _Locals:
 
 
 def _after_loop(loop: For | While | Parallel, before: _Locals) -> _Locals:
-    entry = before.spoiled_by([loop])
+    entry = before.varying_after([loop])
     entry.check(loop)
     end = _after(loop.body, entry)
     if not isinstance(loop, For) or not isinstance(loop.extent, Const) or jumps_out(loop.body):

@@ -1,7 +1,7 @@
 """Shapes innermost loops so that the C++ compiler vectorises them.
 
-Bounds checks are comparisons that are linear in the loop's variable, so they all hold on one interval. The loop is cut
-into that interval, which runs without them, and the parts before and after it.
+Bounds checks are comparisons that are linear in the loop's variable, so they all hold on one interval. The loop is
+split into that interval, which runs without them, and the parts before and after it.
 """
 
 from collections import Counter
@@ -47,7 +47,7 @@ class Scope(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Interval(Stmt):
-    """Runs `body` for `var` from `start` up to `stop`. If `independent`, no round touches what another writes."""
+    """Runs `body` for `var` from `start` up to `stop`. If `independent`, no iteration touches what another writes."""
 
     var: Var
     start: Expr
@@ -62,14 +62,14 @@ class Interval(Stmt):
 
 @dataclass(frozen=True)
 class _Limit:
-    """The comparison `slope * var + rest < 0`, where `rest` is the same in every round."""
+    """The comparison `slope * var + rest < 0`, where `rest` is the same in every iteration."""
 
     slope: int
     rest: Expr
 
 
 class _Loop:
-    """An innermost loop, with the values that are the same in every round moved to `setup`."""
+    """An innermost loop, with the values that are the same in every iteration moved to `setup`."""
 
     def __init__(self, var: Var, body: Block, overlapping: frozenset[Buffer]) -> None:
         self.var, self.body = var, body
@@ -133,7 +133,7 @@ class _Loop:
                     yield expr.condition
 
     def specialised(self, limits: Sequence[_Limit], *, hold: bool) -> Block:
-        """The body for the rounds in which all of `limits` hold, or for those in which some do not."""
+        """The body for the iterations in which all of `limits` hold, or for those in which some do not."""
 
         def decide(condition: Expr) -> Expr:
             if hold:
@@ -164,8 +164,8 @@ def _solve(limits: Sequence[_Limit], extent: Expr) -> tuple[Expr, Expr]:
     return simplify(start), simplify(select(possible, reduce(minimum, stops, cast(extent, INT64)), 0))
 
 
-def _rounds_are_apart(var: Var, body: Block) -> bool:
-    """Whether rounds that are independent for the language are so in memory too, and in a way that is safe to promise.
+def _are_independent(var: Var, body: Block) -> bool:
+    """Whether iterations that are independent for the language are so in memory too, which is safe to promise.
 
     They are not if they share a local array, or meet in atomics. Single variables live in registers and do not count.
     """
@@ -189,7 +189,7 @@ def _cut(original: For, overlapping: frozenset[Buffer], *, parallel: bool) -> St
     limits = list(dict.fromkeys(limit for guard in loop.guards() for limit in loop.limits(guard)))
 
     def part(start: Expr, stop: Expr, body: Block) -> Block:
-        independent = parallel and _rounds_are_apart(var, body)
+        independent = parallel and _are_independent(var, body)
         return (Interval(var, start, stop, body, independent),) if body and start is not stop else ()
 
     def named(name: str, value: Expr) -> Expr:

@@ -38,13 +38,13 @@ from tilewright.ir.visit import buffers_in, substitute, walk
 
 INCLUDE = (c_text.INCLUDE, Path(__file__).parent / "include")
 _VECTORISE = ("-ftree-vectorize", "-fno-trapping-math", "-fwrapv", "-fno-exceptions", "-fvisibility-inlines-hidden")
-# The user's arithmetic is rounded as it was written. Only the matrix product fuses its multiplications and additions.
+# The user's arithmetic is rounded as it was written. Only the GEMM fuses its multiplications and additions.
 PROGRAM_FLAGS = (*_VECTORISE, "-ffp-contract=off")
 GEMM_FLAGS = (*_VECTORISE, "-ffp-contract=fast")
 
 _INLINED = ("exp", "exp2", "sigmoid", "tanh", "erf")  # The functions of vector_math.h.
 _LARGEST_ON_STACK = 256  # Bytes. The compiler can keep such a buffer in registers.
-_WORTH_A_TEAM = 1 << 15  # Elements. Less work than this takes less time than waking the other threads.
+_WORTH_THREADS = 1 << 15  # Elements. Less work than this takes less time than waking the other threads.
 _OWN_NAMES = ("run", "team", "arguments", "arena", "fault", "TW_INDEPENDENT", "TW_BUILTIN")
 
 
@@ -86,11 +86,11 @@ def _sum_type(gemm: Gemm) -> DType:
 
 def _gemm_source(gemm: Gemm) -> str:
     dtypes = (_sum_type(gemm), gemm.a.buffer.dtype, gemm.b.buffer.dtype, gemm.dst.buffer.dtype)
-    return f'#include "product.h"\nTW_PRODUCT({", ".join(C_TYPES[dtype] for dtype in dtypes)})\n'
+    return f'#include "gemm.h"\nTW_GEMM({", ".join(C_TYPES[dtype] for dtype in dtypes)})\n'
 
 
-def _room(gemm: Gemm) -> int:
-    """The bytes of working memory that `multiply` in product.h asks for."""
+def _workspace(gemm: Gemm) -> int:
+    """The bytes of working memory that `multiply` in gemm.h asks for."""
     (m, k), (_, n) = gemm.a.sizes, gemm.b.sizes
     return (k * 64 + m * (n + 16) + m * k + k * n) * _sum_type(gemm).bytes
 
@@ -113,7 +113,7 @@ class _Writer(CWriter):
         gemms = (stmt for kernel in program.kernels for stmt in walk(kernel.body) if isinstance(stmt, Gemm))
         self.gemm_sources = {source: self.name.fresh("multiply") for source in dict.fromkeys(map(_gemm_source, gemms))}
         self.faults: list[tuple[str, Span | None]] = []
-        self._room = on_chip("room", (), DType("uint8"), "shared")
+        self._workspace = on_chip("workspace", (), DType("uint8"), "shared")
 
     # ---- Expressions ----
 
@@ -194,14 +194,14 @@ class _Writer(CWriter):
         self.line(f"{result}{update}(&{self._element(atomic.buffer, atomic.indices)}, {change});")
 
     def _matrix(self, region: Region) -> str:
-        down, across = (static(_strides(region.buffer)[axis]) for axis in region.axes)
-        return f"&{self._element(region.buffer, region.starts)}, {down}, {across}"
+        row_stride, column_stride = (static(_strides(region.buffer)[axis]) for axis in region.axes)
+        return f"&{self._element(region.buffer, region.starts)}, {row_stride}, {column_stride}"
 
     def _gemm(self, gemm: Gemm) -> None:
         (m, k), (_, n) = gemm.a.sizes, gemm.b.sizes
         matrices = ", ".join(map(self._matrix, (gemm.a, gemm.b, gemm.dst)))
         overlaps = str(gemm.dst.buffer in (gemm.a.buffer, gemm.b.buffer)).lower()
-        options = f"{self.expr(gemm.accumulate)}, {overlaps}, {self.name(self._room)}"
+        options = f"{self.expr(gemm.accumulate)}, {overlaps}, {self.name(self._workspace)}"
         self.line(f"{self.gemm_sources[_gemm_source(gemm)]}({m}, {n}, {k}, {matrices}, {options});")
 
     # ---- Functions ----
@@ -216,13 +216,13 @@ class _Writer(CWriter):
         sizes = {buffer: _bytes(buffer) for buffer in buffers_in(checked) if buffer.scope != "global"}
         on_stack = [buffer for buffer, size in sizes.items() if size <= _LARGEST_ON_STACK]
         in_arena = {buffer: size for buffer, size in sizes.items() if size > _LARGEST_ON_STACK}
-        if rooms := [_room(stmt) for stmt in walk(checked) if isinstance(stmt, Gemm)]:
-            in_arena[self._room] = max(rooms)
+        if workspaces := [_workspace(stmt) for stmt in walk(checked) if isinstance(stmt, Gemm)]:
+            in_arena[self._workspace] = max(workspaces)
 
         arguments = [each for each in self.program.arguments if isinstance(each, Var) or each in kernel.buffers]
         function = self.name.fresh(f"{kernel.name}_block")
         parameters = [self._declaration(each) for each in (*arguments, *in_arena, *kernel.blocks)]
-        parameters += [f"tw::Product {name}" for name in self.gemm_sources.values()]
+        parameters += [f"tw::Gemm {name}" for name in self.gemm_sources.values()]
         with self.braces(f"static int {function}({', '.join(parameters)})"):
             for buffer in on_stack:
                 self.line(
@@ -242,7 +242,7 @@ class _Writer(CWriter):
         call = f"{function}({', '.join([*values, *position, *self.gemm_sources.values()])})"
         grid = ", ".join(self.expr(cast(extent, INT64)) for extent in (*kernel.grid, ONE, ONE, ONE)[:3])
         prints = any(isinstance(stmt, Print) for stmt in walk(checked))  # One thread keeps the lines in order.
-        least = 2**62 if prints else max(int(_WORTH_A_TEAM / max(_work(checked), 1)), 2)
+        least = 2**62 if prints else max(int(_WORTH_THREADS / max(_work(checked), 1)), 2)
         return (
             f"tw::launch(team, {{{grid}}}, {least}, {used}, [&](char* arena, {', '.join(axes)}) {{ return {call}; }})"
         )
@@ -256,7 +256,7 @@ class _Writer(CWriter):
                 value = f"{ctype}(arguments[{slot}].{'real' if argument.dtype.is_float else 'integer'})"
             self.line(f"{self._declaration(argument)} = {value};")
         for slot, name in enumerate(self.gemm_sources.values(), len(self.program.arguments)):
-            self.line(f"tw::Product {name} = (tw::Product)arguments[{slot}].pointer;")
+            self.line(f"tw::Gemm {name} = (tw::Gemm)arguments[{slot}].pointer;")
 
     def module(self) -> CpuModule:
         self.include("kernel.h", self.program)

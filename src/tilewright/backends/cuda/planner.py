@@ -21,7 +21,7 @@ from tilewright.backends.cuda.tma import boxes_of
 from tilewright.ir.expr import Buffer, Const, static
 from tilewright.ir.program import WARP, WARPGROUP, Kernel, TileOrder
 from tilewright.ir.simplify import bounds, is_multiple
-from tilewright.ir.stmt import Copy, For, If, Let, Stmt, While
+from tilewright.ir.stmt import Copy, For, Gemm, If, Let, Stmt, While
 from tilewright.ir.visit import walk
 from tilewright.layouts.registers import Layout
 from tilewright.passes.dataflow import derived_from, uses
@@ -34,8 +34,8 @@ SECTOR_BYTES = 32
 
 
 def gemm_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -> int:
-    """The registers that a thread needs to have these statements' wgmma in flight together."""
-    held = {b for stmt in stmts if isinstance(stmt, AsyncGemm) for b in stmt.effects.touches if b.scope == "fragment"}
+    """The registers that a thread needs to have these statements' GEMMs in flight together."""
+    held = {b for stmt in stmts if isinstance(stmt, Gemm) for b in stmt.effects.touches if b.scope == "fragment"}
     return SPARE_REGISTERS + sum(layouts[buffer].register_count * buffer.dtype.bytes // 4 for buffer in held)
 
 

@@ -21,7 +21,7 @@ SUBTILE_ROWS = 16
 
 
 def _never_overlap(loop: Stmt, dst: Region, places: Collection[Var], changing: Collection[Var]) -> bool:
-    """Whether each round of the loop moves `dst`, along some axis, past all the places that it has in one round."""
+    """Whether each iteration moves `dst`, along some axis, past all the places that it has within one iteration."""
     extents = dict(zip(dst.axes, dst.sizes, strict=True))
     for axis, start in enumerate(dst.starts):
         step, rest = linear(start).partition(changing)

@@ -255,7 +255,7 @@ class WhileRounds(Rounds):
             if isinstance(value, Value) or (value and self.is_literal and trace.launch is not None):
                 in_kernel("a run-time loop")
                 self.frame, self.cond = frame, compact(truth(value))
-                if frame.body:  # The condition takes statements, which must run in each round.
+                if frame.body:  # The condition takes statements, which must run in each iteration.
                     trace.emit(If(negated(self.cond), (Break(span=self.span),), span=self.span))
                     self.cond, self.has_break = TRUE, True
                 yield

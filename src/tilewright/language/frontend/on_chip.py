@@ -40,7 +40,7 @@ def _holds(guard: Expr, values: Mapping[Var, int]) -> bool:
 
 
 def _overrun(index: Expr, size: int, guards: Sequence[Expr], extents: Mapping[Var, Expr]) -> int | None:
-    """A value outside `range(size)` that the index takes in some first or last round of the static loops around it."""
+    """A value outside `range(size)` that the index takes in a first or last iteration of the enclosing static loops."""
     variables = list(index.variables.union(*(guard.variables for guard in guards)))
     lasts = [int(extent.value) - 1 for extent in map(extents.get, variables) if isinstance(extent, Const)]
     if not len(lasts) == len(variables) <= _MOST_VARIABLES:
@@ -80,7 +80,7 @@ def _check_access(access: Load, stmt: Store | Atomic, guards: Sequence[Expr], ex
 
 
 def _is_computed_from(value: Expr, old: Expr) -> bool:
-    """By arithmetic. Bit operations may be replacing a field, and a choice may not take the old value."""
+    """By arithmetic. Bit operations may be replacing a field, and a select may not take the old value."""
     is_arithmetic = isinstance(value, Cast | Call) or (
         isinstance(value, Binary) and value.op in ("+", "-", "*", "/", "min", "max")
     )

@@ -40,7 +40,7 @@ def _refuse_carrying(name: str, binding: _Binding) -> None:
     both = min(binding.last_read, binding.last_hidden)
     if both > 0 and any(frame.kind == "loop" and binding.bound < frame.opened < both for frame in current().frames):
         raise error(
-            f"`{name}` is read and assigned in a run-time loop, but cannot carry a value to the next round",
+            f"`{name}` is read and assigned in a run-time loop, but cannot carry a value to the next iteration",
             note=f"it was first assigned on line {binding.span.line}",
             help=_USE_A_VARIABLE.format(name=name) + ", or give the new value another name",
         )

@@ -1,4 +1,4 @@
-"""Grid-wide barriers. Each ends one launch and starts the next, and what the chip holds crosses it in scratch."""
+"""Grid-wide barriers. Each ends one launch and starts the next, and on-chip buffers cross it in global scratch."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -21,7 +21,7 @@ class GridBarrier(Stmt):
 
 
 def sync_grid() -> None:
-    """A barrier for the whole grid. The static loops around it are unrolled; for others, see `turns`."""
+    """A barrier for the whole grid. The static loops around it are unrolled; for others, see `serialized_grid.py`."""
     trace = whole_block("T.sync_grid")
     if loops := [frame.unrollable for frame in trace.frames if frame.unrollable]:
         raise Unroll(loops)

@@ -76,10 +76,10 @@ def _goes_through_runs(view: View, var: Var, extent: Expr, around: Sequence[Stmt
 
 
 def _in_whole_runs(body: Block, view: View) -> Block:
-    """Gives the single stores that share an element of the storage to one thread, which makes them in turn."""
+    """Gives the single stores that share an element of the storage to one thread, which makes them in order."""
     run = view.base.dtype.bits // view.bits
 
-    def is_in_turn(store: Store, around: Sequence[Stmt]) -> bool:
+    def is_sequential(store: Store, around: Sequence[Stmt]) -> bool:
         own = list(takewhile(lambda stmt: not isinstance(stmt, Parallel), reversed(around)))[::-1]
         loops = ((loop, own[depth:]) for depth, loop in enumerate(own) if isinstance(loop, For))
         return any(_goes_through_runs(view, loop.var, loop.extent, inner, store) for loop, inner in loops)
@@ -88,7 +88,7 @@ def _in_whole_runs(body: Block, view: View) -> Block:
         stores = (
             (s, around) for s, around in with_ancestors(block) if isinstance(s, Store) and s.buffer is view.buffer
         )
-        return [each for each in stores if not is_in_turn(*each)]
+        return [each for each in stores if not is_sequential(*each)]
 
     def split(loop: Stmt) -> Stmt:
         if not isinstance(loop, Parallel) or not (stores := exposed((loop,))):

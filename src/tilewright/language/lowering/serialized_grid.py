@@ -1,4 +1,4 @@
-"""A grid-wide barrier under run-time control flow cannot end a launch. One block then takes each block's turn.
+"""A grid-wide barrier under run-time control flow cannot end a launch. So the grid is serialised into one block.
 
 The loops and branches around the barriers stay as they are. Each stretch between them becomes a loop over the grid.
 """
@@ -38,7 +38,7 @@ def nested_barrier(body: Block) -> Stmt | None:
     return next((each for each in walk(body) if isinstance(each, GridBarrier) and each not in body), None)
 
 
-def _steers(stmt: Stmt) -> bool:
+def _is_grid_wide(stmt: Stmt) -> bool:
     """Whether all blocks must go through this statement together."""
     return jumps_out([stmt]) or any(isinstance(each, GridBarrier) for each in walk([stmt]))
 
@@ -49,7 +49,7 @@ class _SerializedGrid:
         self.scratch: dict[Buffer, Region] = {}
 
     def stretch(self, body: Sequence[Stmt], names: Names, shared: Buffer | None = None) -> Block:
-        """`body` for each block. What it has on the chip, apart from `shared`, waits in scratch for its next turn."""
+        """`body` for each block. Its on-chip buffers, apart from `shared`, are kept in scratch between stretches."""
         used, span = variables_in(body), self.span
         body = [*(Let(var, kept[()], span=span) for var, kept in names.items() if var in used), *body]
         own = [buffer for buffer in buffers_in(body) if buffer.scope != "global" and buffer is not shared]
@@ -71,7 +71,7 @@ class _SerializedGrid:
     def block(self, block: Block, names: Names) -> Iterator[Stmt]:
         pending: list[Stmt] = []
         for position, stmt in enumerate(block):
-            if not _steers(stmt):
+            if not _is_grid_wide(stmt):
                 pending.append(stmt)
                 continue
             later = variables_in(block[position:])

@@ -21,7 +21,7 @@ def ignore(*args: Any, **kwargs: Any) -> None:
 
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
-    """Walks the grid in bands of `panel_size` rows or columns, so that neighbouring blocks share operands in L2."""
+    """Rasterises the grid in groups of `panel_size` rows or columns, so that nearby blocks share operands in L2."""
     state, raster_group = launch("T.use_swizzle"), static_int(panel_size, "panel_size")
     if order not in ("row", "col", "column"):
         raise error(f"the order of T.use_swizzle is 'row' or 'column', not {order!r}")

@@ -143,7 +143,7 @@ def Pipelined(
     split: int = 1,
     annotations: Any = None,
 ) -> Loop:
-    """`T.serial`, with hints: run the loads `num_stages` versions ahead, and share the steps among `split` blocks."""
+    """`T.serial`, with hints: pipeline the loads through `num_stages` stages, and split K among `split` blocks."""
     stages, parts = static_int(num_stages, "num_stages"), static_int(split, "split")
     if stages < 0:
         raise error(f"num_stages cannot be negative, but is {stages}")

@@ -1,4 +1,4 @@
-"""Scalar functions: casts, limits, integer division, choices and math."""
+"""Scalar functions: casts, limits, integer division, selects and math."""
 
 import operator
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The tile operations: copies, fills, products and reductions."""
+"""The tile operations: copies, fills, GEMMs and reductions."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -142,11 +142,11 @@ def im2col(
     trace.emit(Im2col(dst, img.buffer, row, column, (windows[0], windows[1]), span=here()))
 
 
-# ---- Products ----
+# ---- GEMMs ----
 
 
 class GemmWarpPolicy(enum.IntEnum):
-    """A wish for how warps share a product. The compiler chooses from how the result is used."""
+    """A hint for how warps divide a GEMM. The compiler chooses from how the result is used."""
 
     Square = 0
     FullRow = 1

@@ -1,6 +1,6 @@
 """Warp specialisation by hand: `T.ws`, mbarriers, named barriers, and the explicitly asynchronous copies.
 
-A copy or product that need not wait may also finish at once, so most of those are the ordinary operations.
+A copy or GEMM that need not wait may also finish at once, so most of those are the ordinary operations.
 """
 
 from collections.abc import Iterator

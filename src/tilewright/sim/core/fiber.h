@@ -1,4 +1,4 @@
-// Stacks that take turns on one system thread.
+// Fibers: stacks that are scheduled cooperatively on one system thread.
 #pragma once
 #include "scalars.h"
 

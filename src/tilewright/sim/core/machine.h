@@ -102,7 +102,7 @@ struct LateWrite {
 };
 
 // One lane's registers in a wgmma that is in flight.
-struct Product {
+struct IssuedWgmma {
   u32 operation;
   int line, words;
   u32* d;
@@ -162,7 +162,7 @@ struct Thread {
 
   List<u8> at_fence;    // The stack, where the registers live, as the last wgmma_fence found it.
   List<HeldWord> held;  // By depth in the stack.
-  List<Product> products;
+  List<IssuedWgmma> wgmmas;
 };
 
 struct Warp {

@@ -98,7 +98,7 @@ void barrier_arrive_in_block(void* pointer, int rank, int line) {
   arrive(mbarrier_at(place), 0);
 }
 
-// A waiter looks at the parity again when its turn comes, so one that two phases have overtaken waits on.
+// A waiter looks at the parity again when it is next scheduled, so one that two phases have overtaken waits on.
 void barrier_wait(void* pointer, int parity, int line) {
   enter(line);
   Mbarrier& barrier = mbarrier_at(barrier_place(pointer));

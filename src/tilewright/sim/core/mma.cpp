@@ -1,5 +1,5 @@
 // "ldmatrix", "stmatrix" and "mma.sync".
-#include "product.h"
+#include "warp_mma.h"
 
 namespace tw::sim {
 
@@ -57,15 +57,15 @@ void mma(void* d, const void* a, const void* b, Element a_type, Element b_type, 
   struct Fragments { u32* d; const void *a, *b; Element a_type, b_type; };
   static const Collective MMA{"mma.sync", Collective::FULL_WARP, [](Warp& warp) {
     const Fragments& call = operands_of<Fragments>(*self);
-    product.a_type = call.a_type, product.b_type = call.b_type, product.n = 8;
+    warp_mma.a_type = call.a_type, warp_mma.b_type = call.b_type, warp_mma.n = 8;
     for (int lane = 0; lane < 32; ++lane) {
       const Fragments& mine = operands_of<Fragments>(warp.lanes[lane]);
-      product.set_a(lane, mine.a), product.set_b(lane, mine.b);
+      warp_mma.set_a(lane, mine.a), warp_mma.set_b(lane, mine.b);
     }
-    product.multiply();
+    warp_mma.multiply();
     for (int lane = 0; lane < 32; ++lane) {
       u32* const sums = operands_of<Fragments>(warp.lanes[lane]).d;
-      for (int i = 0; i < 4; ++i) sums[i] = product.accumulate(lane, i, sums[i]);
+      for (int i = 0; i < 4; ++i) sums[i] = warp_mma.accumulate(lane, i, sums[i]);
     }
     return true;
   }};

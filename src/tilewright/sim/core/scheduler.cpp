@@ -11,8 +11,8 @@ Outcome outcome;
 List<char> printed;
 u32 calls_made;
 
-constexpr u32 TURN = 1 << 12;   // Calls after which a thread gives way, so that one that spins starves nobody.
-constexpr u32 SLICE = 1 << 20;  // Calls after which Python gets control, to print and to handle Ctrl-C.
+constexpr u32 QUANTUM = 1 << 12;  // Calls after which a thread yields, so that one that spins starves nobody.
+constexpr u32 SLICE = 1 << 20;    // Calls after which Python gets control, to print and to handle Ctrl-C.
 
 static const Calls CALLS = {
 #define TW_ADDRESS(Result, name, parameters) name,
@@ -77,10 +77,10 @@ void sleep(Waits waits) {
 void enter(int line) {
   if (line < LIBRARY_LINES) self->line = self->own_line = line;
   else self->line = -self->own_line;
-  if (++calls_made % TURN) return;
+  if (++calls_made % QUANTUM) return;
   if (calls_made % SLICE == 0) self->fiber.switch_to(host);
   if (calls_made % (16 * SLICE) == 0) report_suspicion();  // What the kernel read may keep it from ending.
-  if (cluster->repeated_reads > TURN) complete_a_load();  // The thread may be spinning for one that awaits this load.
+  if (cluster->repeated_reads > QUANTUM) complete_a_load();  // It may be spinning for a thread that awaits this load.
   run(next_lane(any_ready_warp()));
 }
 
@@ -91,8 +91,8 @@ static void thread_body() {
   if (thread.store_groups.is_busy())
     fault_at(thread.store_line, "the block's shared memory may be reused at once; commit the store and wait for it",
              "missing wait: %s exits while its TMA store may still be reading shared memory", name_of(thread));
-  if (thread.products.size)
-    fault_at(thread.products[0].line, "", "missing wait: %s exits while its wgmma is in flight", name_of(thread));
+  if (thread.wgmmas.size)
+    fault_at(thread.wgmmas[0].line, "", "missing wait: %s exits while its wgmma is in flight", name_of(thread));
   thread.waits = Waits::EXITED;
   --block.alive, --cluster->alive;
   exit_warp(thread);

@@ -1,8 +1,8 @@
-#include "product.h"
+#include "warp_mma.h"
 
 namespace tw::sim {
 
-WarpProduct product;
+WarpMma warp_mma;
 
 int bytes_of(Element type) { return type == Element::TF32 ? 4 : type == Element::F16 || type == Element::BF16 ? 2 : 1; }
 
@@ -33,22 +33,23 @@ void decode(Element type, const void* from, int bytes, float* to, int step) {
   }
 }
 
-int WarpProduct::depth() const { return 32 / bytes_of(a_type); }
+int WarpMma::k_extent() const { return 32 / bytes_of(a_type); }
 
-void WarpProduct::set_a(int lane, const void* registers) {
+void WarpMma::set_a(int lane, const void* registers) {
   for (int j = 0; j < 4; ++j)
-    decode(a_type, (const u8*)registers + 4 * j, 4, &a[lane / 4 + j % 2 * 8][(j / 2 * 4 + lane % 4) * depth() / 8], 1);
+    decode(a_type, (const u8*)registers + 4 * j, 4, &a[lane / 4 + j % 2 * 8][(j / 2 * 4 + lane % 4) * k_extent() / 8],
+           1);
 }
 
-void WarpProduct::set_b(int lane, const void* registers) {
+void WarpMma::set_b(int lane, const void* registers) {
   for (int j = 0; j < 2; ++j)
-    decode(b_type, (const u8*)registers + 4 * j, 4, &b[(j * 4 + lane % 4) * depth() / 8][lane / 4], 256);
+    decode(b_type, (const u8*)registers + 4 * j, 4, &b[(j * 4 + lane % 4) * k_extent() / 8][lane / 4], 256);
 }
 
 // A sum of 32 products of bytes is exact in float, so integers need no path of their own.
-void WarpProduct::multiply() {
+void WarpMma::multiply() {
   typedef float Eight __attribute__((vector_size(32), aligned(4)));
-  const int steps = depth();
+  const int steps = k_extent();
   for (int row = 0; row < 16; row += 2)
     for (int column = 0; column < n; column += 8) {
       Eight upper = {}, lower = {};

@@ -1,16 +1,16 @@
-// The arithmetic that mma.sync and wgmma share: one warp's 16 rows, by N columns, by 32 bytes of depth.
+// The arithmetic that mma.sync and wgmma share: one warp's 16 rows, by N columns, by 32 bytes along K.
 // Layouts are from the PTX ISA, "Matrix Fragments for mma.m16n8k16" and its siblings, restated in bytes.
 #pragma once
 #include "machine.h"
 
 namespace tw::sim {
 
-struct WarpProduct {
+struct WarpMma {
   Element a_type, b_type;
   int n;
   float a[16][32], b[32][256], d[16][256];
 
-  int depth() const;
+  int k_extent() const;
   // Takes the four registers of A, or the two of B, that `lane` holds.
   void set_a(int lane, const void* registers);
   void set_b(int lane, const void* registers);
@@ -22,7 +22,7 @@ struct WarpProduct {
   }
 };
 
-extern WarpProduct product;
+extern WarpMma warp_mma;
 
 int bytes_of(Element type);
 // Converts `bytes` of elements, and writes them `step` floats apart.

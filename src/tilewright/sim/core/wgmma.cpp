@@ -1,6 +1,6 @@
 // "wgmma". Each warp computes its own 16 rows at once, but holds the result back until a wait demands it. Meanwhile
 // the accumulator is poisoned, and the operands count as being read.
-#include "product.h"
+#include "warp_mma.h"
 
 namespace tw::sim {
 
@@ -16,7 +16,7 @@ struct Descriptor {
       TW_FAULT("illegal instruction: the wgmma descriptor %#llx has a base offset, or reserved bits set", bits);
   }
 
-  // Each gives the address of 16 bytes: half of the depth of a row, or eight rows at one depth.
+  // Each gives the address of 16 bytes: half of a row's K extent, or eight rows at one k.
   i64 k_major(int row, int half) const {
     return swizzled(start + row / 8 * stride + row % 8 * span + half * (span == 16 ? leading : 16), span);
   }
@@ -31,10 +31,10 @@ static void read_operand(Warp& warp, u64 bits, Element type, bool mn_major, int 
                          int row_step, int k_step) {
   const Descriptor descriptor(bits);
   const u32 operation = warp.wgmma_groups.current();
-  const int half_depth = 16 / bytes_of(type);
-  if (mn_major && half_depth != 8) TW_FAULT("illegal instruction: only 16-bit operands of a wgmma can be MN-major");
+  const int half_k = 16 / bytes_of(type);
+  if (mn_major && half_k != 8) TW_FAULT("illegal instruction: only 16-bit operands of a wgmma can be MN-major");
   for (int chunk = 0; chunk < 2 * rows; ++chunk) {
-    const int row = mn_major ? chunk / 16 * 8 : chunk / 2, k = mn_major ? chunk % 16 : chunk % 2 * half_depth;
+    const int row = mn_major ? chunk / 16 * 8 : chunk / 2, k = mn_major ? chunk % 16 : chunk % 2 * half_k;
     const i64 address = mn_major ? descriptor.mn_major(first + row, k) : descriptor.k_major(first + row, chunk % 2);
     const u8* bytes = read_shared(*self, {warp.block, address - SHARED_BASE, ANYWHERE}, 16, Kind::WGMMA, operation);
     decode(type, bytes, 16, to + row * row_step + k * k_step, mn_major ? row_step : k_step);
@@ -63,7 +63,7 @@ static u8* at_fence(const Thread& thread, const void* registers) {
 
 void used_in_flight() {
   if (!self->held.size) return;  // This thread issued no wgmma, so the pattern came with the data.
-  const int issue_line = self->products.size ? self->products[0].line : self->warp->warpgroup_line;
+  const int issue_line = self->wgmmas.size ? self->wgmmas[0].line : self->warp->warpgroup_line;
   fault_at(issue_line, "wgmma_wait must come before any use of an accumulator",
            "missing wait: %s used an accumulator while its wgmma was in flight", name_of(*self));
 }
@@ -78,7 +78,7 @@ static void hold_result(Thread& thread, u32 operation) {
   if (!thread.fiber.holds(call.d) || (call.a_registers && !thread.fiber.holds(call.a_registers)))
     TW_FAULT("illegal instruction: the accumulator and the A registers of a wgmma must be local arrays");
   if (!thread.at_fence.size) TW_FAULT("missing wgmma_fence: none comes before the first wgmma of %s", name_of(thread));
-  Product& issued = thread.products.push({operation, self->line, call.n / 2, (u32*)call.d, call.a_registers});
+  IssuedWgmma& issued = thread.wgmmas.push({operation, self->line, call.n / 2, (u32*)call.d, call.a_registers});
   if (issued.a) {
     memcpy(issued.a_at_issue, issued.a, 16);
     if (const u8* then = at_fence(thread, issued.a); then && memcmp(then, issued.a, 16))
@@ -89,18 +89,18 @@ static void hold_result(Thread& thread, u32 operation) {
   const u32* const then = (const u32*)at_fence(thread, issued.d);
   for (int i = 0; i < issued.words; ++i) {
     HeldWord& held = thread.held[depth - i];
-    if (held.operation && issued.d[i] != IN_FLIGHT) report_changed(thread, "the accumulator", thread.products[0].line);
+    if (held.operation && issued.d[i] != IN_FLIGHT) report_changed(thread, "the accumulator", thread.wgmmas[0].line);
     if (!held.operation && then && issued.d[i] != then[i]) report_unfenced(thread, "the accumulator");
     const u32 sum = !call.accumulate ? 0 : held.operation ? held.value : issued.d[i];
-    held = {product.accumulate(thread.lane, i, sum), operation};
+    held = {warp_mma.accumulate(thread.lane, i, sum), operation};
     issued.d[i] = IN_FLIGHT;
   }
 }
 
 static void deliver_results(Thread& thread, u32 last_operation) {
   unsigned count = 0;
-  for (; count < thread.products.size && thread.products[count].operation <= last_operation; ++count) {
-    const Product& done = thread.products[count];
+  for (; count < thread.wgmmas.size && thread.wgmmas[count].operation <= last_operation; ++count) {
+    const IssuedWgmma& done = thread.wgmmas[count];
     if (done.a && memcmp(done.a, done.a_at_issue, 16)) report_changed(thread, "the A registers", done.line);
     const u32 depth = depth_of(thread, done.d) / 4;
     u32* const then = (u32*)at_fence(thread, done.d);
@@ -112,7 +112,7 @@ static void deliver_results(Thread& thread, u32 last_operation) {
       if (then) then[i] = held.value;
     }
   }
-  thread.products.drop_front(count);
+  thread.wgmmas.drop_front(count);
 }
 
 // ---- Instructions ----
@@ -132,17 +132,17 @@ static bool issue(Warp& warp) {
   note_warpgroup_instruction(warp, (call.a * 31 + call.b) * 2 + call.accumulate);
   if (call.n < 8 || call.n > 256 || call.n % (call.a_type == Element::I8 && call.n > 32 ? 16 : 8))
     TW_FAULT("illegal instruction: no wgmma of this type has N = %d", call.n);
-  product.a_type = call.a_type, product.b_type = call.b_type, product.n = call.n;
+  warp_mma.a_type = call.a_type, warp_mma.b_type = call.b_type, warp_mma.n = call.n;
   TW_EACH_LANE(lane, warp) {
     const Wgmma& mine = operands_of<Wgmma>(*lane);
     if (mine.a != call.a || mine.b != call.b || mine.accumulate != call.accumulate)
       TW_FAULT("divergence: the lanes of %s give a wgmma different operands", name_of_agent(warp.agent));
-    if (mine.a_registers) product.set_a(lane->lane, mine.a_registers);
+    if (mine.a_registers) warp_mma.set_a(lane->lane, mine.a_registers);
   }
   if (!call.a_registers)
-    read_operand(warp, call.a, call.a_type, call.a_mn_major, warp.index % 4 * 16, 16, *product.a, 32, 1);
-  read_operand(warp, call.b, call.b_type, call.b_mn_major, 0, call.n, *product.b, 1, 256);
-  product.multiply();
+    read_operand(warp, call.a, call.a_type, call.a_mn_major, warp.index % 4 * 16, 16, *warp_mma.a, 32, 1);
+  read_operand(warp, call.b, call.b_type, call.b_mn_major, 0, call.n, *warp_mma.b, 1, 256);
+  warp_mma.multiply();
   TW_EACH_LANE(lane, warp) hold_result(*lane, warp.wgmma_groups.current());
   return true;
 }

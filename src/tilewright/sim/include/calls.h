@@ -69,7 +69,7 @@ struct Transfer {
   X(void, tma_store_wait, (int pending, int line))                                                     \
   X(void, fence_async_proxy, (int line))                                                               \
   X(void, wgmma_fence, (int line))                                                                     \
-  X(void, wgmma, (const Wgmma& product, int line))                                                     \
+  X(void, wgmma, (const Wgmma& call, int line))                                                     \
   X(void, wgmma_commit, (int line))                                                                    \
   X(void, wgmma_wait, (int pending, int line))                                                         \
   X(void, used_in_flight, ())

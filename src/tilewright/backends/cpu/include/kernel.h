@@ -3,7 +3,7 @@
 #include "rows.h"
 #include "vector_math.h"
 
-// Stands before a loop whose rounds touch different elements.
+// Stands before a loop whose iterations touch different elements.
 #ifdef __clang__
 #define TW_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #else
@@ -37,11 +37,12 @@ template <class Bits, class T, class Change> TW_INLINE T update_atomically(T* el
   return bitcast<T>(old);
 }
 
-// An instance of `multiply` in product.h.
-using Product = void (*)(int m, int n, int k, const void* a, i64 a_down, i64 a_across, const void* b, i64 b_down,
-                         i64 b_across, void* c, i64 c_down, i64 c_across, bool accumulate, bool overlaps, void* room);
+// An instance of `multiply` in gemm.h.
+using Gemm = void (*)(int m, int n, int k, const void* a, i64 a_row_stride, i64 a_column_stride,
+                      const void* b, i64 b_row_stride, i64 b_column_stride,
+                      void* c, i64 c_row_stride, i64 c_column_stride, bool accumulate, bool overlaps, void* workspace);
 
-// The threads of an OpenMP runtime. `run` is its GOMP_parallel, which every such runtime exports.
+// An OpenMP thread team. `run` is its GOMP_parallel, which every such runtime exports.
 struct Team {
   void (*run)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
   int threads;
