@@ -1,6 +1,6 @@
 """Times three examples against their rooflines and PyTorch, by the yardstick's method: rooflines.py [NAME ...]
 
-A roofline is the longer of two times: that of moving every input and output once, and that of the products at the
+A roofline is the longer of two times: that of moving every input and output once, and that of the GEMMs at the
 tensor cores' best rate. The rates are those that an H100 SXM sustains.
 """
 
@@ -27,7 +27,7 @@ def gemm_int4(example, x, words, scales):
 
     @cache
     def repacked():
-        """PyTorch's own int4 product takes only bfloat16, and that shows in its error."""
+        """PyTorch's own int4 GEMM takes only bfloat16, and that shows in its error."""
         packed = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).byte().contiguous(), 8)
         return x.bfloat16(), packed, example.GROUP, torch.stack([scales, torch.zeros_like(scales)], -1).bfloat16()
 
@@ -56,7 +56,7 @@ def decode_mla(example, q, cached, lengths):
     return example.reference(q.float(), cached.float(), lengths, latent), flops / FLOPS_PER_US[16], rivals
 
 
-# Each gives the float32 result, the microseconds of its products at best, and PyTorch's ways to that result.
+# Each gives the float32 result, the microseconds of its GEMMs at best, and PyTorch's ways to that result.
 CASES = {case.__name__: case for case in (gemm_int4, gemm_fp8, decode_mla)}
 
 
@@ -72,7 +72,7 @@ def race(name):
             print(f"{name} {rival} FAILED: {error!r:.400}")
     memory_us = sum(tensor.nbytes for tensor in (*inputs, entries["tilewright"].output)) / BYTES_PER_US
     roofline = max(memory_us, gemms_us)
-    print(f"{name} {example.FULL}: memory {memory_us:.1f} us, products {gemms_us:.1f} us")
+    print(f"{name} {example.FULL}: memory {memory_us:.1f} us, GEMMs {gemms_us:.1f} us")
     for contender, result in yardstick.measure(entries, reference).items():
         share = roofline / result["us"]
         print(f"  {contender:16}{result['us']:8.1f} us {share:5.0%} of the roofline   error {result['error']}")

@@ -57,7 +57,7 @@ def gated():
 
 
 def mma_sync():
-    """A 4096-cube GEMM held to mma.sync and cp.async, the path of every chip but Hopper."""
+    """A 4096-cube GEMM held to mma.sync and cp.async, the path of Ampere and Ada."""
     target = "cuda -arch=sm_{}{}".format(*torch.cuda.get_device_capability())
     runners = {"eager": torch.matmul}
     for tile_m, tile_n, tile_k, stages, threads in ((128, 128, 32, 4, 128), (128, 256, 64, 3, 256)):

@@ -1,4 +1,4 @@
-"""Causal attention with a running softmax, so that the matrix of scores is never stored."""
+"""Causal attention with an online softmax, so that the matrix of scores is never stored."""
 
 import math
 

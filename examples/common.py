@@ -1,4 +1,4 @@
-"""What several examples share: the running softmax that attention.py spells out, inputs, and a script's last lines."""
+"""What several examples share: the online softmax that attention.py spells out, inputs, and a script's last lines."""
 
 import torch
 from tilewright.profiler import do_bench

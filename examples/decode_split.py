@@ -1,4 +1,4 @@
-"""Attention for one new token per sequence. That is too few blocks to fill a GPU, so the keys are split among more.
+"""Split-KV decoding. One new token per sequence gives too few blocks to fill a GPU, so the keys are split too.
 
 One kernel attends to each split, and a second merges the results. A group of query heads shares each head of keys.
 """

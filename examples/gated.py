@@ -1,4 +1,4 @@
-"""Two products that share an operand, and their gate, in one kernel: tanh(X·W) * (cos or sin of X·V)."""
+"""Two GEMMs that share an operand, and their gate, in one kernel: tanh(X·W) * (cos or sin of X·V)."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""A matrix product. The compiler adds the barriers, the layouts and the tensor-core instructions."""
+"""A GEMM. The compiler adds the barriers, the layouts and the tensor-core instructions."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""The products of a mixture of experts, in one launch. Tokens are sorted by expert, and only the GPU knows how many."""
+"""A mixture of experts' grouped GEMM, in one launch. Tokens are sorted by expert, and only the GPU knows how many."""
 
 import torch
 from common import halves, main
@@ -41,7 +41,9 @@ def make(tokens, experts, N, K, block_M=128, block_N=256, block_K=64, stages=3, 
                     T.copy(X[first, k * block_K], x)
                     T.copy(W[expert, column * block_N, k * block_K], w)
                     T.gemm(x, w, y, transpose_B=True)
-                T.copy(y, Y[first:end, column * block_N : (column + 1) * block_N])  # The next expert's rows are spared.
+                T.copy(
+                    y, Y[first:end, column * block_N : (column + 1) * block_N]
+                )  # It stops at the next expert's rows.
 
     return gemm_grouped
 

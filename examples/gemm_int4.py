@@ -1,6 +1,6 @@
-"""X @ W.T for a few rows of X, where W has 4-bit codes, and a scale for each group of 128 along a row.
+"""A skinny GEMM, X @ W.T, where W has 4-bit codes, and a scale for each group of 128 along a row.
 
-The kernel computes the transpose, W @ X.T. As the left operand, W goes from its codes to the tensor cores in registers.
+The kernel computes the transpose, W @ X.T. As the A operand, W goes from its codes to the tensor cores in registers.
 """
 
 import torch

@@ -1,7 +1,7 @@
-"""A matrix product with its roles and barriers written by hand. The compiler makes the like of this from gemm.py.
+"""A GEMM with its warp specialisation and barriers written by hand. The compiler makes the like from gemm.py.
 
-One warpgroup fills a ring of tiles by TMA, and two others multiply them. Each slot has two barriers: `full` says that
-its tiles have landed, and `empty` that they have been read.
+A producer warpgroup fills a ring of stages by TMA, and two consumers multiply them. Each has two barriers: `full` says
+that its tiles have landed, and `empty` that they have been read.
 """
 
 from common import check_gemm as check
@@ -15,33 +15,33 @@ SMALL = {"M": 200, "N": 264, "K": 328}
 
 
 @tw.jit(out_idx=[-1])
-def make(M, N, K, block_M=128, block_N=256, block_K=64, slots=3):
+def make(M, N, K, block_M=128, block_N=256, block_K=64, stages=3):
     steps = T.ceildiv(K, block_K)
 
     @T.prim_func
     def specialised(A: T.Tensor((M, K), "float16"), B: T.Tensor((K, N), "float16"), C: T.Tensor((M, N), "float16")):
         with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=384) as (column, row):
-            a = T.alloc_shared((slots, block_M, block_K), "float16")
-            b = T.alloc_shared((slots, block_K, block_N), "float16")
+            a = T.alloc_shared((stages, block_M, block_K), "float16")
+            b = T.alloc_shared((stages, block_K, block_N), "float16")
             c = T.alloc_fragment((block_M, block_N), "float32")
-            full = T.alloc_barrier([128] * slots)  # Every thread of a role arrives.
-            empty = T.alloc_barrier([256] * slots)
+            full = T.alloc_barrier([128] * stages)  # Every thread of a role arrives.
+            empty = T.alloc_barrier([256] * stages)
 
             with T.ws(2):
                 for k in T.serial(steps):
-                    slot, lap = k % slots, k // slots
-                    T.barrier_wait(empty[slot], (lap + 1) % 2)  # On the first lap this passes at once.
-                    T.tma_copy(A[row * block_M, k * block_K], a[slot, :, :], barrier=full[slot])
-                    T.tma_copy(B[k * block_K, column * block_N], b[slot, :, :], barrier=full[slot])
-                    T.barrier_arrive(full[slot])
+                    stage, phase = k % stages, k // stages
+                    T.barrier_wait(empty[stage], (phase + 1) % 2)  # In the first phase this passes at once.
+                    T.tma_copy(A[row * block_M, k * block_K], a[stage, :, :], barrier=full[stage])
+                    T.tma_copy(B[k * block_K, column * block_N], b[stage, :, :], barrier=full[stage])
+                    T.barrier_arrive(full[stage])
 
             with T.ws(0, 1):
                 T.clear(c)
                 for k in T.serial(steps):
-                    slot, lap = k % slots, k // slots
-                    T.barrier_wait(full[slot], lap % 2)
-                    T.gemm(a[slot, :, :], b[slot, :, :], c)
-                    T.barrier_arrive(empty[slot])
+                    stage, phase = k % stages, k // stages
+                    T.barrier_wait(full[stage], phase % 2)
+                    T.gemm(a[stage, :, :], b[stage, :, :], c)
+                    T.barrier_arrive(empty[stage])
                 T.copy(c, C[row * block_M, column * block_N])
 
     return specialised

@@ -1,6 +1,6 @@
-"""Stream-K: a matrix product whose tiles do not divide evenly among the SMs, so that their steps are divided instead.
+"""Stream-K: a GEMM whose tiles do not divide evenly among the SMs, so that their steps are divided instead.
 
-The steps of all tiles stand in one line, and each worker takes an equal stretch. A second kernel adds up the tiles
+The K steps of all tiles form one sequence, and each worker takes an equal range. A second kernel adds up the tiles
 that several workers shared, in a fixed order.
 """
 
@@ -22,7 +22,7 @@ def make(M, N, K, workers, block_M=128, block_N=256, block_K=64, stages=3, threa
 
     @T.prim_func
     def gemm_stream_k(A: T.Tensor((M, K), "float16"), B: T.Tensor((K, N), "float16"), C: T.Tensor((M, N), "float16")):
-        # Along the line neither the worker nor the tile ever falls, so their sum names a part.
+        # Along that sequence neither the worker nor the tile decreases, so their sum numbers a part.
         Parts = T.alloc_global((workers + tiles, block_M, block_N), "float32")
 
         with T.Kernel(T.ceildiv(tiles * steps, stretch), threads=threads) as worker:

@@ -1,7 +1,7 @@
 """Gated linear attention: state = exp(gate) * state + outer(k, v), and out = q @ state, for each token in turn.
 
 The kernel takes a chunk of tokens at a time. Within the chunk it is masked attention with no softmax, and all earlier
-tokens speak through the state. Gates are at most 0.
+tokens contribute through the state. Gates are at most 0.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""The examples are right on every target, and at full size they compile for Hopper with nothing spoilt."""
+"""The examples are right on every target, and at full size compile for Hopper with no spill or serialised wgmma."""
 
 import runpy
 from pathlib import Path

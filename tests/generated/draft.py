@@ -196,7 +196,7 @@ class Draft:
         return tile.name
 
     def grow(self, tile, amount, limit=None):
-        """Accounts for adding up to `amount` to a tile in each round of the loops that it outlives."""
+        """Accounts for adding up to `amount` to a tile in each iteration of the loops that it outlives."""
         carried = self.loops[tile.depth :]
         require(not tile.read_in & set(carried))  # An earlier read in the loop relied on the old bound.
         tile.bound += amount * math.prod(loop.count for loop in carried)

@@ -5,8 +5,8 @@ import math
 import random
 
 from .draft import EXACT, SMALL, Counter, DoesNotFit, Draft, listed, require, tupled
-from .formulas import any_index, block_condition, element, element_condition, formula, limited
-from .products import attention, convolution, gemm_loop, pipelined, product
+from .expressions import any_index, block_condition, element, element_condition, expression, limited
+from .gemms import attention, convolution, gemm_loop, pipelined, single_gemm
 from .transfers import convert, fetch, load, nested, store, store_unobserved, through_global
 
 
@@ -45,7 +45,7 @@ def round_trip(draft):
 
 def elementwise(draft):
     shape = _source_tile(draft).shape if draft.chance(0.8) else draft.shape()
-    value = formula(draft, shape)
+    value = expression(draft, shape)
     tile = draft.allocate("tile", shape, draft.dtype(value.bound), draft.scope(), value.bound)
     with draft.parallel(shape):
         if draft.chance(0.2):
@@ -60,7 +60,7 @@ def elementwise(draft):
 def update(draft):
     """Changes a tile in place, perhaps only some of its elements."""
     tile = _source_tile(draft)
-    value, place = formula(draft, tile.shape, avoid=tile, depth=1), f"{tile.name}[{_names(tile)}]"
+    value, place = expression(draft, tile.shape, avoid=tile, depth=1), f"{tile.name}[{_names(tile)}]"
     if draft.chance(0.6) and tile.dtype in ("float32", "float64", "int32", "int64"):
         value = limited(value, "float16", 1000)
         value = f"T.cast({value.text}, '{tile.dtype}')", value.bound
@@ -250,7 +250,7 @@ def loop(draft):
 
 
 def streaming_sum(draft):
-    """A pipelined loop that loads tiles and accumulates them, without a product."""
+    """A pipelined loop that loads tiles and accumulates them, without a GEMM."""
     total = draft.allocate("acc", draft.shape(), "float32", "fragment")
     draft.line(f"T.clear({total.name})")
     heading, counter = pipelined(draft)
@@ -274,9 +274,9 @@ def branch(draft):
             _inner_steps(draft)
 
 
-OPENINGS = {gemm_loop: 8, attention: 3, convolution: 2, product: 4, streaming_sum: 2, fresh_load: 6}
+OPENINGS = {gemm_loop: 8, attention: 3, convolution: 2, single_gemm: 4, streaming_sum: 2, fresh_load: 6}
 STEPS = {
-    product: 8, gemm_loop: 1, elementwise: 9, update: 7, reduction: 7, normalisation: 3, conversion: 4, loop: 6,
+    single_gemm: 8, gemm_loop: 1, elementwise: 9, update: 7, reduction: 7, normalisation: 3, conversion: 4, loop: 6,
     branch: 3, extraction: 3, overwrite: 3, transposition: 2, regrouping: 1, serial_sum: 2, scalar_broadcast: 1,
     histogram: 1, fresh_load: 3, reload: 2, early_store: 2, round_trip: 1,
 }  # fmt: skip

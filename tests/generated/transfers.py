@@ -4,7 +4,7 @@ import math
 from contextlib import contextmanager
 
 from .draft import EXACT, SMALL, fits, listed
-from .formulas import element, limited
+from .expressions import element, limited
 
 
 def _start(draft, size, counter, is_last):
@@ -110,7 +110,7 @@ def _add_atomically(draft, tile, rounds):
 
 
 def store(draft, tile):
-    """Writes a tile to a new tensor, in which each block and each round of a loop has a place of its own."""
+    """Writes a tile to a new tensor, in which each block and each iteration of a loop has a place of its own."""
     counters = [*draft.blocks, *draft.loops]
     rounds = math.prod(counter.count for counter in counters)
     draft.read(tile)

@@ -67,7 +67,7 @@ def test_size_gemm_with_any_tile_on_ragged_matrices(target, device, bm, bn, bk):
 
 @pytest.mark.parametrize("threads", [128, 256])
 def test_layout_gemm_result_feeds_another_gemm(target, device, threads):
-    """The two products prefer different register layouts; the compiler converts, the user need not."""
+    """The two GEMMs prefer different register layouts; the compiler converts, the user need not."""
 
     @tw.jit(out_idx=[-1], target=target)
     def make():

@@ -134,7 +134,7 @@ def test_a_pipelined_copy_may_overwrite_part_of_another(run):
     assert torch.equal(run(main, x, torch.zeros(32, 64)), want)
 
 
-def test_the_closing_products_operand_may_be_read_earlier_in_the_step(run):
+def test_the_last_gemms_operand_may_be_read_earlier_in_the_step(run):
     @T.prim_func
     def main(K: T.Tensor((192, 64), HALF), V: T.Tensor((192, 64), HALF), Y: T.Tensor((64, 64), FLOAT)):
         with T.Kernel(1, threads=128):

@@ -26,18 +26,18 @@ def expected(x, dim, reverse, name="cumsum"):
 )
 def test_any_tile_is_scanned_in_both_directions(target, device, shape, dim, threads, dtype):
     @T.prim_func
-    def main(X: T.Tensor(shape, dtype), Sums: T.Tensor(shape, dtype), Peaks: T.Tensor(shape, dtype)):
+    def main(X: T.Tensor(shape, dtype), Sums: T.Tensor(shape, dtype), Maxima: T.Tensor(shape, dtype)):
         with T.Kernel(1, threads=threads):
             x, sums = T.alloc_fragment(shape, dtype), T.alloc_fragment(shape, dtype)
             T.copy(X, x)
             T.cumsum(x, sums, dim)
             T.cummax(x, dim=dim, reverse=True)
             T.copy(sums, Sums)
-            T.copy(x, Peaks)
+            T.copy(x, Maxima)
 
     x = torch.randint(-20, 20, shape).to(getattr(torch, dtype))
-    sums, peaks = tw.compile(main, out_idx=[1, 2], target=target)(x.to(device))
-    assert sums.cpu().equal(expected(x, dim, False)) and peaks.cpu().equal(expected(x, dim, True, "cummax"))
+    sums, maxima = tw.compile(main, out_idx=[1, 2], target=target)(x.to(device))
+    assert sums.cpu().equal(expected(x, dim, False)) and maxima.cpu().equal(expected(x, dim, True, "cummax"))
 
 
 @pytest.mark.parametrize(("dim", "reverse"), [(0, True), (1, False)])

@@ -99,7 +99,7 @@ def gemm(planted, *, on="sim", m=300, n=200, k=264):
         cluster=2,
         persistent=True,
         allocations=allocations(
-            a_tiles=(0, 32768), b_tiles=(32768, 16384), slabs=(49152, 16384), full=(65536, 16), empty=(65552, 16)
+            a_tiles=(0, 32768), b_tiles=(32768, 16384), subtiles=(49152, 16384), full=(65536, 16), empty=(65552, 16)
         ),
     )
     return c, (a.float() @ b.float().T).half()

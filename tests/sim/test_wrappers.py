@@ -51,21 +51,21 @@ def warps():
         f"{{ move_matrices<{', '.join(map(str, move))}>(x, fragments, back); }}\n"
         for move in MATRIX_MOVES
     )
-    products = (
+    mmas = (
         f"TW_KERNEL(32, 1) mma_{a}_{b}(const {a}* a, const {b}* b, {sum_type(a)}* c) {{ multiply(a, b, c); }}\n"
         for a, b in PAIRS
     )
-    return module_of("warps.cu", "".join((*moves, *products)))
+    return module_of("warps.cu", "".join((*moves, *mmas)))
 
 
 def hopper():
-    products = (
+    mmas = (
         f"TW_KERNEL(128, 1) wgmma_{suffix(n, a, b, *flags)}(const u32* image, const u64* steps, const u32* a, "
         f"{sum_type(a)}* c, int add) {{ multiply<{n}, {sum_type(a)}, {a}, {b}, {', '.join(map(str, flags))}>"
         f"(image, steps, a, c, add); }} // form: {n} {a} {b} {' '.join(map(str, flags))}\n"
         for n, a, b, *flags in WGMMA_FORMS
     )
-    return module_of("hopper.cu", "".join(products))
+    return module_of("hopper.cu", "".join(mmas))
 
 
 @pytest.fixture(params=["sim", pytest.param("gpu", marks=pytest.mark.skipif(not HAS_HOPPER, reason="needs an H100"))])

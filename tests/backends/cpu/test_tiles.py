@@ -1,4 +1,4 @@
-"""Tile operations: products, reductions, copies and im2col."""
+"""Tile operations: GEMMs, reductions, copies and im2col."""
 
 import itertools
 import math
@@ -51,14 +51,14 @@ def test_gemm_takes_any_shape_order_and_slice(a_type, b_type, c_type):
 
     for index, ((m, n, k), a_axes, b_axes, c_axes) in enumerate(choices):
         accumulate, parts = index % 5 < 3, ((c, (m, n), c_axes), (a, (m, k), a_axes), (b, (k, n), b_axes))
-        product = Gemm(*(region(buffer, (1, 2, 3), shape, axes) for buffer, shape, axes in parts), const(accumulate))
+        gemm = Gemm(*(region(buffer, (1, 2, 3), shape, axes) for buffer, shape, axes in parts), const(accumulate))
         expected = c_all.double().clone()
         part = view(expected, (m, n), c_axes)
         part[:] = part * accumulate + view(a_all.double(), (m, k), a_axes) @ view(b_all.double(), (k, n), b_axes)
-        cases.append((product, expected))
+        cases.append((gemm, expected))
 
     def one_case(block):
-        chosen = [If(equal(block, index), (product,)) for index, (product, _) in enumerate(cases)]
+        chosen = [If(equal(block, index), (gemm,)) for index, (gemm, _) in enumerate(cases)]
         return [*body, load_c, *chosen, Copy(region(out, (block, 0, 0, 0), c_all.shape), whole(c))]
 
     bench.add(one_case, grid=[len(cases)])
@@ -92,9 +92,9 @@ def test_a_float16_accumulator_is_rounded_once():
     bench, result = Bench(), torch.empty(2, 2, dtype=torch.float16)
     ones, load = staged(bench, torch.ones(2, 8, dtype=torch.float16))
     total = tile("total", (2, 2), "float16", "fragment")
-    product = Gemm(whole(total), whole(ones), region(ones, (0, 0), (8, 2), (1, 0)), TRUE)
+    gemm = Gemm(whole(total), whole(ones), region(ones, (0, 0), (8, 2), (1, 0)), TRUE)
     start = Fill(whole(total), const(2048, total.dtype))  # Adding 1 at a time would leave it there.
-    bench.add([load, start, product, Copy(whole(bench.tensor(result)), whole(total))])
+    bench.add([load, start, gemm, Copy(whole(bench.tensor(result)), whole(total))])
     bench.run()
     assert result.unique().tolist() == [2056]
 

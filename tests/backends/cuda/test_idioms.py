@@ -22,25 +22,25 @@ def attend(q, k, v, mask=None):
 
 
 class Softmax:
-    """The running maximum and sum of each row."""
+    """Online softmax: the running row max and row sum."""
 
-    def __init__(self, rows, depth):
-        self.peak, self.total = T.alloc_fragment(rows, FLOAT), T.alloc_fragment(rows, FLOAT)
-        self.scale = LOG2_E / math.sqrt(depth)
-        T.fill(self.peak, -T.infinity(FLOAT))
+    def __init__(self, rows, head_dim):
+        self.row_max, self.total = T.alloc_fragment(rows, FLOAT), T.alloc_fragment(rows, FLOAT)
+        self.scale = LOG2_E / math.sqrt(head_dim)
+        T.fill(self.row_max, -T.infinity(FLOAT))
         T.clear(self.total)
 
 
 @T.macro
 def weigh(state, score, weight, out):
-    rows, peak, total, scale = score.shape[0], state.peak, state.total, state.scale
+    rows, row_max, total, scale = score.shape[0], state.row_max, state.total, state.scale
     before, shrink, added = (T.alloc_fragment(rows, FLOAT) for _ in range(3))
-    T.copy(peak, before)
-    T.reduce_max(score, peak, dim=1, clear=False)
+    T.copy(row_max, before)
+    T.reduce_max(score, row_max, dim=1, clear=False)
     for i in T.Parallel(rows):
-        shrink[i] = T.exp2(before[i] * scale - peak[i] * scale)
+        shrink[i] = T.exp2(before[i] * scale - row_max[i] * scale)
     for i, j in T.Parallel(*score.shape):
-        score[i, j] = T.exp2(score[i, j] * scale - peak[i] * scale)
+        score[i, j] = T.exp2(score[i, j] * scale - row_max[i] * scale)
     T.reduce_sum(score, added, dim=1)
     for i in T.Parallel(rows):
         total[i] = total[i] * shrink[i] + added[i]
@@ -55,9 +55,9 @@ def normalise(state, out):
         out[i, j] /= state.total[i]
 
 
-def causal_attention(length=300, depth=128, tile=128, threads=256, sparse=False):
+def causal_attention(length=300, head_dim=128, tile=128, threads=256, sparse=False):
     """The mask is the accumulator's first value. A sparse kernel keeps its row of the block mask in a fragment."""
-    shape, tiles = (length, 2, depth), tw.cdiv(length, tile)
+    shape, tiles = (length, 2, head_dim), tw.cdiv(length, tile)
 
     @T.prim_func
     def main(
@@ -68,10 +68,10 @@ def causal_attention(length=300, depth=128, tile=128, threads=256, sparse=False)
         Y: T.Tensor(shape, HALF),
     ):
         with T.Kernel(tiles, 2, threads=threads) as (row, head):
-            q, k, v, staged = (T.alloc_shared((tile, depth), HALF) for _ in range(4))
+            q, k, v, staged = (T.alloc_shared((tile, head_dim), HALF) for _ in range(4))
             score, weight = T.alloc_fragment((tile, tile), FLOAT), T.alloc_fragment((tile, tile), HALF)
-            out, wanted = T.alloc_fragment((tile, depth), FLOAT), T.alloc_fragment(tiles, "bool")
-            state = Softmax(tile, depth)
+            out, wanted = T.alloc_fragment((tile, head_dim), FLOAT), T.alloc_fragment(tiles, "bool")
+            state = Softmax(tile, head_dim)
             T.copy(Q[row * tile : (row + 1) * tile, head, :], q)
             T.copy(Blocks[row, :], wanted)
             T.clear(out)
@@ -95,29 +95,29 @@ def causal_attention(length=300, depth=128, tile=128, threads=256, sparse=False)
 
 
 def block_sparse_attention():
-    return causal_attention(depth=64, tile=64, threads=128, sparse=True)
+    return causal_attention(head_dim=64, tile=64, threads=128, sparse=True)
 
 
-def latent_decode(length=192, depth=256, rotary=64, heads=64, tile=64):
+def latent_decode(length=192, head_dim=256, rotary=64, heads=64, tile=64):
     """Two warpgroups share each row, and one tile is both the keys and the values."""
 
     @T.prim_func
     def main(
-        Q: T.Tensor((heads, depth + rotary), HALF),
-        Cache: T.Tensor((length, depth + rotary), HALF),
-        Y: T.Tensor((heads, depth), HALF),
+        Q: T.Tensor((heads, head_dim + rotary), HALF),
+        Cache: T.Tensor((length, head_dim + rotary), HALF),
+        Y: T.Tensor((heads, head_dim), HALF),
     ):
         with T.Kernel(1, threads=256):
-            q, q_rotary = T.alloc_shared((heads, depth), HALF), T.alloc_shared((heads, rotary), HALF)
-            latent, k_rotary = T.alloc_shared((tile, depth), HALF), T.alloc_shared((tile, rotary), HALF)
+            q, q_rotary = T.alloc_shared((heads, head_dim), HALF), T.alloc_shared((heads, rotary), HALF)
+            latent, k_rotary = T.alloc_shared((tile, head_dim), HALF), T.alloc_shared((tile, rotary), HALF)
             score, weight = T.alloc_fragment((heads, tile), FLOAT), T.alloc_shared((heads, tile), HALF)
-            out, state = T.alloc_fragment((heads, depth), FLOAT), Softmax(heads, depth + rotary)
+            out, state = T.alloc_fragment((heads, head_dim), FLOAT), Softmax(heads, head_dim + rotary)
             T.copy(Q[0, 0], q)
-            T.copy(Q[0, depth], q_rotary)
+            T.copy(Q[0, head_dim], q_rotary)
             T.clear(out)
             for step in T.Pipelined(length // tile, num_stages=2):
                 T.copy(Cache[step * tile, 0], latent)
-                T.copy(Cache[step * tile, depth], k_rotary)
+                T.copy(Cache[step * tile, head_dim], k_rotary)
                 T.gemm(q, latent, score, transpose_B=True, clear_accum=True)
                 T.gemm(q_rotary, k_rotary, score, transpose_B=True)
                 weigh(state, score, weight, out)
@@ -125,25 +125,25 @@ def latent_decode(length=192, depth=256, rotary=64, heads=64, tile=64):
             normalise(state, out)
             T.copy(out, Y)
 
-    q, cache = halves(heads, depth + rotary), halves(length, depth + rotary)
-    return main, (q, cache), attend(q, cache, cache[:, :depth])
+    q, cache = halves(heads, head_dim + rotary), halves(length, head_dim + rotary)
+    return main, (q, cache), attend(q, cache, cache[:, :head_dim])
 
 
-def split_decode(length=768, depth=128, heads=8, splits=3, tile=64):
+def split_decode(length=768, head_dim=128, heads=8, splits=3, tile=64):
     """Fewer heads than rows, a range of keys for each block, and a second kernel that merges the ranges."""
 
     @T.prim_func
     def main(
-        Q: T.Tensor((heads, depth), HALF),
-        K: T.Tensor((length, depth), HALF),
-        V: T.Tensor((length, depth), HALF),
-        Y: T.Tensor((heads, depth), HALF),
+        Q: T.Tensor((heads, head_dim), HALF),
+        K: T.Tensor((length, head_dim), HALF),
+        V: T.Tensor((length, head_dim), HALF),
+        Y: T.Tensor((heads, head_dim), HALF),
     ):
-        Logs, Parts = T.alloc_global((heads, splits), FLOAT), T.alloc_global((heads, splits, depth), HALF)
+        Logs, Parts = T.alloc_global((heads, splits), FLOAT), T.alloc_global((heads, splits, head_dim), HALF)
         with T.Kernel(splits, threads=128) as split:
-            q, k, v = (T.alloc_shared((tile, depth), HALF) for _ in range(3))
+            q, k, v = (T.alloc_shared((tile, head_dim), HALF) for _ in range(3))
             score, weight = T.alloc_fragment((tile, tile), FLOAT), T.alloc_fragment((tile, tile), HALF)
-            out, state = T.alloc_fragment((tile, depth), FLOAT), Softmax(tile, depth)
+            out, state = T.alloc_fragment((tile, head_dim), FLOAT), Softmax(tile, head_dim)
             T.copy(Q[0, 0], q)
             T.clear(out)
             for step in T.Pipelined(length // splits // tile, num_stages=2):
@@ -156,25 +156,25 @@ def split_decode(length=768, depth=128, heads=8, splits=3, tile=64):
                 T.gemm(weight, v, out)
             normalise(state, out)
             for i in T.Parallel(heads):
-                Logs[i, split] = T.log2(state.total[i]) + state.peak[i] * state.scale
+                Logs[i, split] = T.log2(state.total[i]) + state.row_max[i] * state.scale
             T.copy(out[:heads, :], Parts[:, split, :])
         with T.Kernel(heads, threads=128) as head:
-            logs = T.alloc_fragment((splits, depth), FLOAT)
-            peak, total, merged = (T.alloc_fragment(depth, FLOAT) for _ in range(3))
-            for s, j in T.Parallel(splits, depth):
+            logs = T.alloc_fragment((splits, head_dim), FLOAT)
+            row_max, total, merged = (T.alloc_fragment(head_dim, FLOAT) for _ in range(3))
+            for s, j in T.Parallel(splits, head_dim):
                 logs[s, j] = Logs[head, s]
-            T.reduce_max(logs, peak, dim=0)
+            T.reduce_max(logs, row_max, dim=0)
             T.clear(total)
             T.clear(merged)
             for s in T.serial(splits):
-                for j in T.Parallel(depth):
-                    share = T.exp2(logs[s, j] - peak[j])
+                for j in T.Parallel(head_dim):
+                    share = T.exp2(logs[s, j] - row_max[j])
                     total[j] += share
                     merged[j] += Parts[head, s, j] * share
-            for j in T.Parallel(depth):
+            for j in T.Parallel(head_dim):
                 Y[head, j] = merged[j] / total[j]
 
-    q, k, v = halves(heads, depth), halves(length, depth), halves(length, depth)
+    q, k, v = halves(heads, head_dim), halves(length, head_dim), halves(length, head_dim)
     return main, (q, k, v), attend(q, k, v)
 
 
@@ -238,7 +238,7 @@ def four_bit_weights(m=128, n=256, k=384, tile=128, group=32):
 
 
 def linear_attention(length=192, keys=128, values=64, chunk=64):
-    """Four products in each step, and a state that is an accumulator and an operand in turn."""
+    """Four GEMMs in each step, and a state that is an accumulator and an operand in turn."""
 
     @T.prim_func
     def main(
@@ -295,13 +295,13 @@ def top_k(m=100, n=128, k=6, rows=64):
     @T.prim_func
     def main(X: T.Tensor((m, n), FLOAT), Y: T.Tensor((m, k), INT)):
         with T.Kernel(T.ceildiv(m, rows), threads=128) as block:
-            x, peak = T.alloc_fragment((rows, n), FLOAT), T.alloc_fragment(rows, FLOAT)
+            x, row_max = T.alloc_fragment((rows, n), FLOAT), T.alloc_fragment(rows, FLOAT)
             places, best = T.alloc_fragment((rows, n), INT), T.alloc_fragment(rows, INT)
             T.copy(X[block * rows, 0], x)
             for rank in T.serial(k):
-                T.reduce_max(x, peak, dim=1)
+                T.reduce_max(x, row_max, dim=1)
                 for i, j in T.Parallel(rows, n):
-                    places[i, j] = T.if_then_else(x[i, j] == peak[i], j, -1)
+                    places[i, j] = T.if_then_else(x[i, j] == row_max[i], j, -1)
                 T.reduce_max(places, best, dim=1)
                 for i, j in T.Parallel(rows, n):
                     x[i, j] = T.if_then_else(best[i] == j, -T.infinity(FLOAT), x[i, j])

@@ -107,10 +107,10 @@ def test_any_tile_width_and_up_to_four_warpgroups(hopper, tile, threads, words):
 
 
 @pytest.mark.parametrize(
-    "dtype, depth", [("bfloat16", 16), ("float32", 8), ("float8_e4m3fn", 32), ("float8_e5m2", 32), ("int8", 32)]
+    "dtype, k", [("bfloat16", 16), ("float32", 8), ("float8_e4m3fn", 32), ("float8_e5m2", 32), ("int8", 32)]
 )
-def test_every_operand_type_reaches_the_tensor_cores(target, dtype, depth):
-    words = [] if target == "cpu" else ["mma.sync"] if "-arch" in target else [f"m64n64k{depth}"]
+def test_every_operand_type_reaches_the_tensor_cores(target, dtype, k):
+    words = [] if target == "cpu" else ["mma.sync"] if "-arch" in target else [f"m64n64k{k}"]
     check_linear(target, 70, 72, 144, words, dtype=dtype, tile=(64, 64, 64))
 
 

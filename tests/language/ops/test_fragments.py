@@ -12,36 +12,36 @@ OPERAND = T.Tensor((64, 32), "float16")
 @T.macro
 def gram(X):
     """`X @ X.T`, in the layout that the tensor cores dictate."""
-    x, product = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+    x, matmul = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
     T.copy(X, x)
-    T.gemm(x, x, product, transpose_B=True, clear_accum=True)
-    return x, product
+    T.gemm(x, x, matmul, transpose_B=True, clear_accum=True)
+    return x, matmul
 
 
 @pytest.mark.parametrize("threads", [128, 256])
 def test_vectors_meet_accumulators_and_take_effect_once(target, threads):
     @T.prim_func
-    def main(X: OPERAND, Keep: T.Tensor((64,)), Peaks: T.Tensor((64,)), Out: T.Tensor((64, 32))):
+    def main(X: OPERAND, Keep: T.Tensor((64,)), Maxima: T.Tensor((64,)), Out: T.Tensor((64, 32))):
         with T.Kernel(1, threads=threads):
             x, score = gram(X)
-            peak, keep = T.alloc_fragment(64, "float32"), T.alloc_fragment(64, "float32")
+            maximum, keep = T.alloc_fragment(64, "float32"), T.alloc_fragment(64, "float32")
             weight, total = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment((64, 32), "float32")
             T.copy(Keep, keep)
-            T.reduce_max(score, peak, dim=1)
+            T.reduce_max(score, maximum, dim=1)
             for r in T.Parallel(64):
-                peak[r] += 1
-                T.atomic_add(Peaks[r], peak[r])
+                maximum[r] += 1
+                T.atomic_add(Maxima[r], maximum[r])
             for r, c in T.Parallel(64, 64):
-                weight[r, c] = T.if_then_else(c <= r, (score[r, c] - peak[r]) * keep[c], 0)
+                weight[r, c] = T.if_then_else(c <= r, (score[r, c] - maximum[r]) * keep[c], 0)
             T.gemm(weight, x, total, clear_accum=True)
             for r, c in T.Parallel(64, 32):
-                total[r, c] += peak[r]
+                total[r, c] += maximum[r]
             T.copy(total, Out)
 
     x, keep = whole(64, 32), whole(64)
-    got, peak = run(main, target, x.half(), keep), (x @ x.T).amax(1, keepdim=True) + 1
-    check(got["Peaks"], peak[:, 0])
-    check(got["Out"], ((x @ x.T - peak) * keep).tril() @ x + peak)
+    got, maximum = run(main, target, x.half(), keep), (x @ x.T).amax(1, keepdim=True) + 1
+    check(got["Maxima"], maximum[:, 0])
+    check(got["Out"], ((x @ x.T - maximum) * keep).tril() @ x + maximum)
 
 
 def test_constant_and_run_time_indices_outside_parallel_loops(target):
@@ -111,7 +111,7 @@ def test_any_index_may_reach_any_element(target):
             _, acc = gram(X)
             packed, picks = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment(64, "int32")
             mixed, swapped = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
-            groups, peaks = T.alloc_fragment((64, 16, 4), "float32"), T.alloc_fragment((64, 16), "float32")
+            groups, maxima = T.alloc_fragment((64, 16, 4), "float32"), T.alloc_fragment((64, 16), "float32")
             T.copy(Y, packed)
             T.copy(Picks, picks)
             for i, j in T.Parallel(64, 64):
@@ -125,14 +125,14 @@ def test_any_index_may_reach_any_element(target):
                     Out[2, i + (1 - s) * 32, j] = mixed[i + s * 32, j]
             for i, t, j in T.Parallel(64, 16, 4):
                 groups[i, t, j] = mixed[i, t * 4 + j]
-            T.reduce_max(groups, peaks, dim=2)
-            T.copy(peaks, Out[3, 0, 0])
+            T.reduce_max(groups, maxima, dim=2)
+            T.copy(maxima, Out[3, 0, 0])
             for i, j in T.Parallel(64, 64):
                 Out[4, i, j] = picks[i] - picks[j]
                 Out[5, i, j] = mixed[picks[i], j]
 
     x, y, picks = whole(64, 32), whole(64, 32), torch.randperm(64)
     mixed = x @ x.T + y.repeat_interleave(2, dim=1)
-    peaks = torch.cat([mixed.view(64, 16, 4).amax(2), torch.zeros(64, 48)], dim=1)
-    want = torch.stack([mixed, mixed.T, mixed.roll(32, 0), peaks, picks[:, None] - picks, mixed[picks]])
+    maxima = torch.cat([mixed.view(64, 16, 4).amax(2), torch.zeros(64, 48)], dim=1)
+    want = torch.stack([mixed, mixed.T, mixed.roll(32, 0), maxima, picks[:, None] - picks, mixed[picks]])
     check(run(main, target, x.half(), y, picks.int())["Out"], want)

@@ -214,10 +214,10 @@ def test_roles_pass_stages_through_their_own_barriers(target, elected):
 
 def test_ranges_of_threads_are_ordered_without_barriers_of_their_own(target):
     @T.prim_func
-    def main(X: T.Tensor((16, 24)), Sums: T.Tensor((16,)), Peaks: T.Tensor((24,)), Y: T.Tensor((16, 24))):
+    def main(X: T.Tensor((16, 24)), Sums: T.Tensor((16,)), Maxima: T.Tensor((24,)), Y: T.Tensor((16, 24))):
         with T.Kernel(1, threads=160):
             s, f = T.alloc_shared((16, 24), "float32"), T.alloc_fragment((16, 24), "float32")
-            sums, peaks = T.alloc_fragment(16, "float32"), T.alloc_fragment(24, "float32")
+            sums, maxima = T.alloc_fragment(16, "float32"), T.alloc_fragment(24, "float32")
             t = T.get_thread_binding()
             if t == 70:
                 T.copy(X, s)
@@ -226,8 +226,8 @@ def test_ranges_of_threads_are_ordered_without_barriers_of_their_own(target):
                 T.reduce_sum(f, sums, dim=1)
                 T.copy(sums, Sums)
             elif t < 128:
-                T.reduce_max(s, peaks, dim=0)
-                T.copy(peaks, Peaks)
+                T.reduce_max(s, maxima, dim=0)
+                T.copy(maxima, Maxima)
             for i, j in T.Parallel(16, 24):
                 s[i, j] += 1
             if t >= 128:
@@ -236,7 +236,7 @@ def test_ranges_of_threads_are_ordered_without_barriers_of_their_own(target):
     x = whole(16, 24)
     got = run(main, target, x)
     check(got["Sums"], x.sum(1))
-    check(got["Peaks"], x.amax(0))
+    check(got["Maxima"], x.amax(0))
     check(got["Y"], x + 1)
 
 
@@ -278,7 +278,7 @@ def test_the_programs_own_barrier_may_stand_under_a_test_that_threads_agree_on(t
     check(run(main, target, x)["Y"], x.flip(0) // 8)
 
 
-def test_a_role_uses_no_wider_product_than_the_whole_block_has_registers_for():
+def test_a_role_uses_no_wider_wgmma_than_the_whole_block_has_registers_for():
     @T.prim_func
     def main(A: T.Tensor((64, 16), "float16"), B: T.Tensor((16, 256), "float16"), C: T.Tensor((64, 256))):
         with T.Kernel(1, threads=512), T.ws(0):

@@ -1,4 +1,4 @@
-"""Copies, products, reductions, atomics and thread-level code."""
+"""Copies, GEMMs, reductions, atomics and thread-level code."""
 
 import math
 
@@ -128,7 +128,7 @@ def test_reductions(target):
         X: T.Tensor((5, 3, 12), "int32"),
         Row: T.Tensor((40,), "float16"),
         Out: T.Tensor((len(kinds), 5, 12), "int32"),
-        Peaks: T.Tensor((2,), "float16"),
+        Maxima: T.Tensor((2,), "float16"),
     ):
         with T.Kernel(1, threads=64):
             x, kept = T.alloc_fragment((5, 3, 12), "int32"), T.alloc_fragment((5, 1, 12), "int32")
@@ -136,17 +136,17 @@ def test_reductions(target):
             for index, kind in enumerate(kinds):
                 getattr(T, f"reduce_{kind}")(x, kept, dim=-2)
                 T.copy(kept, Out[index, :, :])
-            row, peak = T.alloc_shared(40, "float16"), T.alloc_fragment(1, "float16")
+            row, maximum = T.alloc_shared(40, "float16"), T.alloc_fragment(1, "float16")
             T.copy(Row, row)
             for index, propagate in enumerate((False, True)):
-                T.reduce_max(row, peak, nan_propagate=propagate)
-                T.copy(peak, Peaks[index])
+                T.reduce_max(row, maximum, nan_propagate=propagate)
+                T.copy(maximum, Maxima[index])
 
     x, row = whole(5, 3, 12, dtype=torch.int32, lo=-99, hi=99), torch.arange(40.0).half()
     row[7] = math.nan
     got = run(main, target, x, row)
     check(got["Out"], torch.stack([reference(x).int() for reference in kinds.values()]))
-    assert got["Peaks"][0] == 39 and got["Peaks"][1].isnan()
+    assert got["Maxima"][0] == 39 and got["Maxima"][1].isnan()
 
 
 def test_atomics(target):

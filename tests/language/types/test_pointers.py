@@ -14,7 +14,7 @@ def addresses(tensors, device):
 
 
 @T.prim_func
-def product(a: T.ptr, b: T.ptr, c: T.ptr, m: T.int32, n: T.int32, k: T.int32):
+def matmul(a: T.ptr, b: T.ptr, c: T.ptr, m: T.int32, n: T.int32, k: T.int32):
     A, B = T.make_tensor(a, (m, k), T.float16), T.make_tensor(b, (k, n), T.float16, strides=(1, k))
     C = T.make_tensor(c, (m, n), T.float32)
     with T.Kernel(T.ceildiv(n, 32), T.ceildiv(m, 64)) as (x, y):
@@ -46,7 +46,7 @@ def grouped(Table: T.Tensor((3, 4), T.ptr), Rows: T.Tensor(4, T.int32)):
 def test_a_parameter_takes_a_tensor_or_its_address(target, device):
     a, b = (whole(rows * 45 + 1, dtype=torch.float16).to(device)[1:].view(rows, 45) for rows in (70, 37))
     c = torch.full((72, 37), 9.0, device=device)
-    tw.compile(product, target=target)(a, b.data_ptr(), c[1:], 70, 37, 45)
+    tw.compile(matmul, target=target)(a, b.data_ptr(), c[1:], 70, 37, 45)
     check(c[1:71], a.double() @ b.double().T)
     check(c[::71], torch.full((2, 37), 9))
 
@@ -99,14 +99,14 @@ def test_two_names_for_one_tensor_see_each_others_stores(target, device, by_addr
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
 def test_they_compile_for_the_gpu(arch):
-    for program in (product, grouped):
+    for program in (matmul, grouped):
         report = tw.compile(program, target=f"cuda -arch={arch}").report()
         assert ("wgmma" if arch == "sm_90a" else "mma.sync") in " ".join(report.instructions) and not report.serialised
 
 
 def test_a_bad_address_is_reported():
-    kernel, x = tw.compile(product, target="sim"), torch.zeros(8)
-    with pytest.raises(tw.TilewrightError, match="`b` of `product` is on device meta"):
+    kernel, x = tw.compile(matmul, target="sim"), torch.zeros(8)
+    with pytest.raises(tw.TilewrightError, match="`b` of `matmul` is on device meta"):
         kernel(x, x.to("meta"), x, 1, 1, 1)
     with pytest.raises(tw.TilewrightError, match=r"misaligned: .* writes 4 bytes"):
         kernel(x, x, x.data_ptr() + 2, 1, 1, 1)

@@ -19,12 +19,12 @@ def test_a_reshaped_accumulator_is_reduced_in_registers(target):
     def main(A: T.Tensor((64, 16), "float16"), B: T.Tensor((16, 64), "float16"), Y: T.Tensor((64, 4))):
         with T.Kernel(1):
             a, b = T.alloc_shared((64, 16), "float16"), T.alloc_shared((16 * 64,), "float16")
-            total, peaks = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 4), "float32")
+            total, maxima = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 4), "float32")
             T.copy(A, a)
             T.copy(T.Tensor((16 * 64,), "float16", B.data), b)
             T.gemm(a, T.reshape(b, (16, 64)), total, clear_accum=True)
-            T.reduce_max(T.reshape(total, (64, 4, 16)), peaks, dim=2)
-            T.copy(peaks, Y)
+            T.reduce_max(T.reshape(total, (64, 4, 16)), maxima, dim=2)
+            T.copy(maxima, Y)
 
     a, b = whole(64, 16, dtype=torch.float16), whole(16, 64, dtype=torch.float16)
     check(run(main, target, a, b)["Y"], (a.double() @ b.double()).view(64, 4, 16).amax(2))
@@ -129,14 +129,14 @@ def test_a_layout_moves_a_tensors_elements_and_a_safe_value_replaces_zero(target
 
 def test_scans_run_along_any_axis_in_either_direction(target):
     @T.prim_func
-    def main(X: T.Tensor((5, 37)), Down: T.Tensor((5, 37)), Back: T.Tensor((5, 37)), Peak: T.Tensor((37,))):
+    def main(X: T.Tensor((5, 37)), Down: T.Tensor((5, 37)), Back: T.Tensor((5, 37)), Maximum: T.Tensor((37,))):
         with T.Kernel(1, threads=64):
             s, f = T.alloc_shared((5, 37), "float32"), T.alloc_fragment((5, 37), "float32")
             T.copy(X, s)
             T.cumsum(s, f, dim=1, reverse=True)
             T.copy(f, Back)
             T.cummax(s[2, :], f[0, :])
-            T.copy(f[0, :], Peak)
+            T.copy(f[0, :], Maximum)
             T.cumsum(s)
             T.copy(s, Down)
 
@@ -144,7 +144,7 @@ def test_scans_run_along_any_axis_in_either_direction(target):
     got = run(main, target, x)
     check(got["Down"], x.cumsum(0))
     check(got["Back"], x.flip(1).cumsum(1).flip(1))
-    check(got["Peak"], x[2].cummax(0).values)
+    check(got["Maximum"], x[2].cummax(0).values)
 
 
 def test_reducers_gather_updates_from_parallel_iterations(target):
@@ -279,8 +279,8 @@ def test_a_reducer_takes_any_index_and_any_extent(target):
     def main(X: T.Tensor((40, 8)), Bins: T.Tensor(40, "int32"), n: T.int32, Y: T.Tensor((4, 20))):
         with T.Kernel(1, threads=64):
             pairs, columns = T.alloc_reducer(20, "float32"), T.alloc_reducer(20, "float16")
-            counts, peak = T.alloc_reducer(20, "int32"), T.alloc_reducer(20, "float32", op="max")
-            for each in (pairs, columns, counts, peak):
+            counts, maximum = T.alloc_reducer(20, "int32"), T.alloc_reducer(20, "float32", op="max")
+            for each in (pairs, columns, counts, maximum):
                 T.reducer_init(each, 1)
             for i in T.Parallel(40):
                 pairs[i // 2] += X[i, 0]
@@ -288,8 +288,8 @@ def test_a_reducer_takes_any_index_and_any_extent(target):
                 for j in T.serial(8):
                     columns[j] -= X[i, j]
             for i in T.Parallel(n):
-                peak[0] = T.max(peak[0], X[i, 1] + i)
-            for row, each in enumerate((pairs, columns, counts, peak)):
+                maximum[0] = T.max(maximum[0], X[i, 1] + i)
+            for row, each in enumerate((pairs, columns, counts, maximum)):
                 T.finalize_reducer(each, Y[row, :])
 
     x, bins, want = whole(40, 8), whole(40, dtype=torch.int32, lo=0, hi=5), torch.ones(4, 20)

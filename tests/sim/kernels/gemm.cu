@@ -5,7 +5,7 @@
 
 enum {
   NONE, SKIP_FULL_WAIT, SKIP_EMPTY_WAIT, RELEASE_EARLY, EXPECT_TOO_MUCH, EXPECT_TOO_LITTLE, SKIP_INIT_FENCE,
-  SKIP_FIRST_BARRIER, SKIP_LAST_BARRIER, SKIP_PROXY_FENCE, SKIP_SLAB_WAIT, SKIP_LAST_STORE_WAIT, SKIP_WGMMA_WAIT,
+  SKIP_FIRST_BARRIER, SKIP_LAST_BARRIER, SKIP_PROXY_FENCE, SKIP_SUBTILE_WAIT, SKIP_LAST_STORE_WAIT, SKIP_WGMMA_WAIT,
   SKIP_WGMMA_FENCE, GROW_TOO_MUCH, SKIP_WARP_SYNC,
 };
 constexpr int STAGES = 2;
@@ -16,7 +16,7 @@ TW_KERNEL(384, 1) gemm(TW_PARAMETER tw::TensorMap a, TW_PARAMETER tw::TensorMap 
                        int m, int n, int k, int planted) {
   f16* const a_tiles = tw::shared<f16>(0);
   f16* const b_tiles = tw::shared<f16>(32768);
-  f16* const slabs = tw::shared<f16>(49152);
+  f16* const subtiles = tw::shared<f16>(49152);
   u64* const full = tw::shared<u64>(65536);
   u64* const empty = tw::shared<u64>(65552);
   const int warp = tw::thread_index() / 32, lane = tw::thread_index() % 32, rank = tw::block_index() % 2;
@@ -64,20 +64,20 @@ TW_KERNEL(384, 1) gemm(TW_PARAMETER tw::TensorMap a, TW_PARAMETER tw::TensorMap 
       tw::pin<32>(sums);
       if (planted != RELEASE_EARLY && lane < 2) tw::barrier_arrive_in_block(empty + (step - 1) % STAGES, lane);
 
-      f16* const slab = slabs + (warp - 4) * 1024;
-      if (planted != SKIP_SLAB_WAIT) tw::tma_store_wait<0>();
+      f16* const subtile = subtiles + (warp - 4) * 1024;
+      if (planted != SKIP_SUBTILE_WAIT) tw::tma_store_wait<0>();
       tw::sync_warp();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         alignas(16) f16 values[8];
 #pragma unroll
         for (int j = 0; j < 8; ++j) values[j] = f16(sums[8 * i + j]);
-        tw::store_matrices<4, false>(slab + lane % 16 * 64 + ((2 * i + lane / 16) ^ lane % 8) * 8, values);
+        tw::store_matrices<4, false>(subtile + lane % 16 * 64 + ((2 * i + lane / 16) ^ lane % 8) * 8, values);
       }
       if (planted != SKIP_PROXY_FENCE) tw::fence_async_proxy();
       if (planted != SKIP_WARP_SYNC) tw::sync_warp();
       if (tw::elect_one()) {
-        tw::tma_store(c, slab, tile % columns * 64, tile / columns * 256 + rank * 128 + (warp - 4) * 16);
+        tw::tma_store(c, subtile, tile % columns * 64, tile / columns * 256 + rank * 128 + (warp - 4) * 16);
         tw::tma_store_commit();
       }
     }

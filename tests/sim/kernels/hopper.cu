@@ -63,7 +63,7 @@ TW_KERNEL(32, 1) store_and_read(TW_PARAMETER tw::TensorMap map, int* out, int in
   tw::load(out + index);
 }
 
-// Four steps of a 64 x N product. `image` is the contents of shared memory, and `descriptors` has those of A and B for
+// Four steps of a 64 x N GEMM. `image` is the contents of shared memory, and `descriptors` has those of A and B for
 // each step, counted from the start of shared memory. `a` has rows of 128 bytes. `c` is added if `accumulate` is set.
 template <int N, class D, class A, class B, bool IN_REGISTERS, bool A_MN_MAJOR, bool B_MN_MAJOR>
 TW_INLINE void multiply(const u32* image, const u64* descriptors, const u32* a, D* c, int accumulate) {

@@ -98,12 +98,12 @@ def element_condition(draft, axes, avoid):
     return draft.pick(causal, f"{names[-1]} % 3 != 1", f"{names[0]} < {axes[names[0]] // 2 + 1}")
 
 
-def formula(draft, shape, avoid=None, depth=2):
+def expression(draft, shape, avoid=None, depth=2):
     """A value for each element of a parallel loop over `shape`, that does not read the tile `avoid`."""
     axes = dict(zip("ijl", shape, strict=False))
     if depth == 0 or draft.chance(0.25):
         return leaf(draft, axes, avoid)
-    a, b = (formula(draft, shape, avoid, depth - 1) for _ in range(2))
+    a, b = (expression(draft, shape, avoid, depth - 1) for _ in range(2))
     match draft.pick("+", "+", "-", "*", "*", "max", "min", "choice", "abs"):
         case "+" | "-" as op:
             return combined(f"({{}} {op} {{}})", int.__add__, a, b)

@@ -1,9 +1,9 @@
-"""Steps that multiply: single gemms, pipelined loops of them, convolutions, and attention."""
+"""Steps that multiply: single GEMMs, pipelined loops of them, convolutions, and attention."""
 
 from contextlib import nullcontext
 
 from .draft import EXACT, SMALL, Counter, require
-from .formulas import block_condition
+from .expressions import block_condition
 from .transfers import convert, load, nested, obtain
 
 
@@ -19,7 +19,7 @@ def _types(draft):
 
 
 def _rows(draft):
-    """Often a height that the block's warp groups divide among themselves."""
+    """Often a height that the block's warpgroups divide among themselves."""
     groups, rest = divmod(draft.threads, 128)
     return 64 * draft.pick(1, groups, groups) if not rest and draft.is_aligned and draft.chance(0.8) else draft.size()
 
@@ -61,8 +61,8 @@ def _operand(draft, shape, dtype, scope):
     return draft.read(tile), tile.bound
 
 
-def product(draft):
-    """One gemm. Its operands may be earlier results, and it may add to an earlier accumulator."""
+def single_gemm(draft):
+    """One GEMM. Its operands may be earlier results, and it may add to an earlier accumulator."""
     dtype, sum_type, limit = _types(draft)
     transposes = draft.chance(0.2), draft.chance(0.5)
     m, n, k = _rows(draft), draft.size(), draft.size()
@@ -86,7 +86,7 @@ def product(draft):
 
 
 def pipelined(draft, split=False):
-    """The heading of a pipelined loop, and its counter. The number of rounds may be known only at run time."""
+    """The heading of a pipelined loop, and its counter. The number of iterations may be known only at run time."""
     count, stages = draft.pick(1, 2, 3, 3, 4, 5, 7), draft.pick(0, 1, 2, 2, 3, 3, 4)
     counter = Counter(draft.name("k"), count, stages)
     match draft.pick(*["static"] * 5, "scalar", "block", "loaded"):
@@ -108,7 +108,7 @@ def _maybe_conditional(draft):
 
 
 def gemm_loop(draft):
-    """The main loop of a matrix product. Two products may share their left operand."""
+    """A GEMM's mainloop. Two GEMMs may share their A operand."""
     dtype, sum_type, limit = _types(draft)
     transposes = draft.chance(0.2), draft.chance(0.5)
     m, n, k = _rows(draft), draft.size(), draft.size()
@@ -151,20 +151,20 @@ def convolution(draft):
 
 
 def attention(draft):
-    """Two chained products with running row statistics. Signs and remainders stand in for the exponentials."""
+    """Two chained GEMMs with running row statistics. Signs and remainders stand in for the exponentials."""
     dtype = draft.pick("float16", "float16", "bfloat16")
-    m, n, depth, width = _rows(draft), draft.size(), draft.size(), draft.size()
-    query = load(draft, (m, depth), dtype, draft.pick("shared", "shared", "fragment"), (draft.blocks[0], None))
-    total, mass = _accumulator(draft, (m, width), "float32"), _accumulator(draft, (m,), "float32")
-    peak = draft.allocate("peak", (m,), "float32", "fragment", depth * SMALL * SMALL)
-    draft.line(f"T.fill({peak.name}, -3)")
+    m, n, head_dim, width = _rows(draft), draft.size(), draft.size(), draft.size()
+    query = load(draft, (m, head_dim), dtype, draft.pick("shared", "shared", "fragment"), (draft.blocks[0], None))
+    total, row_sum = _accumulator(draft, (m, width), "float32"), _accumulator(draft, (m,), "float32")
+    row_max = draft.allocate("row_max", (m,), "float32", "fragment", head_dim * SMALL * SMALL)
+    draft.line(f"T.fill({row_max.name}, -3)")
     heading, step = pipelined(draft)
     with nested(draft, heading, step):
-        keys = load(draft, (n, depth), dtype, "shared", (step, None))
+        keys = load(draft, (n, head_dim), dtype, "shared", (step, None))
         scores = draft.allocate("scores", (m, n), "float32", "fragment")
         decay = draft.allocate("decay", (m,), "float32", "fragment")
         _gemm(draft, draft.read(query), draft.read(keys), scores, (False, True), "clear_accum=True")
-        s, p, d = scores.name, peak.name, decay.name
+        s, p, d = scores.name, row_max.name, decay.name
         if draft.chance(0.5):
             with draft.parallel((m, n)):
                 visible = f"{step.name} * {n} + j <= {draft.blocks[0].name} * {m} + i"
@@ -173,20 +173,20 @@ def attention(draft):
         draft.line(f"T.reduce_max({s}, {p}, dim=1, clear=False)")
         with draft.parallel((m,)):
             draft.line(f"{d}[i] = T.if_then_else({d}[i] < {p}[i], -1, 1)")
-            draft.line(f"{mass.name}[i] *= {d}[i]")
+            draft.line(f"{row_sum.name}[i] *= {d}[i]")
         with draft.parallel((m, n)):
             draft.line(f"{s}[i, j] = T.int32({s}[i, j] - {p}[i]) % 7 - 3")
-        draft.line(f"T.reduce_sum({s}, {mass.name}, dim=1, clear=False)")
+        draft.line(f"T.reduce_sum({s}, {row_sum.name}, dim=1, clear=False)")
         with draft.parallel((m, width)):
             draft.line(f"{total.name}[i, j] *= {d}[i]")
         weights = convert(draft, scores, dtype, draft.pick("fragment", "fragment", "fragment", "shared"))
         values = load(draft, (n, width), dtype, "shared", (step, None))
-        draft.grow(mass, n * SMALL)
+        draft.grow(row_sum, n * SMALL)
         draft.grow(total, n * SMALL * SMALL)
         _gemm(draft, draft.read(weights), draft.read(values), total, (False, False))
     with draft.parallel((m, width)):
-        draft.line(f"{total.name}[i, j] -= {mass.name}[i]")
-    draft.grow(total, mass.bound)
+        draft.line(f"{total.name}[i, j] -= {row_sum.name}[i]")
+    draft.grow(total, row_sum.bound)
     draft.publish(total)
     if draft.chance(0.5):
-        draft.publish(peak)
+        draft.publish(row_max)
