@@ -92,7 +92,7 @@ def _model(device: str, dtype: torch.dtype) -> None:
 def run_demo() -> None:
     on_gpu = torch.cuda.is_available()
     print(f"Tilewright {tw.__version__} on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}")
-    setting = ("cuda", torch.float16) if on_gpu else ("cpu", torch.float32)  # Most processors are slow in float16.
+    setting = ("cuda", torch.float16) if on_gpu else ("cpu", torch.float32)  # Most CPUs are slow in float16.
     with torch.no_grad():
         _tile_program(*setting)
         _model(*setting)

@@ -1,4 +1,4 @@
-"""The least time that a launch could take: that of its products or of its memory traffic, on this device."""
+"""The least time that a launch could take: that of its GEMMs or of its memory traffic, on this device."""
 
 import math
 import statistics
@@ -113,7 +113,7 @@ def cost_of(kernel: JITKernel, arguments: Sequence[Any], *, budget: float) -> Co
         return Cost(flops, traffic, time)
     widths = [gemm.a.buffer.dtype.bytes for each in program.kernels for gemm in _gemms_in(each.body)]
     for_gemms = flops / flops_per_ms(device, min(widths)) if widths else 0.0
-    least, bound = max((for_gemms, "products"), (traffic / bytes_per_ms(device), "memory"))
+    least, bound = max((for_gemms, "compute"), (traffic / bytes_per_ms(device), "memory"))
     return Cost(flops, traffic, time, least, bound)
 
 

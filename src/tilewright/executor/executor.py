@@ -42,7 +42,8 @@ class Executor:
         if (sizes := self.executable.sizes_for(tensors)) is None:
             raise ArgumentError(f"the executable does not serve inputs of shape {[tuple(x.shape) for x in tensors]}")
         with self._lock:
-            found = self._shapes[sizes] = self._shapes.pop(sizes, None) or self._instantiate(sizes)
+            found = self._shapes[sizes] = self._shapes.get(sizes) or self._instantiate(sizes)
+            self._shapes.move_to_end(sizes)
             if len(self._shapes) > MOST_SHAPES:
                 self._shapes.popitem(last=False)
             return found

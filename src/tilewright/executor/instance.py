@@ -102,13 +102,15 @@ def _bind_launch(step: KernelLaunch, shared: dict[object, Callable[..., None]]) 
         function = step.kernel.run
     else:
         return partial(_tensor_action, step)
-    places = [(x.block, x.offset * x.dtype.itemsize) if isinstance(x, View) else (None, x) for x in step.arguments]
-    return partial(_address_action, function, places)
+    values = [(x.block, x.offset * x.dtype.itemsize) if isinstance(x, View) else (None, x) for x in step.arguments]
+    return partial(_address_action, function, values)
 
 
-def _address_action(function: Callable[..., None], places: list[tuple[Block | None, Any]], memory: Memory) -> Action:
+def _address_action(
+    function: Callable[..., None], values: Sequence[tuple[Block | None, Any]], memory: Memory
+) -> Action:
     addresses = memory.addresses
-    return partial(function, *[value if block is None else addresses[block] + value for block, value in places])
+    return partial(function, *[value if block is None else addresses[block] + value for block, value in values])
 
 
 def _tensor_action(step: KernelLaunch, memory: Memory) -> Action:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tilewright.graph import shape_caches
 from tilewright.graph.codegen.autotune import Tuner
 from tilewright.graph.codegen.build import build_all
 from tilewright.graph.codegen.habits import Habits
@@ -72,6 +73,7 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        shape_caches.trim()
         if was_enabled:
             gc.enable()
             gc.collect(1)  # One pass over them, in place of one for each of the young generations.

@@ -91,7 +91,7 @@ class CpuKernel:
 
 
 class CpuExecutable(CpuKernel):
-    """A program, compiled for this processor."""
+    """A program, compiled for this CPU."""
 
     def __init__(self, program: Program) -> None:
         module = lower_for_cpu(program)

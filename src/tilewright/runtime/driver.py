@@ -198,7 +198,7 @@ def launch_config(launch: Launch, *, dependent: bool) -> LaunchConfig:
 
 
 def resident_blocks(function: c_void_p, launch: Launch, device: int) -> int:
-    """How many blocks run at once. Clusters leave some multiprocessors idle, and only the driver knows how many."""
+    """How many blocks run at once. Clusters leave some SMs idle, and only the driver knows how many."""
     if launch.cluster > 1:
         config = launch_config(launch, dependent=False)
         return launch.cluster * _query("cuOccupancyMaxActiveClusters", function, byref(config))

@@ -82,6 +82,7 @@ class Encoder:
 
     def _kernel(self, kernel: Kernel) -> int:
         if kernel not in self._kernels:
+            fields: Json
             if isinstance(kernel, GpuKernel):
                 fields = {"cubin": self._code(kernel.cubin), "launches": [*map(_encode_launch, kernel.launches)]}
             elif isinstance(kernel, CpuExecutable):
@@ -164,7 +165,7 @@ def _decode_launch(fields: Json) -> Launch:
 
 
 def _cpu_libraries(manifest: Json, code: Mapping[str, bytes]) -> list[ctypes.CDLL]:
-    """The stored binaries if this processor has all that theirs had. Otherwise the stored source is compiled."""
+    """The stored binaries if this CPU has all that theirs had. Otherwise the stored source is compiled."""
     target, features = manifest["target"], cxx.processor_features()
     fits = target["machine"] == platform.machine() and bool(features) and features >= {*target["features"]} > set()
 

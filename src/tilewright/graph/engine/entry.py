@@ -121,7 +121,7 @@ class BoundCall:
             results = self._executor.call(given, self.residents, entry.replayer)
             if footprints:
                 torch.autograd.graph.increment_version([each.tensor for each in footprints if each.is_updated])
-            results = [each.to(place) for each, place in zip(results, plan.result_devices, strict=True)]
+            results = [each.to(device) for each, device in zip(results, plan.result_devices, strict=True)]
             if contract.sources is not None:
                 results = [source.of(results, given, self._resolve) for source in contract.sources]
         self._parts = parts_of(self._call.given) if contract.outline.has_arguments else []

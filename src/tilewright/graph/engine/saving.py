@@ -149,7 +149,7 @@ def _identities_served(call: Call, plan: Plan, trace: Tracer) -> list[list[int]]
 def _meaning(captured: Capture, call: Call, same: Sequence[int]) -> object:
     """What a trace does for the call with these identities, in a form that can be compared."""
     trace = captured.trace
-    names: dict[fx.Node, Hashable] = {node: ("input", first) for node, first in zip(trace.inputs, same, strict=False)}
+    names: dict[fx.Node, Any] = {node: ("input", first) for node, first in zip(trace.inputs, same, strict=False)}
     for node, (name, tensor) in trace.state.items():
         is_weight = id(tensor) in captured.weights
         content = id(tensor) if is_weight else tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
