@@ -27,6 +27,7 @@ from tilewright.graph.passes.gemm_segments import form_gemm_segments
 from tilewright.graph.passes.horizontal_fusion import fuse_gemms_horizontally
 from tilewright.graph.passes.inline import inline_maps
 from tilewright.graph.passes.layout import choose_layouts
+from tilewright.graph.passes.partial_reductions import fuse_partial_reductions
 from tilewright.graph.passes.upsampled_conv import fold_upsampling_into_convs
 from tilewright.graph.passes.weight_layout import gather_weight_copies
 from tilewright.ir.pass_runner import PassRunner
@@ -56,6 +57,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits 
     graph = run(form_gemm_segments, graph, machine)
     graph = run(join_in_place, graph)
     groups = run(fuse, graph, machine)
+    groups = run(fuse_partial_reductions, groups, graph, machine)
     tuner = Tuner(machine) if settings.tune else None
 
     def record() -> Steps:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 import tilewright.language as T
 from tilewright.errors import ArgumentError
-from tilewright.kernels.core.combiners import CombinerName
+from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue, Function, Point, first_value
 from tilewright.kernels.core.launch import Queue, Traced
@@ -32,8 +32,8 @@ from tilewright.kernels.flash_attention.template import Attention
 from tilewright.kernels.gemm.columns import Columns
 from tilewright.kernels.gemm.dense import MOST_GEMMS, Window, is_k_major
 from tilewright.kernels.gemm.template import Gemm
-from tilewright.kernels.reduction.moments import run_moments
-from tilewright.kernels.reduction.rowwise import Statistic, run_reduction
+from tilewright.kernels.reduction.moments import Moments
+from tilewright.kernels.reduction.rowwise import run_reduction
 
 EpilogueFunction = Callable[..., Traced]
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -479,7 +479,7 @@ def group_norm(
     )
     image = x.detach().movedim(1, -1).reshape(len(x), math.prod(x.shape[2:]), x.shape[1])
     moments, out = _empty(queue, (2, *x.shape[:2]), torch.float32), _empty(queue, image.shape, x.dtype)
-    run_moments(queue, View.of(image), groups, eps, View.of(moments))
+    Moments(groups, eps).run(queue, Arguments([View.of(image)], outputs=[View.of(moments)]))
     operands = (image, *moments.unsqueeze(2), *(each for each in (weight, bias) if each is not None))
     function = _Standardise(weight is not None, bias is not None, activation and _Users(activation))
     run_pointwise(queue, _storing(function, out, operands))

@@ -20,20 +20,20 @@ from tilewright.graph.ir.nodes import (
     TemplateCall,
     Value,
 )
-from tilewright.graph.passes.groups import Group, RowStatistic
+from tilewright.graph.passes.groups import Group
 from tilewright.graph.passes.inline import only_moves
 from tilewright.graph.passes.layout import in_memory_order
-from tilewright.graph.passes.partial_statistics import values_with_statistics
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import Expr, const
+from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.core.epilogue import Scatter as ScatterStore
-from tilewright.kernels.core.partial_statistics import PartialStatistics
+from tilewright.kernels.core.partial_reductions import PartialReduction, PartialStates
 from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.assertions import Assertion, run_assertions
 from tilewright.kernels.elementwise.channels_last import ChannelsLast
 from tilewright.kernels.elementwise.pointwise import run_copy, run_pointwise
-from tilewright.kernels.reduction.rowwise import Statistic, run_reduction
+from tilewright.kernels.reduction.rowwise import run_reduction
 
 
 def lower(graph: Graph, groups: Sequence[Group], recorder: Recorder) -> Steps:
@@ -51,15 +51,9 @@ def _rearranged_weights(graph: Graph) -> Iterator[Value]:
             yield from node.inputs
 
 
-def _statistic(found: RowStatistic, value: Expression, position: Expression | None = None) -> Statistic:
-    statistic = Statistic(found.combiner, value, found.round, value.body.dtype.as_torch())
+def _statistic(combiner: CombinerName, round: int, value: Expression, position: Expression | None = None) -> Statistic:
+    statistic = Statistic(combiner, value, round, value.body.dtype.as_torch())
     return replace(statistic, position=position, index=position.body.dtype.as_torch()) if position else statistic
-
-
-def _outputs(group: Group) -> list[Value]:
-    """All that the group can store."""
-    fused = (value for each in group.epilogues for value in (*each.members, *(x.output for x in each.scatters)))
-    return [*fused, *(value for anchor in group.anchors for value in anchor.outputs)]
 
 
 class _Lowering:
@@ -72,17 +66,13 @@ class _Lowering:
         self.last_reader: dict[Value, Group | None] = dict.fromkeys((*graph.results, *graph.updates.values()))
         self.groups: list[tuple[Group, set[Value]]] = []
         for group in reversed(groups):
-            if (group.members or group.scatters) and self.last_reader.keys().isdisjoint(_outputs(group)):
+            if (group.members or group.scatters) and self.last_reader.keys().isdisjoint(group.outputs):
                 continue
-            read = {layouts[value].owner for value in self._inputs(group)}
+            read = {layouts[value].owner for value in self._inputs(group)}.union(group.merges)
             self.groups.append((group, read))
             self.last_reader.update({value: group for value in read if value not in self.last_reader})
         self.groups.reverse()
-        self.with_statistics = values_with_statistics([group for group, _ in self.groups], layouts)
-        self.images = {
-            value: node.operands[0].sizes[0] for node, values in self.with_statistics.items() for value in values
-        }
-        self.partials_of: dict[Value, PartialStatistics] = {}
+        self.reductions: dict[Value, PartialReduction] = {}
         # What is written into another value's memory, as a result is into the caller's, must be written by every call.
         self.outer = {*graph.results, *graph.updates.values()}
         for node in graph.nodes:
@@ -128,12 +118,12 @@ class _Lowering:
     def run(self) -> Steps:
         graph, steps, view = self.graph, Steps(), self._view
         for group, read in self.groups:
-            written = {value for value in _outputs(group) if value in self.last_reader}
+            written = {value for value in group.outputs if value in self.last_reader}
             if is_setup := not group.has_effects and written.isdisjoint(self.outer) and read <= self.fixed:
                 self.fixed |= written
             self.queue.steps = steps.setup if is_setup else steps.run
             self.queue.operators = tuple(dict.fromkeys(group.names))
-            if not (outputs := _outputs(group)) or any(value.elements for value in outputs):
+            if not (outputs := group.outputs) or any(value.elements for value in outputs):
                 self._emit(group)
         self.queue.steps, self.queue.operators = steps.run, ("update",)
         for target, value in graph.updates.items():
@@ -151,20 +141,27 @@ class _Lowering:
     ) -> tuple[Epilogue, list[Statistic], list[Expression]]:
         """With the group's statistics, and any `element` as a function of the same point."""
         scatters = self._scatters(group)
+        partials = {states: each for states, each in group.partials.items() if states in self.last_reader}
         others = [
-            *(x for each in group.statistics for x in each.terms),
+            # A statistic whose states are merged has its terms evaluated elsewhere, so here only their types count.
+            *(const(0, x.dtype) if group.merges else x for each in group.statistics for x in each.terms),
+            *(x for each in partials.values() for x in each.terms),
             *(x for each in scatters for x in each.expressions),
         ]
         others += [] if element is None else [element]
         epilogue, found = make_epilogue(group.order, self._stores(group), others, self.layouts, self.tensor)
         functions = iter(found)
-        statistics = [_statistic(each, *islice(functions, len(each.terms))) for each in group.statistics]
+        statistics = [_statistic(x.combiner, x.round, *islice(functions, len(x.terms))) for x in group.statistics]
+        for states, partial in partials.items():
+            statistic = _statistic(partial.combiner, 0, *islice(functions, len(partial.terms)))
+            self.reductions[states] = PartialReduction(statistic, partial.axis, partial.stored, partial.segments)
+        reductions = tuple(self.reductions[states] for states in partials)
         stores = []
         for each in scatters:
             for index, _ in each.writes:
                 value, *where = islice(functions, 1 + len(index))
                 stores.append(ScatterStore(self.tensor(each.output), tuple(where), value))
-        return replace(epilogue, scatters=tuple(stores)), statistics, list(functions)
+        return replace(epilogue, scatters=tuple(stores), reductions=reductions), statistics, list(functions)
 
     def _prologue(self, group: Group, operand: Value) -> Prologue:
         elementwise, statistics, [element] = self._epilogue(group, group.members[self.layouts[operand].owner].value)
@@ -177,7 +174,7 @@ class _Lowering:
         match group.anchors:
             case [] if group.statistics:
                 epilogue, statistics, _ = self._epilogue(group)
-                run_reduction(queue, epilogue, statistics, group.columns)
+                run_reduction(queue, epilogue, statistics, group.columns, self._merged(group))
             case []:
                 run_pointwise(queue, self._epilogue(group)[0])
             case [TemplateCall() as call]:
@@ -200,17 +197,17 @@ class _Lowering:
         operands = [
             next(mutated) if needs.is_mutated else x for x, needs in zip(node.operands, node.needs, strict=True)
         ]
-        stored = list(self._stores(group))
         arguments = Arguments(
             [self.tensor(each) for each in operands],
             [self._epilogue(each)[0] for each in group.epilogues if each.members],
             [self.tensor(value) for value, result in node.results.items() if result.epilogue is None],
             {number: self._prologue(each, operands[number]) for number, each in group.prologues.items()},
-            with_statistics={k: self.images[value] for k, value in enumerate(stored) if value in self.images},
-            partials=dict(enumerate(self.partials_of[value] for value in self.with_statistics.get(node, ()))),
+            self._merged(group),
         )
         node.template.run(self.queue, arguments)
-        self.partials_of |= {stored[k]: arguments.partials[k] for k in arguments.with_statistics}
+
+    def _merged(self, group: Group) -> list[PartialStates]:
+        return [self.reductions[each].states for each in group.merges]
 
     def _start_from(self, old: Value, new: Value, group: Group) -> None:
         """Gives `new` the contents of `old`: its very memory, if nothing will miss them.

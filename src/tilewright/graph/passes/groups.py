@@ -13,6 +13,9 @@ import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import TypeVar
+
+import torch
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
@@ -38,8 +41,10 @@ from tilewright.ir.expr import Call, Expr, Load, Var, cast, is_const
 from tilewright.ir.simplify import simplify
 from tilewright.ir.visit import substitute
 from tilewright.kernels.core.combiners import COMBINERS, CombinerName
+from tilewright.kernels.core.partial_reductions import Axis
 
 MOST_MEMBERS, MOST_LOADS = 12, 40
+N = TypeVar("N", bound=Map | Reduce | Scatter)
 
 
 @cache
@@ -66,11 +71,24 @@ class RowStatistic:
     fields: tuple[Var, ...]
 
 
+@dataclass(frozen=True)
+class Partial:
+    """A reduction that an epilogue begins. See `kernels.core.partial_reductions.PartialReduction`."""
+
+    combiner: CombinerName
+    terms: tuple[Expr, ...]
+    axis: Axis
+    stored: torch.dtype
+    segments: int = 1
+
+
 @dataclass(eq=False)
 class Group:
     """With `statistics`, the last axes of `order`, which hold `columns` elements, are the ones that are reduced.
 
     The expressions of `scatters` are in terms of `order`. `prologues` are by the number of the anchor's operand.
+    The keys of `partials` stand for the states that it leaves, and `merges` are those that it finishes: one for each
+    statistic, or else for its anchor.
     """
 
     order: tuple[Var, ...] = ()
@@ -82,6 +100,14 @@ class Group:
     scatters: list[Scatter] = field(default_factory=list)
     prologues: dict[int, Group] = field(default_factory=dict)
     further_epilogues: list[Group] = field(default_factory=list)
+    partials: dict[Value, Partial] = field(default_factory=dict)
+    merges: list[Value] = field(default_factory=list)
+
+    @property
+    def outputs(self) -> list[Value]:
+        """All that it can store."""
+        fused = ((*each.members, *(x.output for x in each.scatters), *each.partials) for each in self.epilogues)
+        return [value for values in (*fused, *(anchor.outputs for anchor in self.anchors)) for value in values]
 
     @property
     def epilogues(self) -> list[Group]:
@@ -95,10 +121,11 @@ class Group:
         )
 
     def reads(self, needed: Container[Value]) -> tuple[Value, ...]:
-        """What its own expressions load, if it computes those of its members and scatters that are `needed`."""
+        """What its own expressions load, if it computes those of its outputs that are `needed`."""
         return values_in(
             *(member.value for value, member in self.members.items() if value in needed),
-            *(each.terms[0] for each in self.statistics),
+            *(each.terms[0] for each in self.statistics if not self.merges),
+            *(each.terms[0] for states, each in self.partials.items() if states in needed),
             *(expr for each in self.scatters if each.output in needed for expr in each.expressions),
         )
 
@@ -231,27 +258,33 @@ def _try_to_scatter(group: Group, node: Scatter, placed: Scatter, position: Inde
     return True
 
 
+def placed_in(group: Group, node: N, layouts: StridedLayouts, position: Index | None = None) -> tuple[Index, N] | None:
+    """The node's position and expressions in the group's terms, if it reads the members only at their own element."""
+    loads = [load for load in loads_of(*node.expressions) if load.buffer in group.members]
+    if position is None and loads:
+        position = _alignment(group, node, max(loads, key=lambda load: source_of(load).elements), layouts)
+    if position is None:
+        return None
+    values: dict[Expr, Expr] = {}
+    for load in loads:
+        member, index = group.members[source_of(load)], [indexing.at(i, node.domain, position) for i in load.indices]
+        inside = is_view(load) and indexing.is_inside(load.indices, source_of(load).sizes)
+        if not (inside and indexing.is_same_element(index, member.index, source_of(load).sizes)):
+            return None
+        values[load] = member.value
+    placed = node.rewritten(lambda expr: indexing.at(substitute(expr, values), node.domain, position))
+    return (position, placed) if all(_fits(group, each) for each in placed.expressions) else None
+
+
 def try_to_join(
     group: Group, node: Map | Reduce | Scatter, layouts: StridedLayouts, position: Index | None = None
 ) -> bool:
     """Adds `node` to the group if that is valid. `position` is its place in its domain, if it reads no member."""
     if len(group.members) + len(group.scatters) >= MOST_MEMBERS or (isinstance(node, Reduce) and not group.statistics):
         return False
-    loads = [load for load in loads_of(*node.expressions) if load.buffer in group.members]
-    if position is None and loads:
-        position = _alignment(group, node, max(loads, key=lambda load: source_of(load).elements), layouts)
-    if position is None:
+    if (found := placed_in(group, node, layouts, position)) is None:
         return False
-    values: dict[Expr, Expr] = {}
-    for load in loads:
-        member, index = group.members[source_of(load)], [indexing.at(i, node.domain, position) for i in load.indices]
-        inside = is_view(load) and indexing.is_inside(load.indices, source_of(load).sizes)
-        if not (inside and indexing.is_same_element(index, member.index, source_of(load).sizes)):
-            return False
-        values[load] = member.value
-    placed = node.rewritten(lambda expr: indexing.at(substitute(expr, values), node.domain, position))
-    if not all(_fits(group, each) for each in placed.expressions):
-        return False
+    position, placed = found
     if isinstance(node, Scatter):
         assert isinstance(placed, Scatter)
         return _try_to_scatter(group, node, placed, position)

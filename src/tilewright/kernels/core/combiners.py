@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Literal, TypeAlias
 
+import torch
+
 import tilewright.language as T
-from tilewright.kernels.core.launch import Traced
+from tilewright.kernels.core.launch import Traced, dtype_name
 
 State: TypeAlias = Sequence[Traced]
 CombinerName: TypeAlias = Literal["sum", "max", "min", "amax", "amin", "argmax", "argmin", "welford", "online_softmax"]
@@ -51,6 +53,7 @@ class Combiner:
     fields: tuple[Field, ...]
     start: Callable[..., State] = lambda *terms: terms
     is_indexed: bool = False
+    pivoted: "Pivoted | None" = None
 
     def dtypes(self, value: str, position: str = "int32") -> tuple[str, ...]:
         return tuple(position if field.name == "index" else value for field in self.fields)
@@ -63,10 +66,15 @@ class Combiner:
         pairs = zip(state, self.identity(dtypes), dtypes, strict=True)
         return [T.if_then_else(exists, T.cast(own, dtype), nothing) for own, nothing, dtype in pairs]
 
+    def clear(self, fragments: Sequence[Traced]) -> None:
+        for field, fragment in zip(self.fields, fragments, strict=True):
+            T.fill(fragment, field.identity(fragment.dtype))
+
     @T.macro
     def merge(self, parts: Sequence[State]) -> State:
         """Merging several parts at once saves work: online softmax then rescales its sum once for all of them."""
         merged: list[Traced] = []
+        parts = [_named(part) for part in parts] if any(field.contribution for field in self.fields) else parts
         for k, field in enumerate(self.fields):
             terms = [field.contribution(part, merged) if field.contribution else part[k] for part in parts]
             total = reduce(field.combine, terms)
@@ -75,9 +83,9 @@ class Combiner:
         return merged
 
     @T.macro
-    def reduce(self, states: Sequence[Traced], into: Sequence[Traced], dim: int) -> None:
-        """Merges the states in 2-D fragments, one for each field, along `dim`."""
-        for k, field in enumerate(self.fields):
+    def reduce(self, states: Sequence[Traced], into: Sequence[Traced], dim: int, known: int = 0) -> None:
+        """Merges the states in 2-D fragments along `dim`. The first `known` fields of the result are set already."""
+        for k, field in list(enumerate(self.fields))[known:]:
             terms = T.alloc_fragment(states[k].shape, states[k].dtype) if field.contribution else states[k]
             if field.contribution:
                 for i, j in T.Parallel(*terms.shape):
@@ -87,6 +95,26 @@ class Combiner:
             if field.finish:
                 for i in T.Parallel(*into[k].shape):
                     into[k][i] = field.finish(into[k][i], [each[i] for each in into[:k]])
+
+
+@dataclass(frozen=True)
+class Pivoted:
+    """A cheaper way to take in many single elements: plain `sums` over their distances from any one of them.
+
+    A distance of 0 adds nothing. `restore(sums, pivot, count)` is the combiner's own state.
+    """
+
+    sums: Combiner
+    restore: Callable[[State, Traced, Traced], State]
+
+
+@T.macro
+def _named(state: State) -> State:
+    """A state that is evaluated here, and not again for each field that reads it."""
+    values = []
+    for value in state:
+        values.append(value)
+    return values
 
 
 def assign(fields: Sequence[Traced], index: Traced, state: State) -> None:
@@ -111,6 +139,12 @@ def _squares_about_the_mean(part: State, merged: State) -> Traced:
     return m2 + count * distance * distance
 
 
+def _welford_from_distances(sums: State, pivot: Traced, count: Traced) -> State:
+    """Distances from an element are small if the variance is, so their squares do not cancel."""
+    offset = sums[0] * (1.0 / count)
+    return count, pivot + offset, T.max(sums[1] - offset * sums[0], 0.0)
+
+
 def _rescaled_sum(part: State, merged: State) -> Traced:
     """While a row has only -inf, its sum is 0 and not NaN."""
     (own_max, own_sum), row_max = part, merged[0]
@@ -128,6 +162,12 @@ WELFORD = Combiner(
         Field("m2", "sum", _squares_about_the_mean),
     ),
     start=lambda value: (1.0, value, 0.0),
+    pivoted=Pivoted(
+        Combiner(
+            (Field("distances", "sum"), Field("squares", "sum")), lambda distance: (distance, distance * distance)
+        ),
+        _welford_from_distances,
+    ),
 )
 
 COMBINERS: dict[CombinerName, Combiner] = {
@@ -143,3 +183,34 @@ COMBINERS: dict[CombinerName, Combiner] = {
         (Field("row_max", "max"), Field("row_sum", "sum", _rescaled_sum)), start=lambda value: (value, 1.0)
     ),
 }
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """`function` of a point, reduced over a row. An indexed combiner also needs its `position`, of type `index`.
+
+    A point's `values` are the fields of all the row's statistics, of which these may read those of a lower `round`.
+    """
+
+    name: CombinerName
+    function: Callable[[Traced], Traced]
+    round: int = 0
+    dtype: torch.dtype = torch.float32
+    position: Callable[[Traced], Traced] | None = None
+    index: torch.dtype = torch.int32
+
+    @property
+    def combiner(self) -> Combiner:
+        return COMBINERS[self.name]
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return self.combiner.dtypes(dtype_name(self.dtype), dtype_name(self.index))
+
+    def state(self, point: Traced, exists: Traced) -> State:
+        """That of the element at `point`, or of no element."""
+        terms = [term(point) for term in (self.function, self.position) if term]
+        return self.combiner.masked(exists, self.combiner.start(*terms), self.dtypes)
+
+    def fragments(self, shape: Sequence[int]) -> list[Traced]:
+        return [T.alloc_fragment(shape, dtype) for dtype in self.dtypes]

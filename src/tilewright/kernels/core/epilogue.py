@@ -1,7 +1,7 @@
 """The elementwise work that a kernel is given as callables: a whole pointwise kernel, or the epilogue of another."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import and_
@@ -9,8 +9,9 @@ from typing import NamedTuple, TypeAlias
 
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Digit, Space, is_aligned
+from tilewright.kernels.core.combiners import assign
 from tilewright.kernels.core.launch import Params, Signature, SizeParam, Slot, Traced, dtype_name, extent_of
-from tilewright.kernels.core.partial_statistics import TileStatistics
+from tilewright.kernels.core.partial_reductions import AlongM, AlongN, PartialReduction, Partition
 from tilewright.kernels.core.size import constant
 from tilewright.kernels.core.view import View
 
@@ -52,7 +53,7 @@ class Scatter:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Sets `outputs[k]` to `functions[k](point)` at every position of `shape`, and does the `scatters`.
+    """Sets `outputs[k]` to `functions[k](point)` all over `shape`, and does the `scatters` and `reductions`.
 
     `outputs` and `operands` are views of that shape, with stride 0 where they are broadcast. `tables` are tensors that
     the functions index for themselves, and `counted` the axes whose index they are told. Kernels are looked up by their
@@ -66,18 +67,30 @@ class Epilogue:
     tables: tuple[View, ...] = ()
     counted: tuple[int, ...] = ()
     scatters: tuple[Scatter, ...] = ()
+    reductions: tuple[PartialReduction, ...] = ()
 
     @staticmethod
     def storing(output: View) -> "Epilogue":
         """The epilogue that does nothing."""
         return Epilogue(tuple(output.shape), (first_value,), (output,))
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.outputs or self.scatters or self.reductions)
+
     def declare(
-        self, signature: Signature, sizes: Sequence[int], *, keep: Collection[int], staged: Collection[int] = ()
+        self,
+        signature: Signature,
+        sizes: Sequence[int],
+        *,
+        keep: Collection[int],
+        staged: Collection[int] = (),
+        partition: Partition | None = None,
     ) -> "Declared":
         """Adds the tensors to a kernel that counts through parts of these `sizes`, the last of which is fixed.
 
         The outputs get an axis for each part in `keep`. The operands in `staged` are to go through shared memory.
+        A kernel that takes partial reductions gives its `partition`.
         """
         space = Space(signature, self.shape, sizes, fixed={len(sizes) - 1})
         declared = Declared(
@@ -88,6 +101,11 @@ class Epilogue:
             tuple(space.digit(axis) for axis in self.counted),
             frozenset(staged),
         )
+        if self.reductions:
+            assert partition is not None
+            declared = replace(
+                declared, reductions=tuple(x.declare(signature, sizes, partition) for x in self.reductions)
+            )
         if not self.scatters:
             return declared
         destinations = dict.fromkeys(each.destination for each in self.scatters)
@@ -178,6 +196,7 @@ class Declared:
     tables: tuple[int, ...]
     counters: tuple[Digit | None, ...]
     staged: frozenset[int]
+    reductions: tuple[AlongM | AlongN, ...] = ()
 
     def point(
         self,
@@ -206,19 +225,13 @@ class Declared:
         corner: Sequence[Traced],
         totals: Sequence[Traced],
         transposed: bool = False,
-        partials_of: Mapping[int, TileStatistics] | None = None,
     ) -> None:
-        """Applies the epilogue to fragments that hold the tile at `corner` of the last two parts, or its transpose.
-
-        The outputs that `partials_of` has the numbers of are also added to those.
-        """
+        """Applies the epilogue to fragments that hold the tile at `corner` of the last two parts, or its transpose."""
         height, width = totals[0].shape[:: -1 if transposed else 1]
         readers = [
             operand.tile_reader(params, corner, (height, width), staged=k in self.staged)
             for k, operand in enumerate(self.operands)
         ]
-
-        partials_of = partials_of or {}
 
         def place(i: Traced, j: Traced) -> tuple[Traced, ...]:
             return *corner[:-2], corner[-2] + i, corner[-1] + j
@@ -227,27 +240,66 @@ class Declared:
             values = [each[j, i] if transposed else each[i, j] for each in totals]
             return self.point(params, place(i, j), values, [read(i, j) for read in readers])
 
-        for (function, dtype), numbers in self._alike().items():
-            outputs, taken = [self.outputs[k] for k in numbers], [partials_of[k] for k in numbers if k in partials_of]
-            if taken or (not transposed and any(_is_scattered(x, len(corner) - 2, height, width) for x in outputs)):
+        for (function, dtype), (outputs, reductions) in self._alike().items():
+            if reductions or (
+                not transposed and any(_is_scattered(x, len(corner) - 2, height, width) for x in outputs)
+            ):
                 columns = width if transposed else _subtile_columns(height, width)
                 subtile = T.alloc_shared((height, columns), dtype)
                 for piece in T.serial(width // columns):
                     _fill(subtile, piece, range(width // columns), function, point)
-                    for i, j in T.Parallel(height, columns):
-                        for output in outputs:
-                            output.store(params, place(i, piece * columns + j), subtile[i, j])
-                    for partials in dict.fromkeys(taken):
-                        partials.add(params, place(0, piece * columns), subtile)
+                    if outputs:
+                        for i, j in T.Parallel(height, columns):
+                            for output in outputs:
+                                output.store(params, place(i, piece * columns + j), subtile[i, j])
+                    for reduction in reductions:
+                        reduction.add(params, place(0, piece * columns), subtile, self.point)
             else:
                 for output in outputs:
                     for a, b in T.Parallel(*totals[0].shape):
                         i, j = (b, a) if transposed else (a, b)
                         output.store(params, place(i, j), function(point(i, j)))
+        for along_n in self.along_n:
+            states = along_n.statistic.fragments(totals[0].shape)
+            for a, b in T.Parallel(*totals[0].shape):
+                i, j = (b, a) if transposed else (a, b)
+                assign(states, (a, b), along_n.state(params, point(i, j), corner[-1] + j))
+            along_n.store(params, states, 0 if transposed else 1, corner[:-1], corner[-1] // width)
 
-    def _alike(self) -> dict[tuple[Function, str], list[int]]:
-        """The numbers of the outputs that get the same values, as a result and its place in a concatenation do."""
-        found: dict[tuple[Function, str], list[int]] = {}
-        for number, (output, function) in enumerate(zip(self.outputs, self.functions, strict=True)):
-            found.setdefault((function, output.dtype), []).append(number)
+    @property
+    def along_n(self) -> list[AlongN]:
+        return [each for each in self.reductions if isinstance(each, AlongN)]
+
+    def _alike(self) -> dict[tuple[Function, str], tuple[list[Access | ScatterAccess], list[AlongM]]]:
+        """The outputs and reductions that get the same values, as a result and its place in a concatenation do."""
+        found: dict[tuple[Function, str], tuple[list[Access | ScatterAccess], list[AlongM]]] = {}
+        for output, function in zip(self.outputs, self.functions, strict=True):
+            found.setdefault((function, output.dtype), ([], []))[0].append(output)
+        for each in self.reductions:
+            if isinstance(each, AlongM):
+                found.setdefault((each.statistic.function, each.dtype), ([], []))[1].append(each)
         return found
+
+
+class RunningEpilogue:
+    """The epilogue of a block that has all of M, and walks over tiles of `shape` along N.
+
+    Its reductions run on from tile to tile, so each block is one part of N, and threads exchange states only once.
+    """
+
+    def __init__(self, epilogue: Declared, params: Params, shape: tuple[int, int]) -> None:
+        self.epilogue, self.params = epilogue, params
+        self.states = [(each, each.statistic.fragments(shape)) for each in epilogue.along_n]
+        for reduction, states in self.states:
+            reduction.statistic.combiner.clear(states)
+
+    def store(self, i: Traced, j: Traced, column: Traced, values: Sequence[Traced]) -> None:
+        """At index `i, j` of a tile, which is that `column` of N."""
+        self.epilogue.store(self.params, (i, column), values)
+        for reduction, states in self.states:
+            state = reduction.statistic.state(self.epilogue.point(self.params, (i, column), values), exists=True)
+            assign(states, (i, j), reduction.statistic.combiner.merge([[each[i, j] for each in states], state]))
+
+    def finish(self, part: Traced) -> None:
+        for reduction, states in self.states:
+            reduction.store(self.params, states, 1, (0,), part)

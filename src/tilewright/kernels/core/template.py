@@ -7,14 +7,15 @@ calls it with `Builder.call`. Passes never test its class: they ask what its ope
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Generic, Literal, NamedTuple, TypeAlias
 
 import torch
 
+from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue, Function, first_operand
 from tilewright.kernels.core.launch import Queue, Schedule
-from tilewright.kernels.core.partial_statistics import PartialStatistics
+from tilewright.kernels.core.partial_reductions import Axis, PartialStates
 from tilewright.kernels.core.size import Size
 from tilewright.kernels.core.view import View
 
@@ -42,11 +43,15 @@ class Operand:
 
     One that `is_mutated` must be "whole". The graph stays functional: the operand's new contents are a further output
     of the call, and the kernel gets a copy if the old contents are still needed.
+
+    A first operand that is `reduced_by` a combiner is (segments, M, N), and the kernel needs only its states along M.
+    If the kernels that compute it can leave those, they are the call's `partials`, each for some of its columns.
     """
 
     constraint: LayoutConstraint = "strided"
     converts: bool = False
     is_mutated: bool = False
+    reduced_by: CombinerName | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Prologue:
     """
 
     elementwise: Epilogue
-    statistics: tuple[Any, ...]
+    statistics: tuple[Statistic, ...]
     element: Function
 
     @staticmethod
@@ -91,9 +96,7 @@ class Arguments:
     epilogues: Sequence[Epilogue] = ()
     outputs: Sequence[View] = ()
     prologues: Mapping[int, Prologue] = field(default_factory=dict)
-    # The epilogue's outputs whose partial statistics are wanted, each with its number of images; and those statistics.
-    with_statistics: Mapping[int, int] = field(default_factory=dict)
-    partials: dict[int, PartialStatistics] = field(default_factory=dict)
+    partials: Sequence[PartialStates] = ()
 
 
 class Template(ABC, Generic[Schedule]):
@@ -109,6 +112,10 @@ class Template(ABC, Generic[Schedule]):
 
     def takes_prologue(self, number: int, operands: Sequence[View], machine: Machine) -> bool:
         """Whether the kernel should compute that operand itself. It is asked once layouts are chosen."""
+        return False
+
+    def takes_partial_reductions(self, axis: Axis, operands: Sequence[View], machine: Machine) -> bool:
+        """Whether every schedule can do an epilogue's `reductions` along that one of its results' last two axes."""
         return False
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedule]:

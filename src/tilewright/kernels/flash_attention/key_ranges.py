@@ -11,14 +11,14 @@ from typing import Literal
 import torch
 
 import tilewright.language as T
-from tilewright.kernels.core.combiners import CombinerName
+from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Epilogue, Point
 from tilewright.kernels.core.launch import Queue, Traced
 from tilewright.kernels.core.size import Size
 from tilewright.kernels.core.view import View
 from tilewright.kernels.flash_attention.score_function import COLUMN, ROW, ScoreFunction
-from tilewright.kernels.reduction.rowwise import Statistic, run_reduction
+from tilewright.kernels.reduction.rowwise import run_reduction
 
 START, END, CLEAR_START, CLEAR_END = range(4)
 NO_KEY = 2**30

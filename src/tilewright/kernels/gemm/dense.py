@@ -19,7 +19,7 @@ from tilewright.kernels.core.access import Access, Space, is_aligned
 from tilewright.kernels.core.device import Machine, ceil_div
 from tilewright.kernels.core.epilogue import Declared, Epilogue
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
-from tilewright.kernels.core.partial_statistics import PartialStatistics, TileStatistics
+from tilewright.kernels.core.partial_reductions import Partition
 from tilewright.kernels.core.size import Size, constant, hint, product
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.core.view import View
@@ -154,7 +154,6 @@ class DeclaredSegment:
     bs: tuple[Matrix, ...]
     columns: Columns
     epilogue: Declared
-    partials_of: tuple[tuple[int, TileStatistics], ...]
 
 
 def _pieces(buffers: Sequence[Traced], count: int, axis: int) -> list[Traced]:
@@ -231,9 +230,7 @@ class GemmTiles:
         each = len(pieces) // len(segment.bs)
         for k in range(each):
             own = (*corner[:2], corner[2] + k * self.schedule.tile_n)
-            segment.epilogue.store_tile(
-                params, own, pieces[k::each], self.schedule.transposed, dict(segment.partials_of)
-            )
+            segment.epilogue.store_tile(params, own, pieces[k::each], self.schedule.transposed)
 
 
 def gemm_kernel(types: Params, bodies: GemmTiles) -> Traced:
@@ -269,6 +266,10 @@ def _distinct_bytes(view: View) -> int:
 def _stored_bytes(epilogue: Epilogue) -> int:
     """For each position."""
     return sum(each.itemsize for each in (*epilogue.outputs, *(each.destination for each in epilogue.scatters)))
+
+
+def _partition(queue: Queue, n: int, schedule: GemmSchedule) -> Partition:
+    return Partition(queue, schedule.tile_m, ceil_div(n, schedule.tile_n), schedule.threads)
 
 
 class DenseGemm:
@@ -347,13 +348,12 @@ class DenseGemm:
             a = Patches(slot, self.window, self.groups)
         bs = [tuple(Matrix.declare(signature, b, varies=False) for b in each) for each in self.bs]
         epilogues = [
-            each.declare(signature, sizes, keep=(1, 2), staged=staged)
+            each.declare(signature, sizes, keep=(1, 2), staged=staged, partition=_partition(queue, sizes[2], schedule))
             for each, sizes, staged in zip(self.arguments.epilogues, self.sizes, self.staged, strict=True)
         ]
         extents = Extents(signature.size(self.batches, self.batches != 1), signature.size(self.m), problem.k)
-        statistics = self._statistics(queue, signature, extents, schedule)
         segments = tuple(
-            DeclaredSegment(own, replace(segment[0], weight=0, first=0), epilogue, statistics)
+            DeclaredSegment(own, replace(segment[0], weight=0, first=0), epilogue)
             for own, segment, epilogue in zip(bs, self.segments, epilogues, strict=True)
         )
         options = (
@@ -364,19 +364,3 @@ class DenseGemm:
             math.gcd(schedule.tile_n, problem.n_unit),
         )
         queue.launch(gemm_kernel, signature, GemmTiles(a, segments, extents, *options))
-
-    def _statistics(
-        self, queue: Queue, signature: Signature, extents: Extents, schedule: GemmSchedule
-    ) -> tuple[tuple[int, TileStatistics], ...]:
-        epilogue, wanted = self.arguments.epilogues[0], self.arguments.with_statistics.items()
-        kinds = {k: (epilogue.functions[k], epilogue.outputs[k].dtype, images) for k, images in wanted}
-        taken = {
-            kind: PartialStatistics.of_tiles(queue, self.sizes[0], kind[2], schedule.tile_m)
-            for kind in dict.fromkeys(kinds.values())
-        }
-        takers = {
-            kind: TileStatistics(each.declare(signature), extents.m, signature.size(each.pixels), schedule.threads)
-            for kind, each in taken.items()
-        }
-        self.arguments.partials.update({k: taken[kind] for k, kind in kinds.items()})
-        return tuple((k, takers[kind]) for k, kind in kinds.items())

@@ -11,8 +11,9 @@ from functools import partial
 import tilewright.language as T
 from tilewright.kernels.core import tiles
 from tilewright.kernels.core.device import ceil_div
-from tilewright.kernels.core.epilogue import Declared
+from tilewright.kernels.core.epilogue import Declared, RunningEpilogue
 from tilewright.kernels.core.launch import Params, Queue, Traced, dtype_name, extent_of
+from tilewright.kernels.core.partial_reductions import Partition
 from tilewright.kernels.core.size import constant, upper_bound
 from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
@@ -27,8 +28,12 @@ def _tile_n(segment: Segment, schedule: SkinnySchedule) -> int:
     return PARTS // len(segment) * schedule.part_n
 
 
+def _tile_count(segment: Segment, schedule: SkinnySchedule) -> int:
+    return ceil_div(segment[0].n, _tile_n(segment, schedule))
+
+
 @T.macro
-def _tile(mainloop: Mainloop, segment: Segment, epilogue: Declared, tile: Traced) -> None:
+def _tile(mainloop: Mainloop, segment: Segment, epilogue: RunningEpilogue, tile: Traced) -> None:
     params, schedule = mainloop.params, mainloop.schedule
     tile_n = _tile_n(segment, schedule)
     parts = [(columns, start) for columns in segment for start in range(0, tile_n, schedule.part_n)]
@@ -41,7 +46,7 @@ def _tile(mainloop: Mainloop, segment: Segment, epilogue: Declared, tile: Traced
     mainloop.finish()
     for i, j in T.Parallel(mainloop.sums.shape[1], tile_n):
         if i < extent_of(params, mainloop.problem.m) and corner + j < segment[0].n:
-            epilogue.store(params, (i, corner + j), [mainloop.sums[k * tile_n + j, i] for k in range(len(segment))])
+            epilogue.store(i, j, corner + j, [mainloop.sums[k * tile_n + j, i] for k in range(len(segment))])
 
 
 def skinny_gemm_kernel(
@@ -53,7 +58,7 @@ def skinny_gemm_kernel(
     schedule: SkinnySchedule,
 ) -> Traced:
     """`kind` is a class of `Mainloop`, and `a` says where its A comes from."""
-    counts = [ceil_div(segment[0].n, _tile_n(segment, schedule)) for segment, _ in segments]
+    counts = [_tile_count(segment, schedule) for segment, _ in segments]
 
     @T.prim_func
     def skinny_gemm(*params: types) -> None:  # type: ignore[valid-type]
@@ -62,8 +67,12 @@ def skinny_gemm_kernel(
             T.annotate_pass_configs({"tw.schedule": {"persistent": 0}})  # The blocks already walk over the tiles.
             T.annotate_constant_buffers(*[params[slot] for slot in problem.constants])
             mainloop = kind(params, problem, schedule, a)
-            work = [tiles.Tiles(n, partial(_tile, mainloop, *each)) for n, each in zip(counts, segments, strict=True)]
+            m = mainloop.sums.shape[1]
+            running = [(x, RunningEpilogue(each, params, (m, _tile_n(x, schedule)))) for x, each in segments]
+            work = [tiles.Tiles(n, partial(_tile, mainloop, *each)) for n, each in zip(counts, running, strict=True)]
             tiles.round_robin(work, block, schedule.blocks)
+            for _, epilogue in running:
+                epilogue.finish(block)
 
     return skinny_gemm
 
@@ -94,8 +103,10 @@ def emit_skinny_gemm(
         kind, source = FoldedMainloop, Arranged(*map(signature.fixed_tensor, arranged))
     else:
         kind, source = SwappedMainloop, (signature.tensor(a, (True, False)), schedule.padded(upper_bound(m)))
+    blocks = min(schedule.blocks, sum(_tile_count(segment, schedule) for segment in segments))
+    partition = Partition(queue, upper_bound(m), blocks, schedule.threads)
     declared = tuple(
-        (segment, epilogue.declare(signature, (m, segment[0].n), keep=()))
+        (segment, epilogue.declare(signature, (m, segment[0].n), keep=(), partition=partition))
         for segment, epilogue in zip(segments, arguments.epilogues, strict=True)
     )
     queue.launch(skinny_gemm_kernel, signature, problem, kind, source, declared, schedule)

@@ -12,6 +12,7 @@ import torch
 
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue
+from tilewright.kernels.core.partial_reductions import Axis
 from tilewright.kernels.core.size import constant, hint, upper_bound
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
@@ -100,9 +101,12 @@ class Gemm(Template[Schedule]):
         """Each block of a GEMV computes A for itself. For a larger M that would cost more than a launch does."""
         return number == 0 and operands[0].shape[:-1] == (1,) and self.is_skinny(operands, machine)
 
+    def takes_partial_reductions(self, axis: Axis, operands: Sequence[View], machine: Machine) -> bool:
+        return axis == "N" or not self.is_skinny(operands, machine)
+
     def run(self, queue: Queue, arguments: Arguments) -> None:
         pairs = zip(self.segments_of(arguments.operands), arguments.epilogues, strict=True)
-        segments, epilogues = zip(*((x, each) for x, each in pairs if each.outputs or each.scatters), strict=True)
+        segments, epilogues = zip(*((x, each) for x, each in pairs if not each.is_empty), strict=True)
         Template.run(replace(self, segments=segments), queue, replace(arguments, epilogues=epilogues))
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedule]:

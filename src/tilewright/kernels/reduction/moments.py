@@ -1,7 +1,8 @@
 """GroupNorm's statistics: the mean and the inverse deviation of each group, with one block for each.
 
-The block joins the entries of tallies. If the kernels that made the image took none, one more kernel does, since a
-group may hold millions of elements and only a few bytes of each channels-last pixel. A small group is read directly.
+The block merges Welford states, which the kernels that made the image left as partial reductions. If they left none,
+one more kernel does, since a group may hold millions of elements and only a few bytes of each channels-last pixel.
+A small group is read directly.
 """
 
 from collections.abc import Sequence
@@ -12,12 +13,16 @@ import torch
 
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Space
+from tilewright.kernels.core.combiners import State, Statistic, assign
 from tilewright.kernels.core.device import ceil_div, power_of_two
-from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
-from tilewright.kernels.core.partial_statistics import FLOAT, PartialStatistics, StatisticsReader, store_entries
+from tilewright.kernels.core.epilogue import first_value
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, value_of
+from tilewright.kernels.core.partial_reductions import ColumnStates, PartialStates, Strips
+from tilewright.kernels.core.size import constant, hint
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 
+WELFORD = Statistic("welford", first_value)
 LOADS_IN_FLIGHT = 4
 LARGEST_SINGLE_PASS_GROUP = 12288
 THREADS = 512
@@ -30,61 +35,97 @@ def is_small_group(pixels: int, channels: int) -> bool:
 
 @dataclass(frozen=True)
 class Pixels:
-    """An image, read like a tally with an entry for each pixel."""
+    """An image, read as a state for each pixel."""
 
     image: Access
     pixels: SizeParam
 
-    def length(self, params: Params, n: Traced) -> Traced:
+    @staticmethod
+    def declare(signature: Signature, image: View) -> "Pixels":
+        space = Space(signature, image.shape, image.shape, fixed={2})
+        return Pixels(space.access(image), signature.size(image.shape[1]))
+
+    def count(self, params: Params, n: Traced) -> Traced:
         return extent_of(params, self.pixels)
 
-    def entry(self, params: Params, n: Traced, k: Traced, channel: Traced) -> tuple[Traced, Traced, Traced]:
+    def state(self, params: Params, n: Traced, k: Traced, channel: Traced) -> State:
         # An image of one pixel, or a broadcast one, has no axis whose end would make a load 0.
-        count = T.cast(k < self.length(params, n), FLOAT)
-        return count, T.cast(self.image.load(params, (n, k, channel)), FLOAT), 0.0
+        own = WELFORD.combiner.start(self.image.load(params, (n, k, channel)))
+        return WELFORD.combiner.masked(k < self.count(params, n), own, WELFORD.dtypes)
+
+
+@dataclass(frozen=True)
+class StripStates:
+    """The partial states of the channels from `first_channel` on, in terms of a kernel's parameters. See `Strips`."""
+
+    slots: tuple[int, ...]
+    first_channel: int
+    height: SizeParam
+    pixels: SizeParam
+    pitch: SizeParam
+    gap: SizeParam
+
+    @staticmethod
+    def declare(signature: Signature, states: PartialStates, first_channel: int) -> "StripStates":
+        strips = states.strips
+        assert strips is not None
+        sizes = (signature.size(each) for each in (strips.height, strips.length, strips.pitch, strips.gap))
+        return StripStates(states.declare(signature), first_channel, *sizes)
+
+    def _strips(self, params: Params, n: Traced) -> tuple[Traced, Traced]:
+        """The first strip that image `n` reaches into, and how many it does."""
+        start, height = T.max(n * value_of(params, self.pitch), 0), extent_of(params, self.height)
+        return start // height, T.max((start + extent_of(params, self.pixels) - 1) // height - start // height + 1, 1)
+
+    def count(self, params: Params, n: Traced) -> Traced:
+        """The number of states that each channel of image `n` has."""
+        return params[self.slots[0]].shape[0] * self._strips(params, n)[1]
+
+    def state(self, params: Params, n: Traced, k: Traced, channel: Traced) -> State:
+        fields, (first, strips) = [params[slot] for slot in self.slots], self._strips(params, n)
+        batch, nth = (0, k) if fields[0].shape[0] == 1 else divmod(k, strips)
+        # Another source's channel is outside these tensors, so it loads zeros, which are the state of no elements.
+        found = [
+            each[batch, first + nth + n * value_of(params, self.gap), channel - self.first_channel] for each in fields
+        ]
+        return WELFORD.combiner.masked(k < self.count(params, n), found, WELFORD.dtypes)
 
 
 def partial_statistics_kernel(
     types: Params,
     source: Pixels,
-    entries: int,
+    slots: Sequence[int],
     images: SizeParam,
-    stretches: SizeParam,
+    strips: SizeParam,
     steps: SizeParam,
     shape: tuple[int, int],
 ) -> Traced:
-    """A block takes a stretch of `steps`, each of several tiles of `shape`, which is (pixels, channels)."""
+    """A block takes a strip of `steps`, each of several tiles of `shape`, which is (pixels, channels)."""
     height, width = shape
 
     @T.prim_func
     def partial_statistics(*params: list(types)) -> None:  # type: ignore[valid-type]
-        grid = T.ceildiv(params[entries].shape[2], width), extent_of(params, stretches), extent_of(params, images)
-        with T.Kernel(*grid, threads=256) as (tile, stretch, n):
-            sums, squares = (T.alloc_fragment(shape, FLOAT) for _ in range(2))
-            pivots = T.alloc_fragment((width,), FLOAT)
+        grid = T.ceildiv(params[slots[0]].shape[2], width), extent_of(params, strips), extent_of(params, images)
+        with T.Kernel(*grid, threads=256) as (tile, strip, n):
+            states = ColumnStates(WELFORD, shape)
             span = extent_of(params, steps) * (height * LOADS_IN_FLIGHT)
-            start, end = stretch * span, source.length(params, n)
-            for j in T.Parallel(width):
-                pivots[j] = source.image.load(params, (n, start, tile * width + j))
-            T.clear(sums)
-            T.clear(squares)
+            start, end = strip * span, source.count(params, n)
+            states.start(lambda j: source.image.load(params, (n, start, tile * width + j)))
             for step in T.serial(extent_of(params, steps)):
                 for i, j in T.Parallel(height, width):
                     for load in tuple(range(LOADS_IN_FLIGHT)):
                         pixel = start + (step * LOADS_IN_FLIGHT + load) * height + i
-                        value = T.cast(source.image.load(params, (n, pixel, tile * width + j)), FLOAT)
-                        distance = T.if_then_else(pixel < end, value - pivots[j], 0.0)
-                        sums[i, j] += distance
-                        squares[i, j] += distance * distance
-            corner = 0, stretch + n * extent_of(params, stretches), tile * width
-            store_entries(params[entries], corner, sums, squares, pivots, T.min(end - start, span))
+                        value = T.cast(source.image.load(params, (n, pixel, tile * width + j)), "float32")
+                        states.add(i, j, pixel < end, value)
+            corner = 0, strip + n * extent_of(params, strips), tile * width
+            states.store([params[slot] for slot in slots], corner, T.min(end - start, span))
 
     return partial_statistics
 
 
 def moments_kernel(
     types: Params,
-    sources: Sequence[Pixels | StatisticsReader],
+    sources: Sequence[Pixels | StripStates],
     out: int,
     images: SizeParam,
     pixels: SizeParam,
@@ -92,102 +133,68 @@ def moments_kernel(
     lanes: int,
     eps: float,
 ) -> Traced:
-    """Each of about `lanes` lanes joins its entries about a pivot, the mean of its first. Then the lanes are joined."""
+    """Each of about `lanes` lanes merges some states of one channel. Then the lanes are merged."""
+    welford = WELFORD.combiner
 
     @T.prim_func
     def moments(*params: list(types)) -> None:  # type: ignore[valid-type]
         each = params[out].shape[2] // groups
         height = max(lanes // each // 2 * 2, 1)
         with T.Kernel(groups, extent_of(params, images), threads=THREADS) as (group, n):
-            counts, pivots, sums, squares, terms = (T.alloc_fragment((1, height * each), FLOAT) for _ in range(5))
-            total, energy = (T.alloc_fragment((1,), FLOAT) for _ in range(2))
-            for fragment in (counts, pivots, sums, squares):
-                T.clear(fragment)
+            states, (count, mean, m2) = WELFORD.fragments((1, height * each)), WELFORD.fragments((1,))
+            welford.clear(states)
             for source in sources:
-                for step in T.serial(T.ceildiv(source.length(params, n), height * LOADS_IN_FLIGHT)):
+                for step in T.serial(T.ceildiv(source.count(params, n), height * LOADS_IN_FLIGHT)):
                     for i, j in T.Parallel(1, height * each):
-                        loaded = []
-                        for load in tuple(range(LOADS_IN_FLIGHT)):
-                            k = (step * LOADS_IN_FLIGHT + load) * height + j // each
-                            count, mean, spread = source.entry(params, n, k, group * each + j % each)
-                            loaded.append((count, mean, spread))
-                        for count, mean, spread in loaded:
-                            pivots[i, j] = T.if_then_else(counts[i, j] == 0, mean, pivots[i, j])
-                            distance = T.if_then_else(count == 0, 0.0, mean - pivots[i, j])
-                            counts[i, j] += count
-                            sums[i, j] += count * distance
-                            squares[i, j] += spread + count * distance * distance
-            elements = T.cast(extent_of(params, pixels), FLOAT) * each
-            for i, j in T.Parallel(1, height * each):
-                terms[i, j] = counts[i, j] * pivots[i, j] + sums[i, j]
-            T.reduce_sum(terms, total, dim=1)
-            for i, j in T.Parallel(1, height * each):
-                away = pivots[i, j] - total[i] / elements
-                terms[i, j] = squares[i, j] + away * (2 * sums[i, j] + counts[i, j] * away)
-            T.reduce_sum(terms, energy, dim=1)
+                        rows = ((step * LOADS_IN_FLIGHT + k) * height + j // each for k in range(LOADS_IN_FLIGHT))
+                        parts = [source.state(params, n, row, group * each + j % each) for row in rows]
+                        assign(states, (i, j), welford.merge([[field[i, j] for field in states], *parts]))
+            T.fill(count, T.cast(extent_of(params, pixels), "float32") * each)
+            welford.reduce(states, (count, mean, m2), 1, known=1)
             for i, j in T.Parallel(1, each):
-                params[out][0, n, group * each + j] = total[i] / elements
-                params[out][1, n, group * each + j] = T.rsqrt(T.max(energy[i], 0.0) / elements + eps)
+                params[out][0, n, group * each + j] = mean[i]
+                params[out][1, n, group * each + j] = T.rsqrt(m2[i] / count[i] + eps)
 
     return moments
 
 
-def _pixels(signature: Signature, image: View) -> Pixels:
-    return Pixels(Space(signature, image.shape, image.shape, fixed={2}).access(image), signature.size(image.shape[1]))
-
-
-def _take_statistics(queue: Queue, image: View) -> PartialStatistics:
-    images, pixels, channels = image.shape
+def _reduce_strips(queue: Queue, image: View) -> PartialStates:
+    """Each image has strips of its own, enough of them to fill the GPU."""
+    (images, pixels), channels = image.shape[:2], constant(image.shape[2])
     width = next((width for width in (128, 64) if channels % width == 0), min(power_of_two(channels), 64))
     height = 2048 // max(width, 32)
-    stretches = power_of_two(ceil_div(2 * queue.machine.sms, images * ceil_div(channels, width)))
-    steps = ceil_div(pixels, stretches * height * LOADS_IN_FLIGHT)
-    partials, signature = (
-        PartialStatistics.of_each_image(queue, image.shape, steps * height * LOADS_IN_FLIGHT),
-        queue.signature(),
-    )
-    operands = _pixels(signature, image), partials.declare(signature)
-    queue.launch(
-        partial_statistics_kernel,
-        signature,
-        *operands,
-        *map(signature.size, (images, partials.gap, steps)),
-        (height, width),
-    )
-    return partials
-
-
-def run_moments(
-    queue: Queue, image: View, groups: int, eps: float, out: View, partials_of: Sequence[PartialStatistics] = ()
-) -> None:
-    """`image` is (images, pixels, channels). `out[0]` gets each channel's group's mean, and `out[1]` 1 / deviation.
-
-    `partials_of` are those that have been taken already: none, or of all the channels in order.
-    """
-    images, pixels, channels = image.shape
-    if not (partials_of or is_small_group(pixels, channels // groups)):
-        partials_of = [_take_statistics(queue, image)]
-    signature, firsts = queue.signature(), accumulate((each.entries.shape[2] for each in partials_of), initial=0)
-    readers = tuple(each.reader(signature, first) for each, first in zip(partials_of, firsts, strict=False))
-    sources, lanes = (readers, THREADS) if readers else ((_pixels(signature, image),), 8 * THREADS)
-    slot, sizes = signature.tensor(out, (False, True, False)), map(signature.size, (images, pixels))
-    queue.launch(moments_kernel, signature, sources, slot, *sizes, groups, lanes, eps)
+    wanted = power_of_two(ceil_div(2 * queue.machine.sms, hint(images) * ceil_div(channels, width)))
+    steps = ceil_div(hint(pixels), wanted * height * LOADS_IN_FLIGHT)
+    span = steps * height * LOADS_IN_FLIGHT
+    strips, signature = (pixels + span - 1) // span, queue.signature()
+    states = PartialStates.empty(queue, WELFORD, (1, images * strips, channels), Strips(span, pixels, 0, gap=strips))
+    tensors = Pixels.declare(signature, image), states.declare(signature)
+    sizes = map(signature.size, (images, strips, steps))
+    queue.launch(partial_statistics_kernel, signature, *tensors, *sizes, (height, width))
+    return states
 
 
 @dataclass(frozen=True)
 class Moments(Template[None]):
-    """See `run_moments`."""
+    """Takes (images, pixels, channels). Gives each channel its group's mean, and then 1 / its group's deviation."""
 
     groups: int
     eps: float
 
     def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
-        return [Operand("strided")]
+        return [Operand("strided", reduced_by="welford")]
 
     def results(self, types: Sequence[Type]) -> Sequence[Result]:
         images, _, channels = types[0].shape
         return [Result((2, images, channels), torch.float32)]
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
-        [image], [out] = arguments.operands, arguments.outputs
-        run_moments(queue, image, self.groups, self.eps, out, list(arguments.partials.values()))
+        [image], [out], partials = arguments.operands, arguments.outputs, arguments.partials
+        images, pixels, channels = image.shape
+        if not (partials or is_small_group(hint(pixels), constant(channels) // self.groups)):
+            partials = [_reduce_strips(queue, image)]
+        signature, firsts = queue.signature(), accumulate((constant(x.fields[0].shape[2]) for x in partials), initial=0)
+        strips = tuple(StripStates.declare(signature, *each) for each in zip(partials, firsts, strict=False))
+        sources, lanes = (strips, THREADS) if strips else ((Pixels.declare(signature, image),), 8 * THREADS)
+        slot, sizes = signature.tensor(out, (False, True, False)), map(signature.size, (images, pixels))
+        queue.launch(moments_kernel, signature, sources, slot, *sizes, self.groups, lanes, self.eps)

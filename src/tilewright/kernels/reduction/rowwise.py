@@ -9,49 +9,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 import tilewright.language as T
 from tilewright.kernels.core.access import Access, Space
-from tilewright.kernels.core.combiners import COMBINERS, Combiner, CombinerName, State, assign
+from tilewright.kernels.core.combiners import State, Statistic, assign
 from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, round_up
-from tilewright.kernels.core.epilogue import Declared, Epilogue, Function, Point
-from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, dtype_name, extent_of
+from tilewright.kernels.core.epilogue import Declared, Epilogue, Point
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
+from tilewright.kernels.core.partial_reductions import PartialStates
+from tilewright.kernels.core.size import Size, hint, product, upper_bound
 
 LONGEST_RESIDENT_ROW = 16384
 MOST_HELD_VECTORS = 2
 MOST_SPLITS = 256
-
-
-@dataclass(frozen=True)
-class Statistic:
-    """`function` reduced over a row. An indexed combiner also needs each element's `position`, of type `index`.
-
-    A point's `values` are the fields of all the row's statistics, of which these may read those of a lower `round`.
-    """
-
-    name: CombinerName
-    function: Function
-    round: int = 0
-    dtype: torch.dtype = torch.float32
-    position: Function | None = None
-    index: torch.dtype = torch.int32
-
-    @property
-    def combiner(self) -> Combiner:
-        return COMBINERS[self.name]
-
-    @property
-    def dtypes(self) -> tuple[str, ...]:
-        return self.combiner.dtypes(dtype_name(self.dtype), dtype_name(self.index))
-
-    def state(self, point: Point, exists: Traced) -> State:
-        """That of the element at `point`, or of no element."""
-        terms = [term(point) for term in (self.function, self.position) if term]
-        return self.combiner.masked(exists, self.combiner.start(*terms), self.dtypes)
-
-    def fragments(self, shape: Sequence[int]) -> list[Traced]:
-        return [T.alloc_fragment(shape, dtype) for dtype in self.dtypes]
+MOST_GATHERED = 16  # Partial states that a thread holds at once.
 
 
 @dataclass(frozen=True)
@@ -136,27 +106,30 @@ class _Block:
                     assign(states, (i, j), self.state(statistic, corner, i, j))
         else:
             for statistic, states in pairs:
-                for field, value in zip(states, statistic.combiner.identity(statistic.dtypes), strict=True):
-                    T.fill(field, value)
+                statistic.combiner.clear(states)
             for step in T.serial(tiling.steps // tiling.unroll):
                 for i, j in T.Parallel(*tiling.shape):
                     for statistic, states in pairs:
-                        parts = [[field[i, j] for field in states]]
-                        for k in tuple(range(tiling.unroll)):
-                            start = (corner[0], corner[1] + (step * tiling.unroll + k) * tiling.columns)
-                            state = self.state(statistic, start, i, j)
-                            parts.append(state)
-                        assign(states, (i, j), statistic.combiner.merge(parts))
+                        starts = (corner[1] + (step * tiling.unroll + k) * tiling.columns for k in range(tiling.unroll))
+                        parts = [self.state(statistic, (corner[0], start), i, j) for start in starts]
+                        assign(states, (i, j), statistic.combiner.merge([[field[i, j] for field in states], *parts]))
         for k, (statistic, states) in zip(chosen, pairs, strict=True):
             statistic.combiner.reduce(states, self.results[k], tiling.axis)
 
     @T.macro
-    def gather(self, k: int, partials: Sequence[Access], first_row: Traced, splits: int) -> None:
+    def gather(self, k: int, partials: Sequence[Access], first_row: Traced) -> None:
         """Finishes a statistic from the partial states that an earlier kernel stored."""
-        states = self.statistics[k].fragments((self.tiling.rows, splits))
-        for i, j in T.Parallel(self.tiling.rows, splits):
-            assign(states, (i, j), [partial.load(self.params, (first_row + i, j)) for partial in partials])
-        self.statistics[k].combiner.reduce(states, self.results[k], 1)
+        statistic, count = self.statistics[k], self.params[partials[0].slot].shape[-1]
+        combiner, shape = statistic.combiner, (self.tiling.rows, min(count, MOST_GATHERED * self.tiling.threads))
+        states = statistic.fragments(shape)
+        for i, j in T.Parallel(*shape):
+            assign(states, (i, j), [each.load(self.params, (first_row + i, j)) for each in partials])
+        for start in T.serial(shape[1], count, shape[1]):
+            for i, j in T.Parallel(*shape):
+                more = [each.load(self.params, (first_row + i, start + j)) for each in partials]
+                parts = [field[i, j] for field in states], combiner.masked(start + j < count, more, statistic.dtypes)
+                assign(states, (i, j), combiner.merge(parts))
+        combiner.reduce(states, self.results[k], 1)
 
     @T.macro
     def write(self, corner: Sequence[Traced]) -> None:
@@ -223,7 +196,7 @@ def split_reduction_kernel(
             corner = (T.cast(tile, tiling.index) * tiling.rows, T.cast(split, tiling.index) * span)
             for k, statistic in enumerate(statistics):
                 if statistic.round < current:
-                    block.gather(k, partials[k], corner[0], tiling.splits)
+                    block.gather(k, partials[k], corner[0])
             if chosen:
                 block.compute(chosen, corner)
                 for i in T.Parallel(tiling.rows):
@@ -278,24 +251,38 @@ def _with_steps(machine: Machine, tile: Tiling, rows: int, columns: int, statist
     return replace(tile, steps=steps_each, splits=ceil_div(steps, steps_each), unroll=unroll)
 
 
-def run_reduction(queue: Queue, epilogue: Epilogue, statistics: Sequence[Statistic], columns: int) -> None:
-    """Reduces over the trailing axes of the epilogue, which hold `columns` elements, and then evaluates it."""
-    rows, statistics = math.prod(epilogue.shape) // columns, tuple(statistics)
+def _by_row(signature: Signature, states: PartialStates, rows: Size) -> tuple[Access, ...]:
+    shape = states.by_row[0].shape
+    space = Space(signature, shape, (rows, shape[-1]), fixed={1})
+    return tuple(space.access(field, keep=(0, 1)) for field in states.by_row)
+
+
+def run_reduction(
+    queue: Queue,
+    epilogue: Epilogue,
+    statistics: Sequence[Statistic],
+    columns: int,
+    partials: Sequence[PartialStates] = (),
+) -> None:
+    """Reduces over the trailing axes of the epilogue, which hold `columns` elements, and then evaluates it.
+
+    If an earlier kernel has left the `partials` of all the statistics, they are only merged.
+    """
+    rows, statistics = product(epilogue.shape) // columns, tuple(statistics)
     large = sum(0 not in view.strides for view in epilogue.operands)
-    tile = _tile(queue.machine, rows, columns, _rows_are_contiguous(epilogue, rows), large + 1)
-    tiling = _with_steps(queue.machine, tile, rows, columns, statistics)
-    tiling = replace(tiling, index="int32" if max(rows, columns) < 2**30 else "int64")
-    if tiling.splits == 1:
+    tile = _tile(queue.machine, hint(rows), columns, _rows_are_contiguous(epilogue, hint(rows)), large + 1)
+    tiling = _with_steps(queue.machine, tile, hint(rows), columns, statistics)
+    tiling = replace(tiling, index="int32" if max(upper_bound(rows), columns) < 2**30 else "int64")
+    if tiling.splits == 1 and not partials:
         signature = queue.signature()
         declared = epilogue.declare(signature, (rows, columns), keep=(0,))
         queue.launch(reduction_kernel, signature, declared, statistics, signature.size(rows), columns, tiling)
         return
-    scratch = [[queue.empty((rows, tiling.splits), getattr(torch, x)) for x in each.dtypes] for each in statistics]
     rounds = sorted({each.round for each in statistics})
-    for current in (*rounds, rounds[-1] + 1):
+    states = partials or [PartialStates.empty(queue, each, (rows, tiling.splits)) for each in statistics]
+    for current in (*(() if partials else rounds), rounds[-1] + 1):
         signature = queue.signature()
         declared = epilogue.declare(signature, (rows, columns), keep=(0,))
-        space = Space(signature, (rows, tiling.splits), (rows, tiling.splits), fixed={1})
-        partials = tuple(tuple(space.access(field, keep=(0, 1)) for field in each) for each in scratch)
-        options = declared, statistics, signature.size(rows), columns, tiling, partials, current
+        accesses = tuple(_by_row(signature, each, rows) for each in states)
+        options = declared, statistics, signature.size(rows), columns, tiling, accesses, current
         queue.launch(split_reduction_kernel, signature, *options)

@@ -1,4 +1,4 @@
-"""GroupNorm's statistics, gathered in the epilogues of the products that make its image."""
+"""Reductions that begin in a GEMM's epilogue: GroupNorm's statistics along M, and those of long rows along N or M."""
 
 import copy
 
@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tilewright as tw
+from tests.graph.helpers import agrees
 from tests.graph.passes.test_image_rewrites import GPU, error, image, names, norm
 from tilewright.graph.passes import upsampled_conv
 from tilewright.kernels.gemm import dense
@@ -101,11 +102,73 @@ def test_a_large_mean_costs_no_digits(default_target):
         (lambda x, first, _: torch.cat([first(x), x], 1), 136, False),
     ],
 )
-def test_only_an_image_that_is_a_products_rows_and_columns_is_tallied(
-    default_target, between, channels, with_statistics
-):
+def test_only_an_image_that_is_a_gemms_m_by_n_takes_its_statistics(default_target, between, channels, with_statistics):
     target, device = default_target
     found = has_partial_statistics(
         Block(between, 4, channels), uneven(2, 64, 12, 8, device=device, dtype=torch.float32), target, 1e-4
     )
     assert found == with_statistics
+
+
+class Head(nn.Module):
+    """`function` of logits that are exact in every dtype, and have many ties."""
+
+    def __init__(self, function, k, n, dtype=torch.float16):
+        super().__init__()
+        self.function, self.linear = function, nn.Linear(k, n, dtype=dtype)
+        with torch.no_grad():
+            self.linear.weight.copy_(torch.randint(-1, 2, (n, k)) / 8)
+            self.linear.bias.copy_(torch.randint(-80, -60, (n,)) / 8)  # Below the 0 of a ragged tile's padding.
+
+    def forward(self, x, *others):
+        return self.function(self.linear(x), *others)
+
+
+def activations(m, k, dtype=torch.float16):
+    return torch.randint(-1, 2, (m, k)).to(dtype)
+
+
+@pytest.mark.parametrize(("m", "k", "gemm"), [(1, 256, "skinny_gemm"), (5, 256, "skinny_gemm"), (70, 32, "gemm")])
+def test_a_vocabulary_argmax_adds_one_launch_to_its_gemm(target, device, m, k, gemm):
+    head = Head(lambda logits: logits.max(-1), k, 16403)
+    agrees(head, (activations(m, k),), target, device, kernels=[gemm, "split_reduction"])
+
+
+def cross_entropy_terms(logits, temperature):
+    scaled = logits.float() / temperature
+    return scaled.log_softmax(-1), scaled.var(-1), scaled.amin(-1)
+
+
+@pytest.mark.parametrize("schedule", [GemmSchedule(64, 96, 64, split=2), GemmSchedule(16, 64, 64, transposed=True)])
+def test_any_schedule_reduces_along_n(schedule, monkeypatch):
+    monkeypatch.setattr(dense, "gemm_schedules", lambda *_: [schedule])
+    head, temperature = Head(cross_entropy_terms, 128, 16390), torch.rand(19, 1) + 0.5
+    engine = agrees(head, (activations(19, 128), temperature), "sim")
+    assert names(engine).count("split_reduction") == len(names(engine)) - 1
+
+
+def test_many_small_tiles_are_merged_in_steps(monkeypatch):
+    monkeypatch.setattr(dense, "gemm_schedules", lambda *_: [GemmSchedule(16, 8, 8)])
+    head = Head(lambda logits: (logits.argmin(-1), logits.softmax(-1)), 8, 40003, torch.float32)
+    agrees(head, (activations(3, 8, torch.float32),), kernels=["gemm", "split_reduction"])
+
+
+def test_columns_are_reduced_along_a_long_m(target, device):
+    head = Head(lambda y: (*y.max(0), y.float().sum(0)), 16, 24)
+    agrees(head, (activations(16400, 16),), target, device, kernels=["gemm", "split_reduction"])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: y[:, 1:].argmax(-1),
+        lambda y: y.flip(0).argmax(-1),
+        lambda y: y.view(2, 2, -1).transpose(0, 1).argmax(-1),
+        lambda y: y.view(4, 2, -1).mT.flatten(1).argmax(-1),
+        lambda y: y.view(2, -1).argmax(-1),
+        lambda y: (y - y.amax(0)).argmax(-1),
+        lambda y: (y * y[:1]).argmax(-1),
+    ],
+)
+def test_rows_that_are_not_quite_the_gemms_are_right(function):
+    agrees(Head(function, 8, 16390, torch.float32), (activations(4, 8, torch.float32),))

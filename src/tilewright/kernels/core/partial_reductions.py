@@ -1,0 +1,193 @@
+"""Partial reductions: an epilogue reduces its own tile along M or N, and stores the combiner's state.
+
+A later kernel merges the states in a fixed order, and so never reads what was reduced, which need not even be stored.
+Along N that serves an argmax or a log-sum-exp of logits, and along M the statistics of a GroupNorm.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+
+import tilewright.language as T
+from tilewright.kernels.core.combiners import State, Statistic, assign
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
+from tilewright.kernels.core.size import Size
+from tilewright.kernels.core.view import View
+
+Axis: TypeAlias = Literal["M", "N"]
+
+
+class Partition(NamedTuple):
+    """How a kernel shares out its result: M in tiles of `tile_m`, and N in `parts`, among blocks of `threads`."""
+
+    queue: Queue
+    tile_m: int
+    parts: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Strips:
+    """M is cut into strips of `height` rows. Segment `s`, such as an image, has the `length` rows from `s * pitch` on.
+
+    State number `strip + s * gap` is for the rows that the two have in common. The others are never written.
+    """
+
+    height: Size
+    length: Size
+    pitch: Size
+    gap: Size
+
+
+@dataclass(frozen=True)
+class PartialStates:
+    """A tensor for each field. With `strips` it is (batch, states, N), and otherwise (..., M, states)."""
+
+    fields: tuple[View, ...]
+    strips: Strips | None = None
+
+    @staticmethod
+    def empty(
+        queue: Queue, statistic: Statistic, shape: Sequence[Size], strips: Strips | None = None
+    ) -> "PartialStates":
+        return PartialStates(tuple(queue.empty(shape, getattr(torch, each)) for each in statistic.dtypes), strips)
+
+    @property
+    def by_row(self) -> tuple[View, ...]:
+        """The fields with the states along their last axis. M must be one segment."""
+        return self.fields if self.strips is None else tuple(each.mT for each in self.fields)
+
+    def declare(self, signature: Signature) -> tuple[int, ...]:
+        rank = self.fields[0].dim()
+        varies = (False, True, False) if self.strips else [axis < rank - 1 for axis in range(rank)]
+        return tuple(signature.tensor(each, varies) for each in self.fields)
+
+
+@dataclass(eq=False)
+class PartialReduction:
+    """What an epilogue is asked to reduce. Its `states` exist once a kernel has been launched, whose tiles shape them.
+
+    Along M, each of `segments` equal ranges of rows is reduced apart, and the terms are first rounded to `stored`.
+    """
+
+    statistic: Statistic
+    axis: Axis
+    stored: torch.dtype
+    segments: int = 1
+    states: PartialStates = field(init=False)
+
+    def declare(self, signature: Signature, sizes: Sequence[Size], partition: Partition) -> "AlongM | AlongN":
+        """`sizes` end with M and N."""
+        (*batch, m, n), (queue, tile_m, parts, threads) = sizes, partition
+        if self.axis == "N":
+            self.states = PartialStates.empty(queue, self.statistic, (*batch, m, parts))
+            return AlongN(self.statistic, self.states.declare(signature), signature.size(n, varies=False))
+        length, count = m // self.segments, (m + tile_m - 1) // tile_m + self.segments - 1
+        strips = Strips(tile_m, length, pitch=length, gap=1)
+        self.states = PartialStates.empty(queue, self.statistic, (*batch, count, n), strips)
+        extents = signature.size(m), signature.size(length)
+        return AlongM(self.statistic, self.states.declare(signature), dtype_name(self.stored), *extents, threads)
+
+
+@dataclass(frozen=True)
+class AlongN:
+    """A reduction along N, in terms of a kernel's parameters. It works on the accumulators, where they lie."""
+
+    statistic: Statistic
+    slots: tuple[int, ...]
+    n: SizeParam
+
+    def state(self, params: Params, point: Traced, column: Traced) -> State:
+        return self.statistic.state(point, column < extent_of(params, self.n))
+
+    @T.macro
+    def store(self, params: Params, states: Sequence[Traced], dim: int, corner: Sequence[Traced], part: Traced) -> None:
+        """Reduces fragments of states along `dim`. `corner` is the position of their first row, without its column."""
+        rows = states[0].shape[1 - dim]
+        results = self.statistic.fragments((rows,))
+        self.statistic.combiner.reduce(states, results, dim)
+        for i in T.Parallel(rows):
+            index = (*corner[:-1], corner[-1] + i, part)
+            assign([params[slot] for slot in self.slots], index, [each[i] for each in results])
+
+
+class ColumnStates:
+    """A running state for each position of a (parts, columns) fragment. A column's parts are merged at the end.
+
+    A combiner that can work about a pivot does, with one of the column's own elements.
+    """
+
+    def __init__(self, statistic: Statistic, shape: tuple[int, int]) -> None:
+        self.pivoted = statistic.combiner.pivoted
+        self.combiner = self.pivoted.sums if self.pivoted else statistic.combiner
+        self.dtypes = self.combiner.dtypes(dtype_name(statistic.dtype), dtype_name(statistic.index))
+        self.fields = [T.alloc_fragment(shape, each) for each in self.dtypes]
+        self.pivots = T.alloc_fragment(shape[1:], self.dtypes[0])
+
+    @T.macro
+    def start(self, element: Callable[[Traced], Traced]) -> None:
+        """`element(j)` is any one of column `j`'s."""
+        if self.pivoted:
+            for j in T.Parallel(*self.pivots.shape):
+                self.pivots[j] = element(j)
+        self.combiner.clear(self.fields)
+
+    @T.macro
+    def add(self, i: Traced, j: Traced, exists: Traced, value: Traced, *position: Traced) -> None:
+        if self.pivoted:
+            distance = T.if_then_else(exists, T.cast(value, self.dtypes[0]) - self.pivots[j], 0.0)
+            state = self.combiner.start(distance)
+        else:
+            state = self.combiner.masked(exists, self.combiner.start(value, *position), self.dtypes)
+        assign(self.fields, (i, j), self.combiner.merge([[each[i, j] for each in self.fields], state]))
+
+    @T.macro
+    def store(self, tensors: Sequence[Traced], corner: Sequence[Traced], count: Traced) -> None:
+        """One thread merges each column, of `count` elements: `T.reduce` would leave a copy with every thread."""
+        (parts, columns), (batch, number, first) = self.fields[0].shape, corner
+        shared = [T.alloc_shared((parts, columns), each) for each in self.dtypes]
+        pivots = T.alloc_shared((columns,), self.pivots.dtype)
+        for i, j in T.Parallel(parts, columns):
+            assign(shared, (i, j), [each[i, j] for each in self.fields])
+            if self.pivoted and i == 0:
+                pivots[j] = self.pivots[j]
+        for j in T.Parallel(columns):
+            totals = [T.alloc_local((1,), each) for each in self.dtypes]
+            assign(totals, 0, [each[0, j] for each in shared])
+            for i in T.unroll(1, parts):
+                assign(totals, 0, self.combiner.merge([[each[0] for each in totals], [each[i, j] for each in shared]]))
+            state = [each[0] for each in totals]
+            if self.pivoted:
+                state = self.pivoted.restore(state, pivots[j], T.cast(count, self.dtypes[0]))
+            assign(tensors, (batch, number, first + j), state)
+
+
+@dataclass(frozen=True)
+class AlongM:
+    """A reduction along M, in terms of a kernel's parameters. Its terms go through shared memory as `dtype`."""
+
+    statistic: Statistic
+    slots: tuple[int, ...]
+    dtype: str
+    m: SizeParam
+    length: SizeParam
+    threads: int
+
+    @T.macro
+    def add(self, params: Params, corner: Sequence[Traced], subtile: Traced, point: Callable[..., Traced]) -> None:
+        """`subtile` has the terms of some columns of the tile. A thread takes two of those, over some of the rows."""
+        (height, width), (batch, row, column), length = subtile.shape, corner, extent_of(params, self.length)
+        parts = math.gcd(max(2 * self.threads // width, 1), height)
+        states, position = ColumnStates(self.statistic, (parts, width)), self.statistic.position
+        for segment in T.serial(row // length, T.ceildiv(T.min(row + height, extent_of(params, self.m)), length)):
+            low, high = T.max(segment * length - row, 0), T.min((segment + 1) * length - row, height)
+            states.start(lambda j, low=low: subtile[low, j])
+            for step in T.unroll(height // parts):
+                for part, j in T.Parallel(parts, width):
+                    i = step * parts + part
+                    indexed = [position(point(params, (batch, row + i, column + j)))] if position else []
+                    states.add(part, j, low <= i < high, subtile[i, j], *indexed)
+            states.store([params[slot] for slot in self.slots], (batch, row // height + segment, column), high - low)
