@@ -113,7 +113,7 @@ class _Levels:
 
         def finish(position: Sequence[Expr]) -> Block:
             units = ((each, padded.shape[op.axis] // each.sizes[op.axis]) for each in reversed(levels))
-            parts = [each[self.at(position, position[op.axis] // unit)] for each, unit in units]
+            parts: list[Expr] = [each[self.at(position, position[op.axis] // unit)] for each, unit in units]
             return (Store(tile, tuple(position), reduce(partial(binary, op.op), [*parts, tile[position]])),)
 
         return *block, spread_over(home, finish, op.span)

@@ -23,6 +23,7 @@ from tilewright.kernels.reduction.rowwise import LONGEST_RESIDENT_ROW
 # A tile is reduced once for each segment that it reaches into, so there must not be many short ones.
 FEW_SEGMENTS, SHORTEST_SEGMENT = 4, 32
 LARGEST_M = 2**30
+_AXES: dict[Axis, int] = {"N": -1, "M": -2}
 
 
 def fuse_partial_reductions(groups: Sequence[Group], graph: Graph, machine: Machine) -> list[Group]:
@@ -92,7 +93,7 @@ class _Fusion:
         split = len(sizes) - len(group.column_axes)
         row, column = (indexing.offset(position[part], sizes[part]) for part in (slice(split), slice(split, None)))
         result, index = _result(epilogue)
-        for axis, k in (("N", -1), ("M", -2)):
+        for axis, k in _AXES.items():
             if len(index) < -k or result.sizes[k] != group.columns or not self._takes(epilogue, axis):
                 continue
             kept = [each for each in range(len(index)) if each != k % len(index)]

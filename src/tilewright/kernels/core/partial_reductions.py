@@ -159,7 +159,7 @@ class ColumnStates:
             assign(totals, 0, [each[0, j] for each in shared])
             for i in T.unroll(1, parts):
                 assign(totals, 0, self.combiner.merge([[each[0] for each in totals], [each[i, j] for each in shared]]))
-            state = [each[0] for each in totals]
+            state: State = [each[0] for each in totals]
             if self.pivoted:
                 state = self.pivoted.restore(state, pivots[j], T.cast(count, self.dtypes[0]))
             assign(tensors, (batch, number, first + j), state)
@@ -184,7 +184,7 @@ class AlongM:
         states, position = ColumnStates(self.statistic, (parts, width)), self.statistic.position
         for segment in T.serial(row // length, T.ceildiv(T.min(row + height, extent_of(params, self.m)), length)):
             low, high = T.max(segment * length - row, 0), T.min((segment + 1) * length - row, height)
-            states.start(lambda j, low=low: subtile[low, j])
+            states.start(lambda j: subtile[low, j])  # noqa: B023  (it is called at once)
             for step in T.unroll(height // parts):
                 for part, j in T.Parallel(parts, width):
                     i = step * parts + part

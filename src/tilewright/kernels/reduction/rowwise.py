@@ -239,7 +239,8 @@ def _tile(machine: Machine, rows: int, columns: int, transposed: bool, fragments
 def _with_steps(machine: Machine, tile: Tiling, rows: int, columns: int, statistics: Sequence[Statistic]) -> Tiling:
     """A split costs a launch for each round, so a reduction of one round is split sooner, and into smaller blocks."""
     blocks, shortest = 2 * machine.sms, 32
-    if tile.columns < columns and not (tile.transposed or any(each.round for each in statistics)) and rows < blocks:
+    is_one_round = not any(each.round for each in statistics)
+    if is_one_round and columns > LONGEST_RESIDENT_ROW and rows < blocks and not tile.transposed:
         threads = 256 if rows * columns >= blocks * 2048 else 128
         tile, blocks, shortest = Tiling(1, 8 * threads, threads), 4 * machine.sms, 8
     steps = ceil_div(columns, tile.columns)

@@ -123,11 +123,14 @@ class Cumsum(Template[Tiling]):
 
         def declare(signature: Signature) -> tuple[Access, Access | None, SizeParam, Tiling]:
             source = Space(signature, x.shape, sizes, fixed={1}).access(x)
-            partial = sums and Space(signature, sums.shape, sums.shape, fixed={1}).access(sums, keep=(0, 1))
+            if sums is None:
+                return source, None, signature.size(rows), schedule
+            partial = Space(signature, sums.shape, sums.shape, fixed={1}).access(sums, keep=(0, 1))
             return source, partial, signature.size(rows), schedule
 
         if sums is not None:
-            queue.launch(block_sums_kernel, signature := queue.signature(), *declare(signature))
+            signature = queue.signature()
+            queue.launch(block_sums_kernel, signature, *declare(signature))
         signature = queue.signature()
         options = *declare(signature), epilogue.declare(signature, sizes, keep=(0, 1)), dtype_name(self.accumulator)
         queue.launch(cumsum_kernel, signature, *options)
