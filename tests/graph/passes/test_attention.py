@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers import T5Config
-from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward
+from transformers.models.gemma2 import modeling_gemma2
+from transformers.models.gpt_oss import modeling_gpt_oss
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from tests.graph.helpers import Function, agrees, build, check, reference
@@ -50,7 +51,7 @@ def test_soft_capped_attention_stores_no_scores(target, device, stores_scores):
         shown = (distance(q @ k[:, :1].mT) <= KEYS - QUERIES) & keep[:, None, None]
         mask = torch.where(shown, torch.zeros((), dtype=q.dtype, device=q.device), torch.finfo(torch.float16).min)
         layer = SimpleNamespace(num_key_value_groups=2, training=False)
-        return eager_attention_forward(layer, q, k, v, mask, scaling=0.7, softcap=3.0)[0]
+        return modeling_gemma2.eager_attention_forward(layer, q, k, v, mask, scaling=0.7, softcap=3.0)[0]
 
     keep = torch.arange(KEYS) < torch.tensor([[KEYS], [90]])
     agrees(model, (*operands(kv_heads=2), keep), target, device, ["attention"])
@@ -111,7 +112,20 @@ def test_attention_sinks_are_a_function_of_the_log_sum_exp(target, device, queri
     assert not stores_scores()
 
 
+@pytest.mark.parametrize("queries", [1, QUERIES])
+def test_written_out_attention_sinks_store_no_scores(queries, stores_scores):
+    def model(q, k, v, sinks, keep):
+        layer = SimpleNamespace(num_key_value_groups=2, training=False, sinks=sinks)
+        mask = torch.where(keep[:, None, None], 0, -math.inf).to(q.dtype)
+        return modeling_gpt_oss.eager_attention_forward(layer, q, k, v, mask, scaling=0.25)[0]
+
+    keep = torch.arange(KEYS) < torch.tensor([[100], [0]])
+    found = names(agrees(model, (*operands(kv_heads=2, queries=queries), torch.randn(4).half() + 4, keep)))
+    assert found[-2:] == ["attention", "pointwise"] and "gemm" not in found and not stores_scores()
+
+
 SCORES = {
+    "less the row max": lambda s, t: s - s.amax(-1, keepdim=True),
     "read twice": lambda s, t: s * (s * t[0, 0]).sigmoid(),
     "power": lambda s, t: (s / 8) ** 5,
     "scale by row and column": lambda s, t: s * t[:, :1] * t[0],
@@ -137,8 +151,14 @@ def test_any_elementwise_function_of_the_scores_is_fused(name):
 
 @pytest.mark.parametrize(
     "scores",
-    [lambda s: s + s.mT, lambda s: s.mT, lambda s: s - s.amax(-2, keepdim=True), lambda s: s.flip(0)],
-    ids=["plus its transpose", "transposed", "less a column max", "another batch"],
+    [
+        lambda s: s + s.mT,
+        lambda s: s.mT,
+        lambda s: s - s.amax(-2, keepdim=True),
+        lambda s: s.flip(0),
+        lambda s: torch.cat([s[..., 1:], s[..., :1]], -1),
+    ],
+    ids=["plus its transpose", "transposed", "less a column max", "another batch", "rolled"],
 )
 def test_scores_that_are_not_elementwise_stay_right(scores):
     agrees(lambda q, k, v: scores(q @ k.mT).softmax(-1) @ v, tuple(torch.randn(2, 12, 12) for _ in range(3)))
@@ -172,3 +192,9 @@ def test_new_lengths_reuse_the_kernel_of_a_relative_position_bias():
         check(engine(*args), reference(module, args))
         kernels.add(engine.report().kernels[-1].kernel)
     assert len(kernels) == 1
+
+
+@pytest.mark.parametrize("kept", [slice(None, -1), slice(1, None)], ids=["last", "first"])
+def test_a_softmax_with_a_column_dropped_stays_right(kept):
+    args = torch.randn(2, 9, 8), torch.randn(2, 12, 8), torch.randn(2, 11, 5)
+    agrees(lambda q, k, v: (q @ k.mT).softmax(-1)[..., kept] @ v, args)

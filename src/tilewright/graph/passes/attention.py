@@ -9,13 +9,13 @@ import torch
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, is_view
-from tilewright.graph.ir.indexing import axes
+from tilewright.graph.ir.indexing import Index, axes
 from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, Reduce, TemplateCall, Value, source_of, stored_type
 from tilewright.graph.ops.attention import attend, fits_the_kernel
 from tilewright.graph.ops.score_functions import SCORE
 from tilewright.graph.passes.inline import arithmetic
 from tilewright.graph.passes.rewriting import element_of, is_plain_gemm, rewrite_gemms, value_of, window_of
-from tilewright.ir.expr import Binary, Call, Cast, Const, Expr, Load, Select, is_const
+from tilewright.ir.expr import ZERO, Binary, Call, Cast, Const, Expr, Load, Select, call, const, is_const
 from tilewright.ir.simplify import negated
 from tilewright.ir.visit import subexpressions
 from tilewright.kernels.core.device import Machine
@@ -27,7 +27,10 @@ LARGEST_FUNCTION = 64
 
 
 def fuse_attention(graph: Graph, machine: Machine, generic: bool) -> Graph:
-    """`softmax(f(q @ k)) @ v` becomes one `Attention` call, for any elementwise `f`. It may read other tensors."""
+    """`softmax(f(q @ k)) @ v` becomes one `Attention` call, for any elementwise `f`. It may read other tensors.
+
+    A softmax over one more column, an attention sink, becomes a factor for each query, from its log-sum-exp.
+    """
 
     @cache
     def readers() -> dict[Value, list[Node | ExternCall]]:
@@ -58,7 +61,7 @@ def _fused(readers: Callable[[Value], list[Node | ExternCall]], g: Builder, node
     weights, values = node.operands
     if window_of(node) or (softmax := _softmax_behind(g, element_of(g, weights), weights.sizes)) is None:
         return None
-    if (found := _as_function_of_a_gemm(g, softmax.score, softmax.sizes)) is None:
+    if (found := _as_function_of_a_gemm(g, _without_shift(g, softmax).score, softmax.sizes)) is None:
         return None
     (body, gemm), (*batch, queries, _) = found, softmax.sizes
     if any(math.prod(x.sizes[:-2]) > 1 and x.sizes[-2] != queries for x in (gemm.output, node.output)):
@@ -78,9 +81,25 @@ def _fused(readers: Callable[[Value], list[Node | ExternCall]], g: Builder, node
     if not fits_the_kernel(*operands):
         return None
     query, key, value = operands
-    scoring = Scoring(first * second, empty_is_nan=not softmax.is_safe)
-    [result] = attend(g, query, key, value, scoring, lambda i: indexing.at(body, softmax.sizes, i[-len(batch) - 2 :]))
-    return g.map(result.sizes, node.output.stored, partial(g.read, result))
+    sizes, sink = softmax.sizes, softmax.sink
+    scoring = Scoring(first * second, empty_is_nan=not softmax.is_safe and sink is None)
+    result, *log_sum_exp = attend(
+        g,
+        query,
+        key,
+        value,
+        scoring,
+        lambda i: indexing.at(body, sizes, i[-len(sizes) :]),
+        log_sum_exp=sink is not None,
+    )
+
+    def element(index: Index) -> Expr:
+        if sink is None:
+            return g.read(result, index)
+        share = call("sigmoid", g.read(log_sum_exp[0], index) - indexing.at(sink, sizes, (*index[:-1], ZERO)))
+        return g.read(result, index) * share
+
+    return g.map(result.sizes, node.output.stored, element)
 
 
 # ---- The operands ----
@@ -122,19 +141,23 @@ def _is_rounded(value: Value, dtype: torch.dtype, readers: list[Node | ExternCal
 
 @dataclass(frozen=True)
 class _Softmax:
-    """Of `score` along the last of `axes(sizes)`. If it `is_safe`, a row of minus infinity gives zeros, not NaN."""
+    """Of `score` along the last of `axes(sizes)`. If it `is_safe`, a row of minus infinity gives zeros, not NaN.
+
+    A `sink` is one more score in each row, whose weight is dropped.
+    """
 
     score: Expr
     sizes: tuple[int, ...]
     is_safe: bool = False
+    sink: Expr | None = None
 
 
-def _is_aligned(load: Load, sizes: tuple[int, ...]) -> bool:
-    """Whether `load` walks through all of its tensor, row by row, just as `axes(sizes)` walks through `sizes`."""
-    own = source_of(load).sizes
+def _is_aligned(load: Load, sizes: tuple[int, ...], index: Index | None = None) -> bool:
+    """Whether `load` reads its tensor as one of `sizes`, with the same rows, at `index` or else at `axes(sizes)`."""
+    own, index = source_of(load).sizes, index or axes(sizes)
     if own[-1:] != sizes[-1:] or math.prod(own) != math.prod(sizes) or not is_view(load):
         return False
-    return indexing.is_same_element(load.indices, indexing.unflatten(indexing.offset(axes(sizes), sizes), own), own)
+    return indexing.is_same_element(load.indices, indexing.unflatten(indexing.offset(index, sizes), own), own)
 
 
 def _without_conversions(expr: Expr) -> Expr:
@@ -149,7 +172,11 @@ def _softmax_behind(g: Builder, element: Expr, sizes: tuple[int, ...], depth: in
         return None
     match _without_conversions(element):
         case Load() as load if isinstance(node := g.definitions.get(source_of(load)), Map):
-            return _softmax_behind(g, node.body, node.output.sizes, depth + 1) if _is_aligned(load, sizes) else None
+            wider = (*sizes[:-1], sizes[-1] + 1)
+            if _is_aligned(load, sizes):
+                return _softmax_behind(g, node.body, node.output.sizes, depth + 1)
+            if _is_aligned(load, wider, axes(sizes)):
+                return _with_sink(g, _softmax_behind(g, node.body, node.output.sizes, depth + 1))
         case Binary("*", Call("exp", (Binary("-", score, row_max),)) as weight, Binary("/", Const(1), row_sum)):
             (top, of_top), (total, of_total) = (_row_reduction(g, each, sizes) for each in (row_max, row_sum))
             is_two_pass = (top, total, of_total) == (("max", 0), ("sum", 0), weight)
@@ -158,9 +185,32 @@ def _softmax_behind(g: Builder, element: Expr, sizes: tuple[int, ...], depth: in
         case Select(condition, a, b) if is_const(a, 0) or is_const(b, 0):
             weights, is_seen = (b, negated(g.opened(condition))) if is_const(a, 0) else (a, condition)
             found = _softmax_behind(g, weights, sizes, depth + 1)
-            if found is not None and found.sizes == sizes and _says_a_key_is_seen(g, is_seen, found):
+            if (
+                found is not None
+                and (found.sizes, found.sink) == (sizes, None)
+                and _says_a_key_is_seen(g, is_seen, found)
+            ):
                 return replace(found, is_safe=True)
     return None
+
+
+def _without_shift(g: Builder, softmax: _Softmax) -> _Softmax:
+    """Subtracting the row max first, as many models do, changes nothing."""
+    match g.opened(softmax.score):
+        case Binary("-", score, shift) if not softmax.is_safe and softmax.sink is None:
+            kind, term = _row_reduction(g, shift, softmax.sizes)
+            if kind in (("amax", 0), ("argmax", 0)) and term is not None and _without_conversions(term) is score:
+                return replace(softmax, score=score)
+    return softmax
+
+
+def _with_sink(g: Builder, wide: _Softmax | None) -> _Softmax | None:
+    """All but the last column of a softmax, whose scores are a concatenation."""
+    if wide is None or wide.is_safe or wide.sink is not None:
+        return None
+    sizes, joined = (*wide.sizes[:-1], wide.sizes[-1] - 1), g.opened(_without_shift(g, wide).score)
+    score, sink = (indexing.at(joined, wide.sizes, (*axes(sizes)[:-1], k)) for k in (axes(sizes)[-1], const(sizes[-1])))
+    return _Softmax(score, sizes, sink=sink)
 
 
 def _row_reduction(g: Builder, expr: Expr, sizes: tuple[int, ...]) -> tuple[tuple[str, int] | None, Expr | None]:
