@@ -161,7 +161,8 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Value:
-    return native_group_norm(g, [result], x, weight, bias, *x.sizes[:2], math.prod(x.sizes[2:]), num_groups, eps)[0]
+    images, channels, *pixels = x.sizes
+    return native_group_norm(g, [result], x, weight, bias, images, channels, math.prod(pixels), num_groups, eps)[0]
 
 
 @lowers("instance_norm")

@@ -15,7 +15,7 @@ from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Epilogue, Point
 from tilewright.kernels.core.launch import Queue, Traced
-from tilewright.kernels.core.size import Size
+from tilewright.kernels.core.size import Size, constant
 from tilewright.kernels.core.view import View
 from tilewright.kernels.flash_attention.score_function import COLUMN, ROW, ScoreFunction
 from tilewright.kernels.reduction.rowwise import run_reduction
@@ -87,7 +87,7 @@ def key_ranges(queue: Queue, tensors: Sequence[View], mask: ScoreFunction, score
         Statistic("max", _OfKey("end", mask, counted), dtype=torch.int32),
         Statistic("sum", _OfKey("count", mask, counted), dtype=torch.int32),
     ]
-    run_reduction(queue, epilogue, statistics, keys)
+    run_reduction(queue, epilogue, statistics, constant(keys))
     if shape[2] == 1:
         return by_query.expand(wanted)
 

@@ -89,8 +89,8 @@ class Attention(Template[AttentionSchedule]):
             query,
             key,
             value,
-            scoring.score and scoring.score.declare(signature, of_score, scores, staged),
-            scoring.mask and scoring.mask.declare(signature, of_mask, scores),
+            None if scoring.score is None else scoring.score.declare(signature, of_score, scores, staged),
+            None if scoring.mask is None else scoring.mask.declare(signature, of_mask, scores),
             ranges,
             signature.tensor(arguments.operands[-1].view((1,)), (False,)) if scoring.dropout else None,
             None if scoring.earliest is None else signature.size(scoring.earliest),
@@ -99,7 +99,8 @@ class Attention(Template[AttentionSchedule]):
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: AttentionSchedule) -> None:
         (query, key, value, *_), (batch, heads, queries, keys) = arguments.operands, _scores(arguments)
-        group, widths = constant(heads // key.shape[HEAD]), [constant(each.shape[COLUMN]) for each in (query, value)]
+        group = constant(heads) // constant(key.shape[HEAD])
+        widths = [constant(each.shape[COLUMN]) for each in (query, value)]
         exact = query.dtype == torch.float32 and not queue.machine.allows_tf32()
         # The band is a parameter, since it moves with the lengths.
         scoring = replace(self.scoring, earliest=None, latest=None)
