@@ -99,8 +99,8 @@ def _in_whole_runs(body: Block, view: View) -> Block:
                 extents[axis] = simplify(extent // run)
                 variables[axis] = counter(var.name, extents[axis])
                 inner = substitute_in(loop.body, {var: variables[axis] * run + within})
-                turns = For(within, ir.const(run), inner, unroll=True, span=loop.span)
-                return Parallel(tuple(variables), tuple(extents), (turns,), span=loop.span)
+                in_order = For(within, ir.const(run), inner, unroll=True, span=loop.span)
+                return Parallel(tuple(variables), tuple(extents), (in_order,), span=loop.span)
         return loop
 
     body = rewrite(body, split)

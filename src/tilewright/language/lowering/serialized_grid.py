@@ -106,8 +106,8 @@ def serialize_grid(body: Block, trace: Trace, state: Launch, span: Span | None) 
     if span is not None:
         message = "T.sync_grid is under run-time control flow, so the blocks run one at a time; loop in Python instead"
         warnings.warn_explicit(message, UserWarning, span.file, span.line)
-    turns = _SerializedGrid(state, varying_in(body, state), span)
-    body = tuple(turns.block((*state.entry, *body), {}))
-    trace.scratch += [region.buffer for region in turns.scratch.values()]
+    serialized = _SerializedGrid(state, varying_in(body, state), span)
+    body = tuple(serialized.block((*state.entry, *body), {}))
+    trace.scratch += [region.buffer for region in serialized.scratch.values()]
     state.grid, state.blocks, state.order, state.entry = (ir.const(1),), (counter("block", 1),), None, []
     return body

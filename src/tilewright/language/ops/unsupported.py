@@ -16,7 +16,7 @@ _TABLE = {
         "sync_global ClusterKernel copy_cluster cluster_* alloc_cluster_barrier block_rank_in_cluster pdl_* "
         "PersistentTileScheduler"
     ),
-    ("sparse products", ""): "gemm_sp*",
+    ("sparse GEMMs", ""): "gemm_sp*",
     ("random numbers", "pass them in as a tensor"): "rng_*",
     ("explicit vectors", "use T.copy or T.Parallel, which vectorise"): (
         "ldg* stg* lds* sts* Ramp Broadcast Shuffle *int[0-9]*x[0-9]* *float[0-9]*x[0-9]*"
