@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tilewright as tw
-from tests.graph.helpers import agrees
+from tests.graph.helpers import Function, agrees
 from tests.graph.passes.test_image_rewrites import GPU, error, image, names, norm
 from tilewright.graph.passes import upsampled_conv
 from tilewright.kernels.gemm import dense
@@ -172,3 +172,16 @@ def test_columns_are_reduced_along_a_long_m(target, device):
 )
 def test_rows_that_are_not_quite_the_gemms_are_right(function):
     agrees(Head(function, 8, 16390, torch.float32), (activations(4, 8, torch.float32),))
+
+
+def test_batched_logits_whose_m_varies(default_target):
+    target, device = default_target
+    module, b = (
+        Function(lambda a, b: (a @ b).max(-1)).eval(),
+        torch.randint(-3, 4, (2, 8, 16390), device=device).float(),
+    )
+    fast = tw.accelerate(copy.deepcopy(module), target=target)
+    for m in (3, 70):
+        a = torch.randint(-3, 4, (2, m, 8), device=device).float()
+        torch.testing.assert_close(tuple(fast(a, b)), tuple(module(a, b)), rtol=0, atol=0)
+    assert names(*tw.engines(fast)) == ["gemm", "split_reduction"]

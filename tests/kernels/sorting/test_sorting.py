@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import tilewright as tw
 from tests.graph.helpers import Function, agrees, build
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
@@ -101,3 +102,10 @@ def test_the_readers_of_values_and_indices_are_an_epilogue(target, device):
 
     engine = agrees(router, (torch.randn(50, 24), torch.randn(24)), target, device)
     assert "pointwise" not in [each.name for each in engine.report().kernels]
+
+
+def test_a_saved_engine_keeps_its_scratch_entries(default_target, tmp_path):
+    target, device = default_target
+    x = awkward((2, 5000), torch.int16).to(device)
+    build(Function(lambda x: x.argsort(stable=True)), (x,), target, device).save(tmp_path / "sort.engine")
+    assert tw.load_engine(tmp_path / "sort.engine")(x).equal(x.argsort(stable=True))
