@@ -192,7 +192,7 @@ class LlamaStep(nn.Module):
 OPS: dict[str, Callable[[], Case]] = {
     "gemm_4096": lambda: matmul(4096, 4096, 4096),
     "gemm_8192": lambda: matmul(8192, 8192, 8192),
-    # After `gemm_8192` an H100 lowers its clock, as far as from 1980 to 1440 MHz. This GEMM's 128x256 tiles use only 120
+    # After `gemm_8192` an H100 lowers its clock, as far as from 1980 to 1440 MHz. These 128x256 tiles use only 120
     # SMs and 13% of their area is padding, so it slows with the clock, where cuBLAS's 192x144 tiles do not. After
     # other long GEMMs it slows less, so the clock may not be the whole cause.
     "gemm_ragged": lambda: matmul(3000, 1112, 2056),

@@ -6,7 +6,7 @@ code that ran. That state, compared before and after, gives the trace's side eff
 
 from tilewright.guards.check import Binding, Guards
 from tilewright.guards.reach import Change, Part
-from tilewright.guards.watch import Obstacle, Watch, depend_on, dependencies, paused, users_line
+from tilewright.guards.watch import Obstacle, Watch, depend_on, dependencies, paused, resumed, users_line
 
 __all__ = [
     "Binding",
@@ -18,5 +18,6 @@ __all__ = [
     "depend_on",
     "dependencies",
     "paused",
+    "resumed",
     "users_line",
 ]

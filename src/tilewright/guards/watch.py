@@ -1,5 +1,6 @@
 """Runs a trace under `sys.setprofile`, to learn which code ran and which builtins it called."""
 
+import ctypes
 import logging
 import os
 import random
@@ -25,6 +26,9 @@ from tilewright.guards.reach import Change, Part, Reach
 
 Result = TypeVar("Result")
 _DEPENDENCIES: ContextVar[dict[Guards, None] | None] = ContextVar("dependencies", default=None)
+_this_thread = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_enter_tracing = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_EnterTracing", ctypes.pythonapi))
+_leave_tracing = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_LeaveTracing", ctypes.pythonapi))
 
 _BY_NAME = frozenset((getattr, hasattr, setattr, delattr, vars, dir))
 _MUTATORS = frozenset(
@@ -162,15 +166,6 @@ class Watch:
                 return sys.call_tracing(watched, ())  # Events would otherwise stay off at a debugger's prompt.
             finally:
                 self._probes.update({guards: (guards.holds, True) for guards in used})
-
-    def resumed(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-        """Calls what may run the user's code, from inside `paused`."""
-        previous = sys.getprofile()
-        sys.setprofile(self._event if self.obstacle is None else None)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            sys.setprofile(previous)
 
     def stop(self, reason: str, *, help: str = "") -> NoReturn:
         self.obstacle = self.obstacle or Obstacle(reason, help=help)
@@ -436,14 +431,20 @@ def _is_ours(module: object) -> bool:
 
 
 def paused(function: Callable[..., Result], *args: Any) -> Result:
-    """Calls what runs none of the user's code, unwatched, which is several times as quick."""
-    if (previous := sys.getprofile()) is None or not isinstance(getattr(previous, "__self__", None), Watch):
-        return function(*args)
-    sys.setprofile(None)
+    """Calls what runs none of the user's code with no events, as Python calls the profiler itself.
+
+    From Python 3.12 on, `sys.setprofile` instruments all running code anew, which would double the time of a trace.
+    """
+    _enter_tracing(thread := _this_thread())
     try:
         return function(*args)
     finally:
-        sys.setprofile(previous)
+        _leave_tracing(thread)
+
+
+def resumed(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+    """Calls what may run the user's code, from inside `paused`."""
+    return sys.call_tracing(lambda: function(*args, **kwargs), ())
 
 
 @contextmanager

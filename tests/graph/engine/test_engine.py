@@ -189,7 +189,8 @@ def test_a_cache_is_written_in_place():
     args = torch.zeros(1000, 64, device=DEVICE), torch.tensor([7], device=DEVICE), randn(1, 64)
     engine = tw.compile_model(Function(model), args)
     engine(*args)
-    assert len(engine.report().kernels) == 2 and engine.report().arena_bytes == 0
+    assert [each.name for each in engine.report().kernels if each.name != "assertions"] == ["pointwise"] * 2
+    assert engine.report().arena_bytes == 0
     assert torch.equal(args[0][7], args[2][0])
     with pytest.raises(tw.TilewrightError, match="overlaps"):
         engine(args[0], args[1], args[0][:1])

@@ -53,17 +53,3 @@ def observer() -> str:
     modes = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
     others = (mode for mode in modes if not type(mode).__module__.startswith("tilewright."))
     return "" if all(isinstance(mode, DeviceContext) for mode in others) else "a torch function mode"
-
-
-@contextmanager
-def compiling() -> Iterator[None]:
-    """Has `torch.compiler.is_compiling()` say yes, on which libraries skip their checks of values.
-
-    The flags are the whole process's, so they are set only while the tracing thread asks.
-    """
-    flags = torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag
-    torch.compiler._is_compiling_flag = torch.compiler._is_exporting_flag = True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag = flags

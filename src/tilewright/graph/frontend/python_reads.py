@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tilewright.compiler.torch_op import opaque
 from tilewright.graph.frontend.fx_graph import form_of
 from tilewright.graph.frontend.recorder import Recorder
-from tilewright.guards import paused
+from tilewright.guards import paused, resumed
 
 
 def _methods(names: str) -> frozenset[Any]:
@@ -83,7 +83,7 @@ class PythonReads(TorchFunctionMode):
         self.reads_strides |= function in _LAYOUTS or self.reads_offsets
         if type(function) in _NATIVE and _PLAIN.issuperset(types):
             return function(*args, **kwargs)
-        return recorder.watch.resumed(function, *args, **kwargs)
+        return resumed(function, *args, **kwargs)
 
     def _read(self, function: Any, args: Any, kwargs: Any) -> Any:
         value = self._recorder.value(args[0])

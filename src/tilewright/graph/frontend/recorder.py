@@ -13,20 +13,21 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
+from torch._export.utils import _compiling_state_context
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
-    FakeTensorMode,
 )
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tilewright.compiler.torch_op import opaque
-from tilewright.graph.frontend.ambient import compiling, precision
+from tilewright.graph.frontend.ambient import precision
+from tilewright.graph.frontend.fakes import Fakes
 from tilewright.graph.frontend.fx_graph import form_of, storages, written_arguments, written_nodes
-from tilewright.guards import Obstacle, Part, Watch, paused
+from tilewright.guards import Obstacle, Part, Watch, paused, resumed
 from tilewright.guards.objects import content_of
 from tilewright.runtime.arguments import overlaps_itself
 
@@ -71,9 +72,10 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, *, sees_gradients: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.fakes, self.graph = FakeTensorMode(allow_non_fake_inputs=True), fx.Graph()
+        self.fakes, self.graph = Fakes(), fx.Graph()
         self.inputs: dict[fx.Node, Tensor] = {}
         self.state: dict[fx.Node, Part] = {}
+        self._uses_gpu = False
         self._borrowed: set[int] = set()  # The storages of the fakes that `torch.from_numpy` gave.
         self.literals: dict[fx.Node, Tensor] = {}
         self.sees_gradients, self._precision, self._is_muted = sees_gradients, precision(), False
@@ -92,14 +94,17 @@ class Recorder(TorchDispatchMode):
         was_caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # It would keep fakes, and give copies of weights.
         try:
-            with self.fakes, torch._C._AutoDispatchBelowADInplaceOrView(), self:
+            with self.fakes.mode, torch._C._AutoDispatchBelowADInplaceOrView(), self:
                 yield
         finally:
             torch.set_autocast_cache_enabled(was_caching)
 
     def surroundings(self) -> dict[Callable[..., Any], Callable[[], AbstractContextManager[Any]]]:
         """The contexts in which some of PyTorch's own functions must run during a trace."""
-        found: dict[Any, Any] = dict.fromkeys((torch.compiler.is_compiling, torch.compiler.is_exporting), compiling)
+        # Libraries skip their checks of values if PyTorch says that it is compiling. Before torch 2.16 that flag is the
+        # whole process's, so it is set only while this thread asks.
+        questions = torch.compiler.is_compiling, torch.compiler.is_exporting
+        found: dict[Any, Any] = dict.fromkeys(questions, _compiling_state_context)
         if sharding := sys.modules.get("torch.distributed.tensor._sharding_prop"):
             # It finds a result's shape by running the operator on whole, empty tensors.
             found[sharding.ShardingPropagator._propagate_tensor_meta_non_cached] = self._muted
@@ -120,8 +125,8 @@ class Recorder(TorchDispatchMode):
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
             if like.layout != torch.strided or like.is_nested or like.is_quantized or like.is_conj() or like.is_neg():
                 self.watch.stop("it uses a tensor that is not an ordinary dense one")
-            meta = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
-            fake = FakeTensor(self.fakes, meta, like.device)
+            fake = self.fakes.like(like.shape, like.stride(), like.dtype, like.device)
+            self._uses_gpu |= like.is_cuda
         with self.graph.inserting_before():
             return self._holding(self.graph.placeholder("tensor"), fake)
 
@@ -231,11 +236,11 @@ class Recorder(TorchDispatchMode):
             # A subclass, such as a distributed tensor, comes back with plain ones. It expects no composite operator.
             return self._take_apart(operation, args, kwargs) if _is_composite(operation) else NotImplemented
         # PyTorch's own bookkeeping, such as a device mesh's, puts our fakes aside.
-        if operation.namespace == "prim" or self._is_muted or torch._C._get_dispatch_mode(_FAKE) is not self.fakes:
+        if operation.namespace == "prim" or self._is_muted or torch._C._get_dispatch_mode(_FAKE) is not self.fakes.mode:
             return operation(*args, **kwargs)
         try:
             if isinstance(operation, HigherOrderOperator):
-                return self.watch.resumed(self._record, *_with_closures_lifted(operation, args, kwargs))
+                return resumed(self._record, *_with_closures_lifted(operation, args, kwargs))
             if _is_taken_apart(operation, args):
                 return self._take_apart(operation, args, kwargs)
             return self._record(operation, args, kwargs)
@@ -250,7 +255,7 @@ class Recorder(TorchDispatchMode):
 
     def _take_apart(self, operation: OpOverload, args: Any, kwargs: Any) -> Any:
         with torch.overrides.enable_reentrant_dispatch(), self:
-            return self.watch.resumed(operation._op_dk, _COMPOSITE, *args, **kwargs)
+            return resumed(operation._op_dk, _COMPOSITE, *args, **kwargs)
 
     def _record(self, operation: Any, args: Any, kwargs: Any) -> Any:
         if operation is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
@@ -278,7 +283,7 @@ class Recorder(TorchDispatchMode):
         self._check_modes(operation, operands)
         args, kwargs = fx.node.map_arg(nodes, lambda node: node.meta["val"])
         with torch._C._DisableAutocast() if isinstance(operation, OpOverload) else nullcontext():
-            result = operation(*args, **kwargs)
+            result = self.fakes.call(operation, args, kwargs)
         is_answer = getattr(operation, "namespace", "") in _WITHOUT_EFFECTS and not isinstance(
             result, Tensor | tuple | list
         )
@@ -293,7 +298,7 @@ class Recorder(TorchDispatchMode):
     def _check_modes(self, operation: Any, operands: Sequence[Tensor]) -> None:
         if operation is not aten.detach.default:
             self.check_gradients(operands)
-        if operands and operands[0].dtype is torch.float32 and operands[0].is_cuda and precision() != self._precision:
+        if operands and operands[0].dtype is torch.float32 and self._uses_gpu and precision() != self._precision:
             self.watch.stop("it switches TF32 on or off")
 
     def check_gradients(self, tensors: Sequence[Tensor]) -> None:

@@ -16,6 +16,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.dlpack import from_dlpack
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from tilewright.errors import ProgramError
+
 
 @dataclass(frozen=True)
 class LayerShape:
@@ -145,9 +147,17 @@ class _TracedLayer(DynamicLayer):  # type: ignore[misc]
     def __init__(self, keys: Tensor, values: Tensor, start: Tensor, count: Tensor, window: int | None) -> None:
         super().__init__()
         self._tensors, self._start, self._count = (keys, values), start, count
-        self.is_initialized, self.is_sliding = True, window is not None
+        self.is_initialized, self.is_sliding, self.is_written = True, window is not None, False
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        for given, own in zip((key_states, value_states), self._tensors, strict=True):
+            if self.is_written or (given.shape[:2], given.shape[3:], given.dtype) != (
+                own.shape[:2],
+                own.shape[3:],
+                own.dtype,
+            ):
+                raise ProgramError("it caches something other than a key and a value for each token")
+        self.is_written = True
         offsets = torch.arange(key_states.shape[2], device=key_states.device)
         if len(offsets) > 1:  # The tokens that fill up a chunk must leave nothing infinite behind.
             value_states = torch.where(offsets[:, None] < self._count, value_states, 0)

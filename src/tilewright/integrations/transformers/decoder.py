@@ -20,7 +20,7 @@ from transformers.cache_utils import DynamicCache
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from tilewright.errors import TilewrightError
+from tilewright.errors import ProgramError, TilewrightError
 from tilewright.executor.arguments import Call
 from tilewright.executor.instance import State
 from tilewright.graph.engine.engine import Engine
@@ -97,6 +97,11 @@ def _has_own_attention(config: Any) -> bool:
     return name in ("sdpa", "eager") and all(str(each).startswith("transformers.") for each in modules)
 
 
+def _masks_windows(model: Any) -> bool:
+    """Our cache forgets nothing, so the model's own mask has to hide what a sliding cache would have dropped."""
+    return hasattr(inspect.getmodule(type(model.base_model)), "create_sliding_window_causal_mask")
+
+
 def _reason(error: TilewrightError) -> str:
     return error.reason if isinstance(error, Refusal) and error.reason else error.message
 
@@ -120,6 +125,7 @@ class Decoder:
         self.engine = _StepEngine(model, self._step, inspect.signature(self._step), Settings(target, generic=True))
         self._config, self._weights = "", list[object]()
         self._shapes: list[LayerShape] = []
+        self._shapes_are_guessed = False
         self._counts_positions: dict[bool, bool] = {}  # With a mask, and without.
         self._refusal = self._failure = ""
         self._store: Store | None = None
@@ -143,7 +149,10 @@ class Decoder:
         """The logits after the first `count` tokens."""
         cache = traced_cache(cached, start, count, windows)
         last = count - 1 if tokens.shape[1] > 1 else 1
-        return self._call(tokens, cache, attention_mask=shown, position_ids=positions, logits_to_keep=last).logits
+        logits = self._call(tokens, cache, attention_mask=shown, position_ids=positions, logits_to_keep=last).logits
+        if not all(layer.is_written for layer in cache.layers):
+            raise ProgramError("it caches something other than a key and a value for each token")
+        return logits
 
     def _call(self, tokens: Tensor, cache: Any, **options: Any) -> Any:
         return self._forward(input_ids=tokens, use_cache=True, return_dict=True, **{self._cache_name: cache}, **options)
@@ -195,8 +204,12 @@ class Decoder:
         table = self._model.get_input_embeddings().weight
         if tokens.device != table.device or ((tokens < 0) | (tokens >= len(table))).any():
             raise Unserved("a token is not in the vocabulary, or not on the model's device")
-        self._shapes = self._shapes or self._find_shapes(tokens.device)
-        if (length := cache.get_seq_length()) and not (
+        if (length := cache.get_seq_length()) and self._shapes_are_guessed:
+            self._shapes = []
+        if not self._shapes:
+            guessed = [] if length else self._guess_shapes(table.dtype)
+            self._shapes, self._shapes_are_guessed = guessed or self._find_shapes(tokens.device), bool(guessed)
+        if length and not (
             len(cache.layers) == len(self._shapes)
             and all(
                 shape.matches(layer, len(tokens), length)
@@ -205,17 +218,27 @@ class Decoder:
         ):
             raise Unserved("the cache does not match the model and the batch")
 
+    def _guess_shapes(self, dtype: torch.dtype) -> list[LayerShape]:
+        """What the configuration suggests, which saves a trace. The first step's own trace checks it."""
+        config, cache = self._model.config, DynamicCache(config=self._model.config)
+        queries, width = (getattr(config, name, None) for name in ("num_attention_heads", "hidden_size"))
+        if not (queries and width and is_plain(cache)) or (any(cache.is_sliding) and not _masks_windows(self._model)):
+            return []
+        head = (
+            getattr(config, "num_key_value_heads", None) or queries,
+            getattr(config, "head_dim", None) or width // queries,
+        )
+        return [LayerShape(head, head, dtype, getattr(layer, "sliding_window", None)) for layer in cache.layers]
+
     def _find_shapes(self, device: torch.device) -> list[LayerShape]:
         """Traces one token. The configuration does not tell how a sharded model has divided its heads."""
         cache = DynamicCache(config=self._model.config)
         if is_plain(cache):
             cache = self._traced_cache(device)
         layers: list[Any] = cache.layers
-        # Our cache forgets nothing, so the model's own mask has to hide what a sliding cache would have dropped.
-        has_window = hasattr(inspect.getmodule(type(self._model.base_model)), "create_sliding_window_causal_mask")
         if not (is_plain(cache) and layers and all(x.get_seq_length() == 1 and x.keys.dim() == 4 for x in layers)):
             self._failure = "it caches something other than a key and a value for each token"
-        elif any(cache.is_sliding) and not has_window:
+        elif any(cache.is_sliding) and not _masks_windows(self._model):
             self._failure = "its cache has a sliding window that its attention does not"
         else:
             return list(map(LayerShape.of, layers))
@@ -265,7 +288,15 @@ class Decoder:
             self.close()
             self._store = None  # Its memory must be free before the next is allocated.
             self._store = Store(self._shapes, batch, max(usual, power_of_two(past + sum(chunks))), device)
-            self._compile(self._store, (*sizes, 1))
+            try:
+                self._compile(self._store, (*sizes, 1))
+            except Unserved:
+                if not self._shapes_are_guessed:
+                    raise
+                self._store, self._refusal, self._shapes, self._shapes_are_guessed = None, "", [], False
+                self._shapes = self._find_shapes(device)
+                return self._make_room(tokens, past)
+            self._shapes_are_guessed = False
         self._compile(self._store, chunks)
         return self._store, chunks
 
@@ -300,6 +331,8 @@ class Decoder:
         if (mask is not None and mask.shape != (len(tokens), length)) or not self._has_position(length):
             raise Unserved("the text is longer than its table of positions, or not as long as its mask")
         if positions is None:
+            if not (is_current or self._counts_positions):
+                self._make_room(tokens, past)  # It refuses a model with side effects, which the check would set off.
             self._check_default_positions(has_mask=mask is not None)
             positions = torch.arange(past, length, device=tokens.device)
         tokens, positions = tokens.long(), positions.to(tokens.device, torch.int64).expand(tokens.shape)
