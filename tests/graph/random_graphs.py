@@ -1,6 +1,7 @@
-"""A seeded generator of small graphs, heavy on views around products, reductions and attention.
+"""A seeded generator of small graphs, heavy on views around GEMMs, reductions and attention.
 
 python -m tests.graph.random_graphs 0:500 --target sim
+python -m tests.graph.random_graphs 0:500 --projections
 """
 
 import argparse
@@ -31,16 +32,21 @@ class RandomGraph(nn.Module):
         self.weights = nn.ParameterList()
         self.dtype = self.random.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
         self.shapes = {}
-        self.new_input([self.random.choice(SIZES) for _ in range(self.random.randint(2, 4))])
-        steps = [self.view] * 5 + [self.elementwise] * 4 + [self.product] * 3 + [self.reduction] * 3
-        steps += [self.movement] * 2 + [self.image, self.attention, self.update]
-        wanted = self.random.randint(3, 12)
+        self.new_input(self.first_shape())
+        steps, wanted = self.steps(), self.random.randint(3, 12)
         while len(self.lines) < wanted:
             names = list(self.shapes)
             name = names[-1] if self.random.random() < 0.7 else self.random.choice(names)
             self.add(self.random.choice(steps)(name, list(self.shapes[name])))
         made = [name for name in self.shapes if name.startswith("v")]
         self.results = list(dict.fromkeys([made[-1], *self.random.sample(made, self.random.randint(0, 2))]))
+
+    def first_shape(self):
+        return [self.random.choice(SIZES) for _ in range(self.random.randint(2, 4))]
+
+    def steps(self):
+        steps = [self.view] * 5 + [self.elementwise] * 4 + [self.gemm] * 3 + [self.reduction] * 3
+        return steps + [self.movement] * 2 + [self.image, self.attention, self.update]
 
     def __str__(self):
         given = [f"# x{k}: {tuple(x.shape)}, strides {x.stride()}" for k, x in enumerate(self.inputs)]
@@ -129,7 +135,7 @@ class RandomGraph(nn.Module):
             ]
         )()
 
-    def product(self, x, shape):
+    def gemm(self, x, shape):
         pick, depth, width = self.random, shape[-1], self.random.choice(SIZES)
         return pick.choice(
             [
@@ -207,9 +213,52 @@ class RandomGraph(nn.Module):
         return self.random.choice([f"{x}.clone(); $ += {self.like(shape)}", f"{x} * 1.5; {part} *= -2"])
 
 
-def check_graph(seed, target, device="cpu"):
+class RandomProjections(RandomGraph):
+    """Like a decoder's layers: sibling GEMMs and GEMVs, readers that pair their columns, and scatters."""
+
+    def first_shape(self):
+        return [self.random.choice([1, 1, 3, 20, 70]), 256]
+
+    def steps(self):
+        return [self.linear] * 5 + [self.paired] * 4 + [self.scatter] * 3 + [self.elementwise, self.reduction]
+
+    def linear(self, x, shape):
+        pick = self.random
+        x = pick.choice([name for name, each in self.shapes.items() if each[-1] == 256 and name[0] == "v"] + ["x0"])
+        n = pick.choice([32, 64, 96, 256])
+        return f"F.linear({x}, {self.weight(n, 256, depth=256)}, {self.weight(n) if pick.random() < 0.4 else None})"
+
+    def paired(self, x, shape):
+        pick, n = self.random, shape[-1]
+        if n % 32:
+            return None
+        width = pick.choice([16, 32])
+        heads, half = f"{x}.unflatten(-1, (-1, {width}))", width // 2
+        turned = f"torch.cat([-{heads}[..., {half}:], {heads}[..., :{half}]], -1)"
+        return pick.choice(
+            [
+                lambda: (
+                    f"({heads} * {self.weight(*shape[:-1], 1, width)} + {turned} * {self.weight(width)}).flatten(-2)"
+                ),
+                lambda: f"{heads}[..., :{half}] * {heads}[..., {half}:].sigmoid()",
+                lambda: f"{x}[..., {pick.randrange(0, n - 16, 4)}:][..., :16].tanh()",
+                lambda: f"sum(each.sin() for each in {x}.chunk({pick.choice([2, 4])}, -1))",
+                lambda: f"{x} * {self.like(shape)}",
+            ]
+        )()
+
+    def scatter(self, x, shape):
+        pick, axis = self.random, self.axis(shape)
+        larger = [size + 3 * (k == axis) for k, size in enumerate(shape)]
+        earlier = [name for name, each in self.shapes.items() if list(each) in (shape, larger)]
+        base = pick.choice(earlier) if pick.random() < 0.5 else self.weight(*larger)
+        slots = pick.sample(range(self.shapes.get(base, larger)[axis]), shape[axis])
+        return f"{base}.index_copy({axis}, torch.tensor({slots}, device={x}.device), {x})"
+
+
+def check_graph(seed, target, device="cpu", kind=RandomGraph):
     """A result errs by at most twice eager's error, or by a few roundings. Odd seeds use run-time sizes."""
-    graph = RandomGraph(seed).to(RandomGraph(seed).dtype).eval()
+    graph = kind(seed).to(kind(seed).dtype).eval()
     inputs = [x.to(graph.dtype) for x in graph.inputs]
     wanted = reference(graph, inputs)
     with torch.no_grad():
@@ -232,12 +281,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", help="start:stop")
     parser.add_argument("--target", default="cpu")
+    parser.add_argument(
+        "--projections", dest="kind", action="store_const", const=RandomProjections, default=RandomGraph
+    )
     options = parser.parse_args()
     torch.backends.cudnn.allow_tf32 = False
     seeds, failed = range(*map(int, options.seeds.split(":"))), []
     for seed in seeds:
         try:
-            check_graph(seed, options.target, "cuda" if options.target.startswith("cuda") else "cpu")
+            check_graph(seed, options.target, "cuda" if options.target.startswith("cuda") else "cpu", options.kind)
         except Exception:
             failed.append(seed)
             print(traceback.format_exc(-3), flush=True)

@@ -56,7 +56,7 @@ def test_gated_pairs_are_one_kernel(target, device, rows):
     agrees(geglu, halves((2, rows, 40), (144, 40), (144,), scale=0.4), target, device, ["gemm"])
 
 
-def test_converts_and_scales_go_into_the_product(target, device):
+def test_converts_and_scales_go_into_the_gemm(target, device):
     def model(x, w, scale):
         return (x * 0.5) @ (w.to(x.dtype) * scale)
 
@@ -88,7 +88,7 @@ def test_a_transformer_layer_needs_no_pointwise_kernel(target, device):
     keep = torch.arange(150) >= torch.tensor([[0], [70]])
     engine = agrees(Layer().half(), (torch.randn(2, 150, 64).half(), keep), target, device)
     names = [call.name for call in engine.report().kernels if call.name != "reduction"]
-    assert names == ["gemm", "gemm", "attention", "gemm", "gemm", "gemm"]
+    assert names == ["gemm", "attention", "gemm", "gemm", "gemm"]
 
 
 def test_a_residual_block_is_its_convolutions(target, device):

@@ -10,6 +10,7 @@ from torch import nn
 
 import tilewright as tw
 from tests.graph.helpers import agrees, check
+from tests.graph.random_graphs import RandomProjections, check_graph
 from tilewright.graph import pipeline
 from tilewright.kernels.gemm import dense
 
@@ -161,3 +162,8 @@ def test_a_scatter_whose_index_is_out_of_range_writes_nothing():
 )
 def test_any_reader_of_some_columns_is_right(function):
     agrees(lambda x, w: function(F.linear(x, w)), (torch.randn(21, 10), torch.randn(48, 10) / 3))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_projections(target, device, seed):
+    check_graph(seed + 3 * sum(map(ord, target)), target, device, RandomProjections)

@@ -17,6 +17,7 @@ from tilewright.kernels.core.view import View
 
 SUBTILE_COLUMNS = 32
 LARGEST_WIDE_SUBTILE = 8192
+MOST_STAGED = 4096  # Accumulators at a time. With more, the epilogue of a 128 x 256 tile spills registers.
 
 
 class Point(NamedTuple):
@@ -182,6 +183,17 @@ def _fill(subtile: Traced, piece: Traced, pieces: range, function: Function, poi
         _fill(subtile, piece, pieces[1:], function, point)
 
 
+@T.macro
+def _stage(subtiles: Params, piece: Traced, pieces: range, totals: Params) -> None:
+    """As `_fill`, with the accumulators as they are."""
+    if len(pieces) == 1 or piece == pieces[0]:
+        for subtile, total in zip(subtiles, totals, strict=True):
+            for i, j in T.Parallel(*subtile.shape):
+                subtile[i, j] = total[i, pieces[0] * subtile.shape[1] + j]
+    else:
+        _stage(subtiles, piece, pieces[1:], totals)
+
+
 def _outer_axes(table: View) -> list[bool]:
     return [stride not in (0, 1) for stride in table.strides]
 
@@ -213,8 +225,14 @@ class Declared:
             [0 if digit is None else digit.of(params, position) for digit in self.counters],
         )
 
-    def store(self, params: Params, position: Sequence[Traced], values: Sequence[Traced] = ()) -> None:
-        point = self.point(params, position, values)
+    def store(
+        self,
+        params: Params,
+        position: Sequence[Traced],
+        values: Sequence[Traced] = (),
+        operands: Sequence[Traced] | None = None,
+    ) -> None:
+        point = self.point(params, position, values, operands)
         for output, function in zip(self.outputs, self.functions, strict=True):
             output.store(params, position, function(point))
 
@@ -232,6 +250,9 @@ class Declared:
             operand.tile_reader(params, corner, (height, width), staged=k in self.staged)
             for k, operand in enumerate(self.operands)
         ]
+        if not transposed and self._gains_from_staging(len(corner) - 2, height, width):
+            self._store_staged(params, corner, totals, readers)
+            return
 
         def place(i: Traced, j: Traced) -> tuple[Traced, ...]:
             return *corner[:-2], corner[-2] + i, corner[-1] + j
@@ -265,6 +286,26 @@ class Declared:
                 i, j = (b, a) if transposed else (a, b)
                 assign(states, (a, b), along_n.state(params, point(i, j), corner[-1] + j))
             along_n.store(params, states, 0 if transposed else 1, corner[:-1], corner[-1] // width)
+
+    def _gains_from_staging(self, rows: int, height: int, width: int) -> bool:
+        """Whether all outputs go through shared memory anyway, and matrices are read, as RoPE reads its angles."""
+        reads_matrices = any(each.axes_in(rows) and each.axes_in(rows + 1) for each in self.operands)
+        are_scatters = all(isinstance(x, ScatterAccess) and _is_scattered(x, rows, height, width) for x in self.outputs)
+        return reads_matrices and are_scatters and not self.reductions
+
+    @T.macro
+    def _store_staged(self, params: Params, corner: Sequence[Traced], totals: Params, readers: Params) -> None:
+        """Passes the accumulators themselves through shared memory. The epilogue's loads are then as coalesced as its
+        stores, and its code stands once and not once for each subtile."""
+        height, width = totals[0].shape
+        columns = math.gcd(width, 16 if SUBTILE_COLUMNS * height * len(totals) > MOST_STAGED else SUBTILE_COLUMNS)
+        subtiles = [T.alloc_shared((height, columns), each.dtype) for each in totals]
+        for piece in T.serial(width // columns):
+            _stage(subtiles, piece, range(width // columns), totals)
+            for i, j in T.Parallel(height, columns):
+                position = (*corner[:-2], corner[-2] + i, corner[-1] + piece * columns + j)
+                operands = [read(i, piece * columns + j) for read in readers]
+                self.store(params, position, [each[i, j] for each in subtiles], operands)
 
     @property
     def along_n(self) -> list[AlongN]:
