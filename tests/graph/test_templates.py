@@ -112,7 +112,7 @@ def test_no_pass_changes_the_graph_that_it_is_given(monkeypatch):
             self.chunk, self.convs = Chunk(1, 2, 1, 16), nn.ModuleList(nn.Conv2d(16, 16, 3) for _ in range(2))
 
         def forward(self, x, angles, slots):
-            image = self.chunk(x, angles, angles, slots).view(1, 16, 4, 4)
+            image = self.chunk(x, angles, angles, slots).reshape(1, 16, 4, 4)
             return torch.cat([conv(image) for conv in self.convs], 1).softmax(1)
 
     monkeypatch.setattr(pipeline.PassRunner, "__call__", checked)

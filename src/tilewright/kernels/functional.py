@@ -164,7 +164,7 @@ def matmul(
     dtype: torch.dtype | None = None,
     target: str = "auto",
 ) -> Tensor:
-    """`a @ b`, with leading axes broadcast. If `b` is several matrices of one shape, the epilogue gets each product."""
+    """`a @ b`, with leading axes broadcast. If `b` is several matrices of one shape, the epilogue gets each result."""
     rights = [b] if isinstance(b, Tensor) else list(b)
     queue = _queue(target, (a, *rights), *operands)
     _check(

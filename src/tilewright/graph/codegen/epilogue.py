@@ -26,7 +26,7 @@ def make_epilogue(
     layouts: StridedLayouts,
     tensor: Callable[[Value], View],
 ) -> tuple[Epilogue, list[Expression]]:
-    """The formula that stores each value's expression at its index, and `others` as functions of the same point.
+    """The epilogue that stores each value's expression at its index, and `others` as functions of the same point.
 
     A load becomes a strided operand if cutting the axes into digits allows, and otherwise indexes a table.
     """

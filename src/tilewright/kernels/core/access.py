@@ -1,12 +1,11 @@
 """How a kernel addresses a strided tensor.
 
-A kernel counts through a few *parts*, such as batch, rows and columns. A tensor is handed over as a view whose axes,
+A kernel counts through a few *parts*, such as a GEMM's batch, M and N. A tensor is handed over as a view whose axes,
 taken in order, make up those parts, with stride 0 where it is broadcast. So any reshape, transpose, slice or broadcast
 is only a matter of strides. Axes that are contiguous with each other are joined, which leaves most tensors one axis a
 part.
 """
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -15,6 +14,7 @@ from operator import and_
 import tilewright.language as T
 from tilewright.kernels.core.device import round_up
 from tilewright.kernels.core.launch import Params, Signature, SizeParam, Traced, dtype_name, extent_of
+from tilewright.kernels.core.size import Size, hint, product
 from tilewright.kernels.core.view import View
 
 
@@ -90,19 +90,19 @@ class Space:
     """The axes of `shape`, dealt out to parts of the given `sizes`. The parts in `fixed` are known when compiling."""
 
     def __init__(
-        self, signature: Signature, shape: Sequence[int], sizes: Sequence[int], fixed: Collection[int]
+        self, signature: Signature, shape: Sequence[Size], sizes: Sequence[Size], fixed: Collection[int]
     ) -> None:
         self.signature, self.shape, self.fixed = signature, tuple(shape), fixed
         self.parts: list[list[int]] = []
         axes = (axis for axis, extent in enumerate(shape) if extent != 1)
         for size in sizes:
             self.parts.append([])
-            while self._extent(self.parts[-1]) < size:
+            while hint(self._extent(self.parts[-1])) < hint(size):
                 self.parts[-1].append(next(axes))
             assert self._extent(self.parts[-1]) == size, f"{shape} does not divide into {sizes}"
 
-    def _extent(self, axes: Sequence[int]) -> int:
-        return math.prod(self.shape[axis] for axis in axes)
+    def _extent(self, axes: Sequence[int]) -> Size:
+        return product(self.shape[axis] for axis in axes)
 
     def _digit(self, part: int, run: Sequence[int]) -> Digit:
         axes, varies = self.parts[part], part not in self.fixed
@@ -118,16 +118,16 @@ class Space:
         """Declares a view of `shape`. The parts in `keep` get an axis even if their size is 1."""
         strides = view.strides
         beyond = round_up(
-            max((extent * stride for extent, stride in zip(self.shape, strides, strict=True)), default=1), 16
+            max((hint(extent * stride) for extent, stride in zip(self.shape, strides, strict=True)), default=1), 16
         )
-        digits, repeats, extents, steps = [], [], [], []
+        digits, repeats, extents, steps = [], [], list[Size](), list[Size]()
         for part, axes in enumerate(self.parts):
             if not axes and part in keep:
                 digits.append(Digit(part, 1, None))
                 extents.append(1)
                 steps.append(1 if part == len(self.parts) - 1 else beyond)
             for run in contiguous_runs(axes, self.shape, strides):
-                if strides[run[-1]]:
+                if strides[run[-1]] != 0:
                     digits.append(self._digit(part, run))
                     extents.append(self._extent(run))
                     steps.append(strides[run[-1]])
@@ -138,7 +138,7 @@ class Space:
         return Access(slot, dtype_name(view.dtype), tuple(digits), tuple(repeats), steps[-1:] == [1])
 
 
-def contiguous_runs(axes: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> list[list[int]]:
+def contiguous_runs(axes: Sequence[int], shape: Sequence[Size], strides: Sequence[Size]) -> list[list[int]]:
     """`axes` in groups, each of which steps through memory like a single axis."""
     runs: list[list[int]] = []
     for axis in axes:
@@ -151,5 +151,5 @@ def contiguous_runs(axes: Sequence[int], shape: Sequence[int], strides: Sequence
 
 def is_aligned(view: View) -> bool:
     """Whether every row starts at a multiple of 16 bytes, given that the storage does."""
-    steps = [stride for extent, stride in zip(view.shape, view.strides, strict=True) if extent > 1 and stride != 1]
+    steps = [stride for extent, stride in zip(view.shape, view.strides, strict=True) if extent != 1 and stride != 1]
     return all(step * view.itemsize % 16 == 0 for step in (view.offset, *steps))

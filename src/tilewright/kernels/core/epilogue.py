@@ -12,7 +12,7 @@ from tilewright.kernels.core.access import Access, Digit, Space, is_aligned
 from tilewright.kernels.core.combiners import assign
 from tilewright.kernels.core.launch import Params, Signature, SizeParam, Slot, Traced, dtype_name, extent_of
 from tilewright.kernels.core.partial_reductions import AlongM, AlongN, PartialReduction, Partition
-from tilewright.kernels.core.size import constant
+from tilewright.kernels.core.size import Size, constant
 from tilewright.kernels.core.view import View
 
 SUBTILE_COLUMNS = 32
@@ -61,7 +61,7 @@ class Epilogue:
     functions, so equal functions should compare equal.
     """
 
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     functions: tuple[Function, ...]
     outputs: tuple[View, ...]
     operands: tuple[View, ...] = ()
@@ -82,7 +82,7 @@ class Epilogue:
     def declare(
         self,
         signature: Signature,
-        sizes: Sequence[int],
+        sizes: Sequence[Size],
         *,
         keep: Collection[int],
         staged: Collection[int] = (),
@@ -119,7 +119,7 @@ class Epilogue:
         functions = (*self.functions, *(each.value for each in self.scatters))
         return replace(declared, functions=functions, outputs=(*declared.outputs, *scatters))
 
-    def boxes(self, sizes: Sequence[int]) -> dict[int, bool]:
+    def boxes(self, sizes: Sequence[Size]) -> dict[int, bool]:
         """The operands whose tiles, in the last two parts, a bulk copy can fetch; and whether each has rows."""
         space, rows = Space(Signature(generic=False), self.shape, sizes, ()), len(sizes) - 2
         accesses = {k: space.access(view) for k, view in enumerate(self.operands) if is_aligned(view)}
