@@ -96,7 +96,7 @@ def _result_strides(fake: Tensor) -> tuple[int, ...]:
 def _scatters_into(builder: Builder, value: Value, target: Value) -> bool:
     """Whether `value` is `target` after one or more scatters."""
     index = indexing.axes(value.sizes)
-    while isinstance(node := builder.definitions.get(value), Scatter):
+    while isinstance(node := builder.definitions.get(value), Scatter) and node.base:
         base = builder.opened(builder.read(node.base, index))
         if not (isinstance(base, Load) and (source_of(base).sizes, base.indices) == (value.sizes, index)):
             return False

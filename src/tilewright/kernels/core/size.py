@@ -49,6 +49,9 @@ class SymbolicSize:
     def __floordiv__(self, other: Size) -> Size:
         return _combined(operator.floordiv, self, other)
 
+    def __rfloordiv__(self, other: int) -> Size:
+        return _combined(operator.floordiv, other, self)
+
     def __mod__(self, other: Size) -> Size:
         return _combined(operator.mod, self, other)
 

@@ -5,13 +5,14 @@ several bodies can share one launch, and with it one TMA pipeline and one ramp u
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import tilewright.language as T
 from tilewright.kernels.core.launch import Traced
 
 
-class Tiles(NamedTuple):
+@dataclass(frozen=True)
+class Tiles:
     """`body(tile)` is to run for each tile from 0 up to `count`."""
 
     count: int

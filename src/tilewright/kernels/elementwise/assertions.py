@@ -1,13 +1,12 @@
 """A kernel that does nothing but assert conditions on data, such as that indices are in range."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tilewright.language as T
-from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
 from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
+from tilewright.kernels.core.size import product, upper_bound
 
 THREADS = 256
 
@@ -42,10 +41,13 @@ def assertions_kernel(
 
 def run_assertions(queue: Queue, assertions: Sequence[Assertion]) -> None:
     """One launch serves them all, whatever their shapes."""
-    signature, counts = queue.signature(), [math.prod(each.epilogue.shape) for each in assertions]
+    signature, counts = queue.signature(), [product(each.epilogue.shape) for each in assertions]
     declared = tuple(
         (each.epilogue.declare(signature, (count, 1), keep=()), signature.size(count), each.condition, each.message)
         for each, count in zip(assertions, counts, strict=True)
     )
-    tile, index = 4096 if queue.machine.is_cpu else THREADS, "int32" if max(counts) < 2**30 else "int64"
-    queue.launch(assertions_kernel, signature, declared, signature.size(ceil_div(max(counts), tile)), tile, index)
+    tile, index = (
+        4096 if queue.machine.is_cpu else THREADS,
+        "int32" if max(map(upper_bound, counts)) < 2**30 else "int64",
+    )
+    queue.launch(assertions_kernel, signature, declared, signature.size((max(counts) + tile - 1) // tile), tile, index)

@@ -8,6 +8,7 @@ from tilewright.kernels.core.access import contiguous_runs
 from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Declared, Epilogue, first_operand
 from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
+from tilewright.kernels.core.size import constant, hint, product, upper_bound
 from tilewright.kernels.core.view import View
 
 THREADS = 256
@@ -45,32 +46,33 @@ def _columns(epilogue: Epilogue, generic: bool) -> int:
     views = (*epilogue.outputs, *epilogue.operands)
     starts = [contiguous_runs(axes, epilogue.shape, view.strides)[-1][0] for view in views if axes]
     start = max([*starts, *(axis + 1 for axis in epilogue.counted)], default=0)
-    columns = epilogue.shape[axes[-1]] if axes else 1
+    columns = constant(epilogue.shape[axes[-1]]) if axes else 1
     for axis in reversed(axes[:-1]):
-        if generic or axis < start or columns * epilogue.shape[axis] >= 2**30:
+        size = epilogue.shape[axis]
+        if generic or axis < start or not isinstance(size, int) or columns * size >= 2**30:
             break
-        columns *= epilogue.shape[axis]
+        columns *= size
     return columns
 
 
 def run_pointwise(queue: Queue, epilogue: Epilogue) -> None:
     """Evaluates `epilogue`, whose last axis should be the contiguous one."""
-    elements, columns = math.prod(epilogue.shape), _columns(epilogue, queue.generic)
+    elements, columns = product(epilogue.shape), _columns(epilogue, queue.generic)
     lanes = 8 if columns >= 64 else math.gcd(columns, 8)
     vectors = THREADS * (8 // lanes)
     if queue.machine.is_cpu:
         lanes = min(columns, 1024)
         vectors = ceil_div(4096, lanes)
-    elif elements >= 32 * queue.machine.sms * THREADS * 8:
+    elif hint(elements) >= 32 * queue.machine.sms * THREADS * 8:
         vectors *= 2
     signature = queue.signature()
     declared = epilogue.declare(signature, (elements // columns, columns), keep=(0, 1))
-    tiling = Tiling(lanes, vectors, "int32" if elements < 2**30 else "int64")
+    tiling = Tiling(lanes, vectors, "int32" if upper_bound(elements) < 2**30 else "int64")
     queue.launch(pointwise_kernel, signature, declared, signature.size(elements // columns), columns, tiling)
 
 
 def run_copy(queue: Queue, source: View, destination: View) -> None:
-    order = sorted(range(destination.dim()), key=lambda axis: -destination.strides[axis])
+    order = sorted(range(destination.dim()), key=lambda axis: -hint(destination.strides[axis]))
     source, destination = source.permute(order), destination.permute(order)
-    if destination.numel():
+    if destination.numel() != 0:
         run_pointwise(queue, Epilogue(tuple(destination.shape), (first_operand,), (destination,), (source,)))
