@@ -21,6 +21,7 @@ from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
 from tilewright.graph.ir.indexing import Digits, Index, applied, axes, variables
 from tilewright.graph.ir.nodes import (
+    Elementwise,
     ExternCall,
     Map,
     Node,
@@ -44,7 +45,7 @@ from tilewright.kernels.core.combiners import COMBINERS, CombinerName
 from tilewright.kernels.core.partial_reductions import Axis
 
 MOST_MEMBERS, MOST_LOADS = 12, 40
-N = TypeVar("N", bound=Map | Reduce | Scatter)
+N = TypeVar("N", bound=Elementwise)
 
 
 @cache
@@ -215,7 +216,7 @@ def inverse(load: Load, domain: Index, element: Index) -> tuple[Digits, dict[Var
     return (digits, solved) if expected == math.prod(sizes) else None
 
 
-def _alignment(group: Group, node: Map | Reduce | Scatter, load: Load, layouts: StridedLayouts) -> Index | None:
+def _alignment(group: Group, node: Elementwise, load: Load, layouts: StridedLayouts) -> Index | None:
     """The position in the node's domain that belongs to each position of the group, going by a load of a member."""
     domain, member = axes(node.domain), group.members[source_of(load)]
     if (found := inverse(load, domain, member.index)) is None:

@@ -12,7 +12,6 @@ import torch
 
 import tilewright.language as T
 from tilewright.kernels.core.combiners import CombinerName, Statistic
-from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Epilogue, Point
 from tilewright.kernels.core.launch import Queue, Traced
 from tilewright.kernels.core.size import Size, constant
@@ -72,7 +71,7 @@ def key_ranges(queue: Queue, tensors: Sequence[View], mask: ScoreFunction, score
     operands = [each.expand(scores) for each in tensors[: mask.operands]]
     varies = [axis in mask.counted or any(each.strides[axis] != 0 for each in operands) for axis in range(COLUMN)]
     shape = tuple(extent if each else 1 for extent, each in zip(scores, varies, strict=False))
-    keys, wanted = scores[COLUMN], (4, *scores[:ROW], ceil_div(scores[ROW], height))
+    keys, wanted = scores[COLUMN], (4, *scores[:ROW], (scores[ROW] + height - 1) // height)
     by_query, counted = queue.empty((4, *shape), torch.int32), tuple(sorted({*mask.counted, COLUMN}))
     epilogue = Epilogue(
         (*shape, keys),
