@@ -67,8 +67,8 @@ def test_each_constant_option_and_chip_has_an_entry_of_its_own(lowered, tmp_path
         {},
         {"target": "cuda -arch=sm_86"},
         {"pass_configs": {tw.PassConfigKey.TL_ENABLE_FAST_MATH: True}},
-        {"pass_configs": {"tl.disable_tma_lower": True}},
-        {"pass_configs": {"tl.disable_wgmma": True}},
+        {"target": "cuda -arch=sm_90a", "pass_configs": {"tl.disable_tma_lower": True}},
+        {"target": "cuda -arch=sm_90a", "pass_configs": {"tl.disable_wgmma": True}},
         {"pass_configs": {"tl.disable_thread_storage_sync": True}},
         {"pass_configs": {"tw.schedule": {"stages": 2}}},
     ]

@@ -27,7 +27,7 @@ class Origin(enum.Enum):
 @lru_cache(maxsize=4096)
 def origin_of(module: str | None) -> Origin:
     package = str(module).partition(".")[0]
-    if package in ("torch", "numpy", "tilewright"):
+    if package in ("torch", "numpy", "sympy", "tilewright"):
         return Origin.USER if f"{module}.".startswith(_MODEL_LEVEL) else Origin.MACHINERY
     file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD_FOLDER
     is_standard = package in sys.stdlib_module_names and file.startswith(_STANDARD_FOLDER)

@@ -197,7 +197,8 @@ def attention_kernel(
             start, end = scores.visible_keys(height)
             if inputs.ranges:
                 ranges = [each.load(params, (batch, head, row_tile, 0)) for each in inputs.ranges]
-                start, end = T.max(start, ranges[START]), T.min(end, ranges[END])
+                # The clamps change nothing, but prove that the loop's indices do not wrap.
+                start, end = T.min(T.max(start, ranges[START]), scores.keys), T.max(T.min(end, ranges[END]), 0)
                 clear_start, clear_end = ranges[CLEAR_START], ranges[CLEAR_END]
             first = start // width
             steps = T.ceildiv(end, width) - first
