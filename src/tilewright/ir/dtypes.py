@@ -1,9 +1,11 @@
 """Element types, and the type that two operands promote to."""
 
 import math
-from typing import Literal, NamedTuple
+import sys
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 Kind = Literal["bool", "int", "uint", "float"]
 
@@ -11,23 +13,25 @@ Kind = Literal["bool", "int", "uint", "float"]
 class _Traits(NamedTuple):
     kind: Kind
     bits: int
-    torch: torch.dtype
+    mantissa_bits: int = 0
+    least_exponent: int = 0  # Of a normal number.
+    largest: float = math.inf
 
 
 _TRAITS = {
-    "bool": _Traits("bool", 8, torch.bool),
-    **{f"int{bits}": _Traits("int", bits, getattr(torch, f"int{bits}")) for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": _Traits("uint", bits, getattr(torch, f"uint{bits}")) for bits in (8, 16, 32, 64)},
-    "float8_e4m3fn": _Traits("float", 8, torch.float8_e4m3fn),
-    "float8_e5m2": _Traits("float", 8, torch.float8_e5m2),
-    "float16": _Traits("float", 16, torch.float16),
-    "bfloat16": _Traits("float", 16, torch.bfloat16),
-    "float32": _Traits("float", 32, torch.float32),
-    "float64": _Traits("float", 64, torch.float64),
+    "bool": _Traits("bool", 8),
+    **{f"int{bits}": _Traits("int", bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": _Traits("uint", bits) for bits in (8, 16, 32, 64)},
+    "float8_e4m3fn": _Traits("float", 8, 3, -6, 448.0),
+    "float8_e5m2": _Traits("float", 8, 2, -14, 57344.0),
+    "float16": _Traits("float", 16, 10, -14, 65504.0),
+    "bfloat16": _Traits("float", 16, 7, -126, 2.0**128 - 2.0**120),
+    "float32": _Traits("float", 32, 23, -126, 2.0**128 - 2.0**104),
+    "float64": _Traits("float", 64, 52, -1022, sys.float_info.max),
 }
 NAMES = tuple(_TRAITS)
 # Tensors of codes that the language unpacks by itself. The IR only moves their bytes.
-_TRAITS |= {name: _Traits("uint", 8, getattr(torch, name)) for name in ("float4_e2m1fn_x2", "float8_e8m0fnu")}
+_TRAITS |= {name: _Traits("uint", 8) for name in ("float4_e2m1fn_x2", "float8_e8m0fnu")}
 STORED_NAMES = tuple(_TRAITS)
 
 
@@ -87,8 +91,26 @@ class DType(str):
         least, greatest = self.limits
         return least <= low and high <= greatest
 
-    def as_torch(self) -> torch.dtype:
-        return _TRAITS[self].torch
+    @property
+    def largest(self) -> float:
+        """The greatest finite value of this float type."""
+        return _TRAITS[self].largest
+
+    def round(self, value: float) -> float:
+        """The nearest value of this float type, with ties to even. As in PyTorch, a narrow one goes through float32."""
+        value = FLOAT32.round(value) if self.is_narrow_float else value
+        if not math.isfinite(value) or abs(value) >= 2 * self.largest:
+            return value * math.inf
+        traits = _TRAITS[self]
+        step = math.ldexp(1, max(math.frexp(value)[1] - 1, traits.least_exponent) - traits.mantissa_bits)
+        rounded = round(abs(value) / step) * step
+        return math.copysign(rounded if rounded <= traits.largest else math.inf, value)
+
+    def as_torch(self) -> "torch.dtype":
+        import torch  # Workers lower programs without it, and so start in a fraction of the time.
+
+        dtype: torch.dtype = getattr(torch, self)
+        return dtype
 
 
 BOOL = DType("bool")

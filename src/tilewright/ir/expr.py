@@ -15,8 +15,6 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any, ClassVar, Literal, TypeAlias
 
-import torch
-
 from tilewright.errors import Span
 from tilewright.ir.dtypes import BOOL, FLOAT8_E5M2, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, promote
 from tilewright.ir.functions import function
@@ -342,11 +340,8 @@ def const(value: int | float, dtype: DType | None = None) -> Const:
     if dtype == FLOAT64 or value == 0:
         return Const(float(value), dtype)
     if dtype.bits == 8 and not math.isnan(value) and not (dtype == FLOAT8_E5M2 and math.isinf(value)):
-        largest = torch.finfo(dtype.as_torch()).max
-        value = max(-largest, min(largest, value))
-    with torch._C._DisableTorchDispatch():
-        rounded = torch.tensor(float(value), dtype=torch.float64, device="cpu").to(dtype.as_torch()).item()
-    return Const(rounded, dtype)
+        value = max(-dtype.largest, min(dtype.largest, value))
+    return Const(dtype.round(float(value)), dtype)
 
 
 _literal = lru_cache(maxsize=1 << 12)(const)
