@@ -9,6 +9,7 @@ from tilewright.backends.cuda.module import CudaModule
 from tilewright.compiler import modules
 from tilewright.compiler.options import Options
 from tilewright.compiler.targets import Target
+from tilewright.compiler.workers import pool
 from tilewright.errors import ArgumentError, InternalError, ProgramError
 from tilewright.ir.limits import refusing_deep_recursion
 from tilewright.ir.locks import fork_safe
@@ -17,6 +18,7 @@ from tilewright.ir.program import Program
 from tilewright.passes.aliases import merge_aliases
 from tilewright.passes.assumptions import assume_regular
 from tilewright.passes.divisions import check_divisions
+from tilewright.runtime import nvrtc
 from tilewright.runtime.cpu import CpuExecutable
 from tilewright.runtime.cuda import CudaExecutable
 from tilewright.runtime.launcher import always_irregular
@@ -69,7 +71,7 @@ class Builds:
             if module is None:
                 return CpuExecutable(assume_regular(program, irregular, aligned=False))
             if target.kind == "cuda":
-                return CudaExecutable(self.program, module, self.options.flags)
+                return CudaExecutable(self.program, module, nvrtc.build(module, self.options.flags, pool.call))
             return SimExecutable(self.program, module)
         except InternalError as error:
             if not self.program.sources:

@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tilewright.compiler.kernel import JITKernel, log, worker_count
+from tilewright.compiler.kernel import JITKernel, log
 from tilewright.compiler.torch_op import dispatch_modes, enrol, is_dynamo_tracing, opaque, specialised
+from tilewright.compiler.workers import pool
 from tilewright.errors import ArgumentError, ProgramError, Span, TilewrightError
 from tilewright.guards import Guards, Watch, depend_on
 from tilewright.ir.expr import Buffer
@@ -214,8 +215,9 @@ class JITFunction:
                 log.warning("%s was skipped: %s", config, error)
                 return None
 
-        with ThreadPoolExecutor(num_workers or worker_count()) as pool:
-            return list(pool.map(build, configs))
+        configs, count = list(configs), num_workers or pool.worker_count()
+        with pool.building(min(len(configs), count)), ThreadPoolExecutor(count) as threads:
+            return list(threads.map(build, configs))
 
     def _partial(self, args: Values, kwargs: dict[str, Any]) -> tuple[Values, dict[str, Any]]:
         """The values of a call that may leave some out, and the keywords that name no parameter."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import operator
-import os
 import shutil
 import subprocess
 import tempfile
@@ -33,6 +32,7 @@ from tilewright.compiler.torch_op import (
 )
 from tilewright.compiler.tuning.profiler import Profiler
 from tilewright.compiler.tuning.supply import TensorSupplyType
+from tilewright.compiler.workers import pool
 from tilewright.errors import ArgumentError, TilewrightError, ToolchainError
 from tilewright.ir.expr import Buffer, Const, Expr, Var
 from tilewright.ir.memo import memoised
@@ -275,12 +275,9 @@ def par_compile(
             log.warning("a program was skipped: %s", error)
             return None
 
-    with ThreadPoolExecutor(num_workers or worker_count()) as pool:
-        return list(pool.map(build, funcs))
-
-
-def worker_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    programs, count = list(funcs), num_workers or pool.worker_count()
+    with pool.building(min(len(programs), count)), ThreadPoolExecutor(count) as threads:
+        return list(threads.map(build, programs))
 
 
 def _outputs(program: Program, out_idx: int | Sequence[int] | None) -> list[int]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tilewright.backends.cuda import pipeline
 from tilewright.backends.cuda.module import Allocation, CudaModule, CudaOptions, Im2colMode, Launch, Remark, TensorMap
+from tilewright.compiler.workers import pool
 from tilewright.errors import Span
 from tilewright.ir import host
 from tilewright.ir.expr import Expr
@@ -40,9 +41,14 @@ def lower(program: Program, options: CudaOptions) -> CudaModule:
         repr([buffer.name for kernel in program.kernels for buffer in kernel.buffers]),  # The text's are only ASCII.
         repr([stmt.span for stmt in statements if isinstance(stmt, Assert)]),  # An assertion prints its position.
     )
-    entry = cached(key, lambda: json.dumps(_encode(pipeline.lower_for_cuda(program, options), places)).encode())
+    entry = cached(key, lambda: pool.call(_entry, program, options))
     module: CudaModule = _decode(json.loads(entry), positions)
     return module
+
+
+def _entry(program: Program, options: CudaOptions) -> bytes:
+    places = {span: place for place, span in enumerate(_positions(program))}
+    return json.dumps(_encode(pipeline.lower_for_cuda(program, options), places)).encode()
 
 
 def _positions(program: Program) -> Iterator[Span | None]:

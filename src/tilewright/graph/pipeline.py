@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tilewright.compiler.workers import pool
 from tilewright.graph import shape_caches
 from tilewright.graph.codegen.autotune import Tuner
 from tilewright.graph.codegen.build import build_all
@@ -32,6 +33,8 @@ from tilewright.graph.passes.upsampled_conv import fold_upsampling_into_convs
 from tilewright.graph.passes.weight_layout import gather_weight_copies
 from tilewright.ir.pass_runner import PassRunner
 from tilewright.kernels.core.device import Machine
+
+_NODES_PER_KERNEL = 4  # A guess, which only decides whether the workers' server starts before it is needed.
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,8 @@ def collector_paused() -> Iterator[None]:
 
 
 def make_plan(captured: Capture, machine: Machine, settings: Settings, habits: Habits) -> Plan:
+    if machine.target.kind == "cuda":
+        pool.start_early(len(captured.trace.graph.nodes) // _NODES_PER_KERNEL)
     imported = import_program(captured.trace, Builder(machine, settings.generic))
     steps = schedule(imported.graph, machine, settings, habits if settings.generic and not settings.tune else None)
     kernels = build_all((step.spec for step in (*steps.setup, *steps.run) if isinstance(step, Launch)), machine.target)

@@ -1,4 +1,4 @@
-"""IR as bytes, to pass it between the processes of one build. `pickle.loads` reads them."""
+"""IR as bytes, to pass it between processes. `pickle.loads` reads them."""
 
 import io
 import pickle

@@ -122,8 +122,8 @@ class GpuKernel:
 class CudaExecutable(GpuKernel):
     """Called with the values of `program.arguments`, already checked, it launches on PyTorch's current stream."""
 
-    def __init__(self, program: Program, module: CudaModule, flags: Sequence[str] = ()) -> None:
-        cubin, capability = nvrtc.build(module, flags).cubin, CHIPS[module.arch].capability
+    def __init__(self, program: Program, module: CudaModule, binary: nvrtc.Binary | None = None) -> None:
+        cubin, capability = (binary or nvrtc.build(module)).cubin, CHIPS[module.arch].capability
         super().__init__(program.name, module.arch, capability, cubin, types_of(program), module.launches, program.span)
 
     def __call__(self, *values: Any) -> None:

@@ -1,12 +1,11 @@
 """CUDA text to machine code through NVRTC, and what ptxas says of the result."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from operator import call
 from typing import Any, Literal
-
-import torch
 
 from tilewright.backends.cuda.module import INCLUDE, CudaModule
 from tilewright.errors import ArgumentError, InternalError, TilewrightError, ToolchainError
@@ -81,6 +80,8 @@ def _release() -> str:
 
     PyTorch's wheels fix the NVRTC that is installed, and the bindings decide which major version is loaded.
     """
+    import torch  # Workers compile without it.
+
     try:
         from cuda.bindings import __version__
     except ImportError:
@@ -133,12 +134,12 @@ def _refusal(module: CudaModule, flags: Sequence[str], status: str, log: str) ->
     )
 
 
-def build(module: CudaModule, flags: Sequence[str] = ()) -> Binary:
-    """Compiles through the disk cache. NVRTC releases the GIL, so threads build in parallel."""
+def build(module: CudaModule, flags: Sequence[str] = (), run: Callable[..., Any] = call) -> Binary:
+    """Compiles through the disk cache. On a miss, `run(function, *arguments)` may do so in another process."""
 
     def entry() -> bytes:
-        cubin, log = _compile(module, flags, "CUBIN")
-        return log.encode() + b"\0" + cubin
+        cubin, log = run(_compile, module, flags, "CUBIN")
+        return b"\0".join((log.encode(), cubin))
 
     texts = module.source, module.wgmma_header, *_headers().values()
     log, _, cubin = cached(("cubin", _release(), module.arch, *_FLAGS, *flags, *texts), entry).partition(b"\0")

@@ -1,72 +1,61 @@
-"""Building many kernels: in forked processes, and as few as possible for a new size."""
+"""Building many kernels: in workers, and as few as possible for a new size."""
 
-import os
 import pickle
-import time
-from functools import partial
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tilewright.backends.cuda import pipeline
 from tilewright.backends.cuda.module import CudaOptions
-from tilewright.compiler.workers import forks
+from tilewright.compiler.workers import pool
 from tilewright.graph.codegen import build as building
 from tilewright.graph.codegen.habits import Habits
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.ir.pickling import pickled
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue
+from tilewright.kernels.core.launch import KernelSpec
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.elementwise.pointwise import run_copy
 from tilewright.kernels.gemm.template import Gemm
+from tilewright.runtime import nvrtc
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
 
 HOPPER = Machine.find("cuda -arch=sm_90a", torch.device("meta"))
 
 
-@pytest.fixture
-def build_copies(monkeypatch, tmp_path):
-    """Builds a kernel for each width, and gives the number of them that this process had to lower itself."""
-    lowered, lower = [], pipeline.lower_for_cuda
-    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(building, "worker_count", lambda: 3)
-    monkeypatch.setattr(building, "FEWEST_PROCESSES", 3)
-    monkeypatch.setattr(pipeline, "lower_for_cuda", lambda *args: lowered.append(args) or lower(*args))
-
-    def build(widths):
-        queue = Recorder(HOPPER, generic=True, tuner=None)
-        for width in widths:
-            run_copy(queue, queue.empty((5, width), torch.int16), queue.empty((5, width), torch.int64))
-        assert len(building.build_all([step.spec for step in queue.steps], HOPPER.target)) == len(widths)
-        return len(lowered)
-
-    return build
+def copies(widths):
+    queue = Recorder(HOPPER, generic=True, tuner=None)
+    for width in widths:
+        run_copy(queue, queue.empty((5, width), torch.int16), queue.empty((5, width), torch.int64))
+    return [step.spec for step in queue.steps]
 
 
-def test_forked_processes_do_the_lowering(build_copies):
-    assert build_copies([101, 102, 103]) == 0
+def test_workers_lower_and_compile_even_specs_that_hold_lambdas(empty_cache, monkeypatch):
+    monkeypatch.setattr(pool, "FEWEST_WORKERS", 1)
+    assert pool._pool.server().is_ready(60)
+    specs = copies(range(101, 105))
+    specs[0] = replace(specs[0], factory=lambda *args, factory=specs[0].factory: factory(*args))
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "lower_for_cuda", None)
+        patch.setattr(nvrtc, "_call", None)
+        kernels = building.build_all(specs, HOPPER.target)
+    for kernel in (kernels[spec] for spec in specs):
+        assert kernel._cuda_module() == pipeline.lower_for_cuda(kernel.program, CudaOptions(HOPPER.target.chip))
 
 
-@pytest.mark.parametrize(("widths", "fate"), [([104, 105, 106], 0), ([107, 108, 109], 600)], ids=["dies", "hangs"])
-def test_what_a_forked_process_leaves_undone_is_still_built(build_copies, monkeypatch, widths, fate):
-    monkeypatch.setattr(forks, "PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr(forks, "_lead", lambda *_: (time.sleep(fate), os._exit(1)))
-    assert build_copies(widths) == 3
+def test_only_the_librarys_own_traces_are_cached(empty_cache, monkeypatch):
+    [spec], traced, trace = copies([105]), [], KernelSpec.program
+    monkeypatch.setattr(KernelSpec, "program", lambda spec: traced.append(spec) or trace(spec))
+    foreign = replace(spec, factory=users_factory, options=(spec.factory, *spec.options))
+    scripts = {building._cached_trace(each).script() for each in (spec, spec, foreign, foreign)}
+    assert traced == [spec, foreign, foreign] and len(scripts) == 1
 
 
-def test_each_job_is_done_once_and_no_process_is_left():
-    def job(number):
-        time.sleep(0.02)
-        return f"{number} {os.getpid()}".encode()
-
-    found = sorted(forks.forked([partial(job, number) for number in range(40)], processes=5))
-    assert [(position, int(result.split()[0])) for position, result in found] == [(k, k) for k in range(40)]
-    workers = {int(result.split()[1]) for _, result in found}
-    assert 1 < len(workers) <= 5 and os.getpid() not in workers
-    while any(os.path.exists(f"/proc/{worker}") for worker in workers):  # A hang fails the run.
-        time.sleep(0.01)
+def users_factory(annotations, factory, *options):
+    return factory(annotations, *options)
 
 
 def test_a_program_from_another_process_lowers_to_the_same_code():

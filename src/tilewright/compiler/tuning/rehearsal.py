@@ -5,19 +5,15 @@ device. The compiler masks every global access, so most programs can do none of 
 """
 
 import io
-import os
-import pickle
-import socket
-import subprocess
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from functools import partial
 from typing import Any
 
 import torch
 
 from tilewright.compiler.kernel import JITKernel
+from tilewright.compiler.workers.pool import JobError, Worker
 from tilewright.ir.expr import TRUE, Access, Buffer, Expr, Extern
 from tilewright.ir.loops import inside
 from tilewright.ir.pickling import pickled
@@ -25,6 +21,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.simplify import counter
 from tilewright.ir.stmt import Assert, Atomic, Region, Stmt, Store, While
 from tilewright.ir.visit import subexpressions, walk
+from tilewright.language import PrimFunc
 
 
 def _accesses(stmt: Stmt) -> Iterator[tuple[Buffer, Sequence[Expr]]]:
@@ -48,67 +45,57 @@ def may_crash(program: Program) -> bool:
 
 
 class Rehearsal:
-    """The other process, which is started when it is first needed, and again after each crash."""
+    """Takes a worker when one is first needed, and another after each crash."""
 
     def __init__(self, timeout: float, gpu: int | None) -> None:
         self._timeout, self._gpu = timeout, gpu
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._worker: Worker | None = None
 
     def close(self) -> None:
-        if self._child is not None:
-            (process, channel), self._child = self._child, None
-            process.kill()
-            process.wait()
-            channel.close()
+        if self._worker is not None:
+            self._worker.close()
+            self._worker = None
 
     def failure(self, kernel: JITKernel, options: Mapping[str, Any], inputs: Sequence[Any]) -> str:
         """How the kernel, compiled with `options`, crashes or overruns. The caller will meet lesser failures itself."""
         if kernel.target.startswith("sim") or not may_crash(kernel.program):
             return ""
-        process, channel = self._child = self._child or _start()
-        job, tensors = pickled((kernel.prim_func, {**options, "target": kernel.target})), io.BytesIO()
+        tensors = io.BytesIO()
         torch.save(list(inputs), tensors)
+        job = kernel.prim_func, {**options, "target": kernel.target}, tensors.getvalue(), self._gpu
         try:
-            channel.send((job, tensors.getvalue(), self._gpu))
-            channel.recv()
-        except (EOFError, OSError):  # It cannot get as far as the launch, as when a GPU serves only one process.
+            worker = self._worker = self._worker or Worker()
+            worker.run(pickled((_prepare, job)))
+        except (JobError, OSError):  # It cannot get as far as the launch, as when a GPU serves only one process.
             self.close()
             return ""
         try:
-            reason: str = channel.recv() if channel.poll(self._timeout) else f"it took more than {self._timeout} s"
-        except EOFError:
-            reason = f"it ended its process with status {process.wait()}"
+            reason: str = worker.run(pickled((_launch, (self._gpu,))), self._timeout)
+        except TimeoutError:
+            reason = f"it took more than {self._timeout} s"
+        except JobError as error:
+            reason = f"it ended its process with status {error.status}"
         if reason:
             self.close()
         return reason
 
 
-def _start() -> tuple["subprocess.Popen[bytes]", Connection]:
-    """`multiprocessing` would run the user's script again, and a fork cannot use the GPU."""
-    ours, theirs = socket.socketpair()
-    with theirs:
-        command = [sys.executable, "-c", f"from {__name__} import _serve; _serve({theirs.fileno()})"]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment, stdout=subprocess.DEVNULL)
-    return process, Connection(ours.detach())
+_prepared: list[Callable[[], object]] = []  # In the worker.
 
 
-def _serve(descriptor: int) -> None:
-    """Answers each job twice: when the kernel is built, and when it has run."""
-    channel = Connection(descriptor)
-    with suppress(EOFError):
-        while True:
-            job, tensors, gpu = channel.recv()
-            if gpu is not None:
-                torch.cuda.set_device(gpu)
-            (func, options), inputs = pickle.loads(job), torch.load(io.BytesIO(tensors), weights_only=False)
-            kernel = JITKernel(func, **options)
-            channel.send("")
-            with suppress(Exception):
-                kernel(*inputs)
-            try:
-                if gpu is not None:
-                    torch.cuda.synchronize()
-                channel.send("")
-            except RuntimeError as error:
-                channel.send(f"it faulted on the GPU: {str(error).splitlines()[0]}")
+def _prepare(func: PrimFunc, options: Mapping[str, Any], tensors: bytes, gpu: int | None) -> None:
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+    _prepared.append(partial(JITKernel(func, **options), *torch.load(io.BytesIO(tensors), weights_only=False)))
+
+
+def _launch(gpu: int | None) -> str:
+    call = _prepared.pop()
+    with suppress(Exception):
+        call()
+    try:
+        if gpu is not None:
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        return f"it faulted on the GPU: {str(error).splitlines()[0]}"
+    return ""

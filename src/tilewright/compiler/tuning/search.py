@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
-from tilewright.compiler.kernel import JITKernel, KernelParam, worker_count
+from tilewright.compiler.kernel import JITKernel, KernelParam
 from tilewright.compiler.targets import Target
 from tilewright.compiler.tuning.comparison import assert_outputs_close
 from tilewright.compiler.tuning.profiler import with_inputs
 from tilewright.compiler.tuning.rehearsal import Rehearsal
 from tilewright.compiler.tuning.supply import TensorSupplyType, copies, make_inputs
 from tilewright.compiler.tuning.timing import do_bench
+from tilewright.compiler.workers import pool
 from tilewright.errors import TilewrightError
 from tilewright.language import PrimFunc
 from tilewright.runtime import cache
@@ -155,9 +156,9 @@ class Search:
 
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter)) as bar:
-            # Every build ends before any timing starts, since they would compete for the processor.
-            with ThreadPoolExecutor(worker_count()) as pool:
-                builds = pool.map(partial(self.attempt, step=_Candidate.build, doing="building"), self.alive)
+            # Every build ends before any timing starts, since they would compete for the CPU.
+            with pool.building(len(self.alive)), ThreadPoolExecutor(pool.worker_count()) as threads:
+                builds = threads.map(partial(self.attempt, step=_Candidate.build, doing="building"), self.alive)
                 list(bar.track(builds, len(self.alive), description=f"Building {self.name}"))
             with closing(Rehearsal(self.settings.timeout, self.gpu)) as rehearsal:
                 for candidate in bar.track(self.alive, description=f"Checking {self.name}"):

@@ -1,29 +1,30 @@
 """Builds a plan's kernels side by side, behind a progress bar.
 
-Tracing and lowering are Python, so threads take turns at them. When there is much to build, forked processes therefore
-fill the disk cache and send back the programs. Whatever they leave undone is built here.
+Programs are traced here, so a kernel spec may hold any callable. Threads then take them through the disk cache, and
+hand what it lacks to the workers.
 """
 
+import io
 import pickle
-import sys
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from rich.console import Console
 from rich.progress import track
 
-from tilewright.compiler.kernel import JITKernel, worker_count
+from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.targets import Target
-from tilewright.compiler.workers.forks import forked
+from tilewright.compiler.workers import pool
 from tilewright.errors import TilewrightError
 from tilewright.ir.pickling import pickled
 from tilewright.kernels.core.launch import KernelSpec, build, is_built
-from tilewright.runtime import cache, nvrtc
+from tilewright.runtime import cache
 
-FEWEST_PROCESSES, MOST_PROCESSES = 4, 32
+FEWEST_CACHED_TRACES = 4
 
 
 def build_all(
@@ -33,37 +34,52 @@ def build_all(
     is_shown = console.is_terminal or console.is_jupyter
     progress = partial(track, auto_refresh=False, console=console, transient=True, disable=not is_shown)
     with closing(_outcomes(distinct, target, skip_failures)) as outcomes:
-        built = progress(outcomes, "Building kernels", len(distinct))
-        return {spec: kernel for spec, kernel in built if kernel is not None}
-
-
-def _kernel(spec: KernelSpec, target: Target, skip_failures: bool) -> JITKernel | None:
-    with suppress(*[TilewrightError] * skip_failures):
-        return build(spec, target)
-    return None
-
-
-def _program(spec: KernelSpec, target: Target) -> bytes:
-    """The recipe's program, once its kernel is in the disk cache. If it fails, that happens again in the caller."""
-    kernel = _kernel(spec, target, skip_failures=True)
-    return pickled(kernel and kernel.prim_func)
+        return dict(progress(outcomes, "Building kernels", len(distinct)))
 
 
 def _outcomes(
     specs: Sequence[KernelSpec], target: Target, skip_failures: bool
-) -> Generator[tuple[KernelSpec, JITKernel | None], None, None]:
-    left = dict.fromkeys(specs)
-    new = [spec for spec in specs if not is_built(spec, target)]
-    processes = min(worker_count(), len(new), MOST_PROCESSES)
-    if processes >= FEWEST_PROCESSES and target.kind == "cuda" and sys.platform == "linux" and cache.is_cache_enabled():
-        nvrtc.version()  # Loaded once, for all.
-        with closing(forked([partial(_program, spec, target) for spec in new], processes)) as finished:
-            for number, program in finished:
-                del left[spec := new[number]]
-                yield spec, _kernel(replace(spec, traced=pickle.loads(program)), target, skip_failures)
-    with ThreadPoolExecutor(worker_count()) as pool:
-        jobs = {pool.submit(_kernel, spec, target, skip_failures): spec for spec in left}
+) -> Generator[tuple[KernelSpec, JITKernel], None, None]:
+    new = {spec for spec in specs if not is_built(spec, target)}
+    skipping = suppress(*[TilewrightError] * skip_failures)
+    caches_traces = target.kind == "cuda" and len(new) >= FEWEST_CACHED_TRACES
+    # A thread that waits for a worker has its next job ready, so no worker waits for the GIL.
+    count = pool.worker_count() * (2 if target.kind == "cuda" and pool.is_worth_workers(len(new)) else 1)
+    with pool.building(len(new)), ThreadPoolExecutor(count) as threads:
         try:
-            yield from ((jobs[job], job.result()) for job in as_completed(jobs))
+            jobs = {}
+            for spec in specs:  # One by one, so that the first is soon with a worker.
+                with skipping:
+                    traced = _cached_trace(spec) if caches_traces and spec in new else None
+                    jobs[threads.submit(build, replace(spec, traced=traced), target)] = spec
+            for job in as_completed(jobs):
+                with skipping:
+                    yield jobs[job], job.result()
         finally:
-            pool.shutdown(cancel_futures=True)
+            threads.shutdown(cancel_futures=True)
+
+
+class _OursOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] not in ("tilewright", "torch", "builtins", "functools", "operator", "_operator"):
+            raise pickle.UnpicklingError(module)
+        return super().find_class(module, name)
+
+
+def _cached_trace(spec: KernelSpec) -> Any:
+    """The spec's program. Tracing is most of a warm start, so it goes through the disk cache.
+
+    A pickle names a function and does not hold it. So a spec is its own key only if all its functions are ours.
+    """
+    try:
+        key = pickled(spec)
+        _OursOnly(io.BytesIO(key)).load()
+    except (pickle.PickleError, AttributeError, TypeError, RecursionError):
+        return spec.program()
+    name = "program", cache.package_digest(), __file__, key.hex()  # A program has the paths of its source.
+    if (stored := cache.load(name)) is not None:
+        return pickle.loads(stored)
+    program = spec.program()
+    with suppress(RecursionError):
+        cache.store(name, pickled(program))
+    return program
