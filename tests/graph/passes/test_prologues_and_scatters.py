@@ -13,6 +13,7 @@ from tests.graph.helpers import agrees, check
 from tests.graph.random_graphs import RandomProjections, check_graph
 from tilewright.graph import pipeline
 from tilewright.kernels.gemm import dense
+from tilewright.kernels.gemm.heuristics import GemmSchedule
 
 
 def names(engine):
@@ -167,3 +168,14 @@ def test_any_reader_of_some_columns_is_right(function):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_projections(target, device, seed):
     check_graph(seed + 3 * sum(map(ord, target)), target, device, RandomProjections)
+
+
+def test_rope_is_the_epilogue_of_a_split_k_gemm(monkeypatch):
+    monkeypatch.setattr(dense, "gemm_schedules", lambda *_: [GemmSchedule(64, 64, 64, split=3, joined=True)])
+    args = torch.randn(70, 520), torch.randn(192, 520) / 20, *torch.randn(2, 70, 1, 64)
+
+    def model(x, w, cos, sin):
+        return rotated(F.linear(x, w).view(70, 3, 64), cos, sin)
+
+    engine = agrees(model, [each.half() for each in args], "sim -arch=sm_90a", kernels=["gemm"])
+    assert "clusters of 3 blocks" in str(engine.report().kernels[0].kernel.report())

@@ -84,6 +84,8 @@ def _sample(block: Block, dtype: torch.dtype, device: torch.device) -> Tensor:
     tensor = torch.ones(block.bytes // dtype.itemsize, dtype=dtype, device=device)
     if dtype.is_floating_point:
         tensor.uniform_(-0.5, 1, generator=torch.Generator(device).manual_seed(block.bytes % 2**31))
+    elif dtype == torch.int64:  # A scatter's result repeats only if its indices do not.
+        tensor.cumsum_(0)
     return tensor
 
 

@@ -7,7 +7,7 @@ calls it with `Builder.call`. Passes never test its class: they ask what its ope
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -97,6 +97,8 @@ class Arguments:
     outputs: Sequence[View] = ()
     prologues: Mapping[int, Prologue] = field(default_factory=dict)
     partials: Sequence[PartialStates] = ()
+    # What the template works out once for all the questions about this call.
+    memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
 
 class Template(ABC, Generic[Schedule]):

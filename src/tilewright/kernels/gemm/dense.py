@@ -286,7 +286,7 @@ class DenseGemm:
         window: Window | None,
         machine: Machine,
     ) -> None:
-        self.arguments, self.segments, self.window, self.machine = arguments, segments, window, machine
+        self.epilogues, self.segments, self.window, self.machine = arguments.epilogues, segments, window, machine
         self.a, *operands = arguments.operands
         self.bs = [[operands[x.weight].narrow(-2, x.first, x.span) for x in segment] for segment in segments]
         a, b = self.a, self.bs[0][0]
@@ -307,7 +307,7 @@ class DenseGemm:
         self.problem = replace(problem, staged_bytes=sum(arguments.epilogues[0].operands[k].itemsize for k in matrices))
 
     def _unstaged_problem(self) -> GemmProblem:
-        a, bs, epilogues, dtype = self.a, [b for each in self.bs for b in each], self.arguments.epilogues, self.dtype
+        a, bs, epilogues, dtype = self.a, [b for each in self.bs for b in each], self.epilogues, self.dtype
         k, parts, is_convolution = constant(bs[0].shape[-1]), max(map(len, self.segments)), self.window is not None
         widths = [each.n for segment in self.segments for each in segment]
         moved = [a, *(view for each in epilogues for view in (*each.operands, *each.outputs))]
@@ -349,7 +349,7 @@ class DenseGemm:
         bs = [tuple(Matrix.declare(signature, b, varies=False) for b in each) for each in self.bs]
         epilogues = [
             each.declare(signature, sizes, keep=(1, 2), staged=staged, partition=_partition(queue, sizes[2], schedule))
-            for each, sizes, staged in zip(self.arguments.epilogues, self.sizes, self.staged, strict=True)
+            for each, sizes, staged in zip(self.epilogues, self.sizes, self.staged, strict=True)
         ]
         extents = Extents(signature.size(self.batches, self.batches != 1), signature.size(self.m), problem.k)
         segments = tuple(

@@ -146,7 +146,10 @@ class Gemm(Template[Schedule]):
                 part.run(queue, own)
 
     def _dense(self, arguments: Arguments, machine: Machine) -> DenseGemm:
-        return DenseGemm(arguments, self.segments, self.dtype, self.window, machine)
+        if (key := (self, machine)) not in arguments.memo:
+            arguments.memo[key] = DenseGemm(arguments, self.segments, self.dtype, self.window, machine)
+        found: DenseGemm = arguments.memo[key]
+        return found
 
     def _parts(self, arguments: Arguments) -> Iterator[tuple["Gemm", Arguments]]:
         for segment, epilogue in zip(self.segments, arguments.epilogues, strict=True):
