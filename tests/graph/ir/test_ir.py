@@ -8,14 +8,14 @@ from torch import nn
 
 import tilewright as tw
 import tilewright.language as T
-from tests.graph.helpers import Function
+from tests.graph.helpers import Function, agrees
 from tilewright.errors import ArgumentError, InternalError
 from tilewright.graph import pipeline
-from tilewright.graph.ir.indexing import axes
+from tilewright.graph.ir.indexing import at, axes
 from tilewright.graph.ir.nodes import Graph, Map, StridedLayout, Value
 from tilewright.graph.ir.printer import text
 from tilewright.graph.ir.verify import verify
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import ZERO, Load
 
 
 def doubled_transpose():
@@ -109,3 +109,15 @@ def test_a_folder_that_cannot_be_written_is_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWRIGHT_DUMP_IR", str(tmp_path / "file"))
     with pytest.raises(ArgumentError, match="TILEWRIGHT_DUMP_IR"):
         tw.compile(negate, target="cuda -arch=sm_90a")
+
+
+def test_an_index_that_folds_down_to_an_axis_is_not_substituted_again():
+    i, j = axes((2, 2))
+    assert at(i * 2 + j, (2, 2), (ZERO, i)) is i
+
+    def model(x, w):
+        rows = (x.view(4, 6) @ w).view(2, 2, 8)
+        first, second = rows * rows.sum(2, True)
+        return (first * second.sigmoid()) @ w.T
+
+    agrees(model, (torch.randn(2, 2, 6), torch.randn(6, 8)))
