@@ -6,8 +6,10 @@ import torch
 from tilewright.backends.cuda.module import CudaOptions
 from tilewright.backends.cuda.pipeline import lower_kernels
 from tilewright.graph.codegen.recorder import Recorder
+from tilewright.kernels.core.combiners import Statistic
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue
+from tilewright.kernels.core.partial_reductions import PartialReduction
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.gemm.template import Gemm
 
@@ -25,11 +27,12 @@ def with_residual(point):
 
 
 @pytest.mark.parametrize("residual", [torch.float16, torch.float32])
-def test_a_split_product_has_room_for_its_partial_sums_and_its_residual(residual):
+def test_a_split_k_gemm_has_room_for_its_partial_sums_and_its_residual(residual):
     queue = LargestSplits(HOPPER, generic=False, tuner=None)
     left, right, out = (queue.empty(shape, torch.float16) for shape in ((480, 8192), (1280, 8192), (480, 1280)))
-    formula = Epilogue(out.shape, (with_residual,), (out,), (queue.empty(out.shape, residual),))
-    Gemm(torch.float16).run(queue, Arguments([left, right], [formula], with_statistics={0: 2}))
+    welford = PartialReduction(Statistic("welford", with_residual), "M", out.dtype, segments=2)
+    epilogue = Epilogue(out.shape, (with_residual,), (out,), (queue.empty(out.shape, residual),), reductions=(welford,))
+    Gemm(torch.float16).run(queue, Arguments([left, right], [epilogue]))
     assert len(queue.steps) == 8
     for step in queue.steps:
         _, [kernel] = lower_kernels(step.spec.program().program, CudaOptions(HOPPER.target.chip))
