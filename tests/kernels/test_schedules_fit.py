@@ -1,5 +1,7 @@
 """The cost model must know what the tile compiler can fit, or a kernel quietly loses its split and its bulk copies."""
 
+import math
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.core.partial_reductions import PartialReduction
 from tilewright.kernels.core.template import Arguments
+from tilewright.kernels.gemm.columns import Columns
 from tilewright.kernels.gemm.template import Gemm
 
 HOPPER = Machine.find("cuda -arch=sm_90a", torch.device("meta"))
@@ -37,3 +40,16 @@ def test_a_split_k_gemm_has_room_for_its_partial_sums_and_its_residual(residual)
     for step in queue.steps:
         _, [kernel] = lower_kernels(step.spec.program().program, CudaOptions(HOPPER.target.chip))
         assert kernel.schedule.scheduler.cluster > 1 and not kernel.remarks, kernel.remarks
+
+
+def test_a_grouped_gemm_that_is_planned_as_one_wave_is_one():
+    queue = Recorder(HOPPER, generic=False, tuner=None)
+    widths = 4096, 1024, 1024
+    a, *bs = (queue.empty((n, 4096), torch.float16) for n in (512, *widths))
+    halves = [tuple(Columns(k, first, (n // 128, 64), (128, 1)) for first in (0, 64)) for k, n in enumerate(widths)]
+    epilogues = [Epilogue.storing(queue.empty((512, n // 2), torch.float16)) for n in widths]
+    gemm, arguments = Gemm(torch.float16, segments=tuple(halves)), Arguments([a, *bs], epilogues)
+    schedules = [each for each in gemm.schedules(arguments, HOPPER) if getattr(each, "one_wave", False)]
+    for each in schedules:
+        assert math.ceil(512 / each.tile_m) * sum(math.ceil(n / 2 / each.tile_n) for n in widths) <= HOPPER.sms
+    assert schedules

@@ -331,7 +331,7 @@ class DenseGemm:
             output_bytes=max(_stored_bytes(x) * parts // len(s) for x, s in zip(epilogues, self.segments, strict=True)),
             traffic=sum(map(_distinct_bytes, moved)) + scattered,
             n_unit=longest_run(self.segments),
-            is_grouped=len(self.segments) > 1,
+            segments=tuple(ceil_div(len(each) * each[0].n, parts) for each in self.segments),
         )
 
     @property

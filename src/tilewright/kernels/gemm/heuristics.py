@@ -43,8 +43,8 @@ SPLIT_SUM_CYCLES = 0.431  # For each element of a partial sum.
 class GemmProblem:
     """`k_unit` is the longest contiguous run along K, and `n_unit` along N, or 0 if there is no limit.
 
-    A tile has `gemms` accumulators. If it `is_grouped`, several segments lie side by side along N, each with its own
-    branch of the kernel. `operands` counts the epilogue's.
+    A tile has `gemms` accumulators. The `segments` of a grouped GEMM are the shares of `n` that lie side by side, each
+    with its own branch of the kernel. `operands` counts the epilogue's.
     The byte counts are per element, apart from `traffic`, which is all that must be read and written.
     """
 
@@ -65,7 +65,15 @@ class GemmProblem:
     output_bytes: int
     traffic: int
     n_unit: int = 0
-    is_grouped: bool = False
+    segments: tuple[int, ...] = ()
+
+    @property
+    def is_grouped(self) -> bool:
+        return len(self.segments) > 1
+
+    def tiles_along_n(self, tile_n: int) -> int:
+        """No tile reaches from one segment into the next."""
+        return sum(ceil_div(n, tile_n) for n in self.segments or (self.n,))
 
 
 @dataclass(frozen=True)
@@ -170,7 +178,7 @@ def _step_cycles(problem: GemmProblem, rates: Rates, schedule: GemmSchedule) -> 
 
 def cycles(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> float:
     area, split, rates = schedule.tile_m * schedule.tile_n, schedule.split, machine.chip.rates
-    tiles = problem.batches * ceil_div(problem.m, schedule.tile_m) * ceil_div(problem.n, schedule.tile_n)
+    tiles = problem.batches * ceil_div(problem.m, schedule.tile_m) * problem.tiles_along_n(schedule.tile_n)
     slots = max(int(machine.sms * CLUSTER_USE[split]) // split, 1)
     waves = ceil_div(tiles, slots)
     step = _step_cycles(problem, rates, schedule)
@@ -208,7 +216,7 @@ def gemm_schedules(problem: GemmProblem, machine: Machine) -> tuple[GemmSchedule
     may_split = machine.has(Feature.CLUSTERS) and problem.aligned and not (problem.exact or problem.converted_bytes)
     found = []
     for tile_m, tile_n, threads in _tiles(problem, machine):
-        down, across = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
+        down, across = ceil_div(problem.m, tile_m), problem.tiles_along_n(tile_n)
         transposed = has_wgmma and tile_m < 64 and not problem.exact
         joined = has_wgmma and problem.gemms > 1 and not (transposed or problem.is_n_major or problem.exact)
         # A single rasterisation group reads B only once.
