@@ -31,7 +31,6 @@ from tilewright.kernels.core.partial_reductions import PartialReduction, Partial
 from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.assertions import Assertion, run_assertions
-from tilewright.kernels.elementwise.channels_last import ChannelsLast
 from tilewright.kernels.elementwise.pointwise import run_copy, run_pointwise
 from tilewright.kernels.reduction.rowwise import run_reduction
 
@@ -45,9 +44,8 @@ def _rearranged_weights(graph: Graph) -> Iterator[Value]:
     """The weights that are copied into another layout, because a kernel cannot read them where they lie."""
     for node in graph.nodes:
         is_operand = isinstance(node, Map) and node.constraint in ("matrix", "rows") and only_moves(node.body)
-        if (isinstance(node, TemplateCall) and isinstance(node.template, ChannelsLast)) or (
-            is_operand and graph.weights.keys() >= set(node.inputs)
-        ):
+        is_copy = is_operand or (isinstance(node, TemplateCall) and node.template.only_moves)
+        if is_copy and graph.weights.keys() >= set(node.inputs):
             yield from node.inputs
 
 

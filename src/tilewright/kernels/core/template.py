@@ -105,6 +105,7 @@ class Template(ABC, Generic[Schedule]):
     """A kernel with nothing to choose is a `Template[None]`, and defines only the abstract methods."""
 
     fast_math: ClassVar[bool] = False  # It would reach the epilogue too, so only plain arithmetic is fused.
+    only_moves: ClassVar[bool] = False  # Its results are its operands in another layout.
 
     @abstractmethod
     def operands(self, types: Sequence[Type]) -> Sequence[Operand]: ...

@@ -46,6 +46,7 @@ class ChannelsLast(Template[None]):
 
     channels: int
     shapes: tuple[tuple[Size, ...], ...]
+    only_moves = True
 
     def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
         return [Operand("whole") for _ in types]

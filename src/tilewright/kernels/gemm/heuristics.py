@@ -216,6 +216,9 @@ def gemm_schedules(problem: GemmProblem, machine: Machine) -> tuple[GemmSchedule
     may_split = machine.has(Feature.CLUSTERS) and problem.aligned and not (problem.exact or problem.converted_bytes)
     found = []
     for tile_m, tile_n, threads in _tiles(problem, machine):
+        # An epilogue that pairs columns stages them, which spills beside many accumulators unless threads are many too.
+        if problem.n_unit and tile_m * tile_n * problem.gemms > 96 * threads and threads < 2 * tile_m:
+            continue
         down, across = ceil_div(problem.m, tile_m), problem.tiles_along_n(tile_n)
         transposed = has_wgmma and tile_m < 64 and not problem.exact
         joined = has_wgmma and problem.gemms > 1 and not (transposed or problem.is_n_major or problem.exact)
