@@ -1,6 +1,7 @@
 """From a trace to a plan, step by step."""
 
 import gc
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ from tilewright.ir.pass_runner import PassRunner
 from tilewright.kernels.core.device import Machine
 
 _NODES_PER_KERNEL = 4  # A guess, which only decides whether the workers' server starts before it is needed.
+_PLANS_AT_START, _plans_made = 4, itertools.count()
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,18 @@ def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits 
     return record() if habits is None else habits.settle(record)
 
 
+def _age_new_objects() -> None:
+    """Moves them to the oldest generation, in one pass over them and not in one for each of the young ones.
+
+    Even that pass is an eighth of a warm start. So a process's first plans are moved unseen, with their garbage.
+    """
+    if next(_plans_made) < _PLANS_AT_START and not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()
+    else:
+        gc.collect(1)
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Compiling makes millions of objects that stay alive, and the collector would go through them again and again."""
@@ -80,8 +94,8 @@ def collector_paused() -> Iterator[None]:
     finally:
         shape_caches.trim()
         if was_enabled:
+            _age_new_objects()
             gc.enable()
-            gc.collect(1)  # One pass over them, in place of one for each of the young generations.
 
 
 def make_plan(captured: Capture, machine: Machine, settings: Settings, habits: Habits) -> Plan:

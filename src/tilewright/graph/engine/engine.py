@@ -140,7 +140,7 @@ class Engine:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file for `load_engine`: the module as it is now, for each set of shapes that was met."""
-        with self._lock, torch.no_grad():
+        with self._lock, torch.no_grad(), collector_paused():
             if not self._examples:
                 raise ArgumentError("the engine cannot be saved, because it has not been called")
             device = self._device_of(next(reversed(self._examples.values())).call())
@@ -203,6 +203,7 @@ class Engine:
         for _, guards, _ in self._refusals:
             guards.release()
 
+    @collector_paused()
     def _add(self, call: Call, key: Hashable) -> BoundCall | None:
         """`None` if another thread has changed the state meanwhile."""
         self._admit(call, key)
@@ -245,7 +246,6 @@ class Engine:
         on_gpu = Target.parse(self._settings.target).kind == "cuda" if found is None else False
         return found or (torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
 
-    @collector_paused()
     def _compile(self, call: Call, door: Door) -> tuple[Plan, Capture]:
         device = self._device_of(call)
         if device.type == "meta":
