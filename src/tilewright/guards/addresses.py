@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
 from operator import attrgetter
-from types import BuiltinFunctionType, MethodType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -21,27 +21,32 @@ _WORD = ctypes.sizeof(ctypes.py_object)
 # PEP 509: up to Python 3.12, each change of a dict gives it a new version, which follows its header and its length.
 # Reading those is ten times as quick as going through the dicts, and a model has thousands.
 HAS_DICT_VERSIONS = sys.version_info < (3, 13)
-_VERSION_WORD = object.__basicsize__ // _WORD + 1
+_HEADER = object.__basicsize__ // _WORD
+_FUNCTION_FIELDS = 8  # Its code and its defaults are among the first eight.
+# All of memory as words, from the second on. Only words inside objects that a part keeps alive are read.
 _MEMORY = np.ctypeslib.as_array((ctypes.c_uint64 * (sys.maxsize // _WORD - 1)).from_address(_WORD))
 
 
 class _Contents:
     """What must be looked at to see one part change."""
 
-    __slots__ = ("containers", "holders", "keyed", "names", "versioned")
+    __slots__ = ("containers", "holders", "keyed", "names", "words")
 
     def __init__(self, part: Part) -> None:
         value, kind, cls = part.value, part.kind, part.cls
         self.holders: list[Any] = []  # Their referents count.
         self.containers: list[Any] = []  # Their referents and their lengths count.
         self.keyed: list[Any] = []  # Their keys count, in order.
-        self.versioned: list[Any] = []
+        self.words: list[int] = []  # Positions in `_MEMORY`.
         self.names: list[tuple[dict[str, Any], str]] = []
         if kind is None and not part.is_wide:
             self.names = [(value, name) for name in part.attributes]
         elif cls is dict or cls is OrderedDict:
             self._add_dict(value)
             return
+        elif cls is FunctionType or cls is CellType:
+            first = id(value) // _WORD + _HEADER - 1
+            self.words += range(first, first + (_FUNCTION_FIELDS if cls is FunctionType else 1))
         elif cls is list or cls is set:
             self.containers.append(value)
         elif not issubclass(cls, (*IMMUTABLE, Tensor, type)):
@@ -53,7 +58,10 @@ class _Contents:
             self._add_dict(dict_of(value))
 
     def _add_dict(self, value: dict[Any, Any]) -> None:
-        (self.versioned if HAS_DICT_VERSIONS else self.containers).append(value)
+        if HAS_DICT_VERSIONS:
+            self.words.append(id(value) // _WORD + _HEADER)
+        else:
+            self.containers.append(value)
         if (value and not HAS_DICT_VERSIONS) or (type(value) is OrderedDict and len(value) > 1):  # It may be reordered.
             self.keyed.append(value)
 
@@ -89,8 +97,8 @@ class Group:
     def __init__(self, parts: Iterable[Part] = ()) -> None:
         self.parts = list(parts)
         contents = [(part, _Contents(part)) for part in self.parts]
-        self._dicts = [(part, each) for part, inside in contents for each in inside.versioned]
-        self._words = np.array([id(each) // _WORD + _VERSION_WORD - 1 for _, each in self._dicts], np.intp)
+        self._owners = [part for part, inside in contents for _ in inside.words]
+        self._words = np.array([each for _, inside in contents for each in inside.words], np.intp)
         self._versions = _MEMORY.take(self._words).tobytes()
         others = [(part, x) for part, x in contents if x.holders or x.containers or x.keyed or x.names]
         self._all = _Addresses([inside for _, inside in others])
@@ -101,8 +109,8 @@ class Group:
     def changed(self) -> list[Part]:
         """Those that may differ."""
         found: list[Part] = []
-        if self._dicts and (versions := _MEMORY.take(self._words)).tobytes() != self._versions:
-            found += [self._dicts[k][0] for k in np.flatnonzero(versions != np.frombuffer(self._versions, np.uint64))]
+        if self._owners and (versions := _MEMORY.take(self._words)).tobytes() != self._versions:
+            found += [self._owners[k] for k in np.flatnonzero(versions != np.frombuffer(self._versions, np.uint64))]
         if self._chunks and self._all.differ():
             found += [part for parts, addresses in self._chunks if addresses.differ() for part in parts]
         return found

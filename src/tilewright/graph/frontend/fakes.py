@@ -1,7 +1,7 @@
 """Gives operators fake results. A model repeats its layers, so most operators have been answered before."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _is_ordinary(value: object) -> bool:
+def _is_ordinary(value: object) -> TypeGuard[FakeTensor]:
     """A fake that knows its value may give a shape by it, and a complex one may be lazily conjugated."""
     return type(value) is FakeTensor and value.constant is None and not (value.dtype.is_complex or value.is_sparse)
 

@@ -28,7 +28,9 @@ def _guarded(block: Block, guards: tuple[Expr, ...] = ()) -> Iterator[tuple[Stmt
                 yield from _guarded(orelse, (*guards, call("not", condition)))
             case For(body=body) | Parallel(body=body) | While(body=body):
                 is_cut_short = isinstance(stmt, While) or jumps_out(body)
-                extents = (stmt.extent,) if isinstance(stmt, For) else stmt.extents if isinstance(stmt, Parallel) else ()
+                extents = (
+                    (stmt.extent,) if isinstance(stmt, For) else stmt.extents if isinstance(stmt, Parallel) else ()
+                )
                 entered = (each > 0 for each in extents if not isinstance(each, Const))
                 yield from _guarded(body, (*guards, *entered, *[_UNKNOWN] * is_cut_short))
 
