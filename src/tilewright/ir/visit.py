@@ -41,8 +41,23 @@ def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     return visit
 
 
+def _substitution(values: Mapping[Any, Expr], *, converts: bool = False) -> Callable[[Expr], Expr]:
+    """Replaces all the keys at once. A value may be a key too, and stays even where arithmetic folds down to it."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(expr: Expr) -> Expr:
+        if expr not in done:
+            operands = tuple(map(visit, expr.operands))
+            new = expr if operands == expr.operands else expr.with_operands(operands)
+            is_key = new in values and (new is expr or isinstance(expr, Access))
+            done[expr] = (cast(values[new], new.dtype) if converts else values[new]) if is_key else new
+        return done[expr]
+
+    return visit
+
+
 def substitute(expr: Expr, values: Mapping[Any, Expr]) -> Expr:
-    return rewriter(lambda node: values.get(node, node))(expr)
+    return _substitution(values)(expr)
 
 
 def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
@@ -117,7 +132,7 @@ def map_exprs(block: Sequence[Stmt], change: Callable[[Expr], Expr]) -> Block:
 
 def substitute_in(block: Sequence[Stmt], values: Mapping[Any, Expr]) -> Block:
     """Each value is converted to the type of what it stands for."""
-    return map_exprs(block, rewriter(lambda node: cast(values[node], node.dtype) if node in values else node))
+    return map_exprs(block, _substitution(values, converts=True))
 
 
 def instantiate(block: Sequence[Stmt], values: Mapping[Var, Expr]) -> Block:

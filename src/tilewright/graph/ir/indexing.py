@@ -10,7 +10,7 @@ from functools import lru_cache
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import ZERO, Binary, Const, Expr, Var, cast, const, total
 from tilewright.ir.simplify import bounds, counter, evaluate, linear, simplify
-from tilewright.ir.visit import rewriter, subexpressions
+from tilewright.ir.visit import rewriter, subexpressions, substitute
 from tilewright.runtime.arguments import span as span
 
 Index = tuple[Expr, ...]
@@ -42,17 +42,7 @@ def elements(order: Iterable[Var]) -> int:
 
 
 def applied(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
-    """Replaces all the variables at once. Nodes share their axes, so a value may be a variable that is replaced too,
-    and must be left alone even where arithmetic folds down to it."""
-    done: dict[Expr, Expr] = dict(values.items())
-
-    def visit(node: Expr) -> Expr:
-        if node not in done:
-            is_touched = not node.variables.isdisjoint(values)
-            done[node] = node.with_operands(tuple(map(visit, node.operands))) if is_touched else node
-        return done[node]
-
-    return expr if expr.variables.isdisjoint(values) else simplify(visit(expr))
+    return expr if expr.variables.isdisjoint(values) else simplify(substitute(expr, values))
 
 
 @lru_cache(maxsize=1 << 14)
