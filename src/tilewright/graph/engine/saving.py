@@ -5,7 +5,6 @@ refuse every such call would be needless, as most modules depend on neither. Pyt
 module is traced with other arguments, and the traces show what it depends on.
 """
 
-import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -116,15 +115,6 @@ def _partitions(forms: Sequence[Hashable]) -> Iterator[list[int]]:
             partial += [[*same, j] for j in range(k, -1, -1) if j == k or (same[j] == j and forms[j] == forms[k])]
 
 
-def _sample_partitions(forms: Sequence[Hashable]) -> list[list[int]]:
-    """In the first, all that can be one are. The others split each form in two, for `a is b and b is not c`."""
-    sample, draw = [], random.Random(0)
-    for number in range(MOST_PROBES):
-        first: dict[Hashable, int] = {}
-        sample.append([first.setdefault((x, number and draw.randrange(2)), k) for k, x in enumerate(forms)])
-    return sample
-
-
 def _identities_served(call: Call, plan: Plan, trace: Tracer) -> list[list[int]] | None:
     """The ways to repeat the call's tensors under which the module does the same, or None if it does under all."""
     # An input that is updated may overlap no other.
@@ -133,7 +123,8 @@ def _identities_served(call: Call, plan: Plan, trace: Tracer) -> list[list[int]]
     probes = list(islice(_partitions(forms), MOST_PROBES + 2))[:-1]
     if not probes:
         return None
-    probes = probes if len(probes) <= MOST_PROBES else _sample_partitions(forms)
+    is_exhaustive = len(probes) <= MOST_PROBES
+    probes = probes if is_exhaustive else probes[:1]
     reference = trace(call)
 
     def is_served(same: list[int]) -> bool:
@@ -143,7 +134,7 @@ def _identities_served(call: Call, plan: Plan, trace: Tracer) -> list[list[int]]
             return False
 
     served = list(filter(is_served, probes))
-    return None if served == probes else served
+    return None if is_exhaustive and served == probes else served
 
 
 def _meaning(captured: Capture, call: Call, same: Sequence[int]) -> object:
