@@ -16,6 +16,7 @@ from tilewright.ir.simplify import evaluate
 from tilewright.ir.stmt import Block, For, Gemm, If, Let
 from tilewright.ir.visit import walk
 from tilewright.runtime.launcher import describer, used_by
+from tilewright.torch_private import DisableTorchFunction
 
 _SAMPLES = 16
 
@@ -74,7 +75,7 @@ def _flops(block: Block, values: dict[Var, Any]) -> float:
 
 
 def time_of(function: Callable[[], object], device: str, budget: float, summary: str = "median") -> float:
-    with torch._C.DisableTorchFunction():  # The CPU's stand-in for a GPU would be timed too.
+    with DisableTorchFunction():  # The CPU's stand-in for a GPU would be timed too.
         return float(do_bench(function, warmup=budget / 4, rep=budget, return_mode=summary, device=device))
 
 

@@ -16,10 +16,11 @@ from torch.overrides import TorchFunctionMode
 from tilewright.backends.cuda.chips import CHIPS
 from tilewright.compiler.targets import Target
 from tilewright.kernels.core.device import Machine
+from tilewright.torch_private import TensorBase, parse_to
 
-_TAKE_A_DEVICE = (torch.Tensor.to, torch._C._nn._parse_to)
+_TAKE_A_DEVICE = (torch.Tensor.to, parse_to)
 _UNSAID = ['tilewright: tensors for the device "cuda" are kept on the CPU, and times are the CPU\'s']
-_IS_CUDA = vars(torch._C.TensorBase)["is_cuda"].__get__
+_IS_CUDA = vars(TensorBase)["is_cuda"].__get__
 
 
 def _names_a_gpu(device: object) -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch.export.passes import move_to_device_pass
-from torch.utils import _pytree as pytree
 
 from tilewright.cli.scripts import run_script
 from tilewright.compiler.kernel import JITKernel
@@ -22,6 +21,7 @@ from tilewright.compiler.torch_op import dispatch_modes, is_dynamo_tracing
 from tilewright.errors import ArgumentError
 from tilewright.graph.engine.engine import Engine, compile_model
 from tilewright.runtime.arguments import as_tensor
+from tilewright.torch_private import pytree
 
 _OUR_OWN_CALLERS = ("tilewright.graph.", "tilewright.executor.", "tilewright.compiler.tuning.search")
 

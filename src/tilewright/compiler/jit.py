@@ -14,7 +14,6 @@ from typing import Any, overload
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.compiler.kernel import JITKernel, log
 from tilewright.compiler.torch_op import dispatch_modes, enrol, is_dynamo_tracing, opaque, specialised
@@ -26,6 +25,7 @@ from tilewright.ir.memo import memoised
 from tilewright.language import PrimFunc, StridedTensor, Tensor, Value
 from tilewright.language.frontend.functions import Body, is_run_time
 from tilewright.runtime.arguments import as_tensor, is_array
+from tilewright.torch_private import disable_current_modes
 
 Values = tuple[Any, ...]
 MOST_STATES = 16
@@ -261,7 +261,7 @@ class JITFunction:
 
     def _kernel_while_tracing(self, values: Values) -> JITKernel:
         run_time = self._roles.run_time if self._roles else ()
-        with _disable_current_modes():
+        with disable_current_modes():
             return self._kernel(tuple(x if k in run_time else specialised(x) for k, x in enumerate(values)), {})
 
     def _family(self, values: Values) -> _Family:

@@ -16,13 +16,14 @@ from tilewright.ir.locks import fork_safe
 from tilewright.ir.printer import Names, text
 from tilewright.ir.program import Program
 from tilewright.runtime.launcher import Launcher, describer, used_by, written_by
+from tilewright.torch_private import eval_frame, is_jit_tracing, len_torch_dispatch_stack
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 NAMESPACE = "tilewright"
 # Apart from Dynamo and TorchScript, every tracer is a dispatch mode. Each call of a kernel asks, so these are bare.
 is_dynamo_tracing = torch.compiler.is_dynamo_compiling
-is_script_tracing = torch._C._is_tracing
-dispatch_modes = torch._C._len_torch_dispatch_stack
+is_script_tracing = is_jit_tracing
+dispatch_modes = len_torch_dispatch_stack
 
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 _DEFINING = fork_safe(threading.Lock())
@@ -42,7 +43,7 @@ def opaque(function: Function) -> Function:
 
     `torch.compiler.disable` does the same, but imports Dynamo and slows every call.
     """
-    frames: Any = torch._C._dynamo.eval_frame
+    frames: Any = eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function

@@ -6,13 +6,12 @@ Importing this imports Dynamo, which takes a second. So only code that Dynamo is
 from typing import Any
 
 import torch
-from torch._dynamo.source import GlobalStateSource
-from torch._guards import Guard, TracingContext
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from tilewright.compiler.torch_op import ENROLLED
 from tilewright.guards import dependencies
 from tilewright.language.types.values import dtype
+from tilewright.torch_private import GlobalStateSource, Guard, TracingContext
 
 
 class _Built:

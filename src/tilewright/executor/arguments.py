@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from tilewright.errors import ArgumentError
 from tilewright.guards import Change, Obstacle
 from tilewright.guards.objects import is_same
+from tilewright.torch_private import pytree
 
 _PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device))
 _MUTABLE = (list, dict, OrderedDict, defaultdict)
@@ -68,7 +68,7 @@ class Call:
     def names(self) -> list[str]:
         """What to call each leaf in a message."""
         paths, _ = pytree.tree_flatten_with_path(self.arguments)
-        return [f"{path[0].key}{pytree.keystr(path[1:])}" for path, _ in paths]  # type: ignore[attr-defined]
+        return [f"{path[0].key}{pytree.keystr(path[1:])}" for path, _ in paths]
 
     @property
     def tensor_names(self) -> list[str]:

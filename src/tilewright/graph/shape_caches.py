@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from torch._subclasses.fake_tensor import FakeTensorMode
-
 from tilewright.graph.ir import indexing
+from tilewright.torch_private import FakeTensorMode
 
 MOST_ENTRIES = 2048  # Below this they are kept, for the equal layers that `tw.accelerate` compiles one by one.
 

@@ -13,12 +13,12 @@ from operator import itemgetter
 from typing import Any, TypeAlias
 
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from tilewright.guards.addresses import IMMUTABLE, Group
 from tilewright.guards.objects import ABSENT, MEMOISED, cached_results, content_of, form_of, is_same
 from tilewright.guards.reach import Change, Part, is_special_method
 from tilewright.ir.locks import fork_safe
+from tilewright.torch_private import TensorGuards
 
 Probe: TypeAlias = tuple[Callable[[], object], object]
 Binding: TypeAlias = Mapping[Part, Any]

@@ -36,6 +36,7 @@ import torch
 from torch import Tensor, nn
 
 from tilewright.guards.origins import Origin, origin_of
+from tilewright.torch_private import DisableTorchFunction
 
 
 class _Absent(enum.Enum):
@@ -267,7 +268,7 @@ def kind_of(value: Any) -> Kind | None:
 
 def form_of(tensor: Tensor) -> tuple[object, ...]:
     """All that Python can learn of a tensor but for its elements. The last item is dropped where it does not count."""
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         if tensor.layout != torch.strided or tensor.is_nested:
             return tensor.layout, tensor.dtype, tensor.device, tensor.requires_grad
         return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad

@@ -8,6 +8,7 @@ import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 
 # The parts of PyTorch that models are written in. The rest of it is the machinery that runs them.
@@ -49,6 +50,7 @@ class Names:
     loose: frozenset[str]
     stored: frozenset[str]
     stores_items: bool
+    compares_identity: bool
     is_reflective: bool
 
 
@@ -72,7 +74,8 @@ def _instructions(code: CodeType) -> Iterator[tuple[str, int]]:
 @lru_cache(maxsize=8192)
 def names_in(code: CodeType) -> Names:
     operands: dict[str, set[int]] = {}
-    for operation, operand in _instructions(code):
+    instructions = list(_instructions(code))
+    for operation, operand in instructions:
         operands.setdefault(operation, set()).add(operand >> 1 if operation == "LOAD_GLOBAL" else operand)
 
     def named_by(*operations: str) -> frozenset[str]:
@@ -88,6 +91,7 @@ def names_in(code: CodeType) -> Names:
         stored=named_by("STORE_ATTR", "DELETE_ATTR") | assigned,
         stores_items=not _ITEM_STORES.isdisjoint(operands)
         or max(operands.get("BINARY_OP", {0})) >= _FIRST_IN_PLACE_OPERATOR,
+        compares_identity=any(b == "IS_OP" and a != "LOAD_CONST" for (a, _), (b, _) in pairwise(instructions)),
         is_reflective=not _REFLECTION.isdisjoint(code.co_names),
     )
 

@@ -56,6 +56,7 @@ _MUTATORS = frozenset(
 _IMPURE_MODULES = frozenset(("time", "posix", "io", "_io", "_queue", "_socket", "_posixsubprocess", "select"))
 _IMPURE_NAMES = frozenset(("print", "input", "datetime.now", "datetime.today", "date.today", "start_new_thread"))
 _HARMLESS = frozenset(("sleep", "fspath", "getpid", "cpu_count"))
+_BY_IDENTITY = frozenset(("id", "is_", "is_not", "is_set_to"))
 _SEEDING = frozenset(("manual_seed", "seed", "set_state", "initial_seed"))
 _TORCH_GETTERS = ("_get_", "get_", "is_inference_mode_enabled")
 _MODULE_GLOBALS = vars(nn.modules.module)
@@ -125,6 +126,7 @@ class Watch:
         self._stored: set[str] = set()
         self._writable: set[Part] = set()
         self._uses_identity = False
+        self.may_compare = False  # Whether the code could tell one object, given twice, from two.
         self.minds_requires_grad = torch.is_grad_enabled()
         self._contexts: list[AbstractContextManager[Any]] = []
         self._around = {id(function.__code__): context for function, context in (around or {}).items()}
@@ -135,6 +137,7 @@ class Watch:
             id(logging.Logger.makeRecord.__code__): self._skip,
             id(logging.Logger.handle.__code__): self._log,
             id(threading.current_thread.__code__): self._read_thread,
+            id(Tensor.__hash__.__code__): lambda _: setattr(self, "may_compare", True),
             id(random.Random.seed.__code__): self._seed,
         }
 
@@ -206,6 +209,7 @@ class Watch:
             self._stored |= names.stored
             self._reach.add_names(names.attributes)
             if known.origin is Origin.USER:
+                self.may_compare |= names.compares_identity or not _BY_IDENTITY.isdisjoint(names.attributes)
                 self._follow_globals(frame, names)
             if names.is_reflective and frame.f_globals is not _MODULE_GLOBALS:
                 known.on_call = known.on_return = self._reflect

@@ -20,6 +20,7 @@ from tilewright.ir.stmt import Atomic, Evaluate, Let, Store, effects_of
 from tilewright.ir.visit import variables_in, walk
 from tilewright.runtime import driver
 from tilewright.runtime.arguments import Arguments, is_array, limits
+from tilewright.torch_private import increment_version
 
 DeviceKind = Literal["cuda", "cpu"]
 Select = Callable[[int, frozenset[int]], Callable[..., object]]
@@ -57,7 +58,7 @@ class Launcher:
             "arguments": self.arguments,
             "elsewhere": elsewhere,
             "is_array": is_array,
-            "increment_version": torch._C._increment_version,
+            "increment_version": increment_version,
             "local": _PerThread(select),
             "current_device": driver.current_device,
             "device_of": _device_of,

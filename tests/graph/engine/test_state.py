@@ -344,8 +344,13 @@ def test_whether_two_tensors_are_one_is_followed():
 
 @pytest.mark.parametrize(
     "model",
-    [lambda x: x.contiguous().add_(1) * 2, lambda x: x.reshape(-1).mul_(2) + 1, lambda x: x * x.stride(0)],
-    ids=["contiguous", "reshape", "stride"],
+    [
+        lambda x: x.contiguous().add_(1) * 2,
+        lambda x: x.reshape(-1).mul_(2) + 1,
+        lambda x: x * x.stride(0),
+        lambda x: x.chunk(3)[1].contiguous().add_(1) * 2,
+    ],
+    ids=["contiguous", "reshape", "stride", "chunk"],
 )
 def test_strides_count_where_they_matter(model):
     def make(dense):

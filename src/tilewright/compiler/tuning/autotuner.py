@@ -11,7 +11,6 @@ from dataclasses import fields, replace
 from typing import Any, Self
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.compiler.jit import JITFunction, exact
 from tilewright.compiler.kernel import JITKernel
@@ -21,6 +20,7 @@ from tilewright.compiler.tuning.search import AutotuneResult, CandidateSpec, Sea
 from tilewright.compiler.tuning.supply import TensorSupplyType, random_tensor, reach
 from tilewright.errors import ArgumentError
 from tilewright.language import PrimFunc
+from tilewright.torch_private import disable_current_modes
 
 Config = dict[str, Any]
 Configs = Iterable[Config] | Callable[..., Iterable[Config]]
@@ -141,7 +141,7 @@ class TunedFunction:
 
             return under_dynamo.call(self._handle, args, kwargs, may_be_a_factory=True)
         if dispatch_modes():
-            with _disable_current_modes():
+            with disable_current_modes():
                 function, tuned, result = self._choice([*map(_real, args)], {k: _real(x) for k, x in kwargs.items()})
         else:
             function, tuned, result = self._choice(args, kwargs)

@@ -11,6 +11,7 @@ import torch
 
 from tilewright.errors import ArgumentError
 from tilewright.runtime import driver
+from tilewright.torch_private import cuda_sleep
 
 Action = Callable[[], object]
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
@@ -82,7 +83,7 @@ def _gpu_sampler(fn: Action, backend: str) -> Callable[[int], list[float]]:
     if backend == "cudagraph":
         # A capture would disturb other threads. Instead the GPU is held up until the host has queued the whole call.
         head_start = int(2 * statistics.median(_by_clock(fn, 3)) * _CYCLES_PER_MS)
-        return partial(_by_events, fn, lambda: (torch.cuda._sleep(head_start), flush()))
+        return partial(_by_events, fn, lambda: (cuda_sleep(head_start), flush()))
     return partial(_by_trace if backend == "cupti" else _by_events, fn, flush)
 
 

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import TreeSpec
 
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError, KernelFault, ProgramError, ResourceError, TilewrightError
@@ -35,6 +34,7 @@ from tilewright.graph.pipeline import Settings, collector_paused, make_plan
 from tilewright.guards import Guards
 from tilewright.ir.locks import fork_safe
 from tilewright.kernels.core.device import Machine
+from tilewright.torch_private import DisableAutocast, DisableTorchFunction, TreeSpec, len_torch_function_stack
 
 MOST_PLANS = 32
 log = logging.getLogger("tilewright")
@@ -255,14 +255,14 @@ class Engine:
             check_placement(call, position, device)
         captured = capture(self._module, self._function, call, device, door, self._opaque())
         try:
-            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), _without_default_device():
+            with torch.inference_mode(False), torch.no_grad(), DisableAutocast(), _without_default_device():
                 return make_plan(captured, machine, self._settings, self._habits), captured
         except ProgramError as error:
             raise Refusal.of(self._module, error.message, error.span, error.help, captured.contract.guards) from error
 
 
 def _without_default_device() -> Any:
-    return torch._C.DisableTorchFunction() if torch._C._len_torch_function_stack() else nullcontext()
+    return DisableTorchFunction() if len_torch_function_stack() else nullcontext()
 
 
 def compile_model(

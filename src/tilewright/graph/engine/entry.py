@@ -13,6 +13,7 @@ from tilewright.executor.replay import Replayer
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.frontend.capture import Capture, layout_of
 from tilewright.guards import Binding, Part
+from tilewright.torch_private import DisableAutocast
 
 _GONE = torch.empty(0, device="meta")
 
@@ -117,7 +118,7 @@ class BoundCall:
             }
             footprints = [*distinct.values(), *self._footprints]
             refuse_overlap(self._call, footprints)
-        with torch.no_grad(), torch._C._DisableAutocast():  # The trace has the casts.
+        with torch.no_grad(), DisableAutocast():  # The trace has the casts.
             results = self._executor.call(given, self.residents, entry.replayer)
             if footprints:
                 torch.autograd.graph.increment_version([each.tensor for each in footprints if each.is_updated])

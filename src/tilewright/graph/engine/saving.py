@@ -1,8 +1,8 @@
 """Prepares an engine's plans for a file.
 
 A live engine traces again when a call's tensors are laid out, or repeated, in a new way. A loaded one cannot, and to
-refuse every such call would be needless, as most modules depend on neither. Python's `is` cannot be observed. So the
-module is traced with other arguments, and the traces show what it depends on.
+refuse every such call would be needless, as most modules depend on neither. Python's `is` cannot be observed. So a
+module that may use it is traced with other arguments, and the traces show what it depends on.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -65,7 +65,9 @@ def saved_plans(examples: Sequence[Example], plan_for: Planner, trace: Tracer) -
                 raise ArgumentError(f"the engine cannot be saved, because {refusal.reason}", refusal.span) from None
             if plan not in done:
                 done.add(plan)
-                also = _identities_served(call, plan, trace) if same == distinct else []
+                also: list[list[int]] | None = []
+                if same == distinct:
+                    also = _identities_served(call, plan, trace) if contract.may_compare else None
                 guards = ArgumentGuards(same, also, *_layouts_needed(traced, contract, trace))
                 yield _saved(plan, contract, call, guards)
 

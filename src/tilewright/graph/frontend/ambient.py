@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch.utils._device import DeviceContext
+
+from tilewright.torch_private import (
+    DeviceContext,
+    function_mode_stack,
+    is_jit_tracing,
+    len_torch_dispatch_stack,
+    len_torch_function_stack,
+    peek_interpreter_stack,
+)
 
 _DEVICES = ("cuda", "cpu")
 
@@ -16,7 +24,7 @@ def precision() -> tuple[str, str]:
 def switches() -> tuple[object, ...]:
     """Those that every trace depends on."""
     autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in _DEVICES]
-    modes = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
+    modes = function_mode_stack() if len_torch_function_stack() else ()
     devices = [mode.device for mode in modes if isinstance(mode, DeviceContext)]
     return torch.is_grad_enabled(), torch.get_default_dtype(), *precision(), *autocast, *devices
 
@@ -42,14 +50,14 @@ def restored() -> Iterator[list[str]]:
 
 def observer() -> str:
     """What, if anything, needs to see each of PyTorch's operators now. An engine calls none."""
-    if torch._C._is_tracing():
+    if is_jit_tracing():
         return "torch.jit.trace"
-    if torch._C._functorch.peek_interpreter_stack() is not None:
+    if peek_interpreter_stack() is not None:
         return "a torch.func transform"
     if torch.autograd.forward_ad._current_level >= 0:
         return "forward-mode differentiation"
-    if torch._C._len_torch_dispatch_stack():
+    if len_torch_dispatch_stack():
         return "a dispatch mode"
-    modes = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
+    modes = function_mode_stack() if len_torch_function_stack() else ()
     others = (mode for mode in modes if not type(mode).__module__.startswith("tilewright."))
     return "" if all(isinstance(mode, DeviceContext) for mode in others) else "a torch function mode"

@@ -2,27 +2,27 @@
 
 import logging
 import threading
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
 
 from tilewright.errors import ProgramError, Span, TilewrightError
 from tilewright.executor.arguments import Argument, Call, Returned, parts_of
 from tilewright.graph.frontend import ambient
+from tilewright.graph.frontend.aliases import fake_memory, find_sources, may_be_an_input, memory_of, written_memory
 from tilewright.graph.frontend.functionalize import functionalized
-from tilewright.graph.frontend.fx_graph import Trace, storages, written_nodes
+from tilewright.graph.frontend.fx_graph import Trace
 from tilewright.graph.frontend.outline import Outline, Source, holds_fakes
 from tilewright.graph.frontend.python_reads import PythonReads
 from tilewright.graph.frontend.recorder import NeedsGradients, Recorder
 from tilewright.graph.frontend.standalone import as_updates, replacements
-from tilewright.guards import Change, Guards, Obstacle, Part, Watch, users_line
+from tilewright.guards import Change, Guards, Obstacle, Part, Watch, paused, users_line
 from tilewright.ir.locks import fork_safe
+from tilewright.torch_private import FakeTensor
 
 # A trace's side effects are there until it undoes them, and no other trace may take them for the user's.
 TRACING_LOCK = fork_safe(threading.RLock())
@@ -78,6 +78,7 @@ class Contract:
     has_effects: bool
     logged: Sequence[tuple[logging.Logger, int, str]]
     reads_strides: bool
+    may_compare: bool
 
 
 @dataclass(frozen=True)
@@ -184,7 +185,7 @@ class _Tracer:
         traced = call.with_tensors([given[id(tensor)] for tensor in call.tensors])
 
         def called(*args: Any, **kwargs: Any) -> Any:
-            run.parts = parts_of(call.signature.bind(*args, **kwargs).arguments)
+            run.parts = paused(lambda: parts_of(call.signature.bind(*args, **kwargs).arguments))
             return self._function(*args, **kwargs)
 
         try:
@@ -205,56 +206,58 @@ class _Tracer:
         return run
 
     def capture(self) -> Capture:
-        recorder, first = self._recorder, self._run()
-        effects = [] if self._door == "file" else [change for change, _ in first.changes]
-        given = {
-            id(x): Argument(k) for k, x in enumerate(first.parts) if isinstance(x, list | dict) and self._door != "file"
-        }
-        outline = Outline(Returned.of(first.returned, effects), first.tensors, first.watch, given)
-        recorder.check_tags(first.tensors)
-        recorder.check_gradients([each for each in first.tensors if not recorder.is_outside(each)])
-        keeps_aliases = self._door == "drop-in" or bool(effects)
-        results, sources = self._sources(first) if keeps_aliases else (list(map(recorder.node, first.tensors)), None)
-        state, literals, last = (
-            dict(recorder.state),
-            dict(recorder.literals),
-            next(iter(reversed(recorder.graph.nodes)), None),
-        )
-        written = {each for node in recorder.graph.nodes for x in written_nodes(node) for each in _storages(x)}
-        if any(part.content is not None and _storages(node) & written for node, part in state.items()):
-            first.watch.stop("it both updates a tensor and reads it as Python numbers")
-        layouts = self._layouts(first, written, sources or (), state)
-        updates, logged = self._settle(first, results) if first.changes or first.watch.logged else ({}, [])
-        guards = first.watch.guards()
-        replaced = {id(old) for old, new in replacements(first.changes) if old is not new}
-        carried = {
-            node: part
-            for node, part in state.items()
-            if guards.is_passing(part)
-            or (self._door != "file" and (id(part.value) in replaced or part.value.device != self._device))
-        }
-        graph = self._graph_until(last, {*first.inputs, *state, *literals}, [*results, *updates.values()])
-        weights = {node: (part.path or "constant", part.value) for node, part in state.items() if node not in carried}
-        weights |= {node: (f"constant{number}", tensor) for number, (node, tensor) in enumerate(literals.items())}
-        trace = functionalized(Trace(graph, [*first.inputs, *carried], weights, [*results, *updates.values()], {}))
-        moved = dict(zip(weights, trace.state, strict=True))
-        trace.updates.update(
-            {moved[node]: new for node, new in zip(updates, trace.results[len(results) :], strict=True)}
-        )
-        shared = [first.watch.find(tensor) for tensor in self._call.tensors]
+        recorder, run, is_for_file = self._recorder, self._run(), self._door == "file"
+        effects = [] if is_for_file else [change for change, _ in run.changes]
+        given = {id(x): Argument(k) for k, x in enumerate(run.parts) if isinstance(x, list | dict) and not is_for_file}
+        outline = Outline(Returned.of(run.returned, effects), run.tensors, run.watch, given)
+        if keeps_aliases := self._door == "drop-in" or bool(effects):
+            results, sources = find_sources(recorder, run.inputs, run.tensors)
+        else:
+            results, sources = list(map(recorder.node, run.tensors)), None
+        self._check(run)
+        layouts = self._layouts(run, keeps_aliases=keeps_aliases)
+
+        # A second run adds to the graph and to the state, so this notes where they end.
+        state, literals, nodes = dict(recorder.state), dict(recorder.literals), set(recorder.graph.nodes)
+        updates, logged = self._settle(run, results) if run.changes or run.watch.logged else ({}, [])
+        for node in [node for node in reversed(recorder.graph.nodes) if node not in nodes]:
+            recorder.graph.erase_node(node)
+
+        guards = run.watch.guards()
+        carried = self._carried(run, state, guards)
+        weights = {node: part for node, part in state.items() if node not in carried}
+        tensors = {node: (part.path or "constant", part.value) for node, part in weights.items()}
+        tensors |= {node: (f"constant{number}", tensor) for number, (node, tensor) in enumerate(literals.items())}
         contract = Contract(
-            guards,
-            outline,
-            sources,
-            [*carried.values()],
-            shared,
-            layouts,
-            bool(effects),
-            logged,
-            first.reads.reads_strides,
+            guards=guards,
+            outline=outline,
+            sources=sources,
+            carried=list(carried.values()),
+            shared=[run.watch.find(tensor) for tensor in self._call.tensors],
+            layouts=layouts,
+            has_effects=bool(effects),
+            logged=logged,
+            reads_strides=run.reads.reads_strides,
+            may_compare=run.watch.may_compare,
         )
-        parts = {id(part.value): part for node, part in state.items() if node not in carried}
-        return Capture(replace(trace, results=trace.results[: len(results)]), contract, parts)
+        trace = functionalized(Trace(recorder.graph, [*run.inputs, *carried], tensors, results, updates))
+        return Capture(trace, contract, {id(part.value): part for part in weights.values()})
+
+    def _check(self, run: _Run) -> None:
+        recorder, written = self._recorder, written_memory(self._recorder.graph)
+        recorder.check_tags(run.tensors)
+        recorder.check_gradients([each for each in run.tensors if not recorder.is_outside(each)])
+        if any(part.content is not None and memory_of(node) & written for node, part in recorder.state.items()):
+            run.watch.stop("it both updates a tensor and reads it as Python numbers")
+
+    def _carried(self, run: _Run, state: dict[fx.Node, Part], guards: Guards) -> dict[fx.Node, Part]:
+        """The tensors that were there before, and yet cannot be read where they lie on every call."""
+        replaced = {id(old) for old, new in replacements(run.changes) if old is not new}
+
+        def moves(tensor: Tensor) -> bool:
+            return self._door != "file" and (id(tensor) in replaced or tensor.device != self._device)
+
+        return {node: part for node, part in state.items() if guards.is_passing(part) or moves(part.value)}
 
     def _settle(self, first: _Run, results: Sequence[fx.Node]) -> tuple[dict[fx.Node, fx.Node], list[Any]]:
         """Runs the function again, on the state that it left. That run must leave the state fit for its own trace.
@@ -280,75 +283,16 @@ class _Tracer:
         runs = (first.inputs, results, first.changes), (second.inputs, second.tensors, second.changes)
         return as_updates(recorder, after, *runs), []
 
-    def _graph_until(self, last: fx.Node | None, placeholders: Collection[fx.Node], results: list[fx.Node]) -> fx.Graph:
-        """Without what a second run has added. Placeholders come first."""
-        graph, is_late = self._recorder.graph, last is None or last.op == "placeholder"
-        late = []
-        for node in graph.nodes:
-            if node.op == "placeholder":
-                late += [] if node in placeholders else [node]
-            else:
-                late += [node] if is_late else []
-                is_late |= node is last
-        for node in reversed(late):
-            graph.erase_node(node)
-        graph.output(results)
-        return graph
-
-    def _sources(self, run: _Run) -> tuple[list[fx.Node], list[Source] | None]:
-        """The nodes to compute, and how the run's tensors share memory with them, the inputs and the state."""
-        recorder = self._recorder
-        holders = Counter(storages([each for each in run.tensors if isinstance(each, FakeTensor)]))
-        bases: dict[int, fx.Node] = {}
-        for node in (node for node in recorder.graph.nodes if isinstance(node.meta["val"], Tensor)):
-            bases.setdefault(storages(node.meta["val"])[0], node)
-        results: dict[fx.Node, int] = {}
-
-        def computed(tensor: Tensor) -> tuple[str, int]:
-            return "result", results.setdefault(recorder.node(tensor), len(results))
-
-        def source(tensor: Tensor) -> Source:
-            if not isinstance(tensor, FakeTensor):
-                return Source(run.watch.find(tensor) or run.watch.part_of(tensor))
-            [storage] = storages(tensor)
-            node, base = bases[storage], bases[storage].meta["val"]
-            if node.op != "placeholder" and (holders[storage] == 1 or tensor is base):
-                return Source(computed(tensor))
-            origin = ("input", run.inputs.index(node)) if node in run.inputs else recorder.state.get(node)
-            if tensor is base:
-                return Source(origin or computed(base))
-            real = recorder.inputs.get(node, base)
-            is_dense = origin or base.untyped_storage().nbytes() == base.numel() * base.itemsize
-            if tensor.dtype != base.dtype or tensor.is_conj() or real.stride() != base.stride() or not is_dense:
-                run.watch.stop("a result shares memory with another tensor, in a way that a plan cannot repeat")
-            return Source(origin or computed(base), (tensor.shape, tensor.stride(), int(tensor.storage_offset())))
-
-        sources = list(map(source, run.tensors))
-        is_plain = sources == [Source(("result", position)) for position in range(len(sources))]
-        return list(results), None if is_plain else sources
-
-    def _layouts(
-        self, run: _Run, written: Collection[int], sources: Sequence[Source], state: dict[fx.Node, Part]
-    ) -> list[object] | None:
+    def _layouts(self, run: _Run, *, keeps_aliases: bool) -> list[object] | None:
         """Strides decide whether `contiguous` or `reshape` copies, and so whether a write or an alias gets through."""
-        tensors, reads = self._call.tensors, run.reads
-        if reads.reads_offsets and any(
-            x.storage_offset() for x in (*tensors, *(part.value for part in state.values()))
-        ):
+        recorder, tensors, reads = self._recorder, self._call.tensors, run.reads
+        held = (part.value for part in recorder.state.values())
+        if reads.reads_offsets and any(each.storage_offset() for each in (*tensors, *held)):
             run.watch.stop("it works with the offset of a tensor that does not start where its memory does")
-        may_alias = set(run.inputs)
-        for node in self._recorder.graph.nodes:
-            if getattr(node.target, "is_view", False) or getattr(node.target, "_opname", "") in ("clone", "getitem"):
-                may_alias.update([node] if may_alias.intersection(node.all_input_nodes[:1]) else ())
-        returned = set(storages([each for each in run.tensors if isinstance(each, FakeTensor)]))
-        shown = {*written, *(returned if self._door == "drop-in" or sources else ())}
-        if reads.reads_strides or any(not _storages(node).isdisjoint(shown) for node in may_alias):
+        shown = written_memory(recorder.graph).union(fake_memory(run.tensors) if keeps_aliases else ())
+        if reads.reads_strides or may_be_an_input(recorder.graph, run.inputs, shown):
             return [layout_of(tensor, with_offset=reads.reads_offsets) for tensor in tensors] + [reads.reads_offsets]
         return None
-
-
-def _storages(node: fx.Node) -> set[int]:
-    return set(storages(node.meta["val"]))
 
 
 def _line_of(error: BaseException) -> Span | None:

@@ -1,12 +1,12 @@
 """Gives operators fake results. A model repeats its layers, so most operators have been answered before."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from tilewright.torch_private import DisableTorchDispatch, FakeTensor, FakeTensorMode, OpOverload
 
 _PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -29,8 +29,8 @@ class Fakes:
         self.mode = FakeTensorMode(allow_non_fake_inputs=True)
         self._known: dict[Hashable, tuple[type | None, list[_Result]]] = {}
 
-    def like(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-        with torch._C._DisableTorchDispatch():
+    def like(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> FakeTensor:
+        with DisableTorchDispatch():
             return FakeTensor(self.mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
 
     def call(self, operation: Any, args: Any, kwargs: Any) -> Any:
@@ -50,12 +50,12 @@ class Fakes:
             self._known[key] = type(found) if tensors is found else None, described  # type: ignore[assignment]
         return found
 
-    def _rebuilt(self, result: _Result, operands: list[Tensor]) -> Tensor:
+    def _rebuilt(self, result: _Result, operands: list[Tensor]) -> FakeTensor:
         if result.base is None:
             return self.like(result.shape, result.strides, result.dtype, result.device)
         if result.shape is None:
             return operands[result.base]
-        with torch._C._DisableTorchDispatch():
+        with DisableTorchDispatch():
             meta = torch.empty(0, dtype=result.dtype, device="meta")
             meta.set_(operands[result.base].untyped_storage(), result.offset, result.shape, result.strides)
             return FakeTensor(self.mode, meta, result.device)
@@ -65,14 +65,14 @@ def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _is_ordinary(value: object) -> TypeGuard[FakeTensor]:
+def _is_ordinary(value: Any) -> bool:
     """A fake that knows its value may give a shape by it, and a complex one may be lazily conjugated."""
     return type(value) is FakeTensor and value.constant is None and not (value.dtype.is_complex or value.is_sparse)
 
 
 def _key(values: Any, operands: list[Tensor]) -> Hashable | None:
     """`None` if one of the values cannot be told apart by it."""
-    key: list[Hashable] = []
+    key: list[Any] = []
     for value in values:
         if type(value) in _PLAIN:
             key.append((type(value), value))

@@ -1,14 +1,15 @@
 """Rewrites a trace whose in-place operators show through other views, so that each makes a new value instead."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from tilewright.graph.frontend.fx_graph import Trace, has_plain_updates
+from tilewright.torch_private import use_lazy_graph_module
 
 
 class _Replay(nn.Module):
@@ -22,7 +23,8 @@ class _Replay(nn.Module):
 
 
 def functionalized(trace: Trace) -> Trace:
-    """`torch.export` does it, on the graph and not on the user's module. It takes longer than the trace did."""
+    """Ends the graph. `torch.export` does the rewriting, which takes longer than the trace did."""
+    trace.graph.output([*trace.results, *trace.updates.values()])
     if has_plain_updates(trace.graph):
         return trace
     placeholders = trace.graph.find_nodes(op="placeholder")
@@ -35,7 +37,7 @@ def functionalized(trace: Trace) -> Trace:
     ]
     examples = [_unshared(each, examples) for each in examples]
     # Writing the graph out as Python would take a fifth of the time.
-    with _use_lazy_graph_module(True), warnings.catch_warnings(action="ignore", category=FutureWarning):
+    with use_lazy_graph_module(True), warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.export.export(_Replay(trace.graph), tuple(examples), strict=False).run_decompositions({})
     signature, new = program.graph_signature, program.graph.find_nodes(op="placeholder")
     given = [node for node, spec in zip(new, signature.input_specs, strict=True) if spec.kind == InputKind.USER_INPUT]
@@ -48,7 +50,9 @@ def functionalized(trace: Trace) -> Trace:
             found.results.append(node)
         elif spec.kind == OutputKind.USER_INPUT_MUTATION:
             found.updates[named[str(spec.target)]] = node
-    return found
+    assigned = found.results[len(trace.results) :]
+    found.updates.update({moved[node]: new for node, new in zip(trace.updates, assigned, strict=True)})
+    return replace(found, results=found.results[: len(trace.results)])
 
 
 def _unshared(tensor: torch.Tensor, others: list[torch.Tensor]) -> torch.Tensor:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
+
+from tilewright.torch_private import OpOverload, has_storage, pytree
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def form_of(fake: Tensor) -> tuple[object, ...]:
 
 
 def written_arguments(operation: Any) -> list[int]:
-    if not (isinstance(operation, torch._ops.OpOverload) and operation._schema.is_mutable):
+    if not (isinstance(operation, OpOverload) and operation._schema.is_mutable):
         return []
     return [k for k, each in enumerate(operation._schema.arguments) if each.alias_info and each.alias_info.is_write]
 
@@ -45,7 +46,7 @@ def written_nodes(node: fx.Node) -> list[fx.Node]:
 def storages(value: object) -> list[int]:
     """What identifies the memory of each tensor in `value`."""
     leaves = pytree.tree_leaves(value)
-    return [x.untyped_storage()._cdata for x in leaves if isinstance(x, Tensor) and torch._C._has_storage(x)]
+    return [x.untyped_storage()._cdata for x in leaves if isinstance(x, Tensor) and has_storage(x)]
 
 
 def has_plain_updates(graph: fx.Graph) -> bool:

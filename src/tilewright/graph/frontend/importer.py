@@ -12,10 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
 from tilewright.compiler.torch_op import NAMESPACE
 from tilewright.errors import ProgramError
@@ -26,6 +23,7 @@ from tilewright.graph.ir.builder import Builder, Unsupported
 from tilewright.graph.ir.nodes import Effect, ExternCall, Graph, Scatter, Value, is_supported, source_of
 from tilewright.graph.ops import LOWERINGS, PRECONDITIONS
 from tilewright.ir.expr import Load, const
+from tilewright.torch_private import DispatchKey, OpOverload, decomposition_table, pytree
 
 _PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format", "requires_grad"))
 _SETTLED_BY_TRACING = frozenset(("_assert_tensor_metadata", "sym_constrain_range_for_size"))
@@ -233,7 +231,7 @@ def _owns_storage(fake: Tensor) -> bool:
 def _traced_decomposition(target: Any, fakes: Sequence[Any], structure: pytree.TreeSpec) -> fx.GraphModule | None:
     if not isinstance(target, OpOverload) or torch.Tag.nondeterministic_seeded in target.tags:
         return None
-    composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    composite = target.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
     function = target.decompose if composite else decomposition_table.get(target)
     if function is None:
         return None

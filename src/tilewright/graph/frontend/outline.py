@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 
 from tilewright.executor.arguments import Returned
 from tilewright.guards import Part, Watch
 from tilewright.guards.objects import kind_of
+from tilewright.torch_private import FakeTensor
 
 _KEPT = (nn.Module, type, types.FunctionType, types.ModuleType, Part)
 _PLAIN = frozenset((type(None), bool, int, float, str))

@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.compiler.torch_op import opaque
 from tilewright.graph.frontend.fx_graph import form_of
 from tilewright.graph.frontend.recorder import Recorder
 from tilewright.guards import paused, resumed
+from tilewright.torch_private import FakeTensor, TensorBase, disable_current_modes
 
 
 def _methods(names: str) -> frozenset[Any]:
@@ -21,7 +20,7 @@ def _methods(names: str) -> frozenset[Any]:
 
 
 def _properties(names: str, accessor: str) -> frozenset[Any]:
-    return frozenset(getattr(vars(torch._C.TensorBase)[name], accessor) for name in names.split())
+    return frozenset(getattr(vars(TensorBase)[name], accessor) for name in names.split())
 
 
 _NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
@@ -87,7 +86,7 @@ class PythonReads(TorchFunctionMode):
 
     def _read(self, function: Any, args: Any, kwargs: Any) -> Any:
         value = self._recorder.value(args[0])
-        with _disable_current_modes():
+        with disable_current_modes():
             # Nothing could follow a write to the memory.
             found = function(value.clone() if function is Tensor.__dlpack__ else value, *args[1:], **kwargs)
         if function in _ARRAYS:

@@ -9,19 +9,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CellType, FunctionType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, fx, nn
-from torch._export.utils import _compiling_state_context
-from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-)
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tilewright.compiler.torch_op import opaque
 from tilewright.graph.frontend.ambient import precision
@@ -30,12 +21,31 @@ from tilewright.graph.frontend.fx_graph import form_of, storages, written_argume
 from tilewright.guards import Obstacle, Part, Watch, paused, resumed
 from tilewright.guards.objects import content_of
 from tilewright.runtime.arguments import overlaps_itself
+from tilewright.torch_private import (
+    AutoDispatchBelowADInplaceOrView,
+    DataDependentOutputException,
+    DisableAutocast,
+    DisableTorchDispatch,
+    DisableTorchFunction,
+    DispatchKey,
+    DynamicOutputShapeException,
+    FakeTensor,
+    HigherOrderOperator,
+    OpOverload,
+    TorchDispatchMode,
+    TorchDispatchModeKey,
+    compiling_state_context,
+    disable_current_modes,
+    dispatch_has_kernel_for_dispatch_key,
+    get_dispatch_mode,
+    pytree,
+)
 
 aten = torch.ops.aten
 MOST_FOLDED = 4096  # Elements. Each call compares the tensors that a Python number was computed from.
 _FAKES_OWN = frozenset(("fake_device", "fake_mode", "constant", "real_tensor", *FakeTensor.__annotations__))
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_FAKE = TorchDispatchModeKey.FAKE
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
 _WITHOUT_EFFECTS = ("aten", "prim", "profiler")  # Their operators that give and write no tensor only answer questions.
 # These may give their operand, or a view of it, though their schemas do not say so.
 _DROPOUTS = frozenset(("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"))
@@ -61,7 +71,7 @@ class NeedsGradients(Obstacle):
     """Autograd would record an operator."""
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(TorchDispatchMode):  # type: ignore[misc]
     """`state` has the placeholder of each tensor that was there before, and `literals` those that Python spelled out.
 
     With `sees_gradients`, an operator that autograd would record stops the trace.
@@ -71,7 +81,7 @@ class Recorder(TorchDispatchMode):
     watch: Watch
 
     def __init__(self, *, sees_gradients: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.fakes, self.graph = Fakes(), fx.Graph()
         self.inputs: dict[fx.Node, Tensor] = {}
         self.state: dict[fx.Node, Part] = {}
@@ -94,7 +104,7 @@ class Recorder(TorchDispatchMode):
         was_caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # It would keep fakes, and give copies of weights.
         try:
-            with self.fakes.mode, torch._C._AutoDispatchBelowADInplaceOrView(), self:
+            with self.fakes.mode, AutoDispatchBelowADInplaceOrView(), self:
                 yield
         finally:
             torch.set_autocast_cache_enabled(was_caching)
@@ -104,7 +114,7 @@ class Recorder(TorchDispatchMode):
         # Libraries skip their checks of values if PyTorch says that it is compiling. Before torch 2.16 that flag is the
         # whole process's, so it is set only while this thread asks.
         questions = torch.compiler.is_compiling, torch.compiler.is_exporting
-        found: dict[Any, Any] = dict.fromkeys(questions, _compiling_state_context)
+        found: dict[Any, Any] = dict.fromkeys(questions, compiling_state_context)
         if sharding := sys.modules.get("torch.distributed.tensor._sharding_prop"):
             # It finds a result's shape by running the operator on whole, empty tensors.
             found[sharding.ShardingPropagator._propagate_tensor_meta_non_cached] = self._muted
@@ -122,7 +132,7 @@ class Recorder(TorchDispatchMode):
 
     def _placeholder(self, like: Tensor) -> fx.Node:
         """Each has memory of its own. That the real ones do too is checked on each call that writes one."""
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        with DisableTorchDispatch(), DisableTorchFunction(), torch.inference_mode(False):
             if like.layout != torch.strided or like.is_nested or like.is_quantized or like.is_conj() or like.is_neg():
                 self.watch.stop("it uses a tensor that is not an ordinary dense one")
             fake = self.fakes.like(like.shape, like.stride(), like.dtype, like.device)
@@ -132,7 +142,7 @@ class Recorder(TorchDispatchMode):
 
     def input(self, real: Tensor, *, is_state_too: bool) -> Tensor:
         """What the module is given for one of the call's tensors. One that it also holds must be that very object."""
-        with _disable_current_modes():
+        with disable_current_modes():
             like = real.detach().resolve_conj().resolve_neg()
             if overlaps_itself(real.shape, real.stride()):  # It is copied, as a plan cannot expect this.
                 like = torch.empty(real.shape, dtype=real.dtype, device=real.device)
@@ -147,7 +157,7 @@ class Recorder(TorchDispatchMode):
 
     def fake(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, FakeTensor):
-            return tensor
+            return cast(Tensor, tensor)
         if id(tensor) not in self._fakes:
             if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 self.watch.stop(f"it returns or keeps a {type(tensor).__name__}, which is not a plain tensor")
@@ -190,9 +200,9 @@ class Recorder(TorchDispatchMode):
     def value(self, tensor: Tensor) -> Tensor:
         """The real elements, for Python to read. They must follow from small tensors of the module's, or from none."""
         with (
-            _disable_current_modes(),
-            torch._C.DisableTorchFunction(),
-            torch._C._DisableAutocast(),
+            disable_current_modes(),
+            DisableTorchFunction(),
+            DisableAutocast(),
         ):
             wanted = self.node(tensor)
             needed = {wanted}
@@ -228,7 +238,7 @@ class Recorder(TorchDispatchMode):
 
     @opaque
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():  # What is done here is not the module's doing.
+        with DisableTorchFunction():  # What is done here is not the module's doing.
             return paused(self._dispatch, operation, types, args, kwargs or {})
 
     def _dispatch(self, operation: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -236,7 +246,7 @@ class Recorder(TorchDispatchMode):
             # A subclass, such as a distributed tensor, comes back with plain ones. It expects no composite operator.
             return self._take_apart(operation, args, kwargs) if _is_composite(operation) else NotImplemented
         # PyTorch's own bookkeeping, such as a device mesh's, puts our fakes aside.
-        if operation.namespace == "prim" or self._is_muted or torch._C._get_dispatch_mode(_FAKE) is not self.fakes.mode:
+        if operation.namespace == "prim" or self._is_muted or get_dispatch_mode(_FAKE) is not self.fakes.mode:
             return operation(*args, **kwargs)
         try:
             if isinstance(operation, HigherOrderOperator):
@@ -262,14 +272,14 @@ class Recorder(TorchDispatchMode):
             # A literal is made anew on each call, so it may be written.
             self.literals[node := self._placeholder(args[0])] = args[0]
             copy = self._record(aten.lift_fresh_copy.default, (node.meta["val"],), {})
-            with _disable_current_modes():
+            with disable_current_modes():
                 if not args[0].untyped_storage().resizable() and self.watch.shares_an_array(args[0]):
                     self._borrowed.update(storages(copy))
             return copy
         tags = getattr(operation, "tags", ())
         if torch.Tag.data_dependent_output in tags:
             args, kwargs = pytree.tree_map_only(Tensor, self.value, (args, kwargs))
-            with _disable_current_modes():
+            with disable_current_modes():
                 return operation(*args, **kwargs)
         if torch.Tag.inplace_view in tags and operation is not aten.detach_.default and self.is_outside(args[0]):
             self.watch.stop(f"`{operation._opname}` changes the shape or the memory of a tensor that outlives the call")
@@ -282,7 +292,7 @@ class Recorder(TorchDispatchMode):
         nodes: Any = fx.node.map_aggregate((args, kwargs), node_of)
         self._check_modes(operation, operands)
         args, kwargs = fx.node.map_arg(nodes, lambda node: node.meta["val"])
-        with torch._C._DisableAutocast() if isinstance(operation, OpOverload) else nullcontext():
+        with DisableAutocast() if isinstance(operation, OpOverload) else nullcontext():
             result = self.fakes.call(operation, args, kwargs)
         is_answer = getattr(operation, "namespace", "") in _WITHOUT_EFFECTS and not isinstance(
             result, Tensor | tuple | list
@@ -303,7 +313,7 @@ class Recorder(TorchDispatchMode):
 
     def check_gradients(self, tensors: Sequence[Tensor]) -> None:
         if self.sees_gradients and torch.is_grad_enabled():
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 if any(each.requires_grad for each in tensors):
                     self.watch.obstacle = self.watch.obstacle or NeedsGradients("gradients are needed")
                     raise self.watch.obstacle
@@ -333,12 +343,12 @@ def _is_taken_apart(operation: OpOverload, args: Sequence[Any]) -> bool:
 
 def _is_composite(operation: Any) -> bool:
     is_dispatched = isinstance(operation, OpOverload) and operation.namespace != "prim"
-    return is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), _COMPOSITE)
+    return is_dispatched and dispatch_has_kernel_for_dispatch_key(operation.name(), _COMPOSITE)
 
 
 def _has_autocast_rule(operation: OpOverload) -> bool:
-    keys = (torch._C.DispatchKey.AutocastCUDA, torch._C.DispatchKey.AutocastCPU)
-    return any(torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key) for key in keys)
+    keys = (DispatchKey.AutocastCUDA, DispatchKey.AutocastCPU)
+    return any(dispatch_has_kernel_for_dispatch_key(operation.name(), key) for key in keys)
 
 
 def _with_closures_lifted(operation: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, Any]:

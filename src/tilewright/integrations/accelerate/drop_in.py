@@ -18,6 +18,7 @@ from tilewright.graph.frontend import ambient
 from tilewright.graph.frontend.capture import GradientsNeeded, Refusal
 from tilewright.graph.pipeline import Settings
 from tilewright.integrations.accelerate.patching import Patch, install
+from tilewright.torch_private import TorchDispatchModeKey, get_dispatch_mode, len_torch_dispatch_stack
 
 FREE_PLANS = 8  # After this many, a part is compiled only for shapes that recur. Its shapes may depend on the data.
 _PAUSE = 31  # Calls. A refusal costs a check of its guards, which adds up over nested parts.
@@ -187,8 +188,8 @@ class Forward(Patch):
 
 
 def _is_tracing() -> bool:
-    keys = torch._C._TorchDispatchModeKey
-    return bool(torch._C._len_torch_dispatch_stack()) and any(map(torch._C._get_dispatch_mode, (keys.FAKE, keys.PROXY)))
+    keys = TorchDispatchModeKey
+    return bool(len_torch_dispatch_stack()) and any(map(get_dispatch_mode, (keys.FAKE, keys.PROXY)))
 
 
 def _callable_children(module: nn.Module) -> Iterator[nn.Module]:

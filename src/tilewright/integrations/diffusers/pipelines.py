@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from diffusers.utils.peft_utils import scale_lora_layers, unscale_lora_layers
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from tilewright.errors import ArgumentError
 from tilewright.executor.arguments import Call
@@ -25,6 +24,7 @@ from tilewright.graph.frontend.capture import Capture, Door
 from tilewright.graph.pipeline import Settings
 from tilewright.integrations.accelerate.drop_in import DropInEngine, Forward, InPyTorch, Original
 from tilewright.integrations.accelerate.patching import install
+from tilewright.torch_private import pytree, storage_use_count
 
 _COMPONENTS = ("text_encoder", "text_encoder_2", "controlnet", "unet", "vae")
 _VAE_PARTS = ("encoder", "quant_conv", "post_quant_conv", "decoder")
@@ -142,7 +142,7 @@ def _lay_out_filters(module: nn.Module) -> None:
             and not weight.is_contiguous(memory_format=torch.channels_last)
         ):
             storage = weight.untyped_storage()
-            if torch._C._storage_Use_Count(storage._cdata) == 2:  # The weight's, and that of `storage`.
+            if storage_use_count(storage._cdata) == 2:  # The weight's, and that of `storage`.
                 with torch.inference_mode(weight.is_inference()):
                     weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from tilewright.torch_private import amp_enter_autocast, amp_exit_autocast
+
 
 def placeholders(graph: fx.GraphModule) -> list[fx.Node]:
     return list(graph.graph.find_nodes(op="placeholder"))
@@ -35,7 +37,7 @@ def _exit_autocast(context: torch.autocast) -> None:
 
 def use_real_autocast(graph: fx.GraphModule) -> None:
     """Export records Dynamo's own calls but does not switch autocast on for them, and so finds the wrong dtypes."""
-    real: dict[Any, Any] = {torch.amp._enter_autocast: _enter_autocast, torch.amp._exit_autocast: _exit_autocast}  # type: ignore[attr-defined]
+    real: dict[Any, Any] = {amp_enter_autocast: _enter_autocast, amp_exit_autocast: _exit_autocast}
     for node in graph.graph.nodes:
         node.target = real.get(node.target, node.target)
     graph.recompile()

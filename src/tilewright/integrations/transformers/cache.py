@@ -17,6 +17,7 @@ from torch.utils.dlpack import from_dlpack
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from tilewright.errors import ProgramError
+from tilewright.torch_private import foreach_zero_
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Store:
         length = int(cache.get_seq_length())
         if self._written > length + coming:
             # A hidden position has weight 0, which would not hide an infinite value that an earlier text left there.
-            torch._foreach_zero_([values[:, :, length + coming : self._written] for values in self.tensors[1::2]])
+            foreach_zero_([values[:, :, length + coming : self._written] for values in self.tensors[1::2]])
         self.length, self._written = length, length + coming
         for number, layer in enumerate(cache.layers if length else ()):
             for own, given in zip(self.tensors[2 * number :], (layer.keys, layer.values), strict=False):

@@ -14,8 +14,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
-from torch.utils import _pytree as pytree
 from transformers.cache_utils import DynamicCache
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -29,12 +27,14 @@ from tilewright.graph.frontend.capture import Refusal, capture
 from tilewright.graph.pipeline import Settings, collector_paused
 from tilewright.integrations.transformers.cache import LayerShape, Store, is_plain, traced_cache
 from tilewright.kernels.core.device import power_of_two
+from tilewright.torch_private import global_forward_hooks, global_forward_pre_hooks
 
 # The tokens in a chunk, over the whole batch. On a GPU the first size is the more efficient, and the second takes only
 # a few times as long as reading the weights does.
 CHUNK_TOKENS = {"cuda": (2048, 512), "cpu": (64,)}
 SHORTEST_CHUNK = 32
 FIRST_CACHE_TOKENS, SMALLEST_CAPACITY = 4096, 512
+_HAS_EFFECTS = "its forward changes its own state"
 
 
 class Unserved(Exception):
@@ -58,13 +58,12 @@ class _Step:
 
 class _StepEngine(Engine):
     def pinned(self, *args: Any) -> _Step:
-        bound = self._prepare(Call.of(self._signature, args, {}))
-        plan = bound.entry.plan
+        bound = self._prepare(call := Call.of(self._signature, args, {}))
+        steps = bound.entry.plan.steps
+        given = {view.block for view in steps.inputs[: len(call.tensors)]}
         # Steps are padded, and are started before they are asked for.
-        if bound.entry.contract.has_effects or plan.steps.updated - {
-            x.block for x in plan.steps.inputs[: len(pytree.tree_leaves(args[:-1]))]
-        }:
-            raise Unserved("its forward changes its own state")
+        if bound.entry.contract.has_effects or steps.updated - given:
+            raise Unserved(_HAS_EFFECTS)
         return _Step(bound.entry, bound.residents)
 
     def is_current(self, step: _Step) -> bool:
@@ -187,7 +186,7 @@ class Decoder:
         if getattr(model, "hf_quantizer", None) or len(devices) != 1 or model.device.type not in CHUNK_TOKENS:
             return "it is quantised by another library, or is not on one GPU or on the CPU"
         hooks = (chain(each._forward_hooks.values(), each._forward_pre_hooks.values()) for each in modules[1:])
-        if _global_forward_hooks or _global_forward_pre_hooks or any(map(_is_foreign, chain.from_iterable(hooks))):
+        if global_forward_hooks or global_forward_pre_hooks or any(map(_is_foreign, chain.from_iterable(hooks))):
             return "a submodule has a forward hook"
         if not _has_own_attention(model.config):
             return f"its attention function, {model.config._attn_implementation!r}, is not transformers' sdpa or eager"
@@ -258,8 +257,8 @@ class Decoder:
             self._refusal = self._failure = _reason(error)
             raise Unserved(self._failure) from error
         if captured.contract.has_effects:  # If it only fills a cache of its own, the next call is served.
-            self._has_had_effects, self._refusal = True, "its forward changes its own state" * self._has_had_effects
-            raise Unserved("its forward changes its own state")
+            self._has_had_effects, self._refusal = True, _HAS_EFFECTS * self._has_had_effects
+            raise Unserved(_HAS_EFFECTS)
         return captured.contract.outline.filled([node.meta["val"] for node in captured.trace.results])
 
     def _check_default_positions(self, *, has_mask: bool) -> None:

@@ -15,8 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
-from torch.utils import _pytree as pytree
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -27,6 +25,7 @@ from tilewright.integrations.accelerate.patching import Patch, install
 from tilewright.integrations.transformers.decoder import Decoder, Unserved
 from tilewright.integrations.transformers.weights import quantise
 from tilewright.ir.locks import fork_safe
+from tilewright.torch_private import global_forward_hooks, global_forward_pre_hooks, pytree
 
 _CACHE_NAMES = ("cache", "past_key_values")
 _CACHE_FIELD = next(each.name for each in dataclasses.fields(CausalLMOutputWithPast) if each.name in _CACHE_NAMES)
@@ -145,7 +144,7 @@ def _runs_other_code(model: Any, arguments: Any) -> bool:
     methods = {name: each for name, each in vars(GenerationMixin).items() if inspect.isfunction(each)}
     is_replaced = any(getattr(type(model), name, None) is not each for name, each in methods.items())
     is_patched = methods.keys() & vars(model).keys() != {"generate"}
-    hooks = model._forward_hooks, model._forward_pre_hooks, _global_forward_hooks, _global_forward_pre_hooks
+    hooks = model._forward_hooks, model._forward_pre_hooks, global_forward_hooks, global_forward_pre_hooks
     has_callback = not all(isinstance(each, _PLAIN) for each in pytree.tree_leaves(arguments))
     return is_replaced or is_patched or any(hooks) or has_callback
 

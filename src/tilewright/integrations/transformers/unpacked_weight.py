@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from tilewright.errors import ArgumentError
+from tilewright.torch_private import DisableTorchDispatch, pytree, storage_id
 
 
 class Unpacked:
@@ -27,7 +27,7 @@ class UnpackedWeight(Tensor):
 
     @staticmethod
     def of(plain: Tensor, copy: Unpacked) -> "UnpackedWeight":
-        with torch._C._DisableTorchDispatch():  # A tracer's fake tensor cannot be given another class.
+        with DisableTorchDispatch():  # A tracer's fake tensor cannot be given another class.
             is_real = type(plain) in (Tensor, nn.Parameter)
             watched = Tensor._make_subclass(UnpackedWeight, plain if is_real else torch.empty(0, device="meta"))
         watched.plain, watched.copy = plain, copy
@@ -75,4 +75,4 @@ class UnpackedWeight(Tensor):
 
 
 def _storage(tensor: Tensor) -> int:
-    return int(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
+    return int(storage_id(tensor))

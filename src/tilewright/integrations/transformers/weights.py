@@ -18,6 +18,7 @@ from tilewright.graph.ir import indexing
 from tilewright.graph.ops.quantized import packed_linear, unpack
 from tilewright.integrations.transformers.unpacked_weight import Unpacked, UnpackedWeight
 from tilewright.language.core.formats import affine_format
+from tilewright.torch_private import TorchDispatchModeKey, get_dispatch_mode
 
 BITS = {"int8": 8, "int4": 4}
 GROUPS = (128, 64, 32)
@@ -109,7 +110,7 @@ class PackedLayer(nn.Module):
         if torch.compiler.is_dynamo_compiling():
             return self._unpacked()
         with torch.inference_mode(False):  # A tensor that is made in that mode does not count its writes.
-            if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+            if get_dispatch_mode(TorchDispatchModeKey.FAKE) is not None:
                 copy = Unpacked(self._unpacked(), _refuse_traced_write)
             else:
                 copy = self._held_copy() or Unpacked(self._unpacked(), self._adopt)

@@ -1,0 +1,60 @@
+"""PyTorch's private names that Tilewright uses. Any release may move one, and `make test-newest` finds out.
+
+Each is bound when it is first asked for, since some of their modules take a second to import.
+"""
+
+import pkgutil
+from typing import Any
+
+_PATHS = {
+    "foreach_zero_": "torch._foreach_zero_",
+    "AutoDispatchBelowADInplaceOrView": "torch._C._AutoDispatchBelowADInplaceOrView",
+    "DisableAutocast": "torch._C._DisableAutocast",
+    "DisableTorchDispatch": "torch._C._DisableTorchDispatch",
+    "DisableTorchFunction": "torch._C.DisableTorchFunction",
+    "DispatchKey": "torch._C.DispatchKey",
+    "TensorBase": "torch._C.TensorBase",
+    "TorchDispatchModeKey": "torch._C._TorchDispatchModeKey",
+    "dispatch_has_kernel_for_dispatch_key": "torch._C._dispatch_has_kernel_for_dispatch_key",
+    "get_dispatch_mode": "torch._C._get_dispatch_mode",
+    "has_storage": "torch._C._has_storage",
+    "increment_version": "torch._C._increment_version",
+    "is_jit_tracing": "torch._C._is_tracing",
+    "len_torch_dispatch_stack": "torch._C._len_torch_dispatch_stack",
+    "len_torch_function_stack": "torch._C._len_torch_function_stack",
+    "storage_id": "torch._C._storage_id",
+    "storage_use_count": "torch._C._storage_Use_Count",
+    "eval_frame": "torch._C._dynamo.eval_frame",
+    "TensorGuards": "torch._C._dynamo.guards.TensorGuards",
+    "peek_interpreter_stack": "torch._C._functorch.peek_interpreter_stack",
+    "parse_to": "torch._C._nn._parse_to",
+    "decomposition_table": "torch._decomp.decomposition_table",
+    "GlobalStateSource": "torch._dynamo.source.GlobalStateSource",
+    "compiling_state_context": "torch._export.utils._compiling_state_context",
+    "Guard": "torch._guards.Guard",
+    "TracingContext": "torch._guards.TracingContext",
+    "HigherOrderOperator": "torch._ops.HigherOrderOperator",
+    "OpOverload": "torch._ops.OpOverload",
+    "DataDependentOutputException": "torch._subclasses.fake_tensor.DataDependentOutputException",
+    "DynamicOutputShapeException": "torch._subclasses.fake_tensor.DynamicOutputShapeException",
+    "FakeTensor": "torch._subclasses.fake_tensor.FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor.FakeTensorMode",
+    "amp_enter_autocast": "torch.amp._enter_autocast",
+    "amp_exit_autocast": "torch.amp._exit_autocast",
+    "cuda_sleep": "torch.cuda._sleep",
+    "use_lazy_graph_module": "torch.fx._lazy_graph_module._use_lazy_graph_module",
+    "global_forward_hooks": "torch.nn.modules.module._global_forward_hooks",
+    "global_forward_pre_hooks": "torch.nn.modules.module._global_forward_pre_hooks",
+    "function_mode_stack": "torch.overrides._get_current_function_mode_stack",
+    "pytree": "torch.utils._pytree",
+    "DeviceContext": "torch.utils._device.DeviceContext",
+    "TorchDispatchMode": "torch.utils._python_dispatch.TorchDispatchMode",
+    "disable_current_modes": "torch.utils._python_dispatch._disable_current_modes",
+    "TreeSpec": "torch.utils._pytree.TreeSpec",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PATHS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, pkgutil.resolve_name(_PATHS[name]))
