@@ -1,6 +1,8 @@
 """The library's functions against PyTorch in float64."""
 
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -174,3 +176,13 @@ def test_attention_with_score_and_mask_functions_and_its_log_sum_exp(target, dev
     scores = scores.masked_fill((j < starts.view(2, 1, 1, 1)) | (j % 5 == i % 5), -math.inf)
     close(found, scores.softmax(-1).nan_to_num() @ v)
     torch.testing.assert_close(log_sum_exp, scores.logsumexp(-1).float(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_repeated_call_uses_its_own_tensors_and_keeps_none(target, device):
+    for _ in range(2):
+        a, b = torch.randn(3, 2048, device=device), torch.randn(2048, 24, device=device)
+        torch.testing.assert_close(kernels.matmul(a, b, target=target), a @ b, rtol=1e-3, atol=1e-3)
+        memory = weakref.ref(a.untyped_storage())
+        del a
+        gc.collect()
+        assert memory() is None

@@ -21,6 +21,7 @@ import tilewright.language as T
 from tilewright.errors import ArgumentError
 from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.direct import run_directly
 from tilewright.kernels.core.epilogue import Epilogue, Function, Point, first_value
 from tilewright.kernels.core.launch import Queue, Traced
 from tilewright.kernels.core.template import Arguments
@@ -181,7 +182,7 @@ def matmul(
         others = [each.clone(memory_format=torch.contiguous_format) for each in others]
     matrices = [View.of(left), *(View.of(each).mT for each in others)]
     segment = tuple(Columns(number, 0, (shape[-1],)) for number in range(len(rights)))
-    Gemm(a.dtype, segments=(segment,)).run(queue, Arguments(matrices, [_epilogue(epilogue, out, operands)]))
+    run_directly(Gemm(a.dtype, segments=(segment,)), queue, Arguments(matrices, [_epilogue(epilogue, out, operands)]))
     return out
 
 
@@ -223,7 +224,7 @@ def conv2d(
     by_group = groups, len(weight) // groups
     fused = _viewed(_epilogue(epilogue, out, operands), lambda v: v.unflatten(1, by_group).permute((1, 0, 3, 4, 2)))
     image, taps = (each.detach().permute(0, 2, 3, 1).contiguous() for each in (x, weight))
-    Gemm(x.dtype, window).run(queue, Arguments([View.of(image), View.of(taps.view(*by_group, -1))], [fused]))
+    run_directly(Gemm(x.dtype, window), queue, Arguments([View.of(image), View.of(taps.view(*by_group, -1))], [fused]))
     return out
 
 
@@ -349,7 +350,7 @@ def attention(
     if dropout:
         operands.append(View.of(torch.full((1,), seed % 2**63, device=query.device)))
     template = Attention(replace(scoring, fast_math=not (score_mod or mask_mod)), return_lse)
-    template.run(queue, Arguments(operands, [Epilogue.storing(by_query(out))], list(map(by_query, lse))))
+    run_directly(template, queue, Arguments(operands, [Epilogue.storing(by_query(out))], list(map(by_query, lse))))
     return (out, lse[0].squeeze(COLUMN)) if return_lse else out
 
 
@@ -479,7 +480,7 @@ def group_norm(
     )
     image = x.detach().movedim(1, -1).reshape(len(x), math.prod(x.shape[2:]), x.shape[1])
     moments, out = _empty(queue, (2, *x.shape[:2]), torch.float32), _empty(queue, image.shape, x.dtype)
-    Moments(groups, eps).run(queue, Arguments([View.of(image)], outputs=[View.of(moments)]))
+    run_directly(Moments(groups, eps), queue, Arguments([View.of(image)], outputs=[View.of(moments)]))
     operands = (image, *moments.unsqueeze(2), *(each for each in (weight, bias) if each is not None))
     function = _Standardise(weight is not None, bias is not None, activation and _Users(activation))
     run_pointwise(queue, _storing(function, out, operands))
