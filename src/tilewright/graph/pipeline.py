@@ -37,6 +37,7 @@ from tilewright.kernels.core.device import Machine
 
 _NODES_PER_KERNEL = 4  # A guess, which only decides whether the workers' server starts before it is needed.
 _PLANS_AT_START, _plans_made = 4, itertools.count()
+_FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with a few hundred. More are the user's, and must stay frozen.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _age_new_objects() -> None:
 
     Even that pass is an eighth of a warm start. So a process's first plans are moved unseen, with their garbage.
     """
-    if next(_plans_made) < _PLANS_AT_START and not gc.get_freeze_count():
+    if next(_plans_made) < _PLANS_AT_START and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
         gc.freeze()
         gc.unfreeze()
     else:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.dlpack import from_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from tilewright.errors import ProgramError
@@ -117,7 +117,7 @@ class Store:
         cache.layers.extend(DynamicLayer() for _ in self.shapes[len(cache.layers) :])
         self._owner, self._views = weakref.ref(cache), []
         # The same memory under other storages, which live exactly as long as somebody has a view.
-        self._lent = self._lent or [from_dlpack(each) for each in self.tensors]
+        self._lent = self._lent or [from_dlpack(to_dlpack(each)) for each in self.tensors]
         for layer, keys, values in zip(cache.layers, self._lent[::2], self._lent[1::2], strict=True):
             if not layer.is_initialized:
                 layer.lazy_initialization(keys, values)

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar
 
+from tilewright.guards import paused
 from tilewright.ir.locks import fork_safe
 from tilewright.language.frontend.control import BUILTINS
 from tilewright.language.frontend.scope import Scope
@@ -334,7 +335,8 @@ def rewritten(function: FunctionType) -> Rewritten:
     code = function.__code__
     with _REWRITING:
         if id(code) not in _CACHE:
-            _CACHE[id(code)] = Rewritten(code.replace(), ()) if _ENTER in code.co_freevars else _rewrite(function)
+            is_rewritten = _ENTER in code.co_freevars
+            _CACHE[id(code)] = Rewritten(code.replace(), ()) if is_rewritten else paused(_rewrite, function)
             weakref.finalize(code, _CACHE.pop, id(code), None)
     return _CACHE[id(code)]
 

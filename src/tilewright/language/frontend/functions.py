@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch
 
 from tilewright.errors import ProgramError, Span
+from tilewright.guards import paused
 from tilewright.ir.dtypes import INT64, NAMES
 from tilewright.ir.expr import AddressParameter, Buffer, Var
 from tilewright.ir.limits import refusing_deep_recursion
@@ -181,7 +182,7 @@ class Body:
         program = Program(
             name, params, tuple(trace.kernels), results, tuple(trace.scratch), self.span, tuple(trace.sources)
         )
-        check_program(program)
+        paused(check_program, program)
         return PrimFunc(program, trace.pass_configs, trace.compile_flags)
 
 
