@@ -17,6 +17,8 @@ _STANDARD_FOLDER = sysconfig.get_path("stdlib")
 _ITEM_STORES = frozenset(("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"))
 _FIRST_IN_PLACE_OPERATOR = 13  # BINARY_OP's argument for `+=`.
 _REFLECTION = frozenset(("__dict__", "__getattribute__", "__reduce_ex__", "attrgetter", "methodcaller"))
+_TENSOR_CLASSES = frozenset(("Tensor", "Parameter"))
+_TESTS = frozenset(("IS_OP", "COMPARE_OP", "CONTAINS_OP"))
 
 
 class Origin(enum.Enum):
@@ -52,6 +54,7 @@ class Names:
     stores_items: bool
     compares_identity: bool
     is_reflective: bool
+    tests_tensor_class: bool
 
 
 def _strings(constants: tuple[object, ...] | frozenset[object]) -> Iterator[str]:
@@ -71,6 +74,26 @@ def _instructions(code: CodeType) -> Iterator[tuple[str, int]]:
             high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
 
 
+def _tests_tensor_class(code: CodeType) -> bool:
+    """Whether it has a test such as `type(x) is Tensor`, `Tensor == type(x)` or `x.__class__ in (Tensor, list)`."""
+    instructions = list(dis.get_instructions(code))
+    named = [each for each in instructions if each.opcode in dis.hasname]
+    for start, end in (_extent(each.positions) for each in instructions if each.opname in _TESTS):
+        inside = [each for each in named if start <= _extent(each.positions)[0] < end]
+        if any(each.argval in _TENSOR_CLASSES for each in inside) and any(map(_gets_a_class, inside)):
+            return True
+    return False
+
+
+def _gets_a_class(instruction: dis.Instruction) -> bool:
+    return instruction.argval == ("type" if instruction.opname == "LOAD_GLOBAL" else "__class__")
+
+
+def _extent(place: dis.Positions | None) -> tuple[tuple[int, int], tuple[int, int]]:
+    line, end_line, column, end_column = place or dis.Positions()
+    return (line or 0, column or 0), (end_line or 0, end_column or sys.maxsize)
+
+
 @lru_cache(maxsize=8192)
 def names_in(code: CodeType) -> Names:
     operands: dict[str, set[int]] = {}
@@ -82,6 +105,7 @@ def names_in(code: CodeType) -> Names:
         return frozenset(code.co_names[index] for each in operations for index in operands.get(each, ()))
 
     constants, assigned = frozenset(_strings(code.co_consts)), named_by("STORE_GLOBAL", "DELETE_GLOBAL")
+    gets_classes = "type" in named_by("LOAD_GLOBAL") or "__class__" in code.co_names
     return Names(
         attributes=constants | {*code.co_names, code.co_name},
         constants=constants,
@@ -93,6 +117,7 @@ def names_in(code: CodeType) -> Names:
         or max(operands.get("BINARY_OP", {0})) >= _FIRST_IN_PLACE_OPERATOR,
         compares_identity=any(b == "IS_OP" and a != "LOAD_CONST" for (a, _), (b, _) in pairwise(instructions)),
         is_reflective=not _REFLECTION.isdisjoint(code.co_names),
+        tests_tensor_class=gets_classes and not _TENSOR_CLASSES.isdisjoint(code.co_names) and _tests_tensor_class(code),
     )
 
 

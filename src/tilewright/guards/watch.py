@@ -211,6 +211,9 @@ class Watch:
             if known.origin is Origin.USER:
                 self.may_compare |= names.compares_identity or not _BY_IDENTITY.isdisjoint(names.attributes)
                 self._follow_globals(frame, names)
+                if self._strict and names.tests_tensor_class and not module.startswith("torch."):
+                    # What is traced is a subclass, and no event tells of a call of `type`.
+                    self.stop("it tests a tensor's exact class", help="use `isinstance`")
             if names.is_reflective and frame.f_globals is not _MODULE_GLOBALS:
                 known.on_call = known.on_return = self._reflect
             elif names.stores_items:

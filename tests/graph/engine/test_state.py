@@ -235,6 +235,8 @@ IMPURE = {
     "seeds": seeding,
     "tensor's values": catching,
     "time": lambda x: x * time.time(),
+    "exact class": lambda x: x * 2 if type(x) is torch.Tensor else x,
+    "tensor's exact class": lambda x: x * 2 if (x + 1).__class__ in (list, torch.Tensor) else x,
     "print": lambda x: print("called") or x,
     "iterator": functools.partial(lambda steps, x: x * next(steps), itertools.count()),
     "writes": writing_an_array,

@@ -403,6 +403,22 @@ def test_a_registered_attention_function_runs_in_pytorch(monkeypatch):
     assert_falls_back(pair, prompt(5), "'wrapped'")
 
 
+def test_continuous_batching_runs_in_pytorch():
+    def tokens(model):
+        results = model.generate_batch(
+            [[5, 6, 7], [9, 10, 11, 12, 13]],
+            generation_config=transformers.GenerationConfig(max_new_tokens=4, eos_token_id=-1),
+            continuous_batching_config=transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64),
+            progress_bar=False,
+        )
+        return sorted(each.generated_tokens for each in results.values())
+
+    first, second = pair_of(CONFIGS["llama"]())
+    with pytest.warns(UserWarning, match="paged"):
+        found = tokens(first), tokens(second)
+    assert found[0] == found[1] and list(map(len, found[0])) == [4, 4]
+
+
 def test_a_forward_that_counts_its_steps_counts_them_all():
     pair = pair_of(CONFIGS["gpt2"]())
     for model in pair:
