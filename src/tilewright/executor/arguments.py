@@ -24,6 +24,11 @@ def _is_plain(leaf: object) -> bool:
     return type(leaf) in _PLAIN or isinstance(leaf, np.number | np.bool_)
 
 
+def tags_of(tensor: Tensor) -> dict[str, Any]:
+    """The attributes that somebody has set on a tensor."""
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+
+
 @dataclass(frozen=True)
 class Call:
     """Arguments by their parameters' names. `leaves` are the tensors, plain values and other objects inside them.
@@ -90,8 +95,7 @@ class Call:
         return tuple(traits)
 
     def _tags(self, position: int) -> str:
-        """The attributes that somebody has set on a tensor."""
-        tags = {name: value for name, value in vars(self.leaves[position]).items() if not name.startswith("_")}
+        tags = tags_of(self.leaves[position])
         if not all(map(_is_plain, pytree.tree_leaves(tags))):
             raise ArgumentError(f"input `{self.names[position]}` has attributes that are not numbers or strings")
         return repr(tags) if tags else ""

@@ -101,3 +101,13 @@ def test_strides_that_decide_whether_a_write_gets_through_are_guarded(loaded, ma
     torch.testing.assert_close((engine(x, columns), x), (function(twin, columns), twin))
     with pytest.raises(tw.TilewrightError, match=r"`args\[0\]` must have the strides \(4, 1\)"):
         engine(columns, y)
+
+
+def test_attributes_of_an_input_are_saved_and_others_are_refused(loaded):
+    plain, doubled, tripled = tensors(3)
+    doubled.scale, tripled.scale = 2, 3
+    engine = loaded(lambda x: x * getattr(x, "scale", 1), (doubled,), (plain,))
+    torch.testing.assert_close(engine(doubled), doubled * 2)
+    torch.testing.assert_close(engine(plain), plain)
+    with pytest.raises(tw.TilewrightError, match="scale=3"):
+        engine(tripled)

@@ -166,13 +166,13 @@ class LoadedEngine:
         serving = sorted((plan for plan in plans if plan.guards.serves(same)), key=lambda x: x.guards.same != same)
         misfits = []
         for plan in serving:
-            if not (misfit := plan.guards.wrong_layout(tensors)):
+            if not (misfit := plan.guards.misfit(tensors)):
                 return plan
             misfits.append(misfit)
         names, help = call.tensor_names, "call the engine with such arguments before saving it"
         if misfits:
             position, wanted = misfits[0]
-            message = f"input `{names[position]}` must {wanted}, because what the module does depends on that"
+            message = f"input `{names[position]}` must {wanted}, because what the module does may depend on that"
             raise ArgumentError(message, help=help)
         twice = ", ".join(f"`{names[k]}` is `{names[first]}`" for k, first in enumerate(same) if first != k)
         raise ArgumentError(

@@ -51,7 +51,13 @@ class _Plan:
             "result": plan["result"],
             "changes": [],
             "to_host": [each["to_host"] for each in plan["outputs"]],
-            "guards": {"same": [*range(len(inputs))], "also": None, "strides": [None] * len(inputs), "offsets": False},
+            "guards": {
+                "same": [*range(len(inputs))],
+                "also": None,
+                "strides": [None] * len(inputs),
+                "offsets": False,
+                "tags": None,
+            },
             "executable": executable,
         }
 

@@ -6,6 +6,7 @@ module that may use it is traced with other arguments, and the traces show what 
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeAlias
@@ -15,10 +16,10 @@ from torch import Tensor, fx
 
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError
-from tilewright.executor.arguments import Call, Returned
+from tilewright.executor.arguments import Call, Returned, tags_of
 from tilewright.executor.executable import Block, View
 from tilewright.executor.saved import trees
-from tilewright.executor.saved.argument_guards import ArgumentGuards, identities
+from tilewright.executor.saved.argument_guards import ArgumentGuards, identities, tags_in_words
 from tilewright.executor.saved.writer import SavedPlan
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.steps import ExternStep
@@ -36,6 +37,7 @@ class Example:
 
     def __init__(self, call: Call) -> None:
         self._forms = [(x.shape, x.stride(), x.dtype, x.device) for x in call.tensors]
+        self._tags = deepcopy([*map(tags_of, call.tensors)])
         self._unsaved = [type(each).__name__ for each in call.objects]
         self._call = None if self._unsaved else call.with_tensors([torch.empty(0, device="meta")] * len(self._forms))
         self.same = identities(call.tensors)
@@ -44,9 +46,13 @@ class Example:
         """With distinct tensors."""
         if self._call is None:
             raise ArgumentError(f"a saved engine cannot take a {self._unsaved[0]}")
-        return self._call.with_tensors(
-            [torch.empty_strided(shape, strides, dtype=dtype, device=on) for shape, strides, dtype, on in self._forms]
-        )
+        blanks = [torch.empty_strided(shape, strides, dtype=to, device=on) for shape, strides, to, on in self._forms]
+        return self._call.with_tensors([*map(_tagged, blanks, self._tags)])
+
+
+def _tagged(tensor: Tensor, tags: dict[str, Any]) -> Tensor:
+    vars(tensor).update(tags)
+    return tensor
 
 
 def saved_plans(examples: Sequence[Example], plan_for: Planner, trace: Tracer) -> Iterator[SavedPlan]:
@@ -68,7 +74,8 @@ def saved_plans(examples: Sequence[Example], plan_for: Planner, trace: Tracer) -
                 also: list[list[int]] | None = []
                 if same == distinct:
                     also = _identities_served(call, plan, trace) if contract.may_compare else None
-                guards = ArgumentGuards(same, also, *_layouts_needed(traced, contract, trace))
+                strides, offsets = _layouts_needed(traced, contract, trace)
+                guards = ArgumentGuards(same, also, strides, offsets, [*map(tags_in_words, traced.tensors)])
                 yield _saved(plan, contract, call, guards)
 
 
@@ -178,7 +185,7 @@ def _layouts_needed(call: Call, contract: Contract, trace: Tracer) -> tuple[list
         return [None] * len(tensors), False
     matter = [True] * len(tensors)
     if not contract.reads_strides:
-        gapped = call.with_tensors([_with_gaps(tensor) for tensor in tensors])
+        gapped = call.with_tensors([_tagged(_with_gaps(tensor), tags_of(tensor)) for tensor in tensors])
         try:
             inputs = trace(_repeating(gapped, identities(tensors))).trace.inputs
             matter = [_may_be_copied(node) for node in inputs[: len(tensors)]]
