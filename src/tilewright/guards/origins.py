@@ -86,7 +86,7 @@ def _tests_tensor_class(code: CodeType) -> bool:
 
 
 def _gets_a_class(instruction: dis.Instruction) -> bool:
-    return instruction.argval == ("type" if instruction.opname == "LOAD_GLOBAL" else "__class__")
+    return str(instruction.argval) == ("type" if instruction.opname == "LOAD_GLOBAL" else "__class__")
 
 
 def _extent(place: dis.Positions | None) -> tuple[tuple[int, int], tuple[int, int]]:
