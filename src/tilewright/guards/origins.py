@@ -75,18 +75,14 @@ def _instructions(code: CodeType) -> Iterator[tuple[str, int]]:
 
 
 def _tests_tensor_class(code: CodeType) -> bool:
-    """Whether it has a test such as `type(x) is Tensor`, `Tensor == type(x)` or `x.__class__ in (Tensor, list)`."""
+    """Whether it compares something with such a class, as `type(x) is Tensor` and `kind in (Tensor, list)` do."""
     instructions = list(dis.get_instructions(code))
     named = [each for each in instructions if each.opcode in dis.hasname]
     for start, end in (_extent(each.positions) for each in instructions if each.opname in _TESTS):
-        inside = [each for each in named if start <= _extent(each.positions)[0] < end]
-        if any(each.argval in _TENSOR_CLASSES for each in inside) and any(map(_gets_a_class, inside)):
+        inside = {each.argval for each in named if start <= _extent(each.positions)[0] < end}
+        if inside & _TENSOR_CLASSES and "isinstance" not in inside:
             return True
     return False
-
-
-def _gets_a_class(instruction: dis.Instruction) -> bool:
-    return str(instruction.argval) == ("type" if instruction.opname == "LOAD_GLOBAL" else "__class__")
 
 
 def _extent(place: dis.Positions | None) -> tuple[tuple[int, int], tuple[int, int]]:

@@ -237,6 +237,7 @@ IMPURE = {
     "time": lambda x: x * time.time(),
     "exact class": lambda x: x * 2 if type(x) is torch.Tensor else x,
     "tensor's exact class": lambda x: x * 2 if (x + 1).__class__ in (list, torch.Tensor) else x,
+    "a tensor's exact class": lambda x: [kind := type(x), x * 2 if kind is torch.Tensor else x][1],
     "print": lambda x: print("called") or x,
     "iterator": functools.partial(lambda steps, x: x * next(steps), itertools.count()),
     "writes": writing_an_array,
