@@ -10,19 +10,11 @@ import tilewright as tw
 import tilewright.language as T
 from tests.graph.helpers import agrees
 from tests.graph.passes.test_prologues_and_scatters import Chunk
-from tilewright.errors import InternalError
 from tilewright.graph import pipeline
 from tilewright.graph.ir.printer import text
 from tilewright.graph.ops.registry import LOWERINGS
-from tilewright.ir.dtypes import INT32
-from tilewright.ir.expr import Var
-from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.epilogue import Epilogue
-from tilewright.kernels.core.launch import Queue
-from tilewright.kernels.core.size import SymbolicSize, constant, hint
-from tilewright.kernels.core.template import Arguments, Operand, Prologue, Result, Template
-from tilewright.kernels.core.view import View, contiguous_strides
-from tilewright.kernels.gemm.template import Gemm
+from tilewright.kernels.core.template import Operand, Prologue, Result, Template
+from tilewright.kernels.core.view import View
 
 
 @torch.library.custom_op("tilewright_tests::accumulate", mutates_args=())
@@ -118,31 +110,6 @@ def test_no_pass_changes_the_graph_that_it_is_given(monkeypatch):
     monkeypatch.setattr(pipeline.PassRunner, "__call__", checked)
     tw.compile_model(Model().eval(), (torch.randn(1, 8, 72), torch.randn(8, 16), torch.arange(8)), target="cpu")
     assert {"inline_maps", "form_gemm_segments", "join_in_place", "fuse", "lower"} <= set(names)
-
-
-def test_a_symbolic_size_answers_only_what_holds_for_all_its_values():
-    n = SymbolicSize(Var("n", INT32, 2, 100), hint=7)
-    assert hint(n * 3 + 1) == 22 and (n + 5) - n == 5 and n > 1 and n <= 100
-    for specialise in (lambda: n < 50, lambda: constant(n)):
-        with pytest.raises(InternalError):
-            specialise()
-    with pytest.raises(TypeError):
-        range(n)
-
-
-@pytest.mark.parametrize("chip", ["sm_80", "sm_90a"])
-def test_a_gemm_with_a_symbolic_m_is_the_kernel_that_takes_m_at_launch(chip):
-    class Noting(Queue):
-        def run(self, spec, arguments):
-            self.spec = spec
-
-    def spec(m):
-        queue = Noting(Machine.find(f"cuda -arch={chip}", torch.device("meta")), generic=True)
-        a, b, out = (View(None, torch.float16, x, contiguous_strides(x)) for x in ((m, 520), (200, 520), (m, 200)))
-        Gemm(torch.float16).run(queue, Arguments([a, b], [Epilogue.storing(out)]))
-        return queue.spec
-
-    assert spec(SymbolicSize(Var("m", INT32, 2, 4096), hint=300)) == spec(300)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,15 @@ Operator = Literal[
     "+", "-", "*", "/", "//", "%", "min", "max", "&", "|", "^", "<<", ">>", "<", "<=", "==", "!=", "and", "or"
 ]
 COMPARISONS = ("<", "<=", "==", "!=")
-ExprLike: TypeAlias = "Expr | int | float"
+ExprLike: TypeAlias = "Expr | int | float | Symbolic"
+
+
+class Symbolic:
+    """A size that is known only at launch. See `size.py`."""
+
+    def as_expr(self, dtype: DType | None = None) -> Expr:
+        """In `dtype`, if that is int32 or int64, and otherwise in the narrower of those that holds it."""
+        raise NotImplementedError
 
 
 class _Interned(type):
@@ -145,11 +153,22 @@ class AddressParameter(Var):
 
 
 @dataclass(frozen=True, eq=False)
-class Const(Expr, metaclass=_Interned):
+class Invariant(Expr, metaclass=_Interned):
+    """A value that is the same throughout a launch, and that index algebra can take for a coefficient."""
+
+    value: Any
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Invariant):
     """A value that `dtype` holds exactly."""
 
     value: int | float
-    dtype: DType
+
+
+class Extent(Invariant):
+    """A symbolic size, wrapped to `dtype`. Only the graph IR has these, and a kernel gets each as a parameter."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -349,7 +368,9 @@ TRUE, FALSE, ZERO, ONE = const(True), const(False), const(0), const(1)
 
 
 def as_expr(value: ExprLike) -> Expr:
-    return _literal(value) if type(value) is int else value if isinstance(value, Expr) else const(value)
+    if type(value) is int:
+        return _literal(value)
+    return value if isinstance(value, Expr) else value.as_expr() if isinstance(value, Symbolic) else const(value)
 
 
 def exprs(values: Iterable[ExprLike]) -> tuple[Expr, ...]:
@@ -368,7 +389,7 @@ def is_const(expr: Expr, value: float) -> bool:
 
 def cast(value: ExprLike, dtype: DType) -> Expr:
     if not isinstance(value, Expr):
-        return const(value, dtype)
+        return cast(value.as_expr(dtype), dtype) if isinstance(value, Symbolic) else const(value, dtype)
     if value.dtype == dtype:
         return value
     if isinstance(value, Const) and (math.isfinite(value.value) or not dtype.is_integer):

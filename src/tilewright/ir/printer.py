@@ -5,7 +5,21 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, fields
 
-from tilewright.ir.expr import Access, Address, Binary, Bitcast, Buffer, Call, Cast, Const, Expr, Extern, Select, Var
+from tilewright.ir.expr import (
+    Access,
+    Address,
+    Binary,
+    Bitcast,
+    Buffer,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Extent,
+    Extern,
+    Select,
+    Var,
+)
 from tilewright.ir.program import Kernel, Program
 from tilewright.ir.stmt import For, If, Let, Parallel, Region, Stmt, Store, While
 
@@ -62,6 +76,8 @@ class Printer:
         match value:
             case Const(number, dtype):
                 return repr(number) if dtype in ("int32", "float32", "bool") else f"{dtype}({number!r})"
+            case Extent(size, dtype):
+                return f"{dtype}({size})"
             case Var() | Buffer():
                 return self.name(value)
             case Binary("min" | "max" as name) | Call(name) | Extern(name):

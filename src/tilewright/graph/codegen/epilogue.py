@@ -13,9 +13,9 @@ from tilewright.graph.ir.nodes import StridedLayouts, Value, loads_of, source_of
 from tilewright.graph.passes.groups import result
 from tilewright.graph.passes.layout import position
 from tilewright.ir.expr import Cast, Expr, Load, Var, cast
+from tilewright.ir.size import hint
 from tilewright.ir.visit import rewriter
 from tilewright.kernels.core.epilogue import Epilogue
-from tilewright.kernels.core.size import hint
 from tilewright.kernels.core.view import View
 
 

@@ -10,9 +10,9 @@ from tilewright.executor.executable import View as BlockView
 from tilewright.graph.codegen.habits import Habits
 from tilewright.graph.codegen.steps import Launch, Step
 from tilewright.graph.ir.indexing import span
+from tilewright.ir.size import Size, constant
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import KernelSpec, Queue, Schedule
-from tilewright.kernels.core.size import Size, constant
 from tilewright.kernels.core.view import View, contiguous_strides
 
 Tuner: TypeAlias = Callable[[Sequence[Sequence[Launch]]], int]

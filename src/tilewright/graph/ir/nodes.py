@@ -15,9 +15,9 @@ import torch
 
 from tilewright.ir.dtypes import FLOAT32, INT32, INT64, NAMES, DType
 from tilewright.ir.expr import Buffer, Expr, Load, exprs
+from tilewright.ir.size import Size, constant, product
 from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.launch import dtype_name
-from tilewright.kernels.core.size import constant
 from tilewright.kernels.core.template import LayoutConstraint, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 
@@ -39,6 +39,29 @@ def working_type(dtype: torch.dtype) -> DType:
 def position_type(extents: Sequence[int]) -> DType:
     """The type in which a reduction counts the positions of `extents`."""
     return INT32 if math.prod(extents) < 2**30 else INT64
+
+
+@dataclass(frozen=True)
+class Fake:
+    """What PyTorch says of an operator's result. The methods have its names and meanings."""
+
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+    strides: tuple[Size, ...]
+    device: torch.device
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
 
 
 @dataclass(frozen=True, eq=False)
@@ -268,6 +291,7 @@ class ExternCall:
     """Work that PyTorch does. It is a fallback if it has a `reason`, and otherwise bookkeeping of our own.
 
     One with an `effect` runs even if nothing reads its outputs: it draws random numbers, or may do anything else.
+    The function is given the inputs, and then the values of `sizes`.
     """
 
     name: str
@@ -276,6 +300,7 @@ class ExternCall:
     outputs: tuple[Value, ...]
     reason: str = ""
     effect: Effect | None = None
+    sizes: tuple[Size, ...] = ()
 
 
 @dataclass(frozen=True)

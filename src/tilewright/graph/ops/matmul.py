@@ -16,7 +16,7 @@ from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import tree
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, const, is_const, select
-from tilewright.kernels.core.device import round_up
+from tilewright.ir.size import round_up
 from tilewright.kernels.gemm.dense import Window
 from tilewright.kernels.gemm.template import Gemm
 

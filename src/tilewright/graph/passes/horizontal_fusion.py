@@ -11,7 +11,7 @@ from tilewright.graph.ir.indexing import axes
 from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, TemplateCall, Value, source_of
 from tilewright.ir.expr import Load
 from tilewright.ir.simplify import simplify
-from tilewright.kernels.core.device import ceil_div
+from tilewright.ir.size import ceil_div
 from tilewright.kernels.gemm.dense import MOST_GEMMS
 from tilewright.kernels.gemm.grouped import MOST_WEIGHTS, GroupedGemm, starts
 from tilewright.kernels.gemm.skinny_heuristics import LARGEST_SKINNY_M

@@ -22,7 +22,7 @@ from tilewright.graph.ir.nodes import (
 )
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Cast, Expr, Load, Var
-from tilewright.kernels.core.device import round_up
+from tilewright.ir.size import round_up
 
 
 def position(load: Load, layouts: StridedLayouts) -> Expr:

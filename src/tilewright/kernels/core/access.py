@@ -12,9 +12,8 @@ from functools import reduce
 from operator import and_
 
 import tilewright.language as T
-from tilewright.kernels.core.device import round_up
+from tilewright.ir.size import Size, hint, product, round_up
 from tilewright.kernels.core.launch import Params, Signature, SizeParam, Traced, dtype_name, extent_of
-from tilewright.kernels.core.size import Size, hint, product
 from tilewright.kernels.core.view import View
 
 

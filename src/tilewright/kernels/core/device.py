@@ -48,14 +48,6 @@ class Machine:
         return self.device.type == "cuda" and switch.fp32_precision == "tf32"
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(value: int, unit: int) -> int:
-    return ceil_div(value, unit) * unit
-
-
 def power_of_two(value: int) -> int:
     """The least power of two that is `value` or more."""
     return 1 << max(value - 1, 0).bit_length()

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from tilewright.ir.size import Size
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import KernelSpec, Queue
-from tilewright.kernels.core.size import Size
 from tilewright.kernels.core.template import Arguments, Template
 from tilewright.kernels.core.view import View
 

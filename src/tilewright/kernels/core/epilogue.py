@@ -8,11 +8,11 @@ from operator import and_
 from typing import NamedTuple, TypeAlias
 
 import tilewright.language as T
+from tilewright.ir.size import Size, constant
 from tilewright.kernels.core.access import Access, Digit, Space, is_aligned
 from tilewright.kernels.core.combiners import assign
 from tilewright.kernels.core.launch import Params, Signature, SizeParam, Slot, Traced, dtype_name, extent_of
 from tilewright.kernels.core.partial_reductions import AlongM, AlongN, PartialReduction, Partition
-from tilewright.kernels.core.size import Size, constant
 from tilewright.kernels.core.view import View
 
 SUBTILE_COLUMNS = 32

@@ -17,8 +17,8 @@ from torch import Tensor
 import tilewright.language as T
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.targets import Target
+from tilewright.ir.size import Size, constant, hint, upper_bound
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.size import Size, constant, hint, upper_bound
 from tilewright.kernels.core.view import View
 
 Traced: TypeAlias = Any  # A scalar, a buffer or a slice of a program that is being traced.

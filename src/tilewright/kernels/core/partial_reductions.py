@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple, TypeAlias
 import torch
 
 import tilewright.language as T
+from tilewright.ir.size import Size
 from tilewright.kernels.core.combiners import State, Statistic, assign
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
-from tilewright.kernels.core.size import Size
 from tilewright.kernels.core.view import View
 
 Axis: TypeAlias = Literal["M", "N"]

@@ -11,12 +11,12 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias
 
 import torch
 
+from tilewright.ir.size import Size
 from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue, Function, first_operand
 from tilewright.kernels.core.launch import Queue, Schedule
 from tilewright.kernels.core.partial_reductions import Axis, PartialStates
-from tilewright.kernels.core.size import Size
 from tilewright.kernels.core.view import View
 
 LayoutConstraint: TypeAlias = Literal["strided", "matrix", "rows", "whole", "copy"]

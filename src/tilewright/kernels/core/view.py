@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tilewright.kernels.core.size import Size, constant, product
+from tilewright.ir.size import Size, constant, product
 
 
 def contiguous_strides(shape: Sequence[Size]) -> tuple[Size, ...]:

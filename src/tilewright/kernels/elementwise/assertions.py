@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tilewright.language as T
+from tilewright.ir.size import product, upper_bound
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
 from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
-from tilewright.kernels.core.size import product, upper_bound
 
 THREADS = 256
 

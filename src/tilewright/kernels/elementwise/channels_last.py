@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import tilewright.language as T
-from tilewright.kernels.core.device import ceil_div
+from tilewright.ir.size import Size, ceil_div, constant, product
 from tilewright.kernels.core.launch import Params, Queue, Traced
-from tilewright.kernels.core.size import Size, constant, product
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 
 THREADS, TILE_ELEMENTS = 256, 4608

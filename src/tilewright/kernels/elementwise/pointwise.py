@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 
 import tilewright.language as T
+from tilewright.ir.size import ceil_div, constant, hint, product, upper_bound
 from tilewright.kernels.core.access import contiguous_runs
-from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Declared, Epilogue, first_operand
 from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
-from tilewright.kernels.core.size import constant, hint, product, upper_bound
 from tilewright.kernels.core.view import View
 
 THREADS = 256

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 
 import tilewright.language as T
+from tilewright.ir.size import ceil_div, round_up
 from tilewright.kernels.core.access import Access
-from tilewright.kernels.core.device import ceil_div, round_up
 from tilewright.kernels.core.epilogue import Declared
 from tilewright.kernels.core.launch import Params, SizeParam, Traced, extent_of, value_of
 from tilewright.kernels.flash_attention.heuristics import (

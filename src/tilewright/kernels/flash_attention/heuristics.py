@@ -7,7 +7,8 @@ from itertools import product
 
 from tilewright.backends.cuda import resources
 from tilewright.backends.cuda.chips import Feature
-from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, round_up
+from tilewright.ir.size import ceil_div, round_up
+from tilewright.kernels.core.device import Machine, power_of_two
 
 QUERY_READ = 7.12  # Each step reads the queries again, which takes as long as multiplying them by this many keys.
 STEP_CYCLES = 105.0

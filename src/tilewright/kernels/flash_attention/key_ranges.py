@@ -11,10 +11,10 @@ from typing import Literal
 import torch
 
 import tilewright.language as T
+from tilewright.ir.size import Size, constant
 from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.epilogue import Epilogue, Point
 from tilewright.kernels.core.launch import Queue, Traced
-from tilewright.kernels.core.size import Size, constant
 from tilewright.kernels.core.view import View
 from tilewright.kernels.flash_attention.score_function import COLUMN, ROW, ScoreFunction
 from tilewright.kernels.reduction.rowwise import run_reduction

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tilewright.ir.size import Size, hint
 from tilewright.kernels.core.access import Access, Space, is_aligned
 from tilewright.kernels.core.epilogue import Function, Point
 from tilewright.kernels.core.launch import Params, Signature, Traced
-from tilewright.kernels.core.size import Size, hint
 from tilewright.kernels.core.view import View
 
 BATCH, HEAD, ROW, COLUMN = range(4)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from tilewright.ir.size import Size, constant, hint
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue, Signature
-from tilewright.kernels.core.size import Size, constant, hint
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.flash_attention.forward import Extents, Inputs, Results, Scoring, attention_kernel, merge_kernel

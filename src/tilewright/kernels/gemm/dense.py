@@ -14,13 +14,13 @@ import torch
 
 import tilewright.language as T
 from tilewright.backends.cuda.chips import Feature
+from tilewright.ir.size import Size, ceil_div, constant, hint, product
 from tilewright.kernels.core import tiles
 from tilewright.kernels.core.access import Access, Space, is_aligned
-from tilewright.kernels.core.device import Machine, ceil_div
+from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Declared, Epilogue
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
 from tilewright.kernels.core.partial_reductions import Partition
-from tilewright.kernels.core.size import Size, constant, hint, product
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run

@@ -13,9 +13,8 @@ from dataclasses import dataclass
 import torch
 
 import tilewright.language as T
-from tilewright.kernels.core.device import ceil_div
+from tilewright.ir.size import ceil_div, constant
 from tilewright.kernels.core.launch import Params, Queue, Traced
-from tilewright.kernels.core.size import constant
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.skinny_heuristics import SkinnySchedule
 from tilewright.kernels.gemm.skinny_mainloops import FLOAT, Mainloop, Problem

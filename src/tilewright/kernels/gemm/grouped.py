@@ -12,10 +12,9 @@ from itertools import accumulate
 import torch
 
 import tilewright.language as T
+from tilewright.ir.size import ceil_div, constant, hint, round_up
 from tilewright.kernels.core import tiles
-from tilewright.kernels.core.device import ceil_div, round_up
 from tilewright.kernels.core.launch import Params, Queue, Traced
-from tilewright.kernels.core.size import constant, hint
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 
 TILE_N = 64

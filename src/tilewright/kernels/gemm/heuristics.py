@@ -14,7 +14,8 @@ from itertools import product
 
 from tilewright.backends.cuda import resources
 from tilewright.backends.cuda.chips import Feature, Rates
-from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, round_up
+from tilewright.ir.size import ceil_div, round_up
+from tilewright.kernels.core.device import Machine, power_of_two
 
 LONG_GEMM = 50 * 10**9  # Multiply-adds.
 DEEP_GEMM, LARGE_TILE = 2048, 128 * 256

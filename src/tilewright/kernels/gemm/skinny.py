@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from functools import partial
 
 import tilewright.language as T
+from tilewright.ir.size import ceil_div, constant, upper_bound
 from tilewright.kernels.core import tiles
-from tilewright.kernels.core.device import ceil_div
 from tilewright.kernels.core.epilogue import Declared, RunningEpilogue
 from tilewright.kernels.core.launch import Params, Queue, Traced, dtype_name, extent_of
 from tilewright.kernels.core.partial_reductions import Partition
-from tilewright.kernels.core.size import constant, upper_bound
 from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Segment

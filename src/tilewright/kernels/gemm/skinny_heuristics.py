@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from tilewright.backends.cuda.chips import Feature
-from tilewright.kernels.core.device import Machine, round_up
+from tilewright.ir.size import round_up
+from tilewright.kernels.core.device import Machine
 from tilewright.kernels.gemm.columns import SHORTEST_RUN
 from tilewright.language.core.formats import Format
 

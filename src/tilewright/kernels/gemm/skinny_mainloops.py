@@ -7,8 +7,8 @@ With a larger M that would cost each block more than a launch does, so A is stre
 from dataclasses import dataclass
 
 import tilewright.language as T
+from tilewright.ir.size import ceil_div, round_up
 from tilewright.kernels.core.combiners import Statistic, assign
-from tilewright.kernels.core.device import ceil_div, round_up
 from tilewright.kernels.core.epilogue import Declared, Function, Point
 from tilewright.kernels.core.launch import Params, SizeParam, Traced
 from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule

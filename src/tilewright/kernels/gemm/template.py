@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 import torch
 
+from tilewright.ir.size import constant, hint, upper_bound
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue
 from tilewright.kernels.core.partial_reductions import Axis
-from tilewright.kernels.core.size import constant, hint, upper_bound
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run

@@ -12,13 +12,13 @@ from itertools import accumulate
 import torch
 
 import tilewright.language as T
+from tilewright.ir.size import ceil_div, constant, hint
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.combiners import State, Statistic, assign
-from tilewright.kernels.core.device import ceil_div, power_of_two
+from tilewright.kernels.core.device import power_of_two
 from tilewright.kernels.core.epilogue import first_value
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, value_of
 from tilewright.kernels.core.partial_reductions import ColumnStates, PartialStates, Strips
-from tilewright.kernels.core.size import constant, hint
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 

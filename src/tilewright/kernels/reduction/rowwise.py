@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import tilewright.language as T
+from tilewright.ir.size import Size, ceil_div, hint, product, round_up, upper_bound
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.combiners import State, Statistic, assign
-from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, round_up
+from tilewright.kernels.core.device import Machine, power_of_two
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Point
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
 from tilewright.kernels.core.partial_reductions import PartialStates
-from tilewright.kernels.core.size import Size, hint, product, upper_bound
 
 LONGEST_RESIDENT_ROW = 16384
 MOST_HELD_VECTORS = 2

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 import torch
 
 import tilewright.language as T
+from tilewright.ir.size import ceil_div, constant, hint, product, round_up, upper_bound
 from tilewright.kernels.core.access import Access, Space
-from tilewright.kernels.core.device import Machine, ceil_div, power_of_two, round_up
+from tilewright.kernels.core.device import Machine, power_of_two
 from tilewright.kernels.core.epilogue import Declared
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
-from tilewright.kernels.core.size import constant, hint, product, upper_bound
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.reduction.rowwise import MOST_SPLITS, Tiling
 

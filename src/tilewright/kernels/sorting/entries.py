@@ -11,10 +11,10 @@ from typing import TypeAlias
 import torch
 
 import tilewright.language as T
+from tilewright.ir.size import Size, constant, product
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.epilogue import Declared, Epilogue
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
-from tilewright.kernels.core.size import Size, constant, product
 from tilewright.kernels.core.view import View
 
 Entry: TypeAlias = Sequence[Traced]

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch
 
 import tilewright.language as T
-from tilewright.kernels.core.device import ceil_div
+from tilewright.ir.size import ceil_div, constant
 from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
-from tilewright.kernels.core.size import constant
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.sorting.bitonic import BitonicTile, Tiling
 from tilewright.kernels.sorting.entries import Elements, Order, Passes, Results, Scratch, precedes
