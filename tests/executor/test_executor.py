@@ -37,7 +37,7 @@ def symbolic():
     half, y = (View(Block(name, (n - 4) * 4), torch.float32, (n - 4,), (1,), 0) for name in ("half", "y"))
     tail = View(x.block, torch.float32, (n - 4,), (1,), 4)
     steps = KernelLaunch(kernel, (tail, half, n - 4)), KernelLaunch(kernel, (half, y, n - 4))
-    return Executable(steps, (x,), (y,), symbols=(n,), guards=(n > 4, equal(n % 4, 0)))
+    return Executable(steps, (x,), (y,), symbols={"n": (0, 0)}, guards=(n > 4, equal(n % 4, 0)))
 
 
 def through_json(executable):
@@ -51,12 +51,12 @@ def through_json(executable):
 
 @pytest.mark.parametrize("carry", [lambda executable: executable, through_json], ids=["live", "stored"])
 def test_one_executable_serves_each_size_that_its_guards_allow(symbolic, carry, monkeypatch):
-    monkeypatch.setattr(executors, "MOST_SHAPES", 3)
+    monkeypatch.setattr(executors, "MOST_INSTANCE_BYTES", 6000)
     executor = Executor(carry(symbolic), CPU)
     for size in (8, 100, 36, 1000, 8):
         x = torch.randn(2 * size)[::2]
         assert torch.equal(executor.call([x], {}, Replayer())[0], x[4:] * 4)
-    assert list(executor._shapes) == [(36,), (1000,), (8,)]
+    assert list(executor._instances) == [(36,), (1000,), (8,)]
     assert executor.instance([x]) is executor.instance([x.clone()])
     for x in (torch.ones(4), torch.ones(10), torch.ones(8, 1), torch.ones(8).double()):
         with pytest.raises(tw.TilewrightError, match="does not serve"):

@@ -18,7 +18,9 @@ from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.report import Report
 from tilewright.errors import Span
 from tilewright.executor.arguments import Call
-from tilewright.executor.executable import Block, View
+from tilewright.executor.executable import Block, View, leaves, value_of
+from tilewright.executor.instance import Instance
+from tilewright.executor.memory_plan import lifetimes
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.steps import Launch
 from tilewright.graph.engine.engine import Engine
@@ -59,6 +61,16 @@ class Row:
     cost: Cost | None = None
 
 
+@dataclass(frozen=True)
+class Placed:
+    """An intermediate in the arena, from the first row that touches it to the last."""
+
+    name: str
+    offset: int
+    bytes: int
+    life: range
+
+
 @dataclass
 class Section:
     subject: Subject
@@ -67,6 +79,7 @@ class Section:
     plan: Plan | None = None
     rows: list[Row] = field(default_factory=list)
     time: float | None = None
+    placed: list[Placed] = field(default_factory=list)
 
 
 def _corner(layout: Layout) -> list[list[tuple[int, int]]]:
@@ -97,16 +110,18 @@ def _kernel_part(kernel: JITKernel, number: int) -> KernelPart:
 
 def _rows(plan: Plan, inputs: Sequence[torch.Tensor], parts: dict[JITKernel, KernelPart]) -> Iterator[Row]:
     """Runs the steps in order, so that each is timed on what it really gets."""
-    instance = plan.executor.instance()
+    instance = plan.instance
     memory = instance.memory([*inputs, *instance.new_results()], plan.residents())
     writers: dict[Block, set[int]] = {}
-    for number, (step, action) in enumerate(zip(plan.steps.run, instance.actions(memory), strict=True)):
+    for number, (step, action) in enumerate(
+        zip(leaves(plan.steps.run, plan.sizes), instance.actions(memory), strict=True)
+    ):
         action()
         if isinstance(step, Launch):
             kernel = plan.kernels[step.spec]
             pairs = zip(kernel.program.params, step.arguments, strict=True)
             written = [view for param, view in pairs if isinstance(view, View) and param in written_by(kernel.program)]
-            arguments = step.arguments_in(memory)
+            arguments = [*map(memory.argument, step.arguments)]
             label, part = ", ".join(step.operators), parts[kernel]
             cost = cost_of(kernel, arguments, budget=_STEP_BUDGET)
         else:
@@ -115,6 +130,12 @@ def _rows(plan: Plan, inputs: Sequence[torch.Tensor], parts: dict[JITKernel, Ker
         yield Row(label, sorted(sources), part, cost)
         for view in written:
             writers.setdefault(view.block, set()).add(number)
+
+
+def _placed(instance: Instance) -> list[Placed]:
+    lives = lifetimes(task.step for task in instance.tasks)
+    offsets = zip(instance.dispatcher.memory_plan.sizes, instance.offsets, strict=True)
+    return [Placed(x.name, offset, value_of(x.bytes, instance.sizes), lives[x]) for x, offset in offsets if x in lives]
 
 
 def _section(subject: Subject, parts: dict[JITKernel, KernelPart]) -> Section:
@@ -135,7 +156,8 @@ def _section(subject: Subject, parts: dict[JITKernel, KernelPart]) -> Section:
         with torch.cuda.device_of(torch.empty(0, device=plan.machine.device)):
             rows = list(_rows(plan, plan.executor.conformed(bound.tensors), parts))
     kind = plan.machine.target.kind
-    return Section(subject, kernels, None, plan, rows, None if kind == "sim" else time_of(subject.call, kind, BUDGET))
+    time = None if kind == "sim" else time_of(subject.call, kind, BUDGET)
+    return Section(subject, kernels, None, plan, rows, time, _placed(plan.instance))
 
 
 def page(title: str, subjects: Sequence[Subject]) -> str:

@@ -52,8 +52,12 @@ class Builds:
         options = self.options.for_cuda(target.chip or _THREADS_ON_CPU, irregular | always_irregular(self.program))
         return modules.lower(program, options)
 
+    def takes_any_tensor(self, target: Target) -> bool:
+        """Whether one variant serves regular and irregular tensors alike."""
+        return target.kind == "cpu" and not self.program.on_chip_sizes and not self._needs_threads
+
     def executable(self, target: Target, irregular: frozenset[int] = frozenset()) -> Any:
-        if target.kind == "cpu" and not self.program.on_chip_sizes and not self._needs_threads:  # It takes any tensor.
+        if self.takes_any_tensor(target):
             key = target, irregular - frozenset(map(self.program.arguments.index, self.program.tensors))
         else:
             key = target, irregular | always_irregular(self.program)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tilewright.errors import ArgumentError
 from tilewright.executor.arguments import Call
-from tilewright.executor.executable import View
 from tilewright.runtime.arguments import overlaps_itself, span
 from tilewright.runtime.launcher import ALIGNMENT
 
@@ -41,19 +40,21 @@ def check_placement(call: Call, position: int, device: torch.device) -> None:
         )
 
 
-def conformed(tensors: Sequence[Tensor], views: Sequence[View], device: torch.device) -> list[Tensor]:
-    """The tensors, or copies of those that do not lie as `views` say."""
+def conformed(
+    tensors: Sequence[Tensor], layouts: Sequence[tuple[Sequence[int], Sequence[int]]], device: torch.device
+) -> list[Tensor]:
+    """The tensors, or copies of those that do not lie as they should. A layout is a shape and its strides."""
     inputs = []
-    for tensor, view in zip(tensors, views, strict=True):
-        same = all(a == b or size == 1 for a, b, size in zip(tensor.stride(), view.strides, view.shape, strict=True))
+    for tensor, (shape, strides) in zip(tensors, layouts, strict=True):
+        found = tensor.stride()
         if (
-            same
+            (found == strides or all(a == b or size == 1 for a, b, size in zip(found, strides, shape, strict=True)))
             and tensor.device == device
             and not (tensor.data_ptr() % ALIGNMENT or tensor.is_neg() or tensor.is_conj())
         ):
             inputs.append(tensor)
         else:
-            inputs.append(torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device).copy_(tensor))
+            inputs.append(torch.empty_strided(shape, strides, dtype=tensor.dtype, device=device).copy_(tensor))
     return inputs
 
 

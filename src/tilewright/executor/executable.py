@@ -1,21 +1,26 @@
 """A compiled graph as plain data: symbols, guards, blocks of memory, and steps whose arguments are views of them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from tilewright.errors import ArgumentError
 from tilewright.ir import host
-from tilewright.ir.expr import Expr, Var
+from tilewright.ir.expr import Expr
 from tilewright.runtime.cpu import CpuKernel
 from tilewright.runtime.cuda import GpuKernel
 
 Size: TypeAlias = Any  # An int, or a host expression (`ir/host.py`) over the executable's symbols.
+Sizes: TypeAlias = Mapping[str, int]  # The value of each symbol.
 Kernel: TypeAlias = GpuKernel | CpuKernel | Callable[..., None]  # The last takes tensors, as the simulator must.
+Leaf = TypeVar("Leaf")
+
+
+def value_of(size: Size, sizes: Sizes) -> Any:
+    return host.evaluate(size, sizes) if isinstance(size, Expr) else size
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -35,6 +40,12 @@ class View:
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     offset: Size
+
+    def at(self, sizes: Sizes) -> "View":
+        if not sizes:
+            return self
+        shape, strides = (tuple(value_of(size, sizes) for size in each) for each in (self.shape, self.strides))
+        return View(self.block, self.dtype, shape, strides, value_of(self.offset, sizes))
 
     def of(self, memory: Mapping[Block, Tensor]) -> Tensor:
         """`memory` has a tensor that starts where each block does: one of the view's dtype, or else of bytes."""
@@ -57,12 +68,13 @@ class KernelLaunch:
 
 @dataclass(frozen=True, slots=True)
 class HostCall:
-    """Work that PyTorch does: the results of `function(*inputs)` are copied to `outputs`."""
+    """Work that PyTorch does: the results of `function(*inputs, *sizes)` are copied to `outputs`."""
 
     name: str
     function: Callable[..., Sequence[Tensor]]
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
+    sizes: tuple[Size, ...] = ()
 
     @property
     def views(self) -> list[View]:
@@ -73,20 +85,45 @@ class HostCall:
 class RangeCheck:
     """The function of a `HostCall` that refuses indices outside `range(low, end)`. It is the one that can be saved."""
 
-    low: int
-    end: int
     operator: str
 
-    def __call__(self, indices: Tensor) -> list[Tensor]:
+    def __call__(self, indices: Tensor, low: int, end: int) -> list[Tensor]:
         if indices.numel():
             least, greatest = int(indices.min()), int(indices.max())
-            if not self.low <= (worst := greatest if least >= self.low else least) < self.end:
+            if not low <= (worst := greatest if least >= low else least) < end:
                 where = f" in `{self.operator}`, which" if self.operator else ", as it"
-                raise ArgumentError(f"index {worst} is out of range{where} selects from {self.end} entries")
+                raise ArgumentError(f"index {worst} is out of range{where} selects from {end} entries")
         return []
 
 
-Step: TypeAlias = KernelLaunch | HostCall
+@dataclass(frozen=True)
+class Unbuilt:
+    """Stands for a launch whose kernel does not exist. Sizes that would reach it are refused before any step runs."""
+
+    @property
+    def views(self) -> list[View]:
+        return []
+
+
+@dataclass(frozen=True)
+class Choice(Generic[Leaf]):
+    """Does the steps of `cases[selector]`. A block that only one case touches takes no memory under the others."""
+
+    selector: Expr
+    cases: "tuple[tuple[Leaf | Choice[Leaf], ...], ...]"
+
+
+Step: TypeAlias = KernelLaunch | HostCall | Unbuilt
+
+
+def leaves(steps: Iterable[Leaf | Choice[Leaf]], sizes: Sizes | None = None) -> Iterator[Leaf]:
+    """The steps that a call with these sizes takes, or without sizes those of every case."""
+    for step in steps:
+        if isinstance(step, Choice):
+            for case in step.cases if sizes is None else [step.cases[value_of(step.selector, sizes)]]:
+                yield from leaves(case, sizes)
+        else:
+            yield step
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,55 +131,14 @@ class Executable:
     """A call is given `inputs`, runs `steps` in order, and returns `results`. Each of those starts a block of its own.
 
     The blocks in `state` belong to the executable's owner, and all others are intermediates. `updated` has the inputs
-    and the state that a call changes. Each of `symbols` stands bare in an input's shape, and the executable serves
-    only those values for which all `guards` hold.
+    and the state that a call changes. `symbols` has the input and the axis whose extent each stands for, and the
+    executable serves only those values for which all `guards` hold.
     """
 
-    steps: tuple[Step, ...]
+    steps: tuple[Step | Choice[Step], ...]
     inputs: tuple[View, ...] = ()
     results: tuple[View, ...] = ()
     state: tuple[Block, ...] = ()
     updated: frozenset[Block] = frozenset()
-    symbols: tuple[Var, ...] = ()
+    symbols: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     guards: tuple[Expr, ...] = ()
-
-    def sizes_for(self, tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
-        """The values of the symbols for inputs like these, or None if the executable does not serve them."""
-        if [(view.dtype, len(view.shape)) for view in self.inputs] != [(x.dtype, x.dim()) for x in tensors]:
-            return None
-        pairs = zip(self.inputs, tensors, strict=True)
-        extents = [pair for view, tensor in pairs for pair in zip(view.shape, tensor.shape, strict=True)]
-        values = {size.name: extent for size, extent in extents if isinstance(size, Var)}
-        holds = all(host.evaluate(guard, values) for guard in self.guards)
-        if holds and all(_value(size, values) == extent for size, extent in extents):
-            return tuple(values[symbol.name] for symbol in self.symbols)
-        return None
-
-    def at(self, sizes: Sequence[int]) -> "Executable":
-        """The executable for these values of its symbols, in which every size is an int. Its state is the same."""
-        if not self.symbols:
-            return self
-        values = {symbol.name: size for symbol, size in zip(self.symbols, sizes, strict=True)}
-
-        @cache
-        def block(old: Block) -> Block:
-            return Block(old.name, _value(old.bytes, values)) if isinstance(old.bytes, Expr) else old
-
-        def fixed(part: Any) -> Any:
-            match part:
-                case tuple():
-                    return tuple(map(fixed, part))
-                case View():
-                    return View(block(part.block), part.dtype, *fixed((part.shape, part.strides, part.offset)))
-                case KernelLaunch():
-                    return KernelLaunch(part.kernel, fixed(part.arguments))
-                case HostCall():
-                    return replace(part, inputs=fixed(part.inputs), outputs=fixed(part.outputs))
-            return _value(part, values)
-
-        steps, inputs, results = fixed((self.steps, self.inputs, self.results))
-        return Executable(steps, inputs, results, self.state, frozenset(map(block, self.updated)))
-
-
-def _value(size: Size, values: Mapping[str, int]) -> Any:
-    return host.evaluate(size, values) if isinstance(size, Expr) else size

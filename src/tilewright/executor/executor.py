@@ -3,62 +3,80 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tilewright.errors import ArgumentError
 from tilewright.executor.boundary import conformed
-from tilewright.executor.executable import Executable
+from tilewright.executor.dispatch import Dispatcher
+from tilewright.executor.executable import Choice, Executable, Sizes, Step
 from tilewright.executor.instance import Instance, State
-from tilewright.executor.replay import Replayer, is_worth_replaying
+from tilewright.executor.replay import Replayer
+from tilewright.executor.size_code import shape_reader
 from tilewright.ir.locks import fork_safe
 
-MOST_SHAPES = 32
+MOST_INSTANCE_BYTES = 2 << 20  # To make one again takes a tenth of the time of its launches.
 
 
 class Executor:
-    """It keeps an `Instance`, and with it the tensor maps, for each of the latest shapes.
+    """`sizes_for(inputs)` gives the values of the symbols, or None if the executable does not serve such inputs.
 
     The CUDA graphs are kept by the caller's `Replayer`, which several executors may share. They have the addresses of
     the `state` built in, so whoever moves that must have the replayer `forget` this executor.
     """
 
     def __init__(self, executable: Executable, device: torch.device) -> None:
-        self.executable, self.device = executable, device
+        self.device, self.sizes_for = device, shape_reader(executable)
+        self.dispatcher = Dispatcher(executable, device)
         self._updated = [k for k, view in enumerate(executable.inputs) if view.block in executable.updated]
-        self._shapes: OrderedDict[tuple[int, ...], tuple[Instance, bool]] = OrderedDict()
+        self._instances: OrderedDict[tuple[int, ...], Instance] = OrderedDict()
+        self._bytes = 0
         self._lock = fork_safe(threading.Lock())
-        if not executable.symbols:
-            self._shapes[()] = self._instantiate(())
 
-    def _instantiate(self, sizes: Sequence[int]) -> tuple[Instance, bool]:
-        instance = Instance(self.executable.at(sizes), self.device)
-        return instance, is_worth_replaying(instance)
+    @property
+    def executable(self) -> Executable:
+        return self.dispatcher.executable
 
-    def _find(self, tensors: Sequence[Tensor]) -> tuple[Instance, bool]:
-        if not self.executable.symbols:
-            return self._shapes[()]
-        if (sizes := self.executable.sizes_for(tensors)) is None:
-            raise ArgumentError(f"the executable does not serve inputs of shape {[tuple(x.shape) for x in tensors]}")
+    def complete(self, steps: Sequence[Step | Choice[Step]]) -> None:
+        """Takes the same steps with fewer of them unbuilt. Calls that are under way and CUDA graphs stay valid."""
+        dispatcher = Dispatcher(replace(self.executable, steps=tuple(steps)), self.device)
         with self._lock:
-            found = self._shapes[sizes] = self._shapes.get(sizes) or self._instantiate(sizes)
-            self._shapes.move_to_end(sizes)
-            if len(self._shapes) > MOST_SHAPES:
-                self._shapes.popitem(last=False)
+            self.dispatcher, self._instances, self._bytes = dispatcher, OrderedDict(), 0
+
+    def instance_at(self, sizes: Sizes) -> Instance | None:
+        """None if these sizes need a step that is not built. The latest instances are kept."""
+        with self._lock:
+            dispatcher, symbols = self.dispatcher, self.executable.symbols
+            key = tuple(map(sizes.__getitem__, symbols))
+            if found := self._instances.get(key):
+                self._instances.move_to_end(key)
+                return found
+            values = dispatcher.evaluate(sizes)
+            if (tasks := dispatcher.tasks(values)) is None:
+                return None
+            while self._bytes > MOST_INSTANCE_BYTES:
+                self._bytes -= self._instances.popitem(last=False)[1].host_bytes
+            found = self._instances[key] = Instance(dispatcher, dict(zip(symbols, key, strict=True)), values, tasks)
+            self._bytes += found.host_bytes
             return found
 
     def instance(self, tensors: Sequence[Tensor] = ()) -> Instance:
         """For these inputs, which matter only if the executable has symbols."""
-        return self._find(tensors)[0]
+        sizes = self.sizes_for(tensors) if self.executable.symbols else {}
+        if sizes is None or (found := self.instance_at(sizes)) is None:
+            raise ArgumentError(f"the executable does not serve inputs of shape {[tuple(x.shape) for x in tensors]}")
+        return found
 
     def conformed(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return conformed(tensors, self.instance(tensors).executable.inputs, self.device)
+        return conformed(tensors, self.instance(tensors).inputs, self.device)
 
     def call(self, tensors: Sequence[Tensor], state: State, replayer: Replayer) -> list[Tensor]:
         """For inputs with any strides and alignment. Gradients must be off."""
-        inputs = self.conformed(tensors)
-        results = self.run(inputs, state, replayer)
+        instance = self.instance(tensors)
+        inputs = conformed(tensors, instance.inputs, self.device)
+        results = self._run(instance, inputs, state, replayer)
         for position in self._updated:
             if inputs[position] is not tensors[position]:
                 tensors[position].copy_(inputs[position])
@@ -66,11 +84,15 @@ class Executor:
 
     def run(self, inputs: Sequence[Tensor], state: State, replayer: Replayer | None = None) -> list[Tensor]:
         """The inputs must lie as the executable expects."""
-        instance, is_replayed = self._find(inputs)
+        return self._run(self.instance(inputs), inputs, state, replayer)
+
+    def _run(
+        self, instance: Instance, inputs: Sequence[Tensor], state: State, replayer: Replayer | None
+    ) -> list[Tensor]:
         if self.device.type != "cuda":
             return instance.run(inputs, state)
         with torch.cuda.device(self.device):
-            if is_replayed and replayer and not torch.cuda.is_current_stream_capturing():
-                key = self, instance, *[inputs[position].data_ptr() for position in self._updated]
+            if replayer and instance.is_worth_replaying and not torch.cuda.is_current_stream_capturing():
+                key = self, *instance.sizes.values(), *[inputs[position].data_ptr() for position in self._updated]
                 return replayer.run(key, instance, inputs, state)
             return instance.run(inputs, state)

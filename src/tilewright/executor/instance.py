@@ -1,128 +1,120 @@
-"""An executable at one shape: its memory planned, and its kernels bound."""
+"""An executable at one shape: its sizes evaluated, its cases chosen, and its arena laid out."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from tilewright.executor.executable import Block, Executable, HostCall, KernelLaunch, View
-from tilewright.executor.memory_plan import Arena, lifetimes, pack
+from tilewright.executor.dispatch import Dispatcher, Task
+from tilewright.executor.executable import Block, HostCall, KernelLaunch, Size, Sizes, Step, View, value_of
 from tilewright.ir.memo import memoised
-from tilewright.runtime import driver
-from tilewright.runtime.cpu import CpuKernel
-from tilewright.runtime.cuda import GpuKernel
 
 State: TypeAlias = Mapping[Block, Tensor]
 Action: TypeAlias = Callable[[], object]
+FEWEST_LAUNCHES, MOST_ARENA_BYTES = 4, 2 << 30  # Of a shape that gets a CUDA graph.
+BYTES_PER_LAUNCH = 8 << 20  # Copying this much takes the GPU about as long as a launch takes the host.
+_BYTES_PER_ENTRY, _BYTES_OF_ITS_OWN = 40, 2000  # An int and a pointer to it; the objects around an instance's lists.
 
 
 class Memory(dict[Block, Tensor]):
     """Where each block lies in one call: at the start of one of `tensors`, or in the arena, which is `storage`."""
 
-    def __init__(self, tensors: State, arena: Arena, storage: Tensor) -> None:
-        super().__init__(tensors)
-        self._arena, self._storage, base = arena, storage, storage.data_ptr()
-        self.addresses = {block: base + offset for block, offset in arena.offsets.items()}
-        self.addresses.update({block: tensor.data_ptr() for block, tensor in tensors.items()})
+    def __init__(
+        self, instance: "Instance", tensors: Sequence[Tensor], storage: Tensor, offsets: Sequence[int]
+    ) -> None:
+        # A storage keeps a weight's memory alive, should another thread move the module during the call.
+        self._kept = [*map(Tensor.untyped_storage, tensors)]
+        self._instance, self._tensors, self._storage, self._offsets = instance, tensors, storage, offsets
+        base, values = storage.data_ptr(), instance.values
+        self.operands = operands = [*map(Tensor.data_ptr, tensors), *[base + offset for offset in offsets], *values]
+        operands += [operands[block] + values[offset] * width for block, offset, width in instance.dispatcher.inner]
 
     def __missing__(self, block: Block) -> Tensor:
-        return self._arena.part(self._storage, block)
+        number, count = self._instance.dispatcher.numbers[block], len(self._tensors)
+        return self._tensors[number] if number < count else self._storage[self._offsets[number - count] :]
+
+    def argument(self, argument: View | Size) -> Any:
+        """A view as a tensor, and a size as an int."""
+        sizes = self._instance.sizes
+        return argument.at(sizes).of(self) if isinstance(argument, View) else value_of(argument, sizes)
 
 
 class Instance:
-    """`executable` has no symbols. Its methods need `device` to be current."""
+    """Its methods need the dispatcher's device to be current. The inputs must lie as `inputs` says."""
 
-    def __init__(self, executable: Executable, device: torch.device) -> None:
-        self.executable, self.device = executable, device
-        self.lives = lifetimes(executable.steps)
-        self._ends = [view.block for view in (*executable.inputs, *executable.results)]
-        self.arena = pack(self.lives, {*executable.state, *self._ends})
-        kernels = {step.kernel for step in executable.steps if isinstance(step, KernelLaunch)}
-        launches = (launch for kernel in kernels if isinstance(kernel, GpuKernel) for launch in kernel.launches)
-        self._reads_ahead = any(launch.constants for launch in launches)
-        self._per_thread = threading.local()
+    def __init__(self, dispatcher: Dispatcher, sizes: Sizes, values: list[Any], tasks: list[Task]) -> None:
+        self.dispatcher, self.sizes, self.values, self.tasks = dispatcher, sizes, values, tasks
+        self.offsets, self.arena_bytes = dispatcher.memory_plan.at(values)
+        self.inputs = [(form.shape(values), form.strides(values)) for form in dispatcher.inputs]
+        self._results = [(form.shape(values), form.strides(values), form.dtype) for form in dispatcher.results]
+        self.host_bytes = _BYTES_OF_ITS_OWN + _BYTES_PER_ENTRY * (len(values) + len(self.offsets) + len(tasks))
 
     @memoised
-    def staged_arena(self) -> Arena:
-        """The arena of a CUDA graph, which also has room for the inputs that are only read, and for the results."""
-        executable, lives, end = self.executable, dict(self.lives), len(self.executable.steps)
-        lives |= {view.block: range(lives[view.block].stop) for view in executable.inputs if view.block in lives}
-        lives |= {view.block: range(lives.get(view.block, range(end)).start, end) for view in executable.results}
-        return pack(lives, {*executable.state, *executable.updated})
+    def is_worth_replaying(self) -> bool:
+        """Not if its kernels are long enough to keep ahead of the host. Its large arena is then not kept either."""
+        dispatcher, launches = self.dispatcher, sum(task.function >= 0 for task in self.tasks)
+        ends = zip(dispatcher.ends, (*dispatcher.inputs, *dispatcher.results), strict=True)
+        copied = sum(self.values[form.bytes] for block, form in ends if block not in dispatcher.executable.updated)
+        is_small = max(copied, self.arena_bytes // 2) <= launches * BYTES_PER_LAUNCH
+        return launches >= FEWEST_LAUNCHES and is_small and copied + self.arena_bytes <= MOST_ARENA_BYTES
+
+    @memoised
+    def staged(self) -> tuple[list[int], int]:
+        """The offsets and the bytes under the dispatcher's `staged_plan`."""
+        return self.dispatcher.staged_plan.at(self.values)
 
     def new_results(self) -> list[Tensor]:
-        views, device = self.executable.results, self.device
-        return [torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device) for view in views]
+        device = self.dispatcher.device
+        return [torch.empty_strided(shape, strides, dtype=to, device=device) for shape, strides, to in self._results]
 
     def memory(self, ends: Sequence[Tensor], state: State, storage: Tensor | None = None) -> Memory:
         """`ends` are the inputs and then the results. Without `storage`, a call has its own arena and needs no lock."""
-        # An alias keeps a weight's memory alive, should another thread move the module during the call.
-        tensors = {block: state[block].detach() for block in self.executable.state}
-        tensors.update(zip(self._ends, ends, strict=True))
-        return Memory(tensors, self.arena, self.arena.allocate(self.device) if storage is None else storage)
+        if storage is None:
+            storage = torch.empty(self.arena_bytes, dtype=torch.uint8, device=self.dispatcher.device)
+        return Memory(self, [*map(state.__getitem__, self.dispatcher.executable.state), *ends], storage, self.offsets)
+
+    def staged_memory(self, inputs: Sequence[Tensor], state: State, storage: Tensor) -> Memory:
+        """Of `inputs`, it uses only those that a call updates. The others and the results lie in `storage`."""
+        dispatcher, (offsets, _), count = self.dispatcher, self.staged, len(self.offsets)
+        starts = dict(islice(zip(dispatcher.staged_plan.sizes, offsets, strict=True), count, None))
+        updated = dispatcher.executable.updated
+        ends = [inputs[k] if x in updated else storage[starts.get(x, 0) :] for k, x in enumerate(dispatcher.ends)]
+        return Memory(self, [*map(state.__getitem__, dispatcher.executable.state), *ends], storage, offsets[:count])
 
     def run(self, inputs: Sequence[Tensor], state: State, storage: Tensor | None = None) -> list[Tensor]:
-        """Launch by launch. The inputs must lie as the executable expects."""
-        results = self.new_results()
+        """Launch by launch."""
+        results, functions = self.new_results(), self.dispatcher.functions()
         memory = self.memory([*inputs, *results], state, storage)
-        if self._reads_ahead:
+        if self.dispatcher.reads_ahead:
             # An ordinary launch ends the overlap with earlier kernels, one of which may be writing a weight.
-            torch.zeros(1, device=self.device)
-        for action in self.actions(memory):
-            action()
+            torch.zeros(1, device=self.dispatcher.device)
+        operands = memory.operands
+        for step, function, arguments in self.tasks:
+            if arguments:
+                functions[function](*arguments(operands))
+            else:
+                _on_tensors(step, memory)()
         return results
 
     def actions(self, memory: Memory) -> Iterator[Action]:
-        """One for each step. They are for this thread, and `memory` must outlive them."""
-        return (step(memory) for step in self.bind())
-
-    def bind(self) -> list[Callable[[Memory], Action]]:
-        """Does, once for each thread, all that needs no address.
-
-        Launches of one kernel with the same sizes share a parameter block, so its tensor maps are encoded only once.
-        """
-        if not hasattr(self._per_thread, "steps"):
-            shared: dict[object, Callable[..., None]] = {}
-            self._per_thread.steps = [
-                partial(_host_action, step) if isinstance(step, HostCall) else _bind_launch(step, shared)
-                for step in self.executable.steps
-            ]
-        steps: list[Callable[[Memory], Action]] = self._per_thread.steps
-        return steps
+        """One for each task. They are for this thread, and the tensors of `memory` must outlive them."""
+        functions = self.dispatcher.functions()
+        for step, function, arguments in self.tasks:
+            yield partial(functions[function], *arguments(memory.operands)) if arguments else _on_tensors(step, memory)
 
 
-def _bind_launch(step: KernelLaunch, shared: dict[object, Callable[..., None]]) -> Callable[[Memory], Action]:
-    if isinstance(step.kernel, GpuKernel):
-        key = step.kernel, *(each for each in step.arguments if not isinstance(each, View))
-        function = shared.get(key) or shared.setdefault(key, step.kernel.bind(driver.current_device()))
-    elif isinstance(step.kernel, CpuKernel):
-        function = step.kernel.run
-    else:
-        return partial(_tensor_action, step)
-    values = [(x.block, x.offset * x.dtype.itemsize) if isinstance(x, View) else (None, x) for x in step.arguments]
-    return partial(_address_action, function, values)
-
-
-def _address_action(
-    function: Callable[..., None], values: Sequence[tuple[Block | None, Any]], memory: Memory
-) -> Action:
-    addresses = memory.addresses
-    return partial(function, *[value if block is None else addresses[block] + value for block, value in values])
-
-
-def _tensor_action(step: KernelLaunch, memory: Memory) -> Action:
-    assert callable(step.kernel)
-    return partial(step.kernel, *(each.of(memory) if isinstance(each, View) else each for each in step.arguments))
-
-
-def _host_action(step: HostCall, memory: Memory) -> Action:
-    inputs, outputs = [view.of(memory) for view in step.inputs], [view.of(memory) for view in step.outputs]
+def _on_tensors(step: Step, memory: Memory) -> Action:
+    if isinstance(step, KernelLaunch):
+        assert callable(step.kernel)
+        return partial(step.kernel, *map(memory.argument, step.arguments))
+    assert isinstance(step, HostCall)
+    arguments, outputs = [*map(memory.argument, (*step.inputs, *step.sizes))], [*map(memory.argument, step.outputs)]
 
     def call() -> None:
-        for output, found in zip(outputs, step.function(*inputs), strict=True):
+        for output, found in zip(outputs, step.function(*arguments), strict=True):
             output.copy_(found)
 
     return call

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from tilewright.compiler.workers import pool
 from tilewright.graph import shape_caches
 from tilewright.graph.codegen.autotune import Tuner
-from tilewright.graph.codegen.build import build_all
 from tilewright.graph.codegen.habits import Habits
 from tilewright.graph.codegen.lowering import lower
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.recorder import Recorder
-from tilewright.graph.codegen.steps import Launch, Steps
+from tilewright.graph.codegen.steps import Steps
 from tilewright.graph.frontend.capture import Capture, Door
 from tilewright.graph.frontend.importer import import_program
 from tilewright.graph.ir.builder import Builder
@@ -104,5 +103,6 @@ def make_plan(captured: Capture, machine: Machine, settings: Settings, habits: H
         pool.start_early(len(captured.trace.graph.nodes) // _NODES_PER_KERNEL)
     imported = import_program(captured.trace, Builder(machine, settings.generic))
     steps = schedule(imported.graph, machine, settings, habits if settings.generic and not settings.tune else None)
-    kernels = build_all((step.spec for step in (*steps.setup, *steps.run) if isinstance(step, Launch)), machine.target)
-    return Plan(steps, kernels, machine, imported.result_devices)
+    plan = Plan(steps, machine, imported.result_devices)
+    plan.build_for({})
+    return plan

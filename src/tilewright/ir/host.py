@@ -50,7 +50,16 @@ def renamed(expr: Expr, names: Mapping[Var, str]) -> Expr:
     return from_tree(to_tree(expr, names.__getitem__))
 
 
-def to_tree(expr: Expr, name: Callable[[Var], str] = lambda var: var.name) -> Tree:
+def substituted(expr: Expr, values: Mapping[Var, Any]) -> Any:
+    """Its value if the variables' are numbers, and otherwise a host expression over those of their expressions."""
+    if isinstance(expr, Var):
+        return values[expr]
+    if not any(isinstance(values[var], Expr) for var in expr.variables):
+        return evaluate(expr, values)
+    return from_tree(to_tree(expr, values.__getitem__))
+
+
+def to_tree(expr: Expr, name: Callable[[Var], Tree] = lambda var: var.name) -> Tree:
     parts = [to_tree(operand, name) for operand in expr.operands]
     match expr:
         case Const(value):
@@ -72,6 +81,8 @@ def to_tree(expr: Expr, name: Callable[[Var], str] = lambda var: var.name) -> Tr
 
 def from_tree(tree: Tree) -> Expr:
     match tree:
+        case Expr():
+            return tree
         case bool():
             return const(tree)
         case int() | float():

@@ -41,15 +41,21 @@ class GpuKernel:
     span: Span | None = None
     _modules: dict[int, GpuModule] = field(default_factory=dict, init=False)  # They stay loaded while this lives.
 
+    def load(self, device: int) -> GpuModule:
+        """Does the slow part of `bind`. `device` must be the current one."""
+        driver.enter_context(device)
+        if device not in self._modules:
+            self._check_chip(device)
+            self._code  # noqa: B018
+            self._modules[device] = GpuModule.load(self.cubin, self.launches, device)
+        return self._modules[device]
+
     def bind(self, device: int) -> Callable[..., None]:
         """A function that launches, given an address for each tensor argument, and the scalars.
 
         It has a parameter block of its own. It is for this thread alone, while `device` is the current one, as now.
         """
-        self._check_chip(device)
-        driver.enter_context(device)
-        cells = [_cell(dtype) for dtype in self.types]
-        loaded = self._modules[device] = GpuModule.load(self.cubin, self.launches, device)
+        loaded, cells = self.load(device), [_cell(dtype) for dtype in self.types]
         scope: dict[str, Any] = {
             "DEVICE": device,
             "current_stream": driver.current_stream,
@@ -73,6 +79,9 @@ class GpuKernel:
         config, resident = loaded.configure(launch)
         state: dict[str, object] = {"function": loaded.functions[launch.name], "resident": resident}
         state |= {"config": config, "config_pointer": ctypes.pointer(config)}
+        if launch.may_halve:
+            state["halving"], halved = loaded.halved(launch)
+            state["configs"] = [(each, ctypes.pointer(each)) for each in (config, halved)]
         table = (c_void_p * len(launch.parameters))()
         for position, parameter in enumerate(launch.parameters):
             if isinstance(parameter, TensorMap):
@@ -156,6 +165,8 @@ def _lines(launch: Launch, number: int) -> list[str]:
                 f"    address{tag} = a{tensor}",
             ]
     resident = f" if blocks < resident_{number} else resident_{number}" * launch.persistent
+    if launch.may_halve:
+        lines.append(f"config_{number}, config_pointer_{number} = configs_{number}[blocks in halving_{number}]")
     return [
         *lines,
         f"config_{number}.blocks = blocks{resident}",

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from tilewright.backends.cuda.module import Launch
 from tilewright.errors import ResourceError, ToolchainError
-from tilewright.ir.expr import Const
 from tilewright.runtime import driver
 
 _MAX_DYNAMIC_SHARED_BYTES, _NON_PORTABLE_CLUSTER_SIZE = 8, 14  # CUfunction_attribute
@@ -83,10 +82,6 @@ class GpuModule:
         """The configuration, but for its grid and stream, and the largest grid that a persistent kernel should get."""
         function, device = self.functions[launch.name], self.device
         with driver.outside_capture():
-            if launch.may_halve and isinstance(launch.blocks, Const):
-                halved = replace(launch, cluster=launch.cluster // 2)
-                whole, half = (driver.resident_blocks(function, each, device) for each in (launch, halved))
-                launch = halved if whole < launch.blocks.value <= half else launch  # That saves a second wave.
             is_limited = launch.persistent or launch.cluster > 1
             resident = driver.resident_blocks(function, launch, device) if is_limited else None
         if resident == 0:
@@ -95,6 +90,13 @@ class GpuModule:
                 note=f"each has {launch.threads} threads and {launch.shared_bytes} bytes of shared memory",
             )
         return driver.launch_config(launch, dependent=launch.dependent), resident if launch.persistent else None
+
+    def halved(self, launch: Launch) -> tuple[range, driver.LaunchConfig]:
+        """The grids for which clusters of half the size save a second wave, and the configuration with those."""
+        function, halved = self.functions[launch.name], replace(launch, cluster=launch.cluster // 2)
+        with driver.outside_capture():
+            whole, half = (driver.resident_blocks(function, each, self.device) for each in (launch, halved))
+        return range(whole + 1, half + 1), driver.launch_config(halved, dependent=launch.dependent)
 
     def keep_if_captured(self, stream: int) -> None:
         """A graph that the user captures may replay a kernel at any later time, so its module is never unloaded."""

@@ -12,12 +12,13 @@ import tilewright as tw
 from tests.runtime.fake_gpu import on_gpu
 from tilewright.backends.cuda.module import TensorMap
 from tilewright.executor.executable import View
-from tilewright.executor.instance import Instance
+from tilewright.executor.executor import Executor
 from tilewright.executor.replay import Replayer
 from tilewright.executor.saved import file, format_1
 from tilewright.executor.saved.engine import check_gpu
 from tilewright.executor.saved.manifest import decode_executable, decode_kernels
-from tilewright.ir.expr import const
+from tilewright.ir import host
+from tilewright.ir.dtypes import INT32
 from tilewright.kernels.core.device import Machine
 from tilewright.runtime import driver
 
@@ -32,8 +33,10 @@ def read(path):
         executable, names = decode_executable(manifest["plans"][0]["executable"], kernels)
         state = {block: state[name].clone() for block, name in names.items()}
     inputs = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype).zero_() for x in executable.inputs]
-    instance = Instance(executable, torch.device("cpu"))
-    return SimpleNamespace(stored=stored, kernels=kernels, instance=instance, state=state, inputs=inputs)
+    instance = Executor(executable, torch.device("cpu")).instance()
+    return SimpleNamespace(
+        stored=stored, kernels=kernels, executable=executable, instance=instance, state=state, inputs=inputs
+    )
 
 
 def parameter_types(kernel):
@@ -50,7 +53,7 @@ def test_launches_are_those_of_the_kernels_own_launchers(gpu, tmp_path, monkeypa
     engine.save(tmp_path / "engine")
     [entry], saved = engine._entries.values(), read(tmp_path / "engine")
     memory = saved.instance.memory([*saved.inputs, *saved.instance.new_results()], saved.state)
-    steps = zip(entry.plan.launches, saved.instance.executable.steps, saved.instance.actions(memory), strict=True)
+    steps = zip(entry.plan.launches, saved.executable.steps, saved.instance.actions(memory), strict=True)
     for live, stored, action in steps:
         kernel = tw.compile(entry.plan.kernels[live.spec].prim_func, target="cuda", check_overlap=False)
         gpu.parameter_types, given = parameter_types(stored.kernel), stored.arguments[: len(live.arguments)]
@@ -69,15 +72,16 @@ def test_launches_are_those_of_the_kernels_own_launchers(gpu, tmp_path, monkeypa
 def test_format_1_launches_what_its_steps_say(gpu, name):
     gpu.capabilities[0] = (int(name[3]), 0)
     saved = read(FORMAT_1 / f"{name}.engine")
-    [plan], executable = saved.stored["plans"], saved.instance.executable
+    [plan], executable = saved.stored["plans"], saved.executable
     memory = saved.instance.memory([*saved.inputs, *saved.instance.new_results()], saved.state)
-    starts = {block.name: start for block, start in memory.addresses.items()}
+    addresses = {block: memory[block].data_ptr() for block in saved.instance.dispatcher.numbers}
+    starts = {block.name: start for block, start in addresses.items()}
     ends = list(zip((*plan["inputs"], *plan["outputs"]), (*executable.inputs, *executable.results), strict=True))
 
     def address(buffer, offset):
         for end, view in ends if buffer == "arena" else ():
             if 0 <= offset - end["offset"] < view.block.bytes:
-                return memory.addresses[view.block] + offset - end["offset"]
+                return addresses[view.block] + offset - end["offset"]
         return starts[buffer] + offset
 
     for step, linked, action in zip(plan["steps"], executable.steps, saved.instance.actions(memory), strict=True):
@@ -106,7 +110,7 @@ def test_tensor_maps_are_encoded_once_and_a_graph_repeats_the_launches(gpu, monk
         calls.append((set(gpu.calls), [(each.function, each.grid) for each in gpu.launches]))
     (first, launched), (second, recorded), (third, replayed) = calls
     assert "cuTensorMapEncodeTiled" in first - second and "cuGraphCreate" in second and third == {"cuGraphLaunch"}
-    assert launched == recorded == replayed and len(launched) == len(saved.instance.executable.steps)
+    assert launched == recorded == replayed and len(launched) == len(saved.executable.steps)
     replayer.forget("owner")
     assert replayer._arena is None
 
@@ -130,6 +134,8 @@ def test_a_saved_launch_halves_its_clusters_to_fit_one_wave(gpu, monkeypatch):
     monkeypatch.setattr(driver, "resident_blocks", lambda function, launch, device: {4: 120, 2: 132}[launch.cluster])
     kernel = read(FORMAT_1 / "sm_90a.engine").kernels[0]
     for may_halve in (False, True):
-        launch = replace(kernel.launches[0], blocks=const(128), cluster=4, may_halve=may_halve)
-        replace(kernel, launches=(launch,)).bind(0)(*[1 << 20] * len(kernel.types))
-    assert [launch.cluster[0] for launch in gpu.launches] == [4, 2]
+        launch = replace(kernel.launches[0], blocks=host.argument(0), cluster=4, may_halve=may_halve, parameters=())
+        run = replace(kernel, types=(INT32,), launches=(launch,)).bind(0)
+        for blocks in (120, 128, 136):
+            run(blocks)
+    assert [launch.cluster[0] for launch in gpu.launches] == [4, 4, 4, 4, 2, 4]

@@ -319,7 +319,7 @@ def test_tuning_skips_a_candidate_that_fails(monkeypatch):
 def test_blocks_that_live_together_never_overlap():
     starts, lengths, sizes = (torch.randint(1, high, (300,)).tolist() for high in (400, 150, 5000))
     lives = {Block("", size): range(start, start + n) for start, n, size in zip(starts, lengths, sizes, strict=True)}
-    arena = pack(lives)
+    arena = pack(lives, {block: block.bytes for block in lives})
     for time in range(550):
         live = sorted((arena.offsets[block], block.bytes) for block, life in lives.items() if time in life)
         assert all(a + size <= b for (a, size), (b, _) in pairwise(live))

@@ -49,8 +49,7 @@ class _Plan:
     def of(fields: Json, kernels: Sequence[Kernel], buffers: Mapping[str, Tensor], device: torch.device) -> "_Plan":
         executable, names = decode_executable(fields["executable"], kernels)
         executor = Executor(executable, device)
-        if not executable.symbols:
-            executor.instance().bind()
+        executor.dispatcher.functions()
         return _Plan(
             executor,
             {block: buffers[name] for block, name in names.items()},
@@ -149,7 +148,7 @@ class LoadedEngine:
         found = self._by_shape.get(_key(arguments, tensors), []) + [
             plan
             for plan in reversed(self._symbolic)
-            if _key(plan.arguments, ()) == _key(arguments, ()) and plan.executor.executable.sizes_for(tensors)
+            if _key(plan.arguments, ()) == _key(arguments, ()) and plan.executor.sizes_for(tensors)
         ]
         if found:
             return found

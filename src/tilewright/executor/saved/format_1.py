@@ -38,7 +38,7 @@ class _Plan:
     def converted(self) -> Json:
         plan, inputs = self._plan, self._plan["inputs"]
         executable = {
-            "symbols": [],
+            "symbols": {},
             "guards": [],
             "inputs": [*map(self._view, inputs)],
             "results": [*map(self._view, plan["outputs"])],

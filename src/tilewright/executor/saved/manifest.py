@@ -5,7 +5,6 @@ import platform
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import astuple
 
 import torch
 
@@ -62,10 +61,13 @@ class Encoder:
             if isinstance(each, KernelLaunch):
                 return {"kernel": self._kernel(each.kernel), "arguments": [*map(argument, each.arguments)]}
             assert isinstance(each.function, RangeCheck)
-            return {"check_range": astuple(each.function), "tensor": argument(each.inputs[0])}
+            return {
+                "check_range": [*map(_tree, each.sizes), each.function.operator],
+                "tensor": argument(each.inputs[0]),
+            }
 
         fields = {
-            "symbols": [symbol.name for symbol in executable.symbols],
+            "symbols": executable.symbols,
             "guards": [*map(_tree, executable.guards)],
             "inputs": [*map(argument, executable.inputs)],
             "results": [*map(argument, executable.results)],
@@ -212,7 +214,8 @@ def decode_executable(fields: Json, kernels: Sequence[Kernel]) -> tuple[Executab
     def step(each: Json) -> Step:
         if "kernel" in each:
             return KernelLaunch(kernels[each["kernel"]], tuple(map(argument, each["arguments"])))
-        return HostCall("index check", RangeCheck(*each["check_range"]), (view(each["tensor"]),), ())
+        low, end, operator = each["check_range"]
+        return HostCall("index check", RangeCheck(operator), (view(each["tensor"]),), (), (_size(low), _size(end)))
 
     executable = Executable(
         tuple(map(step, fields["steps"])),
@@ -220,7 +223,7 @@ def decode_executable(fields: Json, kernels: Sequence[Kernel]) -> tuple[Executab
         tuple(map(view, fields["results"])),
         tuple(buffers),
         frozenset(blocks[number] for number in fields["updated"]),
-        tuple(map(host.symbol, fields["symbols"])),
+        {name: (position, axis) for name, (position, axis) in fields["symbols"].items()},
         tuple(map(host.from_tree, fields["guards"])),
     )
     return executable, buffers

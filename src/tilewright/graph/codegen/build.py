@@ -30,11 +30,32 @@ FEWEST_CACHED_TRACES = 4
 def build_all(
     specs: Iterable[KernelSpec], target: Target, *, skip_failures: bool = False
 ) -> dict[KernelSpec, JITKernel]:
-    distinct, console = list(dict.fromkeys(specs)), Console(stderr=True)
+    if not (distinct := list(dict.fromkeys(specs))):
+        return {}
+    console = Console(stderr=True)
     is_shown = console.is_terminal or console.is_jupyter
     progress = partial(track, auto_refresh=False, console=console, transient=True, disable=not is_shown)
     with closing(_outcomes(distinct, target, skip_failures)) as outcomes:
         return dict(progress(outcomes, "Building kernels", len(distinct)))
+
+
+def build_variants(wanted: Sequence[tuple[JITKernel, frozenset[int]]], target: Target) -> list[bool]:
+    """Each is a kernel and its irregular arguments. Says of each whether it could be built."""
+
+    def succeeds(kernel: JITKernel, irregular: frozenset[int]) -> bool:
+        with suppress(TilewrightError):
+            return kernel._builds.executable(target, irregular) is not None
+        return False
+
+    if not (count := sum(bool(irregular) for _, irregular in wanted)):
+        return [True] * len(wanted)
+    with pool.building(count), ThreadPoolExecutor(_thread_count(target, count)) as threads:
+        return list(threads.map(succeeds, *zip(*wanted, strict=True)))
+
+
+def _thread_count(target: Target, jobs: int) -> int:
+    """A thread that waits for a worker has its next job ready, so no worker waits for the GIL."""
+    return pool.worker_count() * (2 if target.kind == "cuda" and pool.is_worth_workers(jobs) else 1)
 
 
 def _outcomes(
@@ -43,9 +64,7 @@ def _outcomes(
     new = {spec for spec in specs if not is_built(spec, target)}
     skipping = suppress(*[TilewrightError] * skip_failures)
     caches_traces = target.kind == "cuda" and len(new) >= FEWEST_CACHED_TRACES
-    # A thread that waits for a worker has its next job ready, so no worker waits for the GIL.
-    count = pool.worker_count() * (2 if target.kind == "cuda" and pool.is_worth_workers(len(new)) else 1)
-    with pool.building(len(new)), ThreadPoolExecutor(count) as threads:
+    with pool.building(len(new)), ThreadPoolExecutor(_thread_count(target, len(new))) as threads:
         try:
             jobs = {}
             for spec in specs:  # One by one, so that the first is soon with a worker.

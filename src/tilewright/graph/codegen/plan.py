@@ -1,50 +1,89 @@
-"""A module compiled for one set of shapes: its recorded steps, their kernels, and the executor that runs them."""
+"""A module compiled for one region of shapes: its recorded steps, their kernels, and the executor that runs them."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from tilewright.compiler.kernel import JITKernel
-from tilewright.compiler.targets import Target
-from tilewright.executor.executable import Block, Executable
+from tilewright.errors import InternalError
+from tilewright.executor.executable import Block, Choice, Executable, Sizes, Unbuilt, leaves
 from tilewright.executor.executor import Executor
-from tilewright.executor.memory_plan import lifetimes, pack
-from tilewright.graph.codegen.link import link
-from tilewright.graph.codegen.steps import Launch, Steps
+from tilewright.executor.instance import Instance
+from tilewright.executor.memory_plan import lifetimes, pack, room_for
+from tilewright.graph.codegen.kernel_set import KernelSet, Variant
+from tilewright.graph.codegen.link import Linked, Wanted, link
+from tilewright.graph.codegen.steps import Launch, Step, Steps
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.launch import KernelSpec
 from tilewright.runtime.launcher import ALIGNMENT
 
 
 class Plan:
-    """`kept` holds what the setup leaves for the calls. It never moves, so recorded graphs stay valid."""
+    """It starts with no kernel. `sizes` are those that it was last made ready for.
 
-    def __init__(
-        self,
-        steps: Steps,
-        kernels: Mapping[KernelSpec, JITKernel],
-        machine: Machine,
-        result_devices: Sequence[torch.device],
-    ) -> None:
-        self.steps, self.kernels, self.machine, self.result_devices = steps, kernels, machine, result_devices
+    `kept` holds what the setup leaves for the calls. It never moves, so recorded graphs stay valid.
+    """
+
+    def __init__(self, steps: Steps, machine: Machine, result_devices: Sequence[torch.device]) -> None:
+        self.steps, self.machine, self.result_devices = steps, machine, result_devices
+        self.kernels = KernelSet(machine.target)
+        self.sizes: Sizes | None = None
         used = lifetimes(steps.run)
         kept = [block for block in lifetimes(steps.setup) if block in used and block not in steps.given]
-        arena = pack(dict.fromkeys(kept, range(1)))
-        storage = arena.allocate(machine.device)
-        self.kept = {block: arena.part(storage, block) for block in kept}
+        arena = pack(dict.fromkeys(kept, range(1)), {block: room_for(block.bytes) for block in kept})
+        storage = torch.empty(arena.bytes, dtype=torch.uint8, device=machine.device)
+        self.kept = {block: storage[start : start + room_for(block.bytes)] for block, start in arena.offsets.items()}
         self._state = tuple(block for block in (*steps.given, *kept) if block in used)
         self._skews = self._find_skews()
-        self.executor = Executor(self.executable(machine.target, self._skews), machine.device)
+        self.executor = Executor(self._executable((Unbuilt(),)), machine.device)
+
+    def serves(self, tensors: Sequence[Tensor]) -> dict[str, int] | None:
+        """The values of the symbols, if inputs like these lie in the plan's region."""
+        return self.executor.sizes_for(tensors)
 
     @property
     def launches(self) -> list[Launch]:
-        return [step for step in self.steps.run if isinstance(step, Launch)]
+        return [step for step in leaves(self.steps.run, self.sizes) if isinstance(step, Launch)]
 
-    def executable(self, target: Target, skews: Mapping[Block, int]) -> Executable:
+    @property
+    def instance(self) -> Instance:
+        found = None if self.sizes is None else self.executor.instance_at(self.sizes)
+        assert found is not None
+        return found
+
+    # ---- Building ----
+
+    def build_for(self, sizes: Sizes) -> None:
+        """The first sizes get only their own kernels. On a GPU, the next stall builds every case."""
+        if self.executor.instance_at(sizes) is None:
+            is_last_stall = self.sizes is not None and self.machine.target.kind == "cuda"
+            self.executor.complete(self._built(self._skews, sizes, likely=is_last_stall))
+            if self.executor.instance_at(sizes) is None:
+                raise InternalError(f"a kernel cannot take the sizes {sizes}; this is a bug in Tilewright")
+        self.sizes = sizes
+
+    def build_all(self) -> None:
+        """Every case. Only the variants of kernels for empty or huge tensors are still built when they are needed."""
+        self.executor.complete(self._built(self._skews, self.sizes, likely=True))
+
+    def executable(self, kernels: KernelSet) -> Executable:
+        """With every variant that can be reached, for weights that are aligned."""
+        return self._executable(_whole(self.steps.run, kernels, {}))
+
+    def _built(self, skews: Mapping[Block, int], sizes: Sizes | None, *, likely: bool) -> tuple[Linked, ...]:
+        """It takes two rounds, since a kernel's signature decides which of its variants are wanted."""
+        steps: list[Step | Choice[Step]] = [*self.steps.setup, *self.steps.run]
+        while True:
+            linked = link(steps, self.kernels, skews)
+            hoped = (x.variant for x in leaves(linked if likely else ()) if isinstance(x, Wanted) and not x.is_rare)
+            if not self.kernels.build([] if sizes is None else _wanted(linked, sizes), hoped):
+                return linked[len(self.steps.setup) :]
+
+    def _executable(self, linked: Sequence[Linked]) -> Executable:
         steps = self.steps
-        linked = link(steps.run, self.kernels, target, skews)
-        return Executable(linked, tuple(steps.inputs), tuple(steps.results), self._state, frozenset(steps.updated))
+        ends = tuple(steps.inputs), tuple(steps.results)
+        return Executable(tuple(linked), *ends, self._state, frozenset(steps.updated), steps.symbols, steps.guards)
+
+    # ---- Weights ----
 
     def _find_skews(self) -> dict[Block, int]:
         """A weight that is a view of a flat buffer may start anywhere."""
@@ -54,8 +93,8 @@ class Plan:
     def follow_alignment(self) -> None:
         """Links again, if weights have moved so that other variants of the kernels suit them."""
         if (skews := self._find_skews()) != self._skews:
-            self.executor = Executor(self.executable(self.machine.target, skews), self.machine.device)
-            self._skews = skews
+            linked = self._built(skews, self.sizes, likely=False)
+            self.executor, self._skews = Executor(self._executable(linked), self.machine.device), skews
 
     def residents(self) -> dict[Block, Tensor]:
         """The module's own tensors, as they are now, and what the setup keeps."""
@@ -66,5 +105,15 @@ class Plan:
 
     def set_up(self) -> None:
         if self.steps.setup:
-            state, steps = self.residents(), link(self.steps.setup, self.kernels, self.machine.target, self._skews)
-            Executor(Executable(steps, state=tuple(state)), self.machine.device).run((), state)
+            state, linked = self.residents(), _whole(self.steps.setup, self.kernels, self._skews)
+            Executor(Executable(linked, state=tuple(state)), self.machine.device).run((), state)
+
+
+def _wanted(linked: Sequence[Linked], sizes: Sizes | None) -> list[Variant]:
+    return [step.variant for step in leaves(linked, sizes) if isinstance(step, Wanted)]
+
+
+def _whole(steps: Sequence[Step | Choice[Step]], kernels: KernelSet, skews: Mapping[Block, int]) -> tuple[Linked, ...]:
+    while kernels.build(_wanted(linked := link(steps, kernels, skews), None)):
+        pass
+    return linked

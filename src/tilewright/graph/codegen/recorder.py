@@ -1,16 +1,17 @@
 """The queue that records a graph's launches in place of running them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 
-from tilewright.executor.executable import Block
+from tilewright.executor.executable import Block, Choice, leaves
 from tilewright.executor.executable import View as BlockView
 from tilewright.graph.codegen.habits import Habits
-from tilewright.graph.codegen.steps import Launch, Step
-from tilewright.graph.ir.indexing import span
-from tilewright.ir.size import Size, constant
+from tilewright.graph.codegen.steps import Facts, Launch, Step
+from tilewright.ir.expr import Expr
+from tilewright.ir.size import Size, SymbolicSize, content, host_expr, lower_bound, resolved, upper_bound
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import KernelSpec, Queue, Schedule
 from tilewright.kernels.core.view import View, contiguous_strides
@@ -24,26 +25,49 @@ class Recorder(Queue):
 
     def __init__(self, machine: Machine, *, generic: bool, tuner: Tuner | None, habits: Habits | None = None) -> None:
         super().__init__(machine, generic=generic)
-        self.steps: list[Step] = []
+        self.steps: list[Step | Choice[Step]] = []
         self.operators: tuple[str, ...] = ()
         self._remembered: dict[Hashable, tuple[View, set[Hashable]]] = {}  # Each with its sources' blocks.
+        self._facts: dict[Expr, Facts] = {}
         self._tuner, self._habits = tuner, habits
 
     def allocate(self, name: str, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype) -> View:
-        block = Block(name, span(list(map(constant, shape)), list(map(constant, strides))) * dtype.itemsize)
-        return View(block, dtype, tuple(shape), tuple(strides))
+        reach = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        return View(Block(name, host_expr(resolved(reach * dtype.itemsize))), dtype, tuple(shape), tuple(strides))
+
+    def _size(self, size: Size) -> Any:
+        if not isinstance(size := resolved(size), SymbolicSize):
+            return size
+        self._facts[size.host_expr] = Facts(lower_bound(size), upper_bound(size), content(size))
+        return size.host_expr
 
     def view(self, view: View) -> BlockView:
         assert isinstance(view.buffer, Block)
-        shape, strides = (tuple(map(constant, each)) for each in (view.shape, view.strides))
-        return BlockView(view.buffer, view.dtype, shape, strides, constant(view.offset))
+        shape, strides = (tuple(map(self._size, each)) for each in (view.shape, view.strides))
+        return BlockView(view.buffer, view.dtype, shape, strides, self._size(view.offset))
 
     def empty(self, shape: Sequence[Size], dtype: torch.dtype) -> View:
         return self.allocate("scratch", shape, contiguous_strides(shape), dtype)
 
     def run(self, spec: KernelSpec, arguments: Sequence[View | Size]) -> None:
-        views = tuple(self.view(each) if isinstance(each, View) else constant(each) for each in arguments)
-        self.steps.append(Launch(spec, views, self.operators))
+        views = tuple(self.view(each) if isinstance(each, View) else self._size(each) for each in arguments)
+        self.steps.append(Launch(spec, views, self.operators, self._facts))
+
+    def switch(self, selector: Size, cases: Sequence[Callable[[Queue], None]]) -> None:
+        if not isinstance(selector := resolved(selector), SymbolicSize):
+            return cases[selector](self)
+        reachable = range(max(lower_bound(selector), 0), min(upper_bound(selector) + 1, len(cases)))
+        recorded = (self._apart(case, shares=True) if k in reachable else () for k, case in enumerate(cases))
+        return self.steps.append(Choice(selector.host_expr, tuple(recorded)))
+
+    def _apart(self, issue: Callable[[Queue], None], *, shares: bool) -> tuple[Step | Choice[Step], ...]:
+        """The steps of work that may not happen. It may use what was shared before, but nothing may use its own."""
+        steps, remembered, count = self.steps, self._remembered, len(self.steps)
+        self._remembered = dict(remembered) if shares else {}
+        issue(self)
+        recorded, self._remembered = tuple(steps[count:]), remembered
+        del steps[count:]
+        return recorded
 
     def familiar(
         self, family: Hashable, schedules: Sequence[Schedule], cycles: Callable[[Schedule], float]
@@ -55,13 +79,9 @@ class Recorder(Queue):
     def choose(self, schedules: Sequence[Schedule], issue: Callable[[Queue, Schedule], None]) -> None:
         if self._tuner is None or len(schedules) == 1:
             return issue(self, schedules[0])
-        steps, remembered, trials = self.steps, self._remembered, []
-        for schedule in schedules[:CANDIDATES]:
-            self.steps, self._remembered = [], {}
-            issue(self, schedule)
-            trials.append([step for step in self.steps if isinstance(step, Launch)])
-        self.steps, self._remembered = steps, remembered
-        return issue(self, schedules[self._tuner(trials)])
+        trials = [self._apart(partial(_issue, issue, each), shares=False) for each in schedules[:CANDIDATES]]
+        launches = [[step for step in leaves(trial) if isinstance(step, Launch)] for trial in trials]
+        return issue(self, schedules[self._tuner(launches)])
 
     def shared(self, compute: Callable[..., View], sources: Sequence[View], *options: Hashable) -> View:
         # The setup runs first, so it cannot share what an earlier step of the run computes.
@@ -72,3 +92,7 @@ class Recorder(Queue):
 
     def forget(self, overwritten: View) -> None:
         self._remembered = {key: each for key, each in self._remembered.items() if overwritten.buffer not in each[1]}
+
+
+def _issue(issue: Callable[[Queue, Schedule], None], schedule: Schedule, queue: Queue) -> None:
+    issue(queue, schedule)

@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field
 
 from tilewright.compiler.kernel import JITKernel
+from tilewright.compiler.targets import Target
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.steps import ExternStep
+from tilewright.ir.memo import memoised
+from tilewright.kernels.core.launch import KernelSpec, build
 
 
 @dataclass(frozen=True)
@@ -13,7 +16,12 @@ class KernelCall:
 
     name: str
     operators: tuple[str, ...]
-    kernel: JITKernel = field(repr=False)
+    spec: KernelSpec = field(repr=False)
+    target: Target = field(repr=False)
+
+    @memoised
+    def kernel(self) -> JITKernel:
+        return build(self.spec, self.target)
 
 
 @dataclass(frozen=True)
@@ -31,17 +39,18 @@ class EngineReport:
 
     @staticmethod
     def of(plan: Plan) -> "EngineReport":
-        kernels = ((plan.kernels[step.spec], step.operators) for step in plan.launches)
+        """At the plan's latest shape."""
+        interfaces, target = plan.kernels.interfaces, plan.machine.target
         return EngineReport(
-            str(plan.machine.target),
-            tuple(KernelCall(kernel.program.name, operators, kernel) for kernel, operators in kernels),
+            str(target),
+            tuple(KernelCall(interfaces[x.spec].program.name, x.operators, x.spec, target) for x in plan.launches),
             tuple(step.node.name for step in plan.steps.run if isinstance(step, ExternStep) and step.node.reason),
             tuple(plan.steps.derived),
-            plan.executor.instance().arena.bytes,
+            plan.instance.arena_bytes,
         )
 
     def __str__(self) -> str:
-        distinct = len({id(call.kernel) for call in self.kernels})
+        distinct = len({call.spec for call in self.kernels})
         lines = [
             f"{len(self.kernels)} launches of {distinct} kernels on {self.target}, {self.arena_bytes / 2**20:.1f} MiB"
         ]

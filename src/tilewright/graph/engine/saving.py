@@ -17,14 +17,14 @@ from torch import Tensor, fx
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError
 from tilewright.executor.arguments import Call, Returned, tags_of
-from tilewright.executor.executable import Block, View
+from tilewright.executor.executable import Block, View, leaves
 from tilewright.executor.saved import trees
 from tilewright.executor.saved.argument_guards import ArgumentGuards, identities, tags_in_words
 from tilewright.executor.saved.writer import SavedPlan
+from tilewright.graph.codegen.kernel_set import KernelSet
 from tilewright.graph.codegen.plan import Plan
-from tilewright.graph.codegen.steps import ExternStep
+from tilewright.graph.codegen.steps import ExternStep, Launch
 from tilewright.graph.frontend.capture import Capture, Contract, Refusal
-from tilewright.runtime.launcher import written_by
 
 MOST_PROBES = 14  # These cover all the ways in which four tensors can be one another.
 _MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
@@ -81,7 +81,8 @@ def saved_plans(examples: Sequence[Example], plan_for: Planner, trace: Tracer) -
 
 def _saved(plan: Plan, contract: Contract, call: Call, guards: ArgumentGuards) -> SavedPlan:
     steps, chip = plan.steps, plan.machine.target.chip
-    executable = plan.executable(Target("cuda", chip) if chip else plan.machine.target, skews={})
+    kernels = KernelSet(Target("cuda", chip)) if plan.machine.target.kind == "sim" else plan.kernels
+    executable = plan.executable(kernels)
     # A draw whose result is unused only advances PyTorch's generator, which a saved engine does not follow.
     is_idle = (isinstance(x, ExternStep) and x.node.effect == "draws" and not x.node.outputs for x in steps.run)
     needed = tuple(step for step, idle in zip(executable.steps, is_idle, strict=True) if not idle)
@@ -89,7 +90,7 @@ def _saved(plan: Plan, contract: Contract, call: Call, guards: ArgumentGuards) -
     return SavedPlan(
         replace(executable, steps=needed),
         plan.residents(),
-        plan.kept.keys() - set(_written(plan)),
+        plan.kept.keys() - set(_written(plan, kernels)),
         call,
         guards,
         contract.outline.filled(results),
@@ -98,11 +99,11 @@ def _saved(plan: Plan, contract: Contract, call: Call, guards: ArgumentGuards) -
     )
 
 
-def _written(plan: Plan) -> Iterator[Block]:
-    for step in plan.launches:
-        program = plan.kernels[step.spec].program
-        written, pairs = written_by(program), zip(program.params, step.arguments, strict=True)
-        yield from (view.block for param, view in pairs if isinstance(view, View) and param in written)
+def _written(plan: Plan, kernels: KernelSet) -> Iterator[Block]:
+    for step in (step for step in leaves(plan.steps.run) if isinstance(step, Launch)):
+        interface = kernels.interfaces[step.spec]
+        pairs = zip(interface.program.params, step.arguments, strict=True)
+        yield from (view.block for param, view in pairs if isinstance(view, View) and param in interface.written)
 
 
 # ---- Tensors that are passed twice ----

@@ -147,8 +147,8 @@ def check_indices(g: Builder, indices: Value, low: int, size: int) -> None:
 
     element = g.read(indices, indexing.axes(indices.sizes))
     if g.machine.is_cpu and is_view(element) and element.buffers <= set(g.graph.inputs):
-        check = RangeCheck(low, size, g.name)
-        g.graph.nodes.append(ExternCall("index check", check, (g.operand(indices, "strided"),), ()))
+        checked = g.operand(indices, "strided")
+        g.graph.nodes.append(ExternCall("index check", RangeCheck(g.name), (checked,), (), sizes=(low, size)))
     else:
         g.check(indices.sizes, is_inside, f"an index is out of range in `{g.name}`, which selects from {size} entries")
 
