@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.runtime.fake_gpu import FakeGpu
+from tilewright.graph import pipeline
 from tilewright.runtime import driver, gpu_module
 
 HOST_TARGETS = ["cpu", "sim", "sim -arch=sm_80"]
@@ -57,6 +58,13 @@ def device(target):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def plans_are_made_anew(request, monkeypatch):
+    """Tests replace parts of the compiler, which no key of the disk cache sees. Those of the cache start empty."""
+    if "empty_cache" not in request.fixturenames:
+        monkeypatch.setattr(pipeline, "fingerprint", lambda *_: None)
 
 
 def forget_the_driver():

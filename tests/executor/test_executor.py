@@ -32,7 +32,7 @@ def symbolic():
             for i in T.Parallel(32):
                 y[block * 32 + i] = x[block * 32 + i] * 2
 
-    kernel, n = CpuExecutable(double.program), host.symbol("n")
+    kernel, n = CpuExecutable.of(double.program), host.symbol("n")
     x = View(Block("x", n * 4), torch.float32, (n,), (1,), 0)
     half, y = (View(Block(name, (n - 4) * 4), torch.float32, (n - 4,), (1,), 0) for name in ("half", "y"))
     tail = View(x.block, torch.float32, (n - 4,), (1,), 4)

@@ -28,7 +28,7 @@ def copy():
         there, back = (region(each, (y * 16, x * 64), (16, 64)) for each in (source, out))
         return [Copy(whole(buffer), there), Copy(back, whole(buffer))]
 
-    executable = CpuExecutable(program([source, out], kernel(body, (ceildiv(columns, 64), ceildiv(rows, 16)))))
+    executable = CpuExecutable.of(program([source, out], kernel(body, (ceildiv(columns, 64), ceildiv(rows, 16)))))
 
     def run(x):
         result = torch.empty(x.shape, dtype=torch.uint8)
@@ -61,7 +61,7 @@ def test_scalar_arguments_keep_their_values():
     params, out = [Var("run", DType(dtype)) for dtype in values], tensor("arena", [len(values)], "float64")
     stores = [Store(out, (const(index),), cast(param, FLOAT64)) for index, param in enumerate(params)]
     result = torch.empty(len(values), dtype=torch.float64)
-    CpuExecutable(program([out, *params], kernel(stores)))(result, *values.values())
+    CpuExecutable.of(program([out, *params], kernel(stores)))(result, *values.values())
     assert result.tolist() == [1, -3, 2**63 + 2048, -(2**40), 0.0999755859375, 0.1]
 
 
@@ -130,7 +130,7 @@ def test_a_failed_assertion_names_its_line_and_leaves_the_kernel_usable():
     def body(block):
         return [over([1024], lambda i: (Assert(data[block, i[0]] < 1, 'too "large" 100%', span=span),))]
 
-    executable, x = CpuExecutable(program([data], kernel(body, [64]))), torch.zeros(64, 1024)
+    executable, x = CpuExecutable.of(program([data], kernel(body, [64]))), torch.zeros(64, 1024)
     x[40, 1000] = 2
     with pytest.raises(KernelFault, match='too "large" 100%') as raised:
         executable(x)

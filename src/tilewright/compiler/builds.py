@@ -73,7 +73,7 @@ class Builds:
         module = self._module(program, target, irregular)
         try:
             if module is None:
-                return CpuExecutable(assume_regular(program, irregular, aligned=False))
+                return CpuExecutable.of(assume_regular(program, irregular, aligned=False))
             if target.kind == "cuda":
                 return CudaExecutable(self.program, module, nvrtc.build(module, self.options.flags, pool.call))
             return SimExecutable(self.program, module)

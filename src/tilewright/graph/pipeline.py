@@ -12,9 +12,11 @@ from tilewright.graph.codegen.autotune import Tuner
 from tilewright.graph.codegen.habits import Habits
 from tilewright.graph.codegen.lowering import lower
 from tilewright.graph.codegen.plan import Plan
+from tilewright.graph.codegen.plan_cache import PlanEntry
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.graph.codegen.steps import Steps
 from tilewright.graph.frontend.capture import Capture, Door
+from tilewright.graph.frontend.fingerprint import fingerprint
 from tilewright.graph.frontend.importer import import_program
 from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.nodes import Graph
@@ -99,10 +101,15 @@ def collector_paused() -> Iterator[None]:
 
 
 def make_plan(captured: Capture, machine: Machine, settings: Settings, habits: Habits) -> Plan:
-    if machine.target.kind == "cuda":
-        pool.start_early(len(captured.trace.graph.nodes) // _NODES_PER_KERNEL)
-    imported = import_program(captured.trace, Builder(machine, settings.generic))
-    steps = schedule(imported.graph, machine, settings, habits if settings.generic and not settings.tune else None)
-    plan = Plan(steps, machine, imported.result_devices)
-    plan.build_for({})
+    trace = captured.trace
+    sizes = {} if trace.env is None else trace.env.examples
+    key = fingerprint(trace, machine, settings, machine.allows_tf32(), machine.allows_tf32(convolution=True))
+    entry = PlanEntry(None if settings.generic else key, sizes, [x for _, x in trace.state.values()], machine)
+    if (plan := entry.load()) is None:
+        if machine.target.kind == "cuda":
+            pool.start_early(len(trace.graph.nodes) // _NODES_PER_KERNEL)
+        imported = import_program(trace, Builder(machine, settings.generic))
+        habit = habits if settings.generic and not settings.tune else None
+        plan = entry.new(schedule(imported.graph, machine, settings, habit), imported.result_devices)
+    plan.build_for(sizes)
     return plan

@@ -8,10 +8,12 @@ from typing import Any
 from tilewright.ir.expr import _Interned
 
 
-class _Pickler(pickle.Pickler):
+class Pickler(pickle.Pickler):
     def reducer_override(self, part: Any) -> Any:
-        """Leaves out what is memoised, and has interned nodes made by their constructors."""
+        """Leaves out what is memoised, and has interned nodes made by their constructors, or as their classes say."""
         if isinstance(part, type) or not (is_dataclass(part) and hasattr(part, "__dict__")):
+            return NotImplemented
+        if type(part).__reduce__ is not object.__reduce__:
             return NotImplemented
         values = {each.name: getattr(part, each.name) for each in fields(part)}
         if isinstance(type(part), _Interned):
@@ -21,5 +23,5 @@ class _Pickler(pickle.Pickler):
 
 def pickled(ir: object) -> bytes:
     stream = io.BytesIO()
-    _Pickler(stream).dump(ir)
+    Pickler(stream).dump(ir)
     return stream.getvalue()

@@ -86,6 +86,11 @@ class ShapeEnv:
         return found
 
     @property
+    def examples(self) -> dict[str, int]:
+        """The traced call's value of each symbol, with no guard."""
+        return {atom.operands[0]: atom.example for atom in self.atoms if atom.operation == "symbol"}
+
+    @property
     def guards(self) -> tuple[Expr, ...]:
         """Host expressions. One may divide by what an earlier one shows to be positive."""
 

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from tilewright.backends.cpu import lower_for_cpu
+from tilewright.backends.cpu import CpuModule, lower_for_cpu
 from tilewright.backends.cpu.writer import GEMM_FLAGS, INCLUDE, PROGRAM_FLAGS
 from tilewright.errors import KernelFault, ResourceError, Span
 from tilewright.ir.dtypes import DType
@@ -91,14 +91,20 @@ class CpuKernel:
 
 
 class CpuExecutable(CpuKernel):
-    """A program, compiled for this CPU."""
+    """A module, compiled for this CPU."""
 
-    def __init__(self, program: Program) -> None:
-        module = lower_for_cpu(program)
+    def __init__(self, name: str, module: CpuModule, types: Sequence[DType | None], span: Span | None) -> None:
         self.module, self.source = module, module.source
         library = build_library(module.source, include=INCLUDE, flags=PROGRAM_FLAGS)
         gemm_libraries = [_gemm_library(source) for source in module.gemm_sources]
-        super().__init__(program.name, library, gemm_libraries, types_of(program), module.faults, program.span)
+        super().__init__(name, library, gemm_libraries, types, module.faults, span)
+
+    @staticmethod
+    def of(program: Program) -> "CpuExecutable":
+        return CpuExecutable(program.name, lower_for_cpu(program), types_of(program), program.span)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return CpuExecutable, (self.name, self.module, self.types, self._span)
 
     def __call__(self, *arguments: torch.Tensor | int | float) -> None:
         """Runs the kernels on the values of `program.arguments`, which the caller has checked."""

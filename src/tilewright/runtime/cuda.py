@@ -41,6 +41,9 @@ class GpuKernel:
     span: Span | None = None
     _modules: dict[int, GpuModule] = field(default_factory=dict, init=False)  # They stay loaded while this lives.
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return GpuKernel, (self.name, self.arch, self.capability, self.cubin, self.types, self.launches, self.span)
+
     def load(self, device: int) -> GpuModule:
         """Does the slow part of `bind`. `device` must be the current one."""
         driver.enter_context(device)

@@ -75,7 +75,7 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
-def _release() -> str:
+def release() -> str:
     """Stands for NVRTC's version in the cache, since loading the library takes longer than all the rest of a hit.
 
     PyTorch's wheels fix the NVRTC that is installed, and the bindings decide which major version is loaded.
@@ -142,7 +142,7 @@ def build(module: CudaModule, flags: Sequence[str] = (), run: Callable[..., Any]
         return b"\0".join((log.encode(), cubin))
 
     texts = module.source, module.wgmma_header, *_headers().values()
-    log, _, cubin = cached(("cubin", _release(), module.arch, *_FLAGS, *flags, *texts), entry).partition(b"\0")
+    log, _, cubin = cached(("cubin", release(), module.arch, *_FLAGS, *flags, *texts), entry).partition(b"\0")
     return Binary(cubin, log.decode())
 
 

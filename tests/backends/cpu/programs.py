@@ -51,4 +51,4 @@ class Bench:
         self.kernels.append(kernel(body, grid, threads))
 
     def run(self):
-        CpuExecutable(program(self.values, *self.kernels))(*self.values.values())
+        CpuExecutable.of(program(self.values, *self.kernels))(*self.values.values())

@@ -15,7 +15,6 @@ from tilewright.graph.codegen.recorder import Recorder
 from tilewright.ir.pickling import pickled
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue
-from tilewright.kernels.core.launch import KernelSpec
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.elementwise.pointwise import run_copy
 from tilewright.kernels.gemm.template import Gemm
@@ -44,18 +43,6 @@ def test_workers_lower_and_compile_even_specs_that_hold_lambdas(empty_cache, mon
         kernels = building.build_all(specs, HOPPER.target)
     for kernel in (kernels[spec] for spec in specs):
         assert kernel._cuda_module() == pipeline.lower_for_cuda(kernel.program, CudaOptions(HOPPER.target.chip))
-
-
-def test_only_the_librarys_own_traces_are_cached(empty_cache, monkeypatch):
-    [spec], traced, trace = copies([105]), [], KernelSpec.program
-    monkeypatch.setattr(KernelSpec, "program", lambda spec: traced.append(spec) or trace(spec))
-    foreign = replace(spec, factory=users_factory, options=(spec.factory, *spec.options))
-    scripts = {building._cached_trace(each).script() for each in (spec, spec, foreign, foreign)}
-    assert traced == [spec, foreign, foreign] and len(scripts) == 1
-
-
-def users_factory(annotations, factory, *options):
-    return factory(annotations, *options)
 
 
 def test_a_program_from_another_process_lowers_to_the_same_code():

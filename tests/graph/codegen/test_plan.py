@@ -52,7 +52,9 @@ def plan_of(machine, *, unit=1, rows=float("inf")):
 
 
 def built(plan):
-    return sorted((spec.options[0], bool(irregular)) for spec, irregular in plan.kernels.variants)
+    return sorted(
+        (spec.options[0], bool(irregular)) for spec, x in plan.kernels.built.items() for irregular in x.variants
+    )
 
 
 def test_each_shape_takes_its_own_case_and_variant(target, device):

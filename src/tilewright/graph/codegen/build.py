@@ -4,14 +4,11 @@ Programs are traced here, so a kernel spec may hold any callable. Threads then t
 hand what it lacks to the workers.
 """
 
-import io
-import pickle
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from rich.console import Console
 from rich.progress import track
@@ -20,11 +17,7 @@ from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.targets import Target
 from tilewright.compiler.workers import pool
 from tilewright.errors import TilewrightError
-from tilewright.ir.pickling import pickled
 from tilewright.kernels.core.launch import KernelSpec, build, is_built
-from tilewright.runtime import cache
-
-FEWEST_CACHED_TRACES = 4
 
 
 def build_all(
@@ -63,42 +56,15 @@ def _outcomes(
 ) -> Generator[tuple[KernelSpec, JITKernel], None, None]:
     new = {spec for spec in specs if not is_built(spec, target)}
     skipping = suppress(*[TilewrightError] * skip_failures)
-    caches_traces = target.kind == "cuda" and len(new) >= FEWEST_CACHED_TRACES
     with pool.building(len(new)), ThreadPoolExecutor(_thread_count(target, len(new))) as threads:
         try:
             jobs = {}
             for spec in specs:  # One by one, so that the first is soon with a worker.
                 with skipping:
-                    traced = _cached_trace(spec) if caches_traces and spec in new else None
+                    traced = spec.program() if target.kind == "cuda" and spec in new else None
                     jobs[threads.submit(build, replace(spec, traced=traced), target)] = spec
             for job in as_completed(jobs):
                 with skipping:
                     yield jobs[job], job.result()
         finally:
             threads.shutdown(cancel_futures=True)
-
-
-class _OursOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] not in ("tilewright", "torch", "builtins", "functools", "operator", "_operator"):
-            raise pickle.UnpicklingError(module)
-        return super().find_class(module, name)
-
-
-def _cached_trace(spec: KernelSpec) -> Any:
-    """The spec's program. Tracing is most of a warm start, so it goes through the disk cache.
-
-    A pickle names a function and does not hold it. So a spec is its own key only if all its functions are ours.
-    """
-    try:
-        key = pickled(spec)
-        _OursOnly(io.BytesIO(key)).load()
-    except (pickle.PickleError, AttributeError, TypeError, RecursionError):
-        return spec.program()
-    name = "program", cache.package_digest(), __file__, key.hex()  # A program has the paths of its source.
-    if (stored := cache.load(name)) is not None:
-        return pickle.loads(stored)
-    program = spec.program()
-    with suppress(RecursionError):
-        cache.store(name, pickled(program))
-    return program

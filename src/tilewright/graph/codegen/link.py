@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from tilewright.errors import InternalError
 from tilewright.executor import executable
 from tilewright.executor.executable import Block, Choice, HostCall, KernelLaunch, Size, Unbuilt, View
-from tilewright.graph.codegen.kernel_set import Interface, KernelSet, Variant
+from tilewright.graph.codegen.kernel_set import Built, KernelSet, Variant
 from tilewright.graph.codegen.steps import Facts, Launch, Step
 from tilewright.ir import host
 from tilewright.ir.expr import Binary, Buffer, Call, Const, Expr, Var, binary, select
@@ -43,9 +43,9 @@ def link(steps: Iterable[Step | Choice[Step]], kernels: KernelSet, skews: Mappin
             return Choice(step.selector, tuple(tuple(map(linked, case)) for case in step.cases))
         if not isinstance(step, Launch):
             return HostCall(step.node.name, step.node.function, step.inputs, step.outputs, step.sizes)
-        if (interface := kernels.interfaces.get(step.spec)) is None:
+        if (built := kernels.built.get(step.spec)) is None:
             return Wanted(Variant(step.spec))
-        return _Linker(step, interface, skews).linked(kernels)
+        return _Linker(step, built, skews).linked()
 
     return tuple(map(linked, steps))
 
@@ -60,9 +60,9 @@ def _any(tests: Iterable[_Test]) -> _Test:
 class _Linker:
     """Of one launch. The tests of its arguments are by position, and are true, false or left to the launch."""
 
-    def __init__(self, launch: Launch, interface: Interface, skews: Mapping[Block, int]) -> None:
-        self._launch, self._facts, self._program = launch, launch.facts, interface.program
-        self._values = self._read(launch.arguments)
+    def __init__(self, launch: Launch, built: Built, skews: Mapping[Block, int]) -> None:
+        self._launch, self._facts, self._program = launch, launch.facts, built.program
+        self._variants, self._values = built.variants, self._read(launch.arguments)
         self._misfits: list[_Test] = []
         self._misaligned: dict[int, _Test] = {}
         self._extreme: dict[int, _Test] = {}
@@ -70,14 +70,14 @@ class _Linker:
             value = self._values[argument]
             if isinstance(argument, Buffer):
                 self._check_tensor(argument, value)
-                if argument in interface.aligned:
+                if argument in built.aligned:
                     self._test_regularity(position, argument, value, skews.get(value.block, 0))
             elif argument.dtype.is_integer:
                 self._require_not(argument, self._is_outside(value, *limits(argument)))
                 self._require_not(argument, self._leaves(value, argument.divisor))
                 self._extreme[position] = self._is_outside(value, *(ordinary_range(argument) or limits(argument)))
 
-    def linked(self, kernels: KernelSet) -> Linked:
+    def linked(self) -> Linked:
         """There are at most three variants: for the best sizes, for misaligned ones, and for all that can occur."""
         arguments = tuple(self._values[argument] for argument in self._program.arguments)
         tests = [*self._misaligned.items(), *self._extreme.items()]
@@ -85,7 +85,7 @@ class _Linker:
 
         def launch(irregular: Iterable[int], is_rare: bool = False) -> Linked:
             variant = Variant(self._launch.spec, always.union(irregular))
-            kernel = kernels.variants.get(variant)
+            kernel = self._variants.get(variant.irregular)
             return Wanted(variant, is_rare) if kernel is None else KernelLaunch(kernel, arguments)
 
         misaligned, extreme = (

@@ -14,18 +14,25 @@ from tilewright.graph.codegen.kernel_set import KernelSet, Variant
 from tilewright.graph.codegen.link import Linked, Wanted, link
 from tilewright.graph.codegen.steps import Launch, Step, Steps
 from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.launch import KernelSpec
 from tilewright.runtime.launcher import ALIGNMENT
 
 
 class Plan:
-    """It starts with no kernel. `sizes` are those that it was last made ready for.
+    """It builds no kernel until asked. `sizes` are those that it was last made ready for.
 
     `kept` holds what the setup leaves for the calls. It never moves, so recorded graphs stay valid.
     """
 
-    def __init__(self, steps: Steps, machine: Machine, result_devices: Sequence[torch.device]) -> None:
+    def __init__(
+        self,
+        steps: Steps,
+        machine: Machine,
+        result_devices: Sequence[torch.device],
+        pickles: Mapping[KernelSpec, bytes] | None = None,
+    ) -> None:
         self.steps, self.machine, self.result_devices = steps, machine, result_devices
-        self.kernels = KernelSet(machine.target)
+        self.kernels = KernelSet(machine.target, pickles)
         self.sizes: Sizes | None = None
         used = lifetimes(steps.run)
         kept = [block for block in lifetimes(steps.setup) if block in used and block not in steps.given]

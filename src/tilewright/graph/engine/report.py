@@ -40,10 +40,10 @@ class EngineReport:
     @staticmethod
     def of(plan: Plan) -> "EngineReport":
         """At the plan's latest shape."""
-        interfaces, target = plan.kernels.interfaces, plan.machine.target
+        built, target = plan.kernels.built, plan.machine.target
         return EngineReport(
             str(target),
-            tuple(KernelCall(interfaces[x.spec].program.name, x.operators, x.spec, target) for x in plan.launches),
+            tuple(KernelCall(built[x.spec].program.name, x.operators, x.spec, target) for x in plan.launches),
             tuple(step.node.name for step in plan.steps.run if isinstance(step, ExternStep) and step.node.reason),
             tuple(plan.steps.derived),
             plan.instance.arena_bytes,

@@ -84,7 +84,7 @@ def _saved(plan: Plan, contract: Contract, call: Call, guards: ArgumentGuards) -
     kernels = KernelSet(Target("cuda", chip)) if plan.machine.target.kind == "sim" else plan.kernels
     executable = plan.executable(kernels)
     # A draw whose result is unused only advances PyTorch's generator, which a saved engine does not follow.
-    is_idle = (isinstance(x, ExternStep) and x.node.effect == "draws" and not x.node.outputs for x in steps.run)
+    is_idle = (isinstance(x, ExternStep) and x.node.effect == "draws" and not x.outputs for x in steps.run)
     needed = tuple(step for step, idle in zip(executable.steps, is_idle, strict=True) if not idle)
     results = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta") for x in steps.results]
     return SavedPlan(
@@ -101,9 +101,9 @@ def _saved(plan: Plan, contract: Contract, call: Call, guards: ArgumentGuards) -
 
 def _written(plan: Plan, kernels: KernelSet) -> Iterator[Block]:
     for step in (step for step in leaves(plan.steps.run) if isinstance(step, Launch)):
-        interface = kernels.interfaces[step.spec]
-        pairs = zip(interface.program.params, step.arguments, strict=True)
-        yield from (view.block for param, view in pairs if isinstance(view, View) and param in interface.written)
+        built = kernels.built[step.spec]
+        pairs = zip(built.program.params, step.arguments, strict=True)
+        yield from (view.block for param, view in pairs if isinstance(view, View) and param in built.written)
 
 
 # ---- Tensors that are passed twice ----

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from tilewright.ir.shape_env import ShapeEnv
 from tilewright.torch_private import OpOverload, has_storage, pytree
 
 
@@ -21,6 +22,7 @@ class Trace:
     state: dict[fx.Node, tuple[str, Any]]
     results: list[fx.Node]
     updates: dict[fx.Node, fx.Node]
+    env: ShapeEnv | None = None
 
 
 def form_of(fake: Tensor) -> tuple[object, ...]:

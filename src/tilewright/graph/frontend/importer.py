@@ -70,9 +70,13 @@ def _declare(graph: Graph, name: str, tensor: Tensor) -> Value:
     return value
 
 
+def is_spelled_out(node: fx.Node) -> bool:
+    return all(user.target in _LITERALS for user in node.users)
+
+
 def _state(builder: Builder, name: str, tensor: Any, node: fx.Node) -> Value:
     """A weight, which is read where it lies on every call, or a tensor that `forward` spells out."""
-    is_literal = all(user.target in _LITERALS for user in node.users)
+    is_literal = is_spelled_out(node)
     if is_literal and tensor.numel() == 1 and is_supported(tensor.dtype) and not tensor.is_meta:
         return builder.map(
             tensor.shape, tensor.dtype, lambda _: const(tensor.item(), Value.new("", (), tensor.dtype).dtype)

@@ -17,10 +17,16 @@ class Given(Var):
 
     number: int = 0
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return given, (self.name, self.number, self.dtype)
+
 
 @dataclass(frozen=True, eq=False)
 class Table(Buffer):
     number: int = 0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return given_table, (self.number, self.dtype, *[len(self.shape)] * bool(self.shape))
 
 
 @cache

@@ -1,0 +1,82 @@
+"""A plan comes back from the disk cache only for the very trace that it was made from."""
+
+import pytest
+import torch
+from torch import nn
+
+import tilewright as tw
+from tests.executor.saved.test_engines import Function
+from tilewright.graph import pipeline
+from tilewright.graph.codegen import kernel_set
+from tilewright.graph.ops import LOWERINGS
+from tilewright.kernels.core.launch import KernelSpec, build
+
+pytestmark = pytest.mark.usefixtures("empty_cache", "exact_inference")
+
+
+@pytest.fixture
+def imports(monkeypatch):
+    made, import_program = [], pipeline.import_program
+    monkeypatch.setattr(pipeline, "import_program", lambda *args: made.append(1) or import_program(*args))
+    return made
+
+
+def check(module, *inputs, **options):
+    engine = tw.compile_model(module, inputs, target="cpu", **options)
+    torch.testing.assert_close(engine(*inputs), module(*inputs))
+    return engine
+
+
+def test_a_hit_takes_the_new_weights_and_traces_no_kernel(imports, monkeypatch):
+    def model():
+        return nn.Sequential(nn.Embedding(9, 24), nn.Linear(24, 40), nn.GELU(), nn.LayerNorm(40))
+
+    tokens = torch.randint(9, (3, 7))
+    report = str(check(model(), tokens).report())
+    kernel_set._in_use.clear()
+    build.cache_clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(KernelSpec, "program", None)
+        patch.setattr(kernel_set, "build_all", lambda specs, *_, **__: dict.fromkeys(specs))
+        engine = check(model(), tokens)
+        assert str(engine.report()) == report and len(imports) == 1
+    assert "run" in engine.report().kernels[0].kernel.get_kernel_source()
+    with pytest.raises(tw.TilewrightError, match="index 9 is out of range"):
+        engine(tokens * 0 + 9)
+
+
+def test_traces_that_differ_in_any_way_have_plans_of_their_own(imports):
+    x, y = torch.randn(2, 4, 4).unbind()
+    calls = [
+        (lambda x, y: x - 2 * y, x, y),
+        (lambda x, y: y - 2 * x, x, y),
+        (lambda x, y: x - 3 * y, x, y),
+        (lambda x, y: x - 2 * y, x.t(), y),
+        (lambda x, y: x - 2 * y, x.double(), y),
+        (lambda x, y: x - 2 * y, x[:1], y),
+        (lambda x, y: 1 / (x * 0.0), x, y),
+        (lambda x, y: 1 / (x * -0.0), x, y),
+        (lambda x, y: x * torch.tensor([1.0, 2.0, 3.0, 4.0]), x, y),
+        (lambda x, y: x * torch.tensor([1.0, 2.0, 3.0, 5.0]), x, y),
+        (lambda x, y: x * torch.tensor(2.0), x, y),
+        (lambda x, y: x * torch.tensor(3.0), x, y),
+    ]
+    for function, *inputs in calls * 2:
+        check(Function(function), *inputs)
+    assert len(imports) == len(calls)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs in PyTorch")
+def test_code_that_no_key_stands_for_is_never_cached(imports, monkeypatch):
+    x = torch.eye(3) * 2
+    for _ in range(2):
+        check(Function(torch.linalg.inv), x)
+    for factor in (2, 3):
+        with torch.library._scoped_library("elsewhere", "FRAGMENT") as library:
+            library.define("scale(Tensor x) -> Tensor")
+            library.impl("scale", lambda x, factor=factor: x * factor, "CompositeImplicitAutograd")
+            check(Function(torch.ops.elsewhere.scale), x)
+    check(Function(torch.neg), x)
+    monkeypatch.setitem(LOWERINGS, "neg", lambda *args: LOWERINGS["abs"](*args))
+    assert torch.equal(tw.compile_model(Function(torch.neg), (x,), target="cpu")(x), x)
+    assert len(imports) == 6
