@@ -8,6 +8,10 @@ from typing import Any
 
 _PATHS = {
     "foreach_zero_": "torch._foreach_zero_",
+    "from_functional_tensor": "torch._from_functional_tensor",
+    "reapply_views": "torch._functionalize_enable_reapply_views",
+    "sync_functional_tensor": "torch._sync",
+    "to_functional_tensor": "torch._to_functional_tensor",
     "AutoDispatchBelowADInplaceOrView": "torch._C._AutoDispatchBelowADInplaceOrView",
     "DisableAutocast": "torch._C._DisableAutocast",
     "DisableTorchDispatch": "torch._C._DisableTorchDispatch",
@@ -29,6 +33,7 @@ _PATHS = {
     "peek_interpreter_stack": "torch._C._functorch.peek_interpreter_stack",
     "parse_to": "torch._C._nn._parse_to",
     "decomposition_table": "torch._decomp.decomposition_table",
+    "python_dispatcher": "torch._dispatch.python.enable_python_dispatcher",
     "GlobalStateSource": "torch._dynamo.source.GlobalStateSource",
     "compiling_state_context": "torch._export.utils._compiling_state_context",
     "Guard": "torch._guards.Guard",
@@ -42,7 +47,6 @@ _PATHS = {
     "amp_enter_autocast": "torch.amp._enter_autocast",
     "amp_exit_autocast": "torch.amp._exit_autocast",
     "cuda_sleep": "torch.cuda._sleep",
-    "use_lazy_graph_module": "torch.fx._lazy_graph_module._use_lazy_graph_module",
     "global_forward_hooks": "torch.nn.modules.module._global_forward_hooks",
     "global_forward_pre_hooks": "torch.nn.modules.module._global_forward_pre_hooks",
     "function_mode_stack": "torch.overrides._get_current_function_mode_stack",

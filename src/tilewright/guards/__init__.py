@@ -6,12 +6,24 @@ code that ran. That state, compared before and after, gives the trace's side eff
 
 from tilewright.guards.check import Binding, Guards
 from tilewright.guards.reach import Change, Part
-from tilewright.guards.watch import Obstacle, Watch, depend_on, dependencies, paused, resumed, users_line
+from tilewright.guards.watch import (
+    ExpectedError,
+    NeedsConstants,
+    Obstacle,
+    Watch,
+    depend_on,
+    dependencies,
+    paused,
+    resumed,
+    users_line,
+)
 
 __all__ = [
     "Binding",
     "Change",
+    "ExpectedError",
     "Guards",
+    "NeedsConstants",
     "Obstacle",
     "Part",
     "Watch",

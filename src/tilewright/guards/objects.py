@@ -55,7 +55,7 @@ def is_same(a: object, b: object) -> bool:
     """Whether they are one object, or plain values that no computation can tell apart."""
     if a is b or type(a) is not type(b):
         return a is b
-    if isinstance(a, tuple) and type(a) is tuple:
+    if isinstance(a, tuple) and type(a) in (tuple, torch.Size):
         return len(a) == len(b) and all(map(is_same, a, b))  # type: ignore[arg-type,call-overload]
     return a == b if type(a) in _EXACT else isinstance(a, _INEXACT) and repr(a) == repr(b)
 
@@ -144,12 +144,12 @@ def _collection_kind(base: Any, fill: Callable[[Any, list[Any]], object]) -> Kin
     return Kind(lambda value: list(base.__iter__(value)), lambda x, items: (base.clear(x), fill(x, items)))
 
 
-def cached_results(function: Any) -> list[Any]:
-    """What a function under `functools.lru_cache` remembers, with the keys."""
+def cached_results(function: Any, *, with_keys: bool = False) -> list[Any]:
+    """What a function under `functools.lru_cache` remembers. A bounded one gives its keys in any case."""
     referents = gc.get_referents(function)  # The keys and results of a bounded one, then its table, then its function.
     end = next((k for k, each in enumerate(referents) if each is function.__wrapped__), 1) - 1
     is_unbounded = function.cache_parameters()["maxsize"] is None and type(referents[end]) is dict
-    return list(referents[end].values()) if is_unbounded else referents[:end]
+    return [*referents[end].values(), *(referents[end] if with_keys else ())] if is_unbounded else referents[:end]
 
 
 def _restore_array(target: Any, state: Any) -> None:

@@ -5,7 +5,7 @@ import enum
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -18,6 +18,7 @@ _ITEM_STORES = frozenset(("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"))
 _FIRST_IN_PLACE_OPERATOR = 13  # BINARY_OP's argument for `+=`.
 _REFLECTION = frozenset(("__dict__", "__getattribute__", "__reduce_ex__", "attrgetter", "methodcaller"))
 _TENSOR_CLASSES = frozenset(("Tensor", "Parameter"))
+_NUMBER_CLASSES, _SYMBOLIC_CLASSES = frozenset(("int", "float")), frozenset(("SymInt", "SymFloat"))
 _TESTS = frozenset(("IS_OP", "COMPARE_OP", "CONTAINS_OP"))
 
 
@@ -43,11 +44,13 @@ class Names:
 
     `attributes` include its string constants, which `getattr` may be given. `stored` are the attributes and globals
     that it assigns. `loose` are the names of code that `eval` runs, whose globals may be a copy of anyone's.
+    `uncalled` are the globals that it loads other than to call them.
     """
 
     attributes: frozenset[str]
     constants: frozenset[str]
     globals: frozenset[str]
+    uncalled: frozenset[str]
     imports: frozenset[str]
     loose: frozenset[str]
     stored: frozenset[str]
@@ -55,6 +58,7 @@ class Names:
     compares_identity: bool
     is_reflective: bool
     tests_tensor_class: bool
+    tests_number_class: bool
 
 
 def _strings(constants: tuple[object, ...] | frozenset[object]) -> Iterator[str]:
@@ -74,15 +78,33 @@ def _instructions(code: CodeType) -> Iterator[tuple[str, int]]:
             high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
 
 
-def _tests_tensor_class(code: CodeType) -> bool:
-    """Whether it compares something with such a class, as `type(x) is Tensor` and `kind in (Tensor, list)` do."""
+def _names_inside(code: CodeType, operations: Collection[str]) -> Iterator[list[str]]:
+    """The names in each expression that ends in one of the operations."""
     instructions = list(dis.get_instructions(code))
     named = [each for each in instructions if each.opcode in dis.hasname]
-    for start, end in (_extent(each.positions) for each in instructions if each.opname in _TESTS):
-        inside = {each.argval for each in named if start <= _extent(each.positions)[0] < end}
-        if inside & _TENSOR_CLASSES and "isinstance" not in inside:
+    for start, end in (_extent(each.positions) for each in instructions if each.opname in operations):
+        yield [each.argval for each in named if start <= _extent(each.positions)[0] < end]
+
+
+def _tests_tensor_class(code: CodeType) -> bool:
+    """Whether it compares something with such a class, as `type(x) is Tensor` and `kind in (Tensor, list)` do."""
+    return any(_TENSOR_CLASSES.intersection(x) and "isinstance" not in x for x in _names_inside(code, _TESTS))
+
+
+def _tests_number_class(code: CodeType) -> bool:
+    """Whether it has one of the tests that a symbolic size cannot answer as an int would."""
+    names = set(code.co_names)
+    if names & _SYMBOLIC_CLASSES:  # `isinstance(n, (int, SymInt))` holds for both.
+        calls = [set(x) for x in _names_inside(code, ("CALL",)) if x[:1] == ["isinstance"]]
+        harmless = sum(len(x & _SYMBOLIC_CLASSES) for x in calls if x & _NUMBER_CLASSES)
+        if harmless < sum(
+            x.opcode in dis.hasname and x.argval in _SYMBOLIC_CLASSES for x in dis.get_instructions(code)
+        ):
             return True
-    return False
+    if "issubclass" in names and names & _NUMBER_CLASSES:
+        return True
+    tests = _names_inside(code, ("IS_OP",)) if "type" in names else ()
+    return any(x.count("type") > 1 or _NUMBER_CLASSES.intersection(x) for x in tests)
 
 
 def _extent(place: dis.Positions | None) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -106,6 +128,7 @@ def names_in(code: CodeType) -> Names:
         attributes=constants | {*code.co_names, code.co_name},
         constants=constants,
         globals=named_by("LOAD_GLOBAL") | assigned,
+        uncalled=frozenset(code.co_names[k >> 1] for name, k in instructions if name == "LOAD_GLOBAL" and not k & 1),
         imports=named_by("IMPORT_NAME"),
         loose=named_by("LOAD_NAME"),
         stored=named_by("STORE_ATTR", "DELETE_ATTR") | assigned,
@@ -114,6 +137,7 @@ def names_in(code: CodeType) -> Names:
         compares_identity=any(b == "IS_OP" and a != "LOAD_CONST" for (a, _), (b, _) in pairwise(instructions)),
         is_reflective=not _REFLECTION.isdisjoint(code.co_names),
         tests_tensor_class=gets_classes and not _TENSOR_CLASSES.isdisjoint(code.co_names) and _tests_tensor_class(code),
+        tests_number_class=_tests_number_class(code),
     )
 
 

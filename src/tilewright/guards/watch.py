@@ -1,5 +1,6 @@
 """Runs a trace under `sys.setprofile`, to learn which code ran and which builtins it called."""
 
+import builtins
 import ctypes
 import logging
 import os
@@ -59,6 +60,7 @@ _HARMLESS = frozenset(("sleep", "fspath", "getpid", "cpu_count"))
 _BY_IDENTITY = frozenset(("id", "is_", "is_not", "is_set_to"))
 _SEEDING = frozenset(("manual_seed", "seed", "set_state", "initial_seed"))
 _TORCH_GETTERS = ("_get_", "get_", "is_inference_mode_enabled")
+_BUILTINS = dict(vars(builtins))
 _MODULE_GLOBALS = vars(nn.modules.module)
 _SKIPPED_PACKAGES = ("importlib", "_frozen_importlib", "warnings", "torch._dynamo.convert_frame")
 
@@ -69,6 +71,14 @@ class Obstacle(BaseException):
     def __init__(self, reason: str, *, help: str = "") -> None:
         super().__init__(reason)
         self.reason, self.help, self.span = reason, help, users_line(sys._getframe(1))
+
+
+class NeedsConstants(Obstacle):
+    """The code may not treat a symbolic size as it would an int. So it must be traced with ints."""
+
+
+class ExpectedError(TypeError):
+    """A symbolic size raises it for a library that knows of such sizes, and catches it."""
 
 
 def users_line(frame: FrameType | None) -> Span | None:
@@ -98,6 +108,9 @@ class Watch:
 
     Each later call brings `arguments` of its own. A `strict` watch stops the trace at an `Obstacle`, which stays in
     `obstacle` even if it is caught. The contexts in `around` are entered whenever their functions run.
+
+    A symbolic trace has `stand_ins`, which the user's code calls for those builtins. The watch then also stops code
+    that could tell a symbolic size from an int.
     """
 
     def __init__(
@@ -106,10 +119,13 @@ class Watch:
         arguments: Sequence[object] = (),
         *,
         strict: bool,
+        stand_ins: Mapping[str, Callable[..., Any]] | None = None,
         opaque: Iterable[object] = (),
         around: Mapping[Callable[..., Any], Callable[[], AbstractContextManager[Any]]] | None = None,
     ) -> None:
         self.obstacle: BaseException | None = None
+        self.is_symbolic, self._stand_ins = stand_ins is not None, stand_ins or {}
+        self._shadowed: dict[tuple[int, str], dict[str, Any]] = {}
         self.logged: list[tuple[logging.Logger, int, str]] = []
         self._strict, self._reach, self._was_alone = strict, Reach(opaque), threading.active_count() == 1
         generators = (random.random, np.random.random_sample) if strict else ()
@@ -149,12 +165,18 @@ class Watch:
     def run(self, function: Callable[[], Result]) -> Result:
         def watched() -> Result:
             previous = sys.getprofile()
+            if self.is_symbolic and sys.gettrace() is None:  # A debugger keeps its place.
+                sys.settrace(self._follow_errors)
             sys.setprofile(self._event)
             try:
                 result = function()
                 is_complete = Watch.current() is self
             finally:
                 sys.setprofile(None)
+                if sys.gettrace() == self._follow_errors:
+                    sys.settrace(None)
+                for (_, name), namespace in self._shadowed.items():
+                    self._unshadow(namespace, name)
                 self._codes, self._hooks = {}, {}  # They refer back to the watch, which would outlive its use.
                 # cProfile is not a function that Python can put back.
                 previous.enable() if hasattr(previous, "enable") else sys.setprofile(previous)  # type: ignore[union-attr]
@@ -172,6 +194,10 @@ class Watch:
 
     def stop(self, reason: str, *, help: str = "") -> NoReturn:
         self.obstacle = self.obstacle or Obstacle(reason, help=help)
+        raise self.obstacle
+
+    def needs_constants(self, reason: str) -> NoReturn:
+        self.obstacle = self.obstacle or NeedsConstants(reason)
         raise self.obstacle
 
     def probe(self, key: Hashable, question: Callable[[], object]) -> None:
@@ -197,6 +223,18 @@ class Watch:
         elif event == "c_call" and (known := self._codes.get(id(frame.f_code))):
             self._builtin(frame, known, argument)
 
+    def _follow_errors(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Native code that insists on a real int raises `TypeError`, which a handler would then hide."""
+        if event == "call":
+            if self._skipped is not None or not frame.f_code.co_exceptiontable:
+                return None
+            frame.f_trace_lines = False
+        elif event == "exception" and issubclass(argument[0], TypeError) and argument[0] is not ExpectedError:
+            known = self._codes.get(id(frame.f_code))
+            if known is not None and known.origin is not Origin.MACHINERY and _is_asked_by_user(frame):
+                self.obstacle = self.obstacle or NeedsConstants(f"it meets {argument[1]!r}")
+        return self._follow_errors
+
     def _learn(self, frame: FrameType) -> _Code:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         known = _Code(code, frame.f_globals, origin_of(module), on_call=self._hooks.get(id(code)))
@@ -214,6 +252,8 @@ class Watch:
                 if self._strict and names.tests_tensor_class and not module.startswith("torch."):
                     # What is traced is a subclass, and no event tells of a call of `type`.
                     self.stop("it tests a tensor's exact class", help="use `isinstance`")
+                if self.is_symbolic and not module.startswith("torch."):
+                    self._prepare_for_sizes(frame, names)
             if names.is_reflective and frame.f_globals is not _MODULE_GLOBALS:
                 known.on_call = known.on_return = self._reflect
             elif names.stores_items:
@@ -221,6 +261,24 @@ class Watch:
         if self._strict and self._reach.unwatchable:
             self.stop(f"it uses {self._reach.unwatchable[0]}, whose state cannot be followed")
         return known
+
+    def _prepare_for_sizes(self, frame: FrameType, names: Names) -> None:
+        """A stand-in is a global of the code's module while the trace lasts, or until code does more than call it."""
+        if names.tests_number_class:
+            self.needs_constants(f"`{frame.f_code.co_qualname}` tests a number's exact class")
+        namespace = frame.f_globals
+        for name in names.globals & self._stand_ins.keys():
+            is_builtin = name not in namespace and frame.f_builtins.get(name) is _BUILTINS[name]
+            if name in names.uncalled:
+                self._unshadow(namespace, name)
+            elif is_builtin and (id(namespace), name) not in self._shadowed:
+                self._reach.add_global(self._reach.namespace(namespace), name)  # The guards see it as absent.
+                namespace[name] = self._stand_ins[name]
+            self._shadowed[id(namespace), name] = namespace
+
+    def _unshadow(self, namespace: dict[str, Any], name: str) -> None:
+        if namespace.get(name) is self._stand_ins[name]:
+            del namespace[name]
 
     def _follow_globals(self, frame: FrameType, names: Names) -> None:
         reach, values = self._reach, list[object]()
@@ -412,7 +470,7 @@ class Watch:
     def forget_traced(self, is_traced: Callable[[object], bool]) -> None:
         """Empties each `functools.cache` in which the trace has left one of its own values."""
         for part in self._reach.parts.values():
-            if part.cls is MEMOISED and is_traced(cached_results(part.value)):
+            if part.cls is MEMOISED and is_traced(cached_results(part.value, with_keys=True)):
                 part.value.cache_clear()
                 part.items = []
 

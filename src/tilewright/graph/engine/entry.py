@@ -11,7 +11,7 @@ from tilewright.executor.boundary import Footprint, OverlapError, refuse_overlap
 from tilewright.executor.instance import State
 from tilewright.executor.replay import Replayer
 from tilewright.graph.codegen.plan import Plan
-from tilewright.graph.frontend.capture import Capture, layout_of
+from tilewright.graph.frontend.capture import Capture
 from tilewright.guards import Binding, Part
 from tilewright.torch_private import DisableAutocast
 
@@ -37,8 +37,7 @@ class Entry:
 
     def match(self, call: Call, objects: Sequence[Any]) -> Binding | None:
         """For a call that has this entry's key."""
-        tensors, layouts = call.tensors, self.contract.layouts
-        if layouts is not None and layouts[:-1] != [layout_of(x, with_offset=bool(layouts[-1])) for x in tensors]:
+        if not self.contract.fits_layouts(tensors := call.tensors, {}):
             return None
         if (binding := self.guards.match(objects)) is not None:
             for tensor, part in zip(tensors, self.contract.shared, strict=True):

@@ -192,9 +192,9 @@ def _layouts_needed(call: Call, contract: Contract, trace: Tracer) -> tuple[list
             matter = [_may_be_copied(node) for node in inputs[: len(tensors)]]
         except Refusal:
             pass
-    return [[*x.stride()] if matters else None for x, matters in zip(tensors, matter, strict=True)], bool(
-        contract.layouts[-1]
-    )
+    return [
+        [*x.stride()] if matters else None for x, matters in zip(tensors, matter, strict=True)
+    ], contract.reads_offsets
 
 
 def _with_gaps(tensor: Tensor) -> Tensor:

@@ -6,8 +6,10 @@ from collections.abc import Collection, Sequence
 from torch import Tensor, fx
 
 from tilewright.graph.frontend.fx_graph import storages, written_nodes
+from tilewright.graph.frontend.layouts import Form, owns_storage
 from tilewright.graph.frontend.outline import Source
 from tilewright.graph.frontend.recorder import Recorder
+from tilewright.ir.size import host_expr
 from tilewright.torch_private import FakeTensor
 
 
@@ -44,11 +46,15 @@ def find_sources(
         outside = ("input", inputs.index(node)) if node in inputs else recorder.state.get(node)
         if tensor is base:
             return Source(outside or computed(base))
-        is_dense = outside or base.untyped_storage().nbytes() == base.numel() * base.itemsize
-        is_as_traced = recorder.inputs.get(node, base).stride() == base.stride()
+        is_dense = outside or owns_storage(base)
+        is_as_traced = node not in recorder.inputs or recorder.lies_as_traced(node)
+        if recorder.watch.is_symbolic and not is_as_traced:
+            recorder.watch.needs_constants("it returns a view of an input that has gaps")
         if tensor.dtype != base.dtype or tensor.is_conj() or not (is_dense and is_as_traced):
             recorder.watch.stop("a result shares memory with another tensor, in a way that a plan cannot repeat")
-        return Source(outside or computed(base), (tensor.shape, tensor.stride(), int(tensor.storage_offset())))
+        shape, strides, offset, _ = Form.of(tensor)
+        view = tuple(map(host_expr, shape)), tuple(map(host_expr, strides)), host_expr(offset)
+        return Source(outside or computed(base), view)
 
     sources = list(map(source, tensors))
     is_plain = sources == [Source(("result", position)) for position in range(len(sources))]

@@ -16,17 +16,22 @@ from tilewright.graph.frontend import ambient
 from tilewright.graph.frontend.aliases import fake_memory, find_sources, may_be_an_input, memory_of, written_memory
 from tilewright.graph.frontend.functionalize import functionalized
 from tilewright.graph.frontend.fx_graph import Trace
-from tilewright.graph.frontend.outline import Outline, Source, holds_fakes
+from tilewright.graph.frontend.layouts import Form
+from tilewright.graph.frontend.outline import TRACED, HostSize, Outline, Source, Symbols, holds, values_at
+from tilewright.graph.frontend.python_numbers import STAND_INS
 from tilewright.graph.frontend.python_reads import PythonReads
 from tilewright.graph.frontend.recorder import NeedsGradients, Recorder
 from tilewright.graph.frontend.standalone import as_updates, replacements
-from tilewright.guards import Change, Guards, Obstacle, Part, Watch, paused, users_line
+from tilewright.graph.frontend.symbols import SYMBOLIC
+from tilewright.guards import Change, Guards, NeedsConstants, Obstacle, Part, Watch, paused, users_line
 from tilewright.ir.locks import fork_safe
+from tilewright.ir.size import Size, SymbolicSize, example, host_expr
 from tilewright.torch_private import FakeTensor
 
 # A trace's side effects are there until it undoes them, and no other trace may take them for the user's.
 TRACING_LOCK = fork_safe(threading.RLock())
 _ATTEMPTS = 3
+log = logging.getLogger("tilewright")
 
 Door: TypeAlias = Literal["engine", "drop-in", "file"]
 """Whom a trace is for.
@@ -66,7 +71,7 @@ class Contract:
 
     `carried` are tensors of the module's or inside the arguments that follow the call's own as inputs, since they are
     other tensors on each call, or lie elsewhere. `shared` has the part, if any, that each of the call's tensors is.
-    `layouts` are those tensors' strides and offsets, if they matter.
+    `layouts` are those tensors' strides, if they matter. With `reads_offsets`, their offsets must be 0 too.
     """
 
     guards: Guards
@@ -74,11 +79,18 @@ class Contract:
     sources: Sequence[Source] | None
     carried: Sequence[Part]
     shared: Sequence[Part | None]
-    layouts: Sequence[object] | None
+    layouts: Sequence[tuple[HostSize, ...]] | None
     has_effects: bool
     logged: Sequence[tuple[logging.Logger, int, str]]
     reads_strides: bool
+    reads_offsets: bool
     may_compare: bool
+
+    def fits_layouts(self, tensors: Sequence[Tensor], symbols: Symbols) -> bool:
+        return self.layouts is None or all(
+            tensor.stride() == values_at(strides, symbols) and not (self.reads_offsets and tensor.storage_offset())
+            for tensor, strides in zip(tensors, self.layouts, strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -105,10 +117,6 @@ class _Run:
     parts: list[Any] = field(default_factory=list)
 
 
-def layout_of(tensor: Tensor, *, with_offset: bool) -> object:
-    return tensor.stride(), with_offset and tensor.storage_offset()
-
-
 def capture(
     owner: object,
     function: Callable[..., Any],
@@ -116,12 +124,26 @@ def capture(
     device: torch.device,
     door: Door,
     opaque: Collection[object] = (),
+    shapes: Sequence[Sequence[Size]] | None = None,
 ) -> Capture:
-    """Traces `function`, which is the module `owner` or works on it. What is inside the `opaque` objects may change."""
+    """Traces `function`, which is the module `owner` or works on it. What is inside the `opaque` objects may change.
+
+    `shapes` stand for those of the call's tensors. If the code cannot take symbolic sizes, it gets their examples.
+    """
+    given = [tuple(each) for each in ([x.shape for x in call.tensors] if shapes is None else shapes)]
+    tracer = partial(_Tracer, owner, function, call, device, door, opaque)
+    try:
+        return _captured(owner, call, partial(tracer, given))
+    except NeedsConstants as obstacle:
+        log.info("%s is traced for one shape, because %s", type(owner).__name__, obstacle.reason)
+    return _captured(owner, call, partial(tracer, [tuple(map(example, each)) for each in given]))
+
+
+def _captured(owner: object, call: Call, new_tracer: Callable[[Collection[int]], "_Tracer"]) -> Capture:
     shared: set[int] = set()
     with TRACING_LOCK:
         for _ in range(_ATTEMPTS):
-            tracer = _Tracer(owner, function, call, device, door, opaque, shared)
+            tracer = new_tracer(shared)
             try:
                 found = tracer.capture()
             except (Obstacle, Exception) as error:
@@ -146,14 +168,22 @@ class _Tracer:
         device: torch.device,
         door: Door,
         opaque: Collection[object],
+        shapes: Sequence[tuple[Size, ...]],
         shared: Collection[int],
     ) -> None:
         self.runs: list[_Run] = []
         self._owner, self._function, self._call, self._device, self._door = owner, function, call, device, door
-        self._opaque, self._shared = opaque, shared
+        self._opaque, self._shapes, self._shared = opaque, shapes, shared
+        self._env: Any = next((x.env for shape in shapes for x in shape if isinstance(x, SymbolicSize)), None)
         self._recorder = Recorder(sees_gradients=door == "drop-in")
 
-    def refusal(self, error: BaseException) -> Refusal:
+    def refusal(self, error: BaseException) -> Refusal | NeedsConstants:
+        # The watch has the first thing that went wrong, of which an error may be only the outcome.
+        first = (self.runs and self.runs[-1].watch.obstacle) or error
+        if isinstance(first, NeedsConstants):
+            return first
+        if self._env is not None and not isinstance(first, Obstacle | MemoryError | torch.OutOfMemoryError):
+            return NeedsConstants(f"tracing it with symbolic sizes raised {first!r:.300}")
         if isinstance(error, Obstacle):
             reason, span, help = error.reason, error.span, error.help
         elif isinstance(error, TilewrightError):
@@ -171,16 +201,16 @@ class _Tracer:
 
     def _run(self) -> _Run:
         recorder, call = self._recorder, self._call
-        roots = self._owner, self._function
+        roots, stand_ins = (self._owner, self._function), self._env and STAND_INS
         watch = recorder.watch = Watch(
-            roots, call.objects, strict=True, opaque=self._opaque, around=recorder.surroundings()
+            roots, call.objects, strict=True, stand_ins=stand_ins, opaque=self._opaque, around=recorder.surroundings()
         )
         self.runs.append(run := _Run(watch, PythonReads(recorder)))
         earlier, given = len(recorder.inputs), dict[int, Tensor]()
         for position, tensor in enumerate(call.tensors):
             # Of a tensor that is given twice, the second placeholder stays unused.
             is_state_too = position in self._shared and id(tensor) not in given
-            given.setdefault(id(tensor), recorder.input(tensor, is_state_too=is_state_too))
+            given.setdefault(id(tensor), recorder.input(tensor, self._shapes[position], is_state_too=is_state_too))
         run.inputs = list(recorder.inputs)[earlier:]
         traced = call.with_tensors([given[id(tensor)] for tensor in call.tensors])
 
@@ -192,9 +222,9 @@ class _Tracer:
             with ambient.restored() as switches, recorder.recording(), run.reads:
                 run.returned = watch.run(partial(traced.apply, called))
         finally:
-            run.changes, run.is_disturbed = watch.changes(partial(holds_fakes, watch=watch))
+            run.changes, run.is_disturbed = watch.changes(partial(holds, TRACED, watch=watch))
             run.undoings = [partial(undoing.apply, undoing.part.value) for _, undoing in run.changes]
-            watch.forget_traced(partial(holds_fakes, watch=watch))
+            watch.forget_traced(partial(holds, TRACED, watch=watch))
             states = watch.restore_states()
         for part in states:
             assert part.kind is not None
@@ -238,9 +268,12 @@ class _Tracer:
             has_effects=bool(effects),
             logged=logged,
             reads_strides=run.reads.reads_strides,
+            reads_offsets=run.reads.reads_offsets,
             may_compare=run.watch.may_compare,
         )
-        trace = functionalized(Trace(recorder.graph, [*run.inputs, *carried], tensors, results, updates))
+        trace = functionalized(
+            Trace(recorder.graph, [*run.inputs, *carried], tensors, results, updates, recorder.fakes, self._env)
+        )
         return Capture(trace, contract, {id(part.value): part for part in weights.values()})
 
     def _check(self, run: _Run) -> None:
@@ -270,6 +303,8 @@ class _Tracer:
         guards = second.watch.guards()
         guards.any_tensor = FakeTensor
         if guards.match(self._call.objects) is None:
+            if holds(SYMBOLIC, [[*x.attributes.values(), *(x.items or ())] for x, _ in first.changes], first.watch):
+                first.watch.needs_constants(f"it changes {guards.difference}")
             first.watch.stop(
                 f"it changes {guards.difference} on every call, so that no plan would serve twice",
                 help="keep such state in a tensor of one shape, or use tw.accelerate, which compiles submodules",
@@ -283,16 +318,20 @@ class _Tracer:
         runs = (first.inputs, results, first.changes), (second.inputs, second.tensors, second.changes)
         return as_updates(recorder, after, *runs), []
 
-    def _layouts(self, run: _Run, *, keeps_aliases: bool) -> list[object] | None:
+    def _layouts(self, run: _Run, *, keeps_aliases: bool) -> list[tuple[HostSize, ...]] | None:
         """Strides decide whether `contiguous` or `reshape` copies, and so whether a write or an alias gets through."""
         recorder, tensors, reads = self._recorder, self._call.tensors, run.reads
         held = (part.value for part in recorder.state.values())
         if reads.reads_offsets and any(each.storage_offset() for each in (*tensors, *held)):
             run.watch.stop("it works with the offset of a tensor that does not start where its memory does")
         shown = written_memory(recorder.graph).union(fake_memory(run.tensors) if keeps_aliases else ())
-        if reads.reads_strides or may_be_an_input(recorder.graph, run.inputs, shown):
-            return [layout_of(tensor, with_offset=reads.reads_offsets) for tensor in tensors] + [reads.reads_offsets]
-        return None
+        if not (reads.reads_strides or may_be_an_input(recorder.graph, run.inputs, shown)):
+            return None
+        if self._env is None and self._shapes == [each.shape for each in tensors]:
+            return [each.stride() for each in tensors]
+        if self._env is not None and not all(map(recorder.lies_as_traced, run.inputs)):
+            run.watch.needs_constants("it depends on the strides of an input that has gaps")
+        return [tuple(map(host_expr, Form.of(node.meta["val"]).strides)) for node in run.inputs]
 
 
 def _line_of(error: BaseException) -> Span | None:

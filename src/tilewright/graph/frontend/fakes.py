@@ -1,25 +1,42 @@
-"""Gives operators fake results. A model repeats its layers, so most operators have been answered before."""
+"""Gives operators fake results. A model repeats its layers, so most operators have been answered before.
 
-from collections.abc import Hashable
+With symbolic sizes, an operator first runs on the traced call's. That gives PyTorch's usual errors, dtypes and axis
+orders, where its symbolic code has some of its own. Only the sizes then come from a shape rule, or from that code.
+"""
+
+import logging
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
-from tilewright.torch_private import DisableTorchDispatch, FakeTensor, FakeTensorMode, OpOverload
+from tilewright.graph.frontend.layouts import Form, as_extents, is_symbolic
+from tilewright.graph.frontend.shape_rules import shape_by_rule
+from tilewright.graph.frontend.symbols import replayed, sym_int
+from tilewright.ir.size import Size, SymbolicSize, constant, example
+from tilewright.torch_private import DisableTorchDispatch, FakeTensor, FakeTensorMode, OpOverload, python_dispatcher
 
-_PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format, SymbolicSize)
+_FAKES_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 
 class _Result(NamedTuple):
-    """`base` is the operand whose memory it is a view of. With no `shape`, it is that operand itself."""
+    """`base` is the operand whose memory it is a view of. With no `form`, it is that operand itself."""
 
     base: int | None
-    shape: Any = None
-    strides: Any = None
-    offset: Any = 0
-    dtype: Any = None
+    form: Form | None = None
     device: Any = None
+
+
+class _Results(NamedTuple):
+    """`container` is None for a single tensor. Each item is None for no tensor."""
+
+    container: type | None
+    items: list[_Result | None]
 
 
 class Fakes:
@@ -27,38 +44,150 @@ class Fakes:
 
     def __init__(self) -> None:
         self.mode = FakeTensorMode(allow_non_fake_inputs=True)
-        self._known: dict[Hashable, tuple[type | None, list[_Result]]] = {}
+        self._known: dict[Hashable, _Results] = {}
 
-    def like(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> FakeTensor:
+    def like(self, form: Form, device: torch.device, base: Tensor | None = None) -> FakeTensor:
+        """It has memory of its own, or that of `base`."""
+        shape, strides = list(map(sym_int, form.shape)), list(map(sym_int, form.strides))
         with DisableTorchDispatch():
-            return FakeTensor(self.mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
+            if base is None:
+                meta = torch.empty_strided(shape, strides, dtype=form.dtype, device="meta")
+            else:
+                meta = torch.empty(0, dtype=form.dtype, device="meta")
+                meta.set_(base.untyped_storage(), sym_int(form.offset), shape, strides)
+            return FakeTensor(self.mode, meta, device)
 
     def call(self, operation: Any, args: Any, kwargs: Any) -> Any:
-        operands: list[Tensor] = []
-        is_cached = isinstance(operation, OpOverload) and operation.namespace == "aten"
-        if not is_cached or (key := _key((*args, *kwargs.items()), operands)) is None:
-            return operation(*args, **kwargs)
+        """The arguments hold fakes and sizes."""
+        operands: list[Any] = []
+        key = _key((*args, *kwargs.items()), operands)
+        is_cached = key is not None and isinstance(operation, OpOverload) and operation.namespace == "aten"
         key = operation, key, torch.get_default_dtype()
-        if known := self._known.get(key):
-            results = [self._rebuilt(each, operands) for each in known[1]]
-            return results[0] if known[0] is None else known[0](results)
-        found = operation(*args, **kwargs)
-        tensors = found if type(found) in (tuple, list) else [found]
-        described = [_described(each, operands) for each in tensors]
-        fresh = [_storage(x) for x, each in zip(tensors, described, strict=True) if each and each.base is None]
-        if all(described) and len(set(fresh)) == len(fresh) and torch.Tag.inplace_view not in operation.tags:
-            self._known[key] = type(found) if tensors is found else None, described  # type: ignore[assignment]
+        tensors = [each for each in operands if isinstance(each, Tensor)]
+        if is_cached and (known := self._known.get(key)):
+            return self._rebuilt(known, tensors)
+        changes_form = isinstance(operation, OpOverload) and _may_change_form(operation)
+        if len(tensors) == len(operands) and not any(map(is_symbolic, tensors)):
+            described = _described(found := operation(*args, **kwargs), tensors)
+        elif changes_form:
+            return self._symbolically(operation, args, kwargs)
+        else:
+            described, found = self._inferred(operation, args, kwargs, tensors)
+        if is_cached and described and not changes_form:
+            self._known[key] = described
         return found
 
-    def _rebuilt(self, result: _Result, operands: list[Tensor]) -> FakeTensor:
-        if result.base is None:
-            return self.like(result.shape, result.strides, result.dtype, result.device)
-        if result.shape is None:
-            return operands[result.base]
-        with DisableTorchDispatch():
-            meta = torch.empty(0, dtype=result.dtype, device="meta")
-            meta.set_(operands[result.base].untyped_storage(), result.offset, result.shape, result.strides)
-            return FakeTensor(self.mode, meta, result.device)
+    def _rebuilt(self, results: _Results, operands: Sequence[Tensor]) -> Any:
+        def rebuilt(result: _Result | None) -> Tensor | None:
+            base = None if result is None or result.base is None else operands[result.base]
+            return self.like(result.form, result.device, base) if result and result.form else base
+
+        return (
+            rebuilt(results.items[0]) if results.container is None else results.container(map(rebuilt, results.items))
+        )
+
+    # ---- Symbolic sizes ----
+
+    def _inferred(
+        self, operation: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]
+    ) -> tuple[_Results | None, Any]:
+        twins = {id(each): self._twin(each) for each in operands}
+        given: Any = map_aggregate((args, kwargs), lambda x: twins[id(x)] if id(x) in twins else example(x))
+        usual = self.call(operation, *given)
+        described = _described(usual, [twins[id(each)] for each in operands])
+        if described is None:
+            return None, self._symbolically(operation, args, kwargs)
+        if (found := self._generalised(described, operation, args, kwargs, operands)) is None:
+            map_aggregate((args, kwargs), _pin)
+            found = _Results(described.container, [_moved(each, operands) for each in described.items])
+        return found, self._rebuilt(found, operands)
+
+    def _twin(self, fake: Tensor) -> Tensor:
+        """It has the traced call's sizes."""
+        if not is_symbolic(fake):
+            return fake
+        if not _is_ordinary(fake):
+            raise NotImplementedError("a tensor is not an ordinary dense one")
+        return self.like(Form.of(fake).example(), fake.device)
+
+    def _generalised(
+        self, usual: _Results, operation: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]
+    ) -> _Results | None:
+        """The results for every shape, or None if they are known only for the traced call's."""
+        forms: Sequence[Form | Sequence[Size] | None] = [shape_by_rule(operation, args, kwargs)]
+        if forms[0] is None:
+            try:
+                found = _described(self._symbolically(operation, args, kwargs), operands)
+            except Exception:
+                return None
+            if not found or [x and x.base for x in found.items] != [x and x.base for x in usual.items]:
+                return None
+            forms = [x and (x.form or Form.of(operands[x.base or 0])) for x in found.items]
+        items = []
+        for result, form in zip(usual.items, forms, strict=True):
+            if result and result.form:
+                if form is None or (form := _fitted(result, form)) is None:
+                    return None
+                result = result._replace(form=form)
+            items.append(result)
+        return _Results(usual.container, items)
+
+    def _symbolically(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        given: Any = map_aggregate((args, kwargs), replayed)
+        for dispatcher in (nullcontext, python_dispatcher):
+            try:
+                with self._trying(), dispatcher():
+                    return operation(*given[0], **given[1])
+            except Exception as error:
+                failure = error
+        raise failure
+
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        """The mode's cache needs PyTorch's own symbols, and it would log each failure."""
+        before = self.mode.cache_enabled, _FAKES_LOG.disabled
+        self.mode.cache_enabled, _FAKES_LOG.disabled = False, True
+        try:
+            yield
+        finally:
+            self.mode.cache_enabled, _FAKES_LOG.disabled = before
+
+
+@cache
+def _may_change_form(operation: OpOverload) -> bool:
+    return torch.Tag.inplace_view in operation.tags or any(each.is_out for each in operation._schema.arguments)
+
+
+def _fitted(usual: _Result, found: Form | Sequence[Size]) -> Form | None:
+    """A result's symbolic form, given that or only its shape. None if it is not the usual one for the traced call."""
+    assert usual.form is not None
+    shape = found.shape if isinstance(found, Form) else tuple(found)
+    if tuple(map(example, shape)) != usual.form.shape:
+        return None
+    shape = as_extents(shape)
+    if usual.base is None and usual.form.is_dense:
+        return usual.form.dense(shape)
+    if not isinstance(found, Form):
+        return None
+    pairs = zip(shape, found.strides, usual.form.strides, strict=True)
+    is_alike = 0 in usual.form.shape or all(example(size) == 1 or example(a) == b for size, a, b in pairs)
+    return found._replace(dtype=usual.form.dtype).resolved() if is_alike else None
+
+
+def _pin(argument: Any) -> None:
+    for size in Form.of(argument).sizes if isinstance(argument, Tensor) else [argument]:
+        constant(size)
+
+
+def _moved(result: _Result | None, operands: Sequence[Tensor]) -> _Result | None:
+    """A twin starts where its memory does, but its operand may not."""
+    if result is None or result.form is None or result.base is None:
+        return result
+    base = Form.of(operands[result.base])
+    if base.offset == 0 or not is_symbolic(operands[result.base]):
+        return result
+    offset = base.offset * base.dtype.itemsize // result.form.dtype.itemsize
+    return result._replace(form=result.form._replace(offset=result.form.offset + offset))
 
 
 def _storage(tensor: Tensor) -> int:
@@ -66,38 +195,50 @@ def _storage(tensor: Tensor) -> int:
 
 
 def _is_ordinary(value: Any) -> bool:
-    """A fake that knows its value may give a shape by it, and a complex one may be lazily conjugated."""
-    return type(value) is FakeTensor and value.constant is None and not (value.dtype.is_complex or value.is_sparse)
+    """A fake that knows its value may give a shape by it."""
+    if type(value) is not FakeTensor or value.constant is not None or value.is_sparse:
+        return False
+    return not (value.dtype.is_complex and value.is_conj()) and not value.is_neg()
 
 
-def _key(values: Any, operands: list[Tensor]) -> Hashable | None:
-    """`None` if one of the values cannot be told apart by it."""
+def _key(values: Any, operands: list[Any]) -> Hashable | None:
+    """`None` if one of the values cannot be told apart by it. `operands` gains the tensors and the symbolic sizes."""
     key: list[Any] = []
     for value in values:
         if type(value) in _PLAIN:
             key.append((type(value), value))
+            operands += [value] * (type(value) is SymbolicSize)
         elif type(value) is float:
             key.append(value.hex())
         elif isinstance(value, tuple | list):
-            if (inner := _key(value, operands)) is None:
-                return None
-            key.append(inner)
-        elif _is_ordinary(value):
-            form = value.shape, value.stride(), value.storage_offset(), value.dtype, value.fake_device
-            key.append((form, next((k for k, each in enumerate(operands[:8]) if each is value), None)))
+            key.append(_key(value, operands))
+        elif isinstance(value, Tensor):
+            earlier = next((k for k, each in enumerate(operands[:8]) if each is value), None)
+            key.append((Form.of(value), value.fake_device, earlier) if _is_ordinary(value) else None)  # type: ignore[attr-defined]
             operands.append(value)
         else:
+            key.append(None)
+    return None if None in key else tuple(key)
+
+
+def _described(found: Any, operands: Sequence[Tensor]) -> _Results | None:
+    """`None` if the results could not be made again from that."""
+    container = type(found) if type(found) in (tuple, list) else None
+    items: list[_Result | None] = []
+    fresh: set[int] = set()
+    for result in found if container else [found]:
+        if result is None:
+            items.append(None)
+            continue
+        if not _is_ordinary(result):
             return None
-    return tuple(key)
-
-
-def _described(result: Any, operands: list[Tensor]) -> _Result | None:
-    if not _is_ordinary(result) or result.is_neg():
-        return None
-    bases = [k for k, each in enumerate(operands) if _storage(each) == _storage(result)]
-    if len({id(operands[k]) for k in bases}) > 1 or (not bases and result.storage_offset()):
-        return None
-    if bases and result is operands[bases[0]]:
-        return _Result(bases[0])
-    form = result.shape, result.stride(), result.storage_offset(), result.dtype, result.fake_device
-    return _Result(bases[0] if bases else None, *form)
+        form, storage = Form.of(result), _storage(result)
+        bases = [k for k, each in enumerate(operands) if _is_ordinary(each) and _storage(each) == storage]
+        if len({id(operands[k]) for k in bases}) > 1 or (not bases and (form.offset != 0 or storage in fresh)):
+            return None
+        fresh.add(storage)
+        is_operand = bases and result is operands[bases[0]]
+        items.append(
+            _Result(bases[0]) if is_operand else _Result(bases[0] if bases else None, form, result.fake_device)
+        )
+    return _Results(container, items)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from tilewright.graph.frontend.fakes import Fakes
 from tilewright.ir.shape_env import ShapeEnv
 from tilewright.torch_private import OpOverload, has_storage, pytree
 
@@ -15,6 +16,7 @@ class Trace:
     """Each node has a fake of its result as `meta["val"]`. A placeholder is one of the `inputs`, or is in `state`.
 
     `state` has a name and the tensor itself. `updates` has the new values that no in-place operator stands for.
+    The nodes' arguments hold sizes as they are, and `env` has their symbols and guards. Without it, all are ints.
     """
 
     graph: fx.Graph
@@ -22,12 +24,8 @@ class Trace:
     state: dict[fx.Node, tuple[str, Any]]
     results: list[fx.Node]
     updates: dict[fx.Node, fx.Node]
-    env: ShapeEnv | None = None
-
-
-def form_of(fake: Tensor) -> tuple[object, ...]:
-    """Which memory a tensor shows, and how."""
-    return fake.untyped_storage()._cdata, fake.shape, fake.stride(), fake.storage_offset(), fake.dtype
+    fakes: Fakes
+    env: ShapeEnv | None
 
 
 def written_arguments(operation: Any) -> list[int]:

@@ -5,25 +5,26 @@ Each operator is lowered if we know it, else broken into operators that we know,
 
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from tilewright.compiler.torch_op import NAMESPACE
 from tilewright.errors import ProgramError
-from tilewright.graph.frontend.capture import TRACING_LOCK
-from tilewright.graph.frontend.fx_graph import Trace, has_plain_updates, updated_placeholder, written_arguments
+from tilewright.graph.frontend.decompositions import Decompositions
+from tilewright.graph.frontend.fx_graph import Trace, updated_placeholder, written_arguments
+from tilewright.graph.frontend.layouts import Form, owns_storage, strides_in_order
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, Unsupported
-from tilewright.graph.ir.nodes import Effect, ExternCall, Graph, Scatter, Value, is_supported, source_of
+from tilewright.graph.ir.nodes import Effect, ExternCall, Fake, Graph, Scatter, Value, is_supported, source_of
 from tilewright.graph.ops import LOWERINGS, PRECONDITIONS
 from tilewright.ir.expr import Load, const
-from tilewright.torch_private import DispatchKey, OpOverload, decomposition_table, pytree
+from tilewright.ir.size import Size, SymbolicSize, example, resolved
+from tilewright.torch_private import OpOverload, pytree
 
 _PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format", "requires_grad"))
 _SETTLED_BY_TRACING = frozenset(("_assert_tensor_metadata", "sym_constrain_range_for_size"))
@@ -43,7 +44,7 @@ class Imported:
 
 
 def import_program(trace: Trace, builder: Builder) -> Imported:
-    graph, importer = builder.graph, _Importer(builder)
+    graph, importer = builder.graph, _Importer(builder, Decompositions(trace.fakes))
     values = importer.values
     if (count := len(trace.graph.nodes)) > MOST_OPERATORS:
         raise ProgramError(
@@ -57,7 +58,7 @@ def import_program(trace: Trace, builder: Builder) -> Imported:
     importer.run(trace.graph, depth=0)
     updates = {values[node]: value for node, value in importer.updates.items()}
     updates |= {values[node]: values[new] for node, new in trace.updates.items()}
-    graph.results += [builder.copy(values[node], _result_strides(node.meta["val"])) for node in trace.results]
+    graph.results += [builder.copy(values[node], _result_strides(Form.of(node.meta["val"]))) for node in trace.results]
     for target, value in updates.items():
         in_place = _scatters_into(builder, value, target)
         graph.updates[target] = value if in_place else builder.copy(value, indexing.dense_strides(value.sizes))
@@ -65,8 +66,9 @@ def import_program(trace: Trace, builder: Builder) -> Imported:
 
 
 def _declare(graph: Graph, name: str, tensor: Tensor) -> Value:
-    value = Value.new(name, tensor.shape, tensor.dtype)
-    graph.strides[value] = tuple(tensor.stride())
+    form = Form.of(tensor)
+    value = Value.new(name, form.shape, form.dtype)
+    graph.strides[value] = form.strides
     return value
 
 
@@ -88,11 +90,21 @@ def _state(builder: Builder, name: str, tensor: Any, node: fx.Node) -> Value:
     return value
 
 
-def _result_strides(fake: Tensor) -> tuple[int, ...]:
-    """Dense strides, with the axes in the order that PyTorch would have left them in."""
-    if fake.is_contiguous() or 0 in fake.stride():
-        return indexing.dense_strides(fake.shape)
-    return indexing.dense_strides(fake.shape, sorted(range(fake.dim()), key=lambda axis: -fake.stride()[axis]))
+def _result_order(form: Form) -> Sequence[int]:
+    """The order that PyTorch would have left the axes in."""
+    order = sorted(range(len(form.shape)), key=lambda axis: -example(form.strides[axis]))
+    long = [axis for axis in order if form.shape[axis] != 1]
+    is_contiguous = 0 in form.shape or (long == sorted(long) and form.is_dense)
+    return range(len(order)) if is_contiguous or 0 in form.strides else order
+
+
+def _result_strides(form: Form) -> tuple[Size, ...]:
+    return strides_in_order(form.shape, _result_order(form))
+
+
+def _described(fake: Tensor) -> Fake:
+    form = Form.of(fake)
+    return Fake(form.shape, form.dtype, form.strides, fake.device)
 
 
 def _scatters_into(builder: Builder, value: Value, target: Value) -> bool:
@@ -108,22 +120,17 @@ def _scatters_into(builder: Builder, value: Value, target: Value) -> bool:
 
 
 class _Importer:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+    def __init__(self, builder: Builder, decompositions: Decompositions) -> None:
+        self.builder, self._decompositions = builder, decompositions
         self.values: dict[fx.Node, Any] = {}
         self.updates: dict[fx.Node, Value] = {}
-        self._pieces: dict[str, fx.GraphModule | None] = {}
 
     def run(self, graph: fx.Graph, depth: int, arguments: Sequence[Any] | None = None) -> Any:
         """Imports a graph, and gives its results. At a `depth` above 0, it is one operator's decomposition."""
         if arguments is not None:
             self.values.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
         for node in graph.nodes:
-            if node.op == "get_attr":
-                self.values[node] = operator.attrgetter(node.target)(graph.owning_module)
-                if isinstance(self.values[node], Tensor):
-                    raise Unsupported("its decomposition holds a tensor")
-            elif node.op == "call_function":
+            if node.op == "call_function":
                 self.values[node] = self._call(node, depth)
                 if arguments is None and written_arguments(node.target) and (target := updated_placeholder(node)):
                     self.updates[target] = self.values[node]
@@ -131,7 +138,9 @@ class _Importer:
 
     def _call(self, node: fx.Node, depth: int) -> Any:
         target: Any = node.target
-        given: Any = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        given: Any = fx.node.map_aggregate(
+            (node.args, node.kwargs), lambda each: self.values[each] if isinstance(each, fx.Node) else resolved(each)
+        )
         args, kwargs = given
         if target is operator.getitem:
             return args[0][args[1]]
@@ -153,12 +162,13 @@ class _Importer:
                 return self._fall_back(node, args, kwargs, str(verdict))
 
     def _lower(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name, result = _name(node.target), node.meta.get("val")
+        name = _name(node.target)
         lowering = LOWERINGS.get(f"{name}.{getattr(node.target, '_overloadname', '')}") or LOWERINGS.get(name)
         if lowering is None:
             raise Unsupported("Tilewright has no kernel for it")
+        result = pytree.tree_map_only(Tensor, _described, node.meta.get("val"))
         dtypes = [each.stored for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Value)]
-        for dtype in (*dtypes, *(each.dtype for each in pytree.tree_leaves(result) if isinstance(each, Tensor))):
+        for dtype in (*dtypes, *(each.dtype for each in pytree.tree_leaves(result) if isinstance(each, Fake))):
             if not is_supported(dtype):
                 raise Unsupported(f"its dtype is {dtype}")
         options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
@@ -173,20 +183,12 @@ class _Importer:
         return found
 
     def _decompose(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any], depth: int) -> Any:
-        fakes, structure = pytree.tree_flatten(
-            fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
-        )
-        key = repr(
-            (node.target, structure, [(x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in fakes])
-        )
-        if key not in self._pieces and depth < _DEEPEST_DECOMPOSITION:
-            self._pieces[key] = _traced_decomposition(node.target, fakes, structure)
-        if (pieces := self._pieces.get(key)) is None or depth == _DEEPEST_DECOMPOSITION:
+        if depth == _DEEPEST_DECOMPOSITION or (pieces := self._decompositions.of(node)) is None:
             raise Unsupported("it has no decomposition")
         values = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Value)]
         if (check := PRECONDITIONS.get(_name(node.target))) and all(is_supported(each.stored) for each in values):
             check(self.builder, *args, **kwargs)
-        return self.run(pieces.graph, depth + 1, values)
+        return self.run(pieces, depth + 1, values)
 
     def _fall_back(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
         name, result = _name(node.target), node.meta.get("val")
@@ -195,19 +197,21 @@ class _Importer:
         given = [(leaf, fake) for leaf, fake in zip(leaves, fakes, strict=True) if isinstance(leaf, Value)]
         if "batch_norm" in name or "instance_norm" in name:
             raise ProgramError(f"`{name}` cannot be compiled: {reason}", help="call .eval() on the module first")
-        if "as_strided" in name and not (given[0][1].is_contiguous() and _owns_storage(given[0][1])):
+        if "as_strided" in name and not (given[0][1].is_contiguous() and owns_storage(given[0][1])):
             raise ProgramError("`as_strided` is supported only on a whole, contiguous tensor")
         inputs = tuple(
             self.builder.operand(value, "strided") if is_supported(value.stored) else value for value, _ in given
         )
-        shaped = pytree.tree_map_only(Tensor, lambda fake: Value.new(name, fake.shape, fake.dtype), result)
+        shaped = pytree.tree_map_only(Tensor, lambda fake: Value.new(name, Form.of(fake).shape, fake.dtype), result)
         used = _used_results(node)
         outputs = tuple(each for each in pytree.tree_leaves(used(shaped)) if isinstance(each, Value))
         function = _in_pytorch(node.target, leaves, structure, [fake for _, fake in given], used)
         label = str(node.target).removesuffix(".default") if isinstance(node.target, OpOverload) else name
         is_a_tile_kernel = any(isinstance(x, OpOverload) and x.namespace == NAMESPACE for x in (node.target, *leaves))
         reason = "" if is_a_tile_kernel else reason
-        self.builder.graph.nodes.append(ExternCall(label, function, inputs, outputs, reason, _effect(node.target)))
+        sizes = tuple(each for each in leaves if isinstance(each, SymbolicSize))
+        call = ExternCall(label, function, inputs, outputs, reason, _effect(node.target), sizes=sizes)
+        self.builder.graph.nodes.append(call)
         return shaped
 
 
@@ -228,36 +232,6 @@ def _name(target: Any) -> str:
     return name if target.namespace == "aten" else f"{target.namespace}.{name}"
 
 
-def _owns_storage(fake: Tensor) -> bool:
-    return fake.untyped_storage().nbytes() == fake.numel() * fake.itemsize
-
-
-def _traced_decomposition(target: Any, fakes: Sequence[Any], structure: pytree.TreeSpec) -> fx.GraphModule | None:
-    if not isinstance(target, OpOverload) or torch.Tag.nondeterministic_seeded in target.tags:
-        return None
-    composite = target.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
-    function = target.decompose if composite else decomposition_table.get(target)
-    if function is None:
-        return None
-
-    def of_tensors(*tensors: Tensor) -> Any:
-        others = iter(tensors)
-        args, kwargs = pytree.tree_unflatten([next(others) if isinstance(x, Tensor) else x for x in fakes], structure)
-        if written_arguments(target):
-            args = (args[0].clone(), *args[1:])
-        return function(*args, **kwargs)
-
-    examples = [
-        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in fakes if isinstance(x, Tensor)
-    ]
-    try:
-        with TRACING_LOCK, torch.no_grad():
-            pieces: fx.GraphModule = make_fx(of_tensors, tracing_mode="fake")(*examples)
-    except Exception:  # Whatever PyTorch cannot trace, it can still run.
-        return None
-    return pieces if has_plain_updates(pieces.graph) else None
-
-
 def _used_results(node: fx.Node) -> Callable[[Any], Any]:
     """Picks the results that are read. The others, which serve a backward pass, may not have their traced shapes."""
     numbers = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
@@ -268,18 +242,24 @@ def _used_results(node: fx.Node) -> Callable[[Any], Any]:
 def _in_pytorch(
     target: Any, leaves: Sequence[Any], structure: pytree.TreeSpec, fakes: Sequence[Tensor], used: Callable[[Any], Any]
 ) -> Callable[..., list[Tensor]]:
-    """Runs an operator on tensors that are laid out and placed as they were when it was traced."""
-    layouts = [(_result_strides(fake), fake.device) for fake in fakes]
+    """Runs an operator on tensors that are laid out and placed as they were when it was traced.
+
+    The values of its symbolic sizes follow the tensors.
+    """
+    layouts = [(_result_order(Form.of(fake)), fake.device) for fake in fakes]
     writes = bool(written_arguments(target))
 
-    def prepared(tensor: Tensor, strides: tuple[int, ...], device: torch.device) -> Tensor:
+    def prepared(tensor: Tensor, order: Sequence[int], device: torch.device) -> Tensor:
+        strides: Any = strides_in_order(tensor.shape, order)
         if (tensor.stride(), tensor.device) == (strides, device) and not (writes or tensor.storage_offset()):
             return tensor
         return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device).copy_(tensor)
 
-    def run(*tensors: Tensor) -> list[Tensor]:
-        others = (prepared(tensor, *layout) for tensor, layout in zip(tensors, layouts, strict=True))
-        args, kwargs = pytree.tree_unflatten([next(others) if isinstance(x, Value) else x for x in leaves], structure)
+    def run(*given: Any) -> list[Tensor]:
+        tensors = (prepared(tensor, *layout) for tensor, layout in zip(given, layouts, strict=False))
+        sources: dict[type, Iterator[Any]] = {Value: tensors, SymbolicSize: iter(given[len(layouts) :])}
+        filled = [next(sources[type(each)]) if type(each) in sources else each for each in leaves]
+        args, kwargs = pytree.tree_unflatten(filled, structure)
         return [each for each in pytree.tree_leaves(used(target(*args, **kwargs))) if isinstance(each, Tensor)]
 
     return run

@@ -5,25 +5,40 @@ import pickle
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from tilewright.executor.arguments import Returned
+from tilewright.graph.frontend.symbols import SYMBOLIC, recorded
 from tilewright.guards import Part, Watch
 from tilewright.guards.objects import kind_of
+from tilewright.ir import host
+from tilewright.ir.expr import Expr
+from tilewright.ir.size import host_expr
 from tilewright.torch_private import FakeTensor
 
 _KEPT = (nn.Module, type, types.FunctionType, types.ModuleType, Part)
+TRACED = (FakeTensor, *SYMBOLIC)
 _PLAIN = frozenset((type(None), bool, int, float, str))
 
+HostSize: TypeAlias = int | Expr
+Symbols: TypeAlias = Mapping[str, int]
+NO_SYMBOLS: Symbols = types.MappingProxyType({})
 
-def holds_fakes(value: object, watch: Watch) -> bool:
-    """Whether a fake is in `value`, or in anything inside it that the trace has made."""
+
+def values_at(sizes: Sequence[HostSize], symbols: Symbols) -> tuple[int, ...]:
+    return tuple([each if isinstance(each, int) else host.evaluate(each, symbols) for each in sizes])
+
+
+def holds(classes: type | tuple[type, ...], value: object, watch: Watch) -> bool:
+    """Whether one of their instances is in `value`, or in anything inside it that the trace has made."""
     pending, seen = [value], {}
     while pending:
-        if isinstance(each := pending.pop(), FakeTensor):
+        if isinstance(each := pending.pop(), classes):
             return True
+        pending += each if type(each) in (tuple, torch.Size) and not kind_of(each) else ()  # Sizes pass for ints.
         if id(each) not in seen and not watch.find(each) and not isinstance(each, type) and (kind := kind_of(each)):
             seen[id(each)] = each
             pending += [*kind.attributes(each).values(), *kind.items(each)]
@@ -35,6 +50,7 @@ class Outline:
 
     Pickling is the one protocol that all of them follow for taking themselves apart. The bytes never leave memory.
     An object that was there before the call is not copied: it is one of the watch's parts or leaves.
+    `sizes` are the symbolic ones among its numbers.
     """
 
     def __init__(
@@ -42,29 +58,35 @@ class Outline:
     ) -> None:
         """Appends the distinct tensors to `tensors`. `given` names the lists and dicts among the arguments."""
         self.has_arguments, self.has_changes = False, isinstance(value, Returned)
+        self.sizes: list[HostSize] = []
         self._kept: list[Any] = []
         self._is_tensor = isinstance(value, Tensor)
         names: dict[int, tuple[str, int]] = {}
 
         def name(each: Any) -> tuple[str, int] | None:
-            if type(each) in _PLAIN or id(each) in names:
+            if (type(each) in _PLAIN and not isinstance(each, SYMBOLIC)) or id(each) in names:
                 return names.get(id(each))
             kept: object
             if isinstance(each, Tensor):
                 if isinstance(each, FakeTensor) and vars(each).get("_is_param") is True:
                     watch.stop("it makes a parameter", help="call the module once in PyTorch first")
                 table, kept = "tensor", each
+            elif isinstance(each, SYMBOLIC):
+                kept = host_expr(recorded(each))
+                table = "size" if isinstance(kept, Expr) else "kept"
             elif given and id(each) in given:
                 table, kept, self.has_arguments = "part", given[id(each)], True
             elif part := watch.find(each):
                 table, kept = "part", part
             elif isinstance(each, _KEPT) or watch.has_leaf(each):
-                if holds_fakes(each, watch):
+                if watch.is_symbolic and holds(SYMBOLIC, each, watch):
+                    watch.needs_constants(f"it returns or keeps a new {type(each).__name__} that holds a size")
+                if holds(FakeTensor, each, watch):
                     watch.stop(f"it returns or keeps a new {type(each).__name__} that holds a tensor")
                 table, kept = "kept", each
             else:
                 return None
-            collected: list[Any] = tensors if table == "tensor" else self._kept
+            collected: list[Any] = {"tensor": tensors, "size": self.sizes}.get(table, self._kept)
             names[id(each)] = table, len(collected)
             collected.append(kept)
             return names[id(each)]
@@ -76,22 +98,26 @@ class Outline:
         Writer(stream).dump(value)
         self._bytes = stream.getvalue()
 
-    def filled(self, tensors: Sequence[Tensor], resolve: Callable[[Part], Any] = lambda part: part.value) -> Any:
-        return tensors[0] if self._is_tensor else _Reader(self._bytes, tensors, self._kept, resolve).load()
+    def filled(
+        self,
+        tensors: Sequence[Tensor],
+        resolve: Callable[[Part], Any] = lambda part: part.value,
+        symbols: Symbols = NO_SYMBOLS,
+    ) -> Any:
+        if self._is_tensor:
+            return tensors[0]
+        tables = {"tensor": tensors, "size": values_at(self.sizes, symbols), "kept": self._kept, "part": self._kept}
+        return _Reader(self._bytes, tables, resolve).load()
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(
-        self, data: bytes, tensors: Sequence[Tensor], kept: Sequence[Any], resolve: Callable[[Part], Any]
-    ) -> None:
+    def __init__(self, data: bytes, tables: Mapping[str, Sequence[Any]], resolve: Callable[[Part], Any]) -> None:
         super().__init__(io.BytesIO(data))
-        self._tensors, self._kept, self._resolve = tensors, kept, resolve
+        self._tables, self._resolve = tables, resolve
 
     def persistent_load(self, name: tuple[str, int]) -> Any:
-        table, position = name
-        if table == "tensor":
-            return self._tensors[position]
-        return self._resolve(self._kept[position]) if table == "part" else self._kept[position]
+        found = self._tables[name[0]][name[1]]
+        return self._resolve(found) if name[0] == "part" else found
 
 
 @dataclass(frozen=True)
@@ -102,14 +128,20 @@ class Source:
     """
 
     base: tuple[str, int] | Part
-    view: tuple[Sequence[int], Sequence[int], int] | None = None
+    view: tuple[Sequence[HostSize], Sequence[HostSize], HostSize] | None = None
 
-    def of(self, results: Sequence[Tensor], inputs: Sequence[Tensor], resolve: Callable[[Part], Any]) -> Tensor:
+    def of(
+        self,
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        resolve: Callable[[Part], Any],
+        symbols: Symbols = NO_SYMBOLS,
+    ) -> Tensor:
         if isinstance(self.base, Part):
             base: Tensor = resolve(self.base)
         else:
             base = (results if self.base[0] == "result" else inputs)[self.base[1]]
         if self.view is None:
             return base
-        shape, strides, offset = self.view
+        shape, strides, (offset,) = (values_at(each, symbols) for each in (*self.view[:2], self.view[2:]))
         return base.detach().as_strided(shape, strides, int(base.storage_offset()) + offset)

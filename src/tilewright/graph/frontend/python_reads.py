@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tilewright.compiler.torch_op import opaque
-from tilewright.graph.frontend.fx_graph import form_of
+from tilewright.graph.frontend.layouts import view_of
+from tilewright.graph.frontend.python_numbers import for_python
 from tilewright.graph.frontend.recorder import Recorder
 from tilewright.guards import paused, resumed
 from tilewright.torch_private import FakeTensor, TensorBase, disable_current_modes
@@ -68,7 +69,7 @@ class PythonReads(TorchFunctionMode):
         if function == _GET_DATA:
             return args[0].detach()
         if function == _SET_DATA:
-            if form_of(recorder.fake(args[0])) != form_of(recorder.fake(args[1])):
+            if view_of(recorder.fake(args[0])) != view_of(recorder.fake(args[1])):
                 recorder.watch.stop("it assigns to a tensor's `.data`", help="write `.copy_()`, or bind a new name")
             return None
         recorder.watch.minds_requires_grad |= function == _GET_REQUIRES_GRAD
@@ -81,8 +82,8 @@ class PythonReads(TorchFunctionMode):
         self.reads_offsets |= function in _OFFSETS
         self.reads_strides |= function in _LAYOUTS or self.reads_offsets
         if type(function) in _NATIVE and _PLAIN.issuperset(types):
-            return function(*args, **kwargs)
-        return resumed(function, *args, **kwargs)
+            return for_python(function(*args, **kwargs))
+        return for_python(resumed(function, *args, **kwargs))
 
     def _read(self, function: Any, args: Any, kwargs: Any) -> Any:
         value = self._recorder.value(args[0])

@@ -17,9 +17,12 @@ from torch import Tensor, fx, nn
 from tilewright.compiler.torch_op import opaque
 from tilewright.graph.frontend.ambient import precision
 from tilewright.graph.frontend.fakes import Fakes
-from tilewright.graph.frontend.fx_graph import form_of, storages, written_arguments, written_nodes
+from tilewright.graph.frontend.fx_graph import storages, written_arguments, written_nodes
+from tilewright.graph.frontend.layouts import Form, as_extents, is_symbolic, view_of
+from tilewright.graph.frontend.symbols import recorded
 from tilewright.guards import Obstacle, Part, Watch, paused, resumed
 from tilewright.guards.objects import content_of
+from tilewright.ir.size import Size, constant
 from tilewright.runtime.arguments import overlaps_itself
 from tilewright.torch_private import (
     AutoDispatchBelowADInplaceOrView,
@@ -92,7 +95,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._fakes: dict[
             int, tuple[Tensor, Tensor]
         ] = {}  # By the identity of the real tensor, which this keeps alive.
-        self._nodes: dict[int, tuple[fx.Node, tuple[object, ...]]] = {}
+        self._nodes: dict[int, tuple[fx.Node, tuple[int, Form]]] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -130,23 +133,24 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     # ---- Tensors and their nodes ----
 
-    def _placeholder(self, like: Tensor) -> fx.Node:
+    def _placeholder(self, like: Tensor, form: Form | None = None) -> fx.Node:
         """Each has memory of its own. That the real ones do too is checked on each call that writes one."""
         with DisableTorchDispatch(), DisableTorchFunction(), torch.inference_mode(False):
             if like.layout != torch.strided or like.is_nested or like.is_quantized or like.is_conj() or like.is_neg():
                 self.watch.stop("it uses a tensor that is not an ordinary dense one")
-            fake = self.fakes.like(like.shape, like.stride(), like.dtype, like.device)
+            fake = self.fakes.like(form or Form.of(like), like.device)
             self._uses_gpu |= like.is_cuda
         with self.graph.inserting_before():
             return self._holding(self.graph.placeholder("tensor"), fake)
 
-    def input(self, real: Tensor, *, is_state_too: bool) -> Tensor:
+    def input(self, real: Tensor, shape: tuple[Size, ...], *, is_state_too: bool) -> Tensor:
         """What the module is given for one of the call's tensors. One that it also holds must be that very object."""
         with disable_current_modes():
             like = real.detach().resolve_conj().resolve_neg()
             if overlaps_itself(real.shape, real.stride()):  # It is copied, as a plan cannot expect this.
                 like = torch.empty(real.shape, dtype=real.dtype, device=real.device)
-        node = self._placeholder(like)
+        form, shape = Form.of(like), tuple(map(constant, shape)) if is_state_too else as_extents(shape)
+        node = self._placeholder(like, form if shape == form.shape else form.dense(shape))
         self.inputs[node], fake = real, node.meta["val"]
         fake.requires_grad_(real.requires_grad)
         vars(fake)["_is_param"] = int(isinstance(real, nn.Parameter))  # `nn.Parameter` itself sets it to True.
@@ -154,6 +158,13 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if is_state_too:
             self._fakes[id(real)] = fake, real
         return real if is_state_too else fake
+
+    def lies_as_traced(self, node: fx.Node) -> bool:
+        """Whether an input's own strides are those that the code saw. A symbolic one was seen with no gaps."""
+        real, fake = self.inputs[node], node.meta["val"]
+        if not is_symbolic(fake) and real.shape == fake.shape:
+            return bool(real.stride() == fake.stride())
+        return real.stride() == Form.of(real).dense().strides
 
     def fake(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, FakeTensor):
@@ -170,8 +181,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         fake = self.fake(tensor)
         if id(fake) not in self._nodes:
             self.watch.stop("it uses a fake tensor that is left from another trace")
-        node, form = self._nodes[id(fake)]
-        if form != form_of(fake):
+        node, (memory, form) = self._nodes[id(fake)]
+        if (view := view_of(fake)) != (memory, form) and view != (memory, form.resolved()):
             self.watch.stop("it gives a tensor other memory or another shape")
         return node
 
@@ -191,7 +202,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _holding(self, node: fx.Node, value: Any) -> fx.Node:
         node.meta["val"] = value
         if isinstance(value, Tensor):
-            self._nodes[id(value)] = node, form_of(value)
+            self._nodes[id(value)] = node, view_of(value)
         elif isinstance(value, tuple | list):
             for number, part in enumerate(value):
                 self._holding(self.graph.call_function(operator.getitem, (node, number)), part)
@@ -224,7 +235,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 elif node in self.literals:
                     values[node] = self.literals[node]
                 else:
-                    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                    given = fx.node.map_aggregate((node.args, node.kwargs), constant)
+                    args, kwargs = fx.node.map_arg(given, values.__getitem__)
                     values[node] = node.target(*args, **kwargs)
             return values[wanted]  # type: ignore[no-any-return]
 
@@ -250,6 +262,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return operation(*args, **kwargs)
         try:
             if isinstance(operation, HigherOrderOperator):
+                if self.watch.is_symbolic:  # Its functions run on each call, and may hold sizes.
+                    self.watch.needs_constants(f"it calls `{operation.name()}`")
                 return resumed(self._record, *_with_closures_lifted(operation, args, kwargs))
             if _is_taken_apart(operation, args):
                 return self._take_apart(operation, args, kwargs)
@@ -287,7 +301,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
         def node_of(argument: Any) -> Any:
             operands.extend([argument] if isinstance(argument, Tensor) else ())
-            return self.node(argument) if isinstance(argument, Tensor) else argument
+            return self.node(argument) if isinstance(argument, Tensor) else recorded(argument)
 
         nodes: Any = fx.node.map_aggregate((args, kwargs), node_of)
         self._check_modes(operation, operands)
