@@ -4,7 +4,7 @@ Their variables are known by name, and all their integers are int64, which no si
 in any process, and can be stored as JSON, evaluated, or printed as Python or C.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -60,14 +60,19 @@ def substituted(expr: Expr, values: Mapping[Var, Any]) -> Any:
 
 
 def to_tree(expr: Expr, name: Callable[[Var], Tree] = lambda var: var.name) -> Tree:
-    parts = [to_tree(operand, name) for operand in expr.operands]
     match expr:
         case Const(value):
             return value
         case Var():
             return name(expr) if expr.dtype.is_integer else ["variable", name(expr), str(expr.dtype)]
         case Cast(value) if value.dtype.is_integer and expr.dtype.is_integer:
-            return parts[0]
+            return to_tree(value, name)
+    return node_tree(expr, [to_tree(operand, name) for operand in expr.operands])
+
+
+def node_tree(expr: Expr, parts: Sequence[Tree]) -> Tree:
+    """An operation, with `parts` for its operands."""
+    match expr:
         case Cast():
             return ["cast", parts[0], str(INT64 if expr.dtype.is_integer else expr.dtype)]
         case Select():

@@ -26,6 +26,7 @@ class _Plan:
     def __init__(self, plan: Json, kernels: dict[str, int]) -> None:
         self._plan, self._kernels = plan, kernels
         self._blocks: list[Json] = []
+        self._layouts: list[Json] = []
         self._stretches: list[range] = []
         self._buffers: dict[str, int] = {}
         for tensor in (*plan["inputs"], *plan["outputs"]):
@@ -45,6 +46,8 @@ class _Plan:
             "updated": [number for number, each in enumerate(inputs) if each["updated"]],
             "steps": [*map(self._step, plan["steps"])],
             "blocks": self._blocks,
+            "layouts": self._layouts,
+            "expressions": {},
         }
         return {
             "arguments": plan["arguments"],
@@ -76,7 +79,8 @@ class _Plan:
     def _view(self, tensor: Json) -> Json:
         block, offset = self._locate(tensor)
         elements = offset // getattr(torch, tensor["dtype"]).itemsize
-        return [block, tensor["dtype"], tensor["shape"], tensor["strides"], elements]
+        self._layouts.append([tensor["dtype"], tensor["shape"], tensor["strides"], elements])
+        return [block, len(self._layouts) - 1]
 
     def _step(self, step: Json) -> Json:
         if step["kind"] == "check_range":

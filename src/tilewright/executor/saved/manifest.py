@@ -5,6 +5,7 @@ import platform
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from tilewright.backends.cuda.module import Im2colMode, Launch, TensorMap
 from tilewright.errors import ArgumentError, ToolchainError
 from tilewright.executor.executable import (
     Block,
+    Choice,
     Executable,
     HostCall,
     Kernel,
@@ -20,6 +22,7 @@ from tilewright.executor.executable import (
     RangeCheck,
     Size,
     Step,
+    Unbuilt,
     View,
 )
 from tilewright.executor.saved import file
@@ -50,36 +53,51 @@ class Encoder:
     def executable(self, executable: Executable, buffers: Mapping[Block, str]) -> Json:
         """`buffers` names the tensor of the file that holds each block of the state."""
         numbers = {block: number for number, block in enumerate(executable.state)}
+        layouts: dict[tuple[Any, ...], int] = {}
+        expressions: dict[Expr, tuple[str, Json]] = {}
+
+        def size(value: Size) -> Json:
+            if not (isinstance(value, Expr) and value.operands):
+                return _tree(value)
+            if value not in expressions:
+                tree = host.node_tree(value, [*map(size, value.operands)])
+                expressions[value] = f"%{len(expressions)}", tree
+            return expressions[value][0]
 
         def argument(value: View | Size) -> Json:
             if not isinstance(value, View):
-                return {"size": host.to_tree(value)} if isinstance(value, Expr) else value
-            number, dtype = numbers.setdefault(value.block, len(numbers)), str(value.dtype).removeprefix("torch.")
-            return [number, dtype, [*map(_tree, value.shape)], [*map(_tree, value.strides)], _tree(value.offset)]
+                return size(value)
+            shape, strides = (tuple(map(size, sizes)) for sizes in (value.shape, value.strides))
+            layout = str(value.dtype).removeprefix("torch."), shape, strides, size(value.offset)
+            return [numbers.setdefault(value.block, len(numbers)), layouts.setdefault(layout, len(layouts))]
 
-        def step(each: Step) -> Json:
-            if isinstance(each, KernelLaunch):
-                return {"kernel": self._kernel(each.kernel), "arguments": [*map(argument, each.arguments)]}
-            assert isinstance(each.function, RangeCheck)
-            return {
-                "check_range": [*map(_tree, each.sizes), each.function.operator],
-                "tensor": argument(each.inputs[0]),
-            }
+        def step(each: Step | Choice[Step]) -> Json:
+            match each:
+                case KernelLaunch(kernel, arguments):
+                    return {"kernel": self._kernel(kernel), "arguments": [*map(argument, arguments)]}
+                case Choice(selector, cases):
+                    return {"selector": size(selector), "cases": [[*map(step, case)] for case in cases]}
+                case HostCall(_, RangeCheck(operator), (indices,), _, ends):
+                    return {"check_range": [*map(size, ends), operator], "tensor": argument(indices)}
+            assert isinstance(each, Unbuilt)
+            return None
 
         fields = {
             "symbols": executable.symbols,
-            "guards": [*map(_tree, executable.guards)],
+            "guards": [*map(size, executable.guards)],
             "inputs": [*map(argument, executable.inputs)],
             "results": [*map(argument, executable.results)],
             "steps": [*map(step, executable.steps)],
         }
         blocks = [
-            {"name": block.name, "bytes": _tree(block.bytes)} | ({"buffer": buffers[block]} if block in buffers else {})
+            {"name": block.name, "bytes": size(block.bytes)} | ({"buffer": buffers[block]} if block in buffers else {})
             for block in numbers
         ]
         return fields | {
             "blocks": blocks,
             "updated": [k for block, k in numbers.items() if block in executable.updated],
+            "layouts": [*layouts],
+            "expressions": dict(expressions.values()),
         }
 
     def _kernel(self, kernel: Kernel) -> int:
@@ -128,10 +146,6 @@ def _with_headers(source: str, included: set[str]) -> str:
 
 def _tree(size: Size) -> Json:
     return host.to_tree(size) if isinstance(size, Expr) else size
-
-
-def _size(tree: Json) -> Size:
-    return tree if type(tree) is int else host.from_tree(tree)
 
 
 def _encode_launch(launch: Launch) -> Json:
@@ -199,31 +213,40 @@ def decode_kernels(manifest: Json, code: Mapping[str, bytes]) -> list[Kernel]:
 
 def decode_executable(fields: Json, kernels: Sequence[Kernel]) -> tuple[Executable, dict[Block, str]]:
     """Also gives the name of the file's tensor for each block of the state."""
-    blocks = [Block(each["name"], _size(each["bytes"])) for each in fields["blocks"]]
-    buffers = {block: each["buffer"] for block, each in zip(blocks, fields["blocks"], strict=True) if "buffer" in each}
+    expressions: dict[str, Expr] = {}
 
-    def view(parts: Json) -> View:
-        number, dtype, shape, strides, offset = parts
-        return View(
-            blocks[number], getattr(torch, dtype), (*map(_size, shape),), (*map(_size, strides),), _size(offset)
-        )
+    def size(value: Json) -> Size:
+        return (expressions[value] if value in expressions else host.symbol(value)) if isinstance(value, str) else value
+
+    for name, (operator, *operands) in fields["expressions"].items():
+        expressions[name] = host.from_tree([operator, *(expressions.get(each, each) for each in operands)])
+    blocks = [Block(each["name"], size(each["bytes"])) for each in fields["blocks"]]
+    buffers = {block: each["buffer"] for block, each in zip(blocks, fields["blocks"], strict=True) if "buffer" in each}
+    layouts = [
+        (getattr(torch, dtype), tuple(map(size, shape)), tuple(map(size, strides)), size(offset))
+        for dtype, shape, strides, offset in fields["layouts"]
+    ]
 
     def argument(each: Json) -> View | Size:
-        return view(each) if isinstance(each, list) else _size(each["size"]) if isinstance(each, dict) else each
+        return View(blocks[each[0]], *layouts[each[1]]) if isinstance(each, list) else size(each)
 
-    def step(each: Json) -> Step:
+    def step(each: Json) -> Step | Choice[Step]:
+        if each is None:
+            return Unbuilt()
         if "kernel" in each:
             return KernelLaunch(kernels[each["kernel"]], tuple(map(argument, each["arguments"])))
-        low, end, operator = each["check_range"]
-        return HostCall("index check", RangeCheck(operator), (view(each["tensor"]),), (), (_size(low), _size(end)))
+        if "selector" in each:
+            return Choice(size(each["selector"]), tuple(tuple(map(step, case)) for case in each["cases"]))
+        *ends, operator = each["check_range"]
+        return HostCall("index check", RangeCheck(operator), (argument(each["tensor"]),), (), tuple(map(size, ends)))
 
     executable = Executable(
         tuple(map(step, fields["steps"])),
-        tuple(map(view, fields["inputs"])),
-        tuple(map(view, fields["results"])),
+        tuple(map(argument, fields["inputs"])),
+        tuple(map(argument, fields["results"])),
         tuple(buffers),
         frozenset(blocks[number] for number in fields["updated"]),
         {name: (position, axis) for name, (position, axis) in fields["symbols"].items()},
-        tuple(map(host.from_tree, fields["guards"])),
+        tuple(map(size, fields["guards"])),
     )
     return executable, buffers

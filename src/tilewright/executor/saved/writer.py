@@ -14,7 +14,7 @@ from torch import Tensor
 from tilewright.backends.cuda.chips import Chip
 from tilewright.errors import ArgumentError
 from tilewright.executor.arguments import Call, Returned
-from tilewright.executor.executable import Block, Executable, HostCall, RangeCheck
+from tilewright.executor.executable import Block, Executable, HostCall, RangeCheck, leaves
 from tilewright.executor.saved import changes, file, trees
 from tilewright.executor.saved.argument_guards import ArgumentGuards
 from tilewright.executor.saved.file import Json
@@ -40,7 +40,7 @@ class SavedPlan:
 
 
 def _refuse_pytorch(executable: Executable) -> None:
-    calls = (step for step in executable.steps if isinstance(step, HostCall))
+    calls = (step for step in leaves(executable.steps) if isinstance(step, HostCall))
     if names := sorted({step.name for step in calls if not isinstance(step.function, RangeCheck)}):
         raise ArgumentError(
             f"the engine cannot be saved, because it calls PyTorch for {', '.join(f'`{name}`' for name in names)}",
