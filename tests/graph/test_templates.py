@@ -13,6 +13,7 @@ from tests.graph.passes.test_prologues_and_scatters import Chunk
 from tilewright.graph import pipeline
 from tilewright.graph.ir.printer import text
 from tilewright.graph.ops.registry import LOWERINGS
+from tilewright.kernels.core.launch import Signature
 from tilewright.kernels.core.template import Operand, Prologue, Result, Template
 from tilewright.kernels.core.view import View
 
@@ -52,14 +53,14 @@ class Accumulate(Template[None]):
         return number == 0
 
     def emit(self, queue, arguments, schedule):
-        (x, total), signature = arguments.operands, queue.signature()
+        (x, total), signature = arguments.operands, Signature()
         prologue = arguments.prologues.get(0) or Prologue.loading(x)
         parts = (prologue.elementwise, *arguments.epilogues)
         lengths = [result.shape for result in self.results([(x.shape, x.dtype)])]
         reads, *stores = (
             each.declare(signature, n, keep=(0,)) for each, n in zip(parts, [x.shape, *lengths], strict=True)
         )
-        slot = signature.fixed_tensor(total)
+        slot = signature.tensor(total)
         queue.launch(accumulate_kernel, signature, slot, reads, prologue.element, *stores, x.shape[0])
 
 

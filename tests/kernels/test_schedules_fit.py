@@ -31,7 +31,7 @@ def with_residual(point):
 
 @pytest.mark.parametrize("residual", [torch.float16, torch.float32])
 def test_a_split_k_gemm_has_room_for_its_partial_sums_and_its_residual(residual):
-    queue = LargestSplits(HOPPER, generic=False, tuner=None)
+    queue = LargestSplits(HOPPER)
     left, right, out = (queue.empty(shape, torch.float16) for shape in ((480, 8192), (1280, 8192), (480, 1280)))
     welford = PartialReduction(Statistic("welford", with_residual), "M", out.dtype, segments=2)
     epilogue = Epilogue(out.shape, (with_residual,), (out,), (queue.empty(out.shape, residual),), reductions=(welford,))
@@ -43,7 +43,7 @@ def test_a_split_k_gemm_has_room_for_its_partial_sums_and_its_residual(residual)
 
 
 def test_a_grouped_gemm_that_is_planned_as_one_wave_is_one():
-    queue = Recorder(HOPPER, generic=False, tuner=None)
+    queue = Recorder(HOPPER)
     widths = 4096, 1024, 1024
     a, *bs = (queue.empty((n, 4096), torch.float16) for n in (512, *widths))
     halves = [tuple(Columns(k, first, (n // 128, 64), (128, 1)) for first in (0, 64)) for k, n in enumerate(widths)]

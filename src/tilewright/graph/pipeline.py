@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from tilewright.compiler.workers import pool
 from tilewright.graph import shape_caches
 from tilewright.graph.codegen.autotune import Tuner
-from tilewright.graph.codegen.habits import Habits
 from tilewright.graph.codegen.lowering import lower
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.plan_cache import PlanEntry
@@ -43,17 +42,14 @@ _FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with a few hundred. More are the 
 
 @dataclass(frozen=True)
 class Settings:
-    """`generic` kernels take batch sizes, lengths and image extents at launch, so that other shapes reuse them."""
-
     target: str
-    generic: bool
     tune: bool = False
     door: Door = "engine"
 
 
-def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits | None = None) -> Steps:
+def schedule(graph: Graph, machine: Machine, settings: Settings) -> Steps:
     run = PassRunner("graph", graph, (machine, settings), text, verify)
-    graph = run(fuse_attention, graph, machine, settings.generic)
+    graph = run(fuse_attention, graph, machine)
     graph = run(hoist_gemm_scales, graph, machine)
     graph = run(fold_upsampling_into_convs, graph, machine)
     graph = run(fuse_gemms_horizontally, graph)
@@ -65,13 +61,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings, habits: Habits 
     graph = run(join_in_place, graph)
     groups = run(fuse, graph, machine)
     groups = run(fuse_partial_reductions, groups, graph, machine)
-    tuner = Tuner(machine) if settings.tune else None
-
-    def record() -> Steps:
-        recorder = Recorder(machine, generic=settings.generic, tuner=tuner, habits=habits)
-        return run(lower, graph, groups, recorder)
-
-    return record() if habits is None else habits.settle(record)
+    return run(lower, graph, groups, Recorder(machine, Tuner(machine) if settings.tune else None))
 
 
 def _age_new_objects() -> None:
@@ -100,16 +90,15 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def make_plan(captured: Capture, machine: Machine, settings: Settings, habits: Habits) -> Plan:
+def make_plan(captured: Capture, machine: Machine, settings: Settings) -> Plan:
     trace = captured.trace
     sizes = {} if trace.env is None else trace.env.examples
     key = fingerprint(trace, machine, settings, machine.allows_tf32(), machine.allows_tf32(convolution=True))
-    entry = PlanEntry(None if settings.generic else key, sizes, [x for _, x in trace.state.values()], machine)
+    entry = PlanEntry(key, sizes, [x for _, x in trace.state.values()], machine)
     if (plan := entry.load()) is None:
         if machine.target.kind == "cuda":
             pool.start_early(len(trace.graph.nodes) // _NODES_PER_KERNEL)
-        imported = import_program(trace, Builder(machine, settings.generic))
-        habit = habits if settings.generic and not settings.tune else None
-        plan = entry.new(schedule(imported.graph, machine, settings, habit), imported.result_devices)
+        imported = import_program(trace, Builder(machine))
+        plan = entry.new(schedule(imported.graph, machine, settings), imported.result_devices)
     plan.build_for(sizes)
     return plan

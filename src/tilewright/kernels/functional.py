@@ -11,6 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -19,9 +20,10 @@ from torch import Tensor
 
 import tilewright.language as T
 from tilewright.errors import ArgumentError
+from tilewright.ir.size import constant
 from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.direct import run_directly
+from tilewright.kernels.core.direct import Varied, Vary, run_directly
 from tilewright.kernels.core.epilogue import Epilogue, Function, Point, first_value
 from tilewright.kernels.core.launch import Queue, Traced
 from tilewright.kernels.core.template import Arguments
@@ -62,7 +64,7 @@ def _queue(target: str, floats: Sequence[Tensor], *others: Tensor | None) -> Que
         ),
         "an operand requires gradients, which the kernel library does not compute",
     )
-    return Queue(Machine.find(target, tensors[0].device), generic=True)
+    return Queue(Machine.find(target, tensors[0].device))
 
 
 def _broadcast(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -145,6 +147,26 @@ def _viewed(fused: Epilogue, view: Callable[[View], View]) -> Epilogue:
     return replace(fused, shape=tuple(outputs[0].shape), outputs=outputs, operands=operands)
 
 
+@dataclass(frozen=True)
+class _Rowwise:
+    """An epilogue with nothing before it, but any `statistics` of its last axis."""
+
+    statistics: tuple[Statistic, ...] = ()
+
+    def run(self, queue: Queue, arguments: Arguments) -> None:
+        [epilogue] = arguments.epilogues
+        if self.statistics:
+            run_reduction(queue, epilogue, self.statistics, epilogue.shape[-1])
+        else:
+            run_pointwise(queue, epilogue)
+
+
+def _run_rowwise(queue: Queue, fused: Epilogue, *statistics: Statistic) -> None:
+    """Kernels are built for the length of a row."""
+    work, shape = _Rowwise(statistics), tuple(map(constant, fused.shape))
+    run_directly(queue, work, Arguments([], [fused]), lambda vary: (work, [(*map(vary, shape[:-1]), *shape[-1:])]))
+
+
 def pointwise(
     function: EpilogueFunction, *operands: Tensor, dtype: torch.dtype | None = None, target: str = "auto"
 ) -> Tensor:
@@ -152,7 +174,7 @@ def pointwise(
     _check(operands, "pointwise needs an operand")
     queue = _queue(target, (), *operands)
     out = _empty(queue, _common_shape(*(each.shape for each in operands)), dtype or operands[0].dtype)
-    run_pointwise(queue, _epilogue(function, out, operands))
+    _run_rowwise(queue, _epilogue(function, out, operands))
     return out
 
 
@@ -181,8 +203,13 @@ def matmul(
     if len({is_k_major(View.of(each).mT) for each in others}) > 1:
         others = [each.clone(memory_format=torch.contiguous_format) for each in others]
     matrices = [View.of(left), *(View.of(each).mT for each in others)]
-    segment = tuple(Columns(number, 0, (shape[-1],)) for number in range(len(rights)))
-    run_directly(Gemm(a.dtype, segments=(segment,)), queue, Arguments(matrices, [_epilogue(epilogue, out, operands)]))
+    gemm = Gemm(a.dtype, segments=(tuple(Columns(number, 0, (shape[-1],)) for number in range(len(rights))),))
+
+    def varied(vary: Vary) -> Varied:
+        (k, n), (*batches, m) = shape[-2:], map(vary, out.shape[:-1])
+        return gemm, [(*batches, m, k), *[(*batches, n, k)] * len(rights), (*batches, m, n)]
+
+    run_directly(queue, gemm, Arguments(matrices, [_epilogue(epilogue, out, operands)]), varied)
     return out
 
 
@@ -224,7 +251,15 @@ def conv2d(
     by_group = groups, len(weight) // groups
     fused = _viewed(_epilogue(epilogue, out, operands), lambda v: v.unflatten(1, by_group).permute((1, 0, 3, 4, 2)))
     image, taps = (each.detach().permute(0, 2, 3, 1).contiguous() for each in (x, weight))
-    run_directly(Gemm(x.dtype, window), queue, Arguments([View.of(image), View.of(taps.view(*by_group, -1))], [fused]))
+    gemm, matrices = Gemm(x.dtype, window), [View.of(image), View.of(taps.view(*by_group, -1))]
+
+    def varied(vary: Vary) -> Varied:
+        images = vary(len(x))
+        sides = [vary(side) if extent > 1 else side for side, extent in zip(x.shape[2:], extents, strict=True)]
+        result = groups, images, *map(window.positions, range(2), sides), by_group[1]
+        return gemm, [(images, *sides, x.shape[1]), matrices[1].shape, result]
+
+    run_directly(queue, gemm, Arguments(matrices, [fused]), varied)
     return out
 
 
@@ -268,6 +303,25 @@ def _indices_read(mask_mod: EpilogueFunction) -> list[int]:
 
 def _heads_as_rows(view: View, group: int) -> View:
     return view.squeeze(ROW).unflatten(HEAD, (view.shape[HEAD] // group, group))
+
+
+def _varied_attention(template: Attention, arguments: Any, causal: str | None, vary: Vary) -> Varied:
+    """The batch and the lengths vary, and a band that is aligned with the last key moves with them."""
+    (query, key, value, *others), scoring = arguments.operands, template.scoring
+    batch, queries = vary(query.shape[0]), vary(query.shape[ROW])
+    keys = queries if key.shape[ROW] == query.shape[ROW] else vary(key.shape[ROW])
+    rows = batch, query.shape[HEAD], queries
+    shapes = [(*rows, query.shape[COLUMN]), *((batch, x.shape[HEAD], keys, x.shape[COLUMN]) for x in (key, value))]
+    tensors = iter(others)
+    for each in filter(None, (scoring.score, scoring.mask)):
+        shapes += [(*rows, keys) for _ in islice(tensors, each.operands)]
+        shapes += [tuple(map(vary, table.shape)) for table in islice(tensors, each.tables)]
+    shapes += [*(seed.shape for seed in tensors), *[(*rows, 1)] * template.log_sum_exp, (*rows, value.shape[COLUMN])]
+    if causal == "bottom_right":
+        shift = keys - queries - constant(key.shape[ROW] - query.shape[ROW])
+        earliest, latest = (None if each is None else each + shift for each in (scoring.earliest, scoring.latest))
+        scoring = replace(scoring, earliest=earliest, latest=latest)
+    return replace(template, scoring=scoring), shapes
 
 
 def attention(
@@ -350,7 +404,8 @@ def attention(
     if dropout:
         operands.append(View.of(torch.full((1,), seed % 2**63, device=query.device)))
     template = Attention(replace(scoring, fast_math=not (score_mod or mask_mod)), return_lse)
-    run_directly(template, queue, Arguments(operands, [Epilogue.storing(by_query(out))], list(map(by_query, lse))))
+    arguments = Arguments(operands, [Epilogue.storing(by_query(out))], list(map(by_query, lse)))
+    run_directly(queue, template, arguments, functools.partial(_varied_attention, template, arguments, causal))
     return (out, lse[0].squeeze(COLUMN)) if return_lse else out
 
 
@@ -379,7 +434,7 @@ def reduce(x: Tensor, combiner: CombinerName, dim: int = -1, *, target: str = "a
     rows = x.detach().movedim(_along(x, dim), -1)
     out = _empty(queue, rows.shape[:-1], x.dtype)
     fused = _storing(first_value, out.unsqueeze(-1).expand(rows.shape), [rows])
-    run_reduction(queue, fused, [Statistic(combiner, _element)], rows.shape[-1])
+    _run_rowwise(queue, fused, Statistic(combiner, _element))
     return out
 
 
@@ -389,7 +444,7 @@ def _normalise(
     out = _empty(queue, x.shape, x.dtype)
     operands = [_broadcast(each, x.shape).movedim(dim, -1) for each in (x, *others) if each is not None]
     fused = _storing(function, out.movedim(dim, -1), operands)
-    run_reduction(queue, fused, statistics, x.shape[dim])
+    _run_rowwise(queue, fused, *statistics)
     return out
 
 
@@ -480,8 +535,14 @@ def group_norm(
     )
     image = x.detach().movedim(1, -1).reshape(len(x), math.prod(x.shape[2:]), x.shape[1])
     moments, out = _empty(queue, (2, *x.shape[:2]), torch.float32), _empty(queue, image.shape, x.dtype)
-    run_directly(Moments(groups, eps), queue, Arguments([View.of(image)], outputs=[View.of(moments)]))
+    template, channels = Moments(groups, eps), x.shape[1]
+
+    def varied(vary: Vary) -> Varied:
+        images, pixels = map(vary, image.shape[:2])
+        return template, [(images, pixels, channels), (2, images, channels)]
+
+    run_directly(queue, template, Arguments([View.of(image)], outputs=[View.of(moments)]), varied)
     operands = (image, *moments.unsqueeze(2), *(each for each in (weight, bias) if each is not None))
     function = _Standardise(weight is not None, bias is not None, activation and _Users(activation))
-    run_pointwise(queue, _storing(function, out, operands))
+    _run_rowwise(queue, _storing(function, out, operands))
     return out.view(len(x), *x.shape[2:], x.shape[1]).movedim(-1, 1)

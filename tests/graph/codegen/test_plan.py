@@ -36,7 +36,7 @@ def add(queue, x, y, number):
 
 def plan_of(machine, *, unit=1, rows=float("inf")):
     """Adds 1 to up to 4 rows, 2 and then 3 to up to 8, and 7 to more."""
-    env, queue = ShapeEnv(), Recorder(machine, generic=False, tuner=None)
+    env, queue = ShapeEnv(), Recorder(machine)
     shape = env.symbol("m", 3, high=rows, source=(0, 0)), env.symbol("n", 8, high=rows * 100, source=(0, 1))
     assert not shape[1] % unit
     x, y = (queue.empty(shape, torch.float32) for _ in range(2))

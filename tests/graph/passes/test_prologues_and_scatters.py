@@ -75,7 +75,7 @@ def test_the_largest_tiles_of_a_grouped_gemm_keep_tma_and_wgmma(monkeypatch):
     schedules = dense.gemm_schedules
     largest = lambda *args: [x for x in schedules(*args) if (x.tile_m, x.tile_n, x.split) == (128, 128, 1)]  # noqa: E731
     monkeypatch.setattr(dense, "gemm_schedules", lambda p, m: largest(p, m) if p.is_grouped else schedules(p, m))
-    monkeypatch.setattr("tilewright.kernels.gemm.template.LAUNCH_CYCLES", 1e9)
+    monkeypatch.setattr("tilewright.kernels.gemm.heuristics.LAUNCH_CYCLES", 1e9)
     engine = run_chunk(Chunk(1, 3, 1, 128), 140, "sim -arch=sm_90a", "cpu")
     [kernel] = (call.kernel for call in engine.report().kernels if call.name == "gemm")
     source = kernel.get_kernel_source()

@@ -7,7 +7,9 @@ import torch
 from torch.nn import functional as F
 
 from tests.graph.helpers import agrees
+from tilewright.graph.codegen.recorder import Recorder
 from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.reduction import rowwise
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
@@ -55,11 +57,12 @@ def test_the_extremes_of_an_integer_type_are_found():
 @pytest.mark.parametrize("rows", [1, 8, 64])
 @pytest.mark.parametrize("vocabulary", [32000, 128256, 256000])
 def test_a_vocabulary_argmax_is_split_over_the_gpu(rows, vocabulary):
-    machine = Machine.find("cuda -arch=sm_90a", torch.device("meta"))
-    statistics = [rowwise.Statistic("argmax", id, position=id)]
-    tile = rowwise._tile(machine, rows, vocabulary, transposed=False, fragments=2)
-    tiling = rowwise._with_steps(machine, tile, rows, vocabulary, statistics)
-    assert rows * tiling.splits >= min(machine.sms, rows * vocabulary // 1024)
+    queue = Recorder(Machine.find("cuda -arch=sm_90a", torch.device("meta")))
+    logits = queue.empty((rows, vocabulary), torch.float16)
+    epilogue = Epilogue(logits.shape, (), (), (logits,))
+    rowwise.run_reduction(queue, epilogue, [rowwise.Statistic("argmax", id, position=id)], vocabulary)
+    tiling = queue.steps[0].spec.options[2]
+    assert rows * tiling.splits >= min(queue.machine.sms, rows * vocabulary // 1024)
 
 
 def test_online_softmax_reads_a_long_row_twice(target, device):

@@ -8,7 +8,6 @@ import torch
 
 from tilewright.executor.executable import Block, Choice, leaves
 from tilewright.executor.executable import View as BlockView
-from tilewright.graph.codegen.habits import Habits
 from tilewright.graph.codegen.steps import Facts, Launch, Step
 from tilewright.ir.expr import Expr
 from tilewright.ir.size import Size, SymbolicSize, content, host_expr, lower_bound, resolved, upper_bound
@@ -23,13 +22,13 @@ CANDIDATES = 6
 class Recorder(Queue):
     """The queue that writes launches down, into `steps`. Its views lie in blocks of memory."""
 
-    def __init__(self, machine: Machine, *, generic: bool, tuner: Tuner | None, habits: Habits | None = None) -> None:
-        super().__init__(machine, generic=generic)
+    def __init__(self, machine: Machine, tuner: Tuner | None = None) -> None:
+        super().__init__(machine)
         self.steps: list[Step | Choice[Step]] = []
         self.operators: tuple[str, ...] = ()
         self._remembered: dict[Hashable, tuple[View, set[Hashable]]] = {}  # Each with its sources' blocks.
         self._facts: dict[Expr, Facts] = {}
-        self._tuner, self._habits = tuner, habits
+        self._tuner = tuner
 
     def allocate(self, name: str, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype) -> View:
         reach = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -68,13 +67,6 @@ class Recorder(Queue):
         recorded, self._remembered = tuple(steps[count:]), remembered
         del steps[count:]
         return recorded
-
-    def familiar(
-        self, family: Hashable, schedules: Sequence[Schedule], cycles: Callable[[Schedule], float]
-    ) -> Sequence[Schedule]:
-        if self._habits is None or self.machine.is_cpu:  # The cost models describe GPUs.
-            return schedules
-        return [self._habits.choose((self.machine, family), schedules[0], cycles)]
 
     def choose(self, schedules: Sequence[Schedule], issue: Callable[[Queue, Schedule], None]) -> None:
         if self._tuner is None or len(schedules) == 1:

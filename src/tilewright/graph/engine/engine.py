@@ -21,7 +21,6 @@ from tilewright.executor.arguments import Call
 from tilewright.executor.boundary import OverlapError, check_placement, refuse_gradients
 from tilewright.executor.replay import Replayer
 from tilewright.executor.saved import writer
-from tilewright.graph.codegen.habits import Habits
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.steps import ExternStep
 from tilewright.graph.engine.entry import BoundCall, Entry
@@ -75,7 +74,7 @@ class Engine:
         self._refusals: deque[tuple[Hashable, Guards, Refusal]] = deque(maxlen=MOST_PLANS)
         self._examples: OrderedDict[Hashable, Example] = OrderedDict()
         self._last_report: EngineReport | None = None
-        self._replayer, self._habits = replayer or Replayer(), Habits()
+        self._replayer = replayer or Replayer()
         self._reported: set[str] = set()
         self._lock = fork_safe(threading.RLock())
 
@@ -256,7 +255,7 @@ class Engine:
         captured = capture(self._module, self._function, call, device, door, self._opaque())
         try:
             with torch.inference_mode(False), torch.no_grad(), DisableAutocast(), _without_default_device():
-                return make_plan(captured, machine, self._settings, self._habits), captured
+                return make_plan(captured, machine, self._settings), captured
         except ProgramError as error:
             raise Refusal.of(self._module, error.message, error.span, error.help, captured.contract.guards) from error
 
@@ -284,7 +283,7 @@ def compile_model(
     if not isinstance(args, tuple | list):
         raise ArgumentError(f"args must be a tuple of example arguments, not {type(args).__name__}", help="write (x,)")
     signature = inspect.signature(module.forward)
-    engine = Engine(module, module, signature, Settings(target, dynamic_shapes is not None, tune))
+    engine = Engine(module, module, signature, Settings(target, tune))
     call = Call.of(signature, args, kwargs or {})
     refuse_gradients(call)
     with torch.no_grad():

@@ -70,8 +70,8 @@ def _is_free(body: Expr) -> bool:
 class Builder:
     """`name` is that of the operator being imported, which the values that it defines go by in reports."""
 
-    def __init__(self, machine: Machine, generic: bool) -> None:
-        self.machine, self.generic = machine, generic
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
         self.graph, self.name = Graph(), ""
         self.definitions: dict[Value, Node] = {}
         self._free: dict[Value, Expr] = {}

@@ -131,7 +131,7 @@ def native_group_norm(
     images, channels, pixels = *x.sizes[:2], math.prod(x.sizes[2:])
     each = channels // num_groups
     # A row kernel is built for one length of row, so sizes that vary take the other way too.
-    if (g.generic or not is_small_group(pixels, each)) and x.dtype == FLOAT32:
+    if not is_small_group(pixels, each) and x.dtype == FLOAT32:
         [moments] = g.call(Moments(num_groups, eps), g.transposed(g.reshape(x, (images, channels, pixels))))
 
         def statistic(which: int, image: Expr, channel: Expr) -> Expr:

@@ -243,7 +243,7 @@ class _FunctionBuilder:
         number = self.tables.setdefault(self.g.map(sizes, dtype, lambda _: entry), len(self.tables))
         outer = (i if size > 1 else ZERO for i, size in zip((batch, head), sizes, strict=False))
         last = const(queries - 1, INT32)
-        diagonal = key - query + (self._operand(last) if self.g.generic else last)  # A generic kernel names no length.
+        diagonal = key - query + last
         return cast(Load(given_table(number, stored_type(dtype), len(sizes)), (*outer, ZERO, diagonal)), expr.dtype)
 
 

@@ -26,7 +26,7 @@ DEEPEST_SEARCH = 12  # Maps between the first GEMM and the softmax.
 LARGEST_FUNCTION = 64
 
 
-def fuse_attention(graph: Graph, machine: Machine, generic: bool) -> Graph:
+def fuse_attention(graph: Graph, machine: Machine) -> Graph:
     """`softmax(f(q @ k)) @ v` becomes one `Attention` call, for any elementwise `f`. It may read other tensors.
 
     A softmax over one more column, an attention sink, becomes a factor for each query, from its log-sum-exp.
@@ -40,7 +40,7 @@ def fuse_attention(graph: Graph, machine: Machine, generic: bool) -> Graph:
                 found.setdefault(value, []).append(node)
         return found
 
-    return rewrite_gemms(graph, machine, partial(_fused, lambda value: readers().get(value, [])), generic=generic)
+    return rewrite_gemms(graph, machine, partial(_fused, lambda value: readers().get(value, [])))
 
 
 def drop_unused_log_sum_exps(graph: Graph) -> Graph:

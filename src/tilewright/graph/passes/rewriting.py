@@ -17,12 +17,12 @@ from tilewright.kernels.gemm.template import Gemm
 Rule: TypeAlias = Callable[[Builder, TemplateCall], Value | None]
 
 
-def rewrite_gemms(graph: Graph, machine: Machine, rule: Rule, *, generic: bool = False) -> Graph:
+def rewrite_gemms(graph: Graph, machine: Machine, rule: Rule) -> Graph:
     """Offers `rule` each GEMM or convolution of two plain operands, in order. It gives a replacement, or `None`.
 
     The graph must be as it was imported, with its maps not yet inlined. What is no longer read is left to that pass.
     """
-    g, replaced = Builder(machine, generic), set[Value]()
+    g, replaced = Builder(machine), set[Value]()
     g.graph = replace(graph, nodes=[])
 
     def composed(expr: Expr) -> Expr:

@@ -114,7 +114,7 @@ class Forward(Patch):
         self.module, self.target, self.plain = module, target, Original(module, "forward", original)
         self.original, self.__wrapped__ = self.plain.original, self.plain.__wrapped__
         self.__signature__ = inspect.signature(self.__wrapped__)
-        self.engine = self._new_engine(Settings(target, generic=True, door="drop-in"))
+        self.engine = self._new_engine(Settings(target, door="drop-in"))
         self._root: Callable[[], Forward | None] | None = None
         self._has_warned, self._pause = False, 0
         self.prepare(module)

@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
 from tilewright.compiler.targets import Target
@@ -109,6 +108,5 @@ def backend(
             f"the tilewright back end has no option {unknown.pop()!r}", note='it has "target" and "tune"'
         )
     Target.parse(options["target"])
-    is_dynamic = any(isinstance(each, torch.SymInt) for each in examples)
-    settings = Settings(options["target"], is_dynamic, options["tune"], door="drop-in")
+    settings = Settings(options["target"], options["tune"], door="drop-in")
     return _Runner(graph, examples, settings).run

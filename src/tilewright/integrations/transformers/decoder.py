@@ -121,7 +121,7 @@ class Decoder:
         self._model, self._forward = model, forward
         self._parameters = inspect.signature(forward).parameters
         self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"
-        self.engine = _StepEngine(model, self._step, inspect.signature(self._step), Settings(target, generic=True))
+        self.engine = _StepEngine(model, self._step, inspect.signature(self._step), Settings(target))
         self._config, self._weights = "", list[object]()
         self._shapes: list[LayerShape] = []
         self._shapes_are_guessed = False

@@ -12,7 +12,13 @@ from functools import reduce
 from operator import and_
 
 import tilewright.language as T
-from tilewright.ir.size import Size, hint, product, round_up
+from tilewright.ir.size import (
+    Size,
+    content,
+    maximum,
+    product,
+    round_up,
+)
 from tilewright.kernels.core.launch import Params, Signature, SizeParam, Traced, dtype_name, extent_of
 from tilewright.kernels.core.view import View
 
@@ -86,28 +92,25 @@ class Access:
 
 
 class Space:
-    """The axes of `shape`, dealt out to parts of the given `sizes`. The parts in `fixed` are known when compiling."""
+    """The axes of `shape`, dealt out to parts of the given `sizes`."""
 
-    def __init__(
-        self, signature: Signature, shape: Sequence[Size], sizes: Sequence[Size], fixed: Collection[int]
-    ) -> None:
-        self.signature, self.shape, self.fixed = signature, tuple(shape), fixed
+    def __init__(self, signature: Signature, shape: Sequence[Size], sizes: Sequence[Size]) -> None:
+        self.signature, self.shape = signature, tuple(shape)
         self.parts: list[list[int]] = []
-        axes = (axis for axis, extent in enumerate(shape) if extent != 1)
+        axes = [axis for axis, extent in enumerate(shape) if extent != 1]
         for size in sizes:
             self.parts.append([])
-            while hint(self._extent(self.parts[-1])) < hint(size):
-                self.parts[-1].append(next(axes))
-            assert self._extent(self.parts[-1]) == size, f"{shape} does not divide into {sizes}"
+            while self._extent(self.parts[-1]) != size:
+                assert axes, f"{shape} does not divide into {sizes}"
+                self.parts[-1].append(axes.pop(0))
 
     def _extent(self, axes: Sequence[int]) -> Size:
         return product(self.shape[axis] for axis in axes)
 
     def _digit(self, part: int, run: Sequence[int]) -> Digit:
-        axes, varies = self.parts[part], part not in self.fixed
-        later = axes[axes.index(run[-1]) + 1 :]
-        unit = self.signature.size(self._extent(later), varies) if later else 1
-        return Digit(part, unit, None if run[0] == axes[0] else self.signature.size(self._extent(run), varies))
+        axes = self.parts[part]
+        unit = self.signature.size(self._extent(axes[axes.index(run[-1]) + 1 :]))
+        return Digit(part, unit, None if run[0] == axes[0] else self.signature.size(self._extent(run)))
 
     def digit(self, axis: int) -> Digit | None:
         """The index along one axis, or `None` if that is always 0."""
@@ -116,15 +119,12 @@ class Space:
     def access(self, view: View, *, keep: Collection[int] = (), written: bool = False) -> Access:
         """Declares a view of `shape`. The parts in `keep` get an axis even if their size is 1."""
         strides = view.strides
-        beyond = round_up(
-            max((hint(extent * stride) for extent, stride in zip(self.shape, strides, strict=True)), default=1), 16
-        )
         digits, repeats, extents, steps = [], [], list[Size](), list[Size]()
         for part, axes in enumerate(self.parts):
             if not axes and part in keep:
                 digits.append(Digit(part, 1, None))
                 extents.append(1)
-                steps.append(1 if part == len(self.parts) - 1 else beyond)
+                steps.append(1 if part == len(self.parts) - 1 else _stride_beyond(view))
             for run in contiguous_runs(axes, self.shape, strides):
                 if strides[run[-1]] != 0:
                     digits.append(self._digit(part, run))
@@ -132,9 +132,14 @@ class Space:
                     steps.append(strides[run[-1]])
                 elif written:
                     repeats.append(self._digit(part, run))
-        varies = [digit.part not in self.fixed for digit in digits]
-        slot = self.signature.tensor(view.as_strided(extents or [1], steps or [1]), varies or [False])
+        slot = self.signature.tensor(view.as_strided(extents or [1], steps or [1]))
         return Access(slot, dtype_name(view.dtype), tuple(digits), tuple(repeats), steps[-1:] == [1])
+
+
+def _stride_beyond(view: View) -> Size:
+    spans = (extent * stride for extent, stride in zip(view.shape, view.strides, strict=True))
+    found: Size = round_up(maximum(*spans) if view.dim() else 1, 16)
+    return found
 
 
 def contiguous_runs(axes: Sequence[int], shape: Sequence[Size], strides: Sequence[Size]) -> list[list[int]]:
@@ -149,6 +154,6 @@ def contiguous_runs(axes: Sequence[int], shape: Sequence[Size], strides: Sequenc
 
 
 def is_aligned(view: View) -> bool:
-    """Whether every row starts at a multiple of 16 bytes, given that the storage does."""
+    """Whether every row is known to start at a multiple of 16 bytes, given that the storage does."""
     steps = [stride for extent, stride in zip(view.shape, view.strides, strict=True) if extent != 1 and stride != 1]
-    return all(step * view.itemsize % 16 == 0 for step in (view.offset, *steps))
+    return all(content(step) * view.itemsize % 16 == 0 for step in (view.offset, *steps))

@@ -7,6 +7,7 @@ import torch
 from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError
+from tilewright.ir.size import Size, lookup
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,9 @@ class Machine:
 def power_of_two(value: int) -> int:
     """The least power of two that is `value` or more."""
     return 1 << max(value - 1, 0).bit_length()
+
+
+def power_of_two_up_to(size: Size, most: int) -> Size:
+    """`power_of_two` of a size that may be symbolic, or `most`, which is a power of two, if that is less."""
+    powers = [1 << k for k in range(most.bit_length())]
+    return lookup(size, powers[:-1], powers)

@@ -8,11 +8,11 @@ from operator import and_
 from typing import NamedTuple, TypeAlias
 
 import tilewright.language as T
-from tilewright.ir.size import Size, constant
+from tilewright.ir.size import Size
 from tilewright.kernels.core.access import Access, Digit, Space, is_aligned
 from tilewright.kernels.core.combiners import assign
-from tilewright.kernels.core.launch import Params, Signature, SizeParam, Slot, Traced, dtype_name, extent_of
-from tilewright.kernels.core.partial_reductions import AlongM, AlongN, PartialReduction, Partition
+from tilewright.kernels.core.launch import Params, Signature, SizeParam, Slot, Traced, dtype_name, extent_of, value_of
+from tilewright.kernels.core.partial_reductions import AlongM, AlongN, PartialReduction
 from tilewright.kernels.core.view import View
 
 SUBTILE_COLUMNS = 32
@@ -30,6 +30,7 @@ class Point(NamedTuple):
     operands: Sequence[Traced]
     tables: Sequence[Traced]
     counters: Sequence[Traced]
+    sizes: Sequence[Traced] = ()
 
 
 Function: TypeAlias = Callable[[Point], Traced]
@@ -57,8 +58,8 @@ class Epilogue:
     """Sets `outputs[k]` to `functions[k](point)` all over `shape`, and does the `scatters` and `reductions`.
 
     `outputs` and `operands` are views of that shape, with stride 0 where they are broadcast. `tables` are tensors that
-    the functions index for themselves, and `counted` the axes whose index they are told. Kernels are looked up by their
-    functions, so equal functions should compare equal.
+    the functions index for themselves, `counted` the axes whose index they are told, and `sizes` scalars they read.
+    Kernels are looked up by their functions, so equal functions should compare equal.
     """
 
     shape: tuple[Size, ...]
@@ -69,6 +70,7 @@ class Epilogue:
     counted: tuple[int, ...] = ()
     scatters: tuple[Scatter, ...] = ()
     reductions: tuple[PartialReduction, ...] = ()
+    sizes: tuple[Size, ...] = ()
 
     @staticmethod
     def storing(output: View) -> "Epilogue":
@@ -80,38 +82,27 @@ class Epilogue:
         return not (self.outputs or self.scatters or self.reductions)
 
     def declare(
-        self,
-        signature: Signature,
-        sizes: Sequence[Size],
-        *,
-        keep: Collection[int],
-        staged: Collection[int] = (),
-        partition: Partition | None = None,
+        self, signature: Signature, sizes: Sequence[Size], *, keep: Collection[int], staged: Collection[int] = ()
     ) -> "Declared":
-        """Adds the tensors to a kernel that counts through parts of these `sizes`, the last of which is fixed.
+        """Adds the tensors to a kernel that counts through parts of these `sizes`.
 
         The outputs get an axis for each part in `keep`. The operands in `staged` are to go through shared memory.
-        A kernel that takes partial reductions gives its `partition`.
         """
-        space = Space(signature, self.shape, sizes, fixed={len(sizes) - 1})
+        space = Space(signature, self.shape, sizes)
         declared = Declared(
             self.functions,
             tuple(space.access(view, keep=keep, written=True) for view in self.outputs),
             tuple(space.access(view) for view in self.operands),
-            tuple(signature.tensor(table, _outer_axes(table)) for table in self.tables),
+            tuple(map(signature.tensor, self.tables)),
             tuple(space.digit(axis) for axis in self.counted),
+            tuple(map(signature.size, self.sizes)),
             frozenset(staged),
+            tuple(each.declare(signature, *sizes[-2:]) for each in self.reductions),
         )
-        if self.reductions:
-            assert partition is not None
-            declared = replace(
-                declared, reductions=tuple(x.declare(signature, sizes, partition) for x in self.reductions)
-            )
         if not self.scatters:
             return declared
-        destinations = dict.fromkeys(each.destination for each in self.scatters)
-        slots = {each: signature.tensor(each, _outer_axes(each)) for each in destinations}
-        extents = (*map(signature.size, sizes[:-1]), constant(sizes[-1]))
+        slots = {each: signature.tensor(each) for each in dict.fromkeys(each.destination for each in self.scatters)}
+        extents = tuple(map(signature.size, sizes))
         scatters = (
             ScatterAccess(slots[each.destination], dtype_name(each.destination.dtype), each.index, declared, extents)
             for each in self.scatters
@@ -121,7 +112,7 @@ class Epilogue:
 
     def boxes(self, sizes: Sequence[Size]) -> dict[int, bool]:
         """The operands whose tiles, in the last two parts, a bulk copy can fetch; and whether each has rows."""
-        space, rows = Space(Signature(generic=False), self.shape, sizes, ()), len(sizes) - 2
+        space, rows = Space(Signature(), self.shape, sizes), len(sizes) - 2
         accesses = {k: space.access(view) for k, view in enumerate(self.operands) if is_aligned(view)}
         fit = {k: each for k, each in accesses.items() if each.is_box(rows, rows + 1) and len(each.digits) <= 5}
         return {k: bool(each.axes_in(rows)) for k, each in fit.items() if each.dtype != "bool"}
@@ -194,10 +185,6 @@ def _stage(subtiles: Params, piece: Traced, pieces: range, totals: Params) -> No
         _stage(subtiles, piece, pieces[1:], totals)
 
 
-def _outer_axes(table: View) -> list[bool]:
-    return [stride not in (0, 1) for stride in table.strides]
-
-
 @dataclass(frozen=True)
 class Declared:
     """An epilogue in terms of a kernel's parameters. Its scatters are its last outputs."""
@@ -207,6 +194,7 @@ class Declared:
     operands: tuple[Access, ...]
     tables: tuple[int, ...]
     counters: tuple[Digit | None, ...]
+    sizes: tuple[SizeParam, ...]
     staged: frozenset[int]
     reductions: tuple[AlongM | AlongN, ...] = ()
 
@@ -223,6 +211,7 @@ class Declared:
             [each.load(params, position) for each in self.operands] if operands is None else operands,
             [params[slot] for slot in self.tables],
             [0 if digit is None else digit.of(params, position) for digit in self.counters],
+            [value_of(params, size) for size in self.sizes],
         )
 
     def store(
@@ -343,4 +332,4 @@ class RunningEpilogue:
 
     def finish(self, part: Traced) -> None:
         for reduction, states in self.states:
-            reduction.store(self.params, states, 1, (0,), part)
+            reduction.store(self.params, states, 1, (0, 0), part)

@@ -4,7 +4,6 @@ A library routine is ordinary host code: it makes views, allocates scratch tenso
 a `Queue`. The plain queue does each thing at once. The graph compiler's queue only records.
 """
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -17,7 +16,7 @@ from torch import Tensor
 import tilewright.language as T
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.targets import Target
-from tilewright.ir.size import Size, constant, hint, upper_bound
+from tilewright.ir.size import Size, constant, is_narrow, proves
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.view import View
 
@@ -31,18 +30,24 @@ class Slot:
     """A size that is passed at launch, as the parameter at `position`."""
 
     position: int
+    is_positive: bool
 
 
 SizeParam: TypeAlias = int | Slot
 
 
 def value_of(params: Params, size: SizeParam) -> Traced:
-    return params[size.position] if isinstance(size, Slot) else size
+    return params[size.position] if isinstance(size, Slot) and not size.is_positive else extent_of(params, size)
 
 
 def extent_of(params: Params, size: SizeParam) -> Traced:
     """The value of a size that is positive. Saying so spares the compiler the signed forms of `//` and `%`."""
     return T.max(params[size.position], 1) if isinstance(size, Slot) else size
+
+
+def index_type(*sizes: Size) -> str:
+    """The type in which a kernel counts up to any of `sizes`."""
+    return "int32" if all(map(is_narrow, sizes)) else "int64"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -69,37 +74,21 @@ class TensorType:
 class Signature:
     """Collects a kernel's parameters, and the arguments of one launch.
 
-    A `generic` signature leaves to the launch whatever is marked as varying, so one kernel serves many sizes.
+    A size, an extent or a stride is passed at launch if it is symbolic. Otherwise the kernel is built for it.
     """
 
-    def __init__(self, generic: bool) -> None:
-        self.generic = generic
+    def __init__(self) -> None:
         self.types: list[TensorType | str] = []
         self.arguments: list[View | Size] = []
 
-    def size(self, value: Size, varies: bool = True) -> SizeParam:
-        if isinstance(value, int) and not (self.generic and varies):
-            return value
-        return Slot(self._add("int32" if abs(upper_bound(value)) < 2**30 else "int64", value))
+    def size(self, value: Size) -> SizeParam:
+        return value if isinstance(value, int) else Slot(self._add(index_type(value), value), proves(value > 0))
 
-    def tensor(self, tensor: View, varies: Sequence[bool]) -> int:
-        """Adds a tensor, and gives its position. A stride varies if an axis that it steps over does."""
-        shape, strides = tensor.shape, tensor.strides
-        varies = [self.generic and each for each in varies]
-        steps = (hint(stride) for stride, each in zip(strides, varies, strict=True) if each and stride != 0)
-        innermost = min(steps, default=math.inf)
-        declared = TensorType(
-            tuple(
-                size if isinstance(size, int) and not each else None for size, each in zip(shape, varies, strict=True)
-            ),
-            tuple(stride if isinstance(stride, int) and stride <= innermost else None for stride in strides),
-            dtype_name(tensor.dtype),
-            "int32" if max(map(upper_bound, (*shape, *strides)), default=0) < 2**31 else "int64",
-        )
-        return self._add(declared, tensor)
-
-    def fixed_tensor(self, tensor: View) -> int:
-        return self.tensor(tensor, [False] * tensor.dim())
+    def tensor(self, tensor: View) -> int:
+        """Adds a tensor, and gives its position."""
+        shape, strides = (tuple(x if isinstance(x, int) else None for x in xs) for xs in (tensor.shape, tensor.strides))
+        index = "int32" if all(is_narrow(each, 2**31) for each in (*tensor.shape, *tensor.strides)) else "int64"
+        return self._add(TensorType(shape, strides, dtype_name(tensor.dtype), index), tensor)
 
     def _add(self, declared: TensorType | str, argument: View | Size) -> int:
         self.types.append(declared)
@@ -147,26 +136,21 @@ def _tensor(view: View) -> Tensor:
 class Queue:
     """Does what it is asked at once, on real tensors."""
 
-    def __init__(self, machine: Machine, *, generic: bool) -> None:
-        self.machine, self.generic = machine, generic
-
-    def signature(self) -> Signature:
-        return Signature(self.generic)
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
 
     def empty(self, shape: Sequence[Size], dtype: torch.dtype) -> View:
         return View.of(torch.empty(tuple(map(constant, shape)), dtype=dtype, device=self.machine.device))
 
     def launch(self, factory: Callable[..., Traced], signature: Signature, *options: Hashable) -> None:
-        self.run(KernelSpec(factory, tuple(signature.types), options), signature.arguments)
+        self.run(KernelSpec(factory, tuple(signature.types), options), tuple(signature.arguments))
 
     def run(self, spec: KernelSpec, arguments: Sequence[View | Size]) -> None:
         build(spec, self.machine.target)(*(_tensor(x) if isinstance(x, View) else x for x in arguments))
 
-    def familiar(
-        self, family: Hashable, schedules: Sequence[Schedule], cycles: Callable[[Schedule], float]
-    ) -> Sequence[Schedule]:
-        """`schedules`, or one that this queue has used before for other sizes of the `family` and that is as good."""
-        return schedules
+    def switch(self, selector: Size, cases: Sequence[Callable[["Queue"], None]]) -> None:
+        """Does `cases[selector]`. Scratch that a case allocates is its own."""
+        cases[constant(selector)](self)
 
     def choose(self, schedules: Sequence[Schedule], issue: Callable[["Queue", Schedule], None]) -> None:
         """Issues the work under one of `schedules`, which all give the same result and come best first."""

@@ -7,26 +7,20 @@ Along N that serves an argmax or a log-sum-exp of logits, and along M the statis
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 import torch
 
 import tilewright.language as T
-from tilewright.ir.size import Size
+from tilewright.ir.size import (
+    Size,
+    ceil_div,
+)
 from tilewright.kernels.core.combiners import State, Statistic, assign
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
 from tilewright.kernels.core.view import View
 
 Axis: TypeAlias = Literal["M", "N"]
-
-
-class Partition(NamedTuple):
-    """How a kernel shares out its result: M in tiles of `tile_m`, and N in `parts`, among blocks of `threads`."""
-
-    queue: Queue
-    tile_m: int
-    parts: int
-    threads: int
 
 
 @dataclass(frozen=True)
@@ -61,14 +55,12 @@ class PartialStates:
         return self.fields if self.strips is None else tuple(each.mT for each in self.fields)
 
     def declare(self, signature: Signature) -> tuple[int, ...]:
-        rank = self.fields[0].dim()
-        varies = (False, True, False) if self.strips else [axis < rank - 1 for axis in range(rank)]
-        return tuple(signature.tensor(each, varies) for each in self.fields)
+        return tuple(map(signature.tensor, self.fields))
 
 
 @dataclass(eq=False)
 class PartialReduction:
-    """What an epilogue is asked to reduce. Its `states` exist once a kernel has been launched, whose tiles shape them.
+    """What an epilogue is asked to reduce. Its `states` exist once a kernel's tiles have shaped them: see `allocate`.
 
     Along M, each of `segments` equal ranges of rows is reduced apart, and the terms are first rounded to `stored`.
     """
@@ -76,20 +68,24 @@ class PartialReduction:
     statistic: Statistic
     axis: Axis
     stored: torch.dtype
-    segments: int = 1
+    segments: Size = 1
     states: PartialStates = field(init=False)
 
-    def declare(self, signature: Signature, sizes: Sequence[Size], partition: Partition) -> "AlongM | AlongN":
-        """`sizes` end with M and N."""
-        (*batch, m, n), (queue, tile_m, parts, threads) = sizes, partition
+    def allocate(self, queue: Queue, sizes: Sequence[Size], tile_m: Size, parts: Size) -> None:
+        """For a kernel that takes M in tiles of `tile_m`, and N in `parts`. `sizes` end with M and N."""
+        *batch, m, n = sizes
         if self.axis == "N":
             self.states = PartialStates.empty(queue, self.statistic, (*batch, m, parts))
-            return AlongN(self.statistic, self.states.declare(signature), signature.size(n, varies=False))
-        length, count = m // self.segments, (m + tile_m - 1) // tile_m + self.segments - 1
-        strips = Strips(tile_m, length, pitch=length, gap=1)
-        self.states = PartialStates.empty(queue, self.statistic, (*batch, count, n), strips)
-        extents = signature.size(m), signature.size(length)
-        return AlongM(self.statistic, self.states.declare(signature), dtype_name(self.stored), *extents, threads)
+        else:
+            length, count = m // self.segments, ceil_div(m, tile_m) + self.segments - 1
+            strips = Strips(tile_m, length, pitch=length, gap=1)
+            self.states = PartialStates.empty(queue, self.statistic, (*batch, count, n), strips)
+
+    def declare(self, signature: Signature, m: Size, n: Size) -> "AlongM | AlongN":
+        if self.states.strips is None:
+            return AlongN(self.statistic, self.states.declare(signature), signature.size(n))
+        extents = signature.size(m), signature.size(self.states.strips.length)
+        return AlongM(self.statistic, self.states.declare(signature), dtype_name(self.stored), *extents)
 
 
 @dataclass(frozen=True)
@@ -174,13 +170,12 @@ class AlongM:
     dtype: str
     m: SizeParam
     length: SizeParam
-    threads: int
 
     @T.macro
     def add(self, params: Params, corner: Sequence[Traced], subtile: Traced, point: Callable[..., Traced]) -> None:
         """`subtile` has the terms of some columns of the tile. A thread takes two of those, over some of the rows."""
         (height, width), (batch, row, column), length = subtile.shape, corner, extent_of(params, self.length)
-        parts = math.gcd(max(2 * self.threads // width, 1), height)
+        parts = math.gcd(max(2 * T.get_thread_extent() // width, 1), height)
         states, position = ColumnStates(self.statistic, (parts, width)), self.statistic.position
         for segment in T.serial(row // length, T.ceildiv(T.min(row + height, extent_of(params, self.m)), length)):
             low, high = T.max(segment * length - row, 0), T.min((segment + 1) * length - row, height)

@@ -17,6 +17,7 @@ from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue, Function, first_operand
 from tilewright.kernels.core.launch import Queue, Schedule
 from tilewright.kernels.core.partial_reductions import Axis, PartialStates
+from tilewright.kernels.core.schedules import Schedules, switch
 from tilewright.kernels.core.view import View
 
 LayoutConstraint: TypeAlias = Literal["strided", "matrix", "rows", "whole", "copy"]
@@ -121,26 +122,25 @@ class Template(ABC, Generic[Schedule]):
         """Whether every schedule can do an epilogue's `reductions` along that one of its results' last two axes."""
         return False
 
-    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedule]:
-        """The schedules that fit, best first. All give the same result, up to rounding."""
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Schedule]]:
+        """The schedules that fit, best first. All give the same result, up to rounding.
+
+        For symbolic sizes, one entry is a closed set of them, from which each launch picks.
+        """
         return (None,)  # type: ignore[return-value]
 
-    def cost(self, arguments: Arguments, schedule: Schedule, machine: Machine) -> float:
-        """An estimate in cycles, for any schedule of the same `family`."""
-        return 0.0
-
-    def family(self, arguments: Arguments, machine: Machine) -> Hashable | None:
-        """The work without the sizes that vary. Calls of one family may share schedules, and so kernels."""
-        return None
+    def prepare(self, queue: Queue, arguments: Arguments, schedules: Schedules[Schedule]) -> None:
+        """Does what a set's schedules share, and what outlives them, such as allocating partial states."""
 
     @abstractmethod
     def emit(self, queue: Queue, arguments: Arguments, schedule: Schedule) -> None:
         """Launches the kernel, or several."""
 
     def run(self, queue: Queue, arguments: Arguments) -> None:
-        """Emits the call under the schedule that the queue picks."""
-        machine = queue.machine
-        schedules = self.schedules(arguments, machine)
-        if (family := self.family(arguments, machine)) is not None:
-            schedules = queue.familiar(family, schedules, lambda each: self.cost(arguments, each, machine))
-        queue.choose(schedules, lambda queue, schedule: self.emit(queue, arguments, schedule))
+        """Emits the call under the schedule, or the set of them, that the queue picks."""
+
+        def issue(queue: Queue, schedules: Schedules[Schedule]) -> None:
+            self.prepare(queue, arguments, schedules)
+            switch(queue, schedules, lambda queue, schedule: self.emit(queue, arguments, schedule))
+
+        queue.choose(self.schedules(arguments, queue.machine), issue)

@@ -13,7 +13,7 @@ from tilewright.kernels.core.launch import Traced
 
 @dataclass(frozen=True)
 class Tiles:
-    """`body(tile)` is to run for each tile from 0 up to `count`."""
+    """`body(tile)` is to run for each tile from 0 up to `count`, which only a lone body may have at run time."""
 
     count: int
     body: Callable[[Traced], None]

@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tilewright.language as T
-from tilewright.ir.size import product, upper_bound
+from tilewright.ir.size import (
+    ceil_div,
+    maximum,
+    product,
+)
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
-from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type
 
 THREADS = 256
 
@@ -41,13 +45,11 @@ def assertions_kernel(
 
 def run_assertions(queue: Queue, assertions: Sequence[Assertion]) -> None:
     """One launch serves them all, whatever their shapes."""
-    signature, counts = queue.signature(), [product(each.epilogue.shape) for each in assertions]
+    signature, counts = Signature(), [product(each.epilogue.shape) for each in assertions]
     declared = tuple(
         (each.epilogue.declare(signature, (count, 1), keep=()), signature.size(count), each.condition, each.message)
         for each, count in zip(assertions, counts, strict=True)
     )
-    tile, index = (
-        4096 if queue.machine.is_cpu else THREADS,
-        "int32" if max(map(upper_bound, counts)) < 2**30 else "int64",
-    )
-    queue.launch(assertions_kernel, signature, declared, signature.size((max(counts) + tile - 1) // tile), tile, index)
+    tile = 4096 if queue.machine.is_cpu else THREADS
+    blocks = signature.size(ceil_div(maximum(*counts), tile))
+    queue.launch(assertions_kernel, signature, declared, blocks, tile, index_type(*counts))

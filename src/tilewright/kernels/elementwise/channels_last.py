@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import tilewright.language as T
 from tilewright.ir.size import Size, ceil_div, constant, product
-from tilewright.kernels.core.launch import Params, Queue, Traced
+from tilewright.kernels.core.launch import Params, Queue, Signature, Traced
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 
 THREADS, TILE_ELEMENTS = 256, 4608
@@ -54,11 +54,11 @@ class ChannelsLast(Template[None]):
         return [Result(shape, each.dtype) for shape, each in zip(self.shapes, types, strict=True)]
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
-        signature, weights = queue.signature(), arguments.operands
+        signature, weights = Signature(), arguments.operands
         taps = constant(product(weights[0].shape[2:]))
         for weight, output in zip(weights, arguments.outputs, strict=True):
-            signature.fixed_tensor(weight.view((weight.numel(),)))
-            signature.fixed_tensor(output.view((weight.shape[0], taps, weight.shape[1])))
+            signature.tensor(weight.view((weight.numel(),)))
+            signature.tensor(output.view((weight.shape[0], taps, weight.shape[1])))
         height = max(TILE_ELEMENTS // (self.channels * taps), 1)
         firsts = accumulate(
             (ceil_div(constant(each.numel()), height * self.channels * taps) for each in weights), initial=0

@@ -4,13 +4,21 @@ import math
 from dataclasses import dataclass
 
 import tilewright.language as T
-from tilewright.ir.size import ceil_div, constant, hint, product, upper_bound
+from tilewright.ir.size import (
+    Size,
+    ceil_div,
+    hint,
+    product,
+    upper_bound,
+)
 from tilewright.kernels.core.access import contiguous_runs
+from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Declared, Epilogue, first_operand
-from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type
+from tilewright.kernels.core.schedules import Schedules, switch, up_to
 from tilewright.kernels.core.view import View
 
-THREADS = 256
+THREADS, LANES = 256, 8
 
 
 @dataclass(frozen=True)
@@ -19,55 +27,59 @@ class Tiling:
 
     lanes: int
     vectors: int
-    index: str
 
 
-def pointwise_kernel(types: Params, epilogue: Declared, rows: SizeParam, columns: int, tiling: Tiling) -> Traced:
-    per_row = ceil_div(columns, tiling.lanes)
+def pointwise_kernel(
+    types: Params, epilogue: Declared, rows: SizeParam, columns: SizeParam, index: str, tiling: Tiling
+) -> Traced:
+    is_flat = rows == 1 and not isinstance(columns, int)  # It needs no division by a run-time length.
 
     @T.prim_func
     def pointwise(*params: list(types)) -> None:  # type: ignore[valid-type]
+        per_row = T.ceildiv(extent_of(params, columns), tiling.lanes)
         with T.Kernel(T.ceildiv(extent_of(params, rows) * per_row, tiling.vectors), threads=THREADS) as block:
             for i, lane in T.Parallel(tiling.vectors, tiling.lanes):
-                position = _position(T.cast(block, tiling.index) * tiling.vectors + i, lane, per_row, tiling.lanes)
+                position = _position(T.cast(block, index) * tiling.vectors + i, lane, per_row, tiling.lanes, is_flat)
                 epilogue.store(params, position)
 
     return pointwise
 
 
-def _position(vector: Traced, lane: Traced, per_row: int, lanes: int) -> tuple[Traced, Traced]:
-    return vector // per_row, vector % per_row * lanes + lane
+def _position(vector: Traced, lane: Traced, per_row: Traced, lanes: int, is_flat: bool) -> tuple[Traced, Traced]:
+    return (0, vector * lanes + lane) if is_flat else (vector // per_row, vector % per_row * lanes + lane)
 
 
-def _columns(epilogue: Epilogue, generic: bool) -> int:
-    """The length of the rows: as many trailing axes as every tensor takes for one."""
-    axes = [axis for axis, extent in enumerate(epilogue.shape) if extent != 1]
+def _first_column_axis(epilogue: Epilogue) -> int:
+    """A row is as many trailing axes as every tensor takes for one. Its length varies only if that gains vectors."""
+    shape, axes = epilogue.shape, [axis for axis, extent in enumerate(epilogue.shape) if extent != 1]
     views = (*epilogue.outputs, *epilogue.operands)
-    starts = [contiguous_runs(axes, epilogue.shape, view.strides)[-1][0] for view in views if axes]
-    start = max([*starts, *(axis + 1 for axis in epilogue.counted)], default=0)
-    columns = constant(epilogue.shape[axes[-1]]) if axes else 1
+    starts = [contiguous_runs(axes, shape, view.strides)[-1][0] for view in views if axes]
+    start, first = max([*starts, *(axis + 1 for axis in epilogue.counted)], default=0), max(axes, default=0)
     for axis in reversed(axes[:-1]):
-        size = epilogue.shape[axis]
-        if generic or axis < start or not isinstance(size, int) or columns * size >= 2**30:
+        columns, longer = product(shape[first:]), product(shape[axis:])
+        is_enough = longer >= 2**30 if isinstance(longer, int) else isinstance(columns, int) and columns % LANES == 0
+        if axis < start or is_enough:
             break
-        columns *= size
-    return columns
+        first = axis
+    return first
+
+
+def _tilings(machine: Machine, rows: Size, columns: Size) -> Schedules[Tiling]:
+    if machine.is_cpu:
+        lanes = min(upper_bound(columns), 1024 if isinstance(columns, int) or rows == 1 else 32)
+        return Tiling(lanes, ceil_div(4096, lanes))
+    lanes = math.gcd(columns, LANES) if isinstance(columns, int) and columns < 64 else LANES
+    small, large = (Tiling(lanes, laps * THREADS * (LANES // lanes)) for laps in (1, 2))
+    return up_to(rows * columns, 32 * machine.sms * THREADS * LANES - 1, small, large)
 
 
 def run_pointwise(queue: Queue, epilogue: Epilogue) -> None:
     """Evaluates `epilogue`, whose last axis should be the contiguous one."""
-    elements, columns = product(epilogue.shape), _columns(epilogue, queue.generic)
-    lanes = 8 if columns >= 64 else math.gcd(columns, 8)
-    vectors = THREADS * (8 // lanes)
-    if queue.machine.is_cpu:
-        lanes = min(columns, 1024)
-        vectors = ceil_div(4096, lanes)
-    elif hint(elements) >= 32 * queue.machine.sms * THREADS * 8:
-        vectors *= 2
-    signature = queue.signature()
-    declared = epilogue.declare(signature, (elements // columns, columns), keep=(0, 1))
-    tiling = Tiling(lanes, vectors, "int32" if upper_bound(elements) < 2**30 else "int64")
-    queue.launch(pointwise_kernel, signature, declared, signature.size(elements // columns), columns, tiling)
+    first, signature = _first_column_axis(epilogue), Signature()
+    rows, columns = sizes = product(epilogue.shape[:first]), product(epilogue.shape[first:])
+    options = epilogue.declare(signature, sizes, keep=(0, 1)), *map(signature.size, sizes), index_type(rows * columns)
+    tilings = _tilings(queue.machine, rows, columns)
+    switch(queue, tilings, lambda queue, tiling: queue.launch(pointwise_kernel, signature, *options, tiling))
 
 
 def run_copy(queue: Queue, source: View, destination: View) -> None:

@@ -10,7 +10,11 @@ from dataclasses import dataclass
 import torch
 
 import tilewright.language as T
-from tilewright.ir.size import ceil_div, round_up
+from tilewright.ir.size import (
+    Size,
+    ceil_div,
+    round_up,
+)
 from tilewright.kernels.core.access import Access
 from tilewright.kernels.core.epilogue import Declared
 from tilewright.kernels.core.launch import Params, SizeParam, Traced, extent_of, value_of
@@ -46,8 +50,8 @@ class Scoring:
     """
 
     scale: float
-    earliest: int | None = None
-    latest: int | None = None
+    earliest: Size | None = None
+    latest: Size | None = None
     score: ScoreFunction | None = None
     mask: ScoreFunction | None = None
     dropout: float = 0.0
@@ -182,7 +186,7 @@ def attention_kernel(
         grid = row_tiles * column_tiles * splits, extents.heads, extent_of(params, extents.batch)
         with T.Kernel(*grid, threads=schedule.threads) as (tile, head, batch):
             if splits > 1 and inputs.mask is not None:
-                T.annotate_min_blocks_per_sm(2)  # See `_leaves_room`.
+                T.annotate_min_blocks_per_sm(2)  # It leaves room for the next GEMM: see `heuristics.cycles`.
             query_tile = T.alloc_shared((height, padded(depth)), dtype)
             key_tile = T.alloc_shared((width, padded(depth)), dtype)
             value_tile = T.alloc_shared((width, padded(columns)), dtype)

@@ -1,38 +1,49 @@
 """The cost model that picks attention's tiles. Its units are those of `gemm_schedules`."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
+from typing import Any
+
+import numpy as np
 
 from tilewright.backends.cuda import resources
 from tilewright.backends.cuda.chips import Feature
-from tilewright.ir.size import ceil_div, round_up
+from tilewright.ir.size import (
+    ceil_div,
+    round_up,
+    upper_bound,
+)
 from tilewright.kernels.core.device import Machine, power_of_two
+from tilewright.kernels.core.schedules import Schedules, mapped, up_to
+from tilewright.kernels.core.selection import Grid, Numbers, Scale, columns_of, keyed, overlapped
 
 QUERY_READ = 7.12  # Each step reads the queries again, which takes as long as multiplying them by this many keys.
 STEP_CYCLES = 105.0
 TILE_CYCLES = 3200.0
 BLOCK_CYCLES = 1040.0  # To start a block. Tiles whose length depends on a mask each get their own.
 MERGE_CYCLES = 3290.0
-# The share of the shorter of the GEMMs and the softmax that runs under the other, by the warpgroups on an SM.
-OVERLAP = {1: 0.0, 2: 0.507, 3: 0.669, 4: 0.52}
+# The share of the shorter of the GEMMs and the softmax that runs under the other, with 1 to 4 warpgroups on an SM.
+OVERLAP = np.array([0.0, 0.507, 0.669, 0.52])
 NEIGHBOUR_OVERLAP = 0.988  # Separate blocks do not ping-pong, so they overlap less.
 WIDEST_RESULT = 256
 REGISTER_MARGIN = 5  # Near the limit of 255, an estimate of a thread's registers needs this much room to spare.
+HEADS, LENGTH = Scale(1, 4, (8, 1024), 2**12), Scale(64, 16, (32, 2**14), 2**16)
+MOST_POINTS = 1500
 
 
 @dataclass(frozen=True)
 class AttentionProblem:
-    """`heads` counts those of the whole batch.
+    """`heads` counts those of the whole batch. The cost model takes it and the two lengths as numbers or arrays.
 
     `staged_bytes` is what the score function reads through shared memory for each score, as of a dense bias. It
     `has_loads` if it also reads global memory for each key, which takes as many registers as a mask does.
     """
 
-    heads: int
-    queries: int
-    keys: int
+    heads: Any
+    queries: Any
+    keys: Any
     key_width: int
     value_width: int
     element_bytes: int
@@ -43,7 +54,10 @@ class AttentionProblem:
 
 @dataclass(frozen=True)
 class AttentionSchedule:
-    """A block takes `queries` by `keys` scores a step and `columns` of the result. `splits` is for split-KV."""
+    """A block takes `queries` by `keys` scores a step and `columns` of the result. `splits` is for split-KV.
+
+    If it `has_ranges`, it skips the keys that the mask function hides: see `key_ranges.py`.
+    """
 
     queries: int
     keys: int
@@ -51,6 +65,7 @@ class AttentionSchedule:
     threads: int
     stages: int
     splits: int
+    has_ranges: bool = False
 
 
 def padded(width: int) -> int:
@@ -86,47 +101,76 @@ def _resident_blocks(problem: AttentionProblem, machine: Machine, schedule: Atte
     return resources.resident_blocks(machine.chip, schedule.threads, registers, fixed + schedule.stages * stage)
 
 
-def cycles(problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule) -> float:
-    rows, keys, columns = schedule.queries, schedule.keys, schedule.columns
-    tiles = problem.heads * ceil_div(problem.queries, rows) * ceil_div(problem.value_width, columns) * schedule.splits
-    waves, warpgroups, rates = ceil_div(tiles, machine.sms), schedule.threads // 128, machine.chip.rates
-    together = min(_resident_blocks(problem, machine, schedule), waves, 4 // warpgroups)
-    overlap = OVERLAP[warpgroups * together] * (NEIGHBOUR_OVERLAP if together > 1 else 1)
+def cycles(problem: AttentionProblem, machine: Machine, schedules: Sequence[AttentionSchedule]) -> Numbers:
+    """By schedule, and by the problem's sizes. A schedule that does not suit those takes forever."""
+    table, rates, sms = columns_of(schedules), machine.chip.rates, machine.sms
+    rows, keys, columns, splits, warpgroups = (
+        table.queries,
+        table.keys,
+        table.columns,
+        table.splits,
+        table.threads // 128,
+    )
+    resident = np.array([[_resident_blocks(problem, machine, each)] for each in schedules])
+    tiles = problem.heads * np.ceil(problem.queries / rows) * np.ceil(problem.value_width / columns) * splits
+    waves = np.ceil(tiles / sms)
+    together = np.minimum(waves, np.minimum(resident, 4 // warpgroups))
+    overlap = OVERLAP[(warpgroups * together).astype(int) - 1] * np.where(together > 1, NEIGHBOUR_OVERLAP, 1)
     gemms = rows * keys * (round_up(problem.key_width, 16) + columns) * problem.element_bytes / rates.tensor_bytes
     gemms *= 1 + QUERY_READ / keys
     softmax = rows * (keys + columns / 16) / rates.softmax_scores
-    step = gemms + softmax - overlap * min(gemms, softmax) + STEP_CYCLES
-    steps = ceil_div(ceil_div(problem.keys, keys), schedule.splits)
+    step = gemms + softmax - overlap * np.minimum(gemms, softmax) + STEP_CYCLES
+    steps = np.ceil(np.ceil(problem.keys / keys) / splits)
     work = waves * (steps * step + (TILE_CYCLES + BLOCK_CYCLES * problem.has_mask + rows * columns / 16) / together)
     traffic = problem.heads * problem.keys * (problem.key_width + problem.value_width) * problem.element_bytes
-    memory = traffic / (rates.dram_bytes * min(machine.sms, 1.5 * tiles))
-    return float((work**4 + memory**4) ** 0.25 + MERGE_CYCLES * (schedule.splits > 1))
+    memory = traffic / (rates.dram_bytes * np.minimum(sms, 1.5 * tiles))
+    found = overlapped(work, memory) + MERGE_CYCLES * (splits > 1)
+    found = np.where((splits == 1) | ((problem.queries <= rows) & (problem.keys >= 2 * keys * splits)), found, np.inf)
+    # Split, masked attention is a decoding step, which is faster if the next GEMM can start loading beside it.
+    leaves_room = (problem.heads * splits <= sms) & (resident > 1) & (found < np.inf)
+    is_decoding = problem.has_mask & (splits[found.argmin(0), 0] > 1) & leaves_room.any(0)
+    return np.where(is_decoding & ~leaves_room, np.inf, found)
 
 
-def _leaves_room(problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule) -> bool:
-    """Split, masked attention is a decoding step, which is faster if the next GEMM can start loading beside it."""
-    return problem.heads * schedule.splits <= machine.sms and _resident_blocks(problem, machine, schedule) > 1
-
-
-@lru_cache(maxsize=4096)
-def attention_schedules(problem: AttentionProblem, machine: Machine) -> tuple[AttentionSchedule, ...]:
-    """The schedules that fit, best first."""
+def _columns(problem: AttentionProblem) -> int:
     column_tiles = ceil_div(problem.value_width, WIDEST_RESULT)
-    columns = round_up(ceil_div(problem.value_width, column_tiles), 64 if column_tiles > 1 else 8)
+    return int(round_up(ceil_div(problem.value_width, column_tiles), 64 if column_tiles > 1 else 8))
 
-    def schedule(rows: int, keys: int, threads: int, stages: int, splits: int) -> AttentionSchedule:
-        return AttentionSchedule(rows, keys, columns, threads, stages, splits)
 
-    if machine.is_cpu:
-        return (schedule(min(power_of_two(problem.queries), 64), 64, 128, 0, 1),)
+def _candidates(problem: AttentionProblem, machine: Machine) -> list[AttentionSchedule]:
+    """The schedules that fit in an SM."""
+    fewest_queries, most_keys = np.min(problem.queries), np.max(problem.keys)
     for stages in (2, 1):
         found = [
-            schedule(rows, keys, threads, stages, splits)
+            AttentionSchedule(rows, keys, _columns(problem), threads, stages, splits)
             for (rows, keys, threads), splits in product(_tiles(problem, machine), (1, 2, 4, 8, 16, 32))
-            if splits == 1 or (problem.queries <= rows and problem.keys >= 2 * keys * splits)
+            if splits == 1 or (fewest_queries <= rows and most_keys >= 2 * keys * splits)
         ]
         if found := [each for each in found if _resident_blocks(problem, machine, each)]:
             break
-    if problem.has_mask and min(found, key=lambda each: cycles(problem, machine, each)).splits > 1:
-        found = [each for each in found if _leaves_room(problem, machine, each)] or found
-    return tuple(sorted(found, key=lambda each: cycles(problem, machine, each)))
+    return found
+
+
+@lru_cache(maxsize=4096)
+def _best(family: AttentionProblem, grid: Grid, machine: Machine) -> Sequence[Schedules[AttentionSchedule]]:
+    heads, queries, keys = grid.sizes
+    problem = replace(family, heads=heads, queries=queries, keys=keys)
+    candidates = _candidates(problem, machine)
+    return grid.best(candidates, cycles(problem, machine, candidates))
+
+
+def attention_schedules(problem: AttentionProblem, machine: Machine) -> Sequence[Schedules[AttentionSchedule]]:
+    """The schedules that fit, best first, or for symbolic sizes one closed set."""
+    sizes, found = (problem.heads, problem.queries, problem.keys), list[Schedules[AttentionSchedule]]()
+    if machine.is_cpu:
+        found.append(
+            AttentionSchedule(power_of_two(min(upper_bound(problem.queries), 64)), 64, _columns(problem), 128, 0, 1)
+        )
+    else:
+        grid = Grid.of(sizes, (HEADS, LENGTH, LENGTH), MOST_POINTS)
+        found += [keyed(each, sizes) for each in _best(replace(problem, heads=0, queries=0, keys=0), grid, machine)]
+
+    def with_ranges(schedule: AttentionSchedule) -> Schedules[AttentionSchedule]:
+        return up_to(problem.keys, schedule.keys, schedule, replace(schedule, has_ranges=True))
+
+    return [mapped(each, with_ranges) for each in found] if problem.has_mask else found

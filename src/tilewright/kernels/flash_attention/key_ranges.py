@@ -11,9 +11,12 @@ from typing import Literal
 import torch
 
 import tilewright.language as T
-from tilewright.ir.size import Size, constant
+from tilewright.ir.size import (
+    Size,
+    ceil_div,
+)
 from tilewright.kernels.core.combiners import CombinerName, Statistic
-from tilewright.kernels.core.epilogue import Epilogue, Point
+from tilewright.kernels.core.epilogue import Epilogue, Function, Point
 from tilewright.kernels.core.launch import Queue, Traced
 from tilewright.kernels.core.view import View
 from tilewright.kernels.flash_attention.score_function import COLUMN, ROW, ScoreFunction
@@ -29,12 +32,12 @@ class _OfKey:
     """A key's term in its query's first visible key, in the end of the visible keys, or in their count."""
 
     which: Literal["start", "end", "count"]
-    mask: ScoreFunction
+    mask: Function
     counted: tuple[int, ...]
 
     def __call__(self, point: Point) -> Traced:
         position = {axis: T.int32(each) for axis, each in zip(self.counted, point.counters, strict=True)}
-        shown = self.mask.function(point._replace(counters=[position.get(axis, T.int32(0)) for axis in range(4)]))
+        shown = self.mask(point._replace(counters=[position.get(axis, T.int32(0)) for axis in range(4)]))
         if self.which == "count":
             return T.cast(shown, "int32")
         key = position[COLUMN]
@@ -59,19 +62,20 @@ class _OfQuery:
     """One of a query's four numbers. A tile that hangs over the end sees the last query again."""
 
     which: int
-    height: int
 
     def __call__(self, point: Point) -> Traced:
-        table, (batch, head, tile, row) = point.tables[0], point.counters
-        return table[self.which, batch, head, T.min(tile * self.height + row, table.shape[3] - 1)]
+        [table], (batch, head, tile, row), [height] = point.tables, point.counters, point.sizes
+        return table[self.which, batch, head, T.min(tile * height + row, table.shape[3] - 1)]
 
 
-def key_ranges(queue: Queue, tensors: Sequence[View], mask: ScoreFunction, scores: Sequence[Size], height: int) -> View:
+def key_ranges(
+    queue: Queue, tensors: Sequence[View], mask: ScoreFunction, scores: Sequence[Size], height: Size
+) -> View:
     """The four numbers for (batch, heads, queries, keys) `scores`, as (4, batch, heads, tiles of `height` queries)."""
     operands = [each.expand(scores) for each in tensors[: mask.operands]]
     varies = [axis in mask.counted or any(each.strides[axis] != 0 for each in operands) for axis in range(COLUMN)]
     shape = tuple(extent if each else 1 for extent, each in zip(scores, varies, strict=False))
-    keys, wanted = scores[COLUMN], (4, *scores[:ROW], (scores[ROW] + height - 1) // height)
+    keys, wanted = scores[COLUMN], (4, *scores[:ROW], ceil_div(scores[ROW], height))
     by_query, counted = queue.empty((4, *shape), torch.int32), tuple(sorted({*mask.counted, COLUMN}))
     epilogue = Epilogue(
         (*shape, keys),
@@ -80,20 +84,23 @@ def key_ranges(queue: Queue, tensors: Sequence[View], mask: ScoreFunction, score
         tuple(each.as_strided((*shape, keys), each.strides) for each in operands),
         tuple(tensors[mask.operands :]),
         counted,
+        sizes=mask.sizes,
     )
     statistics = [
-        Statistic("min", _OfKey("start", mask, counted), dtype=torch.int32),
-        Statistic("max", _OfKey("end", mask, counted), dtype=torch.int32),
-        Statistic("sum", _OfKey("count", mask, counted), dtype=torch.int32),
+        Statistic("min", _OfKey("start", mask.function, counted), dtype=torch.int32),
+        Statistic("max", _OfKey("end", mask.function, counted), dtype=torch.int32),
+        Statistic("sum", _OfKey("count", mask.function, counted), dtype=torch.int32),
     ]
-    run_reduction(queue, epilogue, statistics, constant(keys))
+    run_reduction(queue, epilogue, statistics, keys)
     if shape[2] == 1:
         return by_query.expand(wanted)
 
     space = (*shape[:2], wanted[3], height)
     by_tile = queue.empty((4, *space[:3]), torch.int32)
     outputs = tuple(each.unsqueeze(3).expand(space) for each in by_tile)
-    epilogue = Epilogue(space, tuple(map(_Value, range(4))), outputs, tables=(by_query,), counted=(0, 1, 2, 3))
-    statistics = [Statistic(how, _OfQuery(k, height), dtype=torch.int32) for k, how in enumerate(_ACROSS_QUERIES)]
+    epilogue = Epilogue(
+        space, tuple(map(_Value, range(4))), outputs, tables=(by_query,), counted=(0, 1, 2, 3), sizes=(height,)
+    )
+    statistics = [Statistic(how, _OfQuery(k), dtype=torch.int32) for k, how in enumerate(_ACROSS_QUERIES)]
     run_reduction(queue, epilogue, statistics, height)
     return by_tile.expand(wanted)

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.ir.size import Size, hint
+from tilewright.ir.size import Size
 from tilewright.kernels.core.access import Access, Space, is_aligned
 from tilewright.kernels.core.epilogue import Function, Point
-from tilewright.kernels.core.launch import Params, Signature, Traced
+from tilewright.kernels.core.launch import Params, Signature, SizeParam, Traced, value_of
 from tilewright.kernels.core.view import View
 
 BATCH, HEAD, ROW, COLUMN = range(4)
@@ -19,13 +19,14 @@ class ScoreFunction:
 
     Its point has the scaled score as its one value, unless it is a mask, and the position as its four counters, of
     which it reads those in `counted`. It takes some tensors: first `operands` views that are broadcast to the scores,
-    and then `tables`, which it indexes for itself.
+    and then `tables`, which it indexes for itself. `sizes` are scalars that it reads.
     """
 
     function: Function
     operands: int = 0
     tables: int = 0
     counted: tuple[int, ...] = ()
+    sizes: tuple[Size, ...] = ()
 
     @property
     def arity(self) -> int:
@@ -34,19 +35,19 @@ class ScoreFunction:
     def declare(
         self, signature: Signature, tensors: Sequence[View], scores: Sequence[Size], staged: Sequence[int] = ()
     ) -> "DeclaredFunction":
-        operands = (declare_view(signature, each.expand(scores)) for each in tensors[: self.operands])
-        tables = (signature.tensor(each, [True] * each.dim()) for each in tensors[self.operands :])
-        return DeclaredFunction(self.function, tuple(operands), tuple(tables), tuple(staged))
+        operands = tuple(declare_view(signature, each.expand(scores)) for each in tensors[: self.operands])
+        tables, sizes = tuple(map(signature.tensor, tensors[self.operands :])), tuple(map(signature.size, self.sizes))
+        return DeclaredFunction(self.function, operands, tables, sizes, tuple(staged))
 
     def reads_by_key(self, tensors: Sequence[View]) -> int:
         """How many of its tensors may vary from key to key."""
         operands = tensors[: self.operands]
-        return self.tables + sum(hint(each.shape[COLUMN]) > 1 and each.strides[COLUMN] != 0 for each in operands)
+        return self.tables + sum(each.shape[COLUMN] != 1 and each.strides[COLUMN] != 0 for each in operands)
 
     def stageable(self, tensors: Sequence[View], scores: Sequence[Size]) -> dict[int, View]:
         """The operands whose tiles can be pipelined through shared memory, as those of the keys are."""
         views = enumerate(each.expand(scores) for each in tensors[: self.operands])
-        rows = [(k, each) for k, each in views if hint(scores[COLUMN]) > 1 and each.strides[COLUMN] == 1]
+        rows = [(k, each) for k, each in views if scores[COLUMN] != 1 and each.strides[COLUMN] == 1]
         return dict([(k, each) for k, each in rows if each.dtype.is_floating_point and is_aligned(each)][:MOST_STAGED])
 
 
@@ -57,6 +58,7 @@ class DeclaredFunction:
     function: Function
     operands: tuple[Access, ...]
     tables: tuple[int, ...]
+    sizes: tuple[SizeParam, ...]
     staged: tuple[int, ...]
 
     def on_tile(self, params: Params, corner: Sequence[Traced], sizes: tuple[int, int]) -> Callable[..., Traced]:
@@ -67,13 +69,12 @@ class DeclaredFunction:
 
         def at(i: Traced, j: Traced, *score: Traced) -> Traced:
             position = *corner[:ROW], corner[ROW] + i, corner[COLUMN] + j
-            tables = [params[slot] for slot in self.tables]
-            return self.function(Point(score, [read(i, j) for read in readers], tables, position))
+            tables, scalars = [params[slot] for slot in self.tables], [value_of(params, each) for each in self.sizes]
+            return self.function(Point(score, [read(i, j) for read in readers], tables, position, scalars))
 
         return at
 
 
 def declare_view(signature: Signature, view: View, *, is_matrix: bool = False) -> Access:
-    """Q, K and V keep their rows and columns, and have a fixed width. Other views may be broadcast along any axis."""
-    space = Space(signature, view.shape, view.shape, fixed={HEAD, COLUMN} if is_matrix else {HEAD})
-    return space.access(view, keep=(ROW, COLUMN) if is_matrix else ())
+    """Q, K and V keep their rows and columns. Other views may be broadcast along any axis."""
+    return Space(signature, view.shape, view.shape).access(view, keep=(ROW, COLUMN) if is_matrix else ())

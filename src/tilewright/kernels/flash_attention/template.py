@@ -5,10 +5,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tilewright.ir.size import Size, constant, hint
-from tilewright.kernels.core.access import Access, Space
+from tilewright.ir.size import (
+    Size,
+    constant,
+)
+from tilewright.kernels.core.access import Space
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue, Signature
+from tilewright.kernels.core.schedules import Schedules, cases, picked
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.flash_attention.forward import Extents, Inputs, Results, Scoring, attention_kernel, merge_kernel
@@ -16,7 +20,6 @@ from tilewright.kernels.flash_attention.heuristics import (
     AttentionProblem,
     AttentionSchedule,
     attention_schedules,
-    cycles,
 )
 from tilewright.kernels.flash_attention.key_ranges import key_ranges
 from tilewright.kernels.flash_attention.score_function import COLUMN, HEAD, ROW, declare_view
@@ -42,23 +45,25 @@ class Attention(Template[AttentionSchedule]):
         attended = Result((*query.shape[:COLUMN], value.shape[COLUMN]), query.dtype, epilogue=0)
         return [attended, Result((*query.shape[:COLUMN], 1), torch.float32)] if self.log_sum_exp else [attended]
 
-    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[AttentionSchedule]:
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[AttentionSchedule]]:
         return attention_schedules(self._problem(arguments, machine), machine)
 
-    def cost(self, arguments: Arguments, schedule: AttentionSchedule, machine: Machine) -> float:
-        return cycles(self._problem(arguments, machine), machine, schedule)
-
-    def family(self, arguments: Arguments, machine: Machine) -> AttentionProblem:
-        return replace(self._problem(arguments, machine), heads=0, queries=0, keys=0)
+    def prepare(self, queue: Queue, arguments: Arguments, schedules: Schedules[AttentionSchedule]) -> None:
+        """Finds the key ranges, which other layers may share."""
+        if any(each.has_ranges for each in cases(schedules)):
+            of_mask, height = self._function_tensors(arguments)[1], picked(schedules, lambda each: each.queries)
+            arguments.memo[key_ranges] = queue.shared(
+                key_ranges, of_mask, self.scoring.mask, _scores(arguments), height
+            )
 
     def _problem(self, arguments: Arguments, machine: Machine) -> AttentionProblem:
         (query, _, value, *_), (batch, heads, queries, keys) = arguments.operands, _scores(arguments)
         score, staged = self.scoring.score, self._staged(arguments, machine)
         of_score = self._function_tensors(arguments)[0]
         return AttentionProblem(
-            hint(batch * heads),
-            hint(queries),
-            hint(keys),
+            batch * constant(heads),
+            queries,
+            keys,
             constant(query.shape[COLUMN]),
             constant(value.shape[COLUMN]),
             query.itemsize,
@@ -79,10 +84,8 @@ class Attention(Template[AttentionSchedule]):
 
     def _inputs(self, queue: Queue, signature: Signature, arguments: Arguments, schedule: AttentionSchedule) -> Inputs:
         scoring, scores, (of_score, of_mask) = self.scoring, _scores(arguments), self._function_tensors(arguments)
-        ranges: tuple[Access, ...] = ()
-        if scoring.mask is not None and hint(scores[COLUMN]) > schedule.keys:
-            found = queue.shared(key_ranges, of_mask, scoring.mask, scores, schedule.queries)
-            ranges = tuple(declare_view(signature, each.unsqueeze(COLUMN)) for each in found)
+        found = arguments.memo[key_ranges] if schedule.has_ranges else ()
+        ranges = tuple(declare_view(signature, each.unsqueeze(COLUMN)) for each in found)
         query, key, value = (declare_view(signature, each, is_matrix=True) for each in arguments.operands[:3])
         staged = tuple(self._staged(arguments, queue.machine))
         return Inputs(
@@ -92,7 +95,7 @@ class Attention(Template[AttentionSchedule]):
             None if scoring.score is None else scoring.score.declare(signature, of_score, scores, staged),
             None if scoring.mask is None else scoring.mask.declare(signature, of_mask, scores),
             ranges,
-            signature.tensor(arguments.operands[-1].view((1,)), (False,)) if scoring.dropout else None,
+            signature.tensor(arguments.operands[-1].view((1,))) if scoring.dropout else None,
             None if scoring.earliest is None else signature.size(scoring.earliest),
             None if scoring.latest is None else signature.size(scoring.latest),
         )
@@ -102,8 +105,9 @@ class Attention(Template[AttentionSchedule]):
         group = constant(heads) // constant(key.shape[HEAD])
         widths = [constant(each.shape[COLUMN]) for each in (query, value)]
         exact = query.dtype == torch.float32 and not queue.machine.allows_tf32()
-        # The band is a parameter, since it moves with the lengths.
-        scoring = replace(self.scoring, earliest=None, latest=None)
+        # The band and the functions' sizes are among the kernel's inputs.
+        score, mask = (each and replace(each, sizes=()) for each in (self.scoring.score, self.scoring.mask))
+        scoring = replace(self.scoring, earliest=None, latest=None, score=score, mask=mask)
 
         def extents(signature: Signature) -> Extents:
             lengths = signature.size(queries), signature.size(keys)
@@ -114,9 +118,9 @@ class Attention(Template[AttentionSchedule]):
             if not self.log_sum_exp:
                 return Results(epilogue, None)
             [column] = arguments.outputs
-            return Results(epilogue, Space(signature, column.shape, column.shape, {HEAD}).access(column, keep=(ROW,)))
+            return Results(epilogue, Space(signature, column.shape, column.shape).access(column, keep=(ROW,)))
 
-        signature = queue.signature()
+        signature = Signature()
         options = self._inputs(queue, signature, arguments, schedule), extents(signature), scoring, exact, schedule
         if schedule.splits == 1:
             queue.launch(attention_kernel, signature, *options, results(signature))
@@ -124,10 +128,10 @@ class Attention(Template[AttentionSchedule]):
         scratch = [queue.empty((batch, heads, schedule.splits, queries, n), torch.float32) for n in (widths[1], 2)]
 
         def partials(signature: Signature) -> tuple[int, ...]:
-            return tuple(signature.tensor(each, (True, False, False, True, False)) for each in scratch)
+            return tuple(map(signature.tensor, scratch))
 
         queue.launch(attention_kernel, signature, *options, partials(signature))
-        signature = queue.signature()
+        signature = Signature()
         queue.launch(merge_kernel, signature, partials(signature), results(signature), extents(signature), scoring)
 
 

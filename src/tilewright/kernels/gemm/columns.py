@@ -5,6 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tilewright.ir.size import (
+    Size,
+    constant,
+    product,
+)
 from tilewright.kernels.core.launch import Traced
 
 SHORTEST_RUN = 8  # A swizzled tile repeats every 8 rows, so a copy into it starts at a multiple of that.
@@ -15,21 +20,27 @@ class Columns:
     """Along N of the B with number `weight`: from `first` on, the digits of `extents`, each with its stride.
 
     The last stride is 1. The lower halves of 32 heads of 128 are `extents=(32, 64), strides=(128, 1)`.
+    Only the first extent may be symbolic.
     """
 
     weight: int
-    first: int
-    extents: tuple[int, ...]
+    first: Size
+    extents: tuple[Size, ...]
     strides: tuple[int, ...] = (1,)
 
     @property
-    def n(self) -> int:
-        return math.prod(self.extents)
+    def n(self) -> Size:
+        return product(self.extents)
 
     @property
-    def span(self) -> int:
+    def span(self) -> Size:
         """How far along B's N they reach, from `first`."""
         return 1 + sum((extent - 1) * stride for extent, stride in zip(self.extents, self.strides, strict=True))
+
+    @property
+    def pattern(self) -> "Columns":
+        """All that `at` needs in a B that starts at `first`. It has no symbolic size, so a kernel can hold it."""
+        return Columns(0, 0, (1, *map(constant, self.extents[1:])), self.strides)
 
     def at(self, column: Traced) -> Traced:
         """Where along B's N the accumulator's `column` lies."""
@@ -45,4 +56,4 @@ Segment: TypeAlias = tuple[Columns, ...]
 
 def longest_run(segments: Iterable[Segment]) -> int:
     """The most columns that one copy can fetch from any aligned start, or 0 if there is no limit."""
-    return math.gcd(*(each[0].extents[-1] for each in segments if len(each[0].extents) > 1))
+    return math.gcd(*(constant(each[0].extents[-1]) for each in segments if len(each[0].extents) > 1))

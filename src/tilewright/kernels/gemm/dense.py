@@ -6,29 +6,35 @@ grouped GEMM. A convolution only fetches its A differently.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 import tilewright.language as T
 from tilewright.backends.cuda.chips import Feature
-from tilewright.ir.size import Size, ceil_div, constant, hint, product
+from tilewright.ir.size import (
+    Size,
+    ceil_div,
+    constant,
+    hint,
+    product,
+)
 from tilewright.kernels.core import tiles
 from tilewright.kernels.core.access import Access, Space, is_aligned
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Declared, Epilogue
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
-from tilewright.kernels.core.partial_reductions import Partition
+from tilewright.kernels.core.schedules import Schedules
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
 from tilewright.kernels.gemm.heuristics import (
+    ASKED_STAGES,
     GemmProblem,
     GemmSchedule,
     gemm_schedules,
-    needs_all_stages,
 )
 
 Pair = tuple[int, int]
@@ -77,12 +83,11 @@ class Matrix:
     is_k_major: bool
 
     @staticmethod
-    def declare(signature: Signature, view: View, *, varies: bool) -> "Matrix":
+    def declare(signature: Signature, view: View) -> "Matrix":
         """`view` is (..., M or N, K)."""
         k_major = is_k_major(view)
         view = view if k_major else view.mT
-        fixed = {1, 2} - ({1 if k_major else 2} if varies else set())
-        space = Space(signature, view.shape, (product(view.shape[:-2]), *view.shape[-2:]), fixed)
+        space = Space(signature, view.shape, (product(view.shape[:-2]), *view.shape[-2:]))
         return Matrix(space.access(view, keep=(1, 2)), k_major)
 
     def tile_shape(self, extent: int, k: int) -> Pair:
@@ -144,15 +149,16 @@ def _doubled_step(phase: Traced, step: Traced, steps_a_tap: int) -> Traced:
 class Extents:
     batches: SizeParam
     m: SizeParam
-    k: int
+    k: SizeParam
 
 
 @dataclass(frozen=True)
 class DeclaredSegment:
-    """Each of `bs` starts at its accumulator's first column, and `columns` goes on from there."""
+    """Each of `bs` starts at its accumulator's first column, and `columns` goes on from there for `n` of them."""
 
     bs: tuple[Matrix, ...]
     columns: Columns
+    n: SizeParam
     epilogue: Declared
 
 
@@ -185,8 +191,8 @@ class GemmTiles:
     def tile_n(self, segment: DeclaredSegment) -> int:
         return self.parts // len(segment.bs) * self.schedule.tile_n
 
-    def count(self, segment: DeclaredSegment) -> int:
-        return ceil_div(segment.columns.n, self.tile_n(segment))
+    def count(self, params: Params, segment: DeclaredSegment) -> Traced:
+        return T.ceildiv(extent_of(params, segment.n), self.tile_n(segment))
 
     @T.macro
     def work(self, params: Params, batch: Traced, row: Traced) -> list[tiles.Tiles]:
@@ -199,7 +205,7 @@ class GemmTiles:
         ]
         totals = [T.alloc_fragment((n, m) if schedule.transposed else (m, n), "float32") for _ in b_tiles]
         body = partial(self.tile, params, (a_tile, b_tiles, totals), batch, row)
-        return [tiles.Tiles(self.count(each), partial(body, each)) for each in self.segments]
+        return [tiles.Tiles(self.count(params, each), partial(body, each)) for each in self.segments]
 
     def fetch_bs(self, params: Params, segment: DeclaredSegment, b_tiles: Params, *where: Traced) -> None:
         (batch, column, step), tile_n = where, self.tile_n(segment)
@@ -214,8 +220,8 @@ class GemmTiles:
         (a_tile, b_tiles, totals), a, b, schedule = buffers, self.a, segment.bs[0], self.schedule
         for total in totals:
             T.clear(total)
-        steps = ceil_div(self.extents.k, schedule.tile_k)
-        for step in T.Pipelined(steps, num_stages=min(schedule.stages, 3), split=schedule.split):
+        steps = T.ceildiv(extent_of(params, self.extents.k), schedule.tile_k)
+        for step in T.Pipelined(steps, num_stages=min(schedule.stages, ASKED_STAGES), split=schedule.split):
             a.fetch(params, a_tile, batch, row if isinstance(a, Patches) else row * schedule.tile_m, step)
             self.fetch_bs(params, segment, b_tiles, batch, column, step)
             for b_tile, total in zip(b_tiles, totals, strict=True):
@@ -235,13 +241,17 @@ class GemmTiles:
 
 def gemm_kernel(types: Params, bodies: GemmTiles) -> Traced:
     extents, schedule = bodies.extents, bodies.schedule
-    settings = {"tiles": 1} if schedule.one_wave and not isinstance(extents.m, int) else {}
+    is_static = all(isinstance(each, int) for each in (extents.batches, extents.m, bodies.segments[0].n))
+    settings = {"tiles": 1} if schedule.one_wave and not is_static else {}
     if len(bodies.segments) > 1:
         settings["pair"] = 0  # The branches look like tiles of different lengths, which the compiler would pair up.
 
     @T.prim_func
     def gemm(*params: list(types)) -> None:  # type: ignore[valid-type]
-        grid = sum(map(bodies.count, bodies.segments)), T.ceildiv(extent_of(params, extents.m), schedule.tile_m)
+        grid = (
+            sum(bodies.count(params, x) for x in bodies.segments),
+            T.ceildiv(extent_of(params, extents.m), schedule.tile_m),
+        )
         with T.Kernel(*grid, extent_of(params, extents.batches), threads=schedule.threads) as (column, row, batch):
             T.annotate_pass_configs({"tw.schedule": settings} if settings else {})
             T.use_swizzle(schedule.raster_group or 1, enable=schedule.raster_group > 0)
@@ -254,7 +264,7 @@ def _with_nested_strides(image: View) -> View:
     """An axis of extent 1 may have any stride. With that of a longer axis, bulk copies can step along it."""
     strides = list(image.strides)
     for axis in (2, 1, 0):
-        strides[axis] = strides[axis] if image.shape[axis] > 1 else strides[axis + 1] * image.shape[axis + 1]
+        strides[axis] = strides[axis] if image.shape[axis] != 1 else strides[axis + 1] * image.shape[axis + 1]
     return image.as_strided(image.shape, strides)
 
 
@@ -268,14 +278,11 @@ def _stored_bytes(epilogue: Epilogue) -> int:
     return sum(each.itemsize for each in (*epilogue.outputs, *(each.destination for each in epilogue.scatters)))
 
 
-def _partition(queue: Queue, n: int, schedule: GemmSchedule) -> Partition:
-    return Partition(queue, schedule.tile_m, ceil_div(n, schedule.tile_n), schedule.threads)
-
-
 class DenseGemm:
     """One call, as the cost model and the kernel see it. See `template.Gemm` for the arguments.
 
     All the Bs have one dtype and one major axis, and each segment's number of accumulators divides the largest.
+    If there are several segments, their widths are integers.
     """
 
     def __init__(
@@ -297,70 +304,79 @@ class DenseGemm:
         self.m = a.shape[-2] if window is None else window.pixels(a.shape)
         self.groups = 1 if window is None or window.doubling else constant(self.batches)
         self.sizes = [(self.batches, self.m, segment[0].n) for segment in segments]
-        problem = self._unstaged_problem()
         pairs = zip(arguments.epilogues, self.sizes, strict=True)
         boxes = [each.boxes(sizes) if machine.has(Feature.TMA) else {} for each, sizes in pairs]
-        # Each epilogue's operands that go through shared memory: its vectors, and one matrix if there is room.
-        has_room = len(segments) == 1 and any(boxes[0].values()) and not needs_all_stages(problem, machine)
-        matrices = [k for k, has_rows in boxes[0].items() if has_rows][:has_room]
-        self.staged = [[*matrices, *(k for k, has_rows in each.items() if not has_rows)] for each in boxes]
-        self.problem = replace(problem, staged_bytes=sum(arguments.epilogues[0].operands[k].itemsize for k in matrices))
+        # Each epilogue's operands that go through shared memory: its vectors, and one matrix if a schedule has room.
+        self.vectors = [[k for k, has_rows in each.items() if not has_rows] for each in boxes]
+        self.matrices = [k for k, has_rows in boxes[0].items() if has_rows][: len(segments) == 1]
+        self.problem = self._problem()
+        self._declared: dict[Hashable, tuple[Signature, Matrix | Patches, tuple[DeclaredSegment, ...], Extents]] = {}
 
-    def _unstaged_problem(self) -> GemmProblem:
+    def _traffic(self, sizes: Sequence[Size]) -> tuple[float, float, float]:
+        """See `GemmProblem`. For symbolic sizes it is rounded, so that calls which differ little are one family."""
+        (batches, m, n, k), epilogues = map(hint, sizes), self.epilogues
+        pairs = zip(self.bs, self.segments, strict=True)
+        weights = sum(_distinct_bytes(b.narrow(-2, 0, segment[0].n)) for bs, segment in pairs for b in bs)
+        results = sum(_distinct_bytes(view) for each in epilogues for view in (*each.operands, *each.outputs))
+        results += sum(hint(product(each.shape)) * x.destination.itemsize for each in epilogues for x in each.scatters)
+        found = [
+            x / max(batches * y, 1) for x, y in ((_distinct_bytes(self.a), m * k), (weights, n * k), (results, m * n))
+        ]
+        a, b, result = found if all(isinstance(each, int) for each in sizes) else (float(f"{x:.2g}") for x in found)
+        return a, b, result
+
+    def _problem(self) -> GemmProblem:
         a, bs, epilogues, dtype = self.a, [b for each in self.bs for b in each], self.epilogues, self.dtype
-        k, parts, is_convolution = constant(bs[0].shape[-1]), max(map(len, self.segments)), self.window is not None
-        widths = [each.n for segment in self.segments for each in segment]
-        moved = [a, *(view for each in epilogues for view in (*each.operands, *each.outputs))]
-        moved += [b.narrow(-2, 0, n) for b, n in zip(bs, widths, strict=True)]
-        scattered = sum(hint(product(each.shape)) * x.destination.itemsize for each in epilogues for x in each.scatters)
+        parts, is_convolution = max(map(len, self.segments)), self.window is not None
+        widths = [len(each) * each[0].n for each in self.segments]
+        sizes = self.batches, self.m, ceil_div(sum(widths), parts), bs[0].shape[-1]
         return GemmProblem(
-            hint(self.batches),
-            hint(self.m),
-            ceil_div(sum(widths), parts),
-            k,
+            *sizes,
             gemms=parts,
             element_bytes=dtype.itemsize,
             exact=dtype == torch.float32 and not self.machine.allows_tf32(convolution=is_convolution),
-            k_unit=constant(a.shape[3]) // self.groups if is_convolution else k,
+            k_unit=constant(a.shape[3]) // self.groups if is_convolution else 0,
             is_convolution=is_convolution,
             is_n_major=bs[0].strides[-2] == 1,
             converted_bytes=max((each.itemsize for each in (a, *bs) if each.dtype != dtype), default=0),
             aligned=all(map(is_aligned, (a, *bs))),
-            staged_bytes=0,
+            staged_bytes=sum(epilogues[0].operands[k].itemsize for k in self.matrices),
             operands=max(len(each.operands) for each in epilogues),
             output_bytes=max(_stored_bytes(x) * parts // len(s) for x, s in zip(epilogues, self.segments, strict=True)),
-            traffic=sum(map(_distinct_bytes, moved)) + scattered,
+            traffic=self._traffic(sizes),
             n_unit=longest_run(self.segments),
-            segments=tuple(ceil_div(len(each) * each[0].n, parts) for each in self.segments),
+            segments=tuple(ceil_div(each, parts) for each in widths if len(widths) > 1),
         )
 
     @property
-    def schedules(self) -> Sequence[GemmSchedule]:
+    def schedules(self) -> Sequence[Schedules[GemmSchedule]]:
         return gemm_schedules(self.problem, self.machine)
 
-    def emit(self, queue: Queue, schedule: GemmSchedule) -> None:
-        signature, problem = queue.signature(), self.problem
+    def _declare(
+        self, staged: Sequence[int]
+    ) -> tuple[Signature, Matrix | Patches, tuple[DeclaredSegment, ...], Extents]:
+        signature = Signature()
         a: Matrix | Patches
         if self.window is None:
-            a = Matrix.declare(signature, self.a, varies=True)
+            a = Matrix.declare(signature, self.a)
         else:
-            slot = signature.tensor(_with_nested_strides(self.a), (True, True, True, False))
-            a = Patches(slot, self.window, self.groups)
-        bs = [tuple(Matrix.declare(signature, b, varies=False) for b in each) for each in self.bs]
+            a = Patches(signature.tensor(_with_nested_strides(self.a)), self.window, self.groups)
+        bs = [tuple(Matrix.declare(signature, b) for b in each) for each in self.bs]
         epilogues = [
-            each.declare(signature, sizes, keep=(1, 2), staged=staged, partition=_partition(queue, sizes[2], schedule))
-            for each, sizes, staged in zip(self.epilogues, self.sizes, self.staged, strict=True)
+            each.declare(signature, sizes, keep=(1, 2), staged=(*staged, *vectors))
+            for each, sizes, vectors in zip(self.epilogues, self.sizes, self.vectors, strict=True)
         ]
-        extents = Extents(signature.size(self.batches, self.batches != 1), signature.size(self.m), problem.k)
         segments = tuple(
-            DeclaredSegment(own, replace(segment[0], weight=0, first=0), epilogue)
+            DeclaredSegment(own, segment[0].pattern, signature.size(segment[0].n), epilogue)
             for own, segment, epilogue in zip(bs, self.segments, epilogues, strict=True)
         )
-        options = (
-            dtype_name(self.dtype),
-            problem.exact,
-            schedule,
-            problem.gemms,
-            math.gcd(schedule.tile_n, problem.n_unit),
-        )
-        queue.launch(gemm_kernel, signature, GemmTiles(a, segments, extents, *options))
+        return signature, a, segments, Extents(*map(signature.size, (self.batches, self.m, self.problem.k)))
+
+    def emit(self, queue: Queue, schedule: GemmSchedule) -> None:
+        """The schedules of a set have the same parameters, which are worked out once."""
+        problem, staged = self.problem, tuple(self.matrices if schedule.stages_matrix else ())
+        if (key := (staged, *(x.states for each in self.epilogues for x in each.reductions))) not in self._declared:
+            self._declared[key] = self._declare(staged)
+        (signature, *declared), run = self._declared[key], math.gcd(schedule.tile_n, problem.n_unit)
+        bodies = GemmTiles(*declared, dtype_name(self.dtype), problem.exact, schedule, problem.gemms, run)  # type: ignore[call-arg,arg-type]
+        queue.launch(gemm_kernel, signature, bodies)

@@ -14,7 +14,7 @@ import torch
 
 import tilewright.language as T
 from tilewright.ir.size import ceil_div, constant
-from tilewright.kernels.core.launch import Params, Queue, Traced
+from tilewright.kernels.core.launch import Params, Queue, Signature, Traced
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.skinny_heuristics import SkinnySchedule
 from tilewright.kernels.gemm.skinny_mainloops import FLOAT, Mainloop, Problem
@@ -94,10 +94,9 @@ def arrange(queue: Queue, a: View, packing: Format, padded_m: int) -> tuple[View
         queue.empty((count,), torch.float32),
         queue.empty((padded_m,), torch.float32),
     )
-    signature = queue.signature()
-    signature.tensor(a, (True, False))
-    for each in results:
-        signature.fixed_tensor(each)
+    signature = Signature()
+    for each in (a, *results):
+        signature.tensor(each)
     queue.launch(arrange_kernel, signature, packing, padded_m, problem_k)
     return results
 

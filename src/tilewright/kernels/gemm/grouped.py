@@ -12,14 +12,21 @@ from itertools import accumulate
 import torch
 
 import tilewright.language as T
-from tilewright.ir.size import ceil_div, constant, hint, round_up
+from tilewright.ir.size import (
+    ceil_div,
+    constant,
+    round_up,
+)
 from tilewright.kernels.core import tiles
-from tilewright.kernels.core.launch import Params, Queue, Traced
+from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.launch import Params, Queue, Signature, Traced
+from tilewright.kernels.core.schedules import Schedules, by_class
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 
 TILE_N = 64
 MOST_WEIGHTS = 24  # Their tensor maps must fit in a kernel's 4 KiB of parameters.
 LARGEST_TILE_M = 160
+M_CLASSES = (16, 80)
 
 
 def starts(widths: Sequence[int]) -> list[int]:
@@ -61,8 +68,11 @@ def grouped_gemm_kernel(types: Params, counts: Sequence[int], tile_m: int, exact
 
 
 @dataclass(frozen=True)
-class GroupedGemm(Template[None]):
-    """A, of (M, K), times each weight, of (N, K). The results adjoin in one tensor: see `starts`."""
+class GroupedGemm(Template[int]):
+    """A, of (M, K), times each weight, of (N, K). The results adjoin in one tensor: see `starts`.
+
+    A schedule is the height of a tile.
+    """
 
     def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
         return [Operand("matrix"), *(Operand("rows") for _ in types[1:])]
@@ -71,14 +81,14 @@ class GroupedGemm(Template[None]):
         a, *weights = types
         return [Result((a.shape[0], starts([constant(each.shape[0]) for each in weights])[-1]), a.dtype)]
 
-    def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
-        (a, *weights), [out], signature = arguments.operands, arguments.outputs, queue.signature()
-        m = hint(a.shape[0])
-        tile_m = round_up(ceil_div(m, ceil_div(m, LARGEST_TILE_M)), 16)
-        for tensor in (a, out):
-            signature.tensor(tensor, (True, False))
-        for weight in weights:
-            signature.fixed_tensor(weight)
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[int]]:
+        m = arguments.operands[0].shape[0]
+        return [by_class(m, M_CLASSES, lambda m: round_up(ceil_div(m, ceil_div(m, LARGEST_TILE_M)), 16))]
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
+        (a, *weights), [out], signature = arguments.operands, arguments.outputs, Signature()
+        for tensor in (a, out, *weights):
+            signature.tensor(tensor)
         exact = a.dtype == torch.float32 and not queue.machine.allows_tf32()
         counts = tuple(ceil_div(constant(each.shape[0]), TILE_N) for each in weights)
-        queue.launch(grouped_gemm_kernel, signature, counts, tile_m, exact)
+        queue.launch(grouped_gemm_kernel, signature, counts, schedule, exact)

@@ -4,18 +4,30 @@ A tile's step takes as long as the slowest of the tensor cores, the traffic thro
 and the wait for a load. Tiles run in waves over the SMs, and nothing finishes before its bytes have crossed the
 memory bus. Rates are per cycle of one H100 SM, fitted to timings of about a thousand schedules for the GEMMs
 of BERT, ResNet-50, Stable Diffusion and Llama. On other chips only their proportions matter.
+
+The model prices all schedules at many sizes at once, as arrays, from which a closed set is chosen for symbolic sizes.
 """
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
+from typing import Any
+
+import numpy as np
 
 from tilewright.backends.cuda import resources
 from tilewright.backends.cuda.chips import Feature, Rates
-from tilewright.ir.size import ceil_div, round_up
+from tilewright.ir.size import (
+    ceil_div,
+    hint,
+    round_up,
+    upper_bound,
+)
 from tilewright.kernels.core.device import Machine, power_of_two
+from tilewright.kernels.core.schedules import Schedules, by_class, cases
+from tilewright.kernels.core.selection import Grid, Numbers, Scale, columns_of, keyed, overlapped
 
 LONG_GEMM = 50 * 10**9  # Multiply-adds.
 DEEP_GEMM, LARGE_TILE = 2048, 128 * 256
@@ -38,21 +50,29 @@ COPY_CYCLES = 40.0  # An allowance for each TMA copy that the producer issues; n
 LAUNCH_CYCLES = 4000.0
 SPLIT_CYCLES = 6300.0
 SPLIT_SUM_CYCLES = 0.431  # For each element of a partial sum.
+LEAST_STEPS = 4  # For each block that shares a tile's K.
+ASKED_STAGES = 3  # The tile compiler adds more only where no other block could use the shared memory.
+
+BATCHES, ROWS = Scale(1, 4, (1, 1024), 2**12), Scale(64, 16, (32, 2**17), 2**20)
+WIDTH = Scale(64, 4, (32, 2**13), 2**16)  # For N and K.
+MOST_POINTS = 400
 
 
 @dataclass(frozen=True)
 class GemmProblem:
-    """`k_unit` is the longest contiguous run along K, and `n_unit` along N, or 0 if there is no limit.
+    """The cost model takes `batches`, `m`, `n` and `k` as numbers or as arrays.
+
+    `k_unit` is a convolution's longest contiguous run along K, and `n_unit` along N, or 0 if there is no limit.
 
     A tile has `gemms` accumulators. The `segments` of a grouped GEMM are the shares of `n` that lie side by side, each
     with its own branch of the kernel. `operands` counts the epilogue's.
-    The byte counts are per element, apart from `traffic`, which is all that must be read and written.
+    The byte counts are per element. `traffic` is what must be read and written for each of A, of B and of the result.
     """
 
-    batches: int
-    m: int
-    n: int
-    k: int
+    batches: Any
+    m: Any
+    n: Any
+    k: Any
     gemms: int
     element_bytes: int
     exact: bool
@@ -64,7 +84,7 @@ class GemmProblem:
     staged_bytes: int
     operands: int
     output_bytes: int
-    traffic: int
+    traffic: tuple[float, float, float]
     n_unit: int = 0
     segments: tuple[int, ...] = ()
 
@@ -72,9 +92,16 @@ class GemmProblem:
     def is_grouped(self) -> bool:
         return len(self.segments) > 1
 
-    def tiles_along_n(self, tile_n: int) -> int:
+    @property
+    def sizes(self) -> tuple[Any, Any, Any, Any]:
+        return self.batches, self.m, self.n, self.k
+
+    def at(self, batches: Any, m: Any, n: Any, k: Any) -> "GemmProblem":
+        return replace(self, batches=batches, m=m, n=n, k=k)
+
+    def tiles_along_n(self, tile_n: Any) -> Any:
         """No tile reaches from one segment into the next."""
-        return sum(ceil_div(n, tile_n) for n in self.segments or (self.n,))
+        return sum(-(-n // tile_n) for n in self.segments or (self.n,))
 
 
 @dataclass(frozen=True)
@@ -84,6 +111,7 @@ class GemmSchedule:
     A `transposed` tile is computed with A and B swapped, since wgmma fixes M at 64 but allows N down to 8.
     `joined` accumulators share one tile of B and one wide instruction.
     Tiles are rasterised in groups of `raster_group` rows, unless that is 0. `one_wave` expects no more blocks than SMs.
+    If it `stages_matrix`, one of the epilogue's matrices goes through shared memory, as its vectors always do.
     """
 
     tile_m: int
@@ -96,6 +124,7 @@ class GemmSchedule:
     transposed: bool = False
     joined: bool = False
     one_wave: bool = False
+    stages_matrix: bool = True
 
 
 def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) -> list[int]:
@@ -113,7 +142,7 @@ def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) ->
     return [max(min(full, power_of_two(problem.k)), full // 4)]
 
 
-def _tiles(problem: GemmProblem, machine: Machine) -> Iterator[tuple[int, int, int]]:
+def _tiles(problem: GemmProblem, machine: Machine, least_m: int) -> Iterator[tuple[int, int, int]]:
     """`tile_m`, `tile_n` and threads. The accumulators must leave a thread registers for the epilogue."""
     if problem.exact:
         shapes = [(16, 16, 64), (32, 32, 128), (16, 64, 128), (64, 64, 256), (128, 64, 256), (128, 128, 256)]
@@ -125,8 +154,8 @@ def _tiles(problem: GemmProblem, machine: Machine) -> Iterator[tuple[int, int, i
         for (tile_m, threads, most), tile_n in product(heights, widths):
             if tile_n * problem.gemms <= most:
                 yield tile_m, tile_n, threads
-        if problem.m <= 32 and problem.element_bytes == 2:
-            yield from ((max(power_of_two(problem.m), 8), tile_n, 128) for tile_n in (64, 128))
+        short = {max(power_of_two(m), 8) for m in range(least_m, min(problem.m, 32) + 1) if problem.element_bytes == 2}
+        yield from ((tile_m, tile_n, 128) for tile_m, tile_n in product(sorted(short), (64, 128)))
     else:
         for tile_m, tile_n in product((16, 32, 64, 128), (16, 32, 64, 128, 256)):
             area = tile_m * tile_n * problem.gemms
@@ -134,110 +163,179 @@ def _tiles(problem: GemmProblem, machine: Machine) -> Iterator[tuple[int, int, i
                 yield tile_m, tile_n, 256 if area > 128 * 64 else 128
 
 
-def _stages(problem: GemmProblem, machine: Machine, tile_m: int, tile_n: int, tile_k: int, consumers: int = 1) -> int:
+def _staged_bytes(problem: GemmProblem, schedule: Any) -> Any:
+    return problem.staged_bytes * schedule.stages_matrix
+
+
+def _stages(problem: GemmProblem, machine: Machine, schedule: GemmSchedule, consumers: int = 1) -> int:
     """How many steps' operands fit in shared memory beside the epilogue's tiles."""
+    tile_m, tile_n, tile_k = schedule.tile_m, schedule.tile_n, schedule.tile_k
     stage = (tile_m + tile_n * problem.gemms) * tile_k * (problem.element_bytes + problem.converted_bytes)
     subtiles = max(tile_m, 64) * min(tile_n, 128) * problem.output_bytes // (2 if tile_m > 128 or consumers > 1 else 1)
-    epilogue = consumers * (tile_m * tile_n * problem.staged_bytes + subtiles) + 1024 + problem.operands * tile_n * 8
+    epilogue = (
+        consumers * (tile_m * tile_n * _staged_bytes(problem, schedule) + subtiles)
+        + 1024
+        + problem.operands * tile_n * 8
+    )
     return min((machine.shared_bytes - epilogue * machine.has(Feature.TMA)) // stage, resources.MOST_STAGES)
 
 
-def _can_split(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> bool:
+def _can_split(problem: GemmProblem, machine: Machine, schedule: GemmSchedule, split: int) -> bool:
     """Whether each block has steps enough, and room for two tiles of partial sums, which may reuse its stages."""
-    tile_m, width, split = schedule.tile_m, schedule.tile_n * problem.gemms, schedule.split
-    ring = min(schedule.stages, 3) * (tile_m + width) * schedule.tile_k * problem.element_bytes
+    tile_m, width = schedule.tile_m, schedule.tile_n * problem.gemms
+    ring = min(schedule.stages, ASKED_STAGES) * (tile_m + width) * schedule.tile_k * problem.element_bytes
     sums = 4 * round_up(tile_m * width, 4 * split * schedule.threads)
-    needed = (ring if ring >= 2 * sums else max(ring, sums) + sums) + tile_m * schedule.tile_n * problem.staged_bytes
+    needed = (ring if ring >= 2 * sums else max(ring, sums) + sums) + tile_m * schedule.tile_n * _staged_bytes(
+        problem, schedule
+    )
     has_room = tile_m * width <= 128 * 192 and needed + problem.operands * width * 4 + 1024 <= machine.shared_bytes
-    return schedule.one_wave and has_room and not problem.is_grouped and problem.k >= 4 * schedule.tile_k * split
+    return bool(has_room and not problem.is_grouped and problem.k >= LEAST_STEPS * schedule.tile_k * split)
 
 
 def _ping_pong_stages(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> int:
     """The stages left if the tile compiler uses ping-pong consumers, or 0 if it will not."""
+    if schedule.one_wave or problem.is_grouped:
+        return 0
     accumulators = schedule.tile_m * schedule.tile_n * problem.gemms // schedule.threads
-    stages = _stages(problem, machine, schedule.tile_m, schedule.tile_n, schedule.tile_k, consumers=2)
+    stages = _stages(problem, machine, schedule, consumers=2)
     at_launch = resources.wgmma_registers(schedule.tile_n * (problem.gemms if schedule.joined else 1))
     return stages * (stages >= 3 and resources.can_ping_pong(machine.chip, schedule.threads, accumulators, at_launch))
 
 
-def _step_cycles(problem: GemmProblem, rates: Rates, schedule: GemmSchedule) -> float:
+def _step_cycles(problem: GemmProblem, rates: Rates, schedule: Any, stages: Numbers) -> Any:
     tile_m, tile_n, width = schedule.tile_m, schedule.tile_n, schedule.tile_n * problem.gemms
     k_bytes = schedule.tile_k * problem.element_bytes
     if problem.exact:
         return tile_m * width * schedule.tile_k / rates.scalar_multiply_adds + STEP_CYCLES
-    tall, wide = (width, tile_m) if schedule.transposed else (tile_m, width)
-    read = ceil_div(tall, 64) * (64 + wide)
-    compute = max(tile_m * width / rates.tensor_bytes, (read + tile_m + width) / rates.smem_bytes) * k_bytes
-    missing = problem.gemms * (-problem.n % tile_n) + (tile_m - problem.m) * (problem.m < tile_m)
+    tall, wide = np.where(schedule.transposed, (width, tile_m), (tile_m, width))
+    read = np.ceil(tall / 64) * (64 + wide)
+    compute = np.maximum(tile_m * width / rates.tensor_bytes, (read + tile_m + width) / rates.smem_bytes) * k_bytes
+    missing = problem.gemms * (-problem.n % tile_n) + np.maximum(tile_m - problem.m, 0)
     fetched = tile_m * (WINDOW_ROW if problem.is_convolution else 1) + missing * (MISSING_ROW - 1)
-    fetched += width * (UNEVEN_ROW if problem.is_n_major and tile_n % 64 else 1)
+    fetched += width * np.where(problem.is_n_major & (tile_n % 64 > 0), UNEVEN_ROW, 1)
     load = fetched * k_bytes / rates.load_bytes
     if problem.n_unit:
-        load = max(load, width // math.gcd(tile_n, problem.n_unit) * COPY_CYCLES)
-    return float((compute**6 + load**6 + (rates.load_latency / (schedule.stages - 1)) ** 6) ** (1 / 6) + STEP_CYCLES)
+        load = np.maximum(load, width // np.gcd(tile_n.astype(int), problem.n_unit) * COPY_CYCLES)
+    powers = (np.square(each * each * each) for each in (compute, load, rates.load_latency / (stages - 1)))
+    return np.cbrt(np.sqrt(sum(powers))) + STEP_CYCLES
 
 
-def cycles(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> float:
-    area, split, rates = schedule.tile_m * schedule.tile_n, schedule.split, machine.chip.rates
-    tiles = problem.batches * ceil_div(problem.m, schedule.tile_m) * problem.tiles_along_n(schedule.tile_n)
-    slots = max(int(machine.sms * CLUSTER_USE[split]) // split, 1)
-    waves = ceil_div(tiles, slots)
-    step = _step_cycles(problem, rates, schedule)
-    if split > 1:
-        step_bytes = (schedule.tile_m + schedule.tile_n * problem.gemms) * schedule.tile_k * problem.element_bytes
-        step = max(step, min(tiles, slots) * split * step_bytes / (rates.l2_bytes * machine.sms))
-    loop = ceil_div(ceil_div(problem.k, schedule.tile_k), split) * step
-    each = (problem.output_bytes + problem.staged_bytes) * STORE_CYCLES + problem.operands * OPERAND_CYCLES
+def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSchedule]) -> Numbers:
+    """By schedule, and by the problem's sizes. A schedule that is not meant for those takes forever."""
+    (batches, m, n, k), schedule, rates = problem.sizes, columns_of(schedules), machine.chip.rates
+    tile_m, width, split = schedule.tile_m, schedule.tile_n * problem.gemms, schedule.split
+    area, tiles = tile_m * schedule.tile_n, batches * np.ceil(m / tile_m) * problem.tiles_along_n(schedule.tile_n)
+    slots = np.array([[max(int(machine.sms * CLUSTER_USE[each.split]) // each.split, 1)] for each in schedules])
+    waves = np.ceil(tiles / slots)
+    # A kernel that is built for many waves leaves shared memory to further blocks, even if there are none.
+    stages = np.where((waves > 1) | (schedule.one_wave > 0), schedule.stages, np.minimum(schedule.stages, ASKED_STAGES))
+    step_bytes = (tile_m + width) * schedule.tile_k * problem.element_bytes * (split > 1)
+    from_l2 = np.minimum(tiles, slots) * (split * step_bytes / (rates.l2_bytes * machine.sms))
+    step = np.maximum(_step_cycles(problem, rates, schedule, stages), from_l2)
+    loop = np.ceil(np.ceil(k / schedule.tile_k) / split) * step
+    each = (problem.output_bytes + _staged_bytes(problem, schedule)) * STORE_CYCLES + problem.operands * OPERAND_CYCLES
     each *= (256 / schedule.threads) ** THREAD_POWER
     finish = area * each + TILE_CYCLES + (SPLIT_CYCLES + area * problem.gemms * SPLIT_SUM_CYCLES) * (split > 1)
-    may_ping_pong = waves > 1 and not (schedule.one_wave or problem.is_grouped)
-    if may_ping_pong and (stages := _ping_pong_stages(problem, machine, schedule)):
-        loop *= STARVED_LOOP if stages <= 4 and problem.k >= LONG_LOOP * schedule.tile_k else 1
-        work = (waves - 1) * (max(loop, finish) + PING_PONG_EXPOSURE * min(loop, finish)) + loop + finish
-    else:
-        work = waves * (loop + finish) + (waves - 1) * (WINDOW_WAVE_CYCLES if problem.is_convolution else WAVE_CYCLES)
-    if problem.batches * problem.m * problem.n * problem.gemms * problem.k > LONG_GEMM:
-        work *= 1 + FETCH_ENERGY * max(1 / schedule.tile_m + 1 / (schedule.tile_n * problem.gemms) - 3 / 256, 0)
+    work = waves * (loop + finish) + (waves - 1) * (WINDOW_WAVE_CYCLES if problem.is_convolution else WAVE_CYCLES)
+    shared = np.array([[_ping_pong_stages(problem, machine, each)] for each in schedules])
+    loop = loop * np.where((shared <= 4) & (k >= LONG_LOOP * schedule.tile_k), STARVED_LOOP, 1)
+    lap = np.maximum(loop, finish) + PING_PONG_EXPOSURE * np.minimum(loop, finish)
+    work = np.where((waves > 1) & (shared > 0), (waves - 1) * lap + loop + finish, work)
+    energy = FETCH_ENERGY * np.maximum(1 / tile_m + 1 / width - 3 / 256, 0)
+    work *= 1 + energy * (batches * m * n * problem.gemms * k > LONG_GEMM)
     # An SM has only so many loads in flight, so a wave that leaves many idle also leaves some of the bus unused.
-    last = tiles - (waves - 1) * slots
+    traffic = batches * sum(map(operator.mul, problem.traffic, (m * k, n * k, m * n)))
+    last, bandwidth = tiles - (waves - 1) * slots, rates.dram_bytes * machine.sms
     shares = [(tiles - last, slots * split), (last, last * split)]
-    bandwidth = rates.dram_bytes * machine.sms
-    memory = sum(n / tiles * problem.traffic / min(bandwidth, rates.lone_dram_bytes * k) for n, k in shares)
-    return float((work**4 + memory**4) ** 0.25)
+    memory = traffic / tiles * sum(count / np.minimum(bandwidth, rates.lone_dram_bytes * sms) for count, sms in shares)
+    suits = (tiles * split <= np.where(schedule.one_wave, machine.sms, np.inf)) & (
+        m <= np.where(schedule.transposed, tile_m, np.inf)
+    )
+    return np.where(
+        suits & (k >= LEAST_STEPS * schedule.tile_k * split * (split > 1)), overlapped(work, memory), np.inf
+    )
+
+
+def _candidates(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
+    """The schedules that fit, for sizes from those of `least` to those of `problem`."""
+    has_wgmma = machine.has(Feature.WGMMA)
+    may_split = machine.has(Feature.CLUSTERS) and problem.aligned and not (problem.exact or problem.converted_bytes)
+    for tile_m, tile_n, threads in _tiles(problem, machine, least.m):
+        width = tile_n * problem.gemms
+        # An epilogue that pairs columns stages them, which spills beside many accumulators unless threads are many too.
+        if problem.n_unit and tile_m * width > 96 * threads and threads < 2 * tile_m:
+            continue
+        down, across = ceil_div(problem.m, tile_m), problem.tiles_along_n(tile_n)
+        row = least.batches * least.tiles_along_n(tile_n)
+        fewest, most = row * ceil_div(least.m, tile_m), problem.batches * down * across
+        transposed = has_wgmma and tile_m < 64 and not problem.exact
+        joined = has_wgmma and problem.gemms > 1 and not (transposed or problem.is_n_major or problem.exact)
+        for tile_k in _tile_ks(problem, machine, tile_m, width):
+            plain = GemmSchedule(
+                tile_m, tile_n, tile_k, threads, transposed=transposed, joined=joined, stages_matrix=False
+            )
+            staged = replace(plain, stages_matrix=True) if problem.staged_bytes else plain
+            if most > machine.sms:
+                many = plain if least != problem and _is_deep(problem, tile_n) else staged
+                if (stages := _stages(problem, machine, many)) >= 2:
+                    yield replace(many, stages=stages, raster_group=_raster_group(down, across))
+            if fewest <= machine.sms and (stages := _stages(problem, machine, staged)) >= 2:
+                one = replace(staged, stages=stages, one_wave=True)
+                for split in (each for each in CLUSTER_USE if fewest * each <= machine.sms):
+                    if split == 1 or (may_split and _can_split(problem, machine, one, split)):
+                        group = _raster_group(min(down, machine.sms // (row * split)), across)
+                        yield replace(one, split=split, raster_group=group)
+
+
+def _raster_group(down: int, across: int) -> int:
+    """A single rasterisation group reads B only once."""
+    return 0 if min(down, across) <= 8 else 16 if down <= 16 else 8
+
+
+def _is_deep(problem: GemmProblem, tile_n: int) -> bool:
+    """Whether shared memory is better spent on stages than on the epilogue's loads, given tiles for every SM."""
+    return bool(problem.k >= DEEP_GEMM and tile_n * problem.gemms >= 192)
 
 
 @lru_cache(maxsize=4096)
-def gemm_schedules(problem: GemmProblem, machine: Machine) -> tuple[GemmSchedule, ...]:
-    """The schedules that fit, best first."""
+def _best(family: GemmProblem, grid: Grid, machine: Machine) -> tuple[Sequence[Schedules[GemmSchedule]], Numbers]:
+    """With the fewest cycles at each point."""
+    problem = family.at(*grid.sizes)
+    if (
+        problem.staged_bytes
+        and not grid.axes
+        and problem.k >= DEEP_GEMM
+        and problem.m * problem.n >= LARGE_TILE * machine.sms
+    ):
+        unstaged = _best(replace(family, staged_bytes=0), grid, machine)
+        if _is_deep(problem, cases(unstaged[0][0])[0].tile_n):
+            return unstaged
+    least, most = (family.at(*(int(end(each)) for each in problem.sizes)) for end in (np.min, np.max))
+    candidates = list(_candidates(least, most, machine))
+    found = cycles(problem, machine, candidates)
+    return grid.best(candidates, found), found.min(0)
+
+
+def _grid(problem: GemmProblem) -> Grid:
+    return Grid.of(problem.sizes, (BATCHES, ROWS, WIDTH, WIDTH), MOST_POINTS)
+
+
+def gemm_schedules(problem: GemmProblem, machine: Machine) -> Sequence[Schedules[GemmSchedule]]:
+    """The schedules that fit, best first, or for symbolic sizes one closed set."""
+    if not machine.is_cpu:
+        return [keyed(each, problem.sizes) for each in _best(problem.at(0, 0, 0, 0), _grid(problem), machine)[0]]
+    tile_n, tile_k = round_up(min(upper_bound(problem.n), 64), 16), min(hint(problem.k), 256)
+
+    def of_class(m: int) -> GemmSchedule:
+        tile_m = max(power_of_two(min(m, 128)), 4) if isinstance(problem.m, int) else 16 if m <= 96 else 128
+        return GemmSchedule(tile_m, tile_n, power_of_two(tile_k), stages=0)
+
+    return [by_class(problem.m, (96,), of_class)]
+
+
+def pays_to_group(grouped: GemmProblem, parts: Sequence[GemmProblem], machine: Machine) -> bool:
+    """Whether one launch beats one for each of its segments, at most sizes."""
     if machine.is_cpu:
-        tile_m = min(max(power_of_two(problem.m), 4), 128)
-        tile_n = min(ceil_div(problem.n, 16) * 16, 64)
-        return (GemmSchedule(tile_m, tile_n, min(power_of_two(problem.k), 256), stages=0),)
-    has_wgmma = machine.has(Feature.WGMMA)
-    may_split = machine.has(Feature.CLUSTERS) and problem.aligned and not (problem.exact or problem.converted_bytes)
-    found = []
-    for tile_m, tile_n, threads in _tiles(problem, machine):
-        # An epilogue that pairs columns stages them, which spills beside many accumulators unless threads are many too.
-        if problem.n_unit and tile_m * tile_n * problem.gemms > 96 * threads and threads < 2 * tile_m:
-            continue
-        down, across = ceil_div(problem.m, tile_m), problem.tiles_along_n(tile_n)
-        transposed = has_wgmma and tile_m < 64 and not problem.exact
-        joined = has_wgmma and problem.gemms > 1 and not (transposed or problem.is_n_major or problem.exact)
-        # A single rasterisation group reads B only once.
-        raster_group = 0 if min(down, across) <= 8 else 16 if down <= 16 else 8
-        for tile_k, split in product(_tile_ks(problem, machine, tile_m, tile_n * problem.gemms), CLUSTER_USE):
-            stages = _stages(problem, machine, tile_m, tile_n, tile_k)
-            one_wave = problem.batches * down * across * split <= machine.sms
-            schedule = GemmSchedule(
-                tile_m, tile_n, tile_k, threads, stages, split, raster_group, transposed, joined, one_wave
-            )
-            if stages >= 2 and (split == 1 or (may_split and _can_split(problem, machine, schedule))):
-                found.append(schedule)
-    return tuple(sorted(found, key=lambda schedule: cycles(problem, machine, schedule)))
-
-
-def needs_all_stages(problem: GemmProblem, machine: Machine) -> bool:
-    """Whether tiles are so large and deep that shared memory is better spent on stages than on the epilogue's loads."""
-    if problem.k < DEEP_GEMM or problem.m * problem.n < LARGE_TILE * machine.sms:
-        return False
-    return gemm_schedules(problem, machine)[0].tile_n * problem.gemms >= 192
+        return True
+    together, *apart = (_best(each.at(0, 0, 0, 0), _grid(each), machine)[1] for each in (grouped, *parts))
+    return bool(np.log(together / (sum(apart) + LAUNCH_CYCLES * (len(parts) - 1))).mean() <= 0)

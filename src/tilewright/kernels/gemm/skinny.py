@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from functools import partial
 
 import tilewright.language as T
-from tilewright.ir.size import ceil_div, constant, upper_bound
+from tilewright.ir.size import ceil_div, constant
 from tilewright.kernels.core import tiles
 from tilewright.kernels.core.epilogue import Declared, RunningEpilogue
-from tilewright.kernels.core.launch import Params, Queue, Traced, dtype_name, extent_of
-from tilewright.kernels.core.partial_reductions import Partition
+from tilewright.kernels.core.launch import Params, Queue, Signature, Traced, dtype_name, extent_of
 from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Segment
@@ -28,7 +27,11 @@ def _tile_n(segment: Segment, schedule: SkinnySchedule) -> int:
 
 
 def _tile_count(segment: Segment, schedule: SkinnySchedule) -> int:
-    return ceil_div(segment[0].n, _tile_n(segment, schedule))
+    return int(ceil_div(segment[0].n, _tile_n(segment, schedule)))
+
+
+def skinny_blocks(segments: Sequence[Segment], schedule: SkinnySchedule) -> int:
+    return min(schedule.blocks, sum(_tile_count(segment, schedule) for segment in segments))
 
 
 @T.macro
@@ -61,7 +64,7 @@ def skinny_gemm_kernel(
 
     @T.prim_func
     def skinny_gemm(*params: types) -> None:  # type: ignore[valid-type]
-        with T.Kernel(min(schedule.blocks, sum(counts)), threads=schedule.threads) as block:
+        with T.Kernel(skinny_blocks([x for x, _ in segments], schedule), threads=schedule.threads) as block:
             T.annotate_min_blocks_per_sm(2)
             T.annotate_pass_configs({"tw.schedule": {"persistent": 0}})  # The blocks already walk over the tiles.
             T.annotate_constant_buffers(*[params[slot] for slot in problem.constants])
@@ -85,12 +88,12 @@ def emit_skinny_gemm(
     schedule: SkinnySchedule,
 ) -> None:
     """Each weight is an (N, K) matrix, or the matrices of its `packing`. A segment has one accumulator or two."""
-    a, signature = arguments.operands[0], queue.signature()
+    a, signature = arguments.operands[0], Signature()
     m, k = a.shape[0], constant(a.shape[1])
     used = sorted({columns.weight for segment in segments for columns in segment})
-    slots = [tuple(map(signature.fixed_tensor, each)) if number in used else () for number, each in enumerate(weights)]
+    slots = [tuple(map(signature.tensor, each)) if number in used else () for number, each in enumerate(weights)]
     constants = sum(slots, ()) if all(each.is_weight for number in used for each in weights[number]) else ()
-    problem = Problem(signature.size(m, m != 1), k, dtype_name(a.dtype), packing, tuple(slots), constants)
+    problem = Problem(signature.size(m), k, dtype_name(a.dtype), packing, tuple(slots), constants)
     kind: type[Mainloop]
     source: Traced
     if m == 1:
@@ -98,14 +101,12 @@ def emit_skinny_gemm(
         kind = PackedGemv if packing else Gemv
         source = prologue.elementwise.declare(signature, (1, k), keep=()), prologue.statistics, prologue.element
     elif packing and schedule.folds:
-        arranged = arrange(queue, a, packing, schedule.padded(upper_bound(m)))
-        kind, source = FoldedMainloop, Arranged(*map(signature.fixed_tensor, arranged))
+        arranged = arrange(queue, a, packing, schedule.m)
+        kind, source = FoldedMainloop, Arranged(*map(signature.tensor, arranged))
     else:
-        kind, source = SwappedMainloop, (signature.tensor(a, (True, False)), schedule.padded(upper_bound(m)))
-    blocks = min(schedule.blocks, sum(_tile_count(segment, schedule) for segment in segments))
-    partition = Partition(queue, upper_bound(m), blocks, schedule.threads)
+        kind, source = SwappedMainloop, (signature.tensor(a), schedule.m)
     declared = tuple(
-        (segment, epilogue.declare(signature, (m, segment[0].n), keep=(), partition=partition))
+        (segment, epilogue.declare(signature, (m, segment[0].n), keep=()))
         for segment, epilogue in zip(segments, arguments.epilogues, strict=True)
     )
     queue.launch(skinny_gemm_kernel, signature, problem, kind, source, declared, schedule)

@@ -6,19 +6,23 @@ from dataclasses import dataclass
 import torch
 
 from tilewright.backends.cuda.chips import Feature
-from tilewright.ir.size import round_up
+from tilewright.ir.size import (
+    Size,
+    round_up,
+)
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.gemm.columns import SHORTEST_RUN
 from tilewright.language.core.formats import Format
 
 LARGEST_SKINNY_M = 16
+M_CLASSES = (2, 4, 8)  # An M that varies is masked to one of these, or to the largest.
 PARTS = 2  # A tile is this many N-ranges, so its epilogue can pair n for RoPE or SwiGLU.
 WGMMA_M = 64
 
 
 @dataclass(frozen=True)
 class SkinnySchedule:
-    """A tile is `PARTS` ranges of `part_n` along N, by `tile_k`. `dequant.py` explains `folds`."""
+    """A tile is `PARTS` N-ranges of `part_n`, by `tile_k`. M is padded to `m`. `dequant.py` explains `folds`."""
 
     part_n: int
     tile_k: int
@@ -26,16 +30,13 @@ class SkinnySchedule:
     stages: int
     blocks: int
     on_gpu: bool
+    m: int
     folds: int = 0
 
-    def padded(self, m: int) -> int:
-        """The Ms of all the folds make up an operand of the tensor cores, which is a multiple of 8 wide."""
-        return round_up(m, 8 // max(self.folds, 1))
 
-
-def is_skinny(m: int, k: int, machine: Machine) -> bool:
-    """Whether the kernel can take that A. A GEMV's must fit in shared memory as float32."""
-    return m <= LARGEST_SKINNY_M and (m > 1 or 6 * k <= machine.shared_bytes - (48 << 10))
+def is_skinny(m: Size, k: Size, machine: Machine) -> bool:
+    """Whether the kernel can take that A, which may guard. A GEMV's must fit in shared memory as float32."""
+    return bool(m <= LARGEST_SKINNY_M and (m != 1 or 6 * k <= machine.shared_bytes - (48 << 10)))
 
 
 def skinny_schedules(
@@ -47,7 +48,11 @@ def skinny_schedules(
     # A row of a tile of scales and zero points must be a multiple of 16 bytes long.
     unit = 4 * packing.group if packing else 64
     if machine.is_cpu:
-        return [SkinnySchedule(SHORTEST_RUN, min(round_up(k, unit), max(unit, 64)), 128, 0, machine.sms, False)]
+        return [
+            SkinnySchedule(
+                SHORTEST_RUN, min(round_up(k, unit), max(unit, 64)), 128, 0, machine.sms, False, round_up(m, 8)
+            )
+        ]
     # One block on each would leave half of the memory to the next kernel, but measures up to 6% slower.
     blocks = 2 * machine.sms
     is_folded = packing is not None and m > 1 and dtype.itemsize == 2
@@ -69,5 +74,6 @@ def skinny_schedules(
             2 if machine.has(Feature.TMA) or machine.shared_bytes < 1 << 17 else 3,
             (machine.shared_bytes - (12 << 10)) // stage,
         )
-        schedules.append(SkinnySchedule(part_n, tile_k, threads, max(stages, 1), blocks, True, folds))
+        padded = round_up(m, 8 // max(folds, 1))  # The Ms of all the folds make up an operand of the tensor cores.
+        schedules.append(SkinnySchedule(part_n, tile_k, threads, max(stages, 1), blocks, True, padded, folds))
     return sorted(schedules, key=lambda each: each.stages == 1)

@@ -1,26 +1,35 @@
 """The GEMM template: one A times one or several Bs, each result with its epilogue.
 
 Its schedules are of three kinds: dense tiles (`dense.py`), skinny GEMM and GEMV (`skinny.py`), and a launch for each
-segment in place of one grouped launch.
+segment in place of one grouped launch. A closed set for a symbolic M may have the first two kinds.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 
-from tilewright.ir.size import constant, hint, upper_bound
+from tilewright.ir.size import Size, ceil_div, constant, hint, lower_bound, product, proves
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue
 from tilewright.kernels.core.partial_reductions import Axis
+from tilewright.kernels.core.schedules import Schedules, by_class, picked, up_to
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
 from tilewright.kernels.gemm.dense import MOST_GEMMS, DenseGemm, Window, is_k_major
-from tilewright.kernels.gemm.heuristics import LAUNCH_CYCLES, GemmSchedule, cycles
-from tilewright.kernels.gemm.skinny import emit_skinny_gemm
-from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule, is_skinny, skinny_schedules
+from tilewright.kernels.gemm.heuristics import GemmSchedule, pays_to_group
+from tilewright.kernels.gemm.skinny import emit_skinny_gemm, skinny_blocks
+from tilewright.kernels.gemm.skinny_heuristics import (
+    LARGEST_SKINNY_M,
+    M_CLASSES,
+    PARTS,
+    SkinnySchedule,
+    is_skinny,
+    skinny_schedules,
+)
 from tilewright.language.core.formats import Format
 
 MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one has no more rows than this.
@@ -69,7 +78,7 @@ class Gemm(Template[Schedule]):
 
     def segments_of(self, operands: Sequence[Type | View]) -> tuple[Segment, ...]:
         bs = enumerate(operands[1 :: self._operands_per_b])
-        return self.segments or tuple((Columns(number, 0, (constant(b.shape[-2]),)),) for number, b in bs)
+        return self.segments or tuple((Columns(number, 0, (b.shape[-2],)),) for number, b in bs)
 
     @property
     def _operands_per_b(self) -> int:
@@ -81,11 +90,19 @@ class Gemm(Template[Schedule]):
         return [operands[start : start + step] for start in range(1, len(operands), step)]
 
     def is_skinny(self, operands: Sequence[View], machine: Machine) -> bool:
-        """Whether reading the weights is all that takes time, and the skinny kernel can read them."""
+        """Whether every launch takes the skinny kernel. It never guards: where M may be larger, the launch decides."""
+        is_short = self.packing is not None or proves(operands[0].shape[-2] <= LARGEST_SKINNY_M)
+        return is_short and self._may_be_skinny(operands, machine)
+
+    def _may_be_skinny(self, operands: Sequence[View], machine: Machine) -> bool:
+        """Whether at the least M, reading the weights is all that takes time, and the skinny kernel can read them."""
         a, *bs = operands
         if self.packing is not None or self.window is not None or a.dim() != 2:
             return self.packing is not None
-        m, k, segments = upper_bound(a.shape[0]), upper_bound(a.shape[1]), self.segments_of(operands)
+        (m, k), segments = a.shape, self.segments_of(operands)
+        if not all(isinstance(size, int) for b in bs for size in b.shape):
+            return False
+        m, k = m if isinstance(m, int) else max(lower_bound(m), 2), constant(k)
         if not is_skinny(m, k, machine) or (m > 1 and self.dtype.itemsize != 2) or max(map(len, segments)) > PARTS:
             return False
         used = [bs[columns.weight] for segment in segments for columns in segment]
@@ -109,31 +126,49 @@ class Gemm(Template[Schedule]):
         segments, epilogues = zip(*((x, each) for x, each in pairs if not each.is_empty), strict=True)
         Template.run(replace(self, segments=segments), queue, replace(arguments, epilogues=epilogues))
 
-    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedule]:
-        if self.is_skinny(arguments.operands, machine):
-            m, k = arguments.operands[0].shape
-            shape = upper_bound(m), sum(each.n for segment in self.segments for each in segment), constant(k)
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Schedule]]:
+        operands, m = arguments.operands, arguments.operands[0].shape[-2]
+
+        def skinny(most: int) -> list[SkinnySchedule]:
+            n = sum(constant(each.n) for segment in self.segments for each in segment)
+            shape = most, n, constant(operands[0].shape[1])
             return skinny_schedules(machine, shape, self.dtype, self.packing, longest_run(self.segments))
+
+        def skinny_set() -> Schedules[Schedule]:
+            return by_class(m, M_CLASSES, lambda most: skinny(most)[0])
+
+        if self.is_skinny(operands, machine):
+            return skinny(m) if isinstance(m, int) else [skinny_set()]
+        dense = self._dense_schedules(arguments, machine)
+        axes = {each.axis for epilogue in arguments.epilogues for each in epilogue.reductions}
+        shares_states = not axes or (axes == {"N"} and dense[0] != Ungrouped())
+        if machine.is_cpu or not (shares_states and self._may_be_skinny(operands, machine)):
+            return dense
+        return [up_to(m, LARGEST_SKINNY_M, skinny_set(), dense[0])]
+
+    def _dense_schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Schedule]]:
         if len(self.segments) == 1:
             return self._dense(arguments, machine).schedules
         if not self._can_group(arguments, machine):
             return [Ungrouped()]
-        grouped = self._dense(arguments, machine).schedules
-        pays = self.cost(arguments, grouped[0], machine) <= self.cost(arguments, Ungrouped(), machine)
-        return [*grouped, Ungrouped()] if pays else [Ungrouped(), *grouped]
+        dense, parts = self._dense(arguments, machine), self._parts(arguments)
+        pays = pays_to_group(dense.problem, [part._dense(own, machine).problem for part, own in parts], machine)
+        return [*dense.schedules, Ungrouped()] if pays else [Ungrouped(), *dense.schedules]
 
-    def cost(self, arguments: Arguments, schedule: Schedule, machine: Machine) -> float:
-        if machine.is_cpu or isinstance(schedule, SkinnySchedule):
-            return 0.0
-        if isinstance(schedule, GemmSchedule):
-            return cycles(self._dense(arguments, machine).problem, machine, schedule)
-        costs = (part.cost(own, part.schedules(own, machine)[0], machine) for part, own in self._parts(arguments))
-        return sum(costs) + LAUNCH_CYCLES * (len(self.segments) - 1)
+    def prepare(self, queue: Queue, arguments: Arguments, schedules: Schedules[Schedule]) -> None:
+        """Allocates the partial states. How many there are depends on the tiles, which the launch may pick."""
+        a, b = arguments.operands[:2]
+        m = a.shape[-2] if self.window is None else self.window.pixels(a.shape)
 
-    def family(self, arguments: Arguments, machine: Machine) -> Hashable | None:
-        if self.is_skinny(arguments.operands, machine) or not self._can_group(arguments, machine):
-            return None
-        return replace(self._dense(arguments, machine).problem, batches=0, m=0, traffic=0)
+        def parts(n: Size, schedule: Any) -> Size:
+            is_skinny = isinstance(schedule, SkinnySchedule)
+            return skinny_blocks(self.segments, schedule) if is_skinny else ceil_div(n, schedule.tile_n)
+
+        for segment, epilogue in zip(self.segments, arguments.epilogues, strict=True):
+            for reduction in epilogue.reductions if schedules != Ungrouped() else ():
+                sizes = product(b.shape[:-2]), m, segment[0].n
+                tile_m = picked(schedules, lambda each: each.tile_m if isinstance(each, GemmSchedule) else m)
+                reduction.allocate(queue, sizes, tile_m, picked(schedules, partial(parts, segment[0].n)))
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: Schedule) -> None:
         if isinstance(schedule, GemmSchedule):
@@ -162,7 +197,8 @@ class Gemm(Template[Schedule]):
         bs = [arguments.operands[1 + columns.weight] for segment in self.segments for columns in segment]
         most = max(map(len, self.segments))
         return (
-            len({(b.dtype, is_k_major(b)) for b in bs}) == 1
+            all(isinstance(segment[0].n, int) for segment in self.segments)
+            and len({(b.dtype, is_k_major(b)) for b in bs}) == 1
             and all(most % len(segment) == 0 for segment in self.segments)
             and not any(part.is_skinny(own.operands, machine) for part, own in self._parts(arguments))
         )

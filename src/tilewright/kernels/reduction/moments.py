@@ -12,13 +12,19 @@ from itertools import accumulate
 import torch
 
 import tilewright.language as T
-from tilewright.ir.size import ceil_div, constant, hint
+from tilewright.ir.size import (
+    Size,
+    ceil_div,
+    constant,
+    proves,
+)
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.combiners import State, Statistic, assign
-from tilewright.kernels.core.device import power_of_two
+from tilewright.kernels.core.device import Machine, power_of_two, power_of_two_up_to
 from tilewright.kernels.core.epilogue import first_value
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, value_of
 from tilewright.kernels.core.partial_reductions import ColumnStates, PartialStates, Strips
+from tilewright.kernels.core.schedules import Schedules, up_to
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 
@@ -28,9 +34,15 @@ LARGEST_SINGLE_PASS_GROUP = 12288
 THREADS = 512
 
 
-def is_small_group(pixels: int, channels: int) -> bool:
-    """Whether one block does best by a group. With many pixels and few channels, its loads may be too narrow."""
-    return pixels * channels <= LARGEST_SINGLE_PASS_GROUP and (pixels <= 512 or channels % 8 == 0)
+def _most_pixels(channels: int) -> int:
+    """Of a group that one block does best by. With many pixels and few channels, its loads may be too narrow."""
+    most = LARGEST_SINGLE_PASS_GROUP // channels
+    return most if channels % 8 == 0 else min(most, 512)
+
+
+def is_small_group(pixels: Size, channels: Size) -> bool:
+    """Whether it is known to be."""
+    return proves(pixels <= _most_pixels(constant(channels)))
 
 
 @dataclass(frozen=True)
@@ -42,7 +54,7 @@ class Pixels:
 
     @staticmethod
     def declare(signature: Signature, image: View) -> "Pixels":
-        space = Space(signature, image.shape, image.shape, fixed={2})
+        space = Space(signature, image.shape, image.shape)
         return Pixels(space.access(image), signature.size(image.shape[1]))
 
     def count(self, params: Params, n: Traced) -> Traced:
@@ -83,7 +95,8 @@ class StripStates:
 
     def state(self, params: Params, n: Traced, k: Traced, channel: Traced) -> State:
         fields, (first, strips) = [params[slot] for slot in self.slots], self._strips(params, n)
-        batch, nth = (0, k) if fields[0].shape[0] == 1 else divmod(k, strips)
+        batches = fields[0].shape[0]
+        batch, nth = (0, k) if isinstance(batches, int) and batches == 1 else divmod(k, strips)
         # Another source's channel is outside these tensors, so it loads zeros, which are the state of no elements.
         found = [
             each[batch, first + nth + n * value_of(params, self.gap), channel - self.first_channel] for each in fields
@@ -163,10 +176,11 @@ def _reduce_strips(queue: Queue, image: View) -> PartialStates:
     (images, pixels), channels = image.shape[:2], constant(image.shape[2])
     width = next((width for width in (128, 64) if channels % width == 0), min(power_of_two(channels), 64))
     height = 2048 // max(width, 32)
-    wanted = power_of_two(ceil_div(2 * queue.machine.sms, hint(images) * ceil_div(channels, width)))
-    steps = ceil_div(hint(pixels), wanted * height * LOADS_IN_FLIGHT)
+    blocks = 2 * queue.machine.sms
+    wanted = power_of_two_up_to(ceil_div(blocks, images * ceil_div(channels, width)), power_of_two(blocks))
+    steps = ceil_div(pixels, wanted * height * LOADS_IN_FLIGHT)
     span = steps * height * LOADS_IN_FLIGHT
-    strips, signature = (pixels + span - 1) // span, queue.signature()
+    strips, signature = ceil_div(pixels, span), Signature()
     states = PartialStates.empty(queue, WELFORD, (1, images * strips, channels), Strips(span, pixels, 0, gap=strips))
     tensors = Pixels.declare(signature, image), states.declare(signature)
     sizes = map(signature.size, (images, strips, steps))
@@ -175,8 +189,11 @@ def _reduce_strips(queue: Queue, image: View) -> PartialStates:
 
 
 @dataclass(frozen=True)
-class Moments(Template[None]):
-    """Takes (images, pixels, channels). Gives each channel its group's mean, and then 1 / its group's deviation."""
+class Moments(Template[bool]):
+    """Takes (images, pixels, channels). Gives each channel its group's mean, and then 1 / its group's deviation.
+
+    A schedule says whether to reduce strips first.
+    """
 
     groups: int
     eps: float
@@ -188,13 +205,16 @@ class Moments(Template[None]):
         images, _, channels = types[0].shape
         return [Result((2, images, channels), torch.float32)]
 
-    def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
-        [image], [out], partials = arguments.operands, arguments.outputs, arguments.partials
-        images, pixels, channels = image.shape
-        if not (partials or is_small_group(hint(pixels), constant(channels) // self.groups)):
-            partials = [_reduce_strips(queue, image)]
-        signature, firsts = queue.signature(), accumulate((constant(x.fields[0].shape[2]) for x in partials), initial=0)
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[bool]]:
+        _, pixels, channels = arguments.operands[0].shape
+        return [up_to(pixels, _most_pixels(constant(channels) // self.groups), False, not arguments.partials)]
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: bool) -> None:
+        [image], [out], signature = arguments.operands, arguments.outputs, Signature()
+        images, pixels, _ = image.shape
+        partials = [_reduce_strips(queue, image)] if schedule else arguments.partials
+        firsts = accumulate((constant(each.fields[0].shape[2]) for each in partials), initial=0)
         strips = tuple(StripStates.declare(signature, *each) for each in zip(partials, firsts, strict=False))
         sources, lanes = (strips, THREADS) if strips else ((Pixels.declare(signature, image),), 8 * THREADS)
-        slot, sizes = signature.tensor(out, (False, True, False)), map(signature.size, (images, pixels))
+        slot, sizes = signature.tensor(out), map(signature.size, (images, pixels))
         queue.launch(moments_kernel, signature, sources, slot, *sizes, self.groups, lanes, self.eps)

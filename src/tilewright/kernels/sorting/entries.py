@@ -71,7 +71,7 @@ class Order:
 
 def _rows(signature: Signature, view: View) -> Access:
     sizes = product(view.shape[:-1]), constant(view.shape[-1])
-    return Space(signature, view.shape, sizes, fixed={1}).access(view, keep=(0, 1))
+    return Space(signature, view.shape, sizes).access(view, keep=(0, 1))
 
 
 @dataclass(frozen=True)

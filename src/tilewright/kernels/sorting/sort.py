@@ -7,7 +7,7 @@ import torch
 
 import tilewright.language as T
 from tilewright.ir.size import ceil_div, constant
-from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.sorting.bitonic import BitonicTile, Tiling
 from tilewright.kernels.sorting.entries import Elements, Order, Passes, Results, Scratch, precedes
@@ -80,7 +80,7 @@ class Sort(Template[None]):
         passes, tiling = Passes(queue, order, x, epilogue), Tiling.of(length, length)
 
         def launch(kernel: Traced, reach: int, *options: Traced) -> None:
-            signature = queue.signature()
+            signature = Signature()
             source = passes.source(signature)
             destination = passes.scratch(signature, length) if reach < length else passes.results(signature, length)
             queue.launch(kernel, signature, order, source, destination, signature.size(passes.rows), *options)

@@ -7,7 +7,7 @@ import torch
 
 import tilewright.language as T
 from tilewright.ir.size import ceil_div, constant
-from tilewright.kernels.core.launch import Params, Queue, SizeParam, Traced, extent_of
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.sorting.bitonic import LARGEST_TILE, BitonicTile, Tiling
 from tilewright.kernels.sorting.entries import Elements, Order, Passes, Results, Scratch, precedes
@@ -69,7 +69,7 @@ class TopK(Template[None]):
         order = Order(x.dtype, length := constant(x.shape[-1]), self.largest)
         passes, chunks = Passes(queue, order, x, epilogue), 0
         while chunks != 1:
-            tiling, signature = Tiling.of(length, self.k), queue.signature()
+            tiling, signature = Tiling.of(length, self.k), Signature()
             chunks, source = ceil_div(length, tiling.width), passes.source(signature)
             length = chunks * tiling.run
             destination = passes.scratch(signature, length) if chunks > 1 else passes.results(signature, self.k)
