@@ -107,15 +107,27 @@ def compile_export(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="By default, EXPORT ending in .engine.")] = None,
     target: TargetName = "auto",
 ) -> None:
-    """Compile an exported model for its example inputs, and save the engine."""
-    from tilewright.cli.subjects import engine_of_export
+    """Compile an exported model for all the shapes that it takes, and save the engine."""
+    from tilewright.cli.exports import engine_of_export
+    from tilewright.executor.saved.engine import describe
 
     output = output or export.parent / f"{export.stem}.engine"
     _refuse_inputs(output, [export])
     scripts.choose_target(target)
-    engine, _, _ = engine_of_export(export)
+    engine, _, _ = engine_of_export(export, keeps_ranges=True)
+    report = engine.report()
     engine.save(output)
-    print(f"wrote {output}: {str(engine.report()).splitlines()[0]}")
+    print(f"wrote {output}: {str(report).splitlines()[0]}")
+    if output.is_file():
+        print(describe(output))
+
+
+@app.command()
+def show(engine: Annotated[Path, typer.Argument(help="A saved engine.")]) -> None:
+    """Say what a saved engine runs on, and which arguments it takes."""
+    from tilewright.executor.saved.engine import describe
+
+    print(describe(engine))
 
 
 @app.command()

@@ -3,7 +3,6 @@
 import sys
 import threading
 import traceback
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,14 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export.passes import move_to_device_pass
 
+from tilewright.cli.exports import engine_of_export
 from tilewright.cli.scripts import run_script
 from tilewright.compiler.kernel import JITKernel
-from tilewright.compiler.targets import Target
 from tilewright.compiler.torch_op import dispatch_modes, is_dynamo_tracing
 from tilewright.errors import ArgumentError
-from tilewright.graph.engine.engine import Engine, compile_model
+from tilewright.graph.engine.engine import Engine
 from tilewright.runtime.arguments import as_tensor
 from tilewright.torch_private import pytree
 
@@ -47,25 +45,6 @@ class Subject:
     def call(self) -> Any:
         with torch.inference_mode():  # It may write to tensors that were made in this mode.
             return self.function(*self.args or (), **self.kwargs)
-
-
-def engine_of_export(path: Path) -> tuple[Engine, Sequence[Any], Mapping[str, Any]]:
-    """Compiles what `torch.export.save` wrote, for its example inputs, which it also gives."""
-    if not zipfile.is_zipfile(path):
-        raise ArgumentError(
-            f"{path} is not a whole file from torch.export.save" if path.exists() else f"there is no file {path}"
-        )
-    try:
-        program = torch.export.load(path)
-    except RuntimeError:
-        raise ArgumentError(f"PyTorch cannot load {path}, for the reason that it logged above") from None
-    except Exception as error:  # A damaged part fails in whichever parser reads it.
-        raise ArgumentError(f"PyTorch cannot load {path}", note=f"{type(error).__name__}: {error}") from None
-    if program.example_inputs is None:
-        raise ArgumentError(f"{path} holds no example inputs, so its shapes are not known")
-    device = "cuda" if Target.parse("auto").resolve().kind == "cuda" else "cpu"
-    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().to(device), program.example_inputs)
-    return compile_model(move_to_device_pass(program, device).module(), args, kwargs), args, kwargs
 
 
 def _is_the_scripts_own() -> bool:
@@ -98,7 +77,7 @@ def _watched(
 
 def subjects_of(script: str, arguments: Sequence[str], *, is_module: bool) -> list[Subject]:
     if script.endswith(".pt2") and not is_module:
-        return [Subject(*engine_of_export(Path(script)))]
+        return [Subject(*engine_of_export(Path(script), keeps_ranges=False))]
     found: dict[JITKernel | Engine, Subject] = {}
 
     def note(function: JITKernel | Engine, args: Sequence[Any] | None, kwargs: Mapping[str, Any]) -> None:

@@ -60,7 +60,7 @@ def as_tensor(value: Any) -> Any:
         raise ArgumentError(f"a {kind} cannot be shared through DLPack", note=str(error)) from None
 
 
-def _is_read_only(array: Any) -> bool:
+def is_read_only(array: Any) -> bool:
     """NumPy has a flag for that. JAX has none, and says it by offering `.at` for updates."""
     return not array.flags.writeable if isinstance(array, np.ndarray) else hasattr(array, "at")
 
@@ -140,7 +140,7 @@ class Arguments:
             raise self._error(index, "is None, but the kernel uses it")
         if not is_array(value):
             raise self._error(index, f"must be a torch.Tensor or a DLPack array, not {type(value).__name__}")
-        if argument in self._written and _is_read_only(value):
+        if argument in self._written and is_read_only(value):
             raise self._error(index, "is written, but is a read-only array", help="make it an output, with out_idx")
         return [*given[:position], as_tensor(value), *given[position + 1 :]]
 

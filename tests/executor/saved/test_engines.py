@@ -11,6 +11,7 @@ from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -269,6 +270,27 @@ def test_an_input_is_updated_in_place_and_views_may_lie_anywhere(tmp_path):
     loaded, x = tw.load_engine(tmp_path / "engine"), torch.randn(9, 7, device=DEVICE).t()
     for calls in (1, 2, 3):
         torch.testing.assert_close((*loaded(x, total), total), (2 * calls * x[3, 1:], x[:0], calls * x[3, 1:]))
+
+
+class Foreign:
+    """An array of some other library."""
+
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+def test_numpy_and_dlpack_arrays_stand_for_tensors(tmp_path):
+    x, total = torch.randn(2, 8, device=DEVICE).unbind()
+    tw.compile_model(Function(lambda x, total: total.add_(x) * 2), (x.clone(), total.clone())).save(tmp_path / "engine")
+    loaded, plain = tw.load_engine(tmp_path / "engine"), x.cpu().numpy()
+    frozen = np.frombuffer(plain.tobytes(), np.float32)
+    for array in (plain, frozen, plain[::-1].copy()[::-1], plain.astype(">f4"), Foreign(x)):
+        total = np.ones(8, np.float32)
+        assert torch.equal(loaded(array, total), (x + 1) * 2) and np.array_equal(total, plain + 1)
+    with pytest.raises(tw.TilewrightError, match="is updated in place, but cannot be written"):
+        loaded(plain, frozen)
+    with pytest.raises(tw.TilewrightError, match="cannot be shared through DLPack"):
+        loaded(plain.astype(object), total)
 
 
 def test_an_update_is_counted_and_may_not_overlap_another_input(tmp_path):

@@ -28,7 +28,7 @@ FORMAT_1 = Path(__file__).parent / "format_1"
 def read(path):
     """The file's first plan, with host memory standing in for the GPU's."""
     with file.read(path) as (stored, code, state):
-        manifest = stored if "kernels" in stored else format_1.convert(stored)
+        manifest = format_1.upgraded(stored)
         kernels = decode_kernels(manifest, code)
         executable, names = decode_executable(manifest["plans"][0]["executable"], kernels)
         state = {block: state[name].clone() for block, name in names.items()}

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tilewright.executor.arguments import tags_of
+from tilewright.executor.executable import Sizes
+from tilewright.ir import host
 
 
 def identities(tensors: Sequence[Tensor]) -> list[int]:
@@ -28,18 +30,19 @@ class ArgumentGuards:
 
     same: list[int]
     also: list[list[int]] | None
-    strides: list[list[int] | None]
+    strides: list[list[host.Tree] | None]
     offsets: bool
     tags: list[str] | None
 
     def serves(self, same: list[int]) -> bool:
         return same == self.same or self.also is None or same in self.also
 
-    def misfit(self, tensors: Sequence[Tensor]) -> tuple[int, str] | None:
+    def misfit(self, tensors: Sequence[Tensor], sizes: Sizes) -> tuple[int, str] | None:
         """The position of an input that is not as it must be, and how it should be."""
-        for position, (tensor, strides) in enumerate(zip(tensors, self.strides, strict=True)):
-            if strides is not None and list(tensor.stride()) != strides:
-                return position, f"have the strides {tuple(strides)}, not {tensor.stride()}"
+        for position, (tensor, trees) in enumerate(zip(tensors, self.strides, strict=True)):
+            strides = trees and tuple(host.evaluate(host.from_tree(tree), sizes) for tree in trees)
+            if strides and tensor.stride() != strides:
+                return position, f"have the strides {strides}, not {tensor.stride()}"
             if self.offsets and tensor.storage_offset():
                 return position, "start where its storage does"
             if self.tags is not None and (found := tags_in_words(tensor)) != self.tags[position]:

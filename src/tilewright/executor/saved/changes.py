@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.executor.arguments import Argument, Call, Returned, parts_of
+from tilewright.executor.executable import Sizes
 from tilewright.executor.saved import trees
 from tilewright.executor.saved.file import Json
 
@@ -30,18 +31,18 @@ def encode(returned: Any, example: Call, results: Sequence[Tensor]) -> Json:
     ]
 
 
-def apply(changes: Json, arguments: Any, results: Sequence[Tensor]) -> None:
+def apply(changes: Json, arguments: Any, results: Sequence[Tensor], sizes: Sizes) -> None:
     """Paths are those from before the call."""
     parts = dict(trees.walk(arguments)) if changes else {}
 
     def item(value: Json) -> Any:
-        return (
-            parts[trees.decode(value["argument"], ())] if "argument" in value else trees.decode(value["new"], results)
-        )
+        if "argument" in value:
+            return parts[trees.decode(value["argument"], ())]
+        return trees.decode(value["new"], results, sizes)
 
     for change in changes:
         container = parts[trees.decode(change["path"], ())]
-        items = {trees.decode(key, ()): item(value) for key, value in change["items"]}
+        items = {trees.decode(key, (), sizes): item(value) for key, value in change["items"]}
         container.clear()
         if isinstance(container, list):
             container.extend(items.values())

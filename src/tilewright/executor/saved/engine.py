@@ -16,16 +16,17 @@ from torch import Tensor
 from tilewright.errors import ArgumentError, ToolchainError
 from tilewright.executor.arguments import Call
 from tilewright.executor.boundary import Footprint, check_placement, refuse_gradients, refuse_overlap
-from tilewright.executor.executable import Kernel, View
+from tilewright.executor.executable import Kernel, Sizes, View
 from tilewright.executor.executor import Executor
 from tilewright.executor.instance import State
+from tilewright.executor.ranges import Declared, check_ranges
 from tilewright.executor.replay import Replayer, StreamOrder
 from tilewright.executor.saved import changes, file, format_1, trees
 from tilewright.executor.saved.argument_guards import ArgumentGuards, identities
+from tilewright.executor.saved.arrays import as_tensors
 from tilewright.executor.saved.file import Json
 from tilewright.executor.saved.manifest import decode_executable, decode_kernels
-from tilewright.ir import host
-from tilewright.ir.expr import Expr
+from tilewright.executor.saved.signatures import Signature, TensorForm, decode_declared, description_of, signatures_of
 from tilewright.ir.locks import fork_safe
 from tilewright.runtime import driver
 from tilewright.runtime.cuda import GpuKernel
@@ -38,6 +39,7 @@ class _Plan:
 
     executor: Executor
     state: State
+    declared: list[Declared] | None
     guards: ArgumentGuards
     updated: list[bool]
     arguments: Json
@@ -53,6 +55,7 @@ class _Plan:
         return _Plan(
             executor,
             {block: buffers[name] for block, name in names.items()},
+            decode_declared(fields["declared"], executable),
             ArgumentGuards(**fields["guards"]),
             [view.block in executable.updated for view in executable.inputs],
             *(fields[name] for name in ("arguments", "result", "changes", "to_host")),
@@ -61,19 +64,6 @@ class _Plan:
     @property
     def inputs(self) -> Sequence[View]:
         return self.executor.executable.inputs
-
-
-def _key(arguments: Json, tensors: Sequence[Tensor | View]) -> str:
-    return json.dumps([arguments, [(str(tensor.dtype), tensor.shape) for tensor in tensors]])
-
-
-def _in_words(arguments: Json, tensors: Sequence[Tensor | View]) -> str:
-    class Shown(str):
-        __repr__ = str.__str__
-
-    shapes = (", ".join(host.text(n) if isinstance(n, Expr) else str(n) for n in x.shape) for x in tensors)
-    shown = [Shown(f"{str(x.dtype).removeprefix('torch.')}[{shape}]") for x, shape in zip(tensors, shapes, strict=True)]
-    return "({})".format(", ".join(f"{name}={value!r}" for name, value in trees.decode(arguments, shown).items()))
 
 
 def _signature(parameters: Json) -> inspect.Signature:
@@ -88,7 +78,7 @@ def _signature(parameters: Json) -> inspect.Signature:
 
 
 class LoadedEngine:
-    """Is called like the module, with the shapes and plain arguments that the engine had met when it was saved.
+    """Is called like the module, in the ways that `signatures` lists, with tensors or other libraries' arrays.
 
     It owns its weights and state. Since a call may update those, calls run one after another.
     """
@@ -101,10 +91,11 @@ class LoadedEngine:
         self._order = StreamOrder(buffers.values()) if device.type == "cuda" else None
         self._lock, self._replayer = fork_safe(threading.Lock()), Replayer()
         self._plans = [_Plan.of(each, kernels, buffers, device) for each in manifest["plans"]]
-        self._symbolic = [plan for plan in self._plans if plan.executor.executable.symbols]
-        self._by_shape: dict[str, list[_Plan]] = {}
-        for plan in (plan for plan in reversed(self._plans) if not plan.executor.executable.symbols):
-            self._by_shape.setdefault(_key(plan.arguments, plan.inputs), []).append(plan)
+        self._by_arguments: dict[str, list[_Plan]] = {}
+        for plan in reversed(self._plans):
+            self._by_arguments.setdefault(json.dumps(plan.arguments), []).append(plan)
+        self.signatures = signatures_of(manifest)
+        self._description = description_of(manifest, self.signatures)
         parameters = self._signature.parameters.values()
         self._named = {each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
         self._orders = [
@@ -114,10 +105,19 @@ class LoadedEngine:
             if each.kind is each.VAR_KEYWORD
         ]
 
+    def __str__(self) -> str:
+        return self._description
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call.of(self._signature, args, self._in_saved_order(kwargs))
+        call, arrays = as_tensors(Call.of(self._signature, args, self._in_saved_order(kwargs)))
         refuse_gradients(call)
-        plan, given = self._plan_for(call), call.tensors
+        given = call.tensors
+        for position, tensor in enumerate(given):
+            if id(tensor) not in arrays or not tensor.is_cpu:  # An array in the host's memory is copied over.
+                check_placement(call, position, self._device)
+        plan, sizes = self._plan_for(call)
+        for position in (k for k, x in enumerate(given) if plan.updated[k] and not arrays.get(id(x), True)):
+            raise ArgumentError(f"input `{call.tensor_names[position]}` is updated in place, but cannot be written")
         if any(plan.updated):  # Of the tensors that the trace knew to be one, it used the first.
             refuse_overlap(call, (Footprint.of(given[k], plan.updated[k]) for k in set(plan.guards.same)))
         on_device = nullcontext() if self._order is None else torch.cuda.device(self._device)
@@ -128,8 +128,8 @@ class LoadedEngine:
                 [x for x, updated in zip(given, plan.updated, strict=True) if updated]
             )
         results = [each.cpu() if to_host else each for each, to_host in zip(results, plan.to_host, strict=True)]
-        changes.apply(plan.changes, call.given, results)
-        return trees.decode(plan.result, results)
+        changes.apply(plan.changes, call.given, results, sizes)
+        return trees.decode(plan.result, results, sizes)
 
     def _in_stream_order(self) -> AbstractContextManager[None]:
         return nullcontext() if self._order is None or torch.cuda.is_current_stream_capturing() else self._order.use()
@@ -140,33 +140,34 @@ class LoadedEngine:
         orders = [order for order in self._orders if set(order) == set(extra)]
         return kwargs if not orders or extra in orders else dict.fromkeys(orders[-1]) | kwargs
 
-    def _plans_for_shapes(self, call: Call) -> list[_Plan]:
-        for position in range(len(call.tensors)):
-            check_placement(call, position, self._device)
+    def _plans_for_shapes(self, call: Call) -> list[tuple[_Plan, Sizes]]:
         tensors = [tensor.detach() for tensor in call.tensors]  # One may have been passed twice.
         arguments = trees.encode(call.with_tensors(tensors).arguments, tensors)
-        found = self._by_shape.get(_key(arguments, tensors), []) + [
-            plan
-            for plan in reversed(self._symbolic)
-            if _key(plan.arguments, ()) == _key(arguments, ()) and plan.executor.sizes_for(tensors)
-        ]
-        if found:
+        plans = self._by_arguments.get(json.dumps(arguments), [])
+        if found := [(plan, sizes) for plan in plans if (sizes := plan.executor.sizes_for(tensors)) is not None]:
             return found
-        saved = " and ".join(dict.fromkeys(_in_words(plan.arguments, plan.inputs) for plan in self._plans))
+        given = Signature(trees.decode(arguments, [TensorForm(x.dtype, tuple(x.shape)) for x in tensors]))
+        if plans and plans[0].declared is not None:
+            check_ranges(zip(call.tensor_names, tensors, plans[0].declared, strict=True))
+            raise ArgumentError(
+                f"the engine has no plan for the arguments {given}, though they lie in its declared ranges",
+                note="shapes at which the module fails in PyTorch were left out when it was saved",
+                help="if the module does take these, call the engine with them before saving it",
+            )
         raise ArgumentError(
-            f"the engine was saved for the arguments {saved}, but was given {_in_words(arguments, tensors)}",
-            help="call the engine with each set of shapes that is needed before saving it",
+            f"the engine was saved for the arguments {' and '.join(map(str, self.signatures))}, but was given {given}",
+            help="call the engine with such arguments before saving it",
         )
 
-    def _plan_for(self, call: Call) -> _Plan:
+    def _plan_for(self, call: Call) -> tuple[_Plan, Sizes]:
         """One that was traced with the same tensors passed twice comes first, as it gives the live engine's bits."""
-        tensors, plans = call.tensors, self._plans_for_shapes(call)
+        tensors = call.tensors
         same = identities(tensors)
-        serving = sorted((plan for plan in plans if plan.guards.serves(same)), key=lambda x: x.guards.same != same)
+        serving = (each for each in self._plans_for_shapes(call) if each[0].guards.serves(same))
         misfits = []
-        for plan in serving:
-            if not (misfit := plan.guards.misfit(tensors)):
-                return plan
+        for plan, sizes in sorted(serving, key=lambda each: each[0].guards.same != same):
+            if not (misfit := plan.guards.misfit(tensors, sizes)):
+                return plan, sizes
             misfits.append(misfit)
         names, help = call.tensor_names, "call the engine with such arguments before saving it"
         if misfits:
@@ -194,11 +195,17 @@ def check_gpu(target: Json, kernels: Sequence[Kernel], device: int) -> None:
         check_fit(kernel.cubin, kernel.launches, device)
 
 
+def describe(path: Path) -> str:
+    """What `str` gives of the loaded engine. It needs no GPU."""
+    with file.read(path) as (stored, _, _):
+        return description_of(manifest := format_1.upgraded(stored), signatures_of(manifest))
+
+
 @torch.inference_mode(False)
 def load_engine(path: str | os.PathLike[str]) -> LoadedEngine:
     """Reads what `engine.save` wrote, onto the current GPU if it is for one. The file holds code: trust its source."""
     with file.read(Path(path)) as (manifest, code, state):
-        manifest = manifest if "kernels" in manifest else format_1.convert(manifest)
+        manifest = format_1.upgraded(manifest)
         kernels = decode_kernels(manifest, code)
         if manifest["target"]["kind"] == "cpu":
             return LoadedEngine(manifest, kernels, state, torch.device("cpu"))

@@ -16,7 +16,9 @@ _ARENA, _ALIGNMENT = "arena", 256
 _LAUNCH_FIELDS = ("name", "blocks", "threads", "shared_bytes", "cluster", "persistent", "dependent")
 
 
-def convert(manifest: Json) -> Json:
+def upgraded(manifest: Json) -> Json:
+    if "kernels" in manifest:
+        return manifest
     kernels: dict[str, int] = {}
     plans = [_Plan(plan, kernels).converted() for plan in manifest["plans"]]
     return manifest | {"plans": plans, "kernels": [*map(json.loads, kernels)]}
@@ -52,6 +54,7 @@ class _Plan:
         return {
             "arguments": plan["arguments"],
             "result": plan["result"],
+            "declared": None,
             "changes": [],
             "to_host": [each["to_host"] for each in plan["outputs"]],
             "guards": {

@@ -9,7 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.errors import ArgumentError
+from tilewright.executor.executable import Sizes
 from tilewright.executor.saved.file import Json
+from tilewright.ir import host
+from tilewright.ir.expr import Expr
 
 
 class Record(OrderedDict[str, Any]):
@@ -24,6 +27,18 @@ class Record(OrderedDict[str, Any]):
 
     def __getitem__(self, key: str | int | slice) -> Any:
         return super().__getitem__(key) if isinstance(key, str) else tuple(super().values())[key]
+
+
+class SymbolicInt(int):
+    """Stands for a size that is known only in a call. It is an int, so that a `torch.Size` can hold it."""
+
+    size: Expr
+
+    @staticmethod
+    def of(size: Expr) -> "SymbolicInt":
+        found = SymbolicInt()
+        found.size = size
+        return found
 
 
 def _children(value: Any) -> Mapping[Any, Any]:
@@ -52,6 +67,8 @@ def _encode(value: Any, positions: Mapping[int, int]) -> Json:
 
     if isinstance(value, Tensor):
         return {"tensor": positions[id(value)]}
+    if isinstance(value, SymbolicInt):
+        return {"size": host.to_tree(value.size)}
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is float:
@@ -75,15 +92,17 @@ def _named_tuple(*names: str) -> Any:
     return namedtuple("Result", names)
 
 
-def decode(tree: Json, tensors: Sequence[Any]) -> Any:
+def decode(tree: Json, tensors: Sequence[Any], sizes: Sizes | None = None) -> Any:
     if not isinstance(tree, dict):
         return tree
     ((kind, content),) = tree.items()
     if kind == "tensor":
         return tensors[content]
+    if kind == "size":
+        return host.evaluate(host.from_tree(content), sizes or {})
     if kind == "float":
         return float(content)
     if kind in ("tuple", "list"):
-        return (tuple if kind == "tuple" else list)(decode(each, tensors) for each in content)
-    items = {decode(key, tensors): decode(each, tensors) for key, each in content}
+        return (tuple if kind == "tuple" else list)(decode(each, tensors, sizes) for each in content)
+    items = {decode(key, tensors, sizes): decode(each, tensors, sizes) for key, each in content}
     return items if kind == "dict" else Record(items) if kind == "record" else _named_tuple(*items)(**items)

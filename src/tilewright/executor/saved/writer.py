@@ -15,10 +15,12 @@ from tilewright.backends.cuda.chips import Chip
 from tilewright.errors import ArgumentError
 from tilewright.executor.arguments import Call, Returned
 from tilewright.executor.executable import Block, Executable, HostCall, RangeCheck, leaves
+from tilewright.executor.ranges import Declared
 from tilewright.executor.saved import changes, file, trees
 from tilewright.executor.saved.argument_guards import ArgumentGuards
 from tilewright.executor.saved.file import Json
 from tilewright.executor.saved.manifest import Encoder
+from tilewright.executor.saved.signatures import encode_declared
 from tilewright.runtime import cxx
 
 
@@ -33,6 +35,7 @@ class SavedPlan:
     state: Mapping[Block, Tensor]
     constants: Collection[Block]
     call: Call
+    declared: Sequence[Declared] | None
     guards: ArgumentGuards
     returned: Any
     results: Sequence[Tensor]
@@ -74,6 +77,7 @@ def save(path: Path, signature: inspect.Signature, chip: Chip | None, plans: Seq
         result = plan.returned.result if isinstance(plan.returned, Returned) else plan.returned
         return {
             "arguments": trees.encode(plan.call.arguments, plan.call.tensors),
+            "declared": encode_declared(plan.declared),
             "result": trees.encode(result, plan.results),
             "changes": changes.encode(plan.returned, plan.call, plan.results),
             "to_host": plan.to_host,

@@ -92,6 +92,7 @@ def _saved(plan: Plan, contract: Contract, call: Call, guards: ArgumentGuards) -
         plan.residents(),
         plan.kept.keys() - set(_written(plan, kernels)),
         call,
+        None,
         guards,
         contract.outline.filled(results),
         results,
