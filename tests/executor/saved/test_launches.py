@@ -97,11 +97,7 @@ def test_format_1_launches_what_its_steps_say(gpu, name):
     assert bool(gpu.maps) == (name == "sm_90a")
 
 
-def test_tensor_maps_are_encoded_once_and_a_graph_repeats_the_launches(gpu, monkeypatch):
-    stream = SimpleNamespace(cuda_stream=0, wait_event=lambda event: None)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
-    monkeypatch.setattr(torch.cuda, "Event", lambda: SimpleNamespace(record=id, synchronize=list))
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+def test_tensor_maps_are_encoded_once_and_a_graph_repeats_the_launches(gpu, streams):
     saved, replayer, calls = read(FORMAT_1 / "sm_90a.engine"), Replayer(), []
     for _ in range(3):
         gpu.calls.clear()

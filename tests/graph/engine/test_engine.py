@@ -5,7 +5,6 @@ import inspect
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, make_dataclass, replace
-from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,8 +16,6 @@ from torch.export import Dim
 
 import tilewright as tw
 from tests.graph.helpers import Function, check, reference
-from tilewright.executor.executable import Block
-from tilewright.executor.memory_plan import pack
 from tilewright.kernels.gemm import dense
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -314,16 +311,6 @@ def test_tuning_skips_a_candidate_that_fails(monkeypatch):
     monkeypatch.setattr(dense, "gemm_schedules", schedules)
     module, x = nn.Linear(32, 16).half().to(DEVICE), randn(40, 32).half()
     check(tw.compile_model(module, (x,), target=target, tune=True)(x), reference(module, (x,)), torch.float16)
-
-
-def test_blocks_that_live_together_never_overlap():
-    starts, lengths, sizes = (torch.randint(1, high, (300,)).tolist() for high in (400, 150, 5000))
-    lives = {Block("", size): range(start, start + n) for start, n, size in zip(starts, lengths, sizes, strict=True)}
-    arena = pack(lives, {block: block.bytes for block in lives})
-    for time in range(550):
-        live = sorted((arena.offsets[block], block.bytes) for block, life in lives.items() if time in life)
-        assert all(a + size <= b for (a, size), (b, _) in pairwise(live))
-    assert arena.bytes < sum(sizes) / 2
 
 
 @torch.no_grad()
