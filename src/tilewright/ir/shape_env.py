@@ -94,15 +94,17 @@ class ShapeEnv:
     def guards(self) -> tuple[Expr, ...]:
         """Host expressions. One may divide by what an earlier one shows to be positive."""
 
-        def tests(guarded: SymbolicSize | Condition, low: float, high: float) -> list[Expr]:
+        found: list[Expr] = []
+        for guarded, (low, high) in self._guarded.items():
             expr = guarded.host_expr
             if isinstance(guarded, Condition) or low == high:
-                return [expr if isinstance(guarded, Condition) else binary("==", expr, int(low))]
-            return [expr >= int(low) for _ in range(low > -math.inf)] + [
-                expr <= int(high) for _ in range(high < math.inf)
-            ]
-
-        return tuple(test for guarded, ends in self._guarded.items() for test in tests(guarded, *ends))
+                found.append(expr if isinstance(guarded, Condition) else binary("==", expr, int(low)))
+                continue
+            if low > -math.inf:
+                found.append(expr >= int(low))
+            if high < math.inf:
+                found.append(expr <= int(high))
+        return tuple(found)
 
     @contextmanager
     def settled(self) -> Iterator[None]:

@@ -206,8 +206,12 @@ def terms_of(size: Size) -> Polynomial:
     return size.terms if isinstance(size, SymbolicSize) else {(): int(size)} if size else {}
 
 
-def _env_of(*sizes: object) -> Environment | None:
-    return next((each.env for each in sizes if isinstance(each, SymbolicSize)), None)
+def _env_of(*sizes: Size) -> Environment:
+    return next(each.env for each in sizes if isinstance(each, SymbolicSize))
+
+
+def is_symbolic(*sizes: object) -> bool:
+    return SymbolicSize in map(type, sizes)
 
 
 # ---- Conditions ----
@@ -249,6 +253,16 @@ def proves(truth: Truth) -> bool:
 def guard(truth: Truth) -> bool:
     """Whether it holds for the traced call. The plan will serve only calls with the same answer."""
     return bool(truth)
+
+
+def holds(dtype: DType, low: Any, high: Any) -> bool:
+    """Whether the type has room for a range. If that is open, it is guarded as in `is_narrow`, or for int64 always."""
+    least, greatest = dtype.limits
+    if not (isinstance(low, SymbolicSize) or isinstance(high, SymbolicSize)):
+        return bool(least <= low and high <= greatest)
+    is_wide = (low if isinstance(low, SymbolicSize) else high).env.is_wide
+    answer = guard if dtype == INT64 or (dtype == INT32 and not is_wide) else proves
+    return answer(least <= low) and answer(high <= greatest)
 
 
 def is_narrow(size: Size, limit: int = 2**30) -> bool:
@@ -335,8 +349,9 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def split(size: Size, divisor: Size) -> tuple[Size, Size]:
     """`(whole, rest)` with `size == whole * divisor + rest`, where `whole` takes what plainly divides."""
-    if (env := _env_of(size, divisor)) is None:
-        return divmod(size, divisor)  # type: ignore[operator,no-any-return]
+    if isinstance(size, int) and isinstance(divisor, int):
+        return divmod(size, divisor)
+    env = _env_of(size, divisor)
     whole, rest = polynomial.divide(terms_of(size), terms_of(divisor))
     carry = rest.get((), 0) // divisor if isinstance(divisor, int) else 0
     return env.size(whole) + carry, env.size(rest) - carry * divisor
@@ -354,13 +369,13 @@ def content(size: Size) -> int:
 
 def gcd(a: Size, b: Size) -> Size:
     """A common factor, which is the greatest if one of the two is a factor of the other, or a product of atoms."""
-    if (env := _env_of(a, b)) is None:
-        return math.gcd(a, b)  # type: ignore[arg-type]
+    if isinstance(a, int) and isinstance(b, int):
+        return math.gcd(a, b)
     for factor, other in ((a, b), (b, a)):
         if divides(factor, other):
             return factor if hint(factor) >= 0 else -factor
     monomial, number = polynomial.common_factor(terms_of(a), terms_of(b))
-    return env.size({monomial: number})
+    return _env_of(a, b).size({monomial: number})
 
 
 def _remainder(size: Size, divisor: Size) -> Size:
@@ -372,8 +387,9 @@ def _floor_quotient(size: Size, divisor: Size) -> Size:
     if not divisor:
         raise ZeroDivisionError("integer division or modulo by zero")
     whole, rest = split(size, divisor)
-    if rest == 0 or (env := _env_of(size, divisor)) is None:
+    if rest == 0 or not is_symbolic(size, divisor):
         return whole
+    env = _env_of(size, divisor)
     if divisor < 0:
         return _floor_quotient(-size, -divisor)
     if isinstance(divisor, int):
@@ -417,23 +433,23 @@ def round_up(size: Any, unit: Any) -> Any:
 
 def _extreme(operation: Literal["min", "max"], sizes: Sequence[Size]) -> Size:
     choose, sign = (min, 1) if operation == "min" else (max, -1)
-    if (env := _env_of(*sizes)) is None:
+    if not is_symbolic(*sizes):
         return choose(sizes)
 
     def of_two(a: Size, b: Size) -> Size:
         if proves(sign * a <= sign * b) or proves(sign * b <= sign * a):
             return a if proves(sign * a <= sign * b) else b
         pair = sorted((a, b), key=lambda size: sorted(terms_of(size).items()))
-        return env.atom(operation, tuple(pair), choose(example(a), example(b)))
+        return _env_of(a, b).atom(operation, tuple(pair), choose(example(a), example(b)))
 
     return reduce(of_two, dict.fromkeys(map(resolved, sizes)))
 
 
-def minimum(*sizes: Size) -> Size:
+def minimum(*sizes: Any) -> Any:
     return _extreme("min", sizes)
 
 
-def maximum(*sizes: Size) -> Size:
+def maximum(*sizes: Any) -> Any:
     return _extreme("max", sizes)
 
 
