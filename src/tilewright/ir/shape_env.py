@@ -1,8 +1,9 @@
 """The shape environment: a trace's symbols, what is known of them, and the guards by which that is known."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import combinations
 from typing import Any, Literal
 
 from tilewright.ir import polynomial
@@ -12,6 +13,7 @@ from tilewright.ir.polynomial import Monomial, Polynomial
 from tilewright.ir.size import Atom, Condition, Operation, Size, SymbolicSize, compared, least, upper_bound
 
 NOMINAL = 128  # What heuristics take a symbol to be.
+LARGEST_REAL_TENSOR = 2**35  # Elements: 64 GB of float16.
 
 Range = tuple[float, float]
 _ANY: Range = -math.inf, math.inf
@@ -105,6 +107,12 @@ class ShapeEnv:
             if high < math.inf:
                 found.append(expr <= int(high))
         return tuple(found)
+
+    def choose_index_width(self, elements: Iterable[Size]) -> None:
+        """Given the sizes of all the tensors. If wide, a looser bound still proves that a GEMM's M fits in int32."""
+        largest = sizes.maximum(0, *sorted(set(elements), key=lambda size: (-sizes.hint(size), str(size))))
+        self.is_wide = sizes.guard(largest >= 2**30)
+        sizes.guard(largest < LARGEST_REAL_TENSOR)
 
     @contextmanager
     def settled(self) -> Iterator[None]:
@@ -341,9 +349,10 @@ class ShapeEnv:
         if is_derived and atom and atom.operation == "//" and isinstance(divisor := atom.operands[1], int):
             self._bound(atom.operands[0], (low * divisor, high * divisor + divisor - 1), guarded=False)
         elif len(monomial) > 1 and high < math.inf and all(self._range(number)[0] > 0 for number in monomial):
-            most = high // math.prod(self._range(number)[0] for number in monomial)
-            for number in monomial:
-                self._learn(self._alone(number), (-math.inf, (most + 1) * self._range(number)[0] - 1))
+            lows = {number: self._range(number)[0] for number in monomial}
+            for part in (part for count in range(1, len(monomial)) for part in combinations(monomial, count)):
+                others = math.prod(map(lows.__getitem__, monomial)) // math.prod(map(lows.__getitem__, part))
+                self._learn(self._alone(*part), (-math.inf, high // others))
         if isinstance(left := self.resolved(primitive), SymbolicSize) and self.least(left) == -self.least(-left):
             self._solve(left - left.example)  # type: ignore[arg-type]
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
-from tilewright.graph.ir.expression import Expression, Given, given, given_table
+from tilewright.graph.ir.expression import Expression, Given, given, given_size, given_table
 from tilewright.graph.ir.indexing import Digits
 from tilewright.graph.ir.nodes import StridedLayouts, Value, loads_of, source_of, stored_type
 from tilewright.graph.passes.groups import result
 from tilewright.graph.passes.layout import position
-from tilewright.ir.expr import Cast, Expr, Load, Var, cast
-from tilewright.ir.size import hint
+from tilewright.ir.expr import Cast, Expr, Extent, Load, Var, cast
+from tilewright.ir.size import Size, hint
 from tilewright.ir.visit import rewriter
 from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.core.view import View
@@ -39,16 +39,17 @@ def make_epilogue(
             strided.append(load)
     shape = tuple(map(indexing.extent, digits.order))
 
-    def view(value: Value, start: int, strides: tuple[int, ...]) -> View:
+    def view(value: Value, start: Size, strides: tuple[Size, ...]) -> View:
         return tensor(value).as_strided(shape, strides, tensor(value).offset + start)
 
-    def layout(load: Load) -> tuple[Value, int, tuple[int, ...]]:
+    def layout(load: Load) -> tuple[Value, Size, tuple[Size, ...]]:
         found = indexing.as_strides(digits(position(load, layouts)), digits.order)
         assert found is not None, "cutting axes further keeps strides plain"
         return source_of(load), *found
 
     operand_of = {load: layout(load) for load in strided}
     operands, tables, counted = list(dict.fromkeys(operand_of.values())), dict[Value, int](), dict[Var, int]()
+    sizes: dict[Size, int] = {}
 
     def as_operand(expr: Expr) -> Expr:
         if isinstance(expr, Load) and expr in operand_of:
@@ -62,6 +63,8 @@ def make_epilogue(
             case Load(Value() as value, index):
                 table = given_table(tables.setdefault(value, len(tables)), stored_type(value.stored))
                 return cast(Load(table, tuple(index[axis] for axis in _outermost_first(tensor(value)))), expr.dtype)
+            case Extent():
+                return given_size(expr, sizes)
             case Var() if expr in digits.order:
                 return given("counters", counted.setdefault(expr, len(counted)), expr.dtype)
             case Var() if not isinstance(expr, Given):
@@ -83,6 +86,7 @@ def make_epilogue(
         tuple(view(*each) for each in operands),
         tuple(_as_table(tensor(value)) for value in tables),
         tuple(digits.order.index(var) for var in counted),
+        sizes=tuple(sizes),
     )
     return epilogue, functions[len(stores) :]
 

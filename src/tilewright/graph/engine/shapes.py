@@ -1,7 +1,9 @@
-"""The shapes that an engine accepts: those of its example, apart from what `dynamic_shapes` lets vary."""
+"""The shapes that an engine accepts, and the symbols that stand for them in a trace."""
 
 import inspect
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -9,37 +11,85 @@ from torch.export import Dim
 
 from tilewright.errors import ArgumentError
 from tilewright.executor.arguments import Call
+from tilewright.ir.shape_env import ShapeEnv
+from tilewright.ir.size import Size, equal, guard, resolved
 
-Rule = Any  # None or an int for a fixed size, a `Dim`, or one of `Dim.AUTO`, `Dim.DYNAMIC` and `Dim.STATIC`.
+
+@dataclass(frozen=True)
+class Varying:
+    """An extent from `low` to `high`. With a `root`, it is `scale * root + offset`, and is called `name`."""
+
+    low: int = 0
+    high: float = math.inf
+    name: str = ""
+    root: str = ""
+    scale: int = 1
+    offset: int = 0
+
+    @staticmethod
+    def of(rule: Any) -> "Varying":
+        """`rule` is a `Dim`, `Dim.AUTO` or `Dim.DYNAMIC`."""
+        low, high = int(rule.min or 0), math.inf if rule.max is None or rule.max >= 2**62 else int(rule.max)
+        if not isinstance(rule, Dim):
+            return Varying(low, high)
+        root, function = getattr(rule, "root", rule), getattr(rule, "fn", int)
+        return Varying(low, high, rule.__name__, root.__name__, int(function(1) - function(0)), int(function(0)))
+
+
+Rule = Varying | None  # None is for a fixed extent.
+
+
+def symbolic_shapes(shapes: Sequence[Sequence[int]], rules: Sequence[Sequence[Rule]]) -> list[tuple[Size, ...]]:
+    """0 and 1 stay constants, since PyTorch treats them apart: one makes a tensor empty, and the other broadcasts."""
+    env, roots = ShapeEnv(), dict[str, Size]()
+
+    def size(place: tuple[int, int], extent: int, rule: Rule) -> Size:
+        found: Size = extent
+        if rule is not None and extent > 1 and rule.low < rule.high:
+            found = env.symbol("s{}_{}".format(*place), extent, max(rule.low, 2), rule.high, place)
+        if rule is not None and rule.root:
+            root = roots.setdefault(rule.root, (found - rule.offset) // rule.scale)
+            guard(equal(found, root * rule.scale + rule.offset))
+        return found
+
+    found = [
+        [size((number, axis), *pair) for axis, pair in enumerate(zip(shape, own, strict=True))]
+        for number, (shape, own) in enumerate(zip(shapes, rules, strict=True))
+    ]
+    return [tuple(map(resolved, shape)) for shape in found]
 
 
 class Shapes:
-    """`dynamic_shapes` is as for `torch.export.export`: it mirrors the arguments, with `{axis: Dim}` for a tensor."""
+    """`dynamic_shapes` is as for `torch.export.export`: it mirrors the arguments, with `{axis: Dim}` for a tensor.
+
+    `declared` has each input's dtype, its example's shape, and a rule for each axis.
+    """
 
     def __init__(self, example: Call, dynamic_shapes: Any) -> None:
         rules = {id(tensor): rule for tensor, rule in _pairs(*_by_name(example, dynamic_shapes))}
         named = zip(example.tensor_names, example.tensors, strict=True)
-        self._declared = {name: (x.dtype, tuple(x.shape), _by_axis(name, x, rules.get(id(x)))) for name, x in named}
+        self.declared = {name: (x.dtype, tuple(x.shape), _by_axis(name, x, rules.get(id(x)))) for name, x in named}
         self.check(example)
+
+    def rules(self, call: Call) -> list[list[Rule]]:
+        return [self.declared[name][2] for name in call.tensor_names]
 
     def check(self, call: Call) -> None:
         names, roots = call.tensor_names, dict[str, tuple[int, str]]()
-        if set(names) != self._declared.keys():
+        if set(names) != self.declared.keys():
             raise ArgumentError(
-                f"the engine was compiled for the tensors ({', '.join(self._declared)}), "
+                f"the engine was compiled for the tensors ({', '.join(self.declared)}), "
                 f"but was given ({', '.join(names)})"
             )
         for name, tensor in zip(names, call.tensors, strict=True):
-            dtype, shape, rules = self._declared[name]
+            dtype, shape, rules = self.declared[name]
             if tensor.dtype != dtype:
                 raise ArgumentError(f"input `{name}` has dtype {tensor.dtype}, but the engine was compiled for {dtype}")
             given = tuple(tensor.shape)
             if len(given) != len(shape) or any(
                 a != b and r is None for a, b, r in zip(given, shape, rules, strict=True)
             ):
-                sizes = ", ".join(
-                    str(n) if r is None else getattr(r, "__name__", "any") for n, r in zip(shape, rules, strict=True)
-                )
+                sizes = ", ".join(str(n) if r is None else r.name or "any" for n, r in zip(shape, rules, strict=True))
                 raise ArgumentError(
                     f"input `{name}` has shape {given}, but the engine was compiled for ({sizes})",
                     help="name the sizes that vary in dynamic_shapes, or use tw.accelerate, which takes any shape",
@@ -78,7 +128,6 @@ def _pairs(value: Any, rule: Any) -> Iterator[tuple[Tensor, Any]]:
 
 
 def _by_axis(name: str, tensor: Tensor, rule: Any) -> list[Rule]:
-    """A rule for each axis, which is `None` if the size is fixed."""
     entries = (
         dict(enumerate(rule) if isinstance(rule, Sequence) else rule) if isinstance(rule, Sequence | Mapping) else {}
     )
@@ -92,21 +141,19 @@ def _by_axis(name: str, tensor: Tensor, rule: Any) -> list[Rule]:
                 f"dynamic_shapes gives {{{axis!r}: {each!r}}} for `{name}`, which has {tensor.dim()} axes"
             )
         is_fixed = isinstance(each, int) or getattr(each, "type", None) == Dim.STATIC.type
-        rules[axis] = None if is_fixed else each
+        rules[axis] = None if is_fixed or each is None else Varying.of(each)
     return rules
 
 
-def _check_size(what: str, size: int, rule: Rule, roots: dict[str, tuple[int, str]]) -> None:
+def _check_size(what: str, size: int, rule: Varying, roots: dict[str, tuple[int, str]]) -> None:
     """`roots` has the value of each named size so far, and where it came from."""
-    label = f"{what} (`{rule.__name__}`)" if isinstance(rule, Dim) else what
-    low, high = rule.min or 0, float("inf") if rule.max is None else rule.max
-    if not low <= size <= high:
-        raise ArgumentError(f"{label} is {size}, outside its declared range [{low}, {high}]")
-    if isinstance(rule, Dim):
-        root, function = getattr(rule, "root", rule), getattr(rule, "fn", int)
-        value, rest = divmod(size - function(0), function(1) - function(0))
+    label = f"{what} (`{rule.name}`)" if rule.name else what
+    if not rule.low <= size <= rule.high:
+        raise ArgumentError(f"{label} is {size}, outside its declared range [{rule.low}, {rule.high}]")
+    if rule.root:
+        value, rest = divmod(size - rule.offset, rule.scale)
         if rest:
-            raise ArgumentError(f"{label} is {size}, which no whole `{root.__name__}` gives")
-        earlier, origin = roots.setdefault(root.__name__, (value, what))
+            raise ArgumentError(f"{label} is {size}, which no whole `{rule.root}` gives")
+        earlier, origin = roots.setdefault(rule.root, (value, what))
         if earlier != value:
-            raise ArgumentError(f"{label} is {size}, but `{root.__name__}` is {earlier} in {origin}")
+            raise ArgumentError(f"{label} is {size}, but `{rule.root}` is {earlier} in {origin}")

@@ -1,9 +1,9 @@
 """What the operators build the graph with. It composes views at once, and never defines the same value twice."""
 
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, pairwise, zip_longest
+from operator import mul
 from typing import Any, TypeAlias
 
 import torch
@@ -29,14 +29,15 @@ from tilewright.graph.ir.nodes import (
     working_type,
 )
 from tilewright.ir.dtypes import BOOL, INT32, DType
-from tilewright.ir.expr import TRUE, ZERO, Expr, Load, Var, binary, cast, const
+from tilewright.ir.expr import TRUE, ZERO, Expr, Load, Var, as_expr, binary, cast, const
 from tilewright.ir.simplify import simplify
+from tilewright.ir.size import Size, product
 from tilewright.ir.visit import rewriter, subexpressions
 from tilewright.kernels.core.combiners import COMBINERS, CombinerName
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.template import LayoutConstraint, Template
 
-Operand: TypeAlias = Value | bool | int | float
+Operand: TypeAlias = Value | bool | Size | float
 LARGEST_CLOSED_FORM = 48
 DEEPEST_PROOF = 3  # How many maps are looked into, to see whether a check must pass.
 
@@ -77,7 +78,7 @@ class Builder:
         self._free: dict[Value, Expr] = {}
         self._known: dict[Hashable, Value] = {}
 
-    def define(self, kind: Callable[..., Node], sizes: Sequence[int], dtype: torch.dtype, *fields: Hashable) -> Value:
+    def define(self, kind: Callable[..., Node], sizes: Sequence[Size], dtype: torch.dtype, *fields: Hashable) -> Value:
         key = (kind, tuple(sizes), dtype, fields)
         if key not in self._known:
             value = self._known[key] = Value.new(self.name, sizes, dtype)
@@ -107,7 +108,7 @@ class Builder:
     def element(self, operand: Operand, index: Sequence[Expr], dtype: DType | None = None) -> Expr:
         """The element of a tensor or a number that is broadcast to `index`."""
         if not isinstance(operand, Value):
-            return const(operand, dtype)
+            return as_expr(operand) if dtype is None else cast(operand, dtype)
         found = self.read(operand, index[len(index) - len(operand.sizes) :])
         return found if dtype is None else converted(found, dtype)
 
@@ -129,7 +130,7 @@ class Builder:
 
     # ---- Nodes ----
 
-    def map(self, sizes: Sequence[int], dtype: torch.dtype, element: Callable[[Index], Expr]) -> Value:
+    def map(self, sizes: Sequence[Size], dtype: torch.dtype, element: Callable[[Index], Expr]) -> Value:
         sizes, index = tuple(sizes), axes(sizes)
         body = const(0, working_type(dtype)) if 0 in sizes else simplify(converted(element(index), working_type(dtype)))
         used = tuple(size if i in body.variables else 1 for i, size in zip(index, sizes, strict=True))
@@ -143,8 +144,8 @@ class Builder:
     def reduce(
         self,
         combiner: CombinerName,
-        sizes: Sequence[int],
-        extents: Sequence[int],
+        sizes: Sequence[Size],
+        extents: Sequence[Size],
         term: Callable[[Index, Index], Expr],
         field: int = 0,
     ) -> Value:
@@ -157,7 +158,7 @@ class Builder:
         index = axes((*sizes, *extents))
         body = simplify(term(index[: len(sizes)], index[len(sizes) :]))
         dtype = DType(COMBINERS[combiner].dtypes(body.dtype, position_type(extents))[field])
-        if math.prod(extents) == 1:
+        if product(extents) == 1:
             terms = (body, ZERO) if COMBINERS[combiner].is_indexed else (body,)
             only = COMBINERS[combiner].start(*terms)[field]
             return self.map(sizes, dtype.as_torch(), lambda _: only if isinstance(only, Expr) else const(only, dtype))
@@ -182,7 +183,7 @@ class Builder:
             self.graph.nodes.append(node)
         return self.definitions[self._known[key]].outputs
 
-    def check(self, sizes: Sequence[int], condition: Callable[[Index], Expr], message: str) -> None:
+    def check(self, sizes: Sequence[Size], condition: Callable[[Index], Expr], message: str) -> None:
         """Makes a call fail unless `condition` holds at every index, whichever of those elements are ever used."""
         index = axes(sizes)
         if 0 not in sizes and not self.proves(body := simplify(condition(index))):
@@ -212,7 +213,7 @@ class Builder:
         body = self.read(value, axes(value.sizes)) if value.elements else const(0, value.dtype)
         return self.define(Map, value.sizes, value.stored, body, constraint)
 
-    def copy(self, value: Value, strides: tuple[int, ...]) -> Value:
+    def copy(self, value: Value, strides: tuple[Size, ...]) -> Value:
         """`value` in memory of its own. Two copies that are equal are still two tensors."""
         copy = Value.new(value.name, value.sizes, value.stored)
         self.graph.strides[copy] = strides
@@ -234,11 +235,15 @@ class Builder:
 
     # ---- Views ----
 
-    def reshape(self, value: Value, sizes: Sequence[int]) -> Value:
+    def reshape(self, value: Value, sizes: Sequence[Size]) -> Value:
         if tuple(sizes) == value.sizes:
             return value
-        assert math.prod(sizes) == value.elements
-        return self.view(value, sizes, lambda index: indexing.unflatten(indexing.offset(index, sizes), value.sizes))
+
+        def source(index: Index) -> Iterator[Expr]:
+            for new, old in _matching_runs(sizes, value.sizes):
+                yield from indexing.unflatten(indexing.offset(index[new], sizes[new]), value.sizes[old])
+
+        return self.view(value, sizes, lambda index: list(source(index)))
 
     def permute(self, value: Value, order: Sequence[int]) -> Value:
         back = sorted(range(len(order)), key=lambda axis: order[axis])
@@ -248,10 +253,10 @@ class Builder:
         rank = len(value.sizes)
         return self.permute(value, (*range(rank - 2), rank - 1, rank - 2))
 
-    def expand(self, value: Value, sizes: Sequence[int]) -> Value:
+    def expand(self, value: Value, sizes: Sequence[Size]) -> Value:
         return self.map(sizes, value.stored, lambda index: self.element(value, index))
 
-    def view(self, value: Value, sizes: Sequence[int], source: Callable[[Index], Sequence[Expr]]) -> Value:
+    def view(self, value: Value, sizes: Sequence[Size], source: Callable[[Index], Sequence[Expr]]) -> Value:
         return self.map(sizes, value.stored, lambda index: self.read(value, source(index)))
 
     def distinct(self, value: Value) -> Value:
@@ -259,6 +264,19 @@ class Builder:
         index = axes(value.sizes)
         used: frozenset[Var] = self.read(value, index).variables
         return self.view(value, [size if i in used else 1 for i, size in zip(index, value.sizes, strict=True)], tuple)
+
+
+def _matching_runs(a: Sequence[Size], b: Sequence[Size]) -> Iterator[tuple[slice, slice]]:
+    """Cuts two shapes into runs of axes with equal numbers of elements. A reshape mixes only the axes of one run."""
+    in_a, in_b = ({size: k for k, size in enumerate(accumulate(each, mul, initial=1))} for each in (a, b))
+    cuts = [(0, 0), *((k, in_b[size]) for size, k in in_a.items() if size in in_b), (len(a), len(b))]
+    return ((slice(i, k), slice(j, m)) for (i, j), (k, m) in pairwise(cuts))
+
+
+def broadcast(*shapes: Sequence[Size]) -> tuple[Size, ...]:
+    """For shapes that PyTorch has found to fit."""
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
 
 
 def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:

@@ -5,7 +5,8 @@ from functools import cache
 
 import tilewright.language as T
 from tilewright.ir.dtypes import INT32, DType
-from tilewright.ir.expr import Buffer, Expr, Load, Var, cast
+from tilewright.ir.expr import Buffer, Expr, Extent, Load, Var, cast
+from tilewright.ir.size import Size
 from tilewright.ir.visit import rewriter
 from tilewright.kernels.core.epilogue import Point
 from tilewright.language.types.values import operand
@@ -37,6 +38,11 @@ def given(field: str, number: int, dtype: DType) -> Given:
 @cache
 def given_table(number: int, dtype: DType, rank: int = 0) -> Table:
     return Table("table", tuple(Var("extent", INT32) for _ in range(rank)), dtype, "global", number=number)
+
+
+def given_size(extent: Extent, numbers: dict[Size, int]) -> Given:
+    """`numbers` collects the sizes that the point must have."""
+    return given("sizes", numbers.setdefault(extent.value, len(numbers)), extent.dtype)
 
 
 @dataclass(frozen=True)

@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
-import math
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from weakref import WeakValueDictionary
 
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import ZERO, Binary, Const, Expr, Var, cast, const, total
+from tilewright.ir.expr import ZERO, Binary, Const, Expr, Extent, Invariant, Var, cast, const, total
+from tilewright.ir.locks import fork_safe
 from tilewright.ir.simplify import bounds, counter, evaluate, linear, simplify
+from tilewright.ir.size import Size, divides, gcd, hint, is_narrow, product, proves, split
 from tilewright.ir.visit import rewriter, subexpressions, substitute
-from tilewright.runtime.arguments import span as span
 
 Index = tuple[Expr, ...]
 DEEPEST_EXPRESSION, LONGEST_INDEX = 64, 256
-_AXES: dict[tuple[str, int, Var | None], Var] = {}
+_AXES: WeakValueDictionary[tuple[str, Size, Var | None], Var] = WeakValueDictionary()
+_AXES_LOCK = fork_safe(threading.Lock())
 
 
-def _axis(name: str, extent: int, whole: Var | None = None) -> Var:
+def _axis(name: str, extent: Size, whole: Var | None = None) -> Var:
     """Always the same variable, so that equal work is one expression, and is simplified once."""
     key = name, extent, whole
-    return _AXES[key] if key in _AXES else _AXES.setdefault(key, counter(name, extent))
+    if (found := _AXES.get(key)) is not None:
+        return found
+    with _AXES_LOCK:
+        return _AXES.setdefault(key, counter(name, extent))
 
 
-def axes(sizes: Sequence[int], prefix: str = "i") -> Index:
+def axes(sizes: Sequence[Size], prefix: str = "i") -> Index:
     """The index of a node's own position. Another `prefix` gives other variables."""
+    return _axes(tuple(sizes), prefix)
+
+
+@lru_cache(maxsize=1 << 12)
+def _axes(sizes: tuple[Size, ...], prefix: str) -> Index:
     return tuple(ZERO if extent == 1 else _axis(f"{prefix}{axis}", extent) for axis, extent in enumerate(sizes))
 
 
@@ -33,12 +44,13 @@ def variables(index: Iterable[Expr]) -> list[Var]:
     return [each for each in index if isinstance(each, Var)]
 
 
-def extent(var: Var) -> int:
-    return int(var.high) + 1
+def extent(var: Var) -> Size:
+    """The end of an axis's range is its last index, and so is symbolic if the extent is."""
+    return var.high + 1  # type: ignore[return-value]
 
 
-def elements(order: Iterable[Var]) -> int:
-    return math.prod(map(extent, order))
+def elements(order: Iterable[Var]) -> Size:
+    return product(map(extent, order))
 
 
 def applied(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
@@ -46,33 +58,39 @@ def applied(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
 
 
 @lru_cache(maxsize=1 << 14)
-def at(body: Expr, sizes: tuple[int, ...], index: Index) -> Expr:
+def at(body: Expr, sizes: tuple[Size, ...], index: Index) -> Expr:
     """A node's `body` at `index` instead of at its own position."""
     pairs = zip(axes(sizes), index, strict=True)
     return applied(body, {own: given for own, given in pairs if isinstance(own, Var) and own is not given})
 
 
-def dense_strides(sizes: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+def dense_strides(sizes: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
     """The strides with which the axes follow each other in `order`, outermost first."""
-    strides, step = [0] * len(sizes), 1
+    strides: list[Size] = [0] * len(sizes)
+    step: Size = 1
     for axis in reversed(range(len(sizes)) if order is None else order):
-        strides[axis], step = step, step * max(sizes[axis], 1)
+        strides[axis], step = step, step * (1 if sizes[axis] == 0 else sizes[axis])
     return tuple(strides)
 
 
-def offset(index: Sequence[Expr], sizes: Sequence[int], strides: Sequence[int] | None = None) -> Expr:
+def span(sizes: Sequence[Size], strides: Sequence[Size]) -> Size:
+    """How many elements of memory a view reaches over."""
+    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+
+
+def offset(index: Sequence[Expr], sizes: Sequence[Size], strides: Sequence[Size] | None = None) -> Expr:
     return _offset(tuple(index), tuple(sizes), dense_strides(sizes) if strides is None else tuple(strides))
 
 
 @lru_cache(maxsize=1 << 14)
-def _offset(index: Index, sizes: tuple[int, ...], strides: tuple[int, ...]) -> Expr:
-    wide = span(sizes, strides) >= 2**31
+def _offset(index: Index, sizes: tuple[Size, ...], strides: tuple[Size, ...]) -> Expr:
+    wide = not is_narrow(span(sizes, strides), 2**31)
     return simplify(total((cast(i, INT64) if wide else i) * stride for i, stride in zip(index, strides, strict=True)))
 
 
-def unflatten(position: Expr, sizes: Sequence[int]) -> Index:
+def unflatten(position: Expr, sizes: Sequence[Size]) -> Index:
     """The index of the element at a row-major `position`."""
-    leading = next((axis for axis, size in enumerate(sizes) if size > 1), None)
+    leading = next((axis for axis, size in enumerate(sizes) if size not in (0, 1)), None)
     return tuple(
         ZERO if size == 1 else simplify(position // stride if axis == leading else position // stride % size)
         for axis, (size, stride) in enumerate(zip(sizes, dense_strides(sizes), strict=True))
@@ -96,19 +114,21 @@ def is_compact(expr: Expr) -> bool:
     return depth <= DEEPEST_EXPRESSION and length <= LONGEST_INDEX
 
 
-def is_inside(index: Sequence[Expr], sizes: Sequence[int]) -> bool:
-    return all(bounds(i)[0] >= 0 and bounds(i)[1] < size for i, size in zip(index, sizes, strict=True))
+def is_inside(index: Sequence[Expr], sizes: Sequence[Size]) -> bool:
+    return all(proves(bounds(i)[0] >= 0) and proves(bounds(i)[1] < size) for i, size in zip(index, sizes, strict=True))
 
 
-def is_same_element(a: Sequence[Expr], b: Sequence[Expr], sizes: Sequence[int]) -> bool:
+def is_same_element(a: Sequence[Expr], b: Sequence[Expr], sizes: Sequence[Size]) -> bool:
     difference = ZERO if tuple(a) == tuple(b) else simplify(offset(a, sizes) - offset(b, sizes))
     return isinstance(difference, Const) and difference.value == 0
 
 
-def as_strides(position: Expr, index: Sequence[Expr]) -> tuple[int, tuple[int, ...]] | None:
+def as_strides(position: Expr, index: Sequence[Expr]) -> tuple[Size, tuple[Size, ...]] | None:
     """The start and the strides of `position` along the axes of `index`, if it is no more than that."""
     form = linear(position)
-    if form.constant < 0 or any(atom not in index or stride < 0 for atom, stride in form.terms.items()):
+    if any(atom not in index for atom in form.terms) or not all(
+        proves(x >= 0) for x in (form.constant, *form.terms.values())
+    ):
         return None
     return form.constant, tuple(form.terms.get(each, 0) for each in index)
 
@@ -117,7 +137,11 @@ def as_strides(position: Expr, index: Sequence[Expr]) -> tuple[int, tuple[int, .
 def _value_at(position: Expr, var: Var | None, steps: int) -> float:
     """Its value where `var` is `steps` and the other axes are 0. Shared subexpressions are evaluated once."""
     values = {each: steps if each is var else 0 for each in position.variables}
-    return float(evaluate(rewriter(lambda expr: const(evaluate(expr, values), expr.dtype))(position), {}))
+
+    def value(expr: Expr) -> Expr:
+        return const(hint(expr.value) if isinstance(expr, Extent) else evaluate(expr, values), expr.dtype)
+
+    return float(evaluate(rewriter(value)(position), {}))
 
 
 def slopes(position: Expr, order: Sequence[Var]) -> list[float]:
@@ -129,7 +153,7 @@ def slopes(position: Expr, order: Sequence[Var]) -> list[float]:
     def over(var: Var, steps: int) -> float:
         return abs(_value_at(position, var, steps) - _value_at(position, None, 0)) / steps
 
-    return [over(var, 1) or over(var, extent(var) - 1) for var in order]
+    return [over(var, 1) or over(var, max(hint(extent(var)) - 1, 1)) for var in order]
 
 
 @dataclass(frozen=True)
@@ -160,21 +184,22 @@ class Digits:
             digits = digits._cut(*cut)
         return digits
 
-    def _cut(self, var: Var, unit: int) -> Digits:
+    def _cut(self, var: Var, unit: Size) -> Digits:
         high, low = _axis(f"{var.name}h", extent(var) // unit, var), _axis(f"{var.name}l", unit, var)
-        change = {var: (cast(high, var.dtype) if extent(var) >= 2**31 else high) * unit + low}
+        change = {var: cast(high, var.dtype) * unit + low}
         place = self.order.index(var)
         cuts = {coarse: applied(value, change) for coarse, value in self.cuts.items()}
         return Digits((*self.order[:place], high, low, *self.order[place + 1 :]), {**cuts, **change})
 
 
-def _find_cut(position: Expr, order: Sequence[Var]) -> tuple[Var, int] | None:
+def _find_cut(position: Expr, order: Sequence[Var]) -> tuple[Var, Size] | None:
     """An axis and a unit to cut it at, which lets some division in `position` fall between two digits."""
     for expr in subexpressions(position):
         match expr:
-            case Binary("//" | "%", dividend, Const(divisor)):
+            case Binary("//" | "%", dividend, Invariant(divisor)) if proves(divisor > 0):
                 for atom, stride in linear(dividend).terms.items():
-                    unit = int(divisor) // math.gcd(int(divisor), stride)
-                    if isinstance(atom, Var) and atom in order and 1 < unit < extent(atom) and extent(atom) % unit == 0:
-                        return atom, unit
+                    if isinstance(atom, Var) and atom in order:
+                        unit = split(divisor, gcd(divisor, stride))[0]
+                        if unit not in (1, extent(atom)) and proves(unit > 0) and divides(unit, extent(atom)):
+                            return atom, unit
     return None

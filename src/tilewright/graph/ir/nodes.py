@@ -6,7 +6,6 @@ what one element is, in terms of elements of earlier values. Fusing is then only
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
@@ -14,8 +13,9 @@ from typing import Any, Literal, Self, TypeAlias
 import torch
 
 from tilewright.ir.dtypes import FLOAT32, INT32, INT64, NAMES, DType
-from tilewright.ir.expr import Buffer, Expr, Load, exprs
-from tilewright.ir.size import Size, constant, product
+from tilewright.ir.expr import Buffer, Expr, Invariant, Load, exprs
+from tilewright.ir.memo import memoised
+from tilewright.ir.size import Size, guard, is_narrow, product
 from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.launch import dtype_name
 from tilewright.kernels.core.template import LayoutConstraint, Operand, Result, Template, Type
@@ -36,9 +36,9 @@ def working_type(dtype: torch.dtype) -> DType:
     return stored_type(dtype).wide if is_supported(dtype) else FLOAT32
 
 
-def position_type(extents: Sequence[int]) -> DType:
+def position_type(extents: Sequence[Size]) -> DType:
     """The type in which a reduction counts the positions of `extents`."""
-    return INT32 if math.prod(extents) < 2**30 else INT64
+    return INT32 if is_narrow(product(extents)) else INT64
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,18 @@ class Value(Buffer):
     stored: torch.dtype = torch.float32
 
     @staticmethod
-    def new(name: str, sizes: Iterable[int], stored: torch.dtype) -> Value:
+    def new(name: str, sizes: Sequence[Size], stored: torch.dtype) -> Value:
+        for size in filter(None, sizes):  # A symbolic extent is never 0, so an empty tensor is plainly that.
+            guard(size > 0)
         return Value(name, exprs(sizes), working_type(stored), "global", stored=stored)
 
-    @property
-    def elements(self) -> int:
-        return math.prod(self.sizes)
+    @memoised
+    def sizes(self) -> tuple[Size, ...]:  # type: ignore[override]
+        return tuple(each.value for each in self.shape if isinstance(each, Invariant))
+
+    @memoised
+    def elements(self) -> Size:
+        return product(self.sizes)
 
 
 def loads_of(*roots: Expr) -> list[Load]:
@@ -121,7 +127,7 @@ class Elementwise(Node):
     inlined: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
-    def domain(self) -> tuple[int, ...]:
+    def domain(self) -> tuple[Size, ...]:
         return self.output.sizes
 
     @property
@@ -159,11 +165,11 @@ class Reduce(Elementwise):
     """
 
     combiner: CombinerName
-    extents: tuple[int, ...]
+    extents: tuple[Size, ...]
     field: int = 0
 
     @property
-    def domain(self) -> tuple[int, ...]:
+    def domain(self) -> tuple[Size, ...]:
         return (*self.output.sizes, *self.extents)
 
 
@@ -179,11 +185,11 @@ class Scatter(Elementwise):
 
     base: Value | None
     index: tuple[Expr, ...]
-    extents: tuple[int, ...]
+    extents: tuple[Size, ...]
     further_writes: tuple[Write, ...] = ()
 
     @property
-    def domain(self) -> tuple[int, ...]:
+    def domain(self) -> tuple[Size, ...]:
         return self.extents
 
     @property
@@ -227,7 +233,7 @@ class TemplateCall(Node):
         types = types_of(operands)
         mutated = (each for each, needs in zip(types, template.operands(types), strict=True) if needs.is_mutated)
         found = (*(Type(each.shape, each.dtype) for each in template.results(types)), *mutated)
-        first, *further = (Value.new(name, map(constant, each.shape), each.dtype) for each in found)
+        first, *further = (Value.new(name, each.shape, each.dtype) for each in found)
         return TemplateCall(first, template, tuple(operands), tuple(further))
 
     @property
@@ -276,7 +282,7 @@ def epilogue_results(node: Node | ExternCall) -> list[Value]:
 class Joined(Node):
     """No work: each of `parts` is stored in the output's memory, from the offset given."""
 
-    parts: dict[Value, int]
+    parts: dict[Value, Size]
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -308,8 +314,8 @@ class StridedLayout:
     """A value's elements lie in the memory of `owner`, and have its dtype. Offsets and strides count elements."""
 
     owner: Value
-    strides: tuple[int, ...]
-    offset: int = 0
+    strides: tuple[Size, ...]
+    offset: Size = 0
 
 
 StridedLayouts = dict[Value, StridedLayout]
@@ -326,7 +332,7 @@ class Graph:
     constants: dict[Value, torch.Tensor] = field(default_factory=dict)
     results: list[Value] = field(default_factory=list)
     updates: dict[Value, Value] = field(default_factory=dict)
-    strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)
+    strides: dict[Value, tuple[Size, ...]] = field(default_factory=dict)
     layouts: StridedLayouts = field(default_factory=dict)
 
     def is_weight(self, value: Value) -> bool:

@@ -7,16 +7,20 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import fields, is_dataclass
 
 from tilewright.errors import InternalError
-from tilewright.graph.ir.indexing import axes, variables
+from tilewright.graph.ir.indexing import axes, span, variables
 from tilewright.graph.ir.nodes import Elementwise, ExternCall, Graph, Node, StridedLayout, Value, values_in
 from tilewright.graph.ir.printer import text
 from tilewright.ir.expr import Expr
+from tilewright.ir.size import example
 from tilewright.ir.verify import expression_fault
 from tilewright.ir.visit import subexpressions
 
 
 def verify(graph: Graph) -> None:
-    """Each value is defined once and before it is read, each expression is well formed, and each view is in bounds."""
+    """Each value is defined once and before it is read, each expression is well formed, and each view is in bounds.
+
+    Symbolic views are checked at the traced sizes, since a guard here would make verifying change the plan.
+    """
     defined = {*graph.inputs, *graph.weights, *graph.constants}
     for node in graph.nodes:
         for fault in _node_faults(node, defined, graph.layouts):
@@ -59,7 +63,7 @@ def _expressions(item: object) -> Iterator[Expr]:
 
 
 def _last_offset(value: Value, layout: StridedLayout) -> int:
-    return layout.offset + sum((size - 1) * stride for size, stride in zip(value.sizes, layout.strides, strict=True))
+    return example(layout.offset + span(value.sizes, layout.strides) - 1)
 
 
 def _layout_faults(value: Value, layouts: Mapping[Value, StridedLayout]) -> Iterator[str]:
@@ -68,7 +72,9 @@ def _layout_faults(value: Value, layouts: Mapping[Value, StridedLayout]) -> Iter
         yield f"`{value.name}` lacks a stride for each axis"
     elif (whole := layouts.get(layout.owner)) is None or whole.owner is not layout.owner:
         yield f"`{value.name}` is a view of a value that has no memory of its own"
-    elif value.elements and not 0 <= layout.offset <= _last_offset(value, layout) <= _last_offset(layout.owner, whole):
+    elif value.elements and not 0 <= example(layout.offset) <= _last_offset(value, layout) <= _last_offset(
+        layout.owner, whole
+    ):
         yield f"the view `{value.name}` reaches outside `{layout.owner.name}`"
 
 

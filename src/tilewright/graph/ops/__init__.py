@@ -12,6 +12,7 @@ from tilewright.graph.ops import (
     quantized,
     reductions,
     sorting,
+    views,
 )
 from tilewright.graph.ops.registry import LOWERINGS, PRECONDITIONS
 
@@ -29,4 +30,5 @@ __all__ = [
     "quantized",
     "reductions",
     "sorting",
+    "views",
 ]

@@ -4,11 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
 from tilewright.graph.ir.builder import Builder, converted
 from tilewright.graph.ir.indexing import Index
-from tilewright.graph.ir.nodes import Value
+from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.elementwise import full
 from tilewright.graph.ops.movement import check_indices
 from tilewright.graph.ops.registry import lowers, precondition, require
@@ -28,13 +26,13 @@ def assertion(g: Builder, result: None, condition: Value | bool, assert_msg: str
 
 
 @lowers("_functional_assert_async.msg", "_functional_assert_scalar")
-def functional_assertion(g: Builder, result: Tensor, condition: Value | bool, assert_msg: str, dep_token: Any) -> Value:
+def functional_assertion(g: Builder, result: Fake, condition: Value | bool, assert_msg: str, dep_token: Any) -> Value:
     assertion(g, None, condition, assert_msg)
     return full(g, result, result.shape, 0)
 
 
 @lowers("one_hot")
-def one_hot(g: Builder, result: Tensor, x: Value, num_classes: int) -> Value:
+def one_hot(g: Builder, result: Fake, x: Value, num_classes: int) -> Value:
     check_indices(g, x, 0, num_classes)
     return g.map(result.shape, result.dtype, lambda i: equal(g.read(x, i[:-1]), cast(i[-1], x.dtype)))
 

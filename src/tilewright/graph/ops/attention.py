@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from tilewright.graph.ir import indexing
-from tilewright.graph.ir.builder import Builder, replaced
+from tilewright.graph.ir.builder import Builder, broadcast, replaced
 from tilewright.graph.ir.indexing import Index, axes
-from tilewright.graph.ir.nodes import ExternCall, Value
+from tilewright.graph.ir.nodes import ExternCall, Fake, Value
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.score_functions import SCORE, with_functions, without_band, without_mask, without_scale
 from tilewright.ir.dtypes import BOOL, FLOAT32
 from tilewright.ir.expr import ZERO, Expr, Var, const, equal, select
 from tilewright.ir.simplify import counter, simplify
+from tilewright.ir.size import constant, is_symbolic, product
+from tilewright.ir.size import equal as equal_sizes
 from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Scoring
 from tilewright.kernels.flash_attention.template import Attention
 
@@ -25,7 +27,7 @@ from tilewright.kernels.flash_attention.template import Attention
 def _repeats(g: Builder, x: Value) -> int:
     """How many neighbouring heads of `x` are copies of one, as after `repeat_kv`."""
     index = axes(x.sizes)
-    heads, head, element = x.sizes[1], index[1], g.read(x, index)
+    heads, head, element = constant(x.sizes[1]), index[1], g.read(x, index)
     for count in (count for count in range(heads, 1, -1) if heads % count == 0):
         assert isinstance(head, Var)
         copy = counter("copy", count)
@@ -40,7 +42,9 @@ def _draw_seed(device: torch.device) -> list[Tensor]:
 
 def fits_the_kernel(query: Value, key: Value, value: Value) -> bool:
     alike = query.stored == key.stored == value.stored and query.dtype == FLOAT32
-    return alike and max(key.sizes[-1], value.sizes[-1]) <= WIDEST_HEAD and all(x.elements for x in (query, key, value))
+    return (
+        alike and all(x.sizes[-1] <= WIDEST_HEAD for x in (key, value)) and all(x.elements for x in (query, key, value))
+    )
 
 
 def attend(
@@ -59,15 +63,19 @@ def attend(
     the scaled dot product. Minus infinity hides a key. The `log_sum_exp` is a second result, of width 1.
     """
     leading = [each.sizes[:-2] for each in (query, key, value)]
-    heads = max(sizes[-1] if sizes else 1 for sizes in leading)
-    outer = tuple(torch.broadcast_shapes(*(sizes[:-1] for sizes in leading)))
+    if max(map(len, leading)) == 1 and is_symbolic(*broadcast(*leading)):  # Its one leading axis is the batch.
+        query, key, value = (g.reshape(x, (*x.sizes[:-2], 1, *x.sizes[-2:])) for x in (query, key, value))
+        found = attend(g, query, key, value, scoring, lambda i: score((i[0], *i[2:])), log_sum_exp=log_sum_exp)
+        return [g.reshape(each, (each.sizes[0], *each.sizes[2:])) for each in found]
+    heads = max(constant(sizes[-1]) if sizes else 1 for sizes in leading)
+    outer = broadcast(*(sizes[:-1] for sizes in leading))
     rows = (*outer, heads, query.sizes[-2])[-max(map(len, leading)) - 1 :]
 
     def by_head(x: Value) -> Value:
         x = g.reshape(x, (1,) * (3 - len(x.sizes)) + x.sizes)
         group, last = heads // x.sizes[-3], x.sizes[-2:]
         spread = g.map((*outer, heads, *last), x.stored, lambda i: g.element(x, replaced(i, -3, i[-3] // group)))
-        return g.reshape(spread, (math.prod(outer), heads, *last))
+        return g.reshape(spread, (product(outer), heads, *last))
 
     query, key, value = map(by_head, (query, key, value))
     group = math.gcd(_repeats(g, key), _repeats(g, value))
@@ -97,7 +105,7 @@ def attend(
 
 def _scaled_dot_product(
     g: Builder,
-    result: Tensor,
+    result: Fake,
     operands: tuple[Value, Value, Value],
     mask: Value | None,
     dropout: float,
@@ -107,7 +115,7 @@ def _scaled_dot_product(
     log_sum_exp: bool,
 ) -> list[Value]:
     require(fits_the_kernel(*operands) and operands[0].stored == result.dtype, "of its dtype or its head width")
-    scale = operands[0].sizes[-1] ** -0.5 if scale is None else scale
+    scale = constant(operands[0].sizes[-1]) ** -0.5 if scale is None else scale
 
     def score(index: Index) -> Expr:
         if mask is None:
@@ -122,7 +130,7 @@ def _scaled_dot_product(
 @lowers("scaled_dot_product_attention")
 def scaled_dot_product_attention(
     g: Builder,
-    result: Tensor,
+    result: Fake,
     query: Value,
     key: Value,
     value: Value,
@@ -164,7 +172,7 @@ def forward(
         element = padded_read(g, found[1], (*index[: len(query.sizes) - 1], ZERO), 0)  # One operator pads its rows.
         return select(equal(element, const(-math.inf)), 0.0, element)
 
-    unused = (g.map(x.shape, x.dtype, lambda _: ZERO) if isinstance(x, Tensor) else None for x in others)
+    unused = (g.map(x.shape, x.dtype, lambda _: ZERO) if isinstance(x, Fake) else None for x in others)
     return [found[0], g.map(wanted.shape, wanted.dtype, log_sum_exp), *unused]
 
 
@@ -182,7 +190,7 @@ def flash_forward(
 ) -> list[Value | None]:
     require(not return_debug_mask, "it returns its weights")
     # Of all the operators, this one alone aligns a causal mask to the last key. SDPA never calls it where that differs.
-    require(not is_causal or query.sizes[-2] == key.sizes[-2], "its causal mask is not square")
+    require(not is_causal or equal_sizes(query.sizes[-2], key.sizes[-2]), "its causal mask is not square")
     return forward(g, results, query, key, value, dropout_p, is_causal, None, scale)
 
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from tilewright.graph.ir.builder import Builder
-from tilewright.graph.ir.nodes import ExternCall, Value
+from tilewright.graph.ir.nodes import ExternCall, Fake, Value
 from tilewright.graph.ops.registry import lowers
 
 _COLLECTIVES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "broadcast")
 
 
-def _collective(name: str, g: Builder, result: Tensor, x: Value, *options: Any) -> Value:
+def _collective(name: str, g: Builder, result: Fake, x: Value, *options: Any) -> Value:
     """It is waited for at once, since its result is then copied into the arena."""
 
     def run(tensor: Tensor) -> list[Tensor]:
@@ -30,5 +30,5 @@ for _name in _COLLECTIVES:
 
 
 @lowers("_c10d_functional.wait_tensor")
-def wait(g: Builder, result: Tensor, x: Value) -> Value:
+def wait(g: Builder, result: Fake, x: Value) -> Value:
     return x

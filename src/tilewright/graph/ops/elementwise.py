@@ -5,16 +5,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tilewright.graph.ir.builder import Builder, Operand, converted, rounded
 from tilewright.graph.ir.indexing import Index, axes
-from tilewright.graph.ir.nodes import Value, source_of, working_type
+from tilewright.graph.ir.nodes import Fake, Value, source_of, working_type
 from tilewright.graph.ops import scalars
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import divide, larger, number, smaller
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64
 from tilewright.ir.expr import Expr, Load, Operator, binary, call, cast, const, is_const, select
+from tilewright.ir.size import Size, hint
 
 Scalar = Callable[..., Expr]
 
@@ -27,7 +27,7 @@ def _element(g: Builder, operand: Operand, index: Index, dtype: torch.dtype, *, 
     return rounded(element, dtype) if exact else element
 
 
-def elementwise(g: Builder, result: Tensor, function: Scalar, *operands: Operand, exact: bool = False) -> Value:
+def elementwise(g: Builder, result: Fake, function: Scalar, *operands: Operand, exact: bool = False) -> Value:
     """`function` of the operands, in the result's working type.
 
     Fused values skip their roundings. A function with jumps would magnify that, so it asks for `exact` operands.
@@ -40,10 +40,10 @@ def elementwise(g: Builder, result: Tensor, function: Scalar, *operands: Operand
 
 
 def _register(function: Scalar, arity: int, *names: str, exact: bool = False) -> None:
-    def unary(g: Builder, result: Tensor, x: Operand) -> Value:
+    def unary(g: Builder, result: Fake, x: Operand) -> Value:
         return elementwise(g, result, function, x, exact=exact)
 
-    def of_two(g: Builder, result: Tensor, x: Operand, other: Operand) -> Value:
+    def of_two(g: Builder, result: Fake, x: Operand, other: Operand) -> Value:
         return elementwise(g, result, function, x, other, exact=exact)
 
     lowers(*names)(unary if arity == 1 else of_two)
@@ -73,7 +73,7 @@ def _fmod(a: Expr, b: Expr) -> Expr:
     return call("fmod", a, b) if a.dtype.is_float else a - scalars.truncated_quotient(a, b) * b
 
 
-def _with_divisor(function: Scalar, g: Builder, result: Tensor, x: Operand, other: Operand) -> Value:
+def _with_divisor(function: Scalar, g: Builder, result: Fake, x: Operand, other: Operand) -> Value:
     """PyTorch fails an integer division by zero on the CPU. On a GPU it gives some number."""
     if not result.is_floating_point() and g.machine.device.type == "cpu" and result.numel():
         sizes, message = other.sizes if isinstance(other, Value) else (), f"integer division by zero in `{g.name}`"
@@ -109,22 +109,22 @@ _register(partial(_bitwise, "^", "!="), 2, "bitwise_xor", "__xor__", "__ixor__")
 
 
 @lowers("add")
-def add(g: Builder, result: Tensor, x: Operand, other: Operand, alpha: float = 1) -> Value:
+def add(g: Builder, result: Fake, x: Operand, other: Operand, alpha: float = 1) -> Value:
     return elementwise(g, result, lambda a, b, c: _plus(a, _times(b, c)), x, other, alpha)
 
 
 @lowers("sub")
-def subtract(g: Builder, result: Tensor, x: Operand, other: Operand, alpha: float = 1) -> Value:
+def subtract(g: Builder, result: Fake, x: Operand, other: Operand, alpha: float = 1) -> Value:
     return elementwise(g, result, lambda a, b, c: a - _times(b, c), x, other, alpha)
 
 
 @lowers("rsub")
-def subtract_from(g: Builder, result: Tensor, x: Operand, other: Operand, alpha: float = 1) -> Value:
+def subtract_from(g: Builder, result: Fake, x: Operand, other: Operand, alpha: float = 1) -> Value:
     return subtract(g, result, other, x, alpha)
 
 
 @lowers("div", "true_divide")
-def quotient(g: Builder, result: Tensor, x: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
+def quotient(g: Builder, result: Fake, x: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
     def truncated(a: Expr, b: Expr) -> Expr:
         return call("trunc", divide(a, b)) if a.dtype.is_float else scalars.truncated_quotient(a, b)
 
@@ -134,9 +134,10 @@ def quotient(g: Builder, result: Tensor, x: Operand, other: Operand, rounding_mo
 
 
 @lowers("pow")
-def power(g: Builder, result: Tensor, base: Operand, exponent: Operand) -> Value:
+def power(g: Builder, result: Fake, base: Operand, exponent: Operand) -> Value:
     def function(a: Expr, b: Expr) -> Expr:
-        simple = None if isinstance(exponent, Value) or a.dtype == BOOL else scalars.power(a, exponent)
+        is_number = isinstance(exponent, int | float) and a.dtype != BOOL
+        simple = scalars.power(a, exponent) if is_number else None  # type: ignore[arg-type]
         require(simple is not None or a.dtype.is_float, "it raises an integer to a power that is not a small constant")
         return call("pow", a, b) if simple is None else simple
 
@@ -144,17 +145,17 @@ def power(g: Builder, result: Tensor, base: Operand, exponent: Operand) -> Value
 
 
 @lowers("gelu")
-def gelu(g: Builder, result: Tensor, x: Value, approximate: str = "none") -> Value:
+def gelu(g: Builder, result: Fake, x: Value, approximate: str = "none") -> Value:
     exact_form = partial(scalars.gelu, coarse=result.itemsize == 2)
     return elementwise(g, result, scalars.tanh_gelu if approximate == "tanh" else exact_form, x)
 
 
 @lowers("leaky_relu")
-def leaky_relu(g: Builder, result: Tensor, x: Value, negative_slope: float = 0.01) -> Value:
+def leaky_relu(g: Builder, result: Fake, x: Value, negative_slope: float = 0.01) -> Value:
     return elementwise(g, result, lambda a, slope: select(a > number(0, a), a, a * slope), x, negative_slope)
 
 
-def _limited(function: Scalar, g: Builder, result: Tensor, x: Value, limit: Operand) -> Value:
+def _limited(function: Scalar, g: Builder, result: Fake, x: Value, limit: Operand) -> Value:
     """A limit commutes with rounding, but not with one to a narrower type, whose overflow it must see."""
     element = g.read(x, axes(x.sizes))
     is_widened = isinstance(element, Load) and source_of(element).stored.itemsize < result.itemsize
@@ -166,13 +167,13 @@ lowers("minimum", "min.other", "clamp_max")(partial(_limited, smaller))
 
 
 @lowers("clamp", "clip")
-def clamp(g: Builder, result: Tensor, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+def clamp(g: Builder, result: Fake, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     x = x if min is None else _limited(larger, g, result, x, min)
     return x if max is None else _limited(smaller, g, result, x, max)
 
 
 @lowers("hardtanh")
-def hardtanh(g: Builder, result: Tensor, x: Value, min_val: float = -1, max_val: float = 1) -> Value:
+def hardtanh(g: Builder, result: Fake, x: Value, min_val: float = -1, max_val: float = 1) -> Value:
     return clamp(g, result, x, min_val, max_val)
 
 
@@ -182,13 +183,15 @@ def hardtanh(g: Builder, result: Tensor, x: Value, min_val: float = -1, max_val:
 def _common_type(*operands: Operand) -> torch.dtype:
     """PyTorch's promotion, in which tensors with no axes count for less."""
     a, b = (
-        torch.empty((1,) * bool(each.sizes), dtype=each.stored, device="meta") if isinstance(each, Value) else each
+        torch.empty((1,) * bool(each.sizes), dtype=each.stored, device="meta")
+        if isinstance(each, Value)
+        else hint(each)  # type: ignore[arg-type]
         for each in operands
     )
     return torch.result_type(a, b)
 
 
-def _compare(op: Operator, swapped: bool, g: Builder, result: Tensor, x: Operand, other: Operand) -> Value:
+def _compare(op: Operator, swapped: bool, g: Builder, result: Fake, x: Operand, other: Operand) -> Value:
     dtype = _common_type(x, other)
 
     def element(index: Index) -> Expr:
@@ -207,7 +210,7 @@ for _name, (_op, _swapped) in _COMPARISONS.items():
     lowers(_name)(partial(_compare, _op, _swapped))
 
 
-def _logical(function: Scalar, g: Builder, result: Tensor, *operands: Value) -> Value:
+def _logical(function: Scalar, g: Builder, result: Fake, *operands: Value) -> Value:
     def element(index: Index) -> Expr:
         return function(*(converted(_element(g, x, index, x.stored, exact=True), BOOL) for x in operands))
 
@@ -220,7 +223,7 @@ lowers("logical_xor")(partial(_logical, partial(binary, "!=")))
 lowers("logical_not")(partial(_logical, partial(call, "not")))
 
 
-def _classify(name: str, g: Builder, result: Tensor, x: Value) -> Value:
+def _classify(name: str, g: Builder, result: Fake, x: Value) -> Value:
     if not x.dtype.is_float:
         return full(g, result, result.shape, name == "isfinite")
     return g.map(result.shape, result.dtype, lambda index: call(name, g.exact(x, index)))
@@ -231,7 +234,7 @@ for _name in ("isnan", "isinf", "isfinite"):
 
 
 @lowers("nan_to_num")
-def nan_to_num(g: Builder, result: Tensor, x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+def nan_to_num(g: Builder, result: Fake, x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
     if not x.dtype.is_float:
         return x
     most = torch.finfo(x.stored).max
@@ -244,7 +247,7 @@ def nan_to_num(g: Builder, result: Tensor, x: Value, nan: Any = None, posinf: An
 
 
 @lowers("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
-def where(g: Builder, result: Tensor, condition: Value, x: Operand, other: Operand) -> Value:
+def where(g: Builder, result: Fake, condition: Value, x: Operand, other: Operand) -> Value:
     def element(index: Index) -> Expr:
         arms = (_element(g, arm, index, result.dtype, exact=not isinstance(arm, Value)) for arm in (x, other))
         return select(g.element(condition, index, BOOL), *arms)
@@ -253,11 +256,11 @@ def where(g: Builder, result: Tensor, condition: Value, x: Operand, other: Opera
 
 
 @lowers("masked_fill")
-def masked_fill(g: Builder, result: Tensor, x: Value, mask: Value, value: Operand) -> Value:
+def masked_fill(g: Builder, result: Fake, x: Value, mask: Value, value: Operand) -> Value:
     return where(g, result, mask, value, x)
 
 
-def _triangle(sign: int, g: Builder, result: Tensor, x: Value, diagonal: int = 0) -> Value:
+def _triangle(sign: int, g: Builder, result: Fake, x: Value, diagonal: Size = 0) -> Value:
     def element(index: Index) -> Expr:
         return select((index[-1] - index[-2] - diagonal) * sign >= 0, g.read(x, index), const(0, x.dtype))
 
@@ -272,7 +275,7 @@ lowers("tril")(partial(_triangle, -1))
 
 
 @lowers("to", "_to_copy", "type_as", "prims.convert_element_type")
-def convert(g: Builder, result: Tensor, x: Value, *_options: Any, **_named: Any) -> Value:
+def convert(g: Builder, result: Fake, x: Value, *_options: Any, **_named: Any) -> Value:
     """All that the options decide is the result's dtype. A conversion that is written out always rounds."""
 
     def element(index: Index) -> Expr:
@@ -286,7 +289,7 @@ def convert(g: Builder, result: Tensor, x: Value, *_options: Any, **_named: Any)
 
 
 @lowers("copy")
-def copy(g: Builder, result: Tensor, _destination: Value, src: Operand, non_blocking: bool = False) -> Value:
+def copy(g: Builder, result: Fake, _destination: Value, src: Operand, non_blocking: bool = False) -> Value:
     return convert(g, result, src) if isinstance(src, Value) else full(g, result, result.shape, src)
 
 
@@ -296,12 +299,12 @@ lowers("fill")(copy)
 @lowers(
     "clone", "contiguous", "alias", "detach", "lift_fresh", "lift_fresh_copy", "positive", "resolve_neg", "resolve_conj"
 )
-def same(g: Builder, result: Tensor, x: Value) -> Value:
+def same(g: Builder, result: Fake, x: Value) -> Value:
     return x
 
 
 @lowers("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-def dropout(g: Builder, result: Tensor, x: Value, p: float, train: bool) -> Value:
+def dropout(g: Builder, result: Fake, x: Value, p: float, train: bool) -> Value:
     require(not (train and p), "the module is in training mode")
     return x
 
@@ -310,7 +313,7 @@ def dropout(g: Builder, result: Tensor, x: Value, p: float, train: bool) -> Valu
 
 
 @lowers("full")
-def full(g: Builder, result: Tensor, _like: Any, fill_value: float, dtype: Any = None) -> Value:
+def full(g: Builder, result: Fake, _like: Any, fill_value: Size | float, dtype: Any = None) -> Value:
     return elementwise(g, result, lambda value: value, fill_value, exact=True)
 
 
@@ -319,17 +322,17 @@ lowers("full_like")(full)
 
 @lowers("new_full")
 def new_full(
-    g: Builder, result: Tensor, _like: Value, size: Sequence[int], fill_value: float, dtype: Any = None
+    g: Builder, result: Fake, _like: Value, size: Sequence[Size], fill_value: Size | float, dtype: Any = None
 ) -> Value:
     return full(g, result, size, fill_value)
 
 
 @lowers("scalar_tensor")
-def scalar_tensor(g: Builder, result: Tensor, value: float, dtype: Any = None) -> Value:
+def scalar_tensor(g: Builder, result: Fake, value: Size | float, dtype: Any = None) -> Value:
     return full(g, result, (), value)
 
 
-def _filled(value: int, g: Builder, result: Tensor, *_shape: Any, dtype: Any = None) -> Value:
+def _filled(value: int, g: Builder, result: Fake, *_shape: Any, dtype: Any = None) -> Value:
     return full(g, result, result.shape, value)
 
 
@@ -339,17 +342,17 @@ lowers("empty", "empty_like", "new_empty", "empty_strided", "empty_permuted")(pa
 
 
 @lowers("arange")
-def arange(g: Builder, result: Tensor, *ends: float, dtype: Any = None) -> Value:
+def arange(g: Builder, result: Fake, *ends: Size | float, dtype: Any = None) -> Value:
     start, step = ends[0] if len(ends) > 1 else 0, ends[2] if len(ends) > 2 else 1
-    wide = INT64 if isinstance(start, int) and isinstance(step, int) else FLOAT64
+    wide = FLOAT64 if isinstance(start, float) or isinstance(step, float) else INT64
 
     def element(index: Index) -> Expr:
-        value = cast(index[0], wide) * const(step, wide) + const(start, wide)
+        value = cast(index[0], wide) * cast(step, wide) + cast(start, wide)
         return rounded(converted(value, working_type(result.dtype)), result.dtype)
 
     return g.map(result.shape, result.dtype, element)
 
 
 @lowers("prims.iota")
-def iota(g: Builder, result: Tensor, length: int, start: int, step: int, dtype: Any = None) -> Value:
+def iota(g: Builder, result: Fake, length: Size, start: Size, step: Size, dtype: Any = None) -> Value:
     return arange(g, result, start, start + length * step, step)

@@ -1,22 +1,20 @@
 """GEMMs and convolutions."""
 
-import math
 from collections.abc import Sequence
-from operator import add
+from functools import reduce
+from operator import add, and_
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from tilewright.graph.ir.builder import Builder
+from tilewright.graph.ir.builder import Builder, broadcast
 from tilewright.graph.ir.indexing import Digits, Index, axes, extent
-from tilewright.graph.ir.nodes import Value, loads_of
+from tilewright.graph.ir.nodes import Fake, Value, loads_of
 from tilewright.graph.ops.elementwise import elementwise, full
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import tree
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, const, is_const, select
-from tilewright.ir.size import round_up
+from tilewright.ir.size import Size, constant, product, round_up
 from tilewright.kernels.gemm.dense import Window
 from tilewright.kernels.gemm.template import Gemm
 
@@ -24,18 +22,18 @@ MOST_DIRECT_TERMS = 64
 LARGEST_DIRECT_MATRIX = 4
 
 
-def _require_multipliable(result: Tensor, *operands: Value) -> None:
+def _require_multipliable(result: Fake, *operands: Value) -> None:
     require(all(each.dtype == FLOAT32 for each in operands), f"its dtype is {operands[0].stored}")
     require(all(each.stored == result.dtype for each in operands), "its operands' dtypes are not the result's")
     require(all(each.elements for each in operands), "an operand is empty")
 
 
-def _direct_gemm(g: Builder, a: Value, b: Value, sizes: Sequence[int]) -> Value:
+def _direct_gemm(g: Builder, a: Value, b: Value, sizes: Sequence[Size]) -> Value:
     """A sum written out term by term, for an outer product, or a batch of matrices that would each waste a block."""
 
     def element(index: Index) -> Expr:
         *batch, m, n = index
-        places = map(const, range(a.sizes[-1]))
+        places = map(const, range(constant(a.sizes[-1])))
         return tree(add, [g.element(a, (*batch, m, k)) * g.element(b, (*batch, n, k)) for k in places])
 
     return g.map(sizes, a.stored, element)
@@ -43,14 +41,15 @@ def _direct_gemm(g: Builder, a: Value, b: Value, sizes: Sequence[int]) -> Value:
 
 def gemm(g: Builder, a: Value, b: Value) -> Value:
     """(..., M, K) times (..., N, K), with the leading axes broadcast."""
-    batch = tuple(torch.broadcast_shapes(a.sizes[:-2], b.sizes[:-2]))
-    sizes, is_batched = (*batch, a.sizes[-2], b.sizes[-2]), math.prod(b.sizes[:-2]) > 1
-    if a.sizes[-1] == 1 or (is_batched and max(a.sizes[-1], *sizes[-2:]) <= LARGEST_DIRECT_MATRIX):
+    batch = broadcast(a.sizes[:-2], b.sizes[:-2])
+    sizes, is_batched = (*batch, a.sizes[-2], b.sizes[-2]), product(b.sizes[:-2]) != 1
+    are_tiny = reduce(and_, (size <= LARGEST_DIRECT_MATRIX for size in (a.sizes[-1], *sizes[-2:])))
+    if a.sizes[-1] == 1 or (is_batched and are_tiny):
         return _direct_gemm(g, a, b, sizes)
     if is_batched:
         a, b = (g.expand(each, (*batch, *each.sizes[-2:])) for each in (a, b))
     else:
-        a, b = g.reshape(a, (math.prod(sizes[:-1]), a.sizes[-1])), g.reshape(b, b.sizes[-2:])
+        a, b = g.reshape(a, (product(sizes[:-1]), a.sizes[-1])), g.reshape(b, b.sizes[-2:])
     return g.reshape(g.call(Gemm(a.stored), a, b)[0], sizes)
 
 
@@ -68,7 +67,7 @@ def _unflattened(g: Builder, a: Value, b: Value) -> tuple[Value, Value]:
 
 
 @lowers("matmul", "mm.default", "bmm.default", "mv", "dot")
-def matmul(g: Builder, result: Tensor, a: Value, b: Value) -> Value:
+def matmul(g: Builder, result: Fake, a: Value, b: Value) -> Value:
     if not (a.elements and b.elements):
         return full(g, result, result.shape, 0)
     _require_multipliable(result, a, b)
@@ -80,13 +79,13 @@ def matmul(g: Builder, result: Tensor, a: Value, b: Value) -> Value:
 
 
 @lowers("linear")
-def linear(g: Builder, result: Tensor, x: Value, weight: Value, bias: Value | None = None) -> Value:
+def linear(g: Builder, result: Fake, x: Value, weight: Value, bias: Value | None = None) -> Value:
     found = matmul(g, result, x, g.transposed(weight) if len(weight.sizes) == 2 else weight)
     return found if bias is None else elementwise(g, result, add, found, bias)
 
 
 @lowers("addmm.default", "baddbmm.default", "addmv")
-def add_gemm(g: Builder, result: Tensor, x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+def add_gemm(g: Builder, result: Fake, x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
     def function(added: Expr, found: Expr, weight: Expr, scale: Expr) -> Expr:
         found = found if is_const(scale, 1) else found * scale
         return found if is_const(weight, 0) else found + (added if is_const(weight, 1) else added * weight)
@@ -98,10 +97,10 @@ def add_gemm(g: Builder, result: Tensor, x: Value, a: Value, b: Value, beta: flo
 
 
 def _direct_convolution(
-    g: Builder, x: Value, weight: Value, window: Window, sizes: Sequence[int], groups: int
+    g: Builder, x: Value, weight: Value, window: Window, sizes: Sequence[Size], groups: int
 ) -> Value:
     """A sum written out term by term. Depthwise convolutions have too few terms for the tensor cores."""
-    outputs, inputs = weight.sizes[0] // groups, weight.sizes[1]
+    outputs, inputs = weight.sizes[0] // groups, constant(weight.sizes[1])
 
     def element(index: Index) -> Expr:
         n, channel, y, across = index
@@ -124,7 +123,7 @@ def _widened(g: Builder, image: Value, taps: Value, window: Window) -> tuple[Val
 
     If the channels are very few, a whole row of the window is gathered into them, so that little of that is padding.
     """
-    channels = image.sizes[3]
+    channels = constant(image.sizes[3])
     folded = window.size[1] if channels * window.size[1] <= 64 else 1
     used, width = channels * folded, round_up(channels * folded, 32)
 
@@ -149,7 +148,7 @@ def _widened(g: Builder, image: Value, taps: Value, window: Window) -> tuple[Val
 def _convolve(g: Builder, x: Value, weight: Value, window: Window, groups: int) -> Value:
     images, outputs = x.sizes[0], weight.sizes[0]
     down, across = (window.positions(axis, x.sizes[axis + 2]) for axis in range(2))
-    if groups > 1 and weight.sizes[1] <= 2 and math.prod(weight.sizes[1:]) <= MOST_DIRECT_TERMS:
+    if groups > 1 and weight.sizes[1] <= 2 and product(weight.sizes[1:]) <= MOST_DIRECT_TERMS:
         return _direct_convolution(g, x, weight, window, (images, outputs, down, across), groups)
     image, taps = g.permute(x, (0, 2, 3, 1)), g.permute(weight, (0, 2, 3, 1))
     if groups == 1 and window == Window((1, 1)):
@@ -157,7 +156,7 @@ def _convolve(g: Builder, x: Value, weight: Value, window: Window, groups: int) 
     else:
         if groups == 1 and x.sizes[1] % 16 and not g.machine.is_cpu:
             image, taps, window = _widened(g, image, taps, window)
-        matrix = g.reshape(taps, (groups, outputs // groups, math.prod(taps.sizes[1:])))
+        matrix = g.reshape(taps, (groups, outputs // groups, product(taps.sizes[1:])))
         found = g.permute(g.call(Gemm(x.stored, window), image, matrix)[0], (1, 0, 2))
     return g.permute(g.reshape(found, (images, down, across, outputs)), (0, 3, 1, 2))
 
@@ -182,7 +181,7 @@ def _spread_out(g: Builder, x: Value, weight: Value, stride: Sequence[int], grou
 @lowers("convolution")
 def convolution(
     g: Builder,
-    result: Tensor,
+    result: Fake,
     x: Value,
     weight: Value,
     bias: Value | None,
@@ -197,12 +196,13 @@ def convolution(
     rank = len(weight.sizes) - 2
     require(rank <= 2, "it is a convolution over three axes")
 
-    def pair(values: Sequence[int], missing: int) -> tuple[int, int]:
+    def pair(values: Sequence[Any], missing: int) -> tuple[Any, Any]:
         return values[0] if rank == 2 else missing, values[-1]
 
-    image = g.reshape(x, (math.prod(x.sizes[: -rank - 1]), x.sizes[-rank - 1], *pair(x.sizes[-rank:], 1)))
-    weight = g.reshape(weight, (*weight.sizes[:2], *pair(weight.sizes[2:], 1)))
-    size, steps, gaps = (weight.sizes[2], weight.sizes[3]), pair(stride, 1), pair(dilation, 1)
+    image = g.reshape(x, (product(x.sizes[: -rank - 1]), x.sizes[-rank - 1], *pair(x.sizes[-rank:], 1)))
+    outputs, inputs, *taps = map(constant, weight.sizes)
+    weight = g.reshape(weight, (outputs, inputs, *pair(taps, 1)))
+    size, steps, gaps = pair(taps, 1), pair(stride, 1), pair(dilation, 1)
     reach = [gap * (taps - 1) for gap, taps in zip(gaps, size, strict=True)]
     if isinstance(padding, str):
         pads = [(total // 2, total - total // 2) if padding == "same" else (0, 0) for total in reach]
@@ -220,7 +220,7 @@ def convolution(
 @lowers("conv1d", "conv2d")
 def plain_convolution(
     g: Builder,
-    result: Tensor,
+    result: Fake,
     x: Value,
     weight: Value,
     bias: Value | None = None,

@@ -1,67 +1,33 @@
-"""Views, concatenation, padding, gathers and scatters. All but the scatters are only addressing."""
+"""Flips, concatenation, padding, gathers and scatters. All but the scatters are only addressing."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from tilewright.executor.executable import RangeCheck
 from tilewright.graph.ir import indexing
-from tilewright.graph.ir.builder import Builder, Operand, is_view, replaced, rounded
+from tilewright.graph.ir.builder import Builder, Operand, broadcast, is_view, replaced, rounded
 from tilewright.graph.ir.indexing import Index
-from tilewright.graph.ir.nodes import ExternCall, Value
+from tilewright.graph.ir.nodes import ExternCall, Fake, Value
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import both
+from tilewright.graph.ops.views import position_along, start_of_slice
 from tilewright.ir.dtypes import BOOL, INT32, INT64
 from tilewright.ir.expr import ZERO, Expr, all_of, call, cast, const, maximum, minimum, select
 from tilewright.ir.simplify import simplify
+from tilewright.ir.size import Size, is_narrow, is_symbolic
 
 MOST_FUSED_PARTS, PARTS_PER_LAUNCH = 64, 32  # A concatenation of more parts is written to memory, a run at a time.
-_VIEWS = (
-    "view.default", "_unsafe_view", "reshape", "flatten.using_ints", "unflatten.int", "view_as", "reshape_as",
-    "permute", "transpose.int", "t", "mT", "numpy_T", "swapaxes", "swapdims", "movedim", "squeeze", "unsqueeze",
-    "expand", "expand_as", "broadcast_to", "select.int", "slice.Tensor", "narrow.default", "split", "split_with_sizes",
-    "chunk", "unbind.int", "diagonal", "unfold",
-)  # fmt: skip
-
-
-def _dense_meta(x: Any) -> Any:
-    return torch.empty(x.sizes, dtype=x.stored, device="meta") if isinstance(x, Value) else x
-
-
-def _view(operator: Callable[..., Any], g: Builder, result: Any, x: Value, *args: Any, **kwargs: Any) -> Any:
-    """Asks PyTorch which elements of a row-major tensor the view has."""
-
-    def of(view: Tensor) -> Value:
-        def source(index: Index) -> Index:
-            position = indexing.offset(index, view.shape, view.stride()) + int(view.storage_offset())
-            return indexing.unflatten(position, x.sizes)
-
-        return g.view(x, view.shape, source)
-
-    views = operator(_dense_meta(x), *map(_dense_meta, args), **kwargs)
-    return of(views) if isinstance(views, Tensor) else [of(view) for view in views]
-
-
-for _name in _VIEWS:
-    lowers(_name)(partial(_view, getattr(torch.ops.aten, _name.partition(".")[0])))
-
-
-@lowers("prims.broadcast_in_dim")
-def broadcast_in_dim(g: Builder, result: Tensor, x: Value, shape: Sequence[int], dims: Sequence[int]) -> Value:
-    return g.view(x, shape, lambda index: [index[dim] for dim in dims])
 
 
 @lowers("flip")
-def flip(g: Builder, result: Tensor, x: Value, dims: Sequence[int]) -> Value:
+def flip(g: Builder, result: Fake, x: Value, dims: Sequence[int]) -> Value:
     flipped = {dim % max(len(x.sizes), 1) for dim in dims}
     return g.view(x, x.sizes, lambda index: [x.sizes[a] - 1 - i if a in flipped else i for a, i in enumerate(index)])
 
 
 @lowers("roll")
-def roll(g: Builder, result: Tensor, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+def roll(g: Builder, result: Fake, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
     if not (dims and x.sizes):
         return g.reshape(roll(g, result, g.reshape(x, (x.elements,)), shifts, (0,)), x.sizes)
 
@@ -74,14 +40,14 @@ def roll(g: Builder, result: Tensor, x: Value, shifts: Sequence[int], dims: Sequ
 
 
 @lowers("repeat")
-def repeat(g: Builder, result: Tensor, x: Value, repeats: Sequence[int]) -> Value:
+def repeat(g: Builder, result: Fake, x: Value, repeats: Sequence[Size]) -> Value:
     added = len(repeats) - len(x.sizes)
     return g.view(x, result.shape, lambda index: [i % size for i, size in zip(index[added:], x.sizes, strict=True)])
 
 
 @lowers("cat", "concat", "concatenate")
-def concatenate(g: Builder, result: Tensor, tensors: Sequence[Value], dim: int = 0) -> Value:
-    def element(index: Index, parts: Sequence[Value], start: int) -> Expr:
+def concatenate(g: Builder, result: Fake, tensors: Sequence[Value], dim: int = 0) -> Value:
+    def element(index: Index, parts: Sequence[Value], start: Size) -> Expr:
         if len(parts) == 1:
             found = g.read(parts[0], replaced(index, dim, index[dim] - start))
             return found if parts[0].stored == result.dtype else rounded(found, result.dtype)
@@ -101,20 +67,20 @@ def concatenate(g: Builder, result: Tensor, tensors: Sequence[Value], dim: int =
 
 
 @lowers("stack")
-def stack(g: Builder, result: Tensor, tensors: Sequence[Value], dim: int = 0) -> Value:
+def stack(g: Builder, result: Fake, tensors: Sequence[Value], dim: int = 0) -> Value:
     return concatenate(g, result, [g.reshape(x, replaced(result.shape, dim, 1)) for x in tensors], dim)
 
 
 def padded_read(g: Builder, x: Value, index: Sequence[Expr], fill: float) -> Expr:
     inside = all_of(both(i >= 0, i < size) for i, size in zip(index, x.sizes, strict=True))
-    return select(simplify(inside), g.read(x, index), rounded(const(fill, x.dtype), x.stored))
+    return select(simplify(inside), g.read(x, index), rounded(cast(fill, x.dtype), x.stored))
 
 
 @lowers("pad")
-def pad(g: Builder, result: Tensor, x: Value, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Value:
-    require(mode == "constant" or min(pad, default=0) >= 0, "it crops as well as pads")
+def pad(g: Builder, result: Fake, x: Value, pad: Sequence[Size], mode: str = "constant", value: Any = None) -> Value:
+    require(mode == "constant" or all(each >= 0 for each in pad), "it crops as well as pads")
     befores = [0] * (len(x.sizes) - len(pad) // 2) + list(pad[-2::-2])
-    folds: dict[str, Callable[[Expr, int], Expr]] = {
+    folds: dict[str, Callable[[Expr, Size], Expr]] = {
         "replicate": lambda i, size: minimum(maximum(i, 0), size - 1),
         "reflect": lambda i, size: size - 1 - call("abs", size - 1 - call("abs", i)),
         "circular": lambda i, size: i % size,
@@ -131,14 +97,14 @@ def pad(g: Builder, result: Tensor, x: Value, pad: Sequence[int], mode: str = "c
 
 
 @lowers("constant_pad_nd")
-def constant_pad(g: Builder, result: Tensor, x: Value, amounts: Sequence[int], value: float = 0) -> Value:
+def constant_pad(g: Builder, result: Fake, x: Value, amounts: Sequence[Size], value: float = 0) -> Value:
     return pad(g, result, x, amounts, "constant", value)
 
 
 # ---- Indices that are data ----
 
 
-def check_indices(g: Builder, indices: Value, low: int, size: int) -> None:
+def check_indices(g: Builder, indices: Value, low: Size, size: Size) -> None:
     """The CPU can read the caller's own indices without a kernel, and then the error quotes the index."""
 
     def is_inside(index: Index) -> Expr:
@@ -150,10 +116,11 @@ def check_indices(g: Builder, indices: Value, low: int, size: int) -> None:
         checked = g.operand(indices, "strided")
         g.graph.nodes.append(ExternCall("index check", RangeCheck(g.name), (checked,), (), sizes=(low, size)))
     else:
-        g.check(indices.sizes, is_inside, f"an index is out of range in `{g.name}`, which selects from {size} entries")
+        entries = "" if is_symbolic(size) else f", which selects from {size} entries"
+        g.check(indices.sizes, is_inside, f"an index is out of range in `{g.name}`{entries}")
 
 
-def _position(g: Builder, indices: Value, index: Sequence[Expr], size: int, *, wraps: bool) -> Expr:
+def _position(g: Builder, indices: Value, index: Sequence[Expr], size: Size, *, wraps: bool) -> Expr:
     """An element of a tensor of indices, all of which are checked. If it `wraps`, negative ones count from the end."""
     require(indices.dtype.kind == "int", "it indexes with a mask")
     check_indices(g, indices, -size * wraps, size)
@@ -164,14 +131,14 @@ def _position(g: Builder, indices: Value, index: Sequence[Expr], size: int, *, w
 def _gathered(g: Builder, x: Value, index: Sequence[Expr]) -> Expr:
     """An index out of range fails its check. Clamping it gives the index algebra a range, and spares a mask."""
     clamped = (
-        cast(minimum(maximum(i, 0), size - 1), INT32 if size < 2**31 else INT64)
+        cast(minimum(maximum(i, 0), size - 1), INT32 if is_narrow(size, 2**31) else INT64)
         for i, size in zip(index, x.sizes, strict=True)
     )
     return g.read(x, tuple(clamped)) if x.elements else const(0, x.dtype)
 
 
 @lowers("embedding")
-def embedding(g: Builder, result: Tensor, weight: Value, indices: Value, *_for_gradients: Any) -> Value:
+def embedding(g: Builder, result: Fake, weight: Value, indices: Value, *_for_gradients: Any) -> Value:
     def element(index: Index) -> Expr:
         return _gathered(g, weight, (_position(g, indices, index[:-1], weight.sizes[0], wraps=False), index[-1]))
 
@@ -179,7 +146,7 @@ def embedding(g: Builder, result: Tensor, weight: Value, indices: Value, *_for_g
 
 
 @lowers("gather")
-def gather(g: Builder, result: Tensor, x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Value:
+def gather(g: Builder, result: Fake, x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Value:
     require(x.sizes and indices.sizes, "it has no axes")
 
     def element(index: Index) -> Expr:
@@ -189,7 +156,7 @@ def gather(g: Builder, result: Tensor, x: Value, dim: int, indices: Value, spars
 
 
 @lowers("index_select")
-def index_select(g: Builder, result: Tensor, x: Value, dim: int, indices: Value) -> Value:
+def index_select(g: Builder, result: Fake, x: Value, dim: int, indices: Value) -> Value:
     require(x.sizes, "it has no axes")
 
     def element(index: Index) -> Expr:
@@ -200,11 +167,11 @@ def index_select(g: Builder, result: Tensor, x: Value, dim: int, indices: Value)
 
 def _advanced(
     g: Builder, x: Value, indices: Sequence[Value | None]
-) -> tuple[tuple[int, ...], Callable[[Index], list[Expr]]]:
+) -> tuple[tuple[Size, ...], Callable[[Index], list[Expr]]]:
     """The shape of `x[indices]`, and the index into `x` of each of its elements."""
     chosen = {axis: each for axis, each in enumerate(indices) if each is not None}
     require(all(each.dtype.kind == "int" for each in chosen.values()), "it indexes with a mask")
-    block = tuple(torch.broadcast_shapes(*(each.sizes for each in chosen.values())))
+    block = broadcast(*(each.sizes for each in chosen.values()))
     start = min(chosen) if max(chosen) - min(chosen) + 1 == len(chosen) else 0
     rest = [size for axis, size in enumerate(x.sizes) if axis not in chosen]
 
@@ -219,7 +186,7 @@ def _advanced(
 
 
 @lowers("index.Tensor", "_unsafe_index.Tensor")
-def index(g: Builder, result: Tensor, x: Value, indices: Sequence[Value | None]) -> Value:
+def index(g: Builder, result: Fake, x: Value, indices: Sequence[Value | None]) -> Value:
     sizes, source = _advanced(g, x, indices)
     return g.map(sizes, result.dtype, lambda index: _gathered(g, x, source(index)))
 
@@ -240,7 +207,7 @@ def _put_under_mask(g: Builder, x: Value, axis: int, mask: Value, values: Value)
 
 @lowers("index_put")
 def index_put(
-    g: Builder, result: Tensor, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+    g: Builder, result: Fake, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
 ) -> Value:
     require(not accumulate, "it accumulates")
     chosen = [(axis, each) for axis, each in enumerate(indices) if each is not None]
@@ -251,14 +218,14 @@ def index_put(
 
 
 @lowers("index_copy.default")
-def index_copy(g: Builder, result: Tensor, x: Value, dim: int, indices: Value, source: Value) -> Value:
+def index_copy(g: Builder, result: Fake, x: Value, dim: int, indices: Value, source: Value) -> Value:
     require(x.sizes and len(source.sizes) == len(x.sizes), "it has no axes")
     position = partial(_position, g, indices, size=x.sizes[dim], wraps=False)
     return g.scatter(x, source, lambda index: replaced(index, dim, position([index[dim]])))
 
 
 @lowers("index_fill.int_Scalar", "index_fill.int_Tensor")
-def index_fill(g: Builder, result: Tensor, x: Value, dim: int, indices: Value, value: Operand) -> Value:
+def index_fill(g: Builder, result: Fake, x: Value, dim: int, indices: Value, value: Operand) -> Value:
     """PyTorch decomposes it into `index_copy`, which rejects the negative indices that it takes."""
     require(x.sizes, "it has no axes")
     filling = g.map(replaced(x.sizes, dim, indices.elements), x.stored, lambda _: g.element(value, (), x.dtype))
@@ -267,26 +234,28 @@ def index_fill(g: Builder, result: Tensor, x: Value, dim: int, indices: Value, v
 
 
 @lowers("scatter.src", "scatter.value")
-def scatter(g: Builder, result: Tensor, x: Value, dim: int, indices: Value, source: Operand) -> Value:
+def scatter(g: Builder, result: Fake, x: Value, dim: int, indices: Value, source: Operand) -> Value:
     require(x.sizes and len(indices.sizes) == len(x.sizes), "it has no axes")
     if isinstance(source, Value):
         require(len(source.sizes) == len(x.sizes), "it has no axes")
         written = g.view(source, indices.sizes, tuple)
     else:
-        written = g.map(indices.sizes, x.stored, lambda _: const(source, x.dtype))
+        written = g.map(indices.sizes, x.stored, lambda _: cast(source, x.dtype))
     return g.scatter(x, written, lambda i: replaced(i, dim, _position(g, indices, i, x.sizes[dim], wraps=False)))
 
 
 @lowers("slice_scatter")
 def slice_scatter(
-    g: Builder, result: Tensor, x: Value, src: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    g: Builder, result: Fake, x: Value, src: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Value:
-    first = slice(start, end, step).indices(x.sizes[dim])[0]
+    first = start_of_slice(start, x.sizes[dim])
     if src.sizes == x.sizes:
         return src
     return g.scatter(x, src, lambda index: replaced(index, dim, index[dim] * step + first))
 
 
 @lowers("select_scatter")
-def select_scatter(g: Builder, result: Tensor, x: Value, src: Value, dim: int, index: int) -> Value:
-    return slice_scatter(g, result, x, g.reshape(src, replaced(x.sizes, dim, 1)), dim, index % x.sizes[dim])
+def select_scatter(g: Builder, result: Fake, x: Value, src: Value, dim: int, index: Size) -> Value:
+    return slice_scatter(
+        g, result, x, g.reshape(src, replaced(x.sizes, dim, 1)), dim, position_along(index, x.sizes[dim])
+    )

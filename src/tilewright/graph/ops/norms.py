@@ -6,22 +6,22 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.indexing import Index
-from tilewright.graph.ir.nodes import Value
+from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.reductions import Along, Dims, sum_terms
 from tilewright.graph.ops.registry import lowers, require
-from tilewright.graph.ops.scalars import divide, either, number
+from tilewright.graph.ops.scalars import divide, either, number, ratio
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, call, const, select
+from tilewright.ir.size import Size, constant, product
 from tilewright.kernels.reduction.moments import Moments, is_small_group
 
 Element = Callable[[Index], Expr]
 
 
-def _softmax(form: str, g: Builder, result: Tensor, x: Value, dim: int, dtype: Any = None) -> Value:
+def _softmax(form: str, g: Builder, result: Fake, x: Value, dim: int, dtype: Any = None) -> Value:
     along, read = Along(g, x.sizes, dim), sum_terms(g, x, result)
     row_max, row_sum = along.softmax(read)
 
@@ -48,7 +48,7 @@ def _affine(g: Builder, x: Expr, weight: Value | None, bias: Value | None, index
 
 def _inverse_root(along: Along, squares: Element, eps: float) -> Element:
     """A norm's scale. `rsqrt` is not exact, so a division would gain nothing here."""
-    return lambda i: call("rsqrt", squares(i) * number(1 / along.count, squares(i)) + number(eps, squares(i)))
+    return lambda i: call("rsqrt", squares(i) * ratio(1, along.count, squares(i).dtype) + number(eps, squares(i)))
 
 
 def _statistics(g: Builder, x: Value, dims: Dims, eps: float) -> tuple[Element, Element]:
@@ -62,7 +62,7 @@ def _standardised(g: Builder, x: Value, mean: Element, scale: Element) -> Elemen
     return lambda index: (g.read(x, index) - mean(index)) * scale(index)
 
 
-def _saved(g: Builder, results: Sequence[Tensor], *statistics: Element) -> list[Value]:
+def _saved(g: Builder, results: Sequence[Fake], *statistics: Element) -> list[Value]:
     """The statistics that follow a norm's result, for its backward operator. A composite asks for none."""
     return [g.map(each.shape, each.dtype, element) for each, element in zip(results[1:], statistics, strict=False)]
 
@@ -70,9 +70,9 @@ def _saved(g: Builder, results: Sequence[Tensor], *statistics: Element) -> list[
 @lowers("native_layer_norm")
 def native_layer_norm(
     g: Builder,
-    results: Sequence[Tensor],
+    results: Sequence[Fake],
     x: Value,
-    normalized_shape: Sequence[int],
+    normalized_shape: Sequence[Size],
     weight: Value | None,
     bias: Value | None,
     eps: float,
@@ -86,9 +86,9 @@ def native_layer_norm(
 @lowers("layer_norm")
 def layer_norm(
     g: Builder,
-    result: Tensor,
+    result: Fake,
     x: Value,
-    normalized_shape: Sequence[int],
+    normalized_shape: Sequence[Size],
     weight: Value | None = None,
     bias: Value | None = None,
     eps: float = 1e-5,
@@ -99,7 +99,7 @@ def layer_norm(
 
 @lowers("_fused_rms_norm")
 def fused_rms_norm(
-    g: Builder, results: Sequence[Tensor], x: Value, shape: Sequence[int], weight: Value | None, eps: float | None
+    g: Builder, results: Sequence[Fake], x: Value, shape: Sequence[Size], weight: Value | None, eps: float | None
 ) -> list[Value]:
     along = Along(g, x.sizes, range(-len(shape), 0))
     squares = along.reduce("sum", lambda index: g.read(x, index) * g.read(x, index))
@@ -110,7 +110,7 @@ def fused_rms_norm(
 
 @lowers("rms_norm")
 def rms_norm(
-    g: Builder, result: Tensor, x: Value, shape: Sequence[int], weight: Value | None = None, eps: float | None = None
+    g: Builder, result: Fake, x: Value, shape: Sequence[Size], weight: Value | None = None, eps: float | None = None
 ) -> Value:
     return fused_rms_norm(g, [result], x, shape, weight, eps)[0]
 
@@ -118,17 +118,17 @@ def rms_norm(
 @lowers("native_group_norm")
 def native_group_norm(
     g: Builder,
-    results: Sequence[Tensor],
+    results: Sequence[Fake],
     x: Value,
     weight: Value | None,
     bias: Value | None,
-    _images: int,
-    _channels: int,
-    _pixels: int,
+    _images: Size,
+    _channels: Size,
+    _pixels: Size,
     num_groups: int,
     eps: float,
 ) -> list[Value]:
-    images, channels, pixels = *x.sizes[:2], math.prod(x.sizes[2:])
+    images, channels, pixels = x.sizes[0], constant(x.sizes[1]), product(x.sizes[2:])
     each = channels // num_groups
     # A row kernel is built for one length of row, so sizes that vary take the other way too.
     if not is_small_group(pixels, each) and x.dtype == FLOAT32:
@@ -153,7 +153,7 @@ def native_group_norm(
 @lowers("group_norm")
 def group_norm(
     g: Builder,
-    result: Tensor,
+    result: Fake,
     x: Value,
     num_groups: int,
     weight: Value | None = None,
@@ -162,23 +162,23 @@ def group_norm(
     cudnn_enabled: bool = True,
 ) -> Value:
     images, channels, *pixels = x.sizes
-    return native_group_norm(g, [result], x, weight, bias, images, channels, math.prod(pixels), num_groups, eps)[0]
+    return native_group_norm(g, [result], x, weight, bias, images, channels, product(pixels), num_groups, eps)[0]
 
 
 @lowers("instance_norm")
 def instance_norm(
-    g: Builder, result: Tensor, x: Value, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, *rest: Any
+    g: Builder, result: Fake, x: Value, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, *rest: Any
 ) -> Value:
     if not own:
         return batch_norm(g, result, x, weight, bias, mean, variance, own, *rest)
     require(mean is None, "the module is in training mode")
-    return group_norm(g, result, x, x.sizes[1], weight, bias, rest[1])
+    return group_norm(g, result, x, constant(x.sizes[1]), weight, bias, rest[1])
 
 
 @lowers("batch_norm")
 def batch_norm(
     g: Builder,
-    result: Tensor,
+    result: Fake,
     x: Value,
     weight: Value | None,
     bias: Value | None,
@@ -199,7 +199,7 @@ def batch_norm(
 @lowers("_native_batch_norm_legit_no_training")
 def inference_batch_norm(
     g: Builder,
-    results: Sequence[Tensor],
+    results: Sequence[Fake],
     x: Value,
     weight: Value | None,
     bias: Value | None,

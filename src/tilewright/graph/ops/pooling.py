@@ -7,33 +7,33 @@ from itertools import product
 from operator import add
 from typing import Any
 
-from torch import Tensor
-
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, rounded
 from tilewright.graph.ir.indexing import Index
-from tilewright.graph.ir.nodes import Value
+from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.registry import lowers, require
-from tilewright.graph.ops.scalars import both, divide, larger, number, smaller, tree
+from tilewright.graph.ops.scalars import both, divide, larger, number, ratio, smaller, tree
 from tilewright.ir import expr as ir
-from tilewright.ir.dtypes import FLOAT32, INT32, INT64
+from tilewright.ir import size as sizes
+from tilewright.ir.dtypes import FLOAT32, INT32, INT64, DType
 from tilewright.ir.expr import Expr, all_of, call, cast, const, exprs, maximum, minimum, select
+from tilewright.ir.size import Size, ceil_div, divides, equal, is_symbolic
 
 MOST_UNROLLED_TAPS = 25
 _BILINEAR, _ZEROS, _BORDER = 0, 0, 1  # ATen's numbers for how `grid_sample` interpolates and pads.
 Term = Callable[[Index, Index], Expr]
 
 
-def _per_axis(values: int | Sequence[int], rank: int) -> list[int]:
-    listed = [values] if isinstance(values, int) else list(values)
+def _per_axis(values: Size | Sequence[Size], rank: int) -> list[Size]:
+    listed = list(values) if isinstance(values, Sequence) else [values]
     return listed * rank if len(listed) == 1 else listed
 
 
-def _over_window(g: Builder, result: Tensor, size: Sequence[int], term: Term, *, sums: bool) -> Callable[[Index], Expr]:
+def _over_window(g: Builder, result: Fake, size: Sequence[Size], term: Term, *, sums: bool) -> Callable[[Index], Expr]:
     """The sum or the maximum of `term(index, tap)` over a window. Small windows are written out, and so fuse freely."""
-    if math.prod(size) <= MOST_UNROLLED_TAPS:
-        taps = [exprs(tap) for tap in product(*map(range, size))]
+    if not is_symbolic(*size) and sizes.product(size) <= MOST_UNROLLED_TAPS:
+        taps = [exprs(tap) for tap in product(*(range(sizes.constant(each)) for each in size))]
         return lambda index: tree(add if sums else larger, [term(index, tap) for tap in taps])
     found = g.reduce("sum" if sums else "max", result.shape, size, term)
     if sums or not found.dtype.is_float:
@@ -45,10 +45,10 @@ def _over_window(g: Builder, result: Tensor, size: Sequence[int], term: Term, *,
 def _max_pool_with_indices(
     rank: int,
     g: Builder,
-    results: Sequence[Tensor],
+    results: Sequence[Fake],
     x: Value,
-    kernel_size: Sequence[int],
-    stride: Sequence[int] = (),
+    kernel_size: Sequence[Size],
+    stride: Sequence[Size] = (),
     padding: Sequence[int] = (0,),
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
@@ -62,7 +62,7 @@ def _max_pool_with_indices(
     def source(index: Index, tap: Index) -> Index:
         parts = zip(index[-rank:], tap, steps, gaps, pads, strict=True)
         pixel = [i * step + t * gap - pad for i, t, step, gap, pad in parts]
-        if max(gaps) == 1:
+        if set(gaps) == {1}:
             # The nearest pixel inside the image is in the window too, and counting it twice changes no maximum.
             pixel = [minimum(maximum(i, 0), extent - 1) for i, extent in zip(pixel, image, strict=True)]
         return *index[:-rank], *pixel
@@ -78,7 +78,7 @@ def _max_pool_with_indices(
     def priority(index: Index, tap: Index) -> Expr:
         """A NaN's position, or the complement of a maximum's. No other pixel has more."""
         pixel, element = source(index, tap)[-rank:], rounded(term(index, tap), x.stored)
-        position, lowest = cast(indexing.offset(pixel, image), INT64), const(-math.prod(image), INT64)
+        position, lowest = cast(indexing.offset(pixel, image), INT64), cast(-sizes.product(image), INT64)
         is_inside = all_of(both(i >= 0, i < extent) for i, extent in zip(pixel, image, strict=True))
         ranked = select(both(is_inside, element >= rounded(best(index), x.stored)), -1 - position, lowest)
         return select(call("isnan", element), position, ranked) if x.dtype.is_float else ranked
@@ -87,17 +87,17 @@ def _max_pool_with_indices(
     return [*found, g.map(result.shape, results[1].dtype, lambda i: maximum(winner(i), -1 - winner(i)))]
 
 
-def _max_pool(rank: int, g: Builder, result: Tensor, *args: Any, **options: Any) -> Value:
+def _max_pool(rank: int, g: Builder, result: Fake, *args: Any, **options: Any) -> Value:
     return _max_pool_with_indices(rank, g, [result], *args, **options)[0]
 
 
 def _average_pool(
     rank: int,
     g: Builder,
-    result: Tensor,
+    result: Fake,
     x: Value,
-    kernel_size: Sequence[int],
-    stride: Sequence[int] = (),
+    kernel_size: Sequence[Size],
+    stride: Sequence[Size] = (),
     padding: Sequence[int] = (0,),
     ceil_mode: bool = False,
     count_include_pad: bool = True,
@@ -122,9 +122,9 @@ def _average_pool(
     return g.map(result.shape, result.dtype, lambda index: divide(total(index), count(index)))
 
 
-def _adaptive_average_pool(rank: int, g: Builder, result: Tensor, x: Value, output_size: Any) -> Value:
+def _adaptive_average_pool(rank: int, g: Builder, result: Fake, x: Value, output_size: Any) -> Value:
     extents = list(zip(x.sizes[-rank:], result.shape[-rank:], strict=True))
-    if all(old % new == 0 for old, new in extents):
+    if all(divides(new, old) for old, new in extents):
         return _average_pool(rank, g, result, x, [old // new for old, new in extents])
 
     def windows(index: Index) -> list[tuple[Expr, Expr]]:
@@ -139,59 +139,66 @@ def _adaptive_average_pool(rank: int, g: Builder, result: Tensor, x: Value, outp
     def count(index: Index) -> Expr:
         return cast(ir.product(length for _, length in windows(index)), x.dtype)
 
-    total = _over_window(g, result, [-(-old // new) + 1 for old, new in extents], term, sums=True)
+    total = _over_window(g, result, [ceil_div(old, new) + 1 for old, new in extents], term, sums=True)
     return g.map(result.shape, result.dtype, lambda index: divide(total(index), count(index)))
 
 
 # ---- Resizing ----
 
 
-def _ratios(x: Value, result: Tensor, factors: Sequence[float | None] | None) -> list[tuple[int, int, float]]:
-    """For each axis of the image: its old and new extents, and the step through the old for each pixel of the new."""
-    given = factors or [None] * (len(x.sizes) - 2)
-    axes = zip(x.sizes[2:], result.shape[2:], given, strict=True)
-    return [(old, new, 1 / factor if factor else old / new) for old, new, factor in axes]
+def _resized_axes(x: Value, result: Fake, factors: Sequence[float | None] | None) -> list[tuple[Size, Size, Any]]:
+    """For each axis of the image: its old and new extents, and its scale factor or None."""
+    return list(zip(x.sizes[2:], result.shape[2:], factors or [None] * (len(x.sizes) - 2), strict=True))
 
 
-def _ignored_scales(result: Tensor, *, is_exact: bool) -> tuple[int, ...]:
-    """The ratios of new to old size at which PyTorch's nearest kernel for this device ignores the scale factor."""
+def _step(old: Size, new: Size, factor: float | None, dtype: DType) -> Expr:
+    """Through the old axis, for each pixel of the new."""
+    return const(1 / factor, dtype) if factor else ratio(old, new, dtype)
+
+
+def _ignores_scale(result: Fake, times: int, *, is_exact: bool) -> bool:
+    """Whether PyTorch's nearest kernel for this device ignores the factor of an axis that grows `times` times."""
     rank = result.dim() - 2
     if result.device.type != "cpu":
-        return (1,) if rank == 2 else ()
-    is_channels_last = result.shape[1] > 3 and result.stride(1) == 1
-    is_vectorised = rank > 1 and (is_channels_last or (rank == 2 and sum(result.shape[2:]) <= 128))
-    return (1, 2) if is_vectorised and not is_exact else ()
+        return times == 1 and rank == 2
+    is_channels_last = result.strides[1] == 1 and result.shape[1] > 3
+    return bool(rank > 1 and not is_exact and (is_channels_last or (rank == 2 and sum(result.shape[2:]) <= 128)))
 
 
-def _nearest(centre: float, g: Builder, result: Tensor, x: Value, output_size: Any, scale_factors: Any) -> Value:
-    ignored = _ignored_scales(result, is_exact=centre > 0)
-
-    def source(i: Expr, old: int, new: int, step: float) -> Expr:
-        if new / old in ignored or (new / old in (1, 2, 4, 8) and step == old / new):
-            return i // (new // old)
-        return minimum(cast((cast(i, FLOAT32) + centre) * step, INT32), old - 1)
+def _nearest(centre: float, g: Builder, result: Fake, x: Value, output_size: Any, scale_factors: Any) -> Value:
+    def source(i: Expr, old: Size, new: Size, factor: float | None) -> Expr:
+        for times in (1, 2, 4, 8):
+            if factor in (None, times):
+                repeats = new == times * old
+            else:
+                repeats = times <= 2 and bool(equal(new, times * old))
+                repeats = repeats and _ignores_scale(result, times, is_exact=centre > 0)
+            if repeats:
+                return i // times
+        return minimum(cast((cast(i, FLOAT32) + centre) * _step(old, new, factor, FLOAT32), INT32), old - 1)
 
     def element(index: Index) -> Expr:
-        pairs = zip(index[2:], _ratios(x, result, scale_factors), strict=True)
-        return g.read(x, (*index[:2], *(source(i, *ratio) for i, ratio in pairs)))
+        pairs = zip(index[2:], _resized_axes(x, result, scale_factors), strict=True)
+        return g.read(x, (*index[:2], *(source(i, *axis) for i, axis in pairs)))
 
     return g.map(result.shape, result.dtype, element)
 
 
-def _linear(g: Builder, result: Tensor, x: Value, output_size: Any, align_corners: bool, scale_factors: Any) -> Value:
+def _linear(g: Builder, result: Fake, x: Value, output_size: Any, align_corners: bool, scale_factors: Any) -> Value:
     require(x.dtype.is_float, f"its dtype is {x.stored}")
-    ratios = _ratios(x, result, scale_factors)
-    if result.device.type == "cpu" or x.sizes == result.shape:  # PyTorch then copies along an axis that keeps its size.
-        ratios = [(old, new, 1 if old == new else step) for old, new, step in ratios]
+    resized = _resized_axes(x, result, scale_factors)
+    if scale_factors and (result.device.type == "cpu" or all(map(equal, x.sizes, result.shape))):
+        # PyTorch then copies along an axis that keeps its size.
+        resized = [(old, new, 1 if equal(old, new) else factor) for old, new, factor in resized]
 
     def element(index: Index, axis: int = 2) -> Expr:
         if axis == len(index):
             return g.read(x, index)
-        (old, new, step), i, half = ratios[axis - 2], cast(index[axis], x.dtype), const(0.5, x.dtype)
+        (old, new, factor), i, half = resized[axis - 2], cast(index[axis], x.dtype), const(0.5, x.dtype)
         if align_corners:
-            place = i * const((old - 1) / max(new - 1, 1), x.dtype)
+            place = i * ratio(old - 1, sizes.maximum(new - 1, 1), x.dtype)
         else:
-            place = maximum((i + half) * const(step, x.dtype) - half, const(0, x.dtype))
+            place = maximum((i + half) * _step(old, new, factor, x.dtype) - half, const(0, x.dtype))
         low = minimum(cast(place, INT32), old - 1)
         share = place - cast(low, x.dtype)
         a, b = (element((*index[:axis], at, *index[axis + 1 :]), axis + 1) for at in (low, minimum(low + 1, old - 1)))
@@ -201,20 +208,20 @@ def _linear(g: Builder, result: Tensor, x: Value, output_size: Any, align_corner
 
 
 @lowers("upsample_bicubic2d.vec")
-def bicubic(g: Builder, result: Tensor, x: Value, *_options: Any) -> Value:
+def bicubic(g: Builder, result: Fake, x: Value, *_options: Any) -> Value:
     """On a GPU PyTorch copies an image that keeps its size, whatever the scale. Its decomposition serves the rest."""
-    require(result.device.type != "cpu" and x.sizes == result.shape, "Tilewright has no kernel for it")
+    require(result.device.type != "cpu" and all(map(equal, x.sizes, result.shape)), "Tilewright has no kernel for it")
     return x
 
 
 @lowers("grid_sampler", "grid_sampler_2d")
-def grid_sample(g: Builder, result: Tensor, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
+def grid_sample(g: Builder, result: Fake, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
     require(len(x.sizes) == 4 and x.stored == grid.stored, "it samples a volume, or its dtypes differ")
     require(mode == _BILINEAR and padding in (_ZEROS, _BORDER), "it is not bilinear, or reflects")
 
-    def neighbours(coordinate: Expr, size: int) -> list[tuple[Expr, Expr]]:
+    def neighbours(coordinate: Expr, size: Size) -> list[tuple[Expr, Expr]]:
         """The two pixels around a coordinate from -1 to 1, each with its weight."""
-        place = coordinate * number((size - corners) / 2, coordinate) + number((size - 1) / 2, coordinate)
+        place = coordinate * ratio(size - corners, 2, coordinate.dtype) + ratio(size - 1, 2, coordinate.dtype)
         first, last = (0, size - 1) if padding == _BORDER else (-2, size)  # Further out, all is zero too.
         place = smaller(larger(place, number(first, place)), number(last, place))
         low = call("floor", place)

@@ -1,16 +1,15 @@
 """A linear layer whose weight is packed into codes of a few bits."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.graph.ir.builder import Builder
-from tilewright.graph.ir.nodes import Value
+from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.matmul import gemm
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.size import product
 from tilewright.kernels.gemm.skinny_heuristics import is_skinny
 from tilewright.kernels.gemm.template import Gemm
 from tilewright.language.core.formats import Reader, affine_format
@@ -36,12 +35,12 @@ def _result(x: Tensor, packed: Tensor, scales_and_zeros: Tensor, bits: int, grou
 
 
 @lowers("tilewright.packed_linear")
-def lower(g: Builder, result: Tensor, x: Value, packed: Value, scales_and_zeros: Value, bits: int, group: int) -> Value:
+def lower(g: Builder, result: Fake, x: Value, packed: Value, scales_and_zeros: Value, bits: int, group: int) -> Value:
     """A skinny GEMM dequantises the weight as it multiplies. A large M repays dequantising it first, in the arena."""
     require(
         x.stored == scales_and_zeros.stored and x.dtype == FLOAT32 and x.elements, f"its input is empty or a {x.stored}"
     )
-    format, m, n, k = affine_format(bits, group), math.prod(x.sizes[:-1]), packed.sizes[0], x.sizes[-1]
+    format, m, n, k = affine_format(bits, group), product(x.sizes[:-1]), packed.sizes[0], x.sizes[-1]
     left = g.reshape(x, (m, k))
     if is_skinny(m, k, g.machine):
         return g.reshape(g.call(Gemm(x.stored, packing=format), left, packed, scales_and_zeros)[0], result.shape)

@@ -1,9 +1,12 @@
 """The table of the operators that we import."""
 
+import inspect
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar
 
 from tilewright.graph.ir.builder import Unsupported
+from tilewright.ir.size import SymbolicSize, constant
 
 Lowering = Callable[..., Any]
 L = TypeVar("L", bound=Lowering)
@@ -12,15 +15,36 @@ LOWERINGS: dict[str, Lowering] = {}
 PRECONDITIONS: dict[str, Callable[..., None]] = {}
 
 
+def _sizes_in(argument: Any) -> list[SymbolicSize]:
+    items = argument if isinstance(argument, list | tuple) else (argument,)
+    return [each for each in items if isinstance(each, SymbolicSize)]
+
+
+def _with_constants(lowering: Lowering) -> Lowering:
+    """Pins the sizes that are given for an `int`, such as a window's. The import then starts again, with constants."""
+
+    @wraps(lowering)
+    def pinning(*args: Any, **kwargs: Any) -> Any:
+        if any(map(_sizes_in, (*args, *kwargs.values()))):
+            signature = inspect.signature(lowering)
+            for name, argument in signature.bind(*args, **kwargs).arguments.items():
+                annotation = repr(signature.parameters[name].annotation)
+                for size in () if SymbolicSize.__name__ in annotation or "Any" in annotation else _sizes_in(argument):
+                    constant(size)
+        return lowering(*args, **kwargs)
+
+    return pinning
+
+
 def lowers(*names: str) -> Callable[[L], L]:
     """Registers `lowering(builder, result, *the operator's arguments)` for ATen operators, such as "sum" or "max.dim".
 
-    `result` is PyTorch's fake result, which has the shape and the dtype. A lowering that has no parameter for some
-    argument is not used, and nor is one that raises `Unsupported`.
+    `result` is a `Fake`, which has the shape and the dtype. A lowering that has no parameter for some argument is not
+    used, and nor is one that raises `Unsupported`. A parameter gets a symbolic size only if its annotation admits one.
     """
 
     def register(lowering: L) -> L:
-        LOWERINGS.update(dict.fromkeys(names, lowering))
+        LOWERINGS.update(dict.fromkeys(names, _with_constants(lowering)))
         return lowering
 
     return register
@@ -30,7 +54,7 @@ def precondition(*names: str) -> Callable[[L], L]:
     """Registers `check(builder, *the operator's arguments)`, for what PyTorch checks but its decomposition does not."""
 
     def register(check: L) -> L:
-        PRECONDITIONS.update(dict.fromkeys(names, check))
+        PRECONDITIONS.update(dict.fromkeys(names, _with_constants(check)))
         return check
 
     return register

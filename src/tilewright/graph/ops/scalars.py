@@ -3,15 +3,20 @@
 import math
 from collections.abc import Callable, Sequence
 
-from tilewright.ir.dtypes import BOOL
-from tilewright.ir.expr import FALSE, Const, Expr, binary, call, const, equal, minimum, select
+from tilewright.ir.dtypes import BOOL, DType
+from tilewright.ir.expr import FALSE, Const, Expr, binary, call, cast, const, equal, minimum, select
+from tilewright.ir.size import Size
 
 # The logit of the normal distribution function is x times this polynomial in x * x. The fit errs by 4e-6 in GELU.
 _NORMAL_LOGIT = (1.5956563, 7.2937582e-2, -2.4972314e-4, -6.1162041e-5, 2.2381661e-6)
 
 
-def number(value: float, like: Expr) -> Expr:
-    return const(value, like.dtype)
+def number(value: Size | float, like: Expr) -> Expr:
+    return cast(value, like.dtype)
+
+
+def ratio(a: Size, b: Size, dtype: DType) -> Expr:
+    return const(a / b, dtype) if isinstance(a, int) and isinstance(b, int) else divide(cast(a, dtype), cast(b, dtype))
 
 
 def divide(a: Expr, b: Expr) -> Expr:

@@ -13,7 +13,7 @@ import torch
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder
-from tilewright.graph.ir.expression import Expression, given, given_table
+from tilewright.graph.ir.expression import Expression, given, given_size, given_table
 from tilewright.graph.ir.indexing import Index, axes
 from tilewright.graph.ir.nodes import Value, source_of, stored_type
 from tilewright.ir.dtypes import FLOAT32, INT32, INT64
@@ -25,6 +25,8 @@ from tilewright.ir.expr import (
     Cast,
     Const,
     Expr,
+    Extent,
+    Invariant,
     Load,
     Select,
     Var,
@@ -35,6 +37,7 @@ from tilewright.ir.expr import (
     select,
 )
 from tilewright.ir.simplify import bounds, linear, negated, simplify
+from tilewright.ir.size import Size, is_narrow, maximum, minimum
 from tilewright.ir.visit import rewriter, subexpressions, substitute
 from tilewright.kernels.flash_attention.forward import Scoring
 from tilewright.kernels.flash_attention.score_function import COLUMN, ROW, ScoreFunction
@@ -105,17 +108,17 @@ def without_band(conditions: Sequence[Expr], index: Index, scoring: Scoring) -> 
         form = linear(condition.operands[0]) - linear(condition.operands[1]) if is_less else None
         if form is not None and form.terms == {key: 1, query: -1}:
             latest = -form.constant - 1
-            scoring = replace(scoring, latest=latest if scoring.latest is None else min(latest, scoring.latest))
+            scoring = replace(scoring, latest=latest if scoring.latest is None else minimum(latest, scoring.latest))
         elif form is not None and form.terms == {key: -1, query: 1}:
             first = form.constant + 1
-            scoring = replace(scoring, earliest=first if scoring.earliest is None else max(first, scoring.earliest))
+            scoring = replace(scoring, earliest=first if scoring.earliest is None else maximum(first, scoring.earliest))
         else:
             rest.append(condition)
     return rest, scoring
 
 
 def with_functions(
-    g: Builder, sizes: tuple[int, ...], body: Expr, conditions: Sequence[Expr], scoring: Scoring
+    g: Builder, sizes: tuple[Size, ...], body: Expr, conditions: Sequence[Expr], scoring: Scoring
 ) -> tuple[Scoring, list[Value]]:
     """The scoring with its score function and mask function, and the tensors that those take."""
     score, mask = _FunctionBuilder(g, sizes), _FunctionBuilder(g, sizes)
@@ -151,14 +154,14 @@ def _cheaper(expr: Expr) -> Expr:
 def _fits_int32(expr: Expr) -> bool:
     if expr.dtype != INT64 or expr.buffers:
         return False
-    return all(each.dtype.is_integer and max(map(abs, bounds(each))) < 2**30 for each in subexpressions(expr))
+    return all(each.dtype.is_integer and all(map(is_narrow, bounds(each))) for each in subexpressions(expr))
 
 
 def _in_int32(expr: Expr) -> Expr:
     if expr.dtype != INT64:
         return expr
-    if isinstance(expr, Const):
-        return const(expr.value, INT32)
+    if isinstance(expr, Invariant):
+        return cast(expr.value, INT32)
     operands = tuple(map(_in_int32, expr.operands))
     return cast(operands[0], INT32) if isinstance(expr, Cast) else expr.with_operands(operands)
 
@@ -166,7 +169,7 @@ def _in_int32(expr: Expr) -> Expr:
 class _FunctionBuilder:
     """Rewrites expressions over `axes(sizes)` in terms of a point, and collects the tensors that they need."""
 
-    def __init__(self, g: Builder, sizes: tuple[int, ...]) -> None:
+    def __init__(self, g: Builder, sizes: tuple[Size, ...]) -> None:
         self.g, self.sizes, self.index = g, sizes, axes(sizes)
         self.operands: dict[Value, int] = {}
         self.tables: dict[Value, int] = {}
@@ -174,8 +177,10 @@ class _FunctionBuilder:
     def finish(self, body: Expr) -> ScoreFunction:
         counted = tuple(axis for axis, i in enumerate(self.index) if i in body.variables)
         names = {self.index[axis]: given("counters", axis, self.index[axis].dtype) for axis in counted}
-        function = Expression(substitute(body, names | {SCORE: given("values", 0, FLOAT32)}))
-        return ScoreFunction(function, len(self.operands), len(self.tables), counted)
+        sizes: dict[Size, int] = {}
+        extents = {each: given_size(each, sizes) for each in subexpressions(body) if isinstance(each, Extent)}
+        function = Expression(substitute(body, {**names, **extents, SCORE: given("values", 0, FLOAT32)}))
+        return ScoreFunction(function, len(self.operands), len(self.tables), counted, sizes=tuple(sizes))
 
     def is_dense(self, expr: Expr) -> bool:
         return self.index[ROW] in expr.variables and self.index[COLUMN] in expr.variables
@@ -221,11 +226,11 @@ class _FunctionBuilder:
             return expr.with_operands(tuple(map(self._computed, expr.operands))) if expr.operands else expr
         return self._stored(expr)
 
-    def _distinct(self, expr: Expr) -> list[int]:
+    def _distinct(self, expr: Expr) -> list[Size]:
         return [size if i in expr.variables else 1 for i, size in zip(self.index, self.sizes, strict=True)]
 
     def _stored(self, expr: Expr) -> Expr:
-        return expr if isinstance(expr, Const) else self._operand(expr)
+        return expr if isinstance(expr, Invariant) else self._operand(expr)
 
     def _operand(self, expr: Expr) -> Expr:
         value = self.g.map(self._distinct(expr), _dtype_in_memory(expr), lambda _: expr)
@@ -241,7 +246,7 @@ class _FunctionBuilder:
         if query in entry.variables:
             return None
         number = self.tables.setdefault(self.g.map(sizes, dtype, lambda _: entry), len(self.tables))
-        outer = (i if size > 1 else ZERO for i, size in zip((batch, head), sizes, strict=False))
+        outer = (i if size != 1 else ZERO for i, size in zip((batch, head), sizes, strict=False))
         last = const(queries - 1, INT32)
         diagonal = key - query + last
         return cast(Load(given_table(number, stored_type(dtype), len(sizes)), (*outer, ZERO, diagonal)), expr.dtype)

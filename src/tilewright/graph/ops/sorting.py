@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
 from tilewright.graph.ir.builder import Builder
-from tilewright.graph.ir.nodes import Value
+from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.registry import lowers
 from tilewright.ir.expr import ZERO
 from tilewright.kernels.core.template import Template
@@ -14,7 +12,7 @@ from tilewright.kernels.sorting.sort import Sort
 from tilewright.kernels.sorting.topk import LARGEST_K, TopK
 
 
-def _along(g: Builder, template: Template[Any], results: Sequence[Tensor], x: Value, dim: int) -> list[Value]:
+def _along(g: Builder, template: Template[Any], results: Sequence[Fake], x: Value, dim: int) -> list[Value]:
     """Each result is the template's own, or the start of it."""
     values, indices = results
     if not (x.sizes and values.numel()) or x.sizes[dim] == 1:
@@ -26,13 +24,13 @@ def _along(g: Builder, template: Template[Any], results: Sequence[Tensor], x: Va
 
 @lowers("sort.default", "sort.stable")
 def sort(
-    g: Builder, results: Sequence[Tensor], x: Value, dim: int = -1, descending: bool = False, stable: Any = None
+    g: Builder, results: Sequence[Fake], x: Value, dim: int = -1, descending: bool = False, stable: Any = None
 ) -> list[Value]:
     return _along(g, Sort(descending), results, x, dim)
 
 
 @lowers("topk.default")
 def topk(
-    g: Builder, results: Sequence[Tensor], x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    g: Builder, results: Sequence[Fake], x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Value]:
     return _along(g, TopK(k, largest) if k <= LARGEST_K else Sort(largest), results, x, dim)

@@ -15,8 +15,9 @@ from tilewright.graph.ops.attention import attend, fits_the_kernel
 from tilewright.graph.ops.score_functions import SCORE
 from tilewright.graph.passes.inline import arithmetic
 from tilewright.graph.passes.rewriting import element_of, is_plain_gemm, rewrite_gemms, value_of, window_of
-from tilewright.ir.expr import ZERO, Binary, Call, Cast, Const, Expr, Load, Select, call, const, is_const
+from tilewright.ir.expr import ZERO, Binary, Call, Cast, Const, Expr, Load, Select, as_expr, call, is_const
 from tilewright.ir.simplify import negated
+from tilewright.ir.size import Size, product
 from tilewright.ir.visit import subexpressions
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.flash_attention.forward import Scoring
@@ -64,11 +65,11 @@ def _fused(readers: Callable[[Value], list[Node | ExternCall]], g: Builder, node
     if (found := _as_function_of_a_gemm(g, _without_shift(g, softmax).score, softmax.sizes)) is None:
         return None
     (body, gemm), (*batch, queries, _) = found, softmax.sizes
-    if any(math.prod(x.sizes[:-2]) > 1 and x.sizes[-2] != queries for x in (gemm.output, node.output)):
+    if any(product(x.sizes[:-2]) != 1 and x.sizes[-2] != queries for x in (gemm.output, node.output)):
         return None  # Its matrices are not those of the softmax.
 
     def by_batch(x: Value) -> Value:
-        return g.reshape(x, (*batch, *x.sizes[-2:]) if math.prod(x.sizes[:-2]) > 1 else x.sizes[-2:])
+        return g.reshape(x, (*batch, *x.sizes[-2:]) if product(x.sizes[:-2]) != 1 else x.sizes[-2:])
 
     (query, first), (key, second) = (_without_constant_factor(g, each) for each in gemm.operands)
     operands = [g.reshape(query, (*batch, queries, key.sizes[-1])), by_batch(key)]
@@ -147,15 +148,15 @@ class _Softmax:
     """
 
     score: Expr
-    sizes: tuple[int, ...]
+    sizes: tuple[Size, ...]
     is_safe: bool = False
     sink: Expr | None = None
 
 
-def _is_aligned(load: Load, sizes: tuple[int, ...], index: Index | None = None) -> bool:
+def _is_aligned(load: Load, sizes: tuple[Size, ...], index: Index | None = None) -> bool:
     """Whether `load` reads its tensor as one of `sizes`, with the same rows, at `index` or else at `axes(sizes)`."""
     own, index = source_of(load).sizes, index or axes(sizes)
-    if own[-1:] != sizes[-1:] or math.prod(own) != math.prod(sizes) or not is_view(load):
+    if own[-1:] != sizes[-1:] or product(own) != product(sizes) or not is_view(load):
         return False
     return indexing.is_same_element(load.indices, indexing.unflatten(indexing.offset(index, sizes), own), own)
 
@@ -166,7 +167,7 @@ def _without_conversions(expr: Expr) -> Expr:
     return expr
 
 
-def _softmax_behind(g: Builder, element: Expr, sizes: tuple[int, ...], depth: int = 0) -> _Softmax | None:
+def _softmax_behind(g: Builder, element: Expr, sizes: tuple[Size, ...], depth: int = 0) -> _Softmax | None:
     """The softmax that `element`, which is over `axes(sizes)`, is an element of, perhaps after conversions."""
     if depth > DEEPEST_SEARCH or len(sizes) < 2:
         return None
@@ -209,11 +210,13 @@ def _with_sink(g: Builder, wide: _Softmax | None) -> _Softmax | None:
     if wide is None or wide.is_safe or wide.sink is not None:
         return None
     sizes, joined = (*wide.sizes[:-1], wide.sizes[-1] - 1), g.opened(_without_shift(g, wide).score)
-    score, sink = (indexing.at(joined, wide.sizes, (*axes(sizes)[:-1], k)) for k in (axes(sizes)[-1], const(sizes[-1])))
+    score, sink = (
+        indexing.at(joined, wide.sizes, (*axes(sizes)[:-1], k)) for k in (axes(sizes)[-1], as_expr(sizes[-1]))
+    )
     return _Softmax(score, sizes, sink=sink)
 
 
-def _row_reduction(g: Builder, expr: Expr, sizes: tuple[int, ...]) -> tuple[tuple[str, int] | None, Expr | None]:
+def _row_reduction(g: Builder, expr: Expr, sizes: tuple[Size, ...]) -> tuple[tuple[str, int] | None, Expr | None]:
     """If `expr` is a reduction along the last of `axes(sizes)`: its combiner and field, and its term."""
     node, column = g.definitions.get(source_of(expr)) if isinstance(expr, Load) else None, axes(sizes)[-1]
     if not isinstance(node, Reduce) or node.extents != sizes[-1:] or column in expr.variables:
@@ -238,7 +241,7 @@ def _says_a_key_is_seen(g: Builder, condition: Expr, softmax: _Softmax) -> bool:
 # ---- The scores ----
 
 
-def _as_function_of_a_gemm(g: Builder, score: Expr, sizes: tuple[int, ...]) -> tuple[Expr, TemplateCall] | None:
+def _as_function_of_a_gemm(g: Builder, score: Expr, sizes: tuple[Size, ...]) -> tuple[Expr, TemplateCall] | None:
     """`score` in terms of `SCORE`, which stands for the same element of the first GEMM that it is made from."""
     gemms: list[TemplateCall] = []
 

@@ -17,7 +17,8 @@ from tilewright.graph.ir.nodes import (
     epilogue_results,
     source_of,
 )
-from tilewright.ir.expr import Binary, Const, Expr, Load, Select
+from tilewright.ir.expr import Binary, Expr, Invariant, Load, Select
+from tilewright.ir.size import Size, divides, hint, proves
 
 ALIGNMENT = 16
 
@@ -38,23 +39,23 @@ def join_in_place(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes, layouts=layouts)
 
 
-def _cuts(body: Expr) -> set[tuple[Expr, int]]:
+def _cuts(body: Expr) -> set[tuple[Expr, Size]]:
     """The index and the bound in each test by which `body` chooses its source."""
     match body:
-        case Select(Binary("<", index, Const(bound)), low, high):
-            return {(index, int(bound)), *_cuts(low), *_cuts(high)}
+        case Select(Binary("<", index, Invariant(bound)), low, high):
+            return {(index, bound), *_cuts(low), *_cuts(high)}
     return set()
 
 
-def _parts(node: Map, layouts: StridedLayouts, fusible: set[Value]) -> dict[Map, int]:
+def _parts(node: Map, layouts: StridedLayouts, fusible: set[Value]) -> dict[Map, Size]:
     whole, index, cuts = node.output, indexing.axes(node.output.sizes), _cuts(node.body)
     tested = {each for each, _ in cuts}
     if len(tested) != 1 or not tested <= set(indexing.variables(index)):
         return {}
     axis, parts = index.index(tested.pop()), {}
-    for start, end in pairwise([0, *sorted(bound for _, bound in cuts), whole.sizes[axis]]):
+    for start, end in pairwise([0, *sorted((bound for _, bound in cuts), key=hint), whole.sizes[axis]]):
         offset = start * layouts[whole].strides[axis]
-        if end <= start or offset * whole.stored.itemsize % ALIGNMENT:
+        if not (proves(start < end) and divides(ALIGNMENT, offset * whole.stored.itemsize)):
             return {}
         part = Value.new(whole.name, replaced(whole.sizes, axis, end - start), whole.stored)
         own = indexing.axes(part.sizes)

@@ -1,6 +1,5 @@
 """Deals the nodes out to groups, in one pass, and orders the groups."""
 
-import math
 from collections.abc import Hashable, Iterable, Sequence, Set
 from itertools import count
 
@@ -21,6 +20,7 @@ from tilewright.graph.passes import groups
 from tilewright.graph.passes.groups import Group
 from tilewright.graph.passes.layout import in_memory_order
 from tilewright.ir.expr import TRUE
+from tilewright.ir.size import product, proves
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.reduction.rowwise import LONGEST_RESIDENT_ROW
 
@@ -85,9 +85,11 @@ class _Prologues:
         found: list[Reduce] = []
         reductions = (each for each in map(self.definitions.get, node.inputs) if isinstance(each, Reduce))
         for each in sorted(reductions, key=self.positions.__getitem__, reverse=True):
-            is_row = (math.prod(each.extents),) == operand.sizes[-1:] and operand.sizes[-1] <= LONGEST_RESIDENT_ROW
+            is_row = (product(each.extents),) == operand.sizes[-1:] and proves(
+                operand.sizes[-1] <= LONGEST_RESIDENT_ROW
+            )
             is_private = each.output not in self.wanted and {node, *found} >= set(self.readers[each.output])
-            if is_row and is_private and math.prod(each.domain) == operand.elements:
+            if is_row and is_private and product(each.domain) == operand.elements:
                 found.append(each)
         return found[::-1]
 

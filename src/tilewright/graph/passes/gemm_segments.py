@@ -5,10 +5,9 @@ with the one half a head away. So a result is cut into several, one for each set
 and results that are read together form a *segment*. The graph means the same, whether or not the readers then fuse.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations, pairwise, product
+from itertools import combinations, pairwise
 from typing import TypeAlias
 
 from tilewright.graph.ir import indexing
@@ -28,6 +27,7 @@ from tilewright.graph.ir.nodes import (
 from tilewright.graph.passes.inline import inlined
 from tilewright.ir.expr import Expr, Load, Select, total
 from tilewright.ir.simplify import simplify
+from tilewright.ir.size import hint, is_symbolic, product
 from tilewright.ir.visit import subexpressions, substitute
 from tilewright.kernels.core.access import contiguous_runs
 from tilewright.kernels.core.device import Machine
@@ -63,7 +63,7 @@ def _forms(reader: Reader) -> Iterator[Reader]:
     base, index = (reader.base, reader.index) if isinstance(reader, Scatter) else (None, domain)
     tested = {var for x in subexpressions(reader.body) if isinstance(x, Select) for var in x.condition.variables}
     for axis, size in enumerate(reader.domain):
-        if domain[axis] in tested and size % 2 == 0 and size > 2:
+        if domain[axis] in tested and isinstance(size, int) and size % 2 == 0 and size > 2:
             own = axes(sizes := replaced(reader.domain, axis, size // 2))
             (*low_index, low), (*high_index, high) = (
                 [
@@ -89,10 +89,14 @@ def _columns_read(reader: Reader, value: Value, weight: int) -> dict[Load, Colum
     if len(forms) < len(loads) or len({strides for _, strides in forms}) != 1:
         return None
     steps, sizes = forms[0][1], list(map(extent, digits.order))
+    if is_symbolic(
+        *steps, *(first for first, _ in forms), *(n for n, step in zip(sizes, steps, strict=True) if step != 0)
+    ):
+        return None
     runs = contiguous_runs(sorted((k for k, step in enumerate(steps) if step), key=lambda k: -steps[k]), sizes, steps)
-    extents, strides = tuple(math.prod(sizes[k] for k in run) for run in runs), tuple(steps[run[-1]] for run in runs)
+    extents, strides = tuple(product(sizes[k] for k in run) for run in runs), tuple(steps[run[-1]] for run in runs)
     is_nested = all(outer >= n * inner for (outer, inner), n in zip(pairwise(strides), extents[1:], strict=True))
-    is_once = math.prod(reader.domain) == math.prod((*value.sizes[:-1], *extents))
+    is_once = product(reader.domain) == product((*value.sizes[:-1], *extents))
     if strides[-1:] != (1,) or not (is_nested and is_once):
         return None
     if extents[-1] < SHORTEST_RUN or (len(extents) > 1 and extents[-1] % SHORTEST_RUN):
@@ -150,13 +154,13 @@ class _Rewriter:
 
         values: dict[Columns, Value] = {}
         for (whole,), value in zip(template.segments_of(operands), node.outputs, strict=True):
-            values |= self._cut(value, whole, fits) or {whole: value}
+            values |= (not is_symbolic(whole.n) and self._cut(value, whole, fits)) or {whole: value}
         segments = [[each] for each in values]
 
         def merge(belong_together: Callable[[Columns, Columns], bool]) -> None:
             for a, b in combinations(segments, 2):
                 shapes = {(each.extents, each.strides, kinds[each.weight]) for each in (*a, *b)}
-                if len(shapes) == 1 and len(a) + len(b) <= most and any(belong_together(*x) for x in product(a, b)):
+                if len(shapes) == 1 and len(a) + len(b) <= most and any(belong_together(x, y) for x in a for y in b):
                     a += b
                     b.clear()
 
@@ -173,7 +177,7 @@ class _Rewriter:
         """The maps and scatters that could be in the value's epilogue."""
         found = set()
         for position in self.readers.get(value, ()) if depth else ():
-            if isinstance(node := self.nodes[position], Map | Scatter) and math.prod(node.domain) == value.elements:
+            if isinstance(node := self.nodes[position], Map | Scatter) and product(node.domain) == value.elements:
                 found |= {position, *(self._reached(node.output, depth - 1) if isinstance(node, Map) else ())}
         return found
 
@@ -218,4 +222,7 @@ class _Rewriter:
 
 def _read_whole(readers: dict[int, Reader], value: Value) -> bool:
     """A quick test that cutting has nothing to offer."""
-    return all(math.prod(each.domain) >= value.elements and len(_loads(each, value)) == 1 for each in readers.values())
+    return all(
+        hint(product(each.domain)) >= hint(value.elements) and len(_loads(each, value)) == 1
+        for each in readers.values()
+    )

@@ -9,7 +9,6 @@ A template's prologues, and its epilogues after the first, count through axes of
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -38,8 +37,9 @@ from tilewright.graph.ir.nodes import (
 from tilewright.graph.passes.inline import LARGEST_BODY, arithmetic
 from tilewright.graph.passes.layout import in_memory_order
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Call, Expr, Load, Var, cast, is_const
+from tilewright.ir.expr import Binary, Call, Expr, Load, Var, cast, is_const
 from tilewright.ir.simplify import simplify
+from tilewright.ir.size import Size, hint, product
 from tilewright.ir.visit import substitute
 from tilewright.kernels.core.combiners import COMBINERS, CombinerName
 from tilewright.kernels.core.partial_reductions import Axis
@@ -80,7 +80,7 @@ class Partial:
     terms: tuple[Expr, ...]
     axis: Axis
     stored: torch.dtype
-    segments: int = 1
+    segments: Size = 1
 
 
 @dataclass(eq=False)
@@ -96,7 +96,7 @@ class Group:
     anchors: list[Node | ExternCall] = field(default_factory=list)
     members: dict[Value, Member] = field(default_factory=dict)
     statistics: list[RowStatistic] = field(default_factory=list)
-    columns: int = 1
+    columns: Size = 1
     names: list[str] = field(default_factory=list)
     scatters: list[Scatter] = field(default_factory=list)
     prologues: dict[int, Group] = field(default_factory=dict)
@@ -132,7 +132,7 @@ class Group:
 
     @property
     def column_axes(self) -> tuple[Var, ...]:
-        start = next(k for k in range(len(self.order), -1, -1) if indexing.elements(self.order[k:]) >= self.columns)
+        start = next(k for k in range(len(self.order), -1, -1) if indexing.elements(self.order[k:]) == self.columns)
         return self.order[start:]
 
     def refine(self, digits: Digits) -> None:
@@ -158,7 +158,7 @@ class Group:
         self.names += node.operators
 
 
-def own_axes(sizes: Sequence[int]) -> Index:
+def own_axes(sizes: Sequence[Size]) -> Index:
     """A group's axes, which must differ from those of the nodes that are substituted into it."""
     return axes(sizes, "g")
 
@@ -180,7 +180,7 @@ def of_scatter(node: Scatter) -> Group:
 
 def of_map(node: Map, layouts: StridedLayouts) -> Group:
     index, strides = own_axes(node.output.sizes), layouts[node.output].strides
-    order = sorted(variables(index), key=lambda var: -strides[index.index(var)])
+    order = sorted(variables(index), key=lambda var: -hint(strides[index.index(var)]))
     member = Member(index, indexing.at(node.body, node.domain, index))
     return Group(tuple(order), members={node.output: member}, names=list(node.operators or ["copy"]))
 
@@ -189,7 +189,7 @@ def of_reduction(node: Reduce, layouts: StridedLayouts) -> Group:
     index, rank = own_axes(node.domain), len(node.output.sizes)
     term = indexing.at(node.body, node.domain, index)
     rows, columns = (in_memory_order(variables(part), term, layouts) for part in (index[:rank], index[rank:]))
-    group = Group((*rows, *columns), columns=math.prod(node.extents))
+    group = Group((*rows, *columns), columns=product(node.extents))
     group.add_statistic(node, index, term)
     return group
 
@@ -203,17 +203,17 @@ def inverse(load: Load, domain: Index, element: Index) -> tuple[Digits, dict[Var
     read = indexing.offset(load.indices, sizes)
     digits = Digits.of(domain).straightened(read) if is_view(load) else None
     found = digits and indexing.as_strides(digits(read), digits.order)
-    if not digits or not found or found[0]:
+    if not digits or not found or found[0] != 0:
         return None
-    solved, wanted, expected = {}, indexing.offset(element, sizes), 1
-    for stride, var in sorted(
-        ((s, v) for s, v in zip(found[1], digits.order, strict=True) if s), key=lambda pair: pair[0]
-    ):
+    solved, wanted = {}, indexing.offset(element, sizes)
+    expected: Size = 1
+    moving = ((stride, var) for stride, var in zip(found[1], digits.order, strict=True) if stride != 0)
+    for stride, var in sorted(moving, key=lambda pair: hint(pair[0])):
         if stride != expected:
             return None
         expected *= indexing.extent(var)
         solved[var] = simplify(wanted // stride % indexing.extent(var))
-    return (digits, solved) if expected == math.prod(sizes) else None
+    return (digits, solved) if expected == product(sizes) else None
 
 
 def _alignment(group: Group, node: Elementwise, load: Load, layouts: StridedLayouts) -> Index | None:
@@ -234,7 +234,12 @@ def _alignment(group: Group, node: Elementwise, load: Load, layouts: StridedLayo
 
 
 def _calls_math(body: Expr) -> bool:
-    return any(isinstance(expr, Call) and expr.dtype.is_float and expr.name != "neg" for expr in arithmetic(body))
+    """A ratio of sizes counts too, since it may choose a pixel."""
+    return any(
+        (isinstance(expr, Call) and expr.dtype.is_float and expr.name != "neg")
+        or (isinstance(expr, Binary) and expr.op == "/" and not (expr.buffers or expr.variables))
+        for expr in arithmetic(body)
+    )
 
 
 def _fits(group: Group, body: Expr) -> bool:
@@ -248,7 +253,7 @@ def _try_to_scatter(group: Group, node: Scatter, placed: Scatter, position: Inde
     """Each position of the group must be one of the scatter's. Its index may read no member, since a tile's values and
     its indices are computed by different threads."""
     indices = [each for index, _ in node.writes for each in index]
-    if math.prod(node.domain) != indexing.elements(group.order) or group.members.keys() & set(values_in(*indices)):
+    if product(node.domain) != indexing.elements(group.order) or group.members.keys() & set(values_in(*indices)):
         return False
     digits = Digits.of(group.order)
     for each in position:  # Plain digits let the tile compiler prove that stores are contiguous.
@@ -263,7 +268,7 @@ def placed_in(group: Group, node: N, layouts: StridedLayouts, position: Index | 
     """The node's position and expressions in the group's terms, if it reads the members only at their own element."""
     loads = [load for load in loads_of(*node.expressions) if load.buffer in group.members]
     if position is None and loads:
-        position = _alignment(group, node, max(loads, key=lambda load: source_of(load).elements), layouts)
+        position = _alignment(group, node, max(loads, key=lambda load: hint(source_of(load).elements)), layouts)
     if position is None:
         return None
     values: dict[Expr, Expr] = {}
@@ -292,7 +297,7 @@ def try_to_join(
     body = placed.body
     rank, columns = len(node.output.sizes), set(group.column_axes)
     if isinstance(node, Reduce):
-        covers_a_row = math.prod(node.extents) == group.columns and all(i.variables <= columns for i in position[rank:])
+        covers_a_row = product(node.extents) == group.columns and all(i.variables <= columns for i in position[rank:])
         if not covers_a_row or any(i.variables & columns for i in position[:rank]):
             return False
     digits = Digits.of(group.order).straightened(
@@ -318,7 +323,7 @@ def try_to_absorb(producer: Group, node: Reduce, layouts: StridedLayouts) -> boo
     loads = [load for load in loads_of(term) if load.buffer is value]
     if (
         len(loads) != 1
-        or math.prod(node.domain) != value.elements
+        or product(node.domain) != value.elements
         or inverse(loads[0], fresh.order, member.index) is None
     ):
         return False

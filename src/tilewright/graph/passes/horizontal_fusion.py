@@ -11,7 +11,7 @@ from tilewright.graph.ir.indexing import axes
 from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, TemplateCall, Value, source_of
 from tilewright.ir.expr import Load
 from tilewright.ir.simplify import simplify
-from tilewright.ir.size import ceil_div
+from tilewright.ir.size import ceil_div, constant, guard
 from tilewright.kernels.gemm.dense import MOST_GEMMS
 from tilewright.kernels.gemm.grouped import MOST_WEIGHTS, GroupedGemm, starts
 from tilewright.kernels.gemm.skinny_heuristics import LARGEST_SKINNY_M
@@ -26,8 +26,8 @@ def fuse_gemms_horizontally(graph: Graph) -> Graph:
     siblings = _Siblings(graph)
     changes: Changes = {}
     for family in siblings.families():
-        many = [node for node in family if siblings.is_short_linear_layer(node)]
-        if len(many) >= MANY_GEMMS:
+        many = [node for node in family if siblings.weight_of(node) is not None]
+        if len(many) >= MANY_GEMMS and guard(many[0].output.sizes[0] <= LARGEST_M):
             share = ceil_div(len(many), ceil_div(len(many), MOST_WEIGHTS))
             for first in range(0, len(many), share):
                 changes |= siblings.without_epilogues(many[first : first + share])
@@ -70,8 +70,8 @@ class _Siblings:
             for calls in reversed(launches):
                 suits = (
                     node.output.sizes == calls[-1].output.sizes
-                    or node.output.sizes[-2] <= LARGEST_SKINNY_M
                     or self.calls[node] == self.calls[calls[-1]] + 1
+                    or guard(node.output.sizes[-2] <= LARGEST_SKINNY_M)
                 )
                 if suits and len(calls) < MOST_GEMMS and self._maps_behind(node.operands, calls[0]) is not None:
                     calls.append(node)
@@ -99,7 +99,7 @@ class _Siblings:
         merged = replace(leader, operands=operands, further_outputs=tuple(node.output for node in others))
         return {leader: [*(self._maps_behind(operands, leader) or ()), merged]} | {node: [] for node in others}
 
-    def _weight_of(self, node: TemplateCall) -> Value | None:
+    def weight_of(self, node: TemplateCall) -> Value | None:
         """The row-major weight that B is the whole of."""
         b, definition = node.operands[1], self.definitions[node.operands[1]]
         body = definition.body if isinstance(definition, Map) else None
@@ -109,15 +109,12 @@ class _Siblings:
         is_plain = weight in self.graph.weights and (weight.sizes, weight.stored) == (b.sizes, node.output.stored)
         return weight if is_plain and self.graph.strides[weight] == (b.sizes[1], 1) else None
 
-    def is_short_linear_layer(self, node: TemplateCall) -> bool:
-        return node.output.sizes[0] <= LARGEST_M and self._weight_of(node) is not None
-
     def without_epilogues(self, calls: Sequence[TemplateCall]) -> Changes:
         """Each result becomes a view of one `GroupedGemm`, as when every layer projects the same embedding."""
-        leader, weights = calls[0], list(filter(None, map(self._weight_of, calls)))
+        leader, weights = calls[0], list(filter(None, map(self.weight_of, calls)))
         merged = TemplateCall.new(leader.output.name, GroupedGemm(), (leader.operands[0], *weights))
         changes: Changes = {}
-        for node, first in zip(calls, starts([weight.sizes[0] for weight in weights]), strict=False):
+        for node, first in zip(calls, starts([constant(weight.sizes[0]) for weight in weights]), strict=False):
             row, column = axes(node.output.sizes)
             view = Map(node.output, Load(merged.output, (row, simplify(column + first))))
             changes[node] = [merged, view] if node is leader else [view]

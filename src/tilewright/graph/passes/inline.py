@@ -21,8 +21,9 @@ from tilewright.graph.ir.nodes import (
     epilogue_results,
     loads_of,
 )
-from tilewright.ir.expr import Binary, Call, Cast, Const, Expr, Load, Select, Var
+from tilewright.ir.expr import Binary, Call, Cast, Expr, Invariant, Load, Select, Var
 from tilewright.ir.simplify import is_index, simplify
+from tilewright.ir.size import hint, product
 from tilewright.ir.visit import substitute
 
 E = TypeVar("E", bound=Elementwise)
@@ -77,10 +78,10 @@ def _partial_maps(graph: Graph) -> set[Node]:
     """Those with fewer elements than the result that they come from. They are no epilogue until joined again."""
     behind: dict[Value, int] = {}
     for node in graph.nodes:
-        behind.update({value: value.elements for value in epilogue_results(node)})
+        behind.update({value: hint(value.elements) for value in epilogue_results(node)})
         if isinstance(node, Map):
             behind[node.output] = max((behind.get(each, 0) for each in node.inputs), default=0)
-    return {node for node in graph.nodes if isinstance(node, Map) and node.output.elements < behind[node.output]}
+    return {node for node in graph.nodes if isinstance(node, Map) and hint(node.output.elements) < behind[node.output]}
 
 
 def _loads(reader: Elementwise, value: Value) -> list[Load]:
@@ -95,8 +96,8 @@ def _share(body: Expr, load: Load) -> float:
         match expr:
             case _ if expr is load or load.buffer not in expr.buffers:
                 return expr is load
-            case Select(Binary("<", Var() as axis, Const(end)), a, b):
-                first = end / indexing.extent(axis)
+            case Select(Binary("<", Var() as axis, Invariant(end)), a, b):
+                first = hint(end) / hint(indexing.extent(axis))
                 return first * of(a) + (1 - first) * of(b)
         return min(sum(map(of, expr.operands)), 1)
 
@@ -111,9 +112,8 @@ def _should_inline(node: Map, readers: list[Elementwise], cost: float, is_partia
     ):
         return False
     uses = ((reader, load) for reader, each in zip(readers, loads, strict=True) for load in each)
-    if (
-        sum(math.prod(r.domain) * (_share(r.body, load) if is_partial else 1) for r, load in uses)
-        <= node.output.elements
+    if sum(hint(product(r.domain)) * (_share(r.body, load) if is_partial else 1) for r, load in uses) <= hint(
+        node.output.elements
     ):
         return True
     must_be_stored = any(isinstance(r, Map) and r.constraint not in (None, "copy") and is_view(r.body) for r in readers)

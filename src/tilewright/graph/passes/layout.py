@@ -22,7 +22,7 @@ from tilewright.graph.ir.nodes import (
 )
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Cast, Expr, Load, Var
-from tilewright.ir.size import round_up
+from tilewright.ir.size import Size, divides, hint, round_up
 
 
 def position(load: Load, layouts: StridedLayouts) -> Expr:
@@ -37,9 +37,11 @@ def in_memory_order(order: Sequence[Var], body: Expr, layouts: StridedLayouts) -
     if not loads:
         return list(order)
     age = {value: k for k, value in enumerate(source_of(load) for load in loads)}
-    leader = max(
-        loads, key=lambda load: (indexing.elements(load.variables), source_of(load).elements, -age[source_of(load)])
-    )
+
+    def weight(load: Load) -> tuple[int, ...]:
+        return hint(indexing.elements(load.variables)), hint(source_of(load).elements), -age[source_of(load)]
+
+    leader = max(loads, key=weight)
     try:
         slope = dict(zip(order, indexing.slopes(position(leader, layouts), order), strict=True))
     except LookupError:
@@ -48,7 +50,7 @@ def in_memory_order(order: Sequence[Var], body: Expr, layouts: StridedLayouts) -
     return [next(moving) if slope[var] else var for var in order]
 
 
-def _following(node: Map | Reduce, layouts: StridedLayouts) -> tuple[int, ...]:
+def _following(node: Map | Reduce, layouts: StridedLayouts) -> tuple[Size, ...]:
     """The strides that let a kernel write in the order that it reads."""
     index = axes(node.output.sizes)
     order = [index.index(var) for var in in_memory_order(indexing.variables(index), node.body, layouts)]
@@ -59,10 +61,10 @@ def _suits(node: Map, layout: StridedLayout) -> bool:
     sizes, strides = node.output.sizes, layout.strides
     if node.constraint == "whole":
         is_whole = layout.owner.sizes == sizes and isinstance(node.body, Load) and node.body.indices == axes(sizes)
-        return is_whole and all(size == 1 or stride for size, stride in zip(sizes, strides, strict=True))
+        return is_whole and all(size == 1 or stride != 0 for size, stride in zip(sizes, strides, strict=True))
     if node.constraint == "strided":
         return True
-    if any(size > 1 and not stride for size, stride in zip(sizes[-2:], strides[-2:], strict=True)):
+    if any(size not in (0, 1) and stride == 0 for size, stride in zip(sizes[-2:], strides[-2:], strict=True)):
         return False
     contiguous = [size == 1 or stride == 1 for size, stride in zip(sizes, strides, strict=True)]
     return contiguous[-1] or (node.constraint != "rows" and contiguous[-2])
@@ -85,15 +87,15 @@ def _as_view(node: Map, layouts: StridedLayouts, may_convert: bool) -> StridedLa
     return layout if layout and _suits(node, layout) else None
 
 
-def _own_strides(node: Map, layouts: StridedLayouts) -> tuple[int, ...]:
+def _own_strides(node: Map, layouts: StridedLayouts) -> tuple[Size, ...]:
     sizes, following = node.output.sizes, _following(node, layouts)
     if node.constraint in (None, "strided", "whole"):
         return following
-    is_aligned = all(stride == 1 or stride * node.output.stored.itemsize % 16 == 0 for stride in following)
+    is_aligned = all(stride == 1 or divides(16, stride * node.output.stored.itemsize) for stride in following)
     if is_aligned and _suits(node, StridedLayout(node.output, following)):
         return following
     # Bulk copies need rows that start at multiples of 16 bytes.
-    row = round_up(sizes[-1], 16 // node.output.stored.itemsize) if sizes[-1] > 4 else sizes[-1]
+    row = round_up(sizes[-1], 16 // node.output.stored.itemsize) if hint(sizes[-1]) > 4 else sizes[-1]
     return dense_strides((*sizes[:-1], row))
 
 
@@ -117,7 +119,7 @@ def choose_layouts(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes, layouts=layouts)
 
 
-def _strides(node: Node | ExternCall, output: Value, layouts: StridedLayouts) -> tuple[int, ...]:
+def _strides(node: Node | ExternCall, output: Value, layouts: StridedLayouts) -> tuple[Size, ...]:
     if output in layouts:
         return layouts[output].strides
     if isinstance(node, Map):

@@ -14,6 +14,7 @@ from tilewright.graph.ir.nodes import Graph, Joined, Map, TemplateCall, Value, l
 from tilewright.graph.passes.groups import Group, Partial, RowStatistic, placed_in
 from tilewright.ir.expr import Expr, is_const
 from tilewright.ir.simplify import simplify
+from tilewright.ir.size import Size, divides, hint, is_narrow, proves
 from tilewright.ir.visit import substitute
 from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.device import Machine
@@ -22,7 +23,6 @@ from tilewright.kernels.reduction.rowwise import LONGEST_RESIDENT_ROW
 
 # A tile is reduced once for each segment that it reaches into, so there must not be many short ones.
 FEW_SEGMENTS, SHORTEST_SEGMENT = 4, 32
-LARGEST_M = 2**30
 _AXES: dict[Axis, int] = {"N": -1, "M": -2}
 
 
@@ -49,7 +49,9 @@ class _Fusion:
             case [TemplateCall() as call]:
                 group.merges = self._of_operand(call)
                 self.epilogues.update((value, each) for each in group.epilogues for value in each.members)
-            case [] if group.columns > LONGEST_RESIDENT_ROW and not any(each.round for each in group.statistics):
+            case [] if proves(group.columns > LONGEST_RESIDENT_ROW) and not any(
+                each.round for each in group.statistics
+            ):
                 group.merges = self._of_rows(group)
         self.times.update(dict.fromkeys(group.outputs, len(self.times)))
         return group
@@ -117,11 +119,11 @@ class _Fusion:
             return []
         return [self._of_member(part, combiner, operand.sizes[0]) for part in parts]
 
-    def _of_member(self, value: Value, combiner: CombinerName, segments: int) -> Value:
+    def _of_member(self, value: Value, combiner: CombinerName, segments: Size) -> Value:
         epilogue = self.epilogues[value]
         return self._states(epilogue, Partial(combiner, (epilogue.members[value].value,), "M", value.stored, segments))
 
-    def _columns(self, part: Value, operand: Value) -> int:
+    def _columns(self, part: Value, operand: Value) -> Size:
         """The N of the kernel that stores `part`, if its columns are the operand's, and its M runs through the
         operand's segments one after another. Otherwise 0."""
         if (epilogue := self.epilogues.get(part)) is None or not self._takes(epilogue, "M"):
@@ -130,9 +132,9 @@ class _Fusion:
         (m, n), dense = result.sizes[-2:], indexing.dense_strides(operand.sizes)
         strides = zip(operand.sizes, self.layouts[operand].strides, dense, strict=True)
         is_dense = all(size == 1 or a == b for size, a, b in strides)
-        is_whole = part.elements == result.elements == segments * length * n and m % segments == 0
-        pays = m < LARGEST_M and (segments <= FEW_SEGMENTS or m // segments >= SHORTEST_SEGMENT)
-        if not (is_dense and is_whole and pays):
+        is_whole = part.elements == result.elements == segments * length * n and divides(segments, m)
+        pays = hint(segments) <= FEW_SEGMENTS or hint(m) // hint(segments) >= SHORTEST_SEGMENT
+        if not (is_dense and is_whole and pays and is_narrow(m)):
             return 0
         address = indexing.offset(epilogue.members[part].index, part.sizes, self.layouts[part].strides)
         return n * (_are_equal(address % width, column) and _are_equal(address // dense[0], row // (m // segments)))

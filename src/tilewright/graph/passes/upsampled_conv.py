@@ -10,6 +10,7 @@ from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.scalars import tree
 from tilewright.graph.passes.rewriting import rewrite_gemms, value_of, window_of
 from tilewright.ir.expr import Expr
+from tilewright.ir.size import divides, guard
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.gemm.dense import Window
 from tilewright.kernels.gemm.template import Gemm
@@ -29,17 +30,18 @@ def fold_upsampling_into_convs(graph: Graph, machine: Machine) -> Graph:
 def _before_upsampling(g: Builder, operand: Value) -> Value | None:
     """The channels-last image of which `operand` repeats each pixel 2 x 2 times, if folding would pay."""
     images, height, width, channels = operand.sizes
-    if height % 2 or width % 2 or channels % 64 or images * height * width < 4 * FEWEST_PIXELS:
+    if not (divides(2, height) and divides(2, width) and divides(64, channels)):
         return None
     image = value_of(g, operand)
     small = g.view(image, (images, height // 2, width // 2, channels), lambda i: (i[0], i[1] * 2, i[2] * 2, i[3]))
     n, y, x, c = axes(image.sizes)
-    return small if g.read(small, (n, y // 2, x // 2, c)) is g.read(image, (n, y, x, c)) else None
+    repeats = g.read(small, (n, y // 2, x // 2, c)) is g.read(image, (n, y, x, c))
+    return small if repeats and guard(images * height * width >= 4 * FEWEST_PIXELS) else None
 
 
 def _folded(g: Builder, node: TemplateCall) -> Value | None:
     image, weight = node.operands
-    if window_of(node) != _SAME_3X3 or weight.sizes[0] > 1 or (small := _before_upsampling(g, image)) is None:
+    if window_of(node) != _SAME_3X3 or weight.sizes[0] != 1 or (small := _before_upsampling(g, image)) is None:
         return None
     (images, height, width, channels), outputs = small.sizes, weight.sizes[1]
     taps = g.reshape(value_of(g, weight), (outputs, 3, 3, channels))
