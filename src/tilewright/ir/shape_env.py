@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from tilewright.ir import polynomial
 from tilewright.ir import size as sizes
-from tilewright.ir.expr import Expr, binary
+from tilewright.ir.dtypes import INT64
+from tilewright.ir.expr import Const, Expr, binary
 from tilewright.ir.polynomial import Monomial, Polynomial
 from tilewright.ir.size import Atom, Condition, Operation, Size, SymbolicSize, compared, least, upper_bound
 
@@ -100,12 +101,12 @@ class ShapeEnv:
         for guarded, (low, high) in self._guarded.items():
             expr = guarded.host_expr
             if isinstance(guarded, Condition) or low == high:
-                found.append(expr if isinstance(guarded, Condition) else binary("==", expr, int(low)))
+                found.append(expr if isinstance(guarded, Condition) else binary("==", expr, Const(int(low), INT64)))
                 continue
             if low > -math.inf:
-                found.append(expr >= int(low))
+                found.append(expr >= Const(int(low), INT64))
             if high < math.inf:
-                found.append(expr <= int(high))
+                found.append(expr <= Const(int(high), INT64))
         return tuple(found)
 
     def choose_index_width(self, elements: Iterable[Size]) -> None:

@@ -18,12 +18,12 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import mul
+from operator import add, mul
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 from tilewright.ir import host, polynomial
 from tilewright.ir.dtypes import INT32, INT64, DType
-from tilewright.ir.expr import Expr, Extent, Symbolic, binary, call, const, select
+from tilewright.ir.expr import Const, Expr, Extent, Symbolic, binary, call, select
 from tilewright.ir.memo import memoised
 from tilewright.ir.polynomial import Polynomial
 
@@ -78,15 +78,14 @@ class SymbolicSize(Symbolic):
 
     def __init__(self, env: Environment, terms: Polynomial) -> None:
         self.env, self.terms = env, terms
-        self.example: int = self.evaluated(lambda atom: atom.example)
-
-    def evaluated(self, value: Callable[[Atom], Any]) -> Any:
-        return polynomial.evaluate(self.terms, lambda number: value(self.env.atoms[number]))
+        self.example: int = polynomial.evaluate(terms, lambda number: env.atoms[number].example)
 
     @memoised
     def host_expr(self) -> Expr:
-        found: Expr = self.evaluated(lambda atom: atom.host_expr)
-        return found
+        def term(monomial: polynomial.Monomial) -> Expr:
+            return reduce(mul, [*(self.env.atoms[number].host_expr for number in monomial), _wide(self.terms[monomial])])
+
+        return reduce(add, map(term, sorted(self.terms, key=polynomial.rank, reverse=True)))
 
     def as_expr(self, dtype: DType | None = None) -> Expr:
         return Extent(self, dtype if dtype in (INT32, INT64) else INT32 if is_narrow(self, 2**31) else INT64)
@@ -261,7 +260,8 @@ def holds(dtype: DType, low: Any, high: Any) -> bool:
     if not (isinstance(low, SymbolicSize) or isinstance(high, SymbolicSize)):
         return bool(least <= low and high <= greatest)
     is_wide = (low if isinstance(low, SymbolicSize) else high).env.is_wide
-    answer = guard if dtype == INT64 or (dtype == INT32 and not is_wide) else proves
+    is_data = dtype == INT64 and max(abs(hint(low)), abs(hint(high))) >= 2**62  # It has the range of what was loaded.
+    answer = guard if (dtype == INT64 and not is_data) or (dtype == INT32 and not is_wide) else proves
     return answer(least <= low) and answer(high <= greatest)
 
 
@@ -328,7 +328,8 @@ def value_at(size: Size | Truth, symbols: Mapping[str, int]) -> int:
 
 
 def _wide(size: Size) -> Expr:
-    return size.host_expr if isinstance(size, SymbolicSize) else const(size, INT64)
+    """A bound on what int64 data can come to may exceed int64, and must not wrap."""
+    return size.host_expr if isinstance(size, SymbolicSize) else Const(size, INT64)
 
 
 def _bisection(key: Expr, limits: Sequence[int], values: Sequence[Size]) -> Expr:
@@ -336,7 +337,7 @@ def _bisection(key: Expr, limits: Sequence[int], values: Sequence[Size]) -> Expr
         return _wide(values[0])
     half = len(limits) // 2
     low, high = _bisection(key, limits[:half], values), _bisection(key, limits[half + 1 :], values[half + 1 :])
-    return select(key <= limits[half], low, high)
+    return select(key <= _wide(limits[half]), low, high)
 
 
 # ---- Arithmetic ----
