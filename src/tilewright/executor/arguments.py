@@ -57,6 +57,10 @@ class Call:
         return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
     @property
+    def shapes(self) -> tuple[torch.Size, ...]:
+        return tuple([leaf.shape for leaf in self.leaves if isinstance(leaf, Tensor)])
+
+    @property
     def objects(self) -> list[Any]:
         """Guards see to these."""
         return [leaf for leaf in self.leaves if not (isinstance(leaf, Tensor | enum.Enum) or _is_plain(leaf))]
@@ -81,7 +85,7 @@ class Call:
 
     @property
     def traits(self) -> tuple[Any, ...]:
-        """With the structure and the objects, all of the arguments that a trace depends on, their layouts aside."""
+        """With the structure and the objects, all of the arguments that a trace depends on, but shapes and layouts."""
         first: dict[int, int] = {}
         traits: list[Any] = [self.positional]
         for position, leaf in enumerate(self.leaves):
@@ -90,7 +94,7 @@ class Call:
             elif leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized:
                 raise ArgumentError(f"input `{self.names[position]}` is not an ordinary dense tensor")
             else:
-                form = leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad, type(leaf)
+                form = leaf.dim(), leaf.dtype, leaf.device, leaf.requires_grad, type(leaf)
                 traits.append((form, first.setdefault(id(leaf), position), self._tags(position) if vars(leaf) else ""))
         return tuple(traits)
 

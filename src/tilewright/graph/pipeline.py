@@ -2,9 +2,11 @@
 
 import gc
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+import torch
 
 from tilewright.compiler.workers import pool
 from tilewright.graph import shape_caches
@@ -16,7 +18,9 @@ from tilewright.graph.codegen.recorder import Recorder
 from tilewright.graph.codegen.steps import Steps
 from tilewright.graph.frontend.capture import Capture, Door
 from tilewright.graph.frontend.fingerprint import fingerprint
+from tilewright.graph.frontend.fx_graph import Trace
 from tilewright.graph.frontend.importer import import_program
+from tilewright.graph.frontend.layouts import Form
 from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.nodes import Graph
 from tilewright.graph.ir.printer import text
@@ -33,7 +37,10 @@ from tilewright.graph.passes.partial_reductions import fuse_partial_reductions
 from tilewright.graph.passes.upsampled_conv import fold_upsampling_into_convs
 from tilewright.graph.passes.weight_layout import gather_weight_copies
 from tilewright.ir.pass_runner import PassRunner
+from tilewright.ir.shape_env import SizesChanged
+from tilewright.ir.size import product
 from tilewright.kernels.core.device import Machine
+from tilewright.torch_private import pytree
 
 _NODES_PER_KERNEL = 4  # A guess, which only decides whether the workers' server starts before it is needed.
 _PLANS_AT_START, _plans_made = 4, itertools.count()
@@ -90,7 +97,22 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _lowered(trace: Trace, machine: Machine, settings: Settings) -> tuple[Steps, Sequence[torch.device]]:
+    """A lowering that pins a size, such as a head's width, starts it all again with one symbol fewer."""
+    if (env := trace.env) is None:
+        imported = import_program(trace, Builder(machine))
+        return schedule(imported.graph, machine, settings), imported.result_devices
+    fakes = pytree.tree_leaves([node.meta.get("val") for node in trace.graph.nodes])
+    env.choose_index_width(product(Form.of(each).shape) for each in fakes if isinstance(each, torch.Tensor))
+    while True:
+        with suppress(SizesChanged), env.settled():
+            imported = import_program(trace, Builder(machine))
+            steps = schedule(imported.graph, machine, settings)
+            return replace(steps, symbols=env.sources, guards=env.guards), imported.result_devices
+
+
 def make_plan(captured: Capture, machine: Machine, settings: Settings) -> Plan:
+    """Only the kernels for the traced shape are built."""
     trace = captured.trace
     sizes = {} if trace.env is None else trace.env.examples
     key = fingerprint(trace, machine, settings, machine.allows_tf32(), machine.allows_tf32(convolution=True))
@@ -98,7 +120,6 @@ def make_plan(captured: Capture, machine: Machine, settings: Settings) -> Plan:
     if (plan := entry.load()) is None:
         if machine.target.kind == "cuda":
             pool.start_early(len(trace.graph.nodes) // _NODES_PER_KERNEL)
-        imported = import_program(trace, Builder(machine))
-        plan = entry.new(schedule(imported.graph, machine, settings), imported.result_devices)
+        plan = entry.new(*_lowered(trace, machine, settings))
     plan.build_for(sizes)
     return plan

@@ -101,6 +101,11 @@ class Guards:
         self._by_id = {id(part.value): part for part in self._order}
         self._formed_values = [part.value for part in self._formed]
 
+    @property
+    def count(self) -> int:
+        """How many objects it checks."""
+        return len(self._order)
+
     def is_passing(self, part: Part) -> bool:
         """Whether it is inside an argument, and so is another object on each call."""
         return part in self._passing

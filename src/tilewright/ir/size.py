@@ -83,7 +83,9 @@ class SymbolicSize(Symbolic):
     @memoised
     def host_expr(self) -> Expr:
         def term(monomial: polynomial.Monomial) -> Expr:
-            return reduce(mul, [*(self.env.atoms[number].host_expr for number in monomial), _wide(self.terms[monomial])])
+            return reduce(
+                mul, [*(self.env.atoms[number].host_expr for number in monomial), _wide(self.terms[monomial])]
+            )
 
         return reduce(add, map(term, sorted(self.terms, key=polynomial.rank, reverse=True)))
 

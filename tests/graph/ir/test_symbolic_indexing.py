@@ -43,10 +43,9 @@ def draw(pick, index, sizes, depth):
         return pick.choice(index) if pick.random() < 0.8 else as_expr(pick.choice([-1, *sizes]))
     a, b, size = draw(pick, index, sizes, depth - 1), draw(pick, index, sizes, depth - 1), pick.choice(sizes)
     flat = indexing.offset(index, list(map(indexing.extent, index)))
-    return pick.choice(
-        [a + b, a - b, a * size + b, a // size, a % size, a // size * size + a % size, flat // size, flat % size]
-        + [size - 1 - a, binary(pick.choice(["min", "max"]), a, size - 1), select(a < size, a, b), cast(a, INT64)]
-    )
+    digits = [a * size + b, a // size, a % size, a // size * size + a % size, flat // size, flat % size]
+    clamped = binary(pick.choice(["min", "max"]), a, size - 1)
+    return pick.choice([*digits, a + b, a - b, size - 1 - a, clamped, select(a < size, a, b), cast(a, INT64)])
 
 
 @pytest.mark.parametrize("seeds", [range(150)], ids=str)

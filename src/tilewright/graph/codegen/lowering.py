@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
+from tilewright.executor.executable import Choice
 from tilewright.executor.executable import View as BlockView
 from tilewright.graph.codegen.epilogue import make_epilogue
 from tilewright.graph.codegen.recorder import Recorder
-from tilewright.graph.codegen.steps import ExternStep, Steps
+from tilewright.graph.codegen.steps import ExternStep, Launch, Step, Steps
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.expression import Expression
 from tilewright.graph.ir.nodes import (
@@ -36,7 +37,7 @@ from tilewright.kernels.reduction.rowwise import run_reduction
 
 
 def lower(graph: Graph, groups: Sequence[Group], recorder: Recorder) -> Steps:
-    """Work that depends only on constants goes to the setup. None that reads a weight may, as it could go stale."""
+    """Work that depends only on constants goes to the setup. None that reads a weight or a size may."""
     return _Lowering(graph, groups, recorder).run()
 
 
@@ -47,6 +48,13 @@ def _rearranged_weights(graph: Graph) -> Iterator[Value]:
         is_copy = is_operand or (isinstance(node, TemplateCall) and node.template.only_moves)
         if is_copy and graph.weights.keys() >= set(node.inputs):
             yield from node.inputs
+
+
+def _has_symbols(step: Step | Choice[Step]) -> bool:
+    if not isinstance(step, Launch):
+        return True
+    sizes = (size for view in step.views for size in (*view.shape, *view.strides, view.offset, view.block.bytes))
+    return any(isinstance(each, Expr) for each in (*step.arguments, *sizes))
 
 
 def _statistic(combiner: CombinerName, round: int, value: Expression, position: Expression | None = None) -> Statistic:
@@ -117,12 +125,16 @@ class _Lowering:
         graph, steps, view = self.graph, Steps(), self._view
         for group, read in self.groups:
             written = {value for value in group.outputs if value in self.last_reader}
-            if is_setup := not group.has_effects and written.isdisjoint(self.outer) and read <= self.fixed:
-                self.fixed |= written
-            self.queue.steps = steps.setup if is_setup else steps.run
+            is_setup = not group.has_effects and written.isdisjoint(self.outer) and read <= self.fixed
+            self.queue.steps, count = steps.setup if is_setup else steps.run, len(steps.setup)
             self.queue.operators = tuple(dict.fromkeys(group.names))
             if not (outputs := group.outputs) or any(value.elements for value in outputs):
                 self._emit(group)
+            if any(map(_has_symbols, steps.setup[count:])):
+                steps.run += steps.setup[count:]
+                del steps.setup[count:]
+            elif is_setup:
+                self.fixed |= written
         self.queue.steps, self.queue.operators = steps.run, ("update",)
         for target, value in graph.updates.items():
             if self.tensor(value) is not self.tensor(target):

@@ -23,19 +23,21 @@ from tilewright.executor.replay import Replayer
 from tilewright.executor.saved import writer
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.steps import ExternStep
+from tilewright.graph.engine.entries import MOST_STATES, Entries
 from tilewright.graph.engine.entry import BoundCall, Entry
 from tilewright.graph.engine.report import EngineReport
 from tilewright.graph.engine.saving import Example, saved_plans
-from tilewright.graph.engine.shapes import Shapes
+from tilewright.graph.engine.shapes import Extents, Shapes, Varying, symbolic_shapes
 from tilewright.graph.frontend import ambient
 from tilewright.graph.frontend.capture import TRACING_LOCK, Capture, Contract, Door, Refusal, capture
 from tilewright.graph.pipeline import Settings, collector_paused, make_plan
 from tilewright.guards import Guards
 from tilewright.ir.locks import fork_safe
+from tilewright.ir.size import Size
 from tilewright.kernels.core.device import Machine
 from tilewright.torch_private import DisableAutocast, DisableTorchFunction, TreeSpec, len_torch_function_stack
 
-MOST_PLANS = 32
+MOST_EXAMPLES = 256
 log = logging.getLogger("tilewright")
 
 
@@ -54,7 +56,7 @@ class Unplanned(TilewrightError):
 class Engine:
     """A compiled module, which is called like the module. It reads the module's weights where they are.
 
-    It keeps a plan for each set of arguments and each state of the module that it has seen.
+    It keeps a plan for each region of shapes, set of other arguments and state of the module that it has seen.
     Engines that are given one `replayer` share its arena.
     """
 
@@ -70,8 +72,8 @@ class Engine:
         self._module, self._function, self._signature, self._settings = module, function, signature, settings
         self._shapes: Shapes | None = None
         self._structures: list[TreeSpec] = []
-        self._entries: OrderedDict[int, Entry] = OrderedDict()  # By identity, with the last used at the end.
-        self._refusals: deque[tuple[Hashable, Guards, Refusal]] = deque(maxlen=MOST_PLANS)
+        self._entries = Entries()
+        self._refusals: deque[tuple[Hashable, Guards, Refusal]] = deque(maxlen=MOST_STATES)
         self._examples: OrderedDict[Hashable, Example] = OrderedDict()
         self._last_report: EngineReport | None = None
         self._replayer = replayer or Replayer()
@@ -123,7 +125,7 @@ class Engine:
         """Describes the plan that was used last."""
         with self._lock:
             if self._entries:
-                return EngineReport.of(next(reversed(self._entries.values())).plan)
+                return EngineReport.of(self._entries.latest.plan)
             if self._last_report is None:
                 raise ArgumentError("the engine has nothing to report, because it has not been called")
             return self._last_report
@@ -132,8 +134,6 @@ class Engine:
         """Discards the plans and frees their memory. No right answer needs this."""
         with self._lock:
             self._last_report = self.report() if self._entries else self._last_report
-            for entry in self._entries.values():
-                entry.forget_graphs()
             self._entries.clear()
             self._refusals.clear()
 
@@ -180,23 +180,24 @@ class Engine:
             raise Refusal(f"{type(self._module).__name__} cannot be compiled, because its state keeps changing")
 
     def _find(self, call: Call, key: Hashable) -> BoundCall | None:
-        objects, has_changed = call.objects, False
-        for entry in reversed(self._entries.values()):
-            if entry.key == key:
-                if (binding := entry.match(call, objects)) is not None:
-                    self._entries.move_to_end(id(entry))
+        objects, tensors, shapes, has_changed = call.objects, call.tensors, call.shapes, False
+        for entry in self._entries.candidates(key, shapes):
+            if (sizes := entry.sizes_for(tensors)) is not None:
+                if (binding := entry.match(call, objects, sizes)) is not None:
+                    self._entries.use(entry)
                     if entry.follow_weights() or has_changed:
                         self._release_stale(entry)
-                    return entry.bound(call, binding)
+                    entry.plan.build_for(sizes)
+                    return BoundCall(entry, call, binding, sizes)
                 has_changed = True
         for refused, guards, refusal in self._refusals:
-            if refused == key and guards.match(objects) is not None:
+            if refused == (key, shapes) and guards.match(objects) is not None:
                 raise refusal.bare()
         return None
 
     def _release_stale(self, current: Entry) -> None:
         """Plans for other states must not keep alive the weights that the module has dropped."""
-        for entry in self._entries.values():
+        for entry in self._entries:
             if entry is not current and not entry.holds_only(current):
                 entry.release()
         for _, guards, _ in self._refusals:
@@ -206,21 +207,19 @@ class Engine:
     def _add(self, call: Call, key: Hashable) -> BoundCall | None:
         """`None` if another thread has changed the state meanwhile."""
         self._admit(call, key)
-        if last := next((each for each in reversed(self._entries.values()) if each.key == key), None):
-            log.info("%s is traced again, since %s has changed", type(self._module).__name__, last.guards.difference)
+        if alike := self._entries.candidates(key, call.shapes):
+            same = (each.guards.difference for each in alike if each.sizes_for(call.tensors) is not None)
+            log.info("%s is traced again, since %s has changed", type(self._module).__name__, next(same, "a shape"))
         try:
             plan, captured = self._compile(call, self._settings.door)
         except Refusal as refusal:
             if refusal.guards is not None:
-                self._refusals.appendleft((key, refusal.guards, refusal.bare()))
+                self._refusals.appendleft(((key, call.shapes), refusal.guards, refusal.bare()))
             raise
-        entry = Entry(key, plan, captured, self._replayer)
-        self._entries[id(entry)] = entry
-        self._examples[form := (key, tuple(captured.contract.layouts or ()))] = Example(call)
+        self._entries.add(entry := Entry(key, plan, captured, self._replayer))
+        self._examples[form := (key, entry.region, tuple(captured.contract.layouts or ()))] = Example(call)
         self._examples.move_to_end(form)
-        while len(self._entries) > MOST_PLANS:
-            self._entries.popitem(last=False)[1].forget_graphs()
-        while len(self._examples) > MOST_PLANS:
+        while len(self._examples) > MOST_EXAMPLES:
             self._examples.popitem(last=False)
         for step in plan.steps.run:
             if isinstance(step, ExternStep) and step.node.reason and step.node.name not in self._reported:
@@ -234,6 +233,20 @@ class Engine:
         if self._shapes is not None:
             self._shapes.check(call)
 
+    def _varying(self, call: Call) -> list[tuple[bool, ...]]:
+        """Which axes of each tensor are traced as symbols, if no ranges were declared. The module pins what it fixes.
+
+        That is so from the first call on, since a shape's result must not depend on which shapes came before it.
+        """
+        return [(not isinstance(each, nn.Parameter),) * each.dim() for each in call.tensors]
+
+    def _symbolic_shapes(self, call: Call, extents: Extents) -> Sequence[Sequence[Size]]:
+        if self._settings.tune:  # Timings hold for one shape.
+            return extents
+        if self._shapes is not None:
+            return symbolic_shapes(extents, self._shapes.rules(call))
+        return symbolic_shapes(extents, [[Varying() if x else None for x in axes] for axes in self._varying(call)])
+
     def _opaque(self) -> Collection[object]:
         """Objects whose contents reach the kernels by some other way than the trace."""
         return ()
@@ -245,14 +258,16 @@ class Engine:
         on_gpu = Target.parse(self._settings.target).kind == "cuda" if found is None else False
         return found or (torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
 
-    def _compile(self, call: Call, door: Door) -> tuple[Plan, Capture]:
+    def _compile(self, call: Call, door: Door, extents: Extents | None = None) -> tuple[Plan, Capture]:
+        """For the region that the call's shapes lie in, or else `extents`."""
         device = self._device_of(call)
         if device.type == "meta":
             raise ArgumentError("meta tensors hold no data, so an engine cannot run on them")
         machine = Machine.find(self._settings.target, device)
         for position in range(len(call.tensors)):
             check_placement(call, position, device)
-        captured = capture(self._module, self._function, call, device, door, self._opaque())
+        shapes = self._symbolic_shapes(call, extents or call.shapes)
+        captured = capture(self._module, self._function, call, device, door, self._opaque(), shapes)
         try:
             with torch.inference_mode(False), torch.no_grad(), DisableAutocast(), _without_default_device():
                 return make_plan(captured, machine, self._settings), captured

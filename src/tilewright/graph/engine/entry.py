@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewright.executor.arguments import Argument, Call, Returned, parts_of
 from tilewright.executor.boundary import Footprint, OverlapError, refuse_overlap
+from tilewright.executor.executable import Sizes, leaves
 from tilewright.executor.instance import State
 from tilewright.executor.replay import Replayer
 from tilewright.graph.codegen.plan import Plan
@@ -16,10 +17,14 @@ from tilewright.guards import Binding, Part
 from tilewright.torch_private import DisableAutocast
 
 _GONE = torch.empty(0, device="meta")
+_STEP_BYTES, _PART_BYTES = 4000, 500  # Roughly what the host keeps for a launch, and for an object that is guarded.
 
 
 class Entry:
-    """`key` stands for the arguments and PyTorch's switches. The engine's lock guards `match` and `release`."""
+    """`key` stands for the arguments and PyTorch's switches. The engine's lock guards `match` and `release`.
+
+    `shapes` are the only ones that it serves, or None if it has symbolic sizes. Entries of one `region` serve alike.
+    """
 
     def __init__(self, key: Hashable, plan: Plan, captured: Capture, replayer: Replayer) -> None:
         self.key, self.plan, self.contract, self.replayer = key, plan, captured.contract, replayer
@@ -28,6 +33,13 @@ class Entry:
             block: captured.weights[id(x)] for block, x in steps.given.items() if id(x) in captured.weights
         }
         self.updated = [view.block in steps.updated for view in steps.inputs]
+        given = len(steps.inputs) - len(self.contract.carried)
+        shapes = tuple(view.shape for view in steps.inputs[:given])
+        self.shapes, self.region = None if steps.symbols else shapes, (shapes, steps.guards)
+        # The guards hold these to their forms.
+        self._carried = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in steps.inputs[given:]]
+        self.bytes = sum(each.nbytes for each in plan.kept.values())
+        self.bytes += _STEP_BYTES * sum(1 for _ in leaves(steps.run)) + _PART_BYTES * self.guards.count
         self._generation: int | None = None
         self._tensors: list[Tensor] = []
         self._addresses: list[int] | None = None
@@ -35,9 +47,12 @@ class Entry:
         self.footprints: list[Footprint] = []
         self._is_set_up = False
 
-    def match(self, call: Call, objects: Sequence[Any]) -> Binding | None:
+    def sizes_for(self, tensors: Sequence[Tensor]) -> Sizes | None:
+        return self.plan.serves([*tensors, *self._carried] if self._carried else tensors)
+
+    def match(self, call: Call, objects: Sequence[Any], sizes: Sizes) -> Binding | None:
         """For a call that has this entry's key."""
-        if not self.contract.fits_layouts(tensors := call.tensors, {}):
+        if not self.contract.fits_layouts(tensors := call.tensors, sizes):
             return None
         if (binding := self.guards.match(objects)) is not None:
             for tensor, part in zip(tensors, self.contract.shared, strict=True):
@@ -80,9 +95,6 @@ class Entry:
         self.plan.steps.given.update(dict.fromkeys(self._weights, _GONE))
         self._generation, self._tensors, self._addresses, self.residents, self.footprints = None, [], None, {}, []
 
-    def bound(self, call: Call, binding: Binding) -> "BoundCall":
-        return BoundCall(self, call, binding)
-
     def launch(self, inputs: Sequence[Tensor], residents: State) -> list[Tensor]:
         """The inputs must lie as the plan expects."""
         return self.plan.executor.run(inputs, residents, self.replayer)
@@ -91,8 +103,8 @@ class Entry:
 class BoundCall:
     """All that one call needs of an entry, taken under the engine's lock so that it can run without it."""
 
-    def __init__(self, entry: Entry, call: Call, binding: Binding) -> None:
-        self.entry, self._call, self._binding = entry, call, binding
+    def __init__(self, entry: Entry, call: Call, binding: Binding, sizes: Sizes) -> None:
+        self.entry, self.sizes, self._call, self._binding = entry, sizes, call, binding
         self._executor, self.residents, self._footprints = entry.plan.executor, entry.residents, entry.footprints
         self.tensors = [*call.tensors, *map(self._resolve, entry.contract.carried)]
 
@@ -123,11 +135,11 @@ class BoundCall:
                 torch.autograd.graph.increment_version([each.tensor for each in footprints if each.is_updated])
             results = [each.to(device) for each, device in zip(results, plan.result_devices, strict=True)]
             if contract.sources is not None:
-                results = [source.of(results, given, self._resolve) for source in contract.sources]
+                results = [source.of(results, given, self._resolve, self.sizes) for source in contract.sources]
         self._parts = parts_of(self._call.given) if contract.outline.has_arguments else []
         for logger, level, message in contract.logged:
             logger.log(level, message)
-        returned = contract.outline.filled(results, self._resolve)
+        returned = contract.outline.filled(results, self._resolve, self.sizes)
         if not isinstance(returned, Returned):
             return returned
         returned.make_changes(self._call.given)

@@ -37,9 +37,10 @@ class Varying:
 
 
 Rule = Varying | None  # None is for a fixed extent.
+Extents = Sequence[Sequence[int]]  # A shape for each tensor of a call.
 
 
-def symbolic_shapes(shapes: Sequence[Sequence[int]], rules: Sequence[Sequence[Rule]]) -> list[tuple[Size, ...]]:
+def symbolic_shapes(shapes: Extents, rules: Sequence[Sequence[Rule]]) -> list[tuple[Size, ...]]:
     """0 and 1 stay constants, since PyTorch treats them apart: one makes a tensor empty, and the other broadcasts."""
     env, roots = ShapeEnv(), dict[str, Size]()
 

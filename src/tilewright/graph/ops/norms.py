@@ -15,7 +15,7 @@ from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import divide, either, number, ratio
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, call, const, select
-from tilewright.ir.size import Size, constant, product
+from tilewright.ir.size import Size, SymbolicSize, constant, product
 from tilewright.kernels.reduction.moments import Moments, is_small_group
 
 Element = Callable[[Index], Expr]
@@ -130,8 +130,7 @@ def native_group_norm(
 ) -> list[Value]:
     images, channels, pixels = x.sizes[0], constant(x.sizes[1]), product(x.sizes[2:])
     each = channels // num_groups
-    # A row kernel is built for one length of row, so sizes that vary take the other way too.
-    if not is_small_group(pixels, each) and x.dtype == FLOAT32:
+    if (isinstance(pixels, SymbolicSize) or not is_small_group(pixels, each)) and x.dtype == FLOAT32:
         [moments] = g.call(Moments(num_groups, eps), g.transposed(g.reshape(x, (images, channels, pixels))))
 
         def statistic(which: int, image: Expr, channel: Expr) -> Expr:

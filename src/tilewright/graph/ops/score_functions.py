@@ -32,7 +32,6 @@ from tilewright.ir.expr import (
     Var,
     all_of,
     cast,
-    const,
     is_const,
     select,
 )
@@ -247,8 +246,7 @@ class _FunctionBuilder:
             return None
         number = self.tables.setdefault(self.g.map(sizes, dtype, lambda _: entry), len(self.tables))
         outer = (i if size != 1 else ZERO for i, size in zip((batch, head), sizes, strict=False))
-        last = const(queries - 1, INT32)
-        diagonal = key - query + last
+        diagonal = key - query + (queries - 1)
         return cast(Load(given_table(number, stored_type(dtype), len(sizes)), (*outer, ZERO, diagonal)), expr.dtype)
 
 

@@ -65,9 +65,9 @@ class DropInEngine(Engine):
         for leaf in call.leaves:
             if type(leaf) not in (Tensor, nn.Parameter) and hasattr(type(leaf), "__torch_function__"):
                 raise InPyTorch(f"it is given a {type(leaf).__name__}, which is not a plain tensor")
-        if self.is_part and len(self._entries) >= FREE_PLANS and not self._sightings.pop(key, 0):
+        if self.is_part and len(self._entries) >= FREE_PLANS and not self._sightings.pop((key, call.shapes), 0):
             self._sightings = Counter() if len(self._sightings) > _MOST_REMEMBERED else self._sightings
-            self._sightings[key] += 1
+            self._sightings[key, call.shapes] += 1
             raise InPyTorch()
 
     def _add(self, call: Call, key: Any) -> Any:

@@ -20,6 +20,7 @@ from tilewright.executor.arguments import Call
 from tilewright.executor.replay import Replayer
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.engine.entry import BoundCall
+from tilewright.graph.engine.shapes import Extents
 from tilewright.graph.frontend.capture import Capture, Door
 from tilewright.graph.pipeline import Settings
 from tilewright.integrations.accelerate.drop_in import DropInEngine, Forward, InPyTorch, Original
@@ -115,7 +116,7 @@ class _NetworkEngine(DropInEngine):
     def _opaque(self) -> Collection[object]:
         return self._strengths.tables
 
-    def _compile(self, call: Call, door: Door) -> tuple[Plan, Capture]:
+    def _compile(self, call: Call, door: Door, extents: Extents | None = None) -> tuple[Plan, Capture]:
         if _is_offloaded(self._module):
             raise InPyTorch("it is offloaded or spread over devices by hooks")
         with torch.no_grad():
@@ -123,7 +124,7 @@ class _NetworkEngine(DropInEngine):
                 self.refresh()
             self._strengths.send()
             _lay_out_filters(self._module)
-        return super()._compile(call, door)
+        return super()._compile(call, door, extents)
 
 
 def _is_offloaded(module: nn.Module) -> bool:
