@@ -198,7 +198,8 @@ class ShapeEnv:
         lows, highs = zip(*ends, strict=True)
         if atom.operation == "//":
             quotients = [_floor(end, by) for end in ends[0] for by in (max(lows[1], 1), highs[1])]
-            return min(quotients), max(quotients)
+            is_positive = lows[0] > 0 and least(atom.operands[0] - atom.operands[1]) >= 0
+            return max(min(quotients), 1 if is_positive else -math.inf), max(quotients)
         return (max if atom.operation == "max" else min)(lows), (min if atom.operation == "min" else max)(highs)
 
     def _values(self, atom: Atom) -> tuple[Size, ...]:

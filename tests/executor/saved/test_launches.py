@@ -51,7 +51,7 @@ def test_launches_are_those_of_the_kernels_own_launchers(gpu, tmp_path, monkeypa
     module, x = torch.nn.Conv2d(64, 64, 3, padding=1, dtype=dtype), torch.randn(2, 64, 24, 24, dtype=dtype)
     engine = tw.compile_model(module, (x,), target="sim", dynamic_shapes=({0: torch.export.Dim("batch")},))
     engine.save(tmp_path / "engine")
-    [entry], saved = engine._entries.values(), read(tmp_path / "engine")
+    [entry], saved = engine._entries, read(tmp_path / "engine")
     memory = saved.instance.memory([*saved.inputs, *saved.instance.new_results()], saved.state)
     steps = zip(entry.plan.launches, saved.executable.steps, saved.instance.actions(memory), strict=True)
     for live, stored, action in steps:

@@ -149,10 +149,10 @@ def test_a_callables_attributes_take_effect_but_its_caches_cost_nothing():
     engine = tw.compile_model(module, (x,))
     module.function.gain = 0.3
     check(engine(x), x * 0.3)
-    entries = list(engine._entries.values())
+    entries = list(engine._entries)
     module.function.seen["word"] = 1
     engine(x)
-    assert list(engine._entries.values()) == entries
+    assert list(engine._entries) == entries
 
 
 class Cache(nn.Module):

@@ -171,6 +171,6 @@ class Attend(nn.Module):
 def test_attention_of_one_long_sequence_stores_its_heads_side_by_side():
     x = torch.randn(1, 4, 256, 16)
     engine = tw.compile_model(Attend(), (x,), target="cpu")
-    [entry] = engine._entries.values()
+    [entry] = engine._entries
     left = entry.plan.launches[-1].views[0]
     assert (left.shape, left.strides) == ((256, 64), (64, 1))

@@ -36,7 +36,7 @@ def has_partial_statistics(module, x, target, tolerance=1e-2):
     fast = tw.accelerate(copy.deepcopy(module), target=target)
     assert error(module, [x], fast(x)) < tolerance
     [engine] = tw.engines(fast)
-    [plan] = (entry.plan for entry in engine._entries.values())
+    [plan] = (entry.plan for entry in engine._entries)
     [sources] = (step.spec.options[0] for step in plan.launches if step.spec.factory.__name__ == "moments_kernel")
     return "partial_statistics" not in names(engine) and not isinstance(sources[0], Pixels)
 

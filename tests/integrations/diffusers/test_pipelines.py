@@ -36,9 +36,9 @@ def no_new_kernel():
 
 @contextmanager
 def no_new_plan(pipe):
-    before = [list(each._entries.values()) for each in tw.engines(pipe)]
+    before = [list(each._entries) for each in tw.engines(pipe)]
     yield
-    assert list(map(set, before)) == [set(each._entries.values()) for each in tw.engines(pipe)]
+    assert list(map(set, before)) == [set(each._entries) for each in tw.engines(pipe)]
 
 
 def differ(a, b):

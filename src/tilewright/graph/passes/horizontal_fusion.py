@@ -11,7 +11,7 @@ from tilewright.graph.ir.indexing import axes
 from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, TemplateCall, Value, source_of
 from tilewright.ir.expr import Load
 from tilewright.ir.simplify import simplify
-from tilewright.ir.size import ceil_div, constant, guard
+from tilewright.ir.size import ceil_div, constant, guard, proves
 from tilewright.kernels.gemm.dense import MOST_GEMMS
 from tilewright.kernels.gemm.grouped import MOST_WEIGHTS, GroupedGemm, starts
 from tilewright.kernels.gemm.skinny_heuristics import LARGEST_SKINNY_M
@@ -71,7 +71,7 @@ class _Siblings:
                 suits = (
                     node.output.sizes == calls[-1].output.sizes
                     or self.calls[node] == self.calls[calls[-1]] + 1
-                    or guard(node.output.sizes[-2] <= LARGEST_SKINNY_M)
+                    or proves(node.output.sizes[-2] <= LARGEST_SKINNY_M)
                 )
                 if suits and len(calls) < MOST_GEMMS and self._maps_behind(node.operands, calls[0]) is not None:
                     calls.append(node)
