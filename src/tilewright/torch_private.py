@@ -44,6 +44,7 @@ _PATHS = {
     "DynamicOutputShapeException": "torch._subclasses.fake_tensor.DynamicOutputShapeException",
     "FakeTensor": "torch._subclasses.fake_tensor.FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor.FakeTensorMode",
+    "in_kernel_invocation_manager": "torch._subclasses.fake_tensor.in_kernel_invocation_manager",
     "amp_enter_autocast": "torch.amp._enter_autocast",
     "amp_exit_autocast": "torch.amp._exit_autocast",
     "cuda_sleep": "torch.cuda._sleep",

@@ -18,7 +18,7 @@ from tilewright.graph.frontend.layouts import Form, as_extents, is_symbolic
 from tilewright.graph.frontend.shape_rules import shape_by_rule
 from tilewright.graph.frontend.symbols import replayed, sym_int
 from tilewright.ir.size import Size, SymbolicSize, constant, example
-from tilewright.torch_private import DisableTorchDispatch, FakeTensor, FakeTensorMode, OpOverload, python_dispatcher
+from tilewright.torch_private import DisableTorchDispatch, FakeTensor, FakeTensorMode, OpOverload, in_kernel_invocation_manager, python_dispatcher
 
 _PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format, SymbolicSize)
 _FAKES_LOG = logging.getLogger("torch._subclasses.fake_tensor")
@@ -40,10 +40,11 @@ class _Results(NamedTuple):
 
 
 class Fakes:
-    """`FakeTensorMode` has a cache too, which takes ten times as long, and has composite operators run as pieces."""
+    """`FakeTensorMode` has a cache too, which is ten times as slow, and takes only PyTorch's own symbols."""
 
     def __init__(self) -> None:
         self.mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.mode.cache_enabled = False
         self._known: dict[Hashable, _Results] = {}
 
     def like(self, form: Form, device: torch.device, base: Tensor | None = None) -> FakeTensor:
@@ -52,6 +53,9 @@ class Fakes:
         with DisableTorchDispatch():
             if base is None:
                 meta = torch.empty_strided(shape, strides, dtype=form.dtype, device="meta")
+            elif base.dtype == form.dtype and not all(type(each) is int for each in form.sizes):
+                with in_kernel_invocation_manager(self.mode):  # `set_` would ask whether the view is contiguous.
+                    meta = base.as_strided(shape, strides, sym_int(form.offset))
             else:
                 meta = torch.empty(0, dtype=form.dtype, device="meta")
                 meta.set_(base.untyped_storage(), sym_int(form.offset), shape, strides)
@@ -136,21 +140,21 @@ class Fakes:
         given: Any = map_aggregate((args, kwargs), replayed)
         for dispatcher in (nullcontext, python_dispatcher):
             try:
-                with self._trying(), dispatcher():
+                with _unlogged(), dispatcher():
                     return operation(*given[0], **given[1])
             except Exception as error:
                 failure = error
         raise failure
 
-    @contextmanager
-    def _trying(self) -> Iterator[None]:
-        """The mode's cache needs PyTorch's own symbols, and it would log each failure."""
-        before = self.mode.cache_enabled, _FAKES_LOG.disabled
-        self.mode.cache_enabled, _FAKES_LOG.disabled = False, True
-        try:
-            yield
-        finally:
-            self.mode.cache_enabled, _FAKES_LOG.disabled = before
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """The mode logs each failure, with its traceback."""
+    before, _FAKES_LOG.disabled = _FAKES_LOG.disabled, True
+    try:
+        yield
+    finally:
+        _FAKES_LOG.disabled = before
 
 
 @cache
@@ -165,7 +169,7 @@ def _fitted(usual: _Result, found: Form | Sequence[Size]) -> Form | None:
     if tuple(map(example, shape)) != usual.form.shape:
         return None
     shape = as_extents(shape)
-    if usual.base is None and usual.form.is_dense:
+    if usual.base is None and (usual.form.is_dense or not isinstance(found, Form)):
         return usual.form.dense(shape)
     if not isinstance(found, Form):
         return None

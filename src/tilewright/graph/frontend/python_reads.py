@@ -34,7 +34,8 @@ _LAYOUTS = _methods("stride is_contiguous dim_order is_set_to")
 _OFFSETS = _methods("storage_offset as_strided as_strided_") | {torch.as_strided}
 _ADDRESSES = _methods("data_ptr untyped_storage storage") | _properties("grad", "__get__")
 _ANNOTATIONS = _methods("requires_grad_ register_hook retain_grad") | _properties("requires_grad grad", "__set__")
-_FROM_LISTS = frozenset((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new))
+_FROM_NUMBERS = frozenset((torch.tensor, torch.as_tensor, Tensor.new_tensor))
+_FROM_LISTS = _FROM_NUMBERS | {torch.asarray, Tensor.new}
 _INDEXERS = _methods("__getitem__ __setitem__")
 (_GET_DATA,), (_SET_DATA,) = _properties("data", "__get__"), _properties("data", "__set__")
 (_GET_VERSION,), (_GET_REQUIRES_GRAD,) = _properties("_version", "__get__"), _properties("requires_grad", "__get__")
@@ -79,6 +80,9 @@ class PythonReads(TorchFunctionMode):
             recorder.watch.stop("it changes how autograd treats a tensor that outlives the call")
         elif function in _FROM_LISTS or function in _INDEXERS:
             self._note_listed((*args, *kwargs.values()) if function in _FROM_LISTS else _index_of(args))
+        if function in _FROM_NUMBERS and (found := _of_sizes(function, args, kwargs)) is not None:
+            return found
+        args = _selected(*args) if function in _INDEXERS and recorder.watch.is_symbolic else args
         self.reads_offsets |= function in _OFFSETS
         self.reads_strides |= function in _LAYOUTS or self.reads_offsets
         if type(function) in _NATIVE and _PLAIN.issuperset(types):
@@ -99,6 +103,31 @@ class PythonReads(TorchFunctionMode):
         for tensor in _tensors([each for each in arguments if isinstance(each, list | tuple)]):
             if not isinstance(tensor, FakeTensor):
                 self._recorder.value(tensor)
+
+
+def _of_sizes(function: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """A tensor of one size or of a list of them, which PyTorch would pin."""
+    is_method = function is Tensor.new_tensor
+    if len(args) != 1 + is_method or not kwargs.keys() <= {"dtype", "device"}:
+        return None
+    numbers = args[-1] if (is_list := type(args[-1]) in (tuple, list, torch.Size)) else args[-1:]
+    if not any(isinstance(x, torch.SymInt) for x in numbers) or any(x.__class__ is not int for x in numbers):
+        return None
+    like = function(*args[:-1], 0, **kwargs)
+    parts = [torch.full((), each, dtype=like.dtype, device=like.device) for each in numbers]
+    return torch.stack(parts) if is_list else parts[0]
+
+
+def _selected(tensor: Tensor, index: Any, *value: Any) -> tuple[Any, ...]:
+    """An indexer's arguments, once the sizes that are whole indices have been applied. PyTorch would pin them."""
+    parts = list(index) if type(index) is tuple else [index]
+    positions = [k for k, each in enumerate(parts) if isinstance(each, torch.SymInt)]
+    if not positions or not all(each is None or each is ... or each.__class__ in (int, slice) for each in parts):
+        return tensor, index, *value
+    for position in reversed(positions):
+        before, after = ([x for x in side if x is not None] for side in (parts[:position], parts[position + 1 :]))
+        tensor = tensor.select(-len(after) - 1 if any(x is ... for x in before) else len(before), parts.pop(position))
+    return tensor, tuple(parts), *value
 
 
 def _index_of(args: Any) -> Any:

@@ -4,6 +4,7 @@ PyTorch's own code for that is slow, and picks among its back ends by questions 
 is asked only once the operator has run on the traced call's sizes. It guards what makes other sizes valid too.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import zip_longest
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from tilewright.graph.frontend.layouts import Form
 from tilewright.graph.frontend.symbols import node_of
-from tilewright.ir.size import Size, Truth, constant, equal, resolved
+from tilewright.ir.size import Size, Truth, ceil_div, constant, equal, resolved
 from tilewright.torch_private import OpOverload
 
 Shape: TypeAlias = Sequence[Size]
@@ -96,7 +97,7 @@ def _pointwise(*arguments: Any) -> Shape:
     return _broadcast(*(each for each in arguments if isinstance(each, _Shape)))
 
 
-@_rule("copy_", "masked_fill_")
+@_rule("copy", "copy_", "masked_fill_")
 def _in_place(target: Shape, *arguments: Any) -> Shape:
     _same(target, _pointwise(target, *arguments))
     return target
@@ -213,6 +214,17 @@ def _upsample(x: Shape, extents: Shape | None, *arguments: Any) -> Shape:
 
 
 # ---- Movement ----
+
+
+@_rule("slice_scatter")
+def _slice_scatter(x: Shape, part: Shape, axis: int, start: Size | None, end: Size | None, step: Size) -> Shape:
+    def clamped(position: Size) -> Size:
+        position = position + x[axis] if position < 0 else position
+        return 0 if position < 0 else position if position <= x[axis] else x[axis]
+
+    axis, last = axis % len(x), x[axis] if end is None or end == sys.maxsize else clamped(end)
+    _same(part, (*x[:axis], ceil_div(last - clamped(0 if start is None else start), constant(step)), *x[axis + 1 :]))
+    return x
 
 
 @_rule("embedding")
