@@ -60,6 +60,25 @@ def test_an_export_is_compiled_to_an_engine(tmp_path, monkeypatch):
         invoke("compile", ".")
 
 
+def test_an_export_keeps_its_ranges(tmp_path, monkeypatch):
+    class Model(torch.nn.Module):
+        def forward(self, x, *, more):
+            return x[:, ::2] + more["bias"]
+
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "")
+    rows, half = torch.export.Dim("rows", min=2, max=50), torch.export.Dim("half", min=2, max=30)
+    shapes = {"x": {0: rows, 1: 2 * half}, "more": {"bias": {0: half}}}
+    program = torch.export.export(
+        Model(), (torch.ones(4, 6),), {"more": {"bias": torch.ones(3)}}, dynamic_shapes=shapes
+    )
+    torch.export.save(program, tmp_path / "model.pt2")
+    takes = "(x=float32[x_0, 2*x_1], more={'bias': float32[x_1]}) for 2 <= x_0 <= 50, 4 <= 2*x_1 <= 60, 2 <= x_1 <= 30"
+    assert takes in invoke("compile", str(tmp_path / "model.pt2")).output
+    assert takes in invoke("show", str(tmp_path / "model.engine")).output
+    x, bias = (torch.randn(shape, device="cuda" if torch.cuda.is_available() else "cpu") for shape in ((50, 22), 11))
+    assert torch.equal(tw.load_engine(tmp_path / "model.engine")(x, more={"bias": bias}), x[:, ::2] + bias)
+
+
 def test_an_export_that_takes_keywords_is_compiled(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_TARGET", "")
     a, b = (torch.randn(3, device="cuda" if torch.cuda.is_available() else "cpu") for _ in range(2))

@@ -56,21 +56,19 @@ def arguments(batch, seed=0):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """An engine that has met two batch sizes, its module, and its file."""
+    """An engine for a range of batch sizes, its module, and its file."""
     module, path = Net().to(DEVICE, DTYPE), tmp_path_factory.mktemp("saved") / "net.engine"
-    batch = {0: torch.export.Dim("batch")}
+    batch = {0: torch.export.Dim("batch", min=1, max=16)}
     engine = tw.compile_model(module, *arguments(2), dynamic_shapes={"image": batch, "tokens": batch})
-    args, kwargs = arguments(3)
-    engine(*args, **kwargs)
     engine.save(path)
     return engine, module, path
 
 
 def test_a_loaded_engine_gives_the_same_bits_and_carries_its_state_across_shapes(saved):
     engine, module, path = saved
-    module.calls.fill_(1)
+    module.calls.zero_()
     loaded, pairs = tw.load_engine(path), []
-    for seed, batch in enumerate([2, 3, 2, 2, 3, 2]):
+    for seed, batch in enumerate([2, 3, 1, 2, 16, 2]):
         args, kwargs = arguments(batch, seed)
         pairs.append((loaded(*args, **kwargs), engine(*args, **kwargs)))
     assert all(torch.equal(got.sample, wanted["sample"]) for got, wanted in pairs)
@@ -105,9 +103,11 @@ assert "torch._dynamo" not in sys.modules  # It takes seconds to import.
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda image, kwargs: (image[:1], kwargs), r"saved for .*\[2, 16, 6, 5\].* was given .*\[1, 16, 6, 5\]"),
-        (lambda image, kwargs: (image.double(), kwargs), "was given .*float64"),
-        (lambda image, kwargs: (image, kwargs | {"scale": 0.25}), "was given .*scale=0.25"),
+        (lambda image, kwargs: (image[:1], kwargs), r"`tokens` \(`batch`\) is 2, but `batch` is 1"),
+        (lambda image, kwargs: (image.repeat(9, 1, 1, 1), kwargs), r"is 18, outside its declared range \[1, 16\]"),
+        (lambda image, kwargs: (image[..., :4], kwargs), r"compiled for \(batch, 16, 6, 5\)"),
+        (lambda image, kwargs: (image.double(), kwargs), "has dtype torch.float64"),
+        (lambda image, kwargs: (image, kwargs | {"scale": 0.25}), r"saved for .*\[batch, 16.* given .*scale=0.25"),
         (lambda image, kwargs: (image, kwargs | {"other": 1}), "do not fit"),
         (lambda image, kwargs: (image.to("meta"), kwargs), "is on device meta"),
         (lambda image, kwargs: (image.requires_grad_(), kwargs), "requires gradients"),

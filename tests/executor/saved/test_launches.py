@@ -11,7 +11,6 @@ import torch
 import tilewright as tw
 from tests.runtime.fake_gpu import on_gpu
 from tilewright.backends.cuda.module import TensorMap
-from tilewright.executor.executable import View
 from tilewright.executor.executor import Executor
 from tilewright.executor.replay import Replayer
 from tilewright.executor.saved import file, format_1
@@ -25,15 +24,17 @@ from tilewright.runtime import driver
 FORMAT_1 = Path(__file__).parent / "format_1"
 
 
-def read(path):
+def read(path, **sizes):
     """The file's first plan, with host memory standing in for the GPU's."""
     with file.read(path) as (stored, code, state):
         manifest = format_1.upgraded(stored)
         kernels = decode_kernels(manifest, code)
         executable, names = decode_executable(manifest["plans"][0]["executable"], kernels)
         state = {block: state[name].clone() for block, name in names.items()}
-    inputs = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype).zero_() for x in executable.inputs]
-    instance = Executor(executable, torch.device("cpu")).instance()
+    inputs = [
+        torch.empty_strided(x.shape, x.strides, dtype=x.dtype).zero_() for x in (x.at(sizes) for x in executable.inputs)
+    ]
+    instance = Executor(executable, torch.device("cpu")).instance(inputs)
     return SimpleNamespace(
         stored=stored, kernels=kernels, executable=executable, instance=instance, state=state, inputs=inputs
     )
@@ -49,23 +50,26 @@ def parameter_types(kernel):
 def test_launches_are_those_of_the_kernels_own_launchers(gpu, tmp_path, monkeypatch, dtype, kind):
     monkeypatch.setattr(Machine, "allows_tf32", lambda self, convolution=False: True)
     module, x = torch.nn.Conv2d(64, 64, 3, padding=1, dtype=dtype), torch.randn(2, 64, 24, 24, dtype=dtype)
-    engine = tw.compile_model(module, (x,), target="sim", dynamic_shapes=({0: torch.export.Dim("batch")},))
+    engine = tw.compile_model(
+        module, (x,), target="sim", dynamic_shapes=({0: torch.export.Dim("batch", min=2, max=3)},)
+    )
     engine.save(tmp_path / "engine")
-    [entry], saved = engine._entries, read(tmp_path / "engine")
+    [entry], saved = engine._entries, read(tmp_path / "engine", s0_0=3)
+    entry.plan.build_for(saved.instance.sizes)
     memory = saved.instance.memory([*saved.inputs, *saved.instance.new_results()], saved.state)
-    steps = zip(entry.plan.launches, saved.executable.steps, saved.instance.actions(memory), strict=True)
-    for live, stored, action in steps:
+    steps = zip(entry.plan.launches, saved.instance.tasks, saved.instance.actions(memory), strict=True)
+    for live, (stored, *_), action in steps:
         kernel = tw.compile(entry.plan.kernels[live.spec].prim_func, target="cuda", check_overlap=False)
         gpu.parameter_types, given = parameter_types(stored.kernel), stored.arguments[: len(live.arguments)]
         assert [getattr(x, "shape", x) for x in given] == [getattr(x, "shape", x) for x in live.arguments]
-        kernel(*(on_gpu(each.of(memory)) if isinstance(each, View) else each for each in given))
+        kernel(*(on_gpu(x) if torch.is_tensor(x) else x for x in map(memory.argument, given)))
         action()
         assert gpu.launches[-1] == gpu.launches[-2]
         [launch] = kernel._builds.module(kernel._target).launches
         assert stored.kernel.launches == (replace(launch, allocations=(), instructions=(), schedule=(), remarks=()),)
     parameters = [each for launch in gpu.launches for each in launch.parameters]
     assert {each["kind"] for each in parameters if isinstance(each, dict) and "lower" in each} == {kind}
-    assert 2 in parameters
+    assert 3 in parameters
 
 
 @pytest.mark.parametrize("name", ["sm_80", "sm_90a"])

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 import tilewright as tw
+from tilewright.executor.ranges import Varying
 from tilewright.graph.engine.coverage import cover
-from tilewright.graph.engine.shapes import Varying, symbolic_shapes
+from tilewright.graph.engine.shapes import symbolic_shapes
 from tilewright.ir.size import SymbolicSize, constant, equal, host_expr
 
 

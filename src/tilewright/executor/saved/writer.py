@@ -42,7 +42,7 @@ class SavedPlan:
     to_host: Sequence[bool]
 
 
-def _refuse_pytorch(executable: Executable) -> None:
+def refuse_pytorch(executable: Executable) -> None:
     calls = (step for step in leaves(executable.steps) if isinstance(step, HostCall))
     if names := sorted({step.name for step in calls if not isinstance(step.function, RangeCheck)}):
         raise ArgumentError(
@@ -59,8 +59,6 @@ def _bytes_of(tensor: Tensor, block: Block) -> Tensor:
 
 def save(path: Path, signature: inspect.Signature, chip: Chip | None, plans: Sequence[SavedPlan]) -> None:
     """Of two plans that serve one call equally well, the later is used."""
-    for plan in plans:
-        _refuse_pytorch(plan.executable)
     encoder, state, names = Encoder(), dict[str, Tensor](), dict[Hashable, str]()
 
     def buffer(plan: SavedPlan, block: Block) -> str:

@@ -12,13 +12,14 @@ from itertools import islice, product
 from typing import Any, TypeAlias
 
 from tilewright.errors import ArgumentError
+from tilewright.executor.ranges import Rule
 from tilewright.executor.size_code import evaluator
 from tilewright.graph.codegen.plan import Plan
-from tilewright.graph.engine.shapes import Rule
 from tilewright.ir import host
 from tilewright.ir.expr import COMPARISONS, Binary, Expr, binary
 
 MOST_REGIONS = 64
+_MOST_STATIC = 8  # After so many plans for one shape each, the rest of a large range will be no better.
 MOST_ELEMENTS = 2**36  # Of an input. No GPU holds more.
 _ALL_SHAPES, _CORNERS, _SAMPLES = 2**16, 2**12, 2**12
 _TRIES = 3
@@ -34,14 +35,15 @@ def cover(
     """Each plan, by the shapes that it was asked for. `plan_for` gives None where PyTorch itself fails."""
     space = _Space(example, rules)
     plans, regions, failed = dict[Extents, Plan](), list[list[Expr]](), set[_Point]()
-    waiting, probes = dict.fromkeys(space.survey()), [space.example]
+    waiting, probes, static = dict.fromkeys(space.survey()), [space.example], 0
     while probes:
         for point in probes:
             if (plan := plan_for(extents := space.extents(point))) is None:
                 failed.add(point)
                 continue
             plans[extents] = plan
-            if len(plans) > MOST_REGIONS or (space.is_large and max(point) > 1 and not plan.steps.symbols):
+            static += max(point, default=0) > 1 and not plan.steps.symbols
+            if len(plans) > MOST_REGIONS or (space.is_large and static > _MOST_STATIC):
                 raise _too_many(extents, is_static=not plan.steps.symbols)
             regions.append(space.region(plan))
             waiting |= dict.fromkeys(space.around(point, regions[-1]))

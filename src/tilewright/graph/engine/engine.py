@@ -19,15 +19,17 @@ from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError, KernelFault, ProgramError, ResourceError, TilewrightError
 from tilewright.executor.arguments import Call
 from tilewright.executor.boundary import OverlapError, check_placement, refuse_gradients
+from tilewright.executor.ranges import Varying
 from tilewright.executor.replay import Replayer
 from tilewright.executor.saved import writer
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.steps import ExternStep
 from tilewright.graph.engine.entries import MOST_STATES, Entries
 from tilewright.graph.engine.entry import BoundCall, Entry
+from tilewright.graph.engine.probes import Tracer
 from tilewright.graph.engine.report import EngineReport
-from tilewright.graph.engine.saving import Example, saved_plans
-from tilewright.graph.engine.shapes import Extents, Shapes, Varying, symbolic_shapes
+from tilewright.graph.engine.saving import Example, Saver
+from tilewright.graph.engine.shapes import Extents, Shapes, symbolic_shapes
 from tilewright.graph.frontend import ambient
 from tilewright.graph.frontend.capture import TRACING_LOCK, Capture, Contract, Door, Refusal, capture
 from tilewright.graph.pipeline import Settings, collector_paused, make_plan
@@ -138,25 +140,29 @@ class Engine:
             self._refusals.clear()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file for `load_engine`: the module as it is now, for each set of shapes that was met."""
+        """Writes one file for `load_engine`: the module as it is now, for its declared ranges or the regions met."""
         with self._lock, torch.no_grad(), collector_paused():
             if not self._examples:
                 raise ArgumentError("the engine cannot be saved, because it has not been called")
             device = self._device_of(next(reversed(self._examples.values())).call())
             examples = [each for each in self._examples.values() if self._device_of(each.call()) == device]
 
-            def trace(call: Call) -> Capture:
-                return capture(self._module, self._function, call, device, "file", self._opaque())
+            def trace(call: Call, shapes: Sequence[Sequence[Size]]) -> Capture:
+                return capture(self._module, self._function, call, device, "file", self._opaque(), shapes)
 
-            plans = list(saved_plans(examples, self._plan_to_save, trace))
-            writer.save(Path(path), self._signature, Machine.find(self._settings.target, device).target.chip, plans)
+            declared = None if self._settings.tune else self._shapes
+            saver = Saver(self._plan_to_save, Tracer(self._symbolic_shapes, trace), declared)
+            for example in examples:
+                saver.add(example)
+            chip = Machine.find(self._settings.target, device).target.chip
+            writer.save(Path(path), self._signature, chip, saver.plans)
 
-    def _plan_to_save(self, call: Call) -> tuple[Plan, Contract]:
-        if found := self._find(call, self._key(call)):
+    def _plan_to_save(self, call: Call, extents: Extents) -> tuple[Plan, Contract]:
+        if extents == call.shapes and (found := self._find(call, self._key(call))):
             contract = found.entry.contract
             if not (contract.has_effects or contract.outline.has_arguments or contract.sources or contract.carried):
                 return found.entry.plan, contract
-        plan, captured = self._compile(call, "file")
+        plan, captured = self._compile(call, "file", extents)
         plan.set_up()
         return plan, captured.contract
 

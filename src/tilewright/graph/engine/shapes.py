@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -11,32 +10,10 @@ from torch.export import Dim
 
 from tilewright.errors import ArgumentError
 from tilewright.executor.arguments import Call
+from tilewright.executor.ranges import Declared, Rule, Varying, check_ranges
 from tilewright.ir.shape_env import ShapeEnv
 from tilewright.ir.size import Size, equal, guard, resolved
 
-
-@dataclass(frozen=True)
-class Varying:
-    """An extent from `low` to `high`. With a `root`, it is `scale * root + offset`, and is called `name`."""
-
-    low: int = 0
-    high: float = math.inf
-    name: str = ""
-    root: str = ""
-    scale: int = 1
-    offset: int = 0
-
-    @staticmethod
-    def of(rule: Any) -> "Varying":
-        """`rule` is a `Dim`, `Dim.AUTO` or `Dim.DYNAMIC`."""
-        low, high = int(rule.min or 0), math.inf if rule.max is None or rule.max >= 2**62 else int(rule.max)
-        if not isinstance(rule, Dim):
-            return Varying(low, high)
-        root, function = getattr(rule, "root", rule), getattr(rule, "fn", int)
-        return Varying(low, high, rule.__name__, root.__name__, int(function(1) - function(0)), int(function(0)))
-
-
-Rule = Varying | None  # None is for a fixed extent.
 Extents = Sequence[Sequence[int]]  # A shape for each tensor of a call.
 
 
@@ -61,43 +38,27 @@ def symbolic_shapes(shapes: Extents, rules: Sequence[Sequence[Rule]]) -> list[tu
 
 
 class Shapes:
-    """`dynamic_shapes` is as for `torch.export.export`: it mirrors the arguments, with `{axis: Dim}` for a tensor.
-
-    `declared` has each input's dtype, its example's shape, and a rule for each axis.
-    """
+    """`dynamic_shapes` is as for `torch.export.export`: it mirrors the arguments, with `{axis: Dim}` for a tensor."""
 
     def __init__(self, example: Call, dynamic_shapes: Any) -> None:
         rules = {id(tensor): rule for tensor, rule in _pairs(*_by_name(example, dynamic_shapes))}
         named = zip(example.tensor_names, example.tensors, strict=True)
-        self.declared = {name: (x.dtype, tuple(x.shape), _by_axis(name, x, rules.get(id(x)))) for name, x in named}
+        self.declared = {
+            name: Declared(x.dtype, tuple(x.shape), _by_axis(name, x, rules.get(id(x)))) for name, x in named
+        }
         self.check(example)
 
     def rules(self, call: Call) -> list[list[Rule]]:
-        return [self.declared[name][2] for name in call.tensor_names]
+        return [self.declared[name].rules for name in call.tensor_names]
 
     def check(self, call: Call) -> None:
-        names, roots = call.tensor_names, dict[str, tuple[int, str]]()
+        names = call.tensor_names
         if set(names) != self.declared.keys():
             raise ArgumentError(
                 f"the engine was compiled for the tensors ({', '.join(self.declared)}), "
                 f"but was given ({', '.join(names)})"
             )
-        for name, tensor in zip(names, call.tensors, strict=True):
-            dtype, shape, rules = self.declared[name]
-            if tensor.dtype != dtype:
-                raise ArgumentError(f"input `{name}` has dtype {tensor.dtype}, but the engine was compiled for {dtype}")
-            given = tuple(tensor.shape)
-            if len(given) != len(shape) or any(
-                a != b and r is None for a, b, r in zip(given, shape, rules, strict=True)
-            ):
-                sizes = ", ".join(str(n) if r is None else r.name or "any" for n, r in zip(shape, rules, strict=True))
-                raise ArgumentError(
-                    f"input `{name}` has shape {given}, but the engine was compiled for ({sizes})",
-                    help="name the sizes that vary in dynamic_shapes, or use tw.accelerate, which takes any shape",
-                )
-            for axis, (size, rule) in enumerate(zip(given, rules, strict=True)):
-                if rule is not None:
-                    _check_size(f"dimension {axis} of input `{name}`", size, rule, roots)
+        check_ranges(zip(names, call.tensors, map(self.declared.__getitem__, names), strict=True))
 
 
 def _by_name(example: Call, dynamic_shapes: Any) -> tuple[Any, Any]:
@@ -142,19 +103,14 @@ def _by_axis(name: str, tensor: Tensor, rule: Any) -> list[Rule]:
                 f"dynamic_shapes gives {{{axis!r}: {each!r}}} for `{name}`, which has {tensor.dim()} axes"
             )
         is_fixed = isinstance(each, int) or getattr(each, "type", None) == Dim.STATIC.type
-        rules[axis] = None if is_fixed or each is None else Varying.of(each)
+        rules[axis] = None if is_fixed or each is None else _varying(each)
     return rules
 
 
-def _check_size(what: str, size: int, rule: Varying, roots: dict[str, tuple[int, str]]) -> None:
-    """`roots` has the value of each named size so far, and where it came from."""
-    label = f"{what} (`{rule.name}`)" if rule.name else what
-    if not rule.low <= size <= rule.high:
-        raise ArgumentError(f"{label} is {size}, outside its declared range [{rule.low}, {rule.high}]")
-    if rule.root:
-        value, rest = divmod(size - rule.offset, rule.scale)
-        if rest:
-            raise ArgumentError(f"{label} is {size}, which no whole `{rule.root}` gives")
-        earlier, origin = roots.setdefault(rule.root, (value, what))
-        if earlier != value:
-            raise ArgumentError(f"{label} is {size}, but `{rule.root}` is {earlier} in {origin}")
+def _varying(rule: Any) -> Varying:
+    """`rule` is a `Dim`, `Dim.AUTO` or `Dim.DYNAMIC`."""
+    low, high = int(rule.min or 0), math.inf if rule.max is None or rule.max >= 2**62 else int(rule.max)
+    if not isinstance(rule, Dim):
+        return Varying(low, high)
+    root, function = getattr(rule, "root", rule), getattr(rule, "fn", int)
+    return Varying(low, high, rule.__name__, root.__name__, int(function(1) - function(0)), int(function(0)))
