@@ -6,12 +6,12 @@ of the sizes, so it is done once for a family of calls.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import count
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Concatenate, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +22,14 @@ from tilewright.kernels.core.schedules import Schedules, Table, table
 
 Numbers: TypeAlias = NDArray[np.float64]
 
-MOST_SCHEDULES = 7
-TOLERATED_LOSS = 0.015  # On average over the grid. A set stops growing there, since each schedule is a kernel to build.
+CostModel: TypeAlias = Callable[Concatenate[Sequence[Schedule], ...], Numbers]
+"""Given schedules and then each size, it gives the cycles by schedule and point."""
+
+SAMPLES, TABLE_POINTS = 160, 1500  # At most, for comparing all the candidates, and then the chosen ones.
+MOST_SCHEDULES = 16
+LEAST_GAIN = 7e-5  # Each schedule is a kernel to build, so it must save this share of a plan's time, on average.
 CLEAR_GAIN = 1.01  # A table changes to another schedule only to gain this much, which keeps it short.
-UNUSUAL_WEIGHT = 0.1
+UNUSUAL_WEIGHT = 0.02
 WORST_LOSS = 100.0  # What a schedule counts as losing where it is ruled out.
 
 
@@ -83,53 +87,68 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """Some sizes, without their expressions. `varying` has the position and the axis of each that is no constant."""
+    """Some sizes, without their expressions. `varying` has the position and the axis of each that is no constant.
+
+    The calls of this family take a `share` of their plan's time, as a power of two.
+    """
 
     constants: tuple[int, ...]
     varying: tuple[tuple[int, int], ...]
     axes: tuple[Axis, ...]
-    most_points: int
+    share: float
 
     @staticmethod
-    def of(sizes: Sequence[Size], scales: Sequence[Scale], most_points: int) -> "Grid":
+    def of(sizes: Sequence[Size], scales: Sequence[Scale], share: float) -> "Grid":
         keys = _keys(sizes)
         constants = tuple(size if isinstance(size, int) else 0 for size in sizes)
         varying = tuple((position, keys.index(size)) for position, size in enumerate(sizes) if size in keys)
-        return Grid(constants, varying, tuple(Axis.of(key, scales[sizes.index(key)]) for key in keys), most_points)
+        axes = tuple(Axis.of(key, scales[sizes.index(key)]) for key in keys)
+        return Grid(constants, varying, axes, 2.0 ** round(math.log2(share)) if keys else 1)
 
-    @property
-    def points(self) -> list[list[int]]:
-        """Along each axis."""
-        grids = ([axis.points(32 / 2**halvings) for axis in self.axes] for halvings in count())
-        return next(grid for grid in grids if math.prod(map(len, grid)) <= self.most_points)
-
-    @property
-    def sizes(self) -> list[Any]:
-        """Each size at all the points of the grid, or its one value."""
-        sizes, along = list[Any](self.constants), np.meshgrid(*self.points, indexing="ij")
+    def sizes(self, points: Sequence[Sequence[int]]) -> list[Any]:
+        """Each size at all the points of a grid, or its one value."""
+        sizes, along = list[Any](self.constants), np.meshgrid(*points, indexing="ij")
         for position, axis in self.varying:
             sizes[position] = along[axis].ravel().astype(float)
         return sizes
 
-    def best(self, candidates: Sequence[Schedule], cycles: Numbers) -> list[Schedules[Schedule]]:
-        """Given `cycles` by candidate and point: the candidates in order if no size varies, and else one closed set.
+    @property
+    def samples(self) -> list[Any]:
+        """The sizes at which candidates are compared."""
+        return self.sizes(_points(self.axes, SAMPLES))
 
-        Its tables' keys are numbers of axes: see `keyed`.
+    def best(
+        self, candidates: Sequence[Schedule], model: CostModel[Schedule]
+    ) -> tuple[list[Schedules[Schedule]], Numbers]:
+        """The candidates in order if no size varies, and else one closed set; and the fewest cycles at each sample.
+
+        The keys of its tables are numbers of axes: see `keyed`.
         """
+        cycles = model(candidates, *self.sizes(points := _points(self.axes, SAMPLES)))
+        least = cycles.min(0)
         if not self.axes:
-            return [candidates[k] for k in cycles[:, 0].argsort(kind="stable") if cycles[k, 0] < math.inf]
-        points = self.points
+            return [candidates[k] for k in cycles[:, 0].argsort(kind="stable") if cycles[k, 0] < math.inf], least
         weights = reduce(np.multiply.outer, map(Axis.weights, self.axes, points)).ravel()
-        chosen = _cover(np.minimum(cycles / cycles.min(0) - 1, WORST_LOSS), weights / weights.sum())
-        by_point = cycles[chosen].T.reshape(*map(len, points), -1)
-        return [_tabulated([candidates[k] for k in chosen], by_point.tolist(), points, axis=0)]
+        losses = np.minimum(cycles / least - 1, WORST_LOSS)
+        chosen = [candidates[k] for k in _cover(losses, weights / weights.sum(), LEAST_GAIN / self.share)]
+        # A few schedules are cheap to price, so the table can follow the waves much more closely.
+        points = _points(self.axes, TABLE_POINTS)
+        by_point = model(chosen, *self.sizes(points)).reshape(-1, *map(len, points))
+        return [_tabulated(chosen, by_point, points, axis=0)], least
+
+
+@lru_cache(maxsize=256)
+def _points(axes: tuple[Axis, ...], most: int) -> list[list[int]]:
+    """Along each axis, for the finest grid of at `most` so many."""
+    grids = ([axis.points(128 / 2**halvings) for axis in axes] for halvings in count())
+    return next(grid for grid in grids if math.prod(map(len, grid)) <= most)
 
 
 def _keys(sizes: Sequence[Size]) -> list[Size]:
     return [size for size in dict.fromkeys(sizes) if not isinstance(size, int)]
 
 
-def _cover(losses: Numbers, weights: Numbers) -> list[int]:
+def _cover(losses: Numbers, weights: Numbers, least_gain: float) -> list[int]:
     """Adds candidates greedily. After each, every earlier one may give way to a better companion of the rest."""
 
     def best_with(others: Sequence[int]) -> tuple[int, float]:
@@ -137,22 +156,26 @@ def _cover(losses: Numbers, weights: Numbers) -> list[int]:
         return int(means.argmin()), means.min()
 
     chosen, loss = list[int](), math.inf
-    while loss > TOLERATED_LOSS and len(chosen) < MOST_SCHEDULES:
-        found, loss = best_with(chosen)
-        chosen.append(found)
-        for _ in chosen[1:]:
-            found, loss = best_with(chosen[1:])
-            chosen = [*chosen[1:], found]
+    while len(chosen) < MOST_SCHEDULES:
+        found, lower = best_with(chosen)
+        more = [*chosen, found]
+        for _ in chosen:
+            found, lower = best_with(more[1:])
+            more = [*more[1:], found]
+        if loss - lower < least_gain:
+            break
+        chosen, loss = more, lower
     return sorted(set(chosen))
 
 
-def _tabulated(schedules: Sequence[Schedule], cycles: Any, points: Sequence[list[int]], axis: int) -> Any:
+def _tabulated(schedules: Sequence[Schedule], cycles: Numbers, points: Sequence[list[int]], axis: int) -> Any:
+    """`cycles` is by schedule, and then by the axes from this one on."""
     if axis + 1 < len(points):
-        entries = [_tabulated(schedules, each, points, axis + 1) for each in cycles]
+        entries = [_tabulated(schedules, each, points, axis + 1) for each in cycles.swapaxes(0, 1)]
     else:
-        entries, pick = [], None
-        for each in cycles:
-            pick = pick if pick is not None and each[pick] <= CLEAR_GAIN * min(each) else each.index(min(each))
+        entries, will_do, pick = [], (cycles <= CLEAR_GAIN * cycles.min(0)).tolist(), None
+        for point, best in enumerate(cycles.argmin(0).tolist()):
+            pick = pick if pick is not None and will_do[pick][point] else best
             entries.append(schedules[pick])
     steps = [k for k in range(len(entries) - 1) if entries[k] is not entries[k + 1] and entries[k] != entries[k + 1]]
     kept = tuple(entries[k] for k in (*steps, -1))

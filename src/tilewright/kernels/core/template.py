@@ -90,7 +90,8 @@ class Prologue:
 class Arguments:
     """One call's tensors. `outputs` are the results that take no epilogue, in order.
 
-    An operand that has a prologue is not in memory, so its view gives only its shape and dtype.
+    An operand that has a prologue is not in memory, so its view gives only its shape and dtype. `share` is the fraction
+    of its plan's calls that are like this one, which says how many kernels it is worth for symbolic sizes.
     """
 
     operands: Sequence[View]
@@ -98,6 +99,7 @@ class Arguments:
     outputs: Sequence[View] = ()
     prologues: Mapping[int, Prologue] = field(default_factory=dict)
     partials: Sequence[PartialStates] = ()
+    share: float = 1 / 128
     # What the template works out once for all the questions about this call.
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 

@@ -30,7 +30,6 @@ NEIGHBOUR_OVERLAP = 0.988  # Separate blocks do not ping-pong, so they overlap l
 WIDEST_RESULT = 256
 REGISTER_MARGIN = 5  # Near the limit of 255, an estimate of a thread's registers needs this much room to spare.
 HEADS, LENGTH = Scale(1, 4, (8, 1024), 2**12), Scale(64, 16, (32, 2**14), 2**16)
-MOST_POINTS = 1500
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,10 @@ class AttentionProblem:
     staged_bytes: int
     has_mask: bool
     has_loads: bool
+    share: float = 1.0
+
+    def at(self, heads: Any, queries: Any, keys: Any) -> "AttentionProblem":
+        return replace(self, heads=heads, queries=queries, keys=keys, share=1.0)
 
 
 @dataclass(frozen=True)
@@ -153,10 +156,8 @@ def _candidates(problem: AttentionProblem, machine: Machine) -> list[AttentionSc
 
 @lru_cache(maxsize=4096)
 def _best(family: AttentionProblem, grid: Grid, machine: Machine) -> Sequence[Schedules[AttentionSchedule]]:
-    heads, queries, keys = grid.sizes
-    problem = replace(family, heads=heads, queries=queries, keys=keys)
-    candidates = _candidates(problem, machine)
-    return grid.best(candidates, cycles(problem, machine, candidates))
+    candidates = _candidates(family.at(*grid.samples), machine)
+    return grid.best(candidates, lambda schedules, *sizes: cycles(family.at(*sizes), machine, schedules))[0]
 
 
 def attention_schedules(problem: AttentionProblem, machine: Machine) -> Sequence[Schedules[AttentionSchedule]]:
@@ -167,8 +168,8 @@ def attention_schedules(problem: AttentionProblem, machine: Machine) -> Sequence
             AttentionSchedule(power_of_two(min(upper_bound(problem.queries), 64)), 64, _columns(problem), 128, 0, 1)
         )
     else:
-        grid = Grid.of(sizes, (HEADS, LENGTH, LENGTH), MOST_POINTS)
-        found += [keyed(each, sizes) for each in _best(replace(problem, heads=0, queries=0, keys=0), grid, machine)]
+        grid = Grid.of(sizes, (HEADS, LENGTH, LENGTH), problem.share)
+        found += [keyed(each, sizes) for each in _best(problem.at(0, 0, 0), grid, machine)]
 
     def with_ranges(schedule: AttentionSchedule) -> Schedules[AttentionSchedule]:
         return up_to(problem.keys, schedule.keys, schedule, replace(schedule, has_ranges=True))

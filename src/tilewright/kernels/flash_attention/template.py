@@ -70,6 +70,7 @@ class Attention(Template[AttentionSchedule]):
             sum(each.itemsize for each in staged.values() if each.strides[ROW] != 0),
             has_mask=self.scoring.mask is not None,
             has_loads=score is not None and score.reads_by_key(of_score) > len(staged),
+            share=arguments.share,
         )
 
     def _function_tensors(self, arguments: Arguments) -> tuple[Sequence[View], Sequence[View]]:

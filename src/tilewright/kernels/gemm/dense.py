@@ -309,7 +309,7 @@ class DenseGemm:
         # Each epilogue's operands that go through shared memory: its vectors, and one matrix if a schedule has room.
         self.vectors = [[k for k, has_rows in each.items() if not has_rows] for each in boxes]
         self.matrices = [k for k, has_rows in boxes[0].items() if has_rows][: len(segments) == 1]
-        self.problem = self._problem()
+        self.problem = self._problem(arguments.share)
         self._declared: dict[Hashable, tuple[Signature, Matrix | Patches, tuple[DeclaredSegment, ...], Extents]] = {}
 
     def _traffic(self, sizes: Sequence[Size]) -> tuple[float, float, float]:
@@ -325,7 +325,7 @@ class DenseGemm:
         a, b, result = found if all(isinstance(each, int) for each in sizes) else (float(f"{x:.2g}") for x in found)
         return a, b, result
 
-    def _problem(self) -> GemmProblem:
+    def _problem(self, share: float) -> GemmProblem:
         a, bs, epilogues, dtype = self.a, [b for each in self.bs for b in each], self.epilogues, self.dtype
         parts, is_convolution = max(map(len, self.segments)), self.window is not None
         widths = [len(each) * each[0].n for each in self.segments]
@@ -346,6 +346,7 @@ class DenseGemm:
             traffic=self._traffic(sizes),
             n_unit=longest_run(self.segments),
             segments=tuple(ceil_div(each, parts) for each in widths if len(widths) > 1),
+            share=share,
         )
 
     @property

@@ -11,7 +11,7 @@ The model prices all schedules at many sizes at once, as arrays, from which a cl
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any
 
@@ -53,9 +53,8 @@ SPLIT_SUM_CYCLES = 0.431  # For each element of a partial sum.
 LEAST_STEPS = 4  # For each block that shares a tile's K.
 ASKED_STAGES = 3  # The tile compiler adds more only where no other block could use the shared memory.
 
-BATCHES, ROWS = Scale(1, 4, (1, 1024), 2**12), Scale(64, 16, (32, 2**17), 2**20)
+BATCHES, ROWS = Scale(1, 4, (1, 1024), 2**12), Scale(64, 128, (32, 2**17), 2**20)
 WIDTH = Scale(64, 4, (32, 2**13), 2**16)  # For N and K.
-MOST_POINTS = 400
 
 
 @dataclass(frozen=True)
@@ -67,6 +66,7 @@ class GemmProblem:
     A tile has `gemms` accumulators. The `segments` of a grouped GEMM are the shares of `n` that lie side by side, each
     with its own branch of the kernel. `operands` counts the epilogue's.
     The byte counts are per element. `traffic` is what must be read and written for each of A, of B and of the result.
+    `share` is as in `Arguments`.
     """
 
     batches: Any
@@ -87,6 +87,7 @@ class GemmProblem:
     traffic: tuple[float, float, float]
     n_unit: int = 0
     segments: tuple[int, ...] = ()
+    share: float = 1.0
 
     @property
     def is_grouped(self) -> bool:
@@ -97,7 +98,7 @@ class GemmProblem:
         return self.batches, self.m, self.n, self.k
 
     def at(self, batches: Any, m: Any, n: Any, k: Any) -> "GemmProblem":
-        return replace(self, batches=batches, m=m, n=n, k=k)
+        return replace(self, batches=batches, m=m, n=n, k=k, share=1.0)
 
     def tiles_along_n(self, tile_n: Any) -> Any:
         """No tile reaches from one segment into the next."""
@@ -180,9 +181,9 @@ def _stages(problem: GemmProblem, machine: Machine, schedule: GemmSchedule, cons
     return min((machine.shared_bytes - epilogue * machine.has(Feature.TMA)) // stage, resources.MOST_STAGES)
 
 
-def _can_split(problem: GemmProblem, machine: Machine, schedule: GemmSchedule, split: int) -> bool:
+def _can_split(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> bool:
     """Whether each block has steps enough, and room for two tiles of partial sums, which may reuse its stages."""
-    tile_m, width = schedule.tile_m, schedule.tile_n * problem.gemms
+    tile_m, width, split = schedule.tile_m, schedule.tile_n * problem.gemms, schedule.split
     ring = min(schedule.stages, ASKED_STAGES) * (tile_m + width) * schedule.tile_k * problem.element_bytes
     sums = 4 * round_up(tile_m * width, 4 * split * schedule.threads)
     needed = (ring if ring >= 2 * sums else max(ring, sums) + sums) + tile_m * schedule.tile_n * _staged_bytes(
@@ -271,20 +272,19 @@ def _candidates(least: GemmProblem, problem: GemmProblem, machine: Machine) -> I
         transposed = has_wgmma and tile_m < 64 and not problem.exact
         joined = has_wgmma and problem.gemms > 1 and not (transposed or problem.is_n_major or problem.exact)
         for tile_k in _tile_ks(problem, machine, tile_m, width):
-            plain = GemmSchedule(
-                tile_m, tile_n, tile_k, threads, transposed=transposed, joined=joined, stages_matrix=False
-            )
-            staged = replace(plain, stages_matrix=True) if problem.staged_bytes else plain
+            schedule = partial(GemmSchedule, tile_m, tile_n, tile_k, threads, transposed=transposed, joined=joined)
             if most > machine.sms:
-                many = plain if least != problem and _is_deep(problem, tile_n) else staged
-                if (stages := _stages(problem, machine, many)) >= 2:
-                    yield replace(many, stages=stages, raster_group=_raster_group(down, across))
-            if fewest <= machine.sms and (stages := _stages(problem, machine, staged)) >= 2:
-                one = replace(staged, stages=stages, one_wave=True)
-                for split in (each for each in CLUSTER_USE if fewest * each <= machine.sms):
-                    if split == 1 or (may_split and _can_split(problem, machine, one, split)):
-                        group = _raster_group(min(down, machine.sms // (row * split)), across)
-                        yield replace(one, split=split, raster_group=group)
+                staged = problem.staged_bytes > 0 and (least == problem or not _is_deep(problem, tile_n))
+                if (stages := _stages(problem, machine, schedule(stages_matrix=staged))) >= 2:
+                    yield schedule(stages, 1, _raster_group(down, across), stages_matrix=staged)
+            schedule = partial(schedule, one_wave=True, stages_matrix=problem.staged_bytes > 0)
+            if fewest <= machine.sms and (stages := _stages(problem, machine, schedule())) >= 2:
+                for split in (
+                    each for each in CLUSTER_USE if fewest * each <= machine.sms and (each == 1 or may_split)
+                ):
+                    found = schedule(stages, split, _raster_group(min(down, machine.sms // (row * split)), across))
+                    if split == 1 or _can_split(problem, machine, found):
+                        yield found
 
 
 def _raster_group(down: int, across: int) -> int:
@@ -300,7 +300,7 @@ def _is_deep(problem: GemmProblem, tile_n: int) -> bool:
 @lru_cache(maxsize=4096)
 def _best(family: GemmProblem, grid: Grid, machine: Machine) -> tuple[Sequence[Schedules[GemmSchedule]], Numbers]:
     """With the fewest cycles at each point."""
-    problem = family.at(*grid.sizes)
+    problem = family.at(*grid.samples)
     if (
         problem.staged_bytes
         and not grid.axes
@@ -312,12 +312,11 @@ def _best(family: GemmProblem, grid: Grid, machine: Machine) -> tuple[Sequence[S
             return unstaged
     least, most = (family.at(*(int(end(each)) for each in problem.sizes)) for end in (np.min, np.max))
     candidates = list(_candidates(least, most, machine))
-    found = cycles(problem, machine, candidates)
-    return grid.best(candidates, found), found.min(0)
+    return grid.best(candidates, lambda schedules, *sizes: cycles(family.at(*sizes), machine, schedules))
 
 
 def _grid(problem: GemmProblem) -> Grid:
-    return Grid.of(problem.sizes, (BATCHES, ROWS, WIDTH, WIDTH), MOST_POINTS)
+    return Grid.of(problem.sizes, (BATCHES, ROWS, WIDTH, WIDTH), problem.share)
 
 
 def gemm_schedules(problem: GemmProblem, machine: Machine) -> Sequence[Schedules[GemmSchedule]]:
