@@ -1,6 +1,7 @@
 """Hands each group to the kernel library, and records the launches."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -62,6 +63,11 @@ def _statistic(combiner: CombinerName, round: int, value: Expression, position: 
     return replace(statistic, position=position, index=position.body.dtype.as_torch()) if position else statistic
 
 
+def _likeness(call: TemplateCall, group: Group) -> Hashable:
+    """Roughly, calls that agree on this share their kernels."""
+    return call.template, *(each.sizes for each in call.operands), len(group.members), len(group.partials)
+
+
 class _Lowering:
     def __init__(self, graph: Graph, groups: Sequence[Group], recorder: Recorder) -> None:
         layouts = graph.layouts
@@ -78,6 +84,9 @@ class _Lowering:
             self.groups.append((group, read))
             self.last_reader.update({value: group for value in read if value not in self.last_reader})
         self.groups.reverse()
+        self.alike = Counter(
+            _likeness(x, group) for group, _ in self.groups for x in group.anchors if isinstance(x, TemplateCall)
+        )
         self.reductions: dict[Value, PartialReduction] = {}
         # What is written into another value's memory, as a result is into the caller's, must be written by every call.
         self.outer = {*graph.results, *graph.updates.values()}
@@ -213,6 +222,7 @@ class _Lowering:
             [self.tensor(value) for value, result in node.results.items() if result.epilogue is None],
             {number: self._prologue(each, operands[number]) for number, each in group.prologues.items()},
             self._merged(group),
+            self.alike[_likeness(node, group)] / self.alike.total(),
         )
         node.template.run(self.queue, arguments)
 

@@ -28,6 +28,7 @@ CostModel: TypeAlias = Callable[Concatenate[Sequence[Schedule], ...], Numbers]
 SAMPLES, TABLE_POINTS = 160, 1500  # At most, for comparing all the candidates, and then the chosen ones.
 MOST_SCHEDULES = 16
 LEAST_GAIN = 7e-5  # Each schedule is a kernel to build, so it must save this share of a plan's time, on average.
+LARGEST_SHARE = 1 / 8  # So that no set grows for gains far below the model's own error.
 CLEAR_GAIN = 1.01  # A table changes to another schedule only to gain this much, which keeps it short.
 UNUSUAL_WEIGHT = 0.02
 WORST_LOSS = 100.0  # What a schedule counts as losing where it is ruled out.
@@ -103,7 +104,7 @@ class Grid:
         constants = tuple(size if isinstance(size, int) else 0 for size in sizes)
         varying = tuple((position, keys.index(size)) for position, size in enumerate(sizes) if size in keys)
         axes = tuple(Axis.of(key, scales[sizes.index(key)]) for key in keys)
-        return Grid(constants, varying, axes, 2.0 ** round(math.log2(share)) if keys else 1)
+        return Grid(constants, varying, axes, 2.0 ** round(math.log2(min(share, LARGEST_SHARE))) if keys else 1)
 
     def sizes(self, points: Sequence[Sequence[int]]) -> list[Any]:
         """Each size at all the points of a grid, or its one value."""

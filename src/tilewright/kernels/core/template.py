@@ -99,7 +99,7 @@ class Arguments:
     outputs: Sequence[View] = ()
     prologues: Mapping[int, Prologue] = field(default_factory=dict)
     partials: Sequence[PartialStates] = ()
-    share: float = 1 / 128
+    share: float = 1 / 16
     # What the template works out once for all the questions about this call.
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
