@@ -192,7 +192,14 @@ def test_attention_with_a_band_and_a_mask_that_reads_a_size(target, device):
 
 
 def test_decoding_against_a_cache_of_any_length(target, device):
-    queue = Symbolic(target, device, sms=16, batch=(1, 2, 3, 5, 9), keys=(1, 30, 100, 300, 600, 1100, 2100, 4200, 9000))
+    queue = Symbolic(
+        target,
+        device,
+        bounded=True,
+        sms=16,
+        batch=(1, 2, 3, 5, 9, 17),
+        keys=(1, 30, 64, 80, 100, 300, 600, 1100, 2100, 4200, 9000),
+    )
     batch, keys = queue.symbols
     q, k, v = queue.input(batch, 1, 1, 32), queue.input(batch, 1, keys, 32), queue.input(batch, 1, keys, 32)
     Attention(Scoring(32**-0.5)).run(queue, Arguments([q, k, v], [Epilogue.storing(queue.result(*q.shape))]))

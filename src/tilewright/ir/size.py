@@ -118,6 +118,10 @@ class SymbolicSize(Symbolic):
         return self.__mul__(other)
 
     def __neg__(self) -> SymbolicSize:
+        return self._negated
+
+    @memoised
+    def _negated(self) -> SymbolicSize:
         return self * -1  # type: ignore[return-value]
 
     def __floordiv__(self, other: Size) -> Size:
@@ -272,8 +276,8 @@ def is_narrow(size: Size, limit: int = 2**30) -> bool:
 
     Each such question would cut off another range of huge shapes. So where some tensor is huge, only proof counts.
     """
-    if not isinstance(size, SymbolicSize):
-        return -limit < size < limit
+    if (is_known := -limit < lower_bound(size) and upper_bound(size) < limit) or not isinstance(size, SymbolicSize):
+        return bool(is_known)
     answer = proves if size.env.is_wide else guard
     return answer(size < limit) and answer(size > -limit)
 

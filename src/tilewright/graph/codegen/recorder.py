@@ -28,6 +28,7 @@ class Recorder(Queue):
         self.operators: tuple[str, ...] = ()
         self._remembered: dict[Hashable, tuple[View, set[Hashable]]] = {}  # Each with its sources' blocks.
         self._facts: dict[Expr, Facts] = {}
+        self._views: dict[View, BlockView] = {}  # The cases of a choice mostly have the same ones.
         self._tuner = tuner
 
     def allocate(self, name: str, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype) -> View:
@@ -42,8 +43,10 @@ class Recorder(Queue):
 
     def view(self, view: View) -> BlockView:
         assert isinstance(view.buffer, Block)
-        shape, strides = (tuple(map(self._size, each)) for each in (view.shape, view.strides))
-        return BlockView(view.buffer, view.dtype, shape, strides, self._size(view.offset))
+        if view not in self._views:
+            shape, strides = (tuple(map(self._size, each)) for each in (view.shape, view.strides))
+            self._views[view] = BlockView(view.buffer, view.dtype, shape, strides, self._size(view.offset))
+        return self._views[view]
 
     def empty(self, shape: Sequence[Size], dtype: torch.dtype) -> View:
         return self.allocate("scratch", shape, contiguous_strides(shape), dtype)
