@@ -8,6 +8,7 @@ import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from tilewright.executor.replay import Replayer
 from tilewright.executor.saved import writer
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.steps import ExternStep
+from tilewright.graph.engine.ahead import build_ahead
 from tilewright.graph.engine.entries import MOST_STATES, Entries
 from tilewright.graph.engine.entry import BoundCall, Entry
 from tilewright.graph.engine.probes import Tracer
@@ -222,17 +224,33 @@ class Engine:
             if refusal.guards is not None:
                 self._refusals.appendleft(((key, call.shapes), refusal.guards, refusal.bare()))
             raise
-        self._entries.add(entry := Entry(key, plan, captured, self._replayer))
+        entry = self._keep(key, plan, captured)
         self._examples[form := (key, entry.region, tuple(captured.contract.layouts or ()))] = Example(call)
         self._examples.move_to_end(form)
         while len(self._examples) > MOST_EXAMPLES:
             self._examples.popitem(last=False)
+        with TRACING_LOCK:
+            return self._find(call, key)
+
+    def _keep(self, key: Hashable, plan: Plan, captured: Capture) -> Entry:
+        self._entries.add(entry := Entry(key, plan, captured, self._replayer))
         for step in plan.steps.run:
             if isinstance(step, ExternStep) and step.node.reason and step.node.name not in self._reported:
                 self._reported.add(step.node.name)
-                warnings.warn(f"`{step.node.name}` runs in PyTorch, because {step.node.reason}", stacklevel=5)
-        with TRACING_LOCK:
-            return self._find(call, key)
+                warnings.warn(f"`{step.node.name}` runs in PyTorch, because {step.node.reason}", stacklevel=6)
+        return entry
+
+    def _plan_at(self, call: Call, extents: Extents) -> Plan | None:
+        """For a call like this one but for its shapes, in a state that has not changed. None if it is refused."""
+        key = self._key(call)
+        blanks = [x.new_empty(shape, device="meta") for x, shape in zip(call.tensors, extents, strict=True)]
+        for entry in self._entries.candidates(key, tuple(extents)):
+            if entry.sizes_for(blanks) is not None:
+                return entry.plan
+        try:
+            return self._keep(key, *self._compile(call, self._settings.door, extents)).plan
+        except Refusal:
+            return None
 
     def _admit(self, call: Call, key: Hashable) -> None:
         """Raises if no plan is to be made for this call."""
@@ -296,8 +314,8 @@ def compile_model(
 ) -> Engine:
     """Compiles `module` for inference on arguments like `args` and `kwargs`, whose values do not matter.
 
-    `dynamic_shapes` names the sizes that may vary, as for `torch.export.export`. With `tune`, the best few schedules of
-    each GEMM, convolution and attention are timed, where otherwise a cost model picks one.
+    `dynamic_shapes` names the sizes that may vary, as for `torch.export.export`, and their ranges are built for. With
+    `tune`, the best few schedules of each GEMM, convolution and attention are timed, and no cost model picks.
     """
     if not isinstance(module, nn.Module):
         raise ArgumentError(f"compile_model takes a torch.nn.Module, not {type(module).__name__}")
@@ -310,5 +328,9 @@ def compile_model(
     with torch.no_grad():
         engine._key(call)
         engine._shapes = Shapes(call.with_tensors([each.detach() for each in call.tensors]), dynamic_shapes)
-        engine._prepare(call)
+        plan = engine._prepare(call).entry.plan
+        if dynamic_shapes is not None and not tune and plan.machine.target.kind != "sim":
+            with collector_paused():
+                build_ahead(call.shapes, engine._shapes.rules(call), partial(engine._plan_at, call))
+            engine._prepare(call)  # So that the report is for the example.
     return engine

@@ -34,6 +34,12 @@ def symbolic_shapes(shapes: Extents, rules: Sequence[Sequence[Rule]]) -> list[tu
         [size((number, axis), *pair) for axis, pair in enumerate(zip(shape, own, strict=True))]
         for number, (shape, own) in enumerate(zip(shapes, rules, strict=True))
     ]
+    # Leading axes are as a rule one batch, even if no operator says so. That makes `mask[arange(batch)]` a view.
+    batches = [
+        shape[0] for shape, own in zip(found, rules, strict=True) if len(shape) > 1 and own[0] and not own[0].root
+    ]
+    for batch in batches[1:]:
+        guard(equal(batch, batches[0]))
     return [tuple(map(resolved, shape)) for shape in found]
 
 

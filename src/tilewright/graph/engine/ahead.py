@@ -1,0 +1,47 @@
+"""Builds for an engine's declared ranges before any call needs it."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from tilewright.errors import ArgumentError
+from tilewright.graph.codegen.plan import Plan
+from tilewright.graph.engine.coverage import Extents, cover
+from tilewright.graph.engine.shapes import Rule
+
+MOST_PLANS_AHEAD = 8
+LIKELY_FACTOR, LIKELY_SIZE = 4, 1024  # A range with no end is searched to that many times the example, or to this size.
+
+
+def _likely(rule: Rule, size: int, low: int) -> Rule:
+    """`Dim.AUTO` declares no range. An empty or a huge shape is rare enough to wait for its plan."""
+    if rule is None or not (rule.root or rule.high < math.inf):
+        return None
+    high = max(LIKELY_FACTOR * size, LIKELY_SIZE) if rule.high == math.inf else rule.high
+    return replace(rule, low=max(rule.low, min(low, size)), high=high)
+
+
+def build_ahead(
+    example: Sequence[Sequence[int]], rules: Sequence[Sequence[Rule]], plan_for: Callable[[Extents], Plan | None]
+) -> None:
+    """Images and texts near the example's size come first. A model that halves tiny ones has many regions for those."""
+    plans: set[Plan] = set()
+
+    def built(extents: Extents) -> Plan | None:
+        if len(plans) < MOST_PLANS_AHEAD and (plan := plan_for(extents)):
+            plan.build_all()
+            plans.add(plan)
+            return plan
+        return None
+
+    for is_near in (True, False):
+        narrowed = [
+            [
+                _likely(rule, size, max(size // LIKELY_FACTOR, 2) if is_near and axis else 1)
+                for axis, (size, rule) in enumerate(zip(shape, own, strict=True))
+            ]
+            for shape, own in zip(example, rules, strict=True)
+        ]
+        with suppress(ArgumentError):  # The module cannot be traced with symbols, so each shape is a region.
+            cover(example, narrowed, built)
