@@ -8,6 +8,7 @@ import argparse
 import math
 import random
 import traceback
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -256,8 +257,19 @@ class RandomProjections(RandomGraph):
         return f"{base}.index_copy({axis}, torch.tensor({slots}, device={x}.device), {x})"
 
 
+def check_results(found, eager, wanted, dtype):
+    """A result errs by at most twice eager's error, or by a few roundings."""
+    for got, same, want in zip(found, eager, wanted, strict=True):
+        assert (got.shape, got.dtype) == (same.shape, same.dtype)
+        assert torch.equal(got.cpu().isnan(), want.isnan())
+        got, same, want = (each.cpu().nan_to_num() for each in (got, same, want))
+        if want.numel():
+            rounding = max(4 * torch.finfo(dtype).eps, 2e-5) * max(want.abs().max(), 0.1)
+            assert (got - want).abs().max() <= max(2 * (same - want).abs().max(), rounding)
+
+
 def check_graph(seed, target, device="cpu", kind=RandomGraph):
-    """A result errs by at most twice eager's error, or by a few roundings. Odd seeds use run-time sizes."""
+    """Odd seeds leave it to the engine to find which sizes can vary."""
     graph = kind(seed).to(kind(seed).dtype).eval()
     inputs = [x.to(graph.dtype) for x in graph.inputs]
     wanted = reference(graph, inputs)
@@ -265,33 +277,35 @@ def check_graph(seed, target, device="cpu", kind=RandomGraph):
         eager = graph(*inputs)
     inputs = tuple(x.to(device) for x in inputs)
     try:
-        shapes = ([{0: Dim.AUTO}] * len(inputs),) if seed % 2 else None
+        shapes = ([[Dim.AUTO] * x.dim() for x in inputs],) if seed % 2 else None
         engine = tw.compile_model(graph.to(device), inputs, target=target, dynamic_shapes=shapes)
         assert not engine.report().fallbacks
-        for got, same, want in zip(engine(*inputs), eager, wanted, strict=True):
-            assert (got.shape, got.dtype) == (same.shape, same.dtype)
-            rounding = max(4 * torch.finfo(graph.dtype).eps, 2e-5) * max(want.abs().max(), 0.1)
-            assert (got.cpu() - want).abs().max() <= max(2 * (same - want).abs().max(), rounding)
+        check_results(engine(*inputs), eager, wanted, graph.dtype)
     except Exception as error:
         error.add_note(f"seed {seed} on {target}:\n{graph}")
         raise
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(description, checks):
+    """`checks` has a function of a seed, a target and a device for each option. The first is the default."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("seeds", help="start:stop")
     parser.add_argument("--target", default="cpu")
-    parser.add_argument(
-        "--projections", dest="kind", action="store_const", const=RandomProjections, default=RandomGraph
-    )
+    for name in list(checks)[1:]:
+        parser.add_argument(f"--{name}", dest="kind", action="store_const", const=name)
     options = parser.parse_args()
     torch.backends.cudnn.allow_tf32 = False
     seeds, failed = range(*map(int, options.seeds.split(":"))), []
     for seed in seeds:
         try:
-            check_graph(seed, options.target, "cuda" if options.target.startswith("cuda") else "cpu", options.kind)
+            device = "cuda" if options.target.startswith("cuda") else "cpu"
+            checks[options.kind or next(iter(checks))](seed, options.target, device)
         except Exception:
             failed.append(seed)
             print(traceback.format_exc(-3), flush=True)
     print(f"{len(seeds) - len(failed)} of {len(seeds)} graphs are right; failed: {failed}")
     raise SystemExit(bool(failed))
+
+
+if __name__ == "__main__":
+    main(__doc__, {"plain": check_graph, "projections": partial(check_graph, kind=RandomProjections)})

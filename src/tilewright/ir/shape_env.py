@@ -14,7 +14,7 @@ from tilewright.ir.polynomial import Monomial, Polynomial
 from tilewright.ir.size import Atom, Condition, Operation, Size, SymbolicSize, compared, least, upper_bound
 
 NOMINAL = 128  # What heuristics take a symbol to be.
-LARGEST_REAL_TENSOR = 2**35  # Elements: 64 GB of float16.
+LEAST_WIDE_TENSOR, LARGEST_REAL_TENSOR = 2**30, 2**35  # Elements. The second is 64 GB of float16.
 
 Range = tuple[float, float]
 _ANY: Range = -math.inf, math.inf
@@ -112,7 +112,7 @@ class ShapeEnv:
     def choose_index_width(self, elements: Iterable[Size]) -> None:
         """Given the sizes of all the tensors. If wide, a looser bound still proves that a GEMM's M fits in int32."""
         largest = sizes.maximum(0, *sorted(set(elements), key=lambda size: (-sizes.hint(size), str(size))))
-        self.is_wide = sizes.guard(largest >= 2**30)
+        self.is_wide = sizes.guard(largest >= LEAST_WIDE_TENSOR)
         sizes.guard(largest < LARGEST_REAL_TENSOR)
 
     @contextmanager

@@ -15,9 +15,9 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import reduce, wraps
 from operator import add, mul
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
@@ -29,6 +29,7 @@ from tilewright.ir.polynomial import Polynomial
 
 Operation: TypeAlias = Literal["symbol", "//", "min", "max", "where", "lookup"]
 Number = TypeVar("Number")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 @dataclass(eq=False)
@@ -73,11 +74,29 @@ class Environment(Protocol):
     def pin(self, size: SymbolicSize) -> int: ...
 
 
+def _remembered(method: Method) -> Method:
+    """For an operator of a size. A model repeats its sizes, and only an open question can get another answer later."""
+    numbers = (int, float) if method.__name__ in ("__ge__", "__le__", "__lt__", "__gt__") else int
+
+    @wraps(method)
+    def operator(self: SymbolicSize, other: object) -> Any:
+        if type(other) is not SymbolicSize and not isinstance(other, numbers):
+            return NotImplemented
+        if (found := self.results.get((method, other))) is None:
+            found = method(self, other)
+            if not isinstance(found, Condition):
+                self.results[method, other] = found
+        return found
+
+    return operator  # type: ignore[return-value]
+
+
 class SymbolicSize(Symbolic):
     """Its environment interns it, so equal polynomials are one object."""
 
     def __init__(self, env: Environment, terms: Polynomial) -> None:
         self.env, self.terms = env, terms
+        self.results: dict[Hashable, Any] = {}
         self.example: int = polynomial.evaluate(terms, lambda number: env.atoms[number].example)
 
     @memoised
@@ -92,27 +111,23 @@ class SymbolicSize(Symbolic):
     def as_expr(self, dtype: DType | None = None) -> Expr:
         return Extent(self, dtype if dtype in (INT32, INT64) else INT32 if is_narrow(self, 2**31) else INT64)
 
-    def _plus(self, other: object, times: int) -> Any:
-        if not isinstance(other, int | SymbolicSize):
-            return NotImplemented
-        return self.env.size(polynomial.add(self.terms, terms_of(other), times)) if other != 0 else self
-
+    @_remembered
     def __add__(self, other: Size) -> Size:
-        return self._plus(other, 1)  # type: ignore[no-any-return]
+        return self.env.size(polynomial.add(self.terms, terms_of(other)))
+
+    @_remembered
+    def __sub__(self, other: Size) -> Size:
+        return self.env.size(polynomial.add(self.terms, terms_of(other), -1))
+
+    @_remembered
+    def __mul__(self, other: Size) -> Size:
+        return self.env.size(polynomial.multiply(self.terms, terms_of(other)))
 
     def __radd__(self, other: int) -> Size:
-        return self._plus(other, 1)  # type: ignore[no-any-return]
-
-    def __sub__(self, other: Size) -> Size:
-        return self._plus(other, -1)  # type: ignore[no-any-return]
+        return self.__add__(other)
 
     def __rsub__(self, other: int) -> Size:
-        return (-self)._plus(other, 1)  # type: ignore[no-any-return]
-
-    def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | SymbolicSize):
-            return NotImplemented
-        return self if other == 1 else self.env.size(polynomial.multiply(self.terms, terms_of(other)))
+        return (-self).__add__(other)
 
     def __rmul__(self, other: int) -> Size:
         return self.__mul__(other)
@@ -136,20 +151,24 @@ class SymbolicSize(Symbolic):
     def __rmod__(self, other: int) -> Size:
         return _remainder(other, self) if isinstance(other, int) else NotImplemented
 
+    @_remembered
     def __ge__(self, other: Size | float) -> Any:
-        return _at_least(self, other) if isinstance(other, int | float | SymbolicSize) else NotImplemented
+        return _at_least(self, other)
 
+    @_remembered
     def __le__(self, other: Size | float) -> Any:
-        return _at_least(-self, -other) if isinstance(other, int | float | SymbolicSize) else NotImplemented
+        return _at_least(-self, -other)
 
+    @_remembered
     def __lt__(self, other: Size | float) -> Any:
-        return negation(self >= other) if isinstance(other, int | float | SymbolicSize) else NotImplemented
+        return negation(self >= other)
 
+    @_remembered
     def __gt__(self, other: Size | float) -> Any:
-        return negation(self <= other) if isinstance(other, int | float | SymbolicSize) else NotImplemented
+        return negation(self <= other)
 
     def __bool__(self) -> bool:
-        return not equal(self, 0)
+        return (self > 0) is True or not equal(self, 0)
 
     def __deepcopy__(self, memo: object) -> SymbolicSize:
         return self
@@ -358,10 +377,13 @@ def split(size: Size, divisor: Size) -> tuple[Size, Size]:
     """`(whole, rest)` with `size == whole * divisor + rest`, where `whole` takes what plainly divides."""
     if isinstance(size, int) and isinstance(divisor, int):
         return divmod(size, divisor)
-    env = _env_of(size, divisor)
-    whole, rest = polynomial.divide(terms_of(size), terms_of(divisor))
-    carry = rest.get((), 0) // divisor if isinstance(divisor, int) else 0
-    return env.size(whole) + carry, env.size(rest) - carry * divisor
+    if not isinstance(size, SymbolicSize):
+        return 0, size
+    if (found := size.results.get((split, divisor))) is None:
+        whole, rest = polynomial.divide(size.terms, terms_of(divisor))
+        carry = rest.get((), 0) // divisor if isinstance(divisor, int) else 0
+        found = size.results[split, divisor] = size.env.size(whole) + carry, size.env.size(rest) - carry * divisor
+    return found
 
 
 def divides(divisor: Size, size: Size) -> bool:

@@ -15,7 +15,7 @@ import torch
 from tilewright.ir.dtypes import FLOAT32, INT32, INT64, NAMES, DType
 from tilewright.ir.expr import Buffer, Expr, Invariant, Load, exprs
 from tilewright.ir.memo import memoised
-from tilewright.ir.size import Size, guard, is_narrow, product
+from tilewright.ir.size import Size, guard, is_narrow, is_symbolic, product
 from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.launch import dtype_name
 from tilewright.kernels.core.template import LayoutConstraint, Operand, Result, Template, Type
@@ -72,8 +72,8 @@ class Value(Buffer):
 
     @staticmethod
     def new(name: str, sizes: Sequence[Size], stored: torch.dtype) -> Value:
-        for size in filter(None, sizes):  # A symbolic extent is never 0, so an empty tensor is plainly that.
-            guard(size > 0)
+        for size in sizes if is_symbolic(*sizes) else ():  # An extent of 0 is pinned, so that emptiness shows.
+            guard(size > 0 or not size)
         return Value(name, exprs(sizes), working_type(stored), "global", stored=stored)
 
     @memoised
