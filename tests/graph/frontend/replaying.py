@@ -49,7 +49,10 @@ def replay(captured, tensors, symbols):
         values[node] = node.target(*args, **kwargs)
         if isinstance(fake := node.meta["val"], torch.Tensor):
             form = Form.of(fake)
-            assert (*(value_at(n, symbols) for n in form.shape), form.dtype) == (*values[node].shape, values[node].dtype)
+            assert (*(value_at(n, symbols) for n in form.shape), form.dtype) == (
+                *values[node].shape,
+                values[node].dtype,
+            )
     results = [values[node].clone() if trace.updates else values[node] for node in trace.results]
     for node, new in [(node, values[new].clone()) for node, new in trace.updates.items()]:
         values[node].copy_(new)

@@ -18,7 +18,14 @@ from tilewright.graph.frontend.layouts import Form, as_extents, is_symbolic
 from tilewright.graph.frontend.shape_rules import shape_by_rule
 from tilewright.graph.frontend.symbols import replayed, sym_int
 from tilewright.ir.size import Size, SymbolicSize, constant, example
-from tilewright.torch_private import DisableTorchDispatch, FakeTensor, FakeTensorMode, OpOverload, in_kernel_invocation_manager, python_dispatcher
+from tilewright.torch_private import (
+    DisableTorchDispatch,
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    in_kernel_invocation_manager,
+    python_dispatcher,
+)
 
 _PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format, SymbolicSize)
 _FAKES_LOG = logging.getLogger("torch._subclasses.fake_tensor")

@@ -22,7 +22,7 @@ from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, Unsupported
 from tilewright.graph.ir.nodes import Effect, ExternCall, Fake, Graph, Scatter, Value, is_supported, source_of
 from tilewright.graph.ops import LOWERINGS, PRECONDITIONS
-from tilewright.ir.expr import Load, const
+from tilewright.ir.expr import ZERO, Load, const
 from tilewright.ir.size import Size, SymbolicSize, example, resolved
 from tilewright.torch_private import OpOverload, pytree
 
@@ -164,9 +164,11 @@ class _Importer:
     def _lower(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = _name(node.target)
         lowering = LOWERINGS.get(f"{name}.{getattr(node.target, '_overloadname', '')}") or LOWERINGS.get(name)
+        result = pytree.tree_map_only(Tensor, _described, node.meta.get("val"))
+        if isinstance(result, Fake) and 0 in result.shape and is_supported(result.dtype) and not _effect(node.target):
+            return self.builder.map(result.shape, result.dtype, lambda _: ZERO)
         if lowering is None:
             raise Unsupported("Tilewright has no kernel for it")
-        result = pytree.tree_map_only(Tensor, _described, node.meta.get("val"))
         dtypes = [each.stored for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Value)]
         for dtype in (*dtypes, *(each.dtype for each in pytree.tree_leaves(result) if isinstance(each, Fake))):
             if not is_supported(dtype):

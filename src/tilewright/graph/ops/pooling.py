@@ -123,6 +123,7 @@ def _average_pool(
 
 
 def _adaptive_average_pool(rank: int, g: Builder, result: Fake, x: Value, output_size: Any) -> Value:
+    require(x.elements, "its input is empty")
     extents = list(zip(x.sizes[-rank:], result.shape[-rank:], strict=True))
     if all(divides(new, old) for old, new in extents):
         return _average_pool(rank, g, result, x, [old // new for old, new in extents])

@@ -16,7 +16,9 @@ def number(value: Size | float, like: Expr) -> Expr:
 
 
 def ratio(a: Size, b: Size, dtype: DType) -> Expr:
-    return const(a / b, dtype) if isinstance(a, int) and isinstance(b, int) else divide(cast(a, dtype), cast(b, dtype))
+    if isinstance(a, int) and isinstance(b, int) and b:
+        return const(a / b, dtype)
+    return divide(cast(a, dtype), cast(b, dtype))
 
 
 def divide(a: Expr, b: Expr) -> Expr:
