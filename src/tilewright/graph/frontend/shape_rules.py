@@ -1,7 +1,8 @@
 """The shapes of common operators' results, for symbolic sizes.
 
-PyTorch's own code for that is slow, and picks among its back ends by questions that would each become a guard. A rule
-is asked only once the operator has run on the traced call's sizes. It guards what makes other sizes valid too.
+PyTorch's own code for that is slow, picks among its back ends by questions that would each become a guard, and leaves
+some checks to its kernels. A rule is asked only once the operator has run on the traced call's sizes. It guards what
+makes other sizes valid too.
 """
 
 import sys
@@ -15,11 +16,11 @@ from torch import Tensor
 
 from tilewright.graph.frontend.layouts import Form
 from tilewright.graph.frontend.symbols import node_of
-from tilewright.ir.size import Size, Truth, ceil_div, constant, equal, resolved
+from tilewright.ir.size import Size, Truth, ceil_div, constant, equal, product, resolved
 from tilewright.torch_private import OpOverload
 
 Shape: TypeAlias = Sequence[Size]
-Rule: TypeAlias = Callable[..., Shape]
+Rule: TypeAlias = Callable[..., Shape | Form]
 _RULES: dict[str, Rule] = {}
 
 
@@ -27,8 +28,8 @@ class _NoRule(Exception):
     pass
 
 
-def shape_by_rule(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Shape | None:
-    """For an operator whose one result is a new tensor, or is an operand whatever the sizes are."""
+def shape_by_rule(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Shape | Form | None:
+    """For an operator with one result. A view has a whole form."""
     if not isinstance(operation, OpOverload) or (rule := _rule_of(operation)) is None:
         return None
     given = [*args, *(kwargs.get(each.name, each.default_value) for each in operation._schema.arguments[len(args) :])]
@@ -41,22 +42,26 @@ def shape_by_rule(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 class _Shape(tuple[Size, ...]):
     """Stands for a tensor among a rule's arguments."""
 
+    form: Form
+
 
 def _as_shapes(argument: Any) -> Any:
-    if isinstance(argument, list | tuple):
-        return list(map(_as_shapes, argument))
-    return _Shape(Form.of(argument).shape) if isinstance(argument, Tensor) else argument
+    if not isinstance(argument, Tensor):
+        return list(map(_as_shapes, argument)) if isinstance(argument, list | tuple) else argument
+    shape = _Shape((form := Form.of(argument)).shape)
+    shape.form = form
+    return shape
 
 
 @cache
 def _rule_of(operation: OpOverload) -> Rule | None:
+    """An in-place operator has the rule of its plain form."""
     if operation.namespace != "aten" or len(operation._schema.returns) != 1:
         return None
-    if rule := _RULES.get(operation.__name__) or _RULES.get(operation._opname):
-        return rule
-    if torch.Tag.pointwise not in operation.tags:
-        return None
-    return _in_place if operation._schema.is_mutable else _pointwise
+    name = operation._opname if operation._opname.endswith("__") else operation._opname.removesuffix("_")
+    rule = _RULES.get(f"{name}.{operation._overloadname}") or _RULES.get(name)
+    rule = rule or (_pointwise if torch.Tag.pointwise in operation.tags else None)
+    return _in_place if rule is _pointwise and operation._schema.is_mutable else rule
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -85,6 +90,10 @@ def _broadcast(*shapes: Shape) -> Shape:
     return found[::-1]
 
 
+def _without(values: Shape, axis: int) -> Shape:
+    return [each for k, each in enumerate(values) if k != axis % len(values)]
+
+
 def _per_axis(values: Sequence[Size], count: int) -> list[int]:
     return [constant(each) for each in values] * (count if len(values) == 1 else 1)
 
@@ -93,18 +102,19 @@ def _per_axis(values: Sequence[Size], count: int) -> list[int]:
 
 
 @_rule("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar", "masked_fill", "__and__", "__or__")
+@_rule("complex", "polar", "isclose")
 def _pointwise(*arguments: Any) -> Shape:
     return _broadcast(*(each for each in arguments if isinstance(each, _Shape)))
 
 
-@_rule("copy", "copy_", "masked_fill_")
+@_rule("copy")
 def _in_place(target: Shape, *arguments: Any) -> Shape:
-    _same(target, _pointwise(target, *arguments))
+    _same(target, _broadcast(target, *(each for each in arguments if isinstance(each, _Shape))))
     return target
 
 
 @_rule("softmax.int", "log_softmax.int", "_softmax", "_log_softmax", "cumsum.default", "clone", "_to_copy")
-@_rule("zeros_like", "ones_like", "empty_like", "full_like", "gelu", "silu", "silu_", "relu_", "tril", "triu")
+@_rule("zeros_like", "ones_like", "empty_like", "full_like", "gelu", "silu", "tril", "triu")
 def _unchanged(x: Shape, *_: Any) -> Shape:
     return x
 
@@ -227,6 +237,61 @@ def _slice_scatter(x: Shape, part: Shape, axis: int, start: Size | None, end: Si
     return x
 
 
+@_rule("select.int")
+def _select(x: _Shape, axis: int, position: Size) -> Form:
+    _require(-x[axis] <= position < x[axis])
+    offset = x.form.offset + (position + x[axis] if position < 0 else position) * x.form.strides[axis]
+    return Form(tuple(_without(x, axis)), tuple(_without(x.form.strides, axis)), offset, x.form.dtype)
+
+
+@_rule("select_scatter")
+def _select_scatter(x: _Shape, part: Shape, axis: int, position: Size) -> Shape:
+    _require(-x[axis] <= position < x[axis])
+    _same(part, _without(x, axis))
+    return x
+
+
+@_rule("index_copy.default", "index_add.default", "index_reduce.default")
+def _index_copy(x: Shape, axis: int, indices: Shape, source: Shape, *_: Any) -> Shape:
+    _require(bool(x) and len(source) == len(x))
+    _same((product(indices), *_without(x, axis)), (source[axis], *_without(source, axis)))
+    return x
+
+
+@_rule("index_put", "_unsafe_index_put")
+def _index_put(x: Shape, indices: Sequence[_Shape | None], values: Shape, *_: Any) -> Shape:
+    """A mask picks any number of places, so only a value that is broadcast to them all is known to fit."""
+    chosen, blocks, axis = list[int](), list[Shape](), 0
+    for index in indices:
+        is_mask = index is not None and index.form.dtype in (torch.bool, torch.uint8)
+        axes = range(axis, axis := axis + (len(index or ()) if is_mask else 1))
+        if index is not None:
+            _same(index, x[axes.start : axes.stop] if is_mask else index)
+            chosen += axes
+            blocks.append((1,) if is_mask else index)
+    _require(bool(chosen))
+    rest = [size for axis, size in enumerate(x) if axis not in chosen]
+    start = chosen[0] if chosen[-1] - chosen[0] + 1 == len(chosen) else 0
+    target = *rest[:start], *_broadcast(*blocks), *rest[start:]
+    _same(target, _broadcast(target, values[max(len(values) - len(target), 0) :]))
+    return x
+
+
+@_rule("constant_pad_nd")
+def _constant_pad(x: Shape, widths: Shape, *_: Any) -> Shape:
+    found = list(x)
+    for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+        found[-axis] += before + after
+        _require(all(x[-axis] + each >= 0 for each in (before, after, before + after)))
+    return found
+
+
+@_rule("pad")
+def _pad(x: Shape, widths: Shape, mode: str, *_: Any) -> Shape:
+    _require(mode == "constant")
+    return _constant_pad(x, widths)
+
+
 @_rule("embedding")
 def _embedding(weight: Shape, indices: Shape, *_: Any) -> Shape:
     return *indices, weight[1]
@@ -238,5 +303,5 @@ def _cat(parts: Sequence[Shape], axis: int) -> Shape:
     _require(bool(parts))
     first, axis = parts[0], axis % len(parts[0])
     for part in parts:
-        _same((*first[:axis], *first[axis + 1 :]), (*part[:axis], *part[axis + 1 :]))
+        _same(_without(first, axis), _without(part, axis))
     return *first[:axis], sum(part[axis] for part in parts), *first[axis + 1 :]
