@@ -94,7 +94,7 @@ def _tests_tensor_class(code: CodeType) -> bool:
 def _tests_number_class(code: CodeType) -> bool:
     """Whether it has one of the tests that a symbolic size cannot answer as an int would."""
     names = set(code.co_names)
-    if names & _SYMBOLIC_CLASSES:  # `isinstance(n, (int, SymInt))` holds for both.
+    if names & _SYMBOLIC_CLASSES and names & {"isinstance", "type"}:  # `isinstance(n, (int, SymInt))` holds for both.
         calls = [set(x) for x in _names_inside(code, ("CALL",)) if x[:1] == ["isinstance"]]
         harmless = sum(len(x & _SYMBOLIC_CLASSES) for x in calls if x & _NUMBER_CLASSES)
         if harmless < sum(

@@ -105,13 +105,13 @@ def test_binary_cross_entropy_takes_only_probabilities():
 
 def test_an_operator_in_pytorch_checks_its_indices_even_if_its_result_is_unused():
     def model(scores, labels):
-        F.cross_entropy(scores, labels)
+        scores.index_reduce(0, labels, scores, "amax")
         return scores + 1
 
     with pytest.warns(UserWarning, match="runs in PyTorch"):
         engine = tw.compile_model(Function(model), (TABLE, torch.zeros(5).long()))
-    with pytest.raises(IndexError, match="bounds"):
-        engine(TABLE, torch.arange(5))
+    with pytest.raises(IndexError, match="out of"):
+        engine(TABLE, torch.arange(5) * 2)
 
 
 def test_every_draw_happens_in_order():

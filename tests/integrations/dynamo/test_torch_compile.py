@@ -49,7 +49,33 @@ def test_modules_of_one_class_read_their_own_weights_at_any_size(plans):
         function = compiled(module, dynamic=True)
         for x in (randn(200, 16), randn(210, 16), randn(200, 16)):
             torch.testing.assert_close(function(x), module(x))
-    assert len(plans) == 4
+    assert len(plans) == 2
+
+
+def folds(x, count):
+    rows, width = x.shape
+    doubled = torch.cat([x, x]).view(rows, 2, width) / rows
+    torch._dynamo.graph_break()
+    return doubled.reshape(2 * rows, -1) + count, torch.arange(count + 9, device=x.device), rows // 2
+
+
+@pytest.mark.parametrize(("dynamic", "count"), [(True, 2), (None, 4)])
+def test_one_plan_serves_all_values_of_dynamos_symbols(plans, dynamic, count):
+    function = compiled(folds, dynamic=dynamic)
+    for x, number in ((randn(5, 7), 3), (randn(6, 9), 4), (randn(30, 4), 11), (randn(8, 8), 2)):
+        torch.testing.assert_close(function(x, number), folds(x, number))
+    assert len(plans) == count
+    for number in (1, 0, -3):
+        torch.testing.assert_close(function(x, number), folds(x, number))
+
+
+def test_an_axis_that_dynamo_holds_fixed_is_a_constant(monkeypatch):
+    traces, make_plan = [], engine.make_plan
+    monkeypatch.setattr(engine, "make_plan", lambda found, *args: traces.append(found.trace) or make_plan(found, *args))
+    function = compiled(lambda x: x.softmax(1))
+    for rows in (5, 6, 7):
+        torch.testing.assert_close(function(x := randn(rows, 8)), x.softmax(1))
+    assert [trace.env and list(trace.env.sources.values()) for trace in traces] == [None, [(0, 0)]]
 
 
 def test_a_float_may_vary():

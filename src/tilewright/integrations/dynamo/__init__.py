@@ -6,15 +6,17 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError
+from tilewright.executor.arguments import Call
 from tilewright.graph.engine.engine import Engine
 from tilewright.graph.frontend import ambient
 from tilewright.graph.pipeline import Settings
 from tilewright.integrations.accelerate.drop_in import DropInEngine, InPyTorch, serve
-from tilewright.integrations.dynamo.graphs import placeholders, unwrap_numbers, use_real_autocast
+from tilewright.integrations.dynamo.graphs import carrier, placeholders, read_sizes_from_tensors, unwrap_numbers, use_real_autocast, varying_axes
 
 MOST_ENGINES = 32
 
@@ -33,6 +35,17 @@ class _Bound(nn.Module):
     def forward(self, *inputs: Any) -> Any:
         others = iter(inputs)
         return self.graph(*(next(others) if name is None else getattr(self, name) for name in self.names))
+
+
+class _GraphEngine(DropInEngine):
+    """`axes` says for each of the module's inputs which of its axes are symbolic."""
+
+    def __init__(self, module: _Bound, settings: Settings, axes: Sequence[tuple[bool, ...]]) -> None:
+        super().__init__(module, module, inspect.signature(module.forward), settings)
+        self._axes = axes
+
+    def _varying(self, call: Call) -> list[tuple[bool, ...]]:
+        return [axes for leaf, axes in zip(call.leaves, self._axes, strict=True) if isinstance(leaf, Tensor)]
 
 
 class _Engines(dict[Hashable, tuple[dict[int, Tensor], Engine]]):
@@ -56,6 +69,8 @@ class _Runner:
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], settings: Settings) -> None:
         use_real_autocast(graph)
         self._is_number = unwrap_numbers(graph)
+        self._unread, self._carried = read_sizes_from_tensors(graph)
+        self._axes = [(True, False) if k in self._carried else varying_axes(x) for k, x in enumerate(placeholders(graph))]
         self._graph, self._settings, self._has_warned = graph, settings, False
         self._parameters = [k for k, each in enumerate(examples) if isinstance(each, nn.Parameter)]
         self._weights = [
@@ -72,15 +87,24 @@ class _Runner:
         # A buffer that has been replaced may be replaced on every call, so from then on it is an input.
         weights = {k: tensor for k, tensor in held.items() if values[k] is tensor}
         if engine is None or len(weights) < len(held):
-            module = _Bound(self._graph, weights)
-            engine = DropInEngine(module, module, inspect.signature(module.forward), self._settings)
+            axes = [each for k, each in enumerate(self._axes) if k not in weights]
+            engine = _GraphEngine(_Bound(self._graph, weights), self._settings, axes)
             engines[key] = weights, engine
             for oldest in list(engines)[:-MOST_ENGINES]:
                 engines.pop(oldest, None)
         return weights, engine
 
+    def _device_of(self, values: Sequence[Any]) -> torch.device:
+        """Where the engine will run. A tensor with no axes may be on the CPU in any case."""
+        devices = (each.device for each in values if isinstance(each, Tensor) and (each.dim() or not each.is_cpu))
+        return next(devices, None) or torch.device("cuda" if Target.parse(self._settings.target).kind == "cuda" else "cpu")
+
     def run(self, *given: Any) -> Any:
         values = [each.item() if is_number else each for each, is_number in zip(given, self._is_number, strict=True)]
+        for position in self._unread:
+            values[position] = None
+        for position in self._carried:
+            values[position] = carrier(values[position], self._device_of(values))
         try:
             if observer := ambient.observer():
                 raise InPyTorch(f"it is called under {observer}")
