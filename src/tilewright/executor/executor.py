@@ -82,9 +82,10 @@ class Executor:
                 tensors[position].copy_(inputs[position])
         return results
 
-    def run(self, inputs: Sequence[Tensor], state: State, replayer: Replayer | None = None) -> list[Tensor]:
-        """The inputs must lie as the executable expects."""
-        return self._run(self.instance(inputs), inputs, state, replayer)
+    def run(self, inputs: Sequence[Tensor], state: State, replayer: Replayer | None = None, sizes: Sizes | None = None) -> list[Tensor]:
+        """The inputs must lie as the executable expects. A caller that knows their `sizes` saves reading them."""
+        instance = None if sizes is None else self.instance_at(sizes)
+        return self._run(instance or self.instance(inputs), inputs, state, replayer)
 
     def _run(
         self, instance: Instance, inputs: Sequence[Tensor], state: State, replayer: Replayer | None

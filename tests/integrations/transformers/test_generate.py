@@ -107,6 +107,16 @@ def test_a_new_prompt_or_output_length_compiles_nothing(llama, monkeypatch, devi
     assert not plans and len(runs) == sum(steps)
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_new_batch_size_or_a_longer_cache_is_not_traced_again(family, monkeypatch):
+    pair = pair_of(CONFIGS[family]())
+    assert_same(pair, prompt(9, 3)), assert_same(pair, prompt(4))
+    traces = count_calls(monkeypatch, engine_module, "capture")
+    for lengths in [(5, 2, 7), (3,) * 20, (140, 9), (130,)]:
+        assert_same(pair, prompt(*lengths), max_new_tokens=3)
+    assert not traces
+
+
 def test_prompts_are_cut_into_long_chunks_and_then_short_ones():
     assert decoder._chunks(3700, (2048, 512)) == [2048, 2048]
     assert decoder._chunks(2561, (2048, 512)) == [2048, 512, 1]

@@ -95,9 +95,9 @@ class Entry:
         self.plan.steps.given.update(dict.fromkeys(self._weights, _GONE))
         self._generation, self._tensors, self._addresses, self.residents, self.footprints = None, [], None, {}, []
 
-    def launch(self, inputs: Sequence[Tensor], residents: State) -> list[Tensor]:
-        """The inputs must lie as the plan expects."""
-        return self.plan.executor.run(inputs, residents, self.replayer)
+    def launch(self, inputs: Sequence[Tensor], residents: State, sizes: Sizes) -> list[Tensor]:
+        """The inputs must have these sizes, and lie as the plan expects."""
+        return self.plan.executor.run(inputs, residents, self.replayer, sizes)
 
 
 class BoundCall:

@@ -1,7 +1,7 @@
 """Runs a causal language model's own `forward`, compiled, over a cache of fixed capacity.
 
-A batch size and a capacity have a plan for one token, and one for each size of chunk that prompts are cut into. Lengths
-are inputs to them all, so a new length compiles nothing.
+There are plans for one token, and for the chunks that prompts are cut into. The batch size and the capacity are
+symbolic and lengths are inputs, so none of them needs a new plan.
 """
 
 import inspect
@@ -20,12 +20,16 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilewright.errors import ProgramError, TilewrightError
 from tilewright.executor.arguments import Call
+from tilewright.executor.executable import Sizes
 from tilewright.executor.instance import State
 from tilewright.graph.engine.engine import Engine
 from tilewright.graph.engine.entry import Entry
+from tilewright.graph.engine.shapes import Extents
 from tilewright.graph.frontend.capture import Refusal, capture
 from tilewright.graph.pipeline import Settings, collector_paused
 from tilewright.integrations.transformers.cache import LayerShape, Store, is_plain, traced_cache
+from tilewright.ir.shape_env import ShapeEnv
+from tilewright.ir.size import Size
 from tilewright.kernels.core.device import power_of_two
 from tilewright.torch_private import global_forward_hooks, global_forward_pre_hooks
 
@@ -47,13 +51,14 @@ class _Step:
 
     entry: Entry
     residents: State
+    sizes: Sizes
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         carried = [part.value for part in self.entry.contract.carried]
         inputs = self.entry.plan.executor.conformed([*tensors, *carried]) if carried else tensors
         for logger, level, message in self.entry.contract.logged:
             logger.log(level, message)
-        return self.entry.launch(inputs, self.residents)[0]
+        return self.entry.launch(inputs, self.residents, self.sizes)[0]
 
 
 class _StepEngine(Engine):
@@ -64,7 +69,16 @@ class _StepEngine(Engine):
         # Steps are padded, and are started before they are asked for.
         if bound.entry.contract.has_effects or steps.updated - given:
             raise Unserved(_HAS_EFFECTS)
-        return _Step(bound.entry, bound.residents)
+        return _Step(bound.entry, bound.residents, bound.sizes)
+
+    def _symbolic_shapes(self, call: Call, extents: Extents) -> Sequence[Sequence[Size]]:
+        """For the arguments of `Decoder._step`. One sequence has few sizes of chunk, and each gets a plan."""
+        env, ((rows, width), _, (_, room), start, count, *cached) = ShapeEnv(), extents
+        batch = env.symbol("batch", rows, source=(0, 0)) if rows > 1 else rows
+        is_cut = rows > 1 and width >= SHORTEST_CHUNK
+        tokens = batch, env.symbol("chunk", width, SHORTEST_CHUNK, source=(0, 1)) if is_cut else width
+        capacity = env.symbol("capacity", room, source=(2, 1)) if room > 1 else room
+        return [tokens, tokens, (batch, capacity), start, count, *((batch, x[1], capacity, x[3]) for x in cached)]
 
     def is_current(self, step: _Step) -> bool:
         with self._lock:
@@ -277,7 +291,7 @@ class Decoder:
     # ---- Steps ----
 
     def _make_room(self, tokens: Tensor, past: int) -> tuple[Store, list[int]]:
-        """The store, and the chunks for the tokens. It starts large, since a new capacity means new plans."""
+        """The store, and the chunks for the tokens. It starts large, since to grow it means a copy and new CUDA graphs."""
         (batch, count), device = tokens.shape, tokens.device
         longest = getattr(self._model.config, "max_position_embeddings", FIRST_CACHE_TOKENS)
         usual = power_of_two(min(max(FIRST_CACHE_TOKENS // power_of_two(batch), SMALLEST_CAPACITY), longest))
