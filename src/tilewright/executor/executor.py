@@ -82,7 +82,9 @@ class Executor:
                 tensors[position].copy_(inputs[position])
         return results
 
-    def run(self, inputs: Sequence[Tensor], state: State, replayer: Replayer | None = None, sizes: Sizes | None = None) -> list[Tensor]:
+    def run(
+        self, inputs: Sequence[Tensor], state: State, replayer: Replayer | None = None, sizes: Sizes | None = None
+    ) -> list[Tensor]:
         """The inputs must lie as the executable expects. A caller that knows their `sizes` saves reading them."""
         instance = None if sizes is None else self.instance_at(sizes)
         return self._run(instance or self.instance(inputs), inputs, state, replayer)

@@ -16,7 +16,14 @@ from tilewright.graph.engine.engine import Engine
 from tilewright.graph.frontend import ambient
 from tilewright.graph.pipeline import Settings
 from tilewright.integrations.accelerate.drop_in import DropInEngine, InPyTorch, serve
-from tilewright.integrations.dynamo.graphs import carrier, placeholders, read_sizes_from_tensors, unwrap_numbers, use_real_autocast, varying_axes
+from tilewright.integrations.dynamo.graphs import (
+    carrier,
+    placeholders,
+    read_sizes_from_tensors,
+    unwrap_numbers,
+    use_real_autocast,
+    varying_axes,
+)
 
 MOST_ENGINES = 32
 
@@ -70,7 +77,9 @@ class _Runner:
         use_real_autocast(graph)
         self._is_number = unwrap_numbers(graph)
         self._unread, self._carried = read_sizes_from_tensors(graph)
-        self._axes = [(True, False) if k in self._carried else varying_axes(x) for k, x in enumerate(placeholders(graph))]
+        self._axes = [
+            (False, True) if k in self._carried else varying_axes(x) for k, x in enumerate(placeholders(graph))
+        ]
         self._graph, self._settings, self._has_warned = graph, settings, False
         self._parameters = [k for k, each in enumerate(examples) if isinstance(each, nn.Parameter)]
         self._weights = [
@@ -97,7 +106,9 @@ class _Runner:
     def _device_of(self, values: Sequence[Any]) -> torch.device:
         """Where the engine will run. A tensor with no axes may be on the CPU in any case."""
         devices = (each.device for each in values if isinstance(each, Tensor) and (each.dim() or not each.is_cpu))
-        return next(devices, None) or torch.device("cuda" if Target.parse(self._settings.target).kind == "cuda" else "cpu")
+        return next(devices, None) or torch.device(
+            "cuda" if Target.parse(self._settings.target).kind == "cuda" else "cpu"
+        )
 
     def run(self, *given: Any) -> Any:
         values = [each.item() if is_number else each for each, is_number in zip(given, self._is_number, strict=True)]

@@ -48,7 +48,7 @@ def read_sizes_from_tensors(graph: fx.GraphModule) -> tuple[list[int], list[int]
     for position, (node, example) in enumerate(zip(inputs, examples, strict=True)):
         if (expression := _expression(example)) is not None:
             with graph.graph.inserting_after(inputs[-1]):
-                read = graph.graph.call_function(_extent, extents.get(expression, (node, 0)))
+                read = graph.graph.call_function(_extent, extents.get(expression, (node, 1)))
             node.replace_all_uses_with(read, lambda user, read=read: user is not read)  # type: ignore[misc]
             (carried if read.users and expression not in extents else unread).append(position)
             if not read.users:
@@ -59,7 +59,7 @@ def read_sizes_from_tensors(graph: fx.GraphModule) -> tuple[list[int], list[int]
 
 def carrier(number: int, device: torch.device) -> Tensor | int:
     """An empty tensor that has the number as an extent, if that could be a symbol."""
-    return torch.empty((number, 0), device=device) if 1 < number < 2**30 else number
+    return torch.empty((0, number), device=device) if 1 < number < 2**30 else number
 
 
 def _extent(source: Tensor | int, axis: int) -> int:

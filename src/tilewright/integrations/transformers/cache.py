@@ -160,7 +160,7 @@ class _TracedLayer(DynamicLayer):  # type: ignore[misc]
                 raise ProgramError("it caches something other than a key and a value for each token")
         self.is_written = True
         offsets = torch.arange(key_states.shape[2], device=key_states.device)
-        if len(offsets) > 1:  # The tokens that fill up a chunk must leave nothing infinite behind.
+        if offsets.numel() > 1:  # The tokens that fill up a chunk must leave nothing infinite behind.
             value_states = torch.where(offsets[:, None] < self._count, value_states, 0)
         keys, values = self._tensors
         slots = self._start + offsets

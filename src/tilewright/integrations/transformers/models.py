@@ -37,7 +37,7 @@ LOOKS_AHEAD = ("cuda",)  # The devices that run beside the host.
 
 
 class _CausalForward(Forward):
-    """Without a cache and outside `generate()`, a call is compiled for its shapes, like that of any module."""
+    """Without a cache and outside `generate()`, a call is compiled like that of any module."""
 
     def __init__(self, module: nn.Module, original: Callable[..., Any] | None, target: str) -> None:
         super().__init__(module, original, target)
