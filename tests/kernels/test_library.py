@@ -12,6 +12,7 @@ import tilewright as tw
 import tilewright.language as T
 from tilewright import kernels
 from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.launch import Queue
 from tilewright.kernels.flash_attention.heuristics import AttentionProblem, attention_schedules
 
 GPU_TARGET, GPU_DEVICE = ("cuda", "cuda") if torch.cuda.is_available() else ("sim", "cpu")
@@ -186,3 +187,16 @@ def test_a_repeated_call_uses_its_own_tensors_and_keeps_none(target, device):
         del a
         gc.collect()
         assert memory() is None
+
+
+def test_new_sizes_and_offsets_share_a_kernel(monkeypatch):
+    specs, run = set(), Queue.run
+    monkeypatch.setattr(Queue, "run", lambda queue, spec, arguments: specs.add(spec) or run(queue, spec, arguments))
+    cache, weight = torch.randn(3, 2, 90, 16), torch.randn(16, 8)
+    for batch, first, queries, keys in ((2, 0, 5, 11), (3, 7, 9, 70), (2, 2, 30, 90 - 2)):
+        q, k = torch.randn(batch, 2, queries, 16), cache[:batch, :, first : first + keys]
+        visible = torch.ones(queries, keys).tril(keys - queries).bool()
+        close(kernels.attention(q, k, k, causal="bottom_right"), attended(q, k, k, visible))
+        close(kernels.matmul(k, weight), k.double() @ weight.double())
+        close(kernels.softmax(k), k.double().softmax(-1))
+    assert len(specs) == 3

@@ -100,14 +100,16 @@ def test_cumsum_of_rows_of_any_length(target, device, transposed):
 
 
 @pytest.mark.parametrize("k", [None, 5], ids=["sort", "topk"])
-def test_sorting_any_number_of_rows(target, device, k):
-    queue = Symbolic(target, device, m=(1, 3, 40))
-    x = queue.input(*queue.symbols, 70, dtype=FLOAT)
-    outputs = tuple(queue.result(*queue.symbols, k or 70, dtype=dtype) for dtype in (FLOAT, LONG))
+def test_sorting_rows_of_any_length(target, device, k):
+    """A bound on either side keeps the classes of length, and so the kernels, few."""
+    queue = Symbolic(target, device, bounded=True, m=(1, 3), n=(2000, 4096, 4097, 16385, 17000))
+    m, n = queue.symbols
+    x = queue.input(m, n)
+    outputs = tuple(queue.result(m, k or n, dtype=dtype) for dtype in (x.dtype, LONG))
     epilogue = Epilogue(outputs[0].shape, (first_value, second_value), outputs)
     (TopK(k, True) if k else Sort(True)).run(queue, Arguments([x], [epilogue]))
     for [x], found in queue.calls():
-        assert all(torch.equal(a, b[:, :k]) for a, b in zip(found, x.sort(descending=True), strict=True))
+        assert all(torch.equal(a, b[:, :k]) for a, b in zip(found, x.sort(descending=True, stable=True), strict=True))
 
 
 def test_a_linear_layer_and_the_argmax_of_its_rows(target, device):
@@ -197,11 +199,11 @@ def test_decoding_against_a_cache_of_any_length(target, device):
         device,
         bounded=True,
         sms=16,
-        batch=(1, 2, 3, 5, 9, 17),
+        heads=(1, 2, 3, 5, 9, 17),
         keys=(1, 30, 64, 80, 100, 300, 600, 1100, 2100, 4200, 9000),
     )
-    batch, keys = queue.symbols
-    q, k, v = queue.input(batch, 1, 1, 32), queue.input(batch, 1, keys, 32), queue.input(batch, 1, keys, 32)
+    heads, keys = queue.symbols
+    q, k, v = queue.input(1, heads, 1, 32), queue.input(1, heads, keys, 32), queue.input(1, heads, keys, 32)
     Attention(Scoring(32**-0.5)).run(queue, Arguments([q, k, v], [Epilogue.storing(queue.result(*q.shape))]))
     for inputs, [found] in queue.calls():
         close(found, attended(*inputs))

@@ -33,4 +33,4 @@ def sort(
 def topk(
     g: Builder, results: Sequence[Fake], x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Value]:
-    return _along(g, TopK(k, largest) if k <= LARGEST_K else Sort(largest), results, x, dim)
+    return _along(g, TopK(k, largest) if isinstance(k, int) and k <= LARGEST_K else Sort(largest), results, x, dim)

@@ -77,7 +77,7 @@ class Inputs:
 @dataclass(frozen=True)
 class Extents:
     batch: SizeParam
-    heads: int
+    heads: SizeParam
     queries: SizeParam
     keys: SizeParam
     group: int
@@ -121,7 +121,7 @@ class _Scores:
         """Dropout's verdict on one weight: a hash of the seed and the position, so it does not depend on the tiles."""
         assert self.inputs.seed is not None
         seed = self.params[self.inputs.seed][0]
-        head = self.corner[BATCH] * self.extents.heads + self.corner[HEAD]
+        head = self.corner[BATCH] * extent_of(self.params, self.extents.heads) + self.corner[HEAD]
         state = _mixed(T.cast(seed, "uint32") ^ _mixed(T.cast(head, "uint32")))
         state = _mixed(_mixed(state ^ T.cast(seed >> 32, "uint32")) + T.cast(self.corner[ROW] + i, "uint32"))
         state = _mixed(state ^ T.cast(key, "uint32") * T.uint32(0x9E3779B1))
@@ -183,7 +183,7 @@ def attention_kernel(
     def attention(*params: list(types)) -> None:  # type: ignore[valid-type]
         T.annotate_pass_configs({"tl.enable_fast_math": scoring.fast_math and dtype != FLOAT})
         row_tiles = T.ceildiv(extent_of(params, extents.queries), height)
-        grid = row_tiles * column_tiles * splits, extents.heads, extent_of(params, extents.batch)
+        grid = row_tiles * column_tiles * splits, extent_of(params, extents.heads), extent_of(params, extents.batch)
         with T.Kernel(*grid, threads=schedule.threads) as (tile, head, batch):
             if splits > 1 and inputs.mask is not None:
                 T.annotate_min_blocks_per_sm(2)  # It leaves room for the next GEMM: see `heuristics.cycles`.
@@ -305,7 +305,7 @@ def merge_kernel(
     @T.prim_func
     def merge_attention(*params: list(types)) -> None:  # type: ignore[valid-type]
         sums, statistics = params[partials[0]], params[partials[1]]
-        grid = extent_of(params, extents.queries), extents.heads, extent_of(params, extents.batch)
+        grid = extent_of(params, extents.queries), extent_of(params, extents.heads), extent_of(params, extents.batch)
         with T.Kernel(*grid, threads=128) as (row, head, batch):
             for j in T.Parallel(extents.value_width):
                 row_max = T.alloc_var(FLOAT, -T.infinity(FLOAT))

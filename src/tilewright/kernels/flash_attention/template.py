@@ -61,7 +61,7 @@ class Attention(Template[AttentionSchedule]):
         score, staged = self.scoring.score, self._staged(arguments, machine)
         of_score = self._function_tensors(arguments)[0]
         return AttentionProblem(
-            batch * constant(heads),
+            batch * heads,
             queries,
             keys,
             constant(query.shape[COLUMN]),
@@ -103,7 +103,7 @@ class Attention(Template[AttentionSchedule]):
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: AttentionSchedule) -> None:
         (query, key, value, *_), (batch, heads, queries, keys) = arguments.operands, _scores(arguments)
-        group = constant(heads) // constant(key.shape[HEAD])
+        group = 1 if key.shape[HEAD] == 1 else constant(heads // key.shape[HEAD])
         widths = [constant(each.shape[COLUMN]) for each in (query, value)]
         exact = query.dtype == torch.float32 and not queue.machine.allows_tf32()
         # The band and the functions' sizes are among the kernel's inputs.
@@ -112,7 +112,7 @@ class Attention(Template[AttentionSchedule]):
 
         def extents(signature: Signature) -> Extents:
             lengths = signature.size(queries), signature.size(keys)
-            return Extents(signature.size(batch), constant(heads), *lengths, group, *widths)
+            return Extents(signature.size(batch), signature.size(heads), *lengths, group, *widths)
 
         def results(signature: Signature) -> Results:
             epilogue = arguments.epilogues[0].declare(signature, (batch, heads, queries, widths[1]), keep=(ROW, COLUMN))

@@ -20,13 +20,13 @@ class Columns:
     """Along N of the B with number `weight`: from `first` on, the digits of `extents`, each with its stride.
 
     The last stride is 1. The lower halves of 32 heads of 128 are `extents=(32, 64), strides=(128, 1)`.
-    Only the first extent may be symbolic.
+    A kernel is built for all but `first` and the first extent.
     """
 
     weight: int
     first: Size
     extents: tuple[Size, ...]
-    strides: tuple[int, ...] = (1,)
+    strides: tuple[Size, ...] = (1,)
 
     @property
     def n(self) -> Size:
@@ -40,7 +40,7 @@ class Columns:
     @property
     def pattern(self) -> "Columns":
         """All that `at` needs in a B that starts at `first`. It has no symbolic size, so a kernel can hold it."""
-        return Columns(0, 0, (1, *map(constant, self.extents[1:])), self.strides)
+        return Columns(0, 0, (1, *map(constant, self.extents[1:])), tuple(map(constant, self.strides)))
 
     def at(self, column: Traced) -> Traced:
         """Where along B's N the accumulator's `column` lies."""

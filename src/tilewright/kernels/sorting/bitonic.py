@@ -11,10 +11,18 @@ import tilewright.language as T
 from tilewright.kernels.core.combiners import assign
 from tilewright.kernels.core.device import power_of_two
 from tilewright.kernels.core.launch import Params, Traced
-from tilewright.kernels.sorting.entries import Elements, Entry, Results, Scratch, fetched, precedes
+from tilewright.kernels.sorting.entries import (
+    LARGEST_TILE,
+    SMALLEST_TILE,
+    Elements,
+    Entry,
+    Results,
+    Scratch,
+    fetched,
+    precedes,
+)
 
 HELD = 8
-LARGEST_TILE, SMALLEST_TILE = 4096, 1024
 
 
 def _stage(mask: int) -> list[tuple[int, int]]:

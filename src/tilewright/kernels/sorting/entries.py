@@ -11,13 +11,24 @@ from typing import TypeAlias
 import torch
 
 import tilewright.language as T
-from tilewright.ir.size import Size, constant, product
+from tilewright.ir.size import Size, constant, is_narrow, product, upper_bound
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.epilogue import Declared, Epilogue
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
+from tilewright.kernels.core.schedules import Schedules, table
+from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.core.view import View
 
 Entry: TypeAlias = Sequence[Traced]
+LARGEST_TILE, SMALLEST_TILE = 4096, 1024  # The entries that a block sorts.
+LENGTH_CLASSES = (32, 128, 256, 512, 1024, 2048, *(4**k for k in range(6, 15)))
+
+
+def capacities(length: Size) -> Schedules[int]:
+    """The most that a row holds, which decides the tiles and the number of passes."""
+    if isinstance(length, int) or not is_narrow(length, LENGTH_CLASSES[-1]):
+        return constant(length)
+    return table(length, LENGTH_CLASSES, LENGTH_CLASSES.__getitem__)
 
 
 def fetched(words: Iterable[Traced]) -> Entry:
@@ -31,21 +42,21 @@ def precedes(a: Entry, b: Entry) -> Traced:
 
 @dataclass(frozen=True)
 class Order:
-    """As in PyTorch, NaN is above every number, and the two zeros are equal."""
+    """As in PyTorch, NaN is above every number, and the two zeros are equal. A row has at most `capacity` elements."""
 
     dtype: torch.dtype
-    length: int
+    capacity: int
     descending: bool
 
     @property
     def words(self) -> tuple[str, ...]:
-        bits = 8 * self.dtype.itemsize + self.length.bit_length()
+        bits = 8 * self.dtype.itemsize + self.capacity.bit_length()
         return ("uint32",) if bits <= 32 else ("uint64",) if bits <= 64 else ("uint64", "uint64")
 
     @property
     def index(self) -> str:
         """The type of a column. A merge pass may probe well past the end of a row."""
-        return "int32" if self.length < 2**29 else "int64"
+        return "int32" if self.capacity < 2**29 else "int64"
 
     def key(self, value: Traced) -> Traced:
         """An unsigned integer of the element's width, which is greater for the elements that come first."""
@@ -59,18 +70,18 @@ class Order:
             key ^= sign
         return key if self.descending else key ^ ones
 
-    def entry(self, value: Traced, column: Traced) -> Entry:
-        key, tag = self.key(value), T.cast(self.length - column, self.words[-1])
-        words = (key << self.length.bit_length() | tag,) if len(self.words) == 1 else (key, tag)
-        return [T.if_then_else(column < self.length, word, T.cast(0, word.dtype)) for word in words]
+    def entry(self, value: Traced, column: Traced, length: Traced) -> Entry:
+        key, tag = self.key(value), T.cast(self.capacity - column, self.words[-1])
+        words = (key << self.capacity.bit_length() | tag,) if len(self.words) == 1 else (key, tag)
+        return [T.if_then_else(column < length, word, T.cast(0, word.dtype)) for word in words]
 
     def column(self, entry: Entry) -> Traced:
-        tag = entry[-1] & (1 << self.length.bit_length()) - 1
-        return self.length - T.cast(tag, self.index)
+        tag = entry[-1] & (1 << self.capacity.bit_length()) - 1
+        return self.capacity - T.cast(tag, self.index)
 
 
 def _rows(signature: Signature, view: View) -> Access:
-    sizes = product(view.shape[:-1]), constant(view.shape[-1])
+    sizes = product(view.shape[:-1]), view.shape[-1]
     return Space(signature, view.shape, sizes).access(view, keep=(0, 1))
 
 
@@ -80,9 +91,10 @@ class Elements:
 
     order: Order
     x: Access
+    length: SizeParam
 
     def load(self, params: Params, row: Traced, column: Traced) -> Entry:
-        return self.order.entry(self.x.load(params, (row, column)), column)
+        return self.order.entry(self.x.load(params, (row, column)), column, extent_of(params, self.length))
 
 
 @dataclass(frozen=True)
@@ -107,12 +119,12 @@ class Results:
     x: Access
     epilogue: Declared
     rows: SizeParam
-    columns: int
+    columns: SizeParam
 
     @T.macro
     def store(self, params: Params, row: Traced, column: Traced, entry: Entry) -> None:
         """The value is fetched again, since its key lacks the sign of a zero."""
-        if row < extent_of(params, self.rows) and column < self.columns:
+        if row < extent_of(params, self.rows) and column < extent_of(params, self.columns):
             index = self.order.column(entry)
             value = self.x.load(params, (row, index))
             self.epilogue.store(params, (row, column), (value, index))
@@ -128,6 +140,14 @@ class Passes:
     epilogue: Epilogue
     latest: Sequence[View] = ()
 
+    @staticmethod
+    def of(queue: Queue, arguments: Arguments, capacity: int, descending: bool) -> "Passes":
+        """Long rows whose length varies all have one order, so that their passes share kernels."""
+        [x], [epilogue] = arguments.operands, arguments.epilogues
+        is_open = capacity > LARGEST_TILE and not isinstance(x.shape[-1], int)
+        most = min(upper_bound(x.shape[-1]), LENGTH_CLASSES[-1]) if is_open else capacity
+        return Passes(queue, Order(x.dtype, most, descending), x, epilogue)
+
     @property
     def rows(self) -> Size:
         return product(self.x.shape[:-1])
@@ -135,13 +155,13 @@ class Passes:
     def source(self, signature: Signature) -> Elements | Scratch:
         if self.latest:
             return Scratch(tuple(_rows(signature, each) for each in self.latest))
-        return Elements(self.order, _rows(signature, self.x))
+        return Elements(self.order, _rows(signature, self.x), signature.size(self.x.shape[-1]))
 
-    def scratch(self, signature: Signature, length: int) -> Scratch:
+    def scratch(self, signature: Signature, length: Size) -> Scratch:
         """Room for `length` entries of each row, which the next pass reads."""
         self.latest = [self.queue.empty((self.rows, length), getattr(torch, word)) for word in self.order.words]
         return Scratch(tuple(_rows(signature, each) for each in self.latest))
 
-    def results(self, signature: Signature, columns: int) -> Results:
+    def results(self, signature: Signature, columns: Size) -> Results:
         epilogue = self.epilogue.declare(signature, (self.rows, columns), keep=(0, 1))
-        return Results(self.order, _rows(signature, self.x), epilogue, signature.size(self.rows), columns)
+        return Results(self.order, _rows(signature, self.x), epilogue, *map(signature.size, (self.rows, columns)))

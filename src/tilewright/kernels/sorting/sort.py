@@ -6,21 +6,36 @@ from dataclasses import dataclass
 import torch
 
 import tilewright.language as T
-from tilewright.ir.size import ceil_div, constant
+from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
+from tilewright.kernels.core.schedules import Schedules
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.sorting.bitonic import BitonicTile, Tiling
-from tilewright.kernels.sorting.entries import Elements, Order, Passes, Results, Scratch, precedes
+from tilewright.kernels.sorting.entries import (
+    Elements,
+    Order,
+    Passes,
+    Results,
+    Scratch,
+    capacities,
+    precedes,
+)
 
 MERGE_THREADS = 256
 
 
 def sort_kernel(
-    types: Params, order: Order, source: Elements, destination: Scratch | Results, rows: SizeParam, tiling: Tiling
+    types: Params,
+    order: Order,
+    source: Elements,
+    destination: Scratch | Results,
+    rows: SizeParam,
+    length: SizeParam,
+    tiling: Tiling,
 ) -> Traced:
     @T.prim_func
     def sort(*params: list(types)) -> None:  # type: ignore[valid-type]
-        grid = ceil_div(order.length, tiling.width), T.ceildiv(extent_of(params, rows), tiling.rows)
+        grid = T.ceildiv(extent_of(params, length), tiling.width), T.ceildiv(extent_of(params, rows), tiling.rows)
         with T.Kernel(*grid, threads=tiling.threads) as (chunk, group):
             tile = BitonicTile(tiling, order.words)
             corner = group * tiling.rows, T.cast(chunk, order.index) * tiling.width
@@ -32,7 +47,14 @@ def sort_kernel(
 
 
 def merge_kernel(
-    types: Params, order: Order, source: Scratch, destination: Scratch | Results, rows: SizeParam, run: int, ways: int
+    types: Params,
+    order: Order,
+    source: Scratch,
+    destination: Scratch | Results,
+    rows: SizeParam,
+    length: SizeParam,
+    run: int,
+    ways: int,
 ) -> Traced:
     """An entry's new place is its place in its own run, plus the number that precede it in each of the others.
 
@@ -41,11 +63,11 @@ def merge_kernel(
 
     @T.prim_func
     def merge_runs(*params: list(types)) -> None:  # type: ignore[valid-type]
-        grid = ceil_div(order.length, MERGE_THREADS), extent_of(params, rows)
+        grid = T.ceildiv(extent_of(params, length), MERGE_THREADS), extent_of(params, rows)
         with T.Kernel(*grid, threads=MERGE_THREADS) as (chunk, row):
             for thread in T.Parallel(MERGE_THREADS):
                 column = T.cast(chunk, order.index) * MERGE_THREADS + thread
-                if column < order.length:
+                if column < extent_of(params, length):
                     entry = source.load(params, row, column)
                     starts = [(column // run ^ other) * run for other in range(1, ways)]
                     found = T.alloc_local((ways - 1,), order.index)
@@ -62,7 +84,7 @@ def merge_kernel(
 
 
 @dataclass(frozen=True)
-class Sort(Template[None]):
+class Sort(Template[int]):
     """Sorts the last axis, and gives the values and their int64 indices."""
 
     descending: bool
@@ -74,19 +96,22 @@ class Sort(Template[None]):
         [(shape, dtype)] = types
         return [Result(shape, each, epilogue=0) for each in (dtype, torch.int64)]
 
-    def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
-        [x], [epilogue] = arguments.operands, arguments.epilogues
-        order = Order(x.dtype, length := constant(x.shape[-1]), self.descending)
-        passes, tiling = Passes(queue, order, x, epilogue), Tiling.of(length, length)
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[int]]:
+        return [capacities(arguments.operands[0].shape[-1])]
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
+        passes, tiling = Passes.of(queue, arguments, schedule, self.descending), Tiling.of(schedule, schedule)
+        length = passes.x.shape[-1]
 
         def launch(kernel: Traced, reach: int, *options: Traced) -> None:
             signature = Signature()
             source = passes.source(signature)
-            destination = passes.scratch(signature, length) if reach < length else passes.results(signature, length)
-            queue.launch(kernel, signature, order, source, destination, signature.size(passes.rows), *options)
+            destination = passes.scratch(signature, length) if reach < schedule else passes.results(signature, length)
+            sizes = map(signature.size, (passes.rows, length))
+            queue.launch(kernel, signature, passes.order, source, destination, *sizes, *options)
 
         launch(sort_kernel, run := tiling.run, tiling)
-        while run < length:
-            ways = 4 if 2 * run < length else 2
+        while run < schedule:
+            ways = 4 if 2 * run < schedule else 2
             launch(merge_kernel, run * ways, run, ways)
             run *= ways

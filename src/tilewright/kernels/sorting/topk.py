@@ -6,11 +6,22 @@ from dataclasses import dataclass
 import torch
 
 import tilewright.language as T
-from tilewright.ir.size import ceil_div, constant
+from tilewright.ir.size import ceil_div
+from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
+from tilewright.kernels.core.schedules import Schedules
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
-from tilewright.kernels.sorting.bitonic import LARGEST_TILE, BitonicTile, Tiling
-from tilewright.kernels.sorting.entries import Elements, Order, Passes, Results, Scratch, precedes
+from tilewright.kernels.sorting.bitonic import BitonicTile, Tiling
+from tilewright.kernels.sorting.entries import (
+    LARGEST_TILE,
+    Elements,
+    Order,
+    Passes,
+    Results,
+    Scratch,
+    capacities,
+    precedes,
+)
 
 LARGEST_K = LARGEST_TILE // 4  # With more, a pass would discard too little to beat a sort.
 
@@ -21,7 +32,7 @@ def topk_kernel(
     source: Elements | Scratch,
     destination: Scratch | Results,
     rows: SizeParam,
-    chunks: int,
+    chunks: SizeParam,
     tiling: Tiling,
 ) -> Traced:
     """Given one sorted run and one sorted backwards, the better entry of each pair makes up the better half of both.
@@ -32,7 +43,7 @@ def topk_kernel(
 
     @T.prim_func
     def topk(*params: list(types)) -> None:  # type: ignore[valid-type]
-        grid = chunks, T.ceildiv(extent_of(params, rows), tiling.rows)
+        grid = extent_of(params, chunks), T.ceildiv(extent_of(params, rows), tiling.rows)
         with T.Kernel(*grid, threads=tiling.threads) as (chunk, group):
             tile = BitonicTile(tiling, order.words)
             tile.load(params, source, group * tiling.rows, T.cast(chunk, order.index) * tiling.width)
@@ -51,7 +62,7 @@ def topk_kernel(
 
 
 @dataclass(frozen=True)
-class TopK(Template[None]):
+class TopK(Template[int]):
     """The `k` largest or smallest along the last axis, and their int64 indices. Of equal elements, the first win."""
 
     k: int
@@ -64,15 +75,17 @@ class TopK(Template[None]):
         [(shape, dtype)] = types
         return [Result((*shape[:-1], self.k), each, epilogue=0) for each in (dtype, torch.int64)]
 
-    def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
-        [x], [epilogue] = arguments.operands, arguments.epilogues
-        order = Order(x.dtype, length := constant(x.shape[-1]), self.largest)
-        passes, chunks = Passes(queue, order, x, epilogue), 0
-        while chunks != 1:
-            tiling, signature = Tiling.of(length, self.k), Signature()
-            chunks, source = ceil_div(length, tiling.width), passes.source(signature)
-            length = chunks * tiling.run
-            destination = passes.scratch(signature, length) if chunks > 1 else passes.results(signature, self.k)
-            queue.launch(
-                topk_kernel, signature, order, source, destination, signature.size(passes.rows), chunks, tiling
-            )
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[int]]:
+        return [capacities(arguments.operands[0].shape[-1])]
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
+        passes, most, is_last = Passes.of(queue, arguments, schedule, self.largest), schedule, False
+        length = passes.x.shape[-1]
+        while not is_last:
+            tiling, signature = Tiling.of(most, self.k), Signature()
+            is_last, source = most <= tiling.width, passes.source(signature)
+            chunks = 1 if is_last else ceil_div(length, tiling.width)
+            length, most = chunks * tiling.run, ceil_div(most, tiling.width) * tiling.run
+            destination = passes.results(signature, self.k) if is_last else passes.scratch(signature, length)
+            sizes = map(signature.size, (passes.rows, chunks))
+            queue.launch(topk_kernel, signature, passes.order, source, destination, *sizes, tiling)
