@@ -1,13 +1,19 @@
 """A plan comes back from the disk cache only for the very trace that it was made from."""
 
+import inspect
+
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 
 import tilewright as tw
 from tests.executor.saved.test_engines import Function
+from tilewright.executor.arguments import Call
 from tilewright.graph import pipeline
 from tilewright.graph.codegen import kernel_set
+from tilewright.graph.engine.engine import Engine
+from tilewright.graph.engine.shapes import Shapes
 from tilewright.graph.ops import LOWERINGS
 from tilewright.kernels.core.launch import KernelSpec, build
 
@@ -80,3 +86,14 @@ def test_code_that_no_key_stands_for_is_never_cached(imports, monkeypatch):
     monkeypatch.setitem(LOWERINGS, "neg", lambda *args: LOWERINGS["abs"](*args))
     assert torch.equal(tw.compile_model(Function(torch.neg), (x,), target="cpu")(x), x)
     assert len(imports) == 6
+
+
+def test_one_trace_has_a_plan_for_each_set_of_guards_that_lowering_adds(imports):
+    module = Function(lambda x: x.sort().values)
+    axes = {"args": ({0: Dim("rows", min=2, max=99), 1: Dim("sorted", min=2, max=99)},)}
+    for rows, length, is_new in ((3, 8, True), (50, 8, False), (3, 9, True), (7, 9, False), (9, 8, False)):
+        imports.clear()
+        engine = Engine(module, module, inspect.signature(module.forward), pipeline.Settings("cpu"))
+        engine._shapes = Shapes(Call.of(engine._signature, [x := torch.randn(rows, length)], {}), axes)
+        assert torch.equal(engine(x), x.sort().values) and bool(imports) == is_new
+        assert torch.equal(engine(x[:2]), x[:2].sort().values) and len(list(engine._entries)) == 1
