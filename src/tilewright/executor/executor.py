@@ -17,7 +17,7 @@ from tilewright.executor.replay import Replayer
 from tilewright.executor.size_code import shape_reader
 from tilewright.ir.locks import fork_safe
 
-MOST_INSTANCE_BYTES = 2 << 20  # To make one again takes a tenth of the time of its launches.
+MOST_INSTANCE_BYTES = 4 << 20  # To make one again takes a quarter of the time of its launches.
 
 
 class Executor:

@@ -16,7 +16,7 @@ State: TypeAlias = Mapping[Block, Tensor]
 Action: TypeAlias = Callable[[], object]
 FEWEST_LAUNCHES, MOST_ARENA_BYTES = 4, 2 << 30  # Of a shape that gets a CUDA graph.
 BYTES_PER_LAUNCH = 8 << 20  # Copying this much takes the GPU about as long as a launch takes the host.
-_BYTES_PER_ENTRY, _BYTES_OF_ITS_OWN = 40, 2000  # An int and a pointer to it; the objects around an instance's lists.
+_BYTES_PER_ENTRY, _BYTES_OF_ITS_OWN = 24, 2000  # Of an instance's lists, whose ints are often shared, and of the rest.
 
 
 class Memory(dict[Block, Tensor]):

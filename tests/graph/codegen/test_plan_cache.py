@@ -1,6 +1,7 @@
 """A plan comes back from the disk cache only for the very trace that it was made from."""
 
 import inspect
+from functools import wraps
 
 import pytest
 import torch
@@ -83,7 +84,7 @@ def test_code_that_no_key_stands_for_is_never_cached(imports, monkeypatch):
             library.impl("scale", lambda x, factor=factor: x * factor, "CompositeImplicitAutograd")
             check(Function(torch.ops.elsewhere.scale), x)
     check(Function(torch.neg), x)
-    monkeypatch.setitem(LOWERINGS, "neg", lambda *args: LOWERINGS["abs"](*args))
+    monkeypatch.setitem(LOWERINGS, "neg", wraps(LOWERINGS["neg"])(lambda *args: LOWERINGS["abs"](*args)))
     assert torch.equal(tw.compile_model(Function(torch.neg), (x,), target="cpu")(x), x)
     assert len(imports) == 6
 

@@ -53,6 +53,17 @@ def test_shapes_that_fail_cost_few_traces_and_hide_no_region():
     assert found == ["long", "short"] and traces < 40
 
 
+@pytest.mark.parametrize("high", [100, 3000])
+def test_the_least_images_that_work_are_found_beside_those_that_fail(high):
+    def side(size):
+        return None if size < 13 else "one" if size < 17 else "two" if size < 19 else "many"
+
+    found, _ = regions(
+        lambda *sizes: None if None in (x := [*map(side, sizes)]) else str(x), [(50, 60)], [[Varying(2, high)] * 2]
+    )
+    assert len(found) == 3 * 3
+
+
 def test_derived_extents_move_together():
     rules = [(Varying(4, 10**6, "a", "n", 2),), (Varying(7, 10**6, "b", "n", 3, 1),)]
     assert regions(lambda a, b: str(bool(b > 3000)), [(10,), (16,)], rules) == (["False", "True"], 2)

@@ -6,6 +6,8 @@ that function's code, as it does ours and PyTorch's.
 
 import io
 import pickle
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 from tilewright.ir.pass_runner import is_dumping
@@ -23,7 +25,11 @@ def is_storing() -> bool:
 
 def is_keyed(code: object) -> bool:
     """Whether a function, a class or an object is of a package that every key stands for."""
-    return (getattr(code, "__module__", None) or type(code).__module__).partition(".")[0] in _KEYED
+    if isinstance(code, partial):
+        return all(is_keyed(each) for each in (code.func, *code.args, *code.keywords.values()) if callable(each))
+    named = getattr(code, "__module__", None) or type(code).__module__
+    home = code.__globals__.get("__name__", "") if isinstance(code, FunctionType) else named  # `wraps` copies the other.
+    return named.partition(".")[0] in _KEYED and home.partition(".")[0] in _KEYED
 
 
 class _KeyedOnly(Pickler):

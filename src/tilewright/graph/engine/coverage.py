@@ -5,9 +5,12 @@ microseconds, and compiles for one that none serves. It tests every shape if the
 corners, a fixed sample of the rest, and from each plan's own shape both sides of each guard.
 """
 
+import logging
 import math
 import random
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice, product
 from typing import Any, TypeAlias
 
@@ -17,6 +20,7 @@ from tilewright.executor.size_code import evaluator
 from tilewright.graph.codegen.plan import Plan
 from tilewright.ir import host
 from tilewright.ir.expr import COMPARISONS, Binary, Expr, binary
+from tilewright.torch_private import FakeTensor
 
 MOST_REGIONS = 64
 _MOST_STATIC = 8  # After so many plans for one shape each, the rest of a large range will be no better.
@@ -29,16 +33,28 @@ Extents: TypeAlias = tuple[tuple[int, ...], ...]  # The shape of each input.
 _Point: TypeAlias = tuple[int, ...]  # The value of each size that may vary by itself.
 
 
+@contextmanager
+def _failing_quietly() -> Iterator[None]:
+    """PyTorch logs each operator that fails on fake tensors, and here that is no news."""
+    logger, thread = logging.getLogger(FakeTensor.__module__), threading.get_ident()
+    logger.addFilter(is_anothers := lambda record: record.thread != thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_anothers)
+
+
+@_failing_quietly()
 def cover(
     example: Sequence[Sequence[int]], rules: Sequence[Sequence[Rule]], plan_for: Callable[[Extents], Plan | None]
 ) -> dict[Extents, Plan]:
     """Each plan, by the shapes that it was asked for. `plan_for` gives None where PyTorch itself fails."""
     space = _Space(example, rules)
-    plans, regions, failed = dict[Extents, Plan](), list[list[Expr]](), set[_Point]()
+    plans, regions, served, failed = dict[Extents, Plan](), list[list[Expr]](), set[_Point](), set[_Point]()
     waiting, probes, static = dict.fromkeys(space.survey()), [space.example], 0
     while probes:
         for point in probes:
-            if (plan := plan_for(extents := space.extents(point))) is None:
+            if point in failed or (plan := plan_for(extents := space.extents(point))) is None:
                 failed.add(point)
                 continue
             plans[extents] = plan
@@ -49,8 +65,10 @@ def cover(
             waiting |= dict.fromkeys(space.around(point, regions[-1]))
             break
         cells = space.unserved(waiting, regions)
-        waiting = dict.fromkeys(point for cell in cells for point in cell)
-        probes = [point for cell in cells for point in _representatives(cell, failed)]
+        before, waiting = waiting, dict.fromkeys(point for cell in cells for point in cell)
+        served |= before.keys() - waiting.keys()
+        probes = [point for cell in cells for point in _frontier(cell, served, failed)]
+        probes += [point for cell in cells for point in _representatives(cell, failed)]
     return plans
 
 
@@ -63,6 +81,14 @@ def _too_many(extents: Extents, *, is_static: bool) -> ArgumentError:
         "elements have plans of their own. Declare a size that must divide by 8 as 8 * Dim(...), and fix any that the "
         "module loops over",
     )
+
+
+def _frontier(cell: Sequence[_Point], served: set[_Point], failed: set[_Point]) -> Iterator[_Point]:
+    """One point from each side on which the cell touches served shapes. An image may be just large enough there."""
+    for axis, step in product(range(len(cell[0])), (-1, 1)):
+        side = [point for point in cell if (*point[:axis], point[axis] + step, *point[axis + 1 :]) in served]
+        if side and failed.isdisjoint(side):
+            yield side[len(side) // 2]
 
 
 def _representatives(cell: Sequence[_Point], failed: set[_Point]) -> list[_Point]:

@@ -5,7 +5,6 @@ It lists what it knows and gives up on anything else, so what it overlooks costs
 
 import hashlib
 import operator
-from functools import partial
 from typing import Any
 
 import torch
@@ -51,7 +50,7 @@ def fingerprint(trace: Trace, *context: object) -> str | None:
 def _has_only_keyed_rules() -> bool:
     decompositions = (rule for op, rule in decomposition_table.items() if getattr(op, "namespace", "") in _PYTORCHS_OWN)
     rules = (*LOWERINGS.values(), *PRECONDITIONS.values(), *decompositions)
-    return all(is_keyed(rule.func if isinstance(rule, partial) else rule) for rule in rules)
+    return all(map(is_keyed, rules))
 
 
 class _Writer:
