@@ -22,7 +22,7 @@ from tilewright.executor.executable import Block, View, leaves, value_of
 from tilewright.executor.instance import Instance
 from tilewright.executor.memory_plan import lifetimes
 from tilewright.graph.codegen.plan import Plan
-from tilewright.graph.codegen.steps import Launch
+from tilewright.graph.codegen.steps import Launch, Step
 from tilewright.graph.engine.engine import Engine
 from tilewright.ir.expr import Buffer
 from tilewright.layouts.registers import Layout
@@ -113,9 +113,8 @@ def _rows(plan: Plan, inputs: Sequence[torch.Tensor], parts: dict[JITKernel, Ker
     instance = plan.instance
     memory = instance.memory([*inputs, *instance.new_results()], plan.residents())
     writers: dict[Block, set[int]] = {}
-    for number, (step, action) in enumerate(
-        zip(leaves(plan.steps.run, plan.sizes), instance.actions(memory), strict=True)
-    ):
+    steps: Iterator[Step] = leaves(plan.steps.run, plan.sizes)
+    for number, (step, action) in enumerate(zip(steps, instance.actions(memory), strict=True)):
         action()
         if isinstance(step, Launch):
             kernel = plan.kernels[step.spec]

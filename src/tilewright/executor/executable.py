@@ -120,7 +120,8 @@ def leaves(steps: Iterable[Leaf | Choice[Leaf]], sizes: Sizes | None = None) -> 
     """The steps that a call with these sizes takes, or without sizes those of every case."""
     for step in steps:
         if isinstance(step, Choice):
-            for case in step.cases if sizes is None else [step.cases[value_of(step.selector, sizes)]]:
+            cases: Any = step.cases if sizes is None else [step.cases[value_of(step.selector, sizes)]]
+            for case in cases:
                 yield from leaves(case, sizes)
         else:
             yield step

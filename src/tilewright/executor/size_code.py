@@ -29,28 +29,29 @@ class _Code:
     def names(self, sizes: Iterable[Size]) -> str:
         return "".join(f"{self.name(size)}, " for size in sizes)
 
-    def function(self, parameter: str, **scope: object) -> Any:
+    def function(self, parameter: str, **scope: Any) -> Callable[[Any], Any]:
         exec(compile("\n    ".join((f"def run({parameter}):", *self.lines)), "<sizes>", "exec"), scope)
-        return scope["run"]
+        run: Callable[[Any], Any] = scope["run"]
+        return run
 
 
 def _text(expr: Expr, parts: Sequence[str]) -> str:
     """The arm of a choice that is not taken is evaluated too, so a division by zero must not raise."""
-    match expr, *parts:
-        case (Var(name),):
+    match expr:
+        case Var(name):
             return f"sizes[{name!r}]"
-        case Binary("min" | "max" as op), a, b:
-            return f"{a} if {a} {'<' if op == 'min' else '>'} {b} else {b}"
-        case Binary("//" | "%" as op, _, divisor), a, b if not isinstance(divisor, Const):
-            return f"{b} and {a} {op} {b}"
-        case Binary(op), a, b:
-            return f"{a} {op} {b}"
-        case Select(), condition, then, otherwise:
-            return f"{then} if {condition} else {otherwise}"
-        case Cast(), value:
-            return f"int({value})" if expr.dtype.is_integer else value
-        case Call("neg" | "not" | "abs" as function), value:
-            return f"{'-' if function == 'neg' else function}({value})"
+        case Binary("min" | "max" as op):
+            return "{0} if {0} {2} {1} else {1}".format(*parts, "<" if op == "min" else ">")
+        case Binary("//" | "%" as op, _, divisor) if not isinstance(divisor, Const):
+            return f"{parts[1]} and {parts[0]} {op} {parts[1]}"
+        case Binary(op):
+            return f"{parts[0]} {op} {parts[1]}"
+        case Select():
+            return f"{parts[1]} if {parts[0]} else {parts[2]}"
+        case Cast():
+            return f"int({parts[0]})" if expr.dtype.is_integer else parts[0]
+        case Call("neg" | "not" | "abs" as function):
+            return f"{'-' if function == 'neg' else function}({parts[0]})"
     raise LookupError(expr)
 
 
@@ -58,8 +59,7 @@ def evaluator(sizes: Iterable[Size]) -> Callable[[Sizes], list[Any]]:
     """A function from the symbols' values to those of `sizes`."""
     code = _Code()
     code.lines.append(f"return [{code.names(sizes)}]")
-    function: Callable[[Sizes], list[Any]] = code.function("sizes")
-    return function
+    return code.function("sizes")
 
 
 def shape_reader(executable: Executable) -> Callable[[Sequence[Tensor]], dict[str, int] | None]:
@@ -76,6 +76,4 @@ def shape_reader(executable: Executable) -> Callable[[Sequence[Tensor]], dict[st
     for k, view in enumerate(inputs):
         code.lines.append(f"if shape{k} != ({code.names(view.shape)}): return None")
     code.lines.append("return sizes")
-    function: Callable[[Sequence[Tensor]], dict[str, int] | None]
-    function = code.function("tensors", dtypes=[view.dtype for view in inputs])
-    return function
+    return code.function("tensors", dtypes=[view.dtype for view in inputs])

@@ -140,7 +140,7 @@ class LoadedEngine:
         orders = [order for order in self._orders if set(order) == set(extra)]
         return kwargs if not orders or extra in orders else dict.fromkeys(orders[-1]) | kwargs
 
-    def _plans_for_shapes(self, call: Call) -> list[tuple[_Plan, Sizes]]:
+    def _plans_for_shapes(self, call: Call) -> Sequence[tuple[_Plan, Sizes]]:
         tensors = [tensor.detach() for tensor in call.tensors]  # One may have been passed twice.
         arguments = trees.encode(call.with_tensors(tensors).arguments, tensors)
         plans = self._by_arguments.get(json.dumps(arguments), [])

@@ -109,8 +109,8 @@ def _of_ranges(inputs: Sequence[Declared], names: Sequence[str]) -> tuple[Any, .
 
 def _of_region(executable: Executable, names: Sequence[str]) -> tuple[Any, ...]:
     symbols = {place: host.symbol(name) for name, place in executable.symbols.items()}
-    labels = {symbol: f"{names[number]}.shape[{axis}]" for (number, axis), symbol in symbols.items()}
-    shapes = [
+    labels: dict[Any, str] = {symbol: f"{names[number]}.shape[{axis}]" for (number, axis), symbol in symbols.items()}
+    shapes: list[list[Any]] = [
         [size if isinstance(size, int | Var) else symbols[number, axis] for axis, size in enumerate(view.shape)]
         for number, view in enumerate(executable.inputs)
     ]

@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tilewright.errors import ArgumentError
+from tilewright.executor.ranges import Rule
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.engine.coverage import Extents, cover
-from tilewright.graph.engine.shapes import Rule
 
 MOST_PLANS_AHEAD = 8
 LIKELY_FACTOR, LIKELY_SIZE = 4, 1024  # A range with no end is searched to that many times the example, or to this size.

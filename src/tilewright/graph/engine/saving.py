@@ -115,7 +115,7 @@ class Saver:
             plan.residents(),
             plan.kept.keys() - set(_written(plan, kernels)),
             call,
-            self._shapes and [self._shapes.declared[name] for name in call.tensor_names],
+            None if self._shapes is None else [self._shapes.declared[name] for name in call.tensor_names],
             guards,
             probes.filled(contract, results),
             results,
