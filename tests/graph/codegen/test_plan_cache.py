@@ -90,11 +90,13 @@ def test_code_that_no_key_stands_for_is_never_cached(imports, monkeypatch):
 
 
 def test_one_trace_has_a_plan_for_each_set_of_guards_that_lowering_adds(imports):
-    module = Function(lambda x: x.sort().values)
-    axes = {"args": ({0: Dim("rows", min=2, max=99), 1: Dim("sorted", min=2, max=99)},)}
-    for rows, length, is_new in ((3, 8, True), (50, 8, False), (3, 9, True), (7, 9, False), (9, 8, False)):
+    """An attention kernel is built for one head width."""
+    module = Function(lambda x: nn.functional.scaled_dot_product_attention(x, x, x, scale=0.5))
+    axes = {"args": ({2: Dim("length", min=2, max=9), 3: Dim("width", min=2, max=99)},)}
+    for length, width, is_new in ((3, 8, True), (5, 8, False), (3, 16, True), (7, 16, False), (9, 8, False)):
         imports.clear()
         engine = Engine(module, module, inspect.signature(module.forward), pipeline.Settings("cpu"))
-        engine._shapes = Shapes(Call.of(engine._signature, [x := torch.randn(rows, length)], {}), axes)
-        assert torch.equal(engine(x), x.sort().values) and bool(imports) == is_new
-        assert torch.equal(engine(x[:2]), x[:2].sort().values) and len(list(engine._entries)) == 1
+        engine._shapes = Shapes(Call.of(engine._signature, [x := torch.randn(1, 1, length, width)], {}), axes)
+        for each in (x, x[:, :, :2]):
+            torch.testing.assert_close(engine(each), module(each))
+        assert bool(imports) == is_new and len(list(engine._entries)) == 1
