@@ -49,10 +49,10 @@ class Decompositions:
             try:
                 with tape.recording(), dispatcher():
                     args = (args[0].clone(), *args[1:]) if written_arguments(target) else args
-                    tape.graph.output(tape.nodes(function(*args, **kwargs)))
+                    tape.graph.output(results := tape.nodes(function(*args, **kwargs)))
             except Exception:  # Whatever PyTorch cannot trace, it can still run.
                 return None
-            return tape.graph if has_plain_updates(tape.graph) else None
+            return tape.graph if results is not NotImplemented and has_plain_updates(tape.graph) else None
 
         sizes = [size for each in leaves for size in (each.sizes if isinstance(each, Form) else [each])]
         if (found := traced(leaves, nullcontext)) or not any(isinstance(each, SymbolicSize) for each in sizes):

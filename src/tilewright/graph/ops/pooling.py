@@ -70,8 +70,7 @@ def _max_pool_with_indices(
     def term(index: Index, tap: Index) -> Expr:
         return padded_read(g, x, source(index, tap), x.dtype.limits[0])
 
-    best = _over_window(g, result, size, term, sums=False)
-    found = [g.map(result.shape, result.dtype, best)]
+    found = [g.map(result.shape, result.dtype, _over_window(g, result, size, term, sums=False))]
     if len(results) == 1:
         return found
 
@@ -80,7 +79,7 @@ def _max_pool_with_indices(
         pixel, element = source(index, tap)[-rank:], rounded(term(index, tap), x.stored)
         position, lowest = cast(indexing.offset(pixel, image), INT64), cast(-sizes.product(image), INT64)
         is_inside = all_of(both(i >= 0, i < extent) for i, extent in zip(pixel, image, strict=True))
-        ranked = select(both(is_inside, element >= rounded(best(index), x.stored)), -1 - position, lowest)
+        ranked = select(both(is_inside, element >= g.exact(found[0], index)), -1 - position, lowest)
         return select(call("isnan", element), position, ranked) if x.dtype.is_float else ranked
 
     winner = _over_window(g, result, size, priority, sums=False)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from tilewright.ir.expr import Binary, Const, Expr, Load, Var
-from tilewright.ir.simplify import simplify, variable_for
+from tilewright.ir.simplify import bounds, simplify, variable_for
 from tilewright.ir.stmt import Let
 from tilewright.ir.visit import eager_operands, subexpressions
 from tilewright.language.core.trace import ACTIVE, Frame, Trace, current, error, here
@@ -137,6 +137,10 @@ def compact(expr: Expr) -> Expr:
 def _is_harmless(expr: Expr) -> bool:
     """Whether evaluating it cannot fault, even where the program would not have."""
     return all(buffer.scope == "global" for buffer in expr.buffers) and not any(
-        isinstance(node, Binary) and node.op in ("//", "%") and not isinstance(node.b, Const)
+        isinstance(node, Binary) and node.op in ("//", "%") and not _is_safe_divisor(node.b)
         for node in subexpressions(expr)
     )
+
+
+def _is_safe_divisor(divisor: Expr) -> bool:
+    return isinstance(divisor, Const) or (divisor.dtype.is_integer and bounds(divisor)[0] > 0)
