@@ -68,7 +68,7 @@ class ShapeEnv:
         self._facts: dict[SymbolicSize, Range] = {}
         self._nonzero: dict[SymbolicSize, None] = {}
         self._replacements: dict[Atom, Size] = {}
-        self._free: set[Atom] = set()
+        self._free: dict[Atom, int] = {}  # Those that count as symbols, each with its nominal value.
         self._nonnegative: set[SymbolicSize] = set()
         self._resolved: dict[object, Size] = {}  # These last until the next replacement, and the others the next fact.
         self._least: dict[SymbolicSize, float] = {}
@@ -82,7 +82,7 @@ class ShapeEnv:
         assert low <= example <= high
         found = self.atom("symbol", (name,), example)
         assert isinstance(found, SymbolicSize)
-        self._free.add(self.atoms[-1])
+        self._free[self.atoms[-1]] = NOMINAL
         self._facts[found] = self._guarded[found] = low, high
         if source is not None:
             self.sources[name] = source
@@ -172,7 +172,7 @@ class ShapeEnv:
 
         atom, (low, high) = self.atoms[number], self._range(number)
         if atom in self._free or (atom.operation == "//" and not nominal(atom.operands[1])):
-            return int(max(min(NOMINAL, high), low))
+            return int(max(min(self._free.get(atom, NOMINAL), high), low))
         return int(max(min(sizes.applied(atom.operation, _mapped(nominal, atom.operands)), high), low))
 
     # ---- Proofs ----
@@ -379,7 +379,7 @@ class ShapeEnv:
         for other in dict.fromkeys(numbers):
             if other != number and self._depends_on(other, number):
                 known[self._alone(other)] = self._facts[self._alone(other)] = self._range(other)
-                self._free.add(self.atoms[other])
+                self._free[self.atoms[other]] = self._nominal_atom(other)
         self._replacements[atom], self._resolved = value, {}
         self._least, self._ranges, self._nominal = {}, {}, {}
         for size, ends in (*known.items(), *self._facts.items()):

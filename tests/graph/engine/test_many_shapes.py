@@ -85,6 +85,19 @@ def test_a_branch_on_a_size_selects_among_a_few_plans(traces):
     assert len(traces) == 3  # An odd height, an even one with an odd width, and both even.
 
 
+def test_once_many_shapes_have_come_those_between_them_are_built_ahead(traces):
+    def model(x):
+        return x.sin() if x.shape[0] == 37 else x.cos() if x.shape[1] % 2 else x + 1
+
+    fast = tw.accelerate(Function(model), target="cpu")
+    for rows in range(20, 68, 3):
+        fast(torch.randn(rows, 4 * rows % 20 + 2))
+    assert len(traces) == 2  # No odd width is foreseen.
+    x = torch.randn(37, 6)
+    check(fast(x), x.sin())
+    assert len(traces) == 2
+
+
 def test_a_shape_has_the_same_bits_whatever_came_before(target, device):
     model, shapes = randomised(Encoder()).to(device, torch.float16), [(2, 5), (1, 33), (6, 50)]
     results = []

@@ -1,17 +1,28 @@
-"""Builds for an engine's declared ranges before any call needs it."""
+"""Builds for the ranges that an engine was declared for, or has seen, before any call needs it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from tilewright.errors import ArgumentError
-from tilewright.executor.ranges import Rule
+from tilewright.executor.ranges import Rule, Varying
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.engine.coverage import Extents, cover
 
 MOST_PLANS_AHEAD = 8
 LIKELY_FACTOR, LIKELY_SIZE = 4, 1024  # A range with no end is searched to that many times the example, or to this size.
+
+
+def observed_rules(seen: Collection[Extents]) -> list[list[Rule]]:
+    """The ranges that some calls span. Extents that were always equal, or always a multiple of something, stay so."""
+
+    def rule(values: tuple[int, ...]) -> Rule:
+        return (
+            Varying(min(values), max(values), root=str(values), scale=math.gcd(*values)) if len({*values}) > 1 else None
+        )
+
+    return [list(map(rule, zip(*shapes, strict=True))) for shapes in zip(*seen, strict=True)]
 
 
 def _likely(rule: Rule, size: int, low: int) -> Rule:
@@ -30,7 +41,8 @@ def build_ahead(
 
     def built(extents: Extents) -> Plan | None:
         if len(plans) < MOST_PLANS_AHEAD and (plan := plan_for(extents)):
-            plan.build_all()
+            if plan.machine.target.kind != "sim":  # Its kernels are slow to build, and it has no speed to gain.
+                plan.build_all()
             plans.add(plan)
             return plan
         return None

@@ -328,8 +328,8 @@ def compile_model(
     with torch.no_grad():
         engine._key(call)
         engine._shapes = Shapes(call.with_tensors([each.detach() for each in call.tensors]), dynamic_shapes)
-        plan = engine._prepare(call).entry.plan
-        if dynamic_shapes is not None and not tune and plan.machine.target.kind != "sim":
+        engine._prepare(call)
+        if dynamic_shapes is not None and not tune:
             with collector_paused():
                 build_ahead(call.shapes, engine._shapes.rules(call), partial(engine._plan_at, call))
             engine._prepare(call)  # So that the report is for the example.

@@ -179,10 +179,7 @@ class _Importer:
         except TypeError as error:
             raise Unsupported(f"of its arguments ({error})") from None
         found = lowering(self.builder, result, *args, **options)
-        for value, fake in zip(pytree.tree_leaves(found), pytree.tree_leaves(result), strict=True):
-            if value is not None and (value.sizes, value.stored) != (fake.shape, fake.dtype):
-                raise Unsupported(f"its result is a {fake.dtype} of shape {tuple(fake.shape)}")
-        return found
+        return _as_traced(found, node)
 
     def _decompose(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any], depth: int) -> Any:
         if depth == _DEEPEST_DECOMPOSITION or (pieces := self._decompositions.of(node)) is None:
@@ -190,7 +187,7 @@ class _Importer:
         values = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Value)]
         if (check := PRECONDITIONS.get(_name(node.target))) and all(is_supported(each.stored) for each in values):
             check(self.builder, *args, **kwargs)
-        return self.run(pieces, depth + 1, values)
+        return _as_traced(self.run(pieces, depth + 1, values), node)
 
     def _fall_back(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
         name, result = _name(node.target), node.meta.get("val")
@@ -215,6 +212,14 @@ class _Importer:
         call = ExternCall(label, function, inputs, outputs, reason, _effect(node.target), sizes=sizes)
         self.builder.graph.nodes.append(call)
         return shaped
+
+
+def _as_traced(found: Any, node: fx.Node) -> Any:
+    """An operator's results, if they have the shapes and dtypes that the module saw."""
+    for value, fake in zip(pytree.tree_leaves(found), pytree.tree_leaves(node.meta.get("val")), strict=False):
+        if isinstance(value, Value) and (value.sizes, value.stored) != (shape := Form.of(fake).shape, fake.dtype):
+            raise Unsupported(f"its result is a {fake.dtype} of shape {shape}")
+    return found
 
 
 def _effect(target: Any) -> Effect | None:

@@ -10,7 +10,7 @@ from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.scalars import tree
 from tilewright.graph.passes.rewriting import rewrite_gemms, value_of, window_of
 from tilewright.ir.expr import Expr
-from tilewright.ir.size import divides, guard
+from tilewright.ir.size import divides, hint, lower_bound
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.gemm.dense import Window
 from tilewright.kernels.gemm.template import Gemm
@@ -36,7 +36,7 @@ def _before_upsampling(g: Builder, operand: Value) -> Value | None:
     small = g.view(image, (images, height // 2, width // 2, channels), lambda i: (i[0], i[1] * 2, i[2] * 2, i[3]))
     n, y, x, c = axes(image.sizes)
     repeats = g.read(small, (n, y // 2, x // 2, c)) is g.read(image, (n, y, x, c))
-    return small if repeats and guard(images * height * width >= 4 * FEWEST_PIXELS) else None
+    return small if repeats and lower_bound(images) * hint(height * width) >= 4 * FEWEST_PIXELS else None
 
 
 def _folded(g: Builder, node: TemplateCall) -> Value | None:

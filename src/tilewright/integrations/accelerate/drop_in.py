@@ -5,6 +5,8 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,16 +15,19 @@ from torch import Tensor, nn
 from tilewright.errors import ArgumentError, KernelFault, TilewrightError
 from tilewright.executor.arguments import Call
 from tilewright.executor.boundary import OverlapError
+from tilewright.graph.engine.ahead import build_ahead, observed_rules
 from tilewright.graph.engine.engine import Engine, Unplanned
+from tilewright.graph.engine.entry import BoundCall
 from tilewright.graph.frontend import ambient
 from tilewright.graph.frontend.capture import GradientsNeeded, Refusal
-from tilewright.graph.pipeline import Settings
+from tilewright.graph.pipeline import Settings, collector_paused
 from tilewright.integrations.accelerate.patching import Patch, install
 from tilewright.torch_private import TorchDispatchModeKey, get_dispatch_mode, len_torch_dispatch_stack
 
 FREE_PLANS = 8  # After this many, a part is compiled only for shapes that recur. Its shapes may depend on the data.
 _PAUSE = 31  # Calls. A refusal costs a check of its guards, which adds up over nested parts.
 _MOST_REMEMBERED = 1024
+SHAPES_OF_TRAFFIC = 16  # So many different shapes suggest that all those between them will come too.
 
 
 class InPyTorch(Exception):
@@ -60,6 +65,21 @@ class DropInEngine(Engine):
         super().__init__(*args)
         self._failures: dict[Hashable, tuple[int, int, Refusal]] = {}
         self._sightings: Counter[Hashable] = Counter()
+        self._seen: tuple[Hashable, dict[Any, None]] | None = None, {}  # The shapes of the latest calls with one key.
+
+    def _prepare(self, call: Call) -> BoundCall:
+        with self._lock:
+            bound = super()._prepare(call)
+            if self._seen is None or self.is_part or bound.entry.shapes is not None:
+                return bound
+            seen = self._seen[1] if self._seen[0] == bound.entry.key else {}
+            seen[call.shapes], self._seen = None, (bound.entry.key, seen)
+            if len(seen) < SHAPES_OF_TRAFFIC:
+                return bound
+            self._seen = None
+            with suppress(Exception), collector_paused():  # Nobody has asked for those shapes yet.
+                build_ahead(call.shapes, observed_rules(seen), partial(self._plan_at, call))
+            return super()._prepare(call)
 
     def _admit(self, call: Call, key: Hashable) -> None:
         for leaf in call.leaves:
