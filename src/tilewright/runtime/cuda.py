@@ -8,6 +8,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import c_void_p
 from dataclasses import dataclass, field
+from functools import lru_cache
 from types import CodeType
 from typing import Any
 
@@ -128,7 +129,12 @@ class GpuKernel:
 
     @memoised
     def _code(self) -> CodeType:
-        return compile(self.host_source, f"<launch of {self.name}>", "exec")
+        return _compiled(self.host_source, self.name)
+
+
+@lru_cache(maxsize=512)  # Kernels that differ only in their tiles or epilogues are launched by the same text.
+def _compiled(source: str, name: str) -> CodeType:
+    return compile(source, f"<launch of {name}>", "exec")
 
 
 class CudaExecutable(GpuKernel):

@@ -14,11 +14,12 @@ from tilewright.compiler.targets import Target
 from tilewright.executor.executable import Kernel
 from tilewright.graph.codegen.build import build_all, build_variants
 from tilewright.graph.codegen.storing import is_storing, stored
-from tilewright.ir.expr import Buffer
+from tilewright.ir.expr import Buffer, Expr
+from tilewright.ir.memo import memoised
 from tilewright.ir.program import Program
 from tilewright.kernels.core.launch import KernelSpec, build
 from tilewright.runtime import cache, nvrtc
-from tilewright.runtime.launcher import always_irregular, used_by, written_by
+from tilewright.runtime.launcher import always_irregular, irregular_if, used_by, written_by
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Built:
     aligned: tuple[Buffer, ...]
     written: tuple[Buffer, ...]
     variants: dict[frozenset[int], Kernel] = field(default_factory=dict)
+
+    @memoised
+    def irregular_if(self) -> dict[Buffer, list[Expr]]:
+        return {tensor: irregular_if(tensor) for tensor in self.aligned}
 
     @staticmethod
     def of(kernel: JITKernel, target: Target) -> "Built":

@@ -20,7 +20,7 @@ from tilewright.ir import host
 from tilewright.ir.expr import Binary, Buffer, Call, Const, Expr, Var, binary, select
 from tilewright.ir.program import ordinary_range
 from tilewright.runtime.arguments import limits, span
-from tilewright.runtime.launcher import ALIGNMENT, irregular_if
+from tilewright.runtime.launcher import ALIGNMENT
 
 Linked: TypeAlias = executable.Step | Choice[executable.Step]
 _Test: TypeAlias = bool | Expr
@@ -70,8 +70,8 @@ class _Linker:
             value = self._values[argument]
             if isinstance(argument, Buffer):
                 self._check_tensor(argument, value)
-                if argument in built.aligned:
-                    self._test_regularity(position, argument, value, skews.get(value.block, 0))
+                if (tests := built.irregular_if.get(argument)) is not None:
+                    self._test_regularity(position, tests, value, skews.get(value.block, 0))
             elif argument.dtype.is_integer:
                 self._require_not(argument, self._is_outside(value, *limits(argument)))
                 self._require_not(argument, self._leaves(value, argument.divisor))
@@ -139,11 +139,11 @@ class _Linker:
             ):
                 self._require_not(tensor, binary("and", found > 1, differs) if isinstance(found, Expr) else differs)
 
-    def _test_regularity(self, position: int, tensor: Buffer, view: View, skew: int) -> None:
+    def _test_regularity(self, position: int, tests: Iterable[Expr], view: View, skew: int) -> None:
         width = view.dtype.itemsize
         misaligned = [bool(skew % width) or self._leaves(view.offset + skew // width, ALIGNMENT // width)]
         empty: list[_Test] = []
-        for test in irregular_if(tensor):
+        for test in tests:
             match test:
                 case Binary("%", stride, Const(period)):
                     misaligned.append(self._leaves(_value(stride, self._values), int(period)))
