@@ -65,7 +65,8 @@ def _statistic(combiner: CombinerName, round: int, value: Expression, position: 
 
 def _likeness(call: TemplateCall, group: Group) -> Hashable:
     """Roughly, calls that agree on this share their kernels."""
-    return call.template, *(each.sizes for each in call.operands), len(group.members), len(group.partials)
+    constants = (size for each in call.operands for size in each.sizes if isinstance(size, int) and size != 1)
+    return call.template, *constants, len(group.members), len(group.partials)
 
 
 class _Lowering:

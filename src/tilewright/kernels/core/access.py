@@ -109,8 +109,8 @@ class Space:
 
     def _digit(self, part: int, run: Sequence[int]) -> Digit:
         axes = self.parts[part]
-        unit = self.signature.size(self._extent(axes[axes.index(run[-1]) + 1 :]))
-        return Digit(part, unit, None if run[0] == axes[0] else self.signature.size(self._extent(run)))
+        unit = self.signature.factor(self._extent(axes[axes.index(run[-1]) + 1 :]))
+        return Digit(part, unit, None if run[0] == axes[0] else self.signature.factor(self._extent(run)))
 
     def digit(self, axis: int) -> Digit | None:
         """The index along one axis, or `None` if that is always 0."""

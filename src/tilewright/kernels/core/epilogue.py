@@ -95,7 +95,7 @@ class Epilogue:
             tuple(space.access(view) for view in self.operands),
             tuple(map(signature.tensor, self.tables)),
             tuple(space.digit(axis) for axis in self.counted),
-            tuple(map(signature.size, self.sizes)),
+            tuple(map(signature.factor, self.sizes)),
             frozenset(staged),
             tuple(each.declare(signature, *sizes[-2:]) for each in self.reductions),
         )

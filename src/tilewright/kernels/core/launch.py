@@ -80,13 +80,24 @@ class Signature:
     def __init__(self) -> None:
         self.types: list[TensorType | str] = []
         self.arguments: list[View | Size] = []
+        self._factors: dict[Size, SizeParam] = {}
 
     def size(self, value: Size) -> SizeParam:
         return value if isinstance(value, int) else Slot(self._add(index_type(value), value), proves(value > 0))
 
-    def tensor(self, tensor: View) -> int:
-        """Adds a tensor, and gives its position."""
+    def factor(self, value: Size) -> SizeParam:
+        """A size in index arithmetic. Equal ones are one parameter, so that `x // n` and `x % n` share a division."""
+        if value not in self._factors:
+            self._factors[value] = self.size(value)
+        return self._factors[value]
+
+    def tensor(self, tensor: View, *, any_batch: bool = False) -> int:
+        """Adds a tensor, and gives its position.
+
+        A batch of 1 is a region of shapes by itself. With `any_batch`, that region shares the kernel with the others.
+        """
         shape, strides = (tuple(x if isinstance(x, int) else None for x in xs) for xs in (tensor.shape, tensor.strides))
+        shape = (None, *shape[1:]) if any_batch and None in shape else shape
         index = "int32" if all(is_narrow(each, 2**31) for each in (*tensor.shape, *tensor.strides)) else "int64"
         return self._add(TensorType(shape, strides, dtype_name(tensor.dtype), index), tensor)
 

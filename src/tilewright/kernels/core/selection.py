@@ -27,7 +27,7 @@ CostModel: TypeAlias = Callable[Concatenate[Sequence[Schedule], ...], Numbers]
 
 SAMPLES, TABLE_POINTS = 160, 1500  # At most, for comparing all the candidates, and then the chosen ones.
 MOST_SCHEDULES = 16
-LEAST_GAIN = 7e-5  # Each schedule is a kernel to build, so it must save this share of a plan's time, on average.
+LEAST_GAIN = 1.2e-4  # Each schedule is a kernel to build, so it must save this share of a plan's time, on average.
 LARGEST_SHARE = 1 / 8  # So that no set grows for gains far below the model's own error.
 CLEAR_GAIN = 1.01  # A table changes to another schedule only to gain this much, which keeps it short.
 UNUSUAL_WEIGHT = 0.02
@@ -69,7 +69,10 @@ class Axis(NamedTuple):
     def of(size: Size, scale: Scale) -> "Axis":
         """Calls whose sizes have no real limit get the same axis wherever they start, and so the same kernels."""
         unit, low, high = content(size), max(lower_bound(size), 1), upper_bound(size)
-        return Axis(scale, low, high, unit) if high < scale.top else Axis(scale, unit, max(scale.top, 4 * unit), unit)
+        if high < scale.usual[1]:
+            return Axis(scale, low, high, unit)
+        unit = unit if unit > scale.step else 1
+        return Axis(scale, unit, max(scale.top, 4 * unit), unit)
 
     def points(self, per_octave: float) -> list[int]:
         """The largest value of each class. Those under the scale's step are powers of two."""

@@ -36,7 +36,7 @@ class ScoreFunction:
         self, signature: Signature, tensors: Sequence[View], scores: Sequence[Size], staged: Sequence[int] = ()
     ) -> "DeclaredFunction":
         operands = tuple(declare_view(signature, each.expand(scores)) for each in tensors[: self.operands])
-        tables, sizes = tuple(map(signature.tensor, tensors[self.operands :])), tuple(map(signature.size, self.sizes))
+        tables, sizes = tuple(map(signature.tensor, tensors[self.operands :])), tuple(map(signature.factor, self.sizes))
         return DeclaredFunction(self.function, operands, tables, sizes, tuple(staged))
 
     def reads_by_key(self, tensors: Sequence[View]) -> int:

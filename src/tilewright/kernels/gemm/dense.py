@@ -361,7 +361,7 @@ class DenseGemm:
         if self.window is None:
             a = Matrix.declare(signature, self.a)
         else:
-            a = Patches(signature.tensor(_with_nested_strides(self.a)), self.window, self.groups)
+            a = Patches(signature.tensor(_with_nested_strides(self.a), any_batch=True), self.window, self.groups)
         bs = [tuple(Matrix.declare(signature, b) for b in each) for each in self.bs]
         epilogues = [
             each.declare(signature, sizes, keep=(1, 2), staged=(*staged, *vectors))

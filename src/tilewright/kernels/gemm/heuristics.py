@@ -53,7 +53,7 @@ SPLIT_SUM_CYCLES = 0.431  # For each element of a partial sum.
 LEAST_STEPS = 4  # For each block that shares a tile's K.
 ASKED_STAGES = 3  # The tile compiler adds more only where no other block could use the shared memory.
 
-BATCHES, ROWS = Scale(1, 4, (1, 1024), 2**12), Scale(64, 128, (32, 2**17), 2**20)
+BATCHES, ROWS = Scale(1, 4, (1, 1024), 2**12), Scale(64, 128, (64, 2**16), 2**20)
 WIDTH = Scale(64, 4, (32, 2**13), 2**16)  # For N and K.
 
 
@@ -228,8 +228,11 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     area, tiles = tile_m * schedule.tile_n, batches * np.ceil(m / tile_m) * problem.tiles_along_n(schedule.tile_n)
     slots = np.array([[max(int(machine.sms * CLUSTER_USE[each.split]) // each.split, 1)] for each in schedules])
     waves = np.ceil(tiles / slots)
-    # A kernel that is built for many waves leaves shared memory to further blocks, even if there are none.
-    stages = np.where((waves > 1) | (schedule.one_wave > 0), schedule.stages, np.minimum(schedule.stages, ASKED_STAGES))
+    shared = np.array([[_ping_pong_stages(problem, machine, each)] for each in schedules])
+    # A kernel for many waves leaves shared memory to a second consumer or to further blocks, even if there is one wave.
+    is_small = 3 * ASKED_STAGES * (tile_m + width) * schedule.tile_k * problem.element_bytes < machine.shared_bytes
+    spared = np.where(is_small, ASKED_STAGES, np.where(shared > 0, shared, schedule.stages))
+    stages = np.where((waves > 1) | (schedule.one_wave > 0), schedule.stages, np.minimum(schedule.stages, spared))
     step_bytes = (tile_m + width) * schedule.tile_k * problem.element_bytes * (split > 1)
     from_l2 = np.minimum(tiles, slots) * (split * step_bytes / (rates.l2_bytes * machine.sms))
     step = np.maximum(_step_cycles(problem, rates, schedule, stages), from_l2)
@@ -238,7 +241,6 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     each *= (256 / schedule.threads) ** THREAD_POWER
     finish = area * each + TILE_CYCLES + (SPLIT_CYCLES + area * problem.gemms * SPLIT_SUM_CYCLES) * (split > 1)
     work = waves * (loop + finish) + (waves - 1) * (WINDOW_WAVE_CYCLES if problem.is_convolution else WAVE_CYCLES)
-    shared = np.array([[_ping_pong_stages(problem, machine, each)] for each in schedules])
     loop = loop * np.where((shared <= 4) & (k >= LONG_LOOP * schedule.tile_k), STARVED_LOOP, 1)
     lap = np.maximum(loop, finish) + PING_PONG_EXPOSURE * np.minimum(loop, finish)
     work = np.where((waves > 1) & (shared > 0), (waves - 1) * lap + loop + finish, work)

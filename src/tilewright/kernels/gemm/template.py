@@ -34,6 +34,7 @@ from tilewright.language.core.formats import Format
 
 MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one has no more rows than this.
 LEAST_SKINNY_K, LEAST_SKINNY_N = 256, 64
+LEAST_SKINNY_SHARE, LARGE_WEIGHTS = 1 / 64, 2**23  # Either earns an M that may be small its skinny kernels.
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,8 @@ class Gemm(Template[Schedule]):
         dense = self._dense_schedules(arguments, machine)
         axes = {each.axis for epilogue in arguments.epilogues for each in epilogue.reductions}
         shares_states = not axes or (axes == {"N"} and dense[0] != Ungrouped())
-        if machine.is_cpu or not (shares_states and self._may_be_skinny(operands, machine)):
+        matters = arguments.share >= LEAST_SKINNY_SHARE or sum(hint(b.numel()) for b in operands[1:]) >= LARGE_WEIGHTS
+        if machine.is_cpu or not (shares_states and matters and self._may_be_skinny(operands, machine)):
             return dense
         return [up_to(m, LARGEST_SKINNY_M, skinny_set(), dense[0])]
 
