@@ -313,16 +313,19 @@ class DenseGemm:
         self._declared: dict[Hashable, tuple[Signature, Matrix | Patches, tuple[DeclaredSegment, ...], Extents]] = {}
 
     def _traffic(self, sizes: Sequence[Size]) -> tuple[float, float, float]:
-        """See `GemmProblem`. For symbolic sizes it is rounded, so that calls which differ little are one family."""
-        (batches, m, n, k), epilogues = map(hint, sizes), self.epilogues
+        """See `GemmProblem`. For symbolic sizes it is rounded and omits vectors, so that like calls are one family."""
+        (batches, m, n, k), epilogues, is_exact = (
+            map(hint, sizes),
+            self.epilogues,
+            all(isinstance(x, int) for x in sizes),
+        )
         pairs = zip(self.bs, self.segments, strict=True)
         weights = sum(_distinct_bytes(b.narrow(-2, 0, segment[0].n)) for bs, segment in pairs for b in bs)
-        results = sum(_distinct_bytes(view) for each in epilogues for view in (*each.operands, *each.outputs))
+        fused = (view for each in epilogues for view in (*each.operands, *each.outputs))
+        results = sum(_distinct_bytes(x) for x in fused if is_exact or _distinct_bytes(x) >= hint(x.numel()))
         results += sum(hint(product(each.shape)) * x.destination.itemsize for each in epilogues for x in each.scatters)
-        found = [
-            x / max(batches * y, 1) for x, y in ((_distinct_bytes(self.a), m * k), (weights, n * k), (results, m * n))
-        ]
-        a, b, result = found if all(isinstance(each, int) for each in sizes) else (float(f"{x:.2g}") for x in found)
+        found = _distinct_bytes(self.a) / (m * k), weights / (n * k), results / (m * n)
+        a, b, result = (each / batches if is_exact else float(f"{each / batches:.2g}") for each in found)
         return a, b, result
 
     def _problem(self, share: float) -> GemmProblem:
