@@ -23,7 +23,7 @@ from tilewright.errors import ArgumentError
 from tilewright.ir.size import constant
 from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.direct import Varied, Vary, run_directly
+from tilewright.kernels.core.direct import Shape, Varied, Vary, run_directly
 from tilewright.kernels.core.epilogue import Epilogue, Function, Point, first_value
 from tilewright.kernels.core.launch import Queue, Traced
 from tilewright.kernels.core.template import Arguments
@@ -311,7 +311,8 @@ def _varied_attention(template: Attention, arguments: Any, causal: str | None, v
     batch, queries = vary(query.shape[0]), vary(query.shape[ROW])
     keys = queries if key.shape[ROW] == query.shape[ROW] else vary(key.shape[ROW])
     rows = batch, query.shape[HEAD], queries
-    shapes = [(*rows, query.shape[COLUMN]), *((batch, x.shape[HEAD], keys, x.shape[COLUMN]) for x in (key, value))]
+    shapes: list[Shape] = [(*rows, query.shape[COLUMN])]
+    shapes += [(batch, each.shape[HEAD], keys, each.shape[COLUMN]) for each in (key, value)]
     tensors = iter(others)
     for each in filter(None, (scoring.score, scoring.mask)):
         shapes += [(*rows, keys) for _ in islice(tensors, each.operands)]

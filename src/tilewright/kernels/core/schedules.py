@@ -6,21 +6,23 @@ their bounds leave one entry, the functions here give that entry itself. So one 
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from tilewright.ir.size import Size, lookup, lower_bound, upper_bound
 from tilewright.kernels.core.launch import Queue, Schedule
 
+Leaf = TypeVar("Leaf", bound=Hashable, covariant=True)
+
 
 @dataclass(frozen=True)
-class Table(Generic[Schedule]):
+class Table(Generic[Leaf]):
     """The entry for the first of the ascending `limits` that `key` does not exceed, or else the one more entry."""
 
     key: Size
     limits: tuple[int, ...]
-    entries: tuple["Schedules[Schedule]", ...]
+    entries: tuple["Leaf | Table[Leaf]", ...]
 
 
 Schedules: TypeAlias = Schedule | Table[Schedule]
@@ -36,18 +38,19 @@ def _between(key: Size, low: float, high: float, limits: Sequence[int], entry: C
     return Table(key, tuple(limits[first + k] for k in steps), kept) if steps else kept[0]
 
 
-def _knowing(schedules: Schedules[Schedule], key: Size, low: float, high: float) -> Schedules[Schedule]:
+def _knowing(schedules: object, key: Size, low: float, high: float) -> Any:
     if isinstance(schedules, Table) and schedules.key == key:
-        return _between(key, low, high, schedules.limits, schedules.entries.__getitem__)  # type: ignore[no-any-return]
+        return _between(key, low, high, schedules.limits, schedules.entries.__getitem__)
     if isinstance(schedules, Table) and any(isinstance(each, Table) for each in schedules.entries):
         entries = [_knowing(each, key, low, high) for each in schedules.entries]
-        return _between(schedules.key, -math.inf, math.inf, schedules.limits, entries.__getitem__)  # type: ignore[no-any-return]
+        return _between(schedules.key, -math.inf, math.inf, schedules.limits, entries.__getitem__)
     return schedules
 
 
 def table(key: Size, limits: Sequence[int], entry: Callable[[int], Schedules[Schedule]]) -> Schedules[Schedule]:
     """`entry(k)` is for the `k`-th range of `key`. It is asked only about those that `key` can lie in."""
-    return _between(key, lower_bound(key), upper_bound(key), limits, entry)  # type: ignore[no-any-return]
+    found: Schedules[Schedule] = _between(key, lower_bound(key), upper_bound(key), limits, entry)
+    return found
 
 
 def up_to(key: Size, limit: int, within: Schedules[Schedule], beyond: Schedules[Schedule]) -> Schedules[Schedule]:
@@ -62,7 +65,7 @@ def by_class(key: Size, limits: Sequence[int], rule: Callable[[int], Schedules[S
     return table(key, limits, lambda k: rule(min(ends[k], most)))
 
 
-def mapped(schedules: Schedules[Schedule], rule: Callable[[Schedule], Any]) -> Any:
+def mapped(schedules: Schedules[Schedule], rule: Callable[[Any], Any]) -> Any:
     """The set with `rule` of each schedule in its place, which may be a set too."""
     if not isinstance(schedules, Table):
         return rule(schedules)
@@ -70,7 +73,7 @@ def mapped(schedules: Schedules[Schedule], rule: Callable[[Schedule], Any]) -> A
     return table(schedules.key, schedules.limits, lambda k: mapped(entries[k], rule))
 
 
-def _leaves(schedules: Schedules[Schedule]) -> Iterator[Schedule]:
+def _leaves(schedules: object) -> Iterator[Any]:
     if isinstance(schedules, Table):
         for each in schedules.entries:
             yield from _leaves(each)
@@ -83,7 +86,7 @@ def cases(schedules: Schedules[Schedule]) -> list[Schedule]:
     return list(dict.fromkeys(_leaves(schedules)))
 
 
-def picked(schedules: Schedules[Schedule], size: Callable[[Schedule], Size]) -> Size:
+def picked(schedules: Schedules[Schedule], size: Callable[[Any], Size]) -> Size:
     """That `size` of whichever schedule the launch picks."""
     if not isinstance(schedules, Table):
         return size(schedules)

@@ -16,7 +16,7 @@ from typing import Any, Concatenate, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.ir.size import Size, content, lower_bound, round_up, upper_bound
+from tilewright.ir.size import Size, constant, content, lower_bound, round_up, upper_bound
 from tilewright.kernels.core.launch import Schedule
 from tilewright.kernels.core.schedules import Schedules, Table, table
 
@@ -31,6 +31,7 @@ LEAST_GAIN = 1.2e-4  # Each schedule is a kernel to build, so it must save this 
 LARGEST_SHARE = 1 / 8  # So that no set grows for gains far below the model's own error.
 CLEAR_GAIN = 1.01  # A table changes to another schedule only to gain this much, which keeps it short.
 UNUSUAL_WEIGHT = 0.02
+CLIFF = 2.0  # A set loses no more than this at any size, however unusual.
 WORST_LOSS = 100.0  # What a schedule counts as losing where it is ruled out.
 
 
@@ -42,7 +43,8 @@ def columns_of(schedules: Sequence[Any]) -> Any:
 
 def overlapped(work: Numbers, memory: Numbers) -> Numbers:
     """The time of arithmetic and of memory traffic that mostly hide each other: their 4-norm."""
-    return np.sqrt(np.sqrt(np.square(np.square(work)) + np.square(np.square(memory))))
+    found: Numbers = np.sqrt(np.sqrt(np.square(np.square(work)) + np.square(np.square(memory))))
+    return found
 
 
 class Scale(NamedTuple):
@@ -83,7 +85,7 @@ class Axis(NamedTuple):
         steps = {round_up(end, step) if end > step else 1 << (end - 1).bit_length() for end in ends if 8 * end >= step}
         return sorted({*(x for each in steps if self.low <= (x := each - each % self.unit) < self.high), self.high})
 
-    def weights(self, points: Sequence[int]) -> Numbers:
+    def weights(self, points: Sequence[int]) -> Any:
         """Each doubling of the size counts the same."""
         ends, (least, most) = np.array([max(self.low - self.unit / 2, points[0] / 2), *points]), self.scale.usual
         return np.diff(np.log(ends)) * np.where((least < ends[1:]) & (ends[:-1] < most), 1, UNUSUAL_WEIGHT)
@@ -169,6 +171,8 @@ def _cover(losses: Numbers, weights: Numbers, least_gain: float) -> list[int]:
         if loss - lower < least_gain:
             break
         chosen, loss = more, lower
+    while (cliffs := losses[chosen].min(0) > CLIFF).any():
+        chosen.append(int((losses[:, cliffs] <= CLIFF).sum(1).argmax()))
     return sorted(set(chosen))
 
 
@@ -188,11 +192,7 @@ def _tabulated(schedules: Sequence[Schedule], cycles: Numbers, points: Sequence[
 
 def keyed(closed_set: Schedules[Schedule], sizes: Sequence[Size]) -> Schedules[Schedule]:
     """The set that was found for the grid of `sizes`, as a table over those."""
-    keys = _keys(sizes)
-
-    def over(entry: Any) -> Any:
-        if not isinstance(entry, Table):
-            return entry
-        return table(keys[entry.key], entry.limits, lambda k: over(entry.entries[k]))  # type: ignore[call-overload]
-
-    return over(closed_set)  # type: ignore[no-any-return]
+    if not isinstance(closed_set, Table):
+        return closed_set
+    key, entries = _keys(sizes)[constant(closed_set.key)], closed_set.entries
+    return table(key, closed_set.limits, lambda k: keyed(entries[k], sizes))

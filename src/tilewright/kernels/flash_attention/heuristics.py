@@ -73,7 +73,7 @@ class AttentionSchedule:
 
 def padded(width: int) -> int:
     """The width of a shared tile whose rows are whole spans of a swizzle."""
-    return round_up(width, 64 if width > 32 else 32 if width > 16 else 16)
+    return int(round_up(width, 64 if width > 32 else 32 if width > 16 else 16))
 
 
 def _tiles(problem: AttentionProblem, machine: Machine) -> Iterator[tuple[int, int, int]]:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 import torch
 
@@ -278,6 +279,9 @@ def _stored_bytes(epilogue: Epilogue) -> int:
     return sum(each.itemsize for each in (*epilogue.outputs, *(each.destination for each in epilogue.scatters)))
 
 
+_Parameters: TypeAlias = tuple[Signature, Matrix | Patches, tuple[DeclaredSegment, ...], Extents]
+
+
 class DenseGemm:
     """One call, as the cost model and the kernel see it. See `template.Gemm` for the arguments.
 
@@ -310,7 +314,7 @@ class DenseGemm:
         self.vectors = [[k for k, has_rows in each.items() if not has_rows] for each in boxes]
         self.matrices = [k for k, has_rows in boxes[0].items() if has_rows][: len(segments) == 1]
         self.problem = self._problem(arguments.share)
-        self._declared: dict[Hashable, tuple[Signature, Matrix | Patches, tuple[DeclaredSegment, ...], Extents]] = {}
+        self._declared: dict[Hashable, _Parameters] = {}
 
     def _traffic(self, sizes: Sequence[Size]) -> tuple[float, float, float]:
         """See `GemmProblem`. For symbolic sizes it is rounded and omits vectors, so that like calls are one family."""
@@ -356,9 +360,7 @@ class DenseGemm:
     def schedules(self) -> Sequence[Schedules[GemmSchedule]]:
         return gemm_schedules(self.problem, self.machine)
 
-    def _declare(
-        self, staged: Sequence[int]
-    ) -> tuple[Signature, Matrix | Patches, tuple[DeclaredSegment, ...], Extents]:
+    def _declare(self, staged: Sequence[int]) -> _Parameters:
         signature = Signature()
         a: Matrix | Patches
         if self.window is None:
@@ -381,6 +383,12 @@ class DenseGemm:
         problem, staged = self.problem, tuple(self.matrices if schedule.stages_matrix else ())
         if (key := (staged, *(x.states for each in self.epilogues for x in each.reductions))) not in self._declared:
             self._declared[key] = self._declare(staged)
-        (signature, *declared), run = self._declared[key], math.gcd(schedule.tile_n, problem.n_unit)
-        bodies = GemmTiles(*declared, dtype_name(self.dtype), problem.exact, schedule, problem.gemms, run)  # type: ignore[call-arg,arg-type]
-        queue.launch(gemm_kernel, signature, bodies)
+        signature, a, segments, extents = self._declared[key]
+        options = (
+            dtype_name(self.dtype),
+            problem.exact,
+            schedule,
+            problem.gemms,
+            math.gcd(schedule.tile_n, problem.n_unit),
+        )
+        queue.launch(gemm_kernel, signature, GemmTiles(a, segments, extents, *options))

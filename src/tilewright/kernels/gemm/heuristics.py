@@ -173,11 +173,8 @@ def _stages(problem: GemmProblem, machine: Machine, schedule: GemmSchedule, cons
     tile_m, tile_n, tile_k = schedule.tile_m, schedule.tile_n, schedule.tile_k
     stage = (tile_m + tile_n * problem.gemms) * tile_k * (problem.element_bytes + problem.converted_bytes)
     subtiles = max(tile_m, 64) * min(tile_n, 128) * problem.output_bytes // (2 if tile_m > 128 or consumers > 1 else 1)
-    epilogue = (
-        consumers * (tile_m * tile_n * _staged_bytes(problem, schedule) + subtiles)
-        + 1024
-        + problem.operands * tile_n * 8
-    )
+    staged = tile_m * tile_n * _staged_bytes(problem, schedule)
+    epilogue = consumers * (staged + subtiles) + 1024 + problem.operands * tile_n * 8
     return min((machine.shared_bytes - epilogue * machine.has(Feature.TMA)) // stage, resources.MOST_STAGES)
 
 
@@ -186,9 +183,8 @@ def _can_split(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -
     tile_m, width, split = schedule.tile_m, schedule.tile_n * problem.gemms, schedule.split
     ring = min(schedule.stages, ASKED_STAGES) * (tile_m + width) * schedule.tile_k * problem.element_bytes
     sums = 4 * round_up(tile_m * width, 4 * split * schedule.threads)
-    needed = (ring if ring >= 2 * sums else max(ring, sums) + sums) + tile_m * schedule.tile_n * _staged_bytes(
-        problem, schedule
-    )
+    staged = tile_m * schedule.tile_n * _staged_bytes(problem, schedule)
+    needed = (ring if ring >= 2 * sums else max(ring, sums) + sums) + staged
     has_room = tile_m * width <= 128 * 192 and needed + problem.operands * width * 4 + 1024 <= machine.shared_bytes
     return bool(has_room and not problem.is_grouped and problem.k >= LEAST_STEPS * schedule.tile_k * split)
 
@@ -251,18 +247,17 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     last, bandwidth = tiles - (waves - 1) * slots, rates.dram_bytes * machine.sms
     shares = [(tiles - last, slots * split), (last, last * split)]
     memory = traffic / tiles * sum(count / np.minimum(bandwidth, rates.lone_dram_bytes * sms) for count, sms in shares)
-    suits = (tiles * split <= np.where(schedule.one_wave, machine.sms, np.inf)) & (
-        m <= np.where(schedule.transposed, tile_m, np.inf)
-    )
-    return np.where(
-        suits & (k >= LEAST_STEPS * schedule.tile_k * split * (split > 1)), overlapped(work, memory), np.inf
-    )
+    suits = np.where(schedule.one_wave, tiles * split <= machine.sms, True)
+    suits &= np.where(schedule.transposed, m <= tile_m, True)
+    has_steps = (split == 1) | (k >= LEAST_STEPS * schedule.tile_k * split)
+    return np.where(suits & has_steps, overlapped(work, memory), np.inf)
 
 
 def _candidates(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
     """The schedules that fit, for sizes from those of `least` to those of `problem`."""
     has_wgmma = machine.has(Feature.WGMMA)
     may_split = machine.has(Feature.CLUSTERS) and problem.aligned and not (problem.exact or problem.converted_bytes)
+    splits = list(CLUSTER_USE) if may_split else [1]
     for tile_m, tile_n, threads in _tiles(problem, machine, least.m):
         width = tile_n * problem.gemms
         # An epilogue that pairs columns stages them, which spills beside many accumulators unless threads are many too.
@@ -281,9 +276,7 @@ def _candidates(least: GemmProblem, problem: GemmProblem, machine: Machine) -> I
                     yield schedule(stages, 1, _raster_group(down, across), stages_matrix=staged)
             schedule = partial(schedule, one_wave=True, stages_matrix=problem.staged_bytes > 0)
             if fewest <= machine.sms and (stages := _stages(problem, machine, schedule())) >= 2:
-                for split in (
-                    each for each in CLUSTER_USE if fewest * each <= machine.sms and (each == 1 or may_split)
-                ):
+                for split in (each for each in splits if fewest * each <= machine.sms):
                     found = schedule(stages, split, _raster_group(min(down, machine.sms // (row * split)), across))
                     if split == 1 or _can_split(problem, machine, found):
                         yield found
@@ -301,14 +294,10 @@ def _is_deep(problem: GemmProblem, tile_n: int) -> bool:
 
 @lru_cache(maxsize=4096)
 def _best(family: GemmProblem, grid: Grid, machine: Machine) -> tuple[Sequence[Schedules[GemmSchedule]], Numbers]:
-    """With the fewest cycles at each point."""
+    """See `Grid.best`. For one shape, the epilogue's matrix is not staged if the best tile without it `_is_deep`."""
     problem = family.at(*grid.samples)
-    if (
-        problem.staged_bytes
-        and not grid.axes
-        and problem.k >= DEEP_GEMM
-        and problem.m * problem.n >= LARGE_TILE * machine.sms
-    ):
+    is_large = not grid.axes and problem.k >= DEEP_GEMM and problem.m * problem.n >= LARGE_TILE * machine.sms
+    if is_large and problem.staged_bytes:
         unstaged = _best(replace(family, staged_bytes=0), grid, machine)
         if _is_deep(problem, cases(unstaged[0][0])[0].tile_n):
             return unstaged

@@ -1,0 +1,109 @@
+"""What a closed set of schedules promises: few kernels, little loss, and nothing that depends on the example."""
+
+import math
+import random
+from bisect import bisect_left
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tilewright.executor.executable import leaves
+from tilewright.graph.codegen.recorder import Recorder
+from tilewright.ir.shape_env import ShapeEnv
+from tilewright.ir.size import value_at
+from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.epilogue import Epilogue
+from tilewright.kernels.core.launch import build
+from tilewright.kernels.core.schedules import by_class, cases, picked, up_to
+from tilewright.kernels.core.template import Arguments
+from tilewright.kernels.flash_attention import heuristics as attention
+from tilewright.kernels.gemm import heuristics as gemm
+from tilewright.kernels.gemm.template import Gemm
+
+HOPPER, AMPERE = (Machine.find(f"cuda -arch={chip}", torch.device("meta")) for chip in ("sm_90a", "sm_80"))
+
+
+def linear(m, n, k, share=1 / 16):
+    return gemm.GemmProblem(1, m, n, k, 1, 2, False, 0, False, False, 0, True, 0, 1, 2, (2, 2, 2), share=share)
+
+
+def chosen(schedules, **sizes):
+    every = cases(schedules)
+    return every[value_at(picked(schedules, every.index), sizes)]
+
+
+def spread(r, low, high):
+    return round(math.exp(r.uniform(math.log(low), math.log(high))))
+
+
+def test_a_table_picks_by_its_rules_and_has_no_case_that_cannot_be_reached():
+    env = ShapeEnv()
+    m, n = env.symbol("m", 5, high=40), env.symbol("n", 5)
+    classes = by_class(m, (4, 16, 64), lambda most: most)
+    schedules = up_to(m, 16, up_to(n, 7, classes, up_to(m, 20, "wide", "never")), classes)
+    assert set(cases(schedules)) == {4, 16, 40, "wide"}
+    for rows in range(2, 41):
+        for columns in (7, 8):
+            wanted = "wide" if rows <= 16 and columns > 7 else (4, 16, 40)[bisect_left((4, 16), rows)]
+            assert chosen(schedules, m=rows, n=columns) == wanted
+
+
+@pytest.mark.parametrize("machine", [HOPPER, AMPERE], ids=["sm_90a", "sm_80"])
+@pytest.mark.parametrize(("n", "k"), [(520, 520), (1000, 6000), (9000, 2000)])
+def test_a_gemms_set_loses_little_by_the_cost_model(machine, n, k):
+    [schedules], r = gemm.gemm_schedules(linear(ShapeEnv().symbol("m", 2), n, k), machine), random.Random(0)
+
+    def loss(m):
+        both = [chosen(schedules, m=m), gemm.gemm_schedules(linear(m, n, k), machine)[0]]
+        ours, best = gemm.cycles(linear(m, n, k), machine, both)[:, 0]
+        return ours / best - 1
+
+    assert sum(loss(spread(r, 64, 2**16)) for _ in range(40)) / 40 < 0.02
+    assert max(map(loss, (2, 17, 2**20 + 1, 2**26))) < 2
+
+
+def test_attentions_set_loses_little_and_splits_a_long_cache():
+    env, r = ShapeEnv(), random.Random(0)
+    step = attention.AttentionProblem(8 * env.symbol("b", 2), 1, env.symbol("n", 2), 96, 96, 2, 0, False, False)
+    [schedules] = attention.attention_schedules(step, HOPPER)
+    assert chosen(schedules, b=2, n=30000).splits > 1 and chosen(schedules, b=200, n=300).splits == 1
+
+    def loss(b, n):
+        problem = step.at(8 * b, 1, n)
+        both = [chosen(schedules, b=b, n=n), attention.attention_schedules(problem, HOPPER)[0]]
+        ours, best = attention.cycles(problem, HOPPER, both)[:, 0]
+        return ours / best - 1
+
+    assert sum(loss(spread(r, 2, 64), spread(r, 32, 2**14)) for _ in range(40)) / 40 < 0.03
+
+
+def test_tight_bounds_and_a_small_share_make_a_smaller_set():
+    def count(share=1 / 16, **bounds):
+        problem = linear(ShapeEnv().symbol("m", 1000, **bounds), 1000, 6000, share)
+        return len(cases(gemm.gemm_schedules(problem, HOPPER)[0]))
+
+    assert count(low=900, high=1100) < count(share=1 / 256) < count() <= 16
+
+
+def recorded(example, machine=HOPPER, **bounds):
+    env, queue = ShapeEnv(), Recorder(machine)
+    m = env.symbol("m", example, **bounds)
+    a, b, out = (queue.empty(shape, torch.float16) for shape in ((m, 2048), (520, 2048), (m, 520)))
+    Gemm(torch.float16).run(queue, Arguments([a, replace(b, is_weight=True)], [Epilogue.storing(out)]))
+    return queue.steps, env.guards
+
+
+def test_a_call_is_recorded_alike_whichever_size_came_first():
+    forms = set()
+    for example in (2, 16, 300, 10**6):
+        [choice], guards = recorded(example)
+        forms.add((choice.selector, *(step.spec for step in leaves([choice])), guards))
+    assert len(forms) == 1
+
+
+def test_no_kernel_of_a_set_spills_or_loses_its_wgmma():
+    for step in leaves(recorded(100, low=33, high=3000)[0]):
+        [kernel] = build(step.spec, HOPPER.target).report().kernels
+        assert not (kernel.spill_bytes or kernel.serialised or kernel.remarks)
+        assert "TMA load" in kernel.instructions and any(each.startswith("wgmma") for each in kernel.instructions)
