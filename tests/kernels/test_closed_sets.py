@@ -75,7 +75,7 @@ def test_attentions_set_loses_little_and_splits_a_long_cache():
         ours, best = attention.cycles(problem, HOPPER, both)[:, 0]
         return ours / best - 1
 
-    assert sum(loss(spread(r, 2, 64), spread(r, 32, 2**14)) for _ in range(40)) / 40 < 0.03
+    assert sum(loss(spread(r, 2, 64), r.choice((2, 3)) << r.randint(5, 12)) for _ in range(40)) / 40 < 0.03
 
 
 def test_tight_bounds_and_a_small_share_make_a_smaller_set():

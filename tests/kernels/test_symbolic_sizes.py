@@ -18,7 +18,9 @@ from tilewright.kernels.elementwise.pointwise import run_pointwise
 from tilewright.kernels.flash_attention.forward import Scoring
 from tilewright.kernels.flash_attention.score_function import ScoreFunction
 from tilewright.kernels.flash_attention.template import Attention
+from tilewright.kernels.gemm import dense
 from tilewright.kernels.gemm.dense import Window
+from tilewright.kernels.gemm.heuristics import GemmSchedule
 from tilewright.kernels.gemm.template import Gemm
 from tilewright.kernels.reduction.moments import Moments
 from tilewright.kernels.reduction.rowwise import run_reduction
@@ -137,11 +139,12 @@ def test_a_gemm_whose_every_size_varies(target, device):
         close(found, a.double() @ b.double())
 
 
-def test_split_k_with_a_varying_k(target, device):
-    queue = Symbolic(target, device, sms=16, k=(1, 72, 264, *range(520, 9000, 512), 17000, 33000))
+def test_split_k_with_fewer_steps_than_blocks(target, device, monkeypatch):
+    monkeypatch.setattr(dense, "gemm_schedules", lambda *_: [GemmSchedule(64, 64, 64, split=4, one_wave=True)])
+    queue = Symbolic(target, device, k=(8, 136, 328, 1000, 1001, 1002))
     operands = [queue.input(64, *queue.symbols) for _ in range(2)]
     Gemm(torch.float16).run(queue, Arguments(operands, [Epilogue.storing(queue.result(64, 64))]))
-    for (a, b), [found] in queue.calls():
+    for (a, b), [found] in queue.calls(extra=3):
         close(found, a.double() @ b.double().mT)
 
 

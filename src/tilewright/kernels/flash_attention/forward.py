@@ -161,133 +161,146 @@ def _first_columns(tile: Traced, count: int) -> Traced:
     return tile if tile.shape[1] == count else tile[:, :count]
 
 
-def attention_kernel(
-    types: Params,
-    inputs: Inputs,
-    extents: Extents,
-    scoring: Scoring,
-    exact: bool,
-    schedule: AttentionSchedule,
-    result: Results | tuple[int, int],
-) -> Traced:
-    """With split-KV, `result` has the slots of the partial sums, and of their row max and row sum."""
-    height, width, splits, dtype = schedule.queries, schedule.keys, schedule.splits, inputs.query.dtype
-    depth, columns = round_up(extents.key_width, 16), schedule.columns
-    column_tiles, by_rows = ceil_div(extents.value_width, columns), T.GemmWarpPolicy.FullRow
-    adjusted, gain = _is_adjusted(scoring), _gain(scoring)
-    lowest = torch.finfo(torch.float32).min if adjusted else -1e30
-    is_banded = inputs.earliest is not None or inputs.latest is not None
-    has_edges = is_banded or not isinstance(extents.keys, int) or extents.keys % width != 0
+@dataclass(frozen=True)
+class AttentionTiles:
+    """The tile body of one launch. With split-KV, `result` has the slots of the partial sums and their statistics."""
+
+    inputs: Inputs
+    extents: Extents
+    scoring: Scoring
+    exact: bool
+    schedule: AttentionSchedule
+    result: Results | tuple[int, ...]
+
+    @property
+    def column_tiles(self) -> int:
+        return int(ceil_div(self.extents.value_width, self.schedule.columns))
+
+    def row_tiles(self, params: Params) -> Traced:
+        return T.ceildiv(extent_of(params, self.extents.queries), self.schedule.queries)
+
+    def count(self, params: Params) -> Traced:
+        """For each head."""
+        return self.row_tiles(params) * self.column_tiles * self.schedule.splits
+
+    @T.macro
+    def tile(self, params: Params, batch: Traced, head: Traced, tile: Traced) -> None:
+        inputs, extents, scoring, schedule, result = self.inputs, self.extents, self.scoring, self.schedule, self.result
+        height, width, splits, dtype = schedule.queries, schedule.keys, schedule.splits, inputs.query.dtype
+        depth, columns, column_tiles = round_up(extents.key_width, 16), schedule.columns, self.column_tiles
+        adjusted, gain, exact, by_rows = _is_adjusted(scoring), _gain(scoring), self.exact, T.GemmWarpPolicy.FullRow
+        lowest = torch.finfo(torch.float32).min if adjusted else -1e30
+        is_banded = inputs.earliest is not None or inputs.latest is not None
+        has_edges = is_banded or not isinstance(extents.keys, int) or extents.keys % width != 0
+
+        query_tile = T.alloc_shared((height, padded(depth)), dtype)
+        key_tile = T.alloc_shared((width, padded(depth)), dtype)
+        value_tile = T.alloc_shared((width, padded(columns)), dtype)
+        logits, weights = T.alloc_fragment((height, width), FLOAT), T.alloc_fragment((height, width), dtype)
+        total = T.alloc_fragment((height, columns), FLOAT)
+        row_max, decay, row_sum, new_row_sum = (T.alloc_fragment((height,), FLOAT) for _ in range(4))
+
+        # The last queries see the most keys under a causal mask, so they start first. A TMA store needs the bound.
+        row_tile = T.max(self.row_tiles(params) - 1 - tile // (column_tiles * splits), 0)
+        split, corner = tile % splits, (batch, head, row_tile * height, tile // splits % column_tiles * columns)
+        scores = _Scores(params, inputs, extents, scoring, corner)
+        start, end = scores.visible_keys(height)
+        if inputs.ranges:
+            ranges = [each.load(params, (batch, head, row_tile, 0)) for each in inputs.ranges]
+            # The clamps change nothing, but prove that the loop's indices do not wrap.
+            start, end = T.min(T.max(start, ranges[START]), scores.keys), T.max(T.min(end, ranges[END]), 0)
+            clear_start, clear_end = ranges[CLEAR_START], ranges[CLEAR_END]
+        first = start // width
+        steps = T.ceildiv(end, width) - first
+        if splits > 1:
+            share = T.ceildiv(steps, splits)
+            first, steps = first + split * share, T.min(share, steps - split * share)
+
+        _fetch(params, inputs.query, (batch, head, corner[ROW], 0), query_tile)
+        T.clear(total)
+        T.clear(row_sum)
+        T.fill(row_max, lowest)
+        for step in T.Pipelined(steps, num_stages=schedule.stages):
+            key = (first + step) * width
+            _fetch(params, inputs.key, (batch, head // extents.group, key, 0), key_tile)
+            operands = _first_columns(query_tile, depth), _first_columns(key_tile, depth)
+            T.gemm(*operands, logits, transpose_B=True, policy=by_rows, clear_accum=True, exact=exact)
+            origin = (*corner[:COLUMN], key)
+            if inputs.score is not None:
+                modified = inputs.score.on_tile(params, origin, (height, width))
+                for i, j in T.Parallel(height, width):
+                    logits[i, j] = modified(i, j, logits[i, j] * scoring.scale)
+            elif adjusted:
+                for i, j in T.Parallel(height, width):
+                    logits[i, j] *= scoring.scale
+            if inputs.mask is not None:
+                is_shown = inputs.mask.on_tile(params, origin, (height, width))
+                if (T.max(key, start) < clear_start or T.min(key + width, end) > clear_end) if inputs.ranges else True:
+                    for i, j in T.Parallel(height, width):
+                        shown = is_shown(i, j)
+                        logits[i, j] = T.if_then_else(shown, logits[i, j], -T.infinity(FLOAT))
+            if inputs.ranges:  # noqa: SIM102  (the outer condition is decided when compiling)
+                if key < start or key + width > end:
+                    for i, j in T.Parallel(height, width):
+                        logits[i, j] = T.if_then_else(
+                            (j >= start - key) & (j < end - key), logits[i, j], -T.infinity(FLOAT)
+                        )
+            if has_edges:
+                for i, j in T.Parallel(height, width):
+                    logits[i, j] = scores.in_band(i, key + j, logits[i, j])
+            T.copy(row_max, decay)
+            T.reduce_max(logits, row_max, dim=1, clear=False)
+            for i in T.Parallel(height):
+                decay[i] = T.exp2((decay[i] - row_max[i]) * gain)
+            for i, j in T.Parallel(height, width):
+                logits[i, j] = T.exp2(
+                    (logits[i, j] - row_max[i]) * gain if adjusted or exact else logits[i, j] * gain - row_max[i] * gain
+                )
+            T.reduce_sum(logits, new_row_sum, dim=1)
+            for i in T.Parallel(height):
+                row_sum[i] = row_sum[i] * decay[i] + new_row_sum[i]
+            for i, j in T.Parallel(height, columns):
+                total[i, j] *= decay[i]
+            if scoring.dropout:
+                for i, j in T.Parallel(height, width):
+                    kept = scores.is_kept(i, key + j)
+                    logits[i, j] = T.if_then_else(kept, logits[i, j], 0.0)
+            T.copy(logits, weights)
+            _fetch(params, inputs.value, (batch, head // extents.group, key, corner[COLUMN]), value_tile)
+            T.gemm(weights, _first_columns(value_tile, columns), total, policy=by_rows, exact=exact)
+
+        if isinstance(result, Results):
+            if result.log_sum_exp is not None:  # noqa: SIM102
+                if corner[COLUMN] == 0:
+                    for i in T.Parallel(height):
+                        found = _log_sum_exp(scoring, row_max[i], row_sum[i])
+                        result.log_sum_exp.store(params, (batch, head, corner[ROW] + i, 0), found)
+            for i in T.Parallel(height):
+                row_sum[i] = _inverse_row_sum(scoring, row_sum[i])
+            for i, j in T.Parallel(height, columns):
+                total[i, j] *= row_sum[i]
+            result.epilogue.store_tile(params, corner, [total])
+        else:
+            sums, statistics = params[result[0]], params[result[1]]
+            for i, j in T.Parallel(height, columns):
+                sums[batch, head, split, corner[ROW] + i, corner[COLUMN] + j] = total[i, j]
+            if corner[COLUMN] == 0:
+                for i in T.Parallel(height):
+                    statistics[batch, head, split, corner[ROW] + i, 0] = row_max[i]
+                    statistics[batch, head, split, corner[ROW] + i, 1] = row_sum[i]
+
+
+def attention_kernel(types: Params, bodies: AttentionTiles) -> Traced:
+    inputs, extents, schedule = bodies.inputs, bodies.extents, bodies.schedule
 
     @T.prim_func
     def attention(*params: list(types)) -> None:  # type: ignore[valid-type]
-        T.annotate_pass_configs({"tl.enable_fast_math": scoring.fast_math and dtype != FLOAT})
-        row_tiles = T.ceildiv(extent_of(params, extents.queries), height)
-        grid = row_tiles * column_tiles * splits, extent_of(params, extents.heads), extent_of(params, extents.batch)
+        T.annotate_pass_configs({"tl.enable_fast_math": bodies.scoring.fast_math and inputs.query.dtype != FLOAT})
+        grid = bodies.count(params), extent_of(params, extents.heads), extent_of(params, extents.batch)
         with T.Kernel(*grid, threads=schedule.threads) as (tile, head, batch):
-            if splits > 1 and inputs.mask is not None:
+            if schedule.splits > 1 and inputs.mask is not None:
                 T.annotate_min_blocks_per_sm(2)  # It leaves room for the next GEMM: see `heuristics.cycles`.
-            query_tile = T.alloc_shared((height, padded(depth)), dtype)
-            key_tile = T.alloc_shared((width, padded(depth)), dtype)
-            value_tile = T.alloc_shared((width, padded(columns)), dtype)
-            logits, weights = T.alloc_fragment((height, width), FLOAT), T.alloc_fragment((height, width), dtype)
-            total = T.alloc_fragment((height, columns), FLOAT)
-            row_max, decay, row_sum, new_row_sum = (T.alloc_fragment((height,), FLOAT) for _ in range(4))
-
-            # The last queries see the most keys under a causal mask, so they start first. A TMA store needs the bound.
-            row_tile = T.max(row_tiles - 1 - tile // (column_tiles * splits), 0)
-            split, corner = tile % splits, (batch, head, row_tile * height, tile // splits % column_tiles * columns)
-            scores = _Scores(params, inputs, extents, scoring, corner)
-            start, end = scores.visible_keys(height)
-            if inputs.ranges:
-                ranges = [each.load(params, (batch, head, row_tile, 0)) for each in inputs.ranges]
-                # The clamps change nothing, but prove that the loop's indices do not wrap.
-                start, end = T.min(T.max(start, ranges[START]), scores.keys), T.max(T.min(end, ranges[END]), 0)
-                clear_start, clear_end = ranges[CLEAR_START], ranges[CLEAR_END]
-            first = start // width
-            steps = T.ceildiv(end, width) - first
-            if splits > 1:
-                share = T.ceildiv(steps, splits)
-                first, steps = first + split * share, T.min(share, steps - split * share)
-
-            _fetch(params, inputs.query, (batch, head, corner[ROW], 0), query_tile)
-            T.clear(total)
-            T.clear(row_sum)
-            T.fill(row_max, lowest)
-            for step in T.Pipelined(steps, num_stages=schedule.stages):
-                key = (first + step) * width
-                _fetch(params, inputs.key, (batch, head // extents.group, key, 0), key_tile)
-                operands = _first_columns(query_tile, depth), _first_columns(key_tile, depth)
-                T.gemm(*operands, logits, transpose_B=True, policy=by_rows, clear_accum=True, exact=exact)
-                origin = (*corner[:COLUMN], key)
-                if inputs.score is not None:
-                    modified = inputs.score.on_tile(params, origin, (height, width))
-                    for i, j in T.Parallel(height, width):
-                        logits[i, j] = modified(i, j, logits[i, j] * scoring.scale)
-                elif adjusted:
-                    for i, j in T.Parallel(height, width):
-                        logits[i, j] *= scoring.scale
-                if inputs.mask is not None:
-                    is_shown = inputs.mask.on_tile(params, origin, (height, width))
-                    if (
-                        (T.max(key, start) < clear_start or T.min(key + width, end) > clear_end)
-                        if inputs.ranges
-                        else True
-                    ):
-                        for i, j in T.Parallel(height, width):
-                            shown = is_shown(i, j)
-                            logits[i, j] = T.if_then_else(shown, logits[i, j], -T.infinity(FLOAT))
-                if inputs.ranges:  # noqa: SIM102  (the outer condition is decided when compiling)
-                    if key < start or key + width > end:
-                        for i, j in T.Parallel(height, width):
-                            logits[i, j] = T.if_then_else(
-                                (j >= start - key) & (j < end - key), logits[i, j], -T.infinity(FLOAT)
-                            )
-                if has_edges:
-                    for i, j in T.Parallel(height, width):
-                        logits[i, j] = scores.in_band(i, key + j, logits[i, j])
-                T.copy(row_max, decay)
-                T.reduce_max(logits, row_max, dim=1, clear=False)
-                for i in T.Parallel(height):
-                    decay[i] = T.exp2((decay[i] - row_max[i]) * gain)
-                for i, j in T.Parallel(height, width):
-                    logits[i, j] = T.exp2(
-                        (logits[i, j] - row_max[i]) * gain
-                        if adjusted or exact
-                        else logits[i, j] * gain - row_max[i] * gain
-                    )
-                T.reduce_sum(logits, new_row_sum, dim=1)
-                for i in T.Parallel(height):
-                    row_sum[i] = row_sum[i] * decay[i] + new_row_sum[i]
-                for i, j in T.Parallel(height, columns):
-                    total[i, j] *= decay[i]
-                if scoring.dropout:
-                    for i, j in T.Parallel(height, width):
-                        kept = scores.is_kept(i, key + j)
-                        logits[i, j] = T.if_then_else(kept, logits[i, j], 0.0)
-                T.copy(logits, weights)
-                _fetch(params, inputs.value, (batch, head // extents.group, key, corner[COLUMN]), value_tile)
-                T.gemm(weights, _first_columns(value_tile, columns), total, policy=by_rows, exact=exact)
-
-            if isinstance(result, Results):
-                if result.log_sum_exp is not None:  # noqa: SIM102
-                    if corner[COLUMN] == 0:
-                        for i in T.Parallel(height):
-                            found = _log_sum_exp(scoring, row_max[i], row_sum[i])
-                            result.log_sum_exp.store(params, (batch, head, corner[ROW] + i, 0), found)
-                for i in T.Parallel(height):
-                    row_sum[i] = _inverse_row_sum(scoring, row_sum[i])
-                for i, j in T.Parallel(height, columns):
-                    total[i, j] *= row_sum[i]
-                result.epilogue.store_tile(params, corner, [total])
-            else:
-                sums, statistics = params[result[0]], params[result[1]]
-                for i, j in T.Parallel(height, columns):
-                    sums[batch, head, split, corner[ROW] + i, corner[COLUMN] + j] = total[i, j]
-                if corner[COLUMN] == 0:
-                    for i in T.Parallel(height):
-                        statistics[batch, head, split, corner[ROW] + i, 0] = row_max[i]
-                        statistics[batch, head, split, corner[ROW] + i, 1] = row_sum[i]
+            bodies.tile(params, batch, head, tile)
 
     return attention
 

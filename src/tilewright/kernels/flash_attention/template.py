@@ -15,7 +15,15 @@ from tilewright.kernels.core.launch import Queue, Signature
 from tilewright.kernels.core.schedules import Schedules, cases, picked
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
-from tilewright.kernels.flash_attention.forward import Extents, Inputs, Results, Scoring, attention_kernel, merge_kernel
+from tilewright.kernels.flash_attention.forward import (
+    AttentionTiles,
+    Extents,
+    Inputs,
+    Results,
+    Scoring,
+    attention_kernel,
+    merge_kernel,
+)
 from tilewright.kernels.flash_attention.heuristics import (
     AttentionProblem,
     AttentionSchedule,
@@ -124,14 +132,14 @@ class Attention(Template[AttentionSchedule]):
         signature = Signature()
         options = self._inputs(queue, signature, arguments, schedule), extents(signature), scoring, exact, schedule
         if schedule.splits == 1:
-            queue.launch(attention_kernel, signature, *options, results(signature))
+            queue.launch(attention_kernel, signature, AttentionTiles(*options, results(signature)))
             return
         scratch = [queue.empty((batch, heads, schedule.splits, queries, n), torch.float32) for n in (widths[1], 2)]
 
         def partials(signature: Signature) -> tuple[int, ...]:
             return tuple(map(signature.tensor, scratch))
 
-        queue.launch(attention_kernel, signature, *options, partials(signature))
+        queue.launch(attention_kernel, signature, AttentionTiles(*options, partials(signature)))
         signature = Signature()
         queue.launch(merge_kernel, signature, partials(signature), results(signature), extents(signature), scoring)
 
