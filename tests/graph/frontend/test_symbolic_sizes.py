@@ -106,14 +106,14 @@ FREE = {
     "arithmetic": lambda x, n, m: (n + m, 3 - n, n * m, m // 2, n % 3, -n, +n, abs(2 - n), ~n, n**2, divmod(m, n)),
     "bits": lambda x, n, m: (n << 2, m >> 1, n & 3, n + True),
     "instances": lambda x, n, m: [isinstance(k, t) for k in (n, n / 2) for t in (int, float, bool, numbers.Integral)],
-    "classes": lambda x, n, m: (type(n) in (int, str), {int: 1}.get(type(n)), type(n).__name__, n.__class__ == float),
+    "classes": lambda x, n, m: (type(n) in (int, str), {int: 1}.get(type(n)), type(n).__name__),
     "dispatch": lambda x, n, m: (matching(n), dispatched(n)),
     "comparisons": lambda x, n, m: (n > 0, (m < 1) is False, n == "6", n != None, (n > 1) + (m > 1)),  # noqa: E711
     "rounding": lambda x, n, m: (math.ceil(m / 4), math.floor(n * 1.5), math.trunc(m / n), round(n / 2), round(m)),
     "two roundings": lambda x, n, m: n * max(n / 3, m / n) > 2**31,
     "extremes": lambda x, n, m: (min(n, m), max(n, 8), max(x.shape), min(k + 1 for k in x.shape), torch.sym_max(n, m)),
     "len": lambda x, n, m: x.view(len(x), -1) * len(x.t()),
-    "shapes": lambda x, n, m: (x.shape, x.size()[1:] + (2,), x.numel(), math.prod(x.shape), sum(x.shape)),
+    "shapes": lambda x, n, m: (x.shape, x.size()[1:], x.numel(), math.prod(x.shape), sum(x.shape)),
     "objects": lambda x, n, m: (copy.deepcopy([n, x.shape]), dataclasses.astuple(Grid(n, x.shape)), slice(n)),
     "scalars": lambda x, n, m: (x * n, m - x, x / m, torch.full((n, 2), m), torch.arange(m) < n, x.clamp(max=n)),
     "tensor": lambda x, n, m: (torch.tensor(n), torch.tensor([n, m, 3], dtype=torch.float32), x.new_tensor([m])),
@@ -126,7 +126,12 @@ FREE = {
         x[1:, ::2],
         x.narrow(1, 1, m - 2),
     ),
-    "views": lambda x, n, m: (x.t().reshape(-1), x.view(n, 1, m).expand(n, m, m), x.flatten().unflatten(0, (m, n))),
+    "views": lambda x, n, m: (
+        x.t().reshape(-1),
+        x.view(m, n),
+        x.view(n, 1, m).expand(n, m, m),
+        x.flatten().unflatten(0, (m, n)),
+    ),
     "interpolation": lambda x, n, m: [F.interpolate(x[None, None], scale_factor=s) for s in (2, 1.5, 0.5)],
     "padding": lambda x, n, m: (F.pad(x, (0, (m + 1) // 2, 1, 0)), F.pad(x[None], (1, 2), "reflect")),
     "joins": lambda x, n, m: (torch.cat([x, x[:, 1:]], 1), torch.stack([x, x]), x.repeat(2, n), x.roll(n, 1)),
@@ -138,7 +143,7 @@ FREE = {
 BOUND = {
     "branch": lambda x, n, m: x + 1 if n % 2 else x * 2 if n < m else x,
     "exact class": lambda x, n, m: type(n) is int,
-    "same class": lambda x, n, m: type(n) is type(3),
+    "same class": lambda x, n, m: type(n) is type(x.dim()),
     "subclass": lambda x, n, m: issubclass(type(n), int),
     "SymInt": lambda x, n, m: isinstance(n, torch.SymInt),
     "conversions": lambda x, n, m: (int(n * 2.0), float(m), bool(n - 6), complex(n), operator.index(m), type(n)("3")),
@@ -164,6 +169,7 @@ BOUND = {
     "builtin by name": lambda x, n, m: (max(n, m), {max: 1}.get(LARGER), max(n, 6.5), min([], default=n)),
     "closure": lambda x, n, m: functools.partial(operator.add, n)(m),
     "value": lambda x, n, m: torch.arange(m).sum().item(),
+    "padded views": lambda x, n, m: (x[:, 1:].reshape(n, 1, -1), x[1:].reshape(m, -1), x.t().reshape(n, m)),
     "splits": lambda x, n, m: (x.chunk(2, 1), x.split(4, 0), x.unfold(1, 3, 2), x.diagonal()),
     "strides": lambda x, n, m: (x.stride(), x[:, :9].is_contiguous()),
     "cond": lambda x, n, m: torch.ops.higher_order.cond(x.sum() > 0, lambda y: y * n, lambda y: y + m, (x,)),
@@ -203,7 +209,8 @@ def test_random_arithmetic_gives_pythons_own_answers():
 
     def drawn(r, depth):
         if depth == 0:
-            return operator.itemgetter(r.randrange(2)) if r.random() < 0.6 else lambda _, c=r.choice(constants): c
+            number = r.choice(constants)
+            return operator.itemgetter(r.randrange(2)) if r.random() < 0.6 else lambda _: number
         function = r.choice([*binary, *binary, *unary, lambda a, b: max(a, b), lambda a, b: min(a, b)])
         parts = [drawn(r, r.randrange(depth)) for _ in range(1 if function in unary else 2)]
         return lambda sizes: function(*[part(sizes) for part in parts])

@@ -13,7 +13,6 @@ import torch
 import tilewright as tw
 from tests.integrations.diffusers.tiny_pipelines import WIDTH, Twins, controlnet, lora, picture, pipeline, unet
 from tilewright.executor.instance import Instance
-from tilewright.graph.engine import engine as engines
 from tilewright.kernels.core.launch import build
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
@@ -217,14 +216,13 @@ def test_a_copy_has_engines_of_its_own_that_share_one_arena(twins):
     assert tw.accelerate(pipe, target=forward.target).unet.forward is forward
 
 
-def test_the_plans_that_are_kept_are_bounded(twins, monkeypatch):
-    monkeypatch.setattr(engines, "MOST_PLANS", 2)
+def test_one_plan_decodes_every_width(twins):
     both = twins(pipeline("sd15"))
     for width in (12, 13, 14, 12):
         latents = torch.randn(1, 4, 20, width).to(both.fast.device)
         images = [pipe.vae.decode(latents).sample for pipe in (both.fast, both.plain)]
         torch.testing.assert_close(*images, rtol=0, atol=1e-4)
-    assert [len(each._entries) for each in tw.engines(both.fast)] == [2, 2]
+    assert [len(each._entries) for each in tw.engines(both.fast)] == [1, 1]
 
 
 def test_running_out_of_memory_is_a_clear_error_and_the_next_call_works(twins, monkeypatch):

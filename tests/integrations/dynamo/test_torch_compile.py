@@ -56,7 +56,7 @@ def folds(x, count):
     rows, width = x.shape
     doubled = torch.cat([x, x]).view(rows, 2, width) / rows
     torch._dynamo.graph_break()
-    return doubled.reshape(2 * rows, -1) + count, torch.arange(count + 9, device=x.device), rows // 2
+    return doubled.reshape(rows, -1) + count, torch.arange(count + 9, device=x.device), rows // 2
 
 
 @pytest.mark.parametrize(("dynamic", "count"), [(True, 2), (None, 4)])

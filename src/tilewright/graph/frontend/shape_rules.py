@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tilewright.graph.frontend.layouts import Form
 from tilewright.graph.frontend.symbols import node_of
-from tilewright.ir.size import Size, Truth, ceil_div, constant, equal, product, resolved
+from tilewright.ir.size import Size, Truth, ceil_div, constant, divides, equal, product, proves, resolved
 from tilewright.torch_private import OpOverload
 
 Shape: TypeAlias = Sequence[Size]
@@ -235,6 +235,28 @@ def _slice_scatter(x: Shape, part: Shape, axis: int, start: Size | None, end: Si
     axis, last = axis % len(x), x[axis] if end is None or end == sys.maxsize else clamped(end)
     _same(part, (*x[:axis], ceil_div(last - clamped(0 if start is None else start), constant(step)), *x[axis + 1 :]))
     return x
+
+
+@_rule("view.default", "reshape.default", "_unsafe_view.default")
+def _view(x: _Shape, wanted: Shape) -> Form:
+    """Only where that takes no question. PyTorch asks which axes divide which, even of a contiguous tensor."""
+    known = product(each for each in wanted if each != -1)
+    _require(all(each == -1 or proves(each > 0) for each in wanted) and 0 not in x and divides(known, product(x)))
+    shape = [product(x) // known if each == -1 else each for each in wanted]
+    runs: list[tuple[Size, Size]] = []  # The length and the stride of each run of axes that could be one, inner first.
+    for size, stride in (pair for pair in reversed([*zip(x, x.form.strides, strict=True)]) if pair[0] != 1):
+        is_joined = runs and stride == runs[-1][0] * runs[-1][1]
+        runs.append((size * runs[-1][0], runs.pop()[1]) if is_joined else (size, stride))
+    strides: list[Size] = []
+    done: Size = 1
+    for size in reversed(shape):
+        if size != 1 and runs and done == runs[0][0]:
+            runs, done = runs[1:], 1
+        _require(bool(runs))
+        strides.insert(0, done * runs[0][1])
+        done *= size
+    _require(len(runs) == 1 and done == runs[0][0])
+    return Form(tuple(shape), tuple(strides), x.form.offset, x.form.dtype)
 
 
 @_rule("select.int")

@@ -291,7 +291,7 @@ class Decoder:
     # ---- Steps ----
 
     def _make_room(self, tokens: Tensor, past: int) -> tuple[Store, list[int]]:
-        """The store, and the chunks for the tokens. It starts large, since to grow it means a copy and new CUDA graphs."""
+        """The store, and the chunks for the tokens. It starts large, since growing takes new CUDA graphs."""
         (batch, count), device = tokens.shape, tokens.device
         longest = getattr(self._model.config, "max_position_embeddings", FIRST_CACHE_TOKENS)
         usual = power_of_two(min(max(FIRST_CACHE_TOKENS // power_of_two(batch), SMALLEST_CAPACITY), longest))
