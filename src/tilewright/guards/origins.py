@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
-from types import CodeType
+from types import CodeType, FunctionType
+from typing import Any
 
 # The parts of PyTorch that models are written in. The rest of it is the machinery that runs them.
 _MODEL_LEVEL = ("torch.nn.", "torch.ao.", "torch.distributions.", "torch.optim.")
@@ -44,13 +45,11 @@ class Names:
 
     `attributes` include its string constants, which `getattr` may be given. `stored` are the attributes and globals
     that it assigns. `loose` are the names of code that `eval` runs, whose globals may be a copy of anyone's.
-    `uncalled` are the globals that it loads other than to call them.
     """
 
     attributes: frozenset[str]
     constants: frozenset[str]
     globals: frozenset[str]
-    uncalled: frozenset[str]
     imports: frozenset[str]
     loose: frozenset[str]
     stored: frozenset[str]
@@ -78,33 +77,66 @@ def _instructions(code: CodeType) -> Iterator[tuple[str, int]]:
             high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
 
 
-def _names_inside(code: CodeType, operations: Collection[str]) -> Iterator[list[str]]:
-    """The names in each expression that ends in one of the operations."""
+def _expressions(code: CodeType, operations: Collection[str]) -> Iterator[tuple[list[str], str]]:
+    """The names in each expression that ends in one of the operations, and the operation after it."""
     instructions = list(dis.get_instructions(code))
     named = [each for each in instructions if each.opcode in dis.hasname]
-    for start, end in (_extent(each.positions) for each in instructions if each.opname in operations):
-        yield [each.argval for each in named if start <= _extent(each.positions)[0] < end]
+    for last, following in (pair for pair in pairwise(instructions) if pair[0].opname in operations):
+        start, end = _extent(last.positions)
+        yield [each.argval for each in named if start <= _extent(each.positions)[0] < end], following.opname
 
 
 def _tests_tensor_class(code: CodeType) -> bool:
     """Whether it compares something with such a class, as `type(x) is Tensor` and `kind in (Tensor, list)` do."""
-    return any(_TENSOR_CLASSES.intersection(x) and "isinstance" not in x for x in _names_inside(code, _TESTS))
+    return any(_TENSOR_CLASSES.intersection(x) and "isinstance" not in x for x, _ in _expressions(code, _TESTS))
+
+
+def _instance_tests(code: CodeType) -> list[list[str]]:
+    calls = _expressions(code, ("CALL",)) if "isinstance" in code.co_names else ()
+    return [names for names, _ in calls if names[:1] == ["isinstance"]]
 
 
 def _tests_number_class(code: CodeType) -> bool:
     """Whether it has one of the tests that a symbolic size cannot answer as an int would."""
     names = set(code.co_names)
     if names & _SYMBOLIC_CLASSES and names & {"isinstance", "type"}:  # `isinstance(n, (int, SymInt))` holds for both.
-        calls = [set(x) for x in _names_inside(code, ("CALL",)) if x[:1] == ["isinstance"]]
-        harmless = sum(len(x & _SYMBOLIC_CLASSES) for x in calls if x & _NUMBER_CLASSES)
-        if harmless < sum(
-            x.opcode in dis.hasname and x.argval in _SYMBOLIC_CLASSES for x in dis.get_instructions(code)
-        ):
+        tests = (set(each) for each in _instance_tests(code))
+        mentions = (x for x in dis.get_instructions(code) if x.opcode in dis.hasname and x.argval in _SYMBOLIC_CLASSES)
+        if sum(len(each & _SYMBOLIC_CLASSES) for each in tests if each & _NUMBER_CLASSES) < len(list(mentions)):
             return True
-    if "issubclass" in names and names & _NUMBER_CLASSES:
-        return True
-    tests = _names_inside(code, ("IS_OP",)) if "type" in names else ()
-    return any(x.count("type") > 1 or _NUMBER_CLASSES.intersection(x) for x in tests)
+    if "type" not in names:
+        return False
+    # A class that is only named in a message is tested for nothing.
+    uses = (then for inside, then in _expressions(code, ("CALL",)) if inside[:1] == ["type"])
+    if all(each.startswith(("LOAD_ATTR", "FORMAT_", "CONVERT_VALUE")) for each in uses):
+        return False
+    identities = (x.count("type") > 1 or _NUMBER_CLASSES.intersection(x) for x, _ in _expressions(code, ("IS_OP",)))
+    return any(identities) or ("issubclass" in names and bool(names & _NUMBER_CLASSES))
+
+
+@lru_cache(maxsize=8192)
+def only_calls(code: CodeType, name: str) -> bool:
+    """Whether it and the code inside it do nothing with a global but call it, or give it to `isinstance`."""
+    if name in code.co_names:
+        uncalled = sum(pair == ("LOAD_GLOBAL", code.co_names.index(name) << 1) for pair in _instructions(code))
+        if uncalled and uncalled != sum(each.count(name) for each in _instance_tests(code)):
+            return False
+    return all(only_calls(each, name) for each in code.co_consts if isinstance(each, CodeType))
+
+
+def codes_of(namespace: dict[str, Any]) -> Iterator[CodeType]:
+    """Those of a module's functions and methods."""
+    pending, seen = list(namespace.values()), set[int]()
+    while pending:
+        if id(each := pending.pop()) not in seen:
+            seen.add(id(each))
+            if type(each) is FunctionType:
+                pending.append(vars(each).get("__wrapped__"))
+                yield from [each.__code__] * (each.__globals__ is namespace)
+            elif type(each) in (staticmethod, classmethod, property):
+                pending.append(each.fget if type(each) is property else each.__func__)
+            elif issubclass(type(each), type) and vars(each).get("__module__") == namespace.get("__name__"):
+                pending += vars(each).values()
 
 
 def _extent(place: dis.Positions | None) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -128,7 +160,6 @@ def names_in(code: CodeType) -> Names:
         attributes=constants | {*code.co_names, code.co_name},
         constants=constants,
         globals=named_by("LOAD_GLOBAL") | assigned,
-        uncalled=frozenset(code.co_names[k >> 1] for name, k in instructions if name == "LOAD_GLOBAL" and not k & 1),
         imports=named_by("IMPORT_NAME"),
         loose=named_by("LOAD_NAME"),
         stored=named_by("STORE_ATTR", "DELETE_ATTR") | assigned,

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from tilewright.errors import Span
 from tilewright.guards.check import Guards, Probe
 from tilewright.guards.objects import MEMOISED, cached_results, content_of, form_of, kind_of
-from tilewright.guards.origins import Names, Origin, asks_for_a_constant_name, names_in, origin_of
+from tilewright.guards.origins import Names, Origin, asks_for_a_constant_name, codes_of, names_in, only_calls, origin_of
 from tilewright.guards.reach import Change, Part, Reach
 
 Result = TypeVar("Result")
@@ -263,15 +263,19 @@ class Watch:
         return known
 
     def _prepare_for_sizes(self, frame: FrameType, names: Names) -> None:
-        """A stand-in is a global of the code's module while the trace lasts, or until code does more than call it."""
+        """A stand-in is a global of the code's module while the trace lasts, where other threads find it too.
+
+        So a module gets one only if none of its code could tell it from the builtin.
+        """
         if names.tests_number_class:
             self.needs_constants(f"`{frame.f_code.co_qualname}` tests a number's exact class")
         namespace = frame.f_globals
         for name in names.globals & self._stand_ins.keys():
             is_builtin = name not in namespace and frame.f_builtins.get(name) is _BUILTINS[name]
-            if name in names.uncalled:
+            is_new = is_builtin and (id(namespace), name) not in self._shadowed
+            if not only_calls(frame.f_code, name):
                 self._unshadow(namespace, name)
-            elif is_builtin and (id(namespace), name) not in self._shadowed:
+            elif is_new and all(only_calls(code, name) for code in codes_of(namespace)):
                 self._reach.add_global(self._reach.namespace(namespace), name)  # The guards see it as absent.
                 namespace[name] = self._stand_ins[name]
             self._shadowed[id(namespace), name] = namespace

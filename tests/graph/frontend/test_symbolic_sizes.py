@@ -110,9 +110,8 @@ FREE = {
     "dispatch": lambda x, n, m: (matching(n), dispatched(n)),
     "comparisons": lambda x, n, m: (n > 0, (m < 1) is False, n == "6", n != None, (n > 1) + (m > 1)),  # noqa: E711
     "rounding": lambda x, n, m: (math.ceil(m / 4), math.floor(n * 1.5), math.trunc(m / n), round(n / 2), round(m)),
-    "two roundings": lambda x, n, m: n * max(n / 3, m / n) > 2**31,
-    "extremes": lambda x, n, m: (min(n, m), max(n, 8), max(x.shape), min(k + 1 for k in x.shape), torch.sym_max(n, m)),
-    "len": lambda x, n, m: x.view(len(x), -1) * len(x.t()),
+    "PyTorch's own": lambda x, n, m: (torch.sym_max(n, m), torch.sym_int(n / 2), torch.sym_sum([n, m, 1])),
+    "ratios": lambda x, n, m: (x * (n / m), x.double() + m * 0.5, torch.arange(m) / (n / 3), x.sum() - 1 / n),
     "shapes": lambda x, n, m: (x.shape, x.size()[1:], x.numel(), math.prod(x.shape), sum(x.shape)),
     "objects": lambda x, n, m: (copy.deepcopy([n, x.shape]), dataclasses.astuple(Grid(n, x.shape)), slice(n)),
     "scalars": lambda x, n, m: (x * n, m - x, x / m, torch.full((n, 2), m), torch.arange(m) < n, x.clamp(max=n)),
@@ -166,7 +165,7 @@ BOUND = {
     "swallowed": lambda x, n, m: swallowing(json.dumps, n),
     "suppressed": lambda x, n, m: suppressing(n),
     "by zero": lambda x, n, m: swallowing(lambda k: (m // k, m / k), n - 6),
-    "builtin by name": lambda x, n, m: (max(n, m), {max: 1}.get(LARGER), max(n, 6.5), min([], default=n)),
+    "extremes": lambda x, n, m: (max(n, m), max(n, 6.5), min([], default=n), max([n, m], key=operator.neg)),
     "closure": lambda x, n, m: functools.partial(operator.add, n)(m),
     "value": lambda x, n, m: torch.arange(m).sum().item(),
     "padded views": lambda x, n, m: (x[:, 1:].reshape(n, 1, -1), x[1:].reshape(m, -1), x.t().reshape(n, m)),
@@ -174,7 +173,25 @@ BOUND = {
     "strides": lambda x, n, m: (x.stride(), x[:, :9].is_contiguous()),
     "cond": lambda x, n, m: torch.ops.higher_order.cond(x.sum() > 0, lambda y: y * n, lambda y: y + m, (x,)),
 }
-LARGER = max
+
+
+def in_a_module_of_its_own(source):
+    """A builtin has a stand-in only where no code could tell, and some of this module's could."""
+    exec(source, namespace := {"__name__": "model", "math": math})
+    return namespace["f"]
+
+
+FREE["conversions"] = in_a_module_of_its_own(
+    "def f(x, n, m): return int(n), int(m * 1.5), math.ceil(float(n) / 4), int('7'), isinstance(m, int | str)"
+)
+FREE["len"] = in_a_module_of_its_own("def f(x, n, m): return x.view(len(x), -1) * len(x.t()), len(x.shape)")
+FREE["extremes"] = in_a_module_of_its_own(
+    "def f(x, n, m): return min(n, m), max(n, 8), max(x.shape), min(k + 1 for k in x.shape)"
+)
+FREE["two roundings"] = in_a_module_of_its_own("def f(x, n, m): return n * max(n / 3, m / n) > 2**31")
+BOUND["builtins as values"] = in_a_module_of_its_own(
+    "def f(x, n, m): return int(n), max(n, m), g()\ndef g(known=(int, max)): return (int, max) == known"
+)
 
 
 def run_at_every_shape(function, shapes=SHAPES):
@@ -244,7 +261,7 @@ def test_sizes_that_are_stored_become_ints_and_nothing_of_the_trace_is_left():
 
 def test_a_cache_of_functools_keeps_no_size():
     kept = functools.cache(lambda n: 1)
-    assert traced(Function(lambda x: x * kept(len(x))), (torch.randn(3, 4),)).trace.env
+    assert traced(Function(lambda x: x * kept(x.size(0))), (torch.randn(3, 4),)).trace.env
     assert kept.cache_info().currsize == 0
 
 

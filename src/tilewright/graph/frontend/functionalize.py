@@ -18,7 +18,6 @@ from tilewright.graph.frontend.symbols import replayed
 from tilewright.graph.frontend.tape import Tape
 from tilewright.ir.size import constant
 from tilewright.torch_private import (
-    AutoDispatchBelowADInplaceOrView,
     DisableAutocast,
     DisableTorchFunction,
     OpOverload,
@@ -44,7 +43,6 @@ def functionalized(trace: Trace) -> Trace:
         DisableAutocast(),
         torch.inference_mode(False),
         tape.recording(),
-        AutoDispatchBelowADInplaceOrView(),
         _keeping_views(),
         python_dispatcher() if trace.env else nullcontext(),
     ):

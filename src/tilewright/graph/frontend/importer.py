@@ -30,7 +30,7 @@ _PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format", "requ
 _SETTLED_BY_TRACING = frozenset(("_assert_tensor_metadata", "sym_constrain_range_for_size"))
 _INDEX_ARGUMENTS = frozenset(("index", "indices", "target", "offsets"))
 _LITERALS = (torch.ops.aten.lift_fresh_copy.default, torch.ops.aten.lift_fresh.default)
-_DEEPEST_DECOMPOSITION = 4
+_DEEPEST_DECOMPOSITION = 8
 MOST_OPERATORS = 200_000
 _signature_of = cache(inspect.signature)
 

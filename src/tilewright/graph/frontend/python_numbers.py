@@ -224,7 +224,35 @@ def _length(value: Any, /) -> Any:
     return value.shape[0] if type(value) is FakeTensor and value.dim() else len(value)
 
 
-STAND_INS = {"len": _length, "min": _extreme(min), "max": _extreme(max)}
+class _Conversion:
+    """Stands for `int` or `float` where it is called, or is given to `isinstance`."""
+
+    def __init__(self, plain: type, symbolically: Callable[[Any], Any]) -> None:
+        self._plain, self._symbolically = plain, symbolically
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_size = len(args) == 1 and not kwargs and isinstance(args[0], Number)
+        return self._symbolically(args[0]) if is_size else self._plain(*args, **kwargs)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, self._plain)
+
+    def __or__(self, other: Any) -> Any:
+        return self._plain | getattr(other, "_plain", other)
+
+    __ror__ = __or__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._plain, name)
+
+
+STAND_INS: dict[str, Callable[..., Any]] = {
+    "len": _length,
+    "min": _extreme(min),
+    "max": _extreme(max),
+    "int": _Conversion(int, math.trunc),
+    "float": _Conversion(float, operator.methodcaller("__sym_float__")),
+}
 """For the builtins, which would pin a size, or ask which of two is larger."""
 
 for _name in (*_ARITHMETIC, *_COMPARISONS):

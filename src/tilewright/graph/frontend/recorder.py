@@ -19,7 +19,7 @@ from tilewright.graph.frontend.ambient import precision
 from tilewright.graph.frontend.fakes import Fakes
 from tilewright.graph.frontend.fx_graph import storages, written_arguments, written_nodes
 from tilewright.graph.frontend.layouts import Form, as_extents, is_symbolic, view_of
-from tilewright.graph.frontend.symbols import recorded
+from tilewright.graph.frontend.symbols import recorded, with_ratio_as_tensor
 from tilewright.guards import Obstacle, Part, Watch, paused, resumed
 from tilewright.guards.objects import content_of
 from tilewright.ir.size import Size, constant
@@ -267,7 +267,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 return resumed(self._record, *_with_closures_lifted(operation, args, kwargs))
             if _is_taken_apart(operation, args):
                 return self._take_apart(operation, args, kwargs)
-            return self._record(operation, args, kwargs)
+            return self._record(operation, with_ratio_as_tensor(operation, args, self), kwargs)
         except DataDependentOutputException:
             self._stop_at_values()
         except DynamicOutputShapeException:

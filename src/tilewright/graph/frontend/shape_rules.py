@@ -206,6 +206,12 @@ def _max_pool(x: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: 
     return *x[:-2], *_windows(x[-2:], _per_axis(kernel, 2), stride or kernel, padding, dilation)
 
 
+@_rule("im2col")
+def _im2col(x: Shape, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape) -> Shape:
+    kernel = _per_axis(kernel, 2)
+    return *x[:-3], x[-3] * product(kernel), product(_windows(x[-2:], kernel, stride, padding, dilation))
+
+
 @_rule("adaptive_avg_pool2d")
 def _adaptive_pool(x: Shape, extents: Shape) -> Shape:
     _require(len(extents) == 2 and all(each > 0 for each in extents))

@@ -29,6 +29,8 @@ from tilewright.ir.size import (
     where,
 )
 
+aten = torch.ops.aten
+_TAKE_RATIOS = frozenset((aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor))
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _EXACT = 2**50  # Ratios whose cross products are smaller round to different floats, unless they are equal.
 _FINEST = 2**16  # A multiple of its reciprocal, such as 0.5 or 8.0, scales a size without pinning it.
@@ -345,6 +347,20 @@ def size_of(number: Any) -> Size:
 
 def sizes_of(numbers: Sequence[Any]) -> tuple[Size, ...]:
     return tuple([each if type(each) is int else resolved(each.node.size) for each in numbers])
+
+
+def with_ratio_as_tensor(operation: Any, args: Any, mode: Any) -> Any:
+    """A ratio of sizes that scales or shifts a tensor is computed by operators under `mode`, so that it is not pinned."""
+    if len(args) < 2 or not isinstance(args[1], torch.SymFloat) or operation not in _TAKE_RATIOS:
+        return args
+    x, node = args[0], args[1].node
+    if node.value is not None or node.compute is not None or not isinstance(x, torch.Tensor):
+        return args
+    if (dtype := x.dtype if x.is_floating_point() else torch.get_default_dtype()).itemsize < 4:
+        return args
+    with mode:
+        numerator = aten.full.default((), sym_int(node.numerator), dtype=dtype, device=x.device)
+        return x, aten.div.Tensor(numerator, sym_int(node.denominator)), *args[2:]
 
 
 def recorded(argument: Any) -> Any:

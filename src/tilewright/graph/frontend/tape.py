@@ -10,8 +10,8 @@ from torch import Tensor, fx
 
 from tilewright.graph.frontend.fakes import Fakes
 from tilewright.graph.frontend.layouts import Form
-from tilewright.graph.frontend.symbols import recorded
-from tilewright.torch_private import TorchDispatchMode
+from tilewright.graph.frontend.symbols import recorded, with_ratio_as_tensor
+from tilewright.torch_private import AutoDispatchBelowADInplaceOrView, TorchDispatchMode
 
 
 class Tape(TorchDispatchMode):  # type: ignore[misc]
@@ -27,7 +27,8 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with torch.no_grad(), self.fakes.mode, self:
+        """Below autograd, which would take composite operators apart."""
+        with torch.no_grad(), self.fakes.mode, AutoDispatchBelowADInplaceOrView(), self:
             yield
 
     def placeholder(self, form: Form, device: torch.device) -> Tensor:
@@ -53,6 +54,7 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operation.namespace == "prim":
             return operation(*args, **kwargs or {})
+        args = with_ratio_as_tensor(operation, args, self)
         result = self.fakes.call(operation, *fx.node.map_aggregate((args, kwargs or {}), recorded))  # type: ignore[misc]
         if not self._is_muted and (result is None or isinstance(result, Tensor | tuple | list)):
             self.add(operation, args, kwargs or {}, result)
