@@ -13,10 +13,11 @@ from tilewright.graph.codegen.recorder import Recorder
 from tilewright.ir.shape_env import ShapeEnv
 from tilewright.ir.size import value_at
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.epilogue import Epilogue
+from tilewright.kernels.core.epilogue import Epilogue, first_operand
 from tilewright.kernels.core.launch import build
 from tilewright.kernels.core.schedules import by_class, cases, picked, up_to
 from tilewright.kernels.core.template import Arguments
+from tilewright.kernels.elementwise.pointwise import run_pointwise
 from tilewright.kernels.flash_attention import heuristics as attention
 from tilewright.kernels.gemm import heuristics as gemm
 from tilewright.kernels.gemm.template import Gemm
@@ -107,3 +108,15 @@ def test_no_kernel_of_a_set_spills_or_loses_its_wgmma():
         [kernel] = build(step.spec, HOPPER.target).report().kernels
         assert not (kernel.spill_bytes or kernel.serialised or kernel.remarks)
         assert "TMA load" in kernel.instructions and any(each.startswith("wgmma") for each in kernel.instructions)
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_pointwise_kernel_divides_by_its_sizes_without_signs(is_flat):
+    env, queue = ShapeEnv(), Recorder(HOPPER)
+    shape = tuple(env.symbol(name, 5) for name in "abc")
+    x, out = (queue.empty(shape, torch.float16) for _ in range(2))
+    y = queue.empty(shape[::-1], torch.float16).permute((2, 1, 0))
+    run_pointwise(queue, Epilogue(shape, (first_operand,), (out,), (x if is_flat else y,)))
+    for step in leaves(queue.steps):
+        source = build(step.spec, HOPPER.target).get_kernel_source()
+        assert "store_vector<8>" in source and "floor_" not in source and (" % " in source) != is_flat

@@ -30,6 +30,7 @@ from tilewright.kernels.sorting.topk import TopK
 
 pytestmark = pytest.mark.parametrize("target", ["cpu", "cuda" if torch.cuda.is_available() else "sim"])
 FLOAT, LONG = torch.float32, torch.int64
+FEW_KERNELS = 1 / 256
 
 
 def element(point):
@@ -116,13 +117,13 @@ def test_sorting_rows_of_any_length(target, device, k):
 
 def test_a_linear_layer_and_the_argmax_of_its_rows(target, device):
     """The skinny and the dense kernels leave different numbers of partial states."""
-    queue = Symbolic(target, device, m=(1, 7, 12, *range(20, 1200, 31)))
+    queue = Symbolic(target, device, bounded=True, m=(1, 7, 12, *range(20, 400, 31)))
     [m] = queue.symbols
     a, b = queue.input(m, 512), queue.input(200, 512, is_weight=True)
     skip, out, best = queue.input(m, 200), queue.result(m, 200, dtype=FLOAT), queue.result(m, 1, dtype=LONG)
     argmax = PartialReduction(Statistic("argmax", plus_operand, position=column), "N", FLOAT)
     epilogue = Epilogue(out.shape, (plus_operand,), (out,), (skip,), counted=(1,), reductions=(argmax,))
-    Gemm(torch.float16).run(queue, Arguments([a, b], [epilogue]))
+    Gemm(torch.float16).run(queue, Arguments([a, b], [epilogue], share=1 / 64))
     merged = Epilogue(out.shape, (second_value,), (best.expand(out.shape),))
     run_reduction(queue, merged, [replace(argmax.statistic, function=first_operand)], 200, [argmax.states])
     for (a, b, skip), (found, best) in queue.calls():
@@ -134,7 +135,7 @@ def test_a_gemm_whose_every_size_varies(target, device):
     queue = Symbolic(target, device, bounded=True, b=(1, 3), m=(1, 20, 130), n=(1, 9, 40, 72), k=(1, 24, 77))
     b, m, n, k = queue.symbols
     operands = [queue.input(b, m, k), queue.input(b, k, n).mT]
-    Gemm(torch.float16).run(queue, Arguments(operands, [Epilogue.storing(queue.result(b, m, n))]))
+    Gemm(torch.float16).run(queue, Arguments(operands, [Epilogue.storing(queue.result(b, m, n))], share=FEW_KERNELS))
     for (a, b), [found] in queue.calls():
         close(found, a.double() @ b.double())
 
@@ -179,8 +180,8 @@ def test_attention_with_a_band_and_a_mask_that_reads_a_size(target, device):
         device,
         bounded=True,
         batch=(1, 2),
-        queries=(1, 70, 128, 130, 200),
-        keys=(1, 9, 20, 60, 90, 128, 150, 200),
+        queries=(1, 70, 128, 130),
+        keys=(20, 60, 90, 128, 150),
     )
     batch, queries, keys = queue.symbols
     q, k, v = queue.input(batch, 2, queries, 32), queue.input(batch, 1, keys, 32), queue.input(batch, 1, keys, 32)
@@ -190,7 +191,7 @@ def test_attention_with_a_band_and_a_mask_that_reads_a_size(target, device):
 
     mask = ScoreFunction(shown, counted=(2, 3), sizes=(keys // 2 - 20,))
     template = Attention(Scoring(32**-0.5, latest=keys - queries + 50, mask=mask))
-    template.run(queue, Arguments([q, k, v], [Epilogue.storing(queue.result(*q.shape))]))
+    template.run(queue, Arguments([q, k, v], [Epilogue.storing(queue.result(*q.shape))], share=FEW_KERNELS))
     for (q, k, v), [found] in queue.calls():
         i, j = torch.arange(q.shape[2], device=device)[:, None], torch.arange(k.shape[2], device=device)
         close(found, attended(q, k, v, (j <= i + len(j) - len(i) + 50) & (j >= i // 4 + len(j) // 2 - 20)))

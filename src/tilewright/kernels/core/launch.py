@@ -50,6 +50,15 @@ def index_type(*sizes: Size) -> str:
     return "int32" if all(map(is_narrow, sizes)) else "int64"
 
 
+def start_of(piece: Traced, pieces: SizeParam, size: int, index: str) -> Traced:
+    """Where one of so many `pieces` of `size` positions starts.
+
+    The clamp changes nothing, given `index_type`. It proves that no position wraps, which spares the signed divisions.
+    """
+    piece, most = T.cast(piece, index), 2 ** (T.dtype(index).bits - 2) // size
+    return (T.min(piece, most) if isinstance(pieces, Slot) else piece) * size
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -10,7 +10,7 @@ from tilewright.ir.size import (
     product,
 )
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
-from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type, start_of
 
 THREADS = 256
 
@@ -36,7 +36,7 @@ def assertions_kernel(
         with T.Kernel(extent_of(params, blocks), threads=THREADS) as block:
             for epilogue, count, condition, message in declared:
                 for i in T.Parallel(tile):
-                    position = T.cast(block, index) * tile + i
+                    position = start_of(block, blocks, tile, index) + i
                     if position < extent_of(params, count):
                         T.device_assert(condition(epilogue.point(params, (position, 0))), message)
 

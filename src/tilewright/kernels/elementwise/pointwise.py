@@ -14,8 +14,8 @@ from tilewright.ir.size import (
 from tilewright.kernels.core.access import contiguous_runs
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Declared, Epilogue, first_operand
-from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type
-from tilewright.kernels.core.schedules import Schedules, switch, up_to
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type, start_of
+from tilewright.kernels.core.schedules import Schedules, picked, switch, up_to
 from tilewright.kernels.core.view import View
 
 THREADS, LANES = 256, 8
@@ -30,23 +30,23 @@ class Tiling:
 
 
 def pointwise_kernel(
-    types: Params, epilogue: Declared, rows: SizeParam, columns: SizeParam, index: str, tiling: Tiling
+    types: Params, epilogue: Declared, blocks: SizeParam, per_row: SizeParam | None, index: str, tiling: Tiling
 ) -> Traced:
-    is_flat = rows == 1 and not isinstance(columns, int)  # It needs no division by a run-time length.
+    """A row has `per_row` vectors. With `None` there is one row, of a length that it needs no division by."""
+
+    def position(params: Params, block: Traced, i: Traced, lane: Traced) -> tuple[Traced, Traced]:
+        if per_row is None:
+            return 0, start_of(block, blocks, tiling.vectors * tiling.lanes, index) + i * tiling.lanes + lane
+        row, vector = divmod(start_of(block, blocks, tiling.vectors, index) + i, extent_of(params, per_row))
+        return row, start_of(vector, per_row, tiling.lanes, index) + lane
 
     @T.prim_func
     def pointwise(*params: list(types)) -> None:  # type: ignore[valid-type]
-        per_row = T.ceildiv(extent_of(params, columns), tiling.lanes)
-        with T.Kernel(T.ceildiv(extent_of(params, rows) * per_row, tiling.vectors), threads=THREADS) as block:
+        with T.Kernel(extent_of(params, blocks), threads=THREADS) as block:
             for i, lane in T.Parallel(tiling.vectors, tiling.lanes):
-                position = _position(T.cast(block, index) * tiling.vectors + i, lane, per_row, tiling.lanes, is_flat)
-                epilogue.store(params, position)
+                epilogue.store(params, position(params, block, i, lane))
 
     return pointwise
-
-
-def _position(vector: Traced, lane: Traced, per_row: Traced, lanes: int, is_flat: bool) -> tuple[Traced, Traced]:
-    return (0, vector * lanes + lane) if is_flat else (vector // per_row, vector % per_row * lanes + lane)
 
 
 def _first_column_axis(epilogue: Epilogue) -> int:
@@ -77,8 +77,11 @@ def run_pointwise(queue: Queue, epilogue: Epilogue) -> None:
     """Evaluates `epilogue`, whose last axis should be the contiguous one."""
     first, signature = _first_column_axis(epilogue), Signature()
     rows, columns = sizes = product(epilogue.shape[:first]), product(epilogue.shape[first:])
-    options = epilogue.declare(signature, sizes, keep=(0, 1)), *map(signature.size, sizes), index_type(rows * columns)
+    declared, index = epilogue.declare(signature, sizes, keep=(0, 1)), index_type(rows * columns)
     tilings = _tilings(queue.machine, rows, columns)
+    per_row = picked(tilings, lambda tiling: ceil_div(columns, tiling.lanes))
+    blocks = signature.size(picked(tilings, lambda tiling: ceil_div(rows * per_row, tiling.vectors)))
+    options = declared, blocks, None if rows == 1 and not isinstance(columns, int) else signature.size(per_row), index
     switch(queue, tilings, lambda queue, tiling: queue.launch(pointwise_kernel, signature, *options, tiling))
 
 
