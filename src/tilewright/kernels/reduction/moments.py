@@ -87,7 +87,8 @@ class StripStates:
     def _strips(self, params: Params, n: Traced) -> tuple[Traced, Traced]:
         """The first strip that image `n` reaches into, and how many it does."""
         start, height = T.max(n * value_of(params, self.pitch), 0), extent_of(params, self.height)
-        return start // height, T.max((start + extent_of(params, self.pixels) - 1) // height - start // height + 1, 1)
+        last = T.max(start + extent_of(params, self.pixels) - 1, 0)
+        return start // height, T.max(last // height - start // height + 1, 1)
 
     def count(self, params: Params, n: Traced) -> Traced:
         """The number of states that each channel of image `n` has."""
