@@ -24,7 +24,7 @@ from tilewright.kernels.gemm.heuristics import GemmSchedule
 from tilewright.kernels.gemm.template import Gemm
 from tilewright.kernels.reduction.moments import Moments
 from tilewright.kernels.reduction.rowwise import run_reduction
-from tilewright.kernels.reduction.scan import Cumsum
+from tilewright.kernels.reduction.scan import Scan
 from tilewright.kernels.sorting.sort import Sort
 from tilewright.kernels.sorting.topk import TopK
 
@@ -97,7 +97,7 @@ def test_cumsum_of_rows_of_any_length(target, device, transposed):
     )
     m, n = queue.symbols
     x = queue.input(n, m, dtype=LONG).mT if transposed else queue.input(m, n, dtype=LONG)
-    Cumsum(LONG, LONG, (0, 1)).run(queue, Arguments([x], [Epilogue.storing(queue.result(m, n, dtype=LONG))]))
+    Scan("sum", LONG, LONG, (0, 1)).run(queue, Arguments([x], [Epilogue.storing(queue.result(m, n, dtype=LONG))]))
     for [x], [found] in queue.calls():
         assert torch.equal(found, (x.mT if transposed else x).cumsum(1))
 

@@ -26,7 +26,7 @@ class Function:
 
 _FROM_LIBM = (
     "log", "log2", "log10", "log1p", "expm1", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh",
-    "erf", "erfc", "floor", "ceil", "trunc", "nearbyint", "round",
+    "erf", "erfc", "lgamma", "logb", "floor", "ceil", "trunc", "nearbyint", "round",
 )  # fmt: skip
 _WITH_COARSE_FORM = ("exp", "exp2", "sin", "cos", "tanh", "sqrt", "rsqrt", "sigmoid")
 
@@ -37,6 +37,7 @@ FUNCTIONS: dict[str, Function] = {
     "nextafter": Function("tw::nextafter", 2, takes_narrow=True),
     **{name: Function(f"tw::{name}", gives_bool=True) for name in ("isnan", "isinf", "isfinite")},
     **{name: Function(f"tw::{name}", takes="integer") for name in ("popcount", "clz")},
+    **{name: Function(f"tw::{name}", 2, takes="integer") for name in ("ipow", "gcd")},
     "fma": Function("tw::fma", 3),
     "abs": Function("tw::abs", takes="number"),
     "neg": Function("-", takes="number"),

@@ -154,12 +154,12 @@ def identity(op: Combiner, dtype: DType) -> Expr:
     """The value that a reduction starts from."""
     if op in ("min", "max"):
         return const(dtype.limits[op == "min"], dtype)
-    return const(-1 if op == "&" else 0, dtype)
+    return const({"&": -1, "*": 1}.get(op, 0), dtype)
 
 
 def combine(op: Reduce, a: Expr, b: Expr) -> Expr:
     """One step of a reduction."""
     result = binary(op.op, a, b)
-    if op.propagate_nan and a.dtype.is_float and op.op != "+":
+    if op.propagate_nan and a.dtype.is_float and op.op in ("min", "max"):
         return select(binary("or", call("isnan", a), call("isnan", b)), const(math.nan, a.dtype), result)
     return result

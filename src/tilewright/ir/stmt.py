@@ -15,7 +15,7 @@ from tilewright.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Expr, Var, static
 from tilewright.ir.memo import memoised
 
 Block: TypeAlias = tuple["Stmt", ...]
-Combiner = Literal["+", "min", "max", "&", "|", "^"]
+Combiner = Literal["+", "*", "min", "max", "&", "|", "^"]
 Update = Combiner | Literal["="]
 MemoryOrder = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
 

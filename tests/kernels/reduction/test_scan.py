@@ -13,10 +13,10 @@ pytestmark = pytest.mark.usefixtures("exact_inference")
 @pytest.mark.parametrize(
     ("shape", "dim", "dtype", "kernels"),
     [
-        ((13, 100), 1, torch.float16, ["cumsum"]),
-        ((2, 9001), 1, torch.int32, ["cumsum"]),
-        ((2, 40001), -1, torch.float32, ["block_sums", "cumsum"]),
-        ((2, 700, 40), 1, torch.int64, ["block_sums", "cumsum"]),
+        ((13, 100), 1, torch.float16, ["scan"]),
+        ((2, 9001), 1, torch.int32, ["scan"]),
+        ((2, 40001), -1, torch.float32, ["block_totals", "scan"]),
+        ((2, 700, 40), 1, torch.int64, ["block_totals", "scan"]),
     ],
 )
 def test_a_running_sum_takes_its_readers_as_an_epilogue(target, device, shape, dim, dtype, kernels):

@@ -171,6 +171,23 @@ template <class T> TW_INLINE T floor_mod(T a, T b) {
   return rest != T(0) && is_negative(rest) != is_negative(b) ? T(rest + b) : rest;
 }
 
+// It wraps. A negative power is 0, unless it is of 1 or -1.
+template <class T> TW_INLINE T ipow(T base, T power) {
+  if (is_negative(power)) return base == T(1) || base == T(-1) ? (power & 1 ? base : T(1)) : T(0);
+  u64 result = 1;
+  for (u64 square = base, bits = power; bits; bits >>= 1, square *= square) result *= bits & 1 ? square : 1;
+  return T(result);
+}
+
+template <class T> TW_INLINE T gcd(T a, T b) {
+  u64 x = is_negative(a) ? 0 - u64(a) : u64(a), y = is_negative(b) ? 0 - u64(b) : u64(b);
+  while (y) {
+    const u64 rest = x % y;
+    x = y, y = rest;
+  }
+  return T(x);
+}
+
 template <class T> TW_INLINE u64 zero_extended(T x) { return u64(x) & ~0ULL >> (64 - 8 * sizeof(T)); }
 #ifdef __CUDACC_RTC__
 template <class T> TW_INLINE T popcount(T x) { return sizeof(T) == 8 ? __popcll(x) : __popc(zero_extended(x)); }
@@ -197,7 +214,7 @@ TW_UNARY(sin, sin) TW_UNARY(cos, cos) TW_UNARY(tan, tan) TW_UNARY(asin, asin) TW
 TW_UNARY(sinh, sinh) TW_UNARY(cosh, cosh) TW_UNARY(tanh, tanh)
 TW_UNARY(asinh, asinh) TW_UNARY(acosh, acosh) TW_UNARY(atanh, atanh) TW_UNARY(erf, erf) TW_UNARY(erfc, erfc)
 TW_UNARY(floor, floor) TW_UNARY(ceil, ceil) TW_UNARY(trunc, trunc) TW_UNARY(round, round) TW_UNARY(nearbyint, rint)
-TW_UNARY(abs, fabs)
+TW_UNARY(abs, fabs) TW_UNARY(lgamma, lgamma) TW_UNARY(logb, logb)
 TW_BINARY(pow, pow) TW_BINARY(atan2, atan2) TW_BINARY(fmod, fmod) TW_BINARY(hypot, hypot)
 TW_BINARY(copysign, copysign) TW_BINARY(nextafter, nextafter)
 

@@ -26,7 +26,8 @@ def switches() -> tuple[object, ...]:
     autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in _DEVICES]
     modes = function_mode_stack() if len_torch_function_stack() else ()
     devices = [mode.device for mode in modes if isinstance(mode, DeviceContext)]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), *precision(), *autocast, *devices
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    return torch.is_grad_enabled(), torch.get_default_dtype(), is_deterministic, *precision(), *autocast, *devices
 
 
 @contextmanager

@@ -169,6 +169,8 @@ class _Importer:
             return self.builder.map(result.shape, result.dtype, lambda _: ZERO)
         if lowering is None:
             raise Unsupported("Tilewright has no kernel for it")
+        if _reads_other_memory(node):
+            raise Unsupported("its operand is not a whole, contiguous tensor")
         dtypes = [each.stored for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Value)]
         for dtype in (*dtypes, *(each.dtype for each in pytree.tree_leaves(result) if isinstance(each, Fake))):
             if not is_supported(dtype):
@@ -179,6 +181,8 @@ class _Importer:
         except TypeError as error:
             raise Unsupported(f"of its arguments ({error})") from None
         found = lowering(self.builder, result, *args, **options)
+        if isinstance(found, list) and any(each is None for each in pytree.tree_leaves(_used_results(node)(found))):
+            raise Unsupported("a result that serves only its backward pass is read")
         return _as_traced(found, node)
 
     def _decompose(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any], depth: int) -> Any:
@@ -196,7 +200,7 @@ class _Importer:
         given = [(leaf, fake) for leaf, fake in zip(leaves, fakes, strict=True) if isinstance(leaf, Value)]
         if "batch_norm" in name or "instance_norm" in name:
             raise ProgramError(f"`{name}` cannot be compiled: {reason}", help="call .eval() on the module first")
-        if "as_strided" in name and not (given[0][1].is_contiguous() and owns_storage(given[0][1])):
+        if _reads_other_memory(node):
             raise ProgramError("`as_strided` is supported only on a whole, contiguous tensor")
         inputs = tuple(
             self.builder.operand(value, "strided") if is_supported(value.stored) else value for value, _ in given
@@ -220,6 +224,14 @@ def _as_traced(found: Any, node: fx.Node) -> Any:
         if isinstance(value, Value) and (value.sizes, value.stored) != (shape := Form.of(fake).shape, fake.dtype):
             raise Unsupported(f"its result is a {fake.dtype} of shape {shape}")
     return found
+
+
+def _reads_other_memory(node: fx.Node) -> bool:
+    """Whether an operator's result depends on how its operand lies in memory, and that is not plainly in order."""
+    if "as_strided" not in _name(node.target):
+        return False
+    fake = node.all_input_nodes[0].meta["val"]
+    return not (fake.is_contiguous() and owns_storage(fake))
 
 
 def _effect(target: Any) -> Effect | None:

@@ -153,13 +153,13 @@ class Builder:
 
         That has the term's type, unless it is an index, which counts the positions in row-major order.
         """
-        if 0 in extents and combiner not in ("sum", "welford", "max", "min"):
+        if 0 in extents and combiner not in ("sum", "prod", "welford", "max", "min"):
             raise Unsupported("it reduces over no elements")
         index = axes((*sizes, *extents))
         body = simplify(term(index[: len(sizes)], index[len(sizes) :]))
         dtype = DType(COMBINERS[combiner].dtypes(body.dtype, position_type(extents))[field])
         if 0 in extents:  # A row's max is then read nowhere, or is that of `any`. Its min is that of `all`.
-            return self.map(sizes, dtype.as_torch(), lambda _: const(combiner == "min", dtype))
+            return self.map(sizes, dtype.as_torch(), lambda _: const(combiner in ("min", "prod"), dtype))
         if product(extents) == 1:
             terms = (body, ZERO) if COMBINERS[combiner].is_indexed else (body,)
             only = COMBINERS[combiner].start(*terms)[field]

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons, activations, conversions, and tensors made from nothing."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -8,18 +9,18 @@ import torch
 
 from tilewright.graph.ir.builder import Builder, Operand, converted, rounded
 from tilewright.graph.ir.indexing import Index, axes
-from tilewright.graph.ir.nodes import Fake, Value, source_of, working_type
-from tilewright.graph.ops import scalars
+from tilewright.graph.ir.nodes import Fake, Value, source_of, stored_type, working_type
+from tilewright.graph.ops import scalars, special
 from tilewright.graph.ops.registry import lowers, require
-from tilewright.graph.ops.scalars import divide, larger, number, smaller
+from tilewright.graph.ops.scalars import divide, larger, number, plus, smaller, times
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64
-from tilewright.ir.expr import Expr, Load, Operator, binary, call, cast, const, is_const, select
+from tilewright.ir.expr import Expr, Load, Operator, binary, call, cast, const, equal, is_const, select
 from tilewright.ir.size import Size, hint
 
 Scalar = Callable[..., Expr]
 
 
-def _element(g: Builder, operand: Operand, index: Index, dtype: torch.dtype, *, exact: bool) -> Expr:
+def operand_element(g: Builder, operand: Operand, index: Index, dtype: torch.dtype, *, exact: bool) -> Expr:
     if exact and isinstance(operand, Value):
         element = converted(g.exact(operand, index), working_type(dtype))
         return element if operand.stored == dtype else rounded(element, dtype)
@@ -34,7 +35,7 @@ def elementwise(g: Builder, result: Fake, function: Scalar, *operands: Operand, 
     """
 
     def element(index: Index) -> Expr:
-        return function(*(_element(g, operand, index, result.dtype, exact=exact) for operand in operands))
+        return function(*(operand_element(g, operand, index, result.dtype, exact=exact) for operand in operands))
 
     return g.map(result.shape, result.dtype, element)
 
@@ -47,14 +48,6 @@ def _register(function: Scalar, arity: int, *names: str, exact: bool = False) ->
         return elementwise(g, result, function, x, other, exact=exact)
 
     lowers(*names)(unary if arity == 1 else of_two)
-
-
-def _times(a: Expr, b: Expr) -> Expr:
-    return scalars.both(a, b) if a.dtype == BOOL else a if is_const(b, 1) else b if is_const(a, 1) else a * b
-
-
-def _plus(a: Expr, b: Expr) -> Expr:
-    return scalars.either(a, b) if a.dtype == BOOL else a + b
 
 
 def _bitwise(on_integers: Operator, on_bools: Operator, a: Expr, b: Expr) -> Expr:
@@ -83,7 +76,7 @@ def _with_divisor(function: Scalar, g: Builder, result: Fake, x: Operand, other:
 
 for _name in (
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "asin", "acos",
-    "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "sigmoid", "neg",
+    "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma", "sigmoid", "neg",
 ):  # fmt: skip
     _register(partial(call, _name), 1, _name)
 for _name, _ours in {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "nearbyint"}.items():
@@ -97,7 +90,16 @@ _register(lambda x: larger(x, number(0, x)), 1, "relu")
 _register(lambda x: x * call("sigmoid", x), 1, "silu")
 _register(lambda x: call("not" if x.dtype == BOOL else "invert", x), 1, "bitwise_not")
 _register(_sign, 1, "sign", "sgn", exact=True)
-_register(_times, 2, "mul")
+_register(times, 2, "mul")
+_register(lambda a, b: select(equal(b, b), select(equal(a, a), larger(a, b), b), a), 2, "fmax")
+_register(lambda a, b: select(equal(b, b), select(equal(a, a), smaller(a, b), b), a), 2, "fmin")
+_register(
+    lambda x: select(x < number(0, x), number(math.pi, x), select(call("isnan", x), x, 0.0)), 1, "angle", exact=True
+)
+_register(partial(call, "gcd"), 2, "gcd")
+_register(special.digamma, 1, "digamma")
+_register(special.inverse_erf, 1, "erfinv")
+_register(special.bessel_i0, 1, "i0")
 lowers("remainder")(partial(_with_divisor, scalars.remainder))
 lowers("floor_divide")(partial(_with_divisor, scalars.floored_quotient))
 lowers("fmod")(partial(_with_divisor, _fmod))
@@ -110,12 +112,12 @@ _register(partial(_bitwise, "^", "!="), 2, "bitwise_xor", "__xor__", "__ixor__")
 
 @lowers("add")
 def add(g: Builder, result: Fake, x: Operand, other: Operand, alpha: float = 1) -> Value:
-    return elementwise(g, result, lambda a, b, c: _plus(a, _times(b, c)), x, other, alpha)
+    return elementwise(g, result, lambda a, b, c: plus(a, times(b, c)), x, other, alpha)
 
 
 @lowers("sub")
 def subtract(g: Builder, result: Fake, x: Operand, other: Operand, alpha: float = 1) -> Value:
-    return elementwise(g, result, lambda a, b, c: a - _times(b, c), x, other, alpha)
+    return elementwise(g, result, lambda a, b, c: a - times(b, c), x, other, alpha)
 
 
 @lowers("rsub")
@@ -138,10 +140,42 @@ def power(g: Builder, result: Fake, base: Operand, exponent: Operand) -> Value:
     def function(a: Expr, b: Expr) -> Expr:
         is_number = isinstance(exponent, int | float) and a.dtype != BOOL
         simple = scalars.power(a, exponent) if is_number else None  # type: ignore[arg-type]
-        require(simple is not None or a.dtype.is_float, "it raises an integer to a power that is not a small constant")
-        return call("pow", a, b) if simple is None else simple
+        require(a.dtype != BOOL, f"its dtype is {result.dtype}")
+        return simple if simple is not None else call("ipow" if a.dtype.is_integer else "pow", a, b)
 
     return elementwise(g, result, function, base, exponent)
+
+
+@lowers("round.decimals")
+def round_to_decimals(g: Builder, result: Fake, x: Value, decimals: int) -> Value:
+    def function(a: Expr) -> Expr:
+        scale = number(10.0 ** abs(decimals), a)
+        return (
+            divide(call("nearbyint", a * scale), scale)
+            if decimals >= 0
+            else call("nearbyint", divide(a, scale)) * scale
+        )
+
+    require(x.dtype.is_float and abs(decimals) < 38, "of its dtype or its number of decimals")
+    return elementwise(g, result, function, x, exact=True)
+
+
+@lowers("frexp.Tensor")
+def mantissa_and_exponent(g: Builder, results: Sequence[Fake], x: Value) -> list[Value]:
+    def exponent(a: Expr) -> Expr:
+        is_regular = scalars.both(call("isfinite", a), binary("!=", a, number(0, a)))
+        return select(is_regular, call("logb", a) + number(1, a), number(0, a))
+
+    mantissas = elementwise(g, results[0], lambda a: call("ldexp", a, call("neg", exponent(a))), x, exact=True)
+    return [mantissas, g.map(x.sizes, results[1].dtype, lambda index: exponent(g.exact(x, index)))]
+
+
+@lowers("nextafter")
+def next_after(g: Builder, result: Fake, x: Value, other: Value) -> Value:
+    def function(*operands: Expr) -> Expr:
+        return call("nextafter", *(cast(each, stored_type(result.dtype)) for each in operands))
+
+    return elementwise(g, result, function, x, other, exact=True)
 
 
 @lowers("gelu")
@@ -180,7 +214,7 @@ def hardtanh(g: Builder, result: Fake, x: Value, min_val: float = -1, max_val: f
 # ---- Conditions ----
 
 
-def _common_type(*operands: Operand) -> torch.dtype:
+def common_type(*operands: Operand) -> torch.dtype:
     """PyTorch's promotion, in which tensors with no axes count for less."""
     a, b = (
         torch.empty((1,) * bool(each.sizes), dtype=each.stored, device="meta")
@@ -192,10 +226,10 @@ def _common_type(*operands: Operand) -> torch.dtype:
 
 
 def _compare(op: Operator, swapped: bool, g: Builder, result: Fake, x: Operand, other: Operand) -> Value:
-    dtype = _common_type(x, other)
+    dtype = common_type(x, other)
 
     def element(index: Index) -> Expr:
-        a, b = (_element(g, operand, index, dtype, exact=True) for operand in (x, other))
+        a, b = (operand_element(g, operand, index, dtype, exact=True) for operand in (x, other))
         a, b = (cast(each, INT32) if each.dtype == BOOL else each for each in (a, b))
         return binary(op, b, a) if swapped else binary(op, a, b)
 
@@ -212,7 +246,7 @@ for _name, (_op, _swapped) in _COMPARISONS.items():
 
 def _logical(function: Scalar, g: Builder, result: Fake, *operands: Value) -> Value:
     def element(index: Index) -> Expr:
-        return function(*(converted(_element(g, x, index, x.stored, exact=True), BOOL) for x in operands))
+        return function(*(converted(operand_element(g, x, index, x.stored, exact=True), BOOL) for x in operands))
 
     return g.map(result.shape, result.dtype, element)
 
@@ -233,6 +267,15 @@ for _name in ("isnan", "isinf", "isfinite"):
     lowers(_name)(partial(_classify, _name))
 
 
+@lowers("signbit")
+def sign_bit(g: Builder, result: Fake, x: Value) -> Value:
+    def element(index: Index) -> Expr:
+        found = g.exact(x, index)
+        return (call("copysign", number(1, found), found) if x.dtype.is_float else cast(found, INT64)) < 0
+
+    return g.map(result.shape, result.dtype, element)
+
+
 @lowers("nan_to_num")
 def nan_to_num(g: Builder, result: Fake, x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
     if not x.dtype.is_float:
@@ -249,7 +292,7 @@ def nan_to_num(g: Builder, result: Fake, x: Value, nan: Any = None, posinf: Any 
 @lowers("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
 def where(g: Builder, result: Fake, condition: Value, x: Operand, other: Operand) -> Value:
     def element(index: Index) -> Expr:
-        arms = (_element(g, arm, index, result.dtype, exact=not isinstance(arm, Value)) for arm in (x, other))
+        arms = (operand_element(g, arm, index, result.dtype, exact=not isinstance(arm, Value)) for arm in (x, other))
         return select(g.element(condition, index, BOOL), *arms)
 
     return g.map(result.shape, result.dtype, element)

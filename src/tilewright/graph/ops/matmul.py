@@ -1,7 +1,8 @@
 """GEMMs and convolutions."""
 
-from collections.abc import Sequence
-from functools import reduce
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from operator import add, and_
 from typing import Any
 
@@ -12,8 +13,8 @@ from tilewright.graph.ops.elementwise import elementwise, full
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import tree
-from tilewright.ir.dtypes import FLOAT32
-from tilewright.ir.expr import ZERO, Expr, const, is_const, select
+from tilewright.ir.dtypes import FLOAT32, INT32
+from tilewright.ir.expr import ZERO, Expr, cast, const, exprs, is_const, select
 from tilewright.ir.size import Size, constant, product, round_up
 from tilewright.kernels.gemm.dense import Window
 from tilewright.kernels.gemm.template import Gemm
@@ -23,9 +24,20 @@ LARGEST_DIRECT_MATRIX = 4
 
 
 def _require_multipliable(result: Fake, *operands: Value) -> None:
-    require(all(each.dtype == FLOAT32 for each in operands), f"its dtype is {operands[0].stored}")
+    require(
+        all(each.dtype == FLOAT32 or each.dtype.is_integer for each in operands), f"its dtype is {operands[0].stored}"
+    )
     require(all(each.stored == result.dtype for each in operands), "its operands' dtypes are not the result's")
     require(all(each.elements for each in operands), "an operand is empty")
+
+
+def _summed(
+    g: Builder, like: Value, sizes: Sequence[Size], extents: Sequence[Size], term: Callable[[Index, Index], Expr]
+) -> Value:
+    """Products that the tensor cores do not take. Integers wrap, so a narrow one loses nothing in a wider sum."""
+    wide = like.dtype if like.dtype.bits >= 32 else INT32
+    total = g.reduce("sum", sizes, extents, lambda index, position: cast(term(index, position), wide))
+    return g.map(sizes, like.stored, partial(g.read, total))
 
 
 def _direct_gemm(g: Builder, a: Value, b: Value, sizes: Sequence[Size]) -> Value:
@@ -46,6 +58,10 @@ def gemm(g: Builder, a: Value, b: Value) -> Value:
     are_tiny = reduce(and_, (size <= LARGEST_DIRECT_MATRIX for size in (a.sizes[-1], *sizes[-2:])))
     if a.sizes[-1] == 1 or (is_batched and are_tiny):
         return _direct_gemm(g, a, b, sizes)
+    if a.dtype.is_integer:
+        return _summed(
+            g, a, sizes, a.sizes[-1:], lambda i, k: g.element(a, (*i[:-1], *k)) * g.element(b, (*i[:-2], i[-1], *k))
+        )
     if is_batched:
         a, b = (g.expand(each, (*batch, *each.sizes[-2:])) for each in (a, b))
     else:
@@ -93,29 +109,48 @@ def add_gemm(g: Builder, result: Fake, x: Value, a: Value, b: Value, beta: float
     return elementwise(g, result, function, x, matmul(g, result, a, b), beta, alpha)
 
 
+@lowers("addbmm")
+def add_gemms(g: Builder, result: Fake, x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+    """The batch joins K."""
+    (batch, m, k), n = a.sizes, b.sizes[2]
+    a, b = g.reshape(g.permute(a, (1, 0, 2)), (m, batch * k)), g.reshape(b, (batch * k, n))
+    return add_gemm(g, result, x, a, b, beta, alpha)
+
+
+@lowers("bilinear")
+def bilinear(g: Builder, result: Fake, a: Value, b: Value, weight: Value, bias: Value | None = None) -> Value:
+    """A GEMM over the second operand, and then a sum over the first."""
+    _require_multipliable(result, a, b, weight)
+    (outputs, left, right), rows = weight.sizes, product(a.sizes[:-1])
+    a, inner = (
+        g.reshape(a, (rows, left)),
+        gemm(g, g.reshape(b, (rows, right)), g.reshape(weight, (outputs * left, right))),
+    )
+    total = _summed(
+        g, a, (rows, outputs), (left,), lambda i, k: g.read(inner, (i[0], i[1] * left + k[0])) * g.read(a, (i[0], *k))
+    )
+    found = g.reshape(total, result.shape)
+    return found if bias is None else elementwise(g, result, add, found, bias)
+
+
 # ---- Convolution ----
 
 
 def _direct_convolution(
     g: Builder, x: Value, weight: Value, window: Window, sizes: Sequence[Size], groups: int
 ) -> Value:
-    """A sum written out term by term. Depthwise convolutions have too few terms for the tensor cores."""
+    """Without the tensor cores, for which a depthwise convolution has too few terms. A short sum is written out."""
     outputs, inputs = weight.sizes[0] // groups, constant(weight.sizes[1])
 
-    def element(index: Index) -> Expr:
-        n, channel, y, across = index
-        terms = [
-            padded_read(
-                g, x, (n, channel // outputs * inputs + c, window.source(0, y, u), window.source(1, across, v)), 0
-            )
-            * g.read(weight, (channel, const(c), const(u), const(v)))
-            for c in range(inputs)
-            for u in range(window.size[0])
-            for v in range(window.size[1])
-        ]
-        return tree(add, terms)
+    def term(index: Index, tap: Index) -> Expr:
+        (n, channel, y, across), (c, u, v) = index, tap
+        pixel = n, channel // outputs * inputs + c, window.source(0, y, u), window.source(1, across, v)
+        return padded_read(g, x, pixel, 0) * g.read(weight, (channel, *tap))
 
-    return g.map(sizes, x.stored, element)
+    if product(weight.sizes[1:]) > MOST_DIRECT_TERMS:
+        return _summed(g, x, sizes, weight.sizes[1:], term)
+    taps = [exprs(tap) for tap in itertools.product(*map(range, (inputs, *window.size)))]
+    return g.map(sizes, x.stored, lambda index: tree(add, [term(index, tap) for tap in taps]))
 
 
 def _widened(g: Builder, image: Value, taps: Value, window: Window) -> tuple[Value, Value, Window]:
@@ -148,7 +183,7 @@ def _widened(g: Builder, image: Value, taps: Value, window: Window) -> tuple[Val
 def _convolve(g: Builder, x: Value, weight: Value, window: Window, groups: int) -> Value:
     images, outputs = x.sizes[0], weight.sizes[0]
     down, across = (window.positions(axis, x.sizes[axis + 2]) for axis in range(2))
-    if groups > 1 and weight.sizes[1] <= 2 and product(weight.sizes[1:]) <= MOST_DIRECT_TERMS:
+    if x.dtype.is_integer or (groups > 1 and weight.sizes[1] <= 2 and product(weight.sizes[1:]) <= MOST_DIRECT_TERMS):
         return _direct_convolution(g, x, weight, window, (images, outputs, down, across), groups)
     image, taps = g.permute(x, (0, 2, 3, 1)), g.permute(weight, (0, 2, 3, 1))
     if groups == 1 and window == Window((1, 1)):
@@ -168,7 +203,7 @@ def _spread_out(g: Builder, x: Value, weight: Value, stride: Sequence[int], grou
     def pixel(index: Index) -> Expr:
         n, c, y, across = index
         found = g.read(x, (n, c, y // stride[0], across // stride[1]))
-        return select(y % stride[0] + across % stride[1] <= ZERO, found, 0.0)
+        return select(y % stride[0] + across % stride[1] <= ZERO, found, const(0, x.dtype))
 
     def tap(index: Index) -> tuple[Expr, ...]:
         o, c, u, v = index

@@ -1,4 +1,4 @@
-"""Pooling, resizing and sampling, over the last axes of a tensor."""
+"""Pooling and resizing, over the last axes of a tensor."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.registry import lowers, require
-from tilewright.graph.ops.scalars import both, divide, larger, number, ratio, smaller, tree
+from tilewright.graph.ops.scalars import both, divide, larger, ratio, tree, truncated_quotient
 from tilewright.ir import expr as ir
 from tilewright.ir import size as sizes
 from tilewright.ir.dtypes import FLOAT32, INT32, INT64, DType
@@ -21,7 +21,6 @@ from tilewright.ir.expr import Expr, all_of, call, cast, const, exprs, maximum, 
 from tilewright.ir.size import Size, ceil_div, divides, equal, is_symbolic
 
 MOST_UNROLLED_TAPS = 25
-_BILINEAR, _ZEROS, _BORDER = 0, 0, 1  # ATen's numbers for how `grid_sample` interpolates and pads.
 Term = Callable[[Index, Index], Expr]
 
 
@@ -42,30 +41,11 @@ def _over_window(g: Builder, result: Fake, size: Sequence[Size], term: Term, *, 
     return lambda index: select(g.read(has_nan, index) > 0, const(math.nan, found.dtype), g.read(found, index))
 
 
-def _max_pool_with_indices(
-    rank: int,
-    g: Builder,
-    results: Sequence[Fake],
-    x: Value,
-    kernel_size: Sequence[Size],
-    stride: Sequence[Size] = (),
-    padding: Sequence[int] = (0,),
-    dilation: Sequence[int] = (1,),
-    ceil_mode: bool = False,
+def _maxima(
+    g: Builder, results: Sequence[Fake], x: Value, size: Sequence[Size], source: Callable[[Index, Index], Index]
 ) -> list[Value]:
     """The maxima, and if there is a second result, where each lies in its image: the last NaN, or else the first."""
-    size, steps, pads, gaps = (
-        _per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation)
-    )
-    result, image = results[0], x.sizes[-rank:]
-
-    def source(index: Index, tap: Index) -> Index:
-        parts = zip(index[-rank:], tap, steps, gaps, pads, strict=True)
-        pixel = [i * step + t * gap - pad for i, t, step, gap, pad in parts]
-        if set(gaps) == {1}:
-            # The nearest pixel inside the image is in the window too, and counting it twice changes no maximum.
-            pixel = [minimum(maximum(i, 0), extent - 1) for i, extent in zip(pixel, image, strict=True)]
-        return *index[:-rank], *pixel
+    result, rank, image = results[0], len(size), x.sizes[-len(size) :]
 
     def term(index: Index, tap: Index) -> Expr:
         return padded_read(g, x, source(index, tap), x.dtype.limits[0])
@@ -86,6 +66,33 @@ def _max_pool_with_indices(
     return [*found, g.map(result.shape, results[1].dtype, lambda i: maximum(winner(i), -1 - winner(i)))]
 
 
+def _max_pool_with_indices(
+    rank: int,
+    g: Builder,
+    results: Sequence[Fake],
+    x: Value,
+    kernel_size: Sequence[Size],
+    stride: Sequence[Size] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> list[Value]:
+    size, steps, pads, gaps = (
+        _per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation)
+    )
+    image = x.sizes[-rank:]
+
+    def source(index: Index, tap: Index) -> Index:
+        parts = zip(index[-rank:], tap, steps, gaps, pads, strict=True)
+        pixel = [i * step + t * gap - pad for i, t, step, gap, pad in parts]
+        if set(gaps) == {1}:
+            # The nearest pixel inside the image is in the window too, and counting it twice changes no maximum.
+            pixel = [minimum(maximum(i, 0), extent - 1) for i, extent in zip(pixel, image, strict=True)]
+        return *index[:-rank], *pixel
+
+    return _maxima(g, results, x, size, source)
+
+
 def _max_pool(rank: int, g: Builder, result: Fake, *args: Any, **options: Any) -> Value:
     return _max_pool_with_indices(rank, g, [result], *args, **options)[0]
 
@@ -102,7 +109,6 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Value:
-    require(x.dtype.is_float, f"its dtype is {x.stored}")
     size, steps, pads = (_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding))
 
     def starts(index: Index) -> list[Expr]:
@@ -118,28 +124,50 @@ def _average_pool(
         return cast(divisor_override or ir.product(covered), x.dtype)
 
     total = _over_window(g, result, size, term, sums=True)
-    return g.map(result.shape, result.dtype, lambda index: divide(total(index), count(index)))
+    quotient = divide if x.dtype.is_float else truncated_quotient
+    return g.map(result.shape, result.dtype, lambda index: quotient(total(index), count(index)))
+
+
+class _AdaptiveWindows:
+    """`size` is that of the largest."""
+
+    def __init__(self, rank: int, x: Value, result: Fake) -> None:
+        require(x.elements, "its input is empty")
+        self.rank, self.extents = rank, list(zip(x.sizes[-rank:], result.shape[-rank:], strict=True))
+        self.are_even = all(divides(new, old) for old, new in self.extents)
+        self.size = [old // new if self.are_even else ceil_div(old, new) + 1 for old, new in self.extents]
+
+    def at(self, index: Index) -> list[tuple[Expr, Expr]]:
+        """The start and the length along each axis."""
+        pairs = zip(index[-self.rank :], self.extents, strict=True)
+        return [(i * old // new, ir.ceildiv((i + 1) * old, new) - i * old // new) for i, (old, new) in pairs]
+
+
+def _adaptive_max_pool(rank: int, g: Builder, results: Sequence[Fake], x: Value, output_size: Any) -> list[Value]:
+    windows = _AdaptiveWindows(rank, x, results[0])
+    if windows.are_even:
+        return _max_pool_with_indices(rank, g, results, x, windows.size)
+
+    def source(index: Index, tap: Index) -> Index:
+        pairs = zip(windows.at(index), tap, strict=True)
+        return *index[:-rank], *(start + minimum(t, length - 1) for (start, length), t in pairs)
+
+    return _maxima(g, results, x, windows.size, source)
 
 
 def _adaptive_average_pool(rank: int, g: Builder, result: Fake, x: Value, output_size: Any) -> Value:
-    require(x.elements, "its input is empty")
-    extents = list(zip(x.sizes[-rank:], result.shape[-rank:], strict=True))
-    if all(divides(new, old) for old, new in extents):
-        return _average_pool(rank, g, result, x, [old // new for old, new in extents])
-
-    def windows(index: Index) -> list[tuple[Expr, Expr]]:
-        pairs = zip(index[-rank:], extents, strict=True)
-        return [(i * old // new, ir.ceildiv((i + 1) * old, new) - i * old // new) for i, (old, new) in pairs]
+    if (windows := _AdaptiveWindows(rank, x, result)).are_even:
+        return _average_pool(rank, g, result, x, windows.size)
 
     def term(index: Index, tap: Index) -> Expr:
-        starts, lengths = zip(*windows(index), strict=True)
+        starts, lengths = zip(*windows.at(index), strict=True)
         inside = all_of(t < length for t, length in zip(tap, lengths, strict=True))
         return select(inside, g.read(x, (*index[:-rank], *map(add, starts, tap))), const(0, x.dtype))
 
     def count(index: Index) -> Expr:
-        return cast(ir.product(length for _, length in windows(index)), x.dtype)
+        return cast(ir.product(length for _, length in windows.at(index)), x.dtype)
 
-    total = _over_window(g, result, [ceil_div(old, new) + 1 for old, new in extents], term, sums=True)
+    total = _over_window(g, result, windows.size, term, sums=True)
     return g.map(result.shape, result.dtype, lambda index: divide(total(index), count(index)))
 
 
@@ -214,33 +242,12 @@ def bicubic(g: Builder, result: Fake, x: Value, *_options: Any) -> Value:
     return x
 
 
-@lowers("grid_sampler", "grid_sampler_2d")
-def grid_sample(g: Builder, result: Fake, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
-    require(len(x.sizes) == 4 and x.stored == grid.stored, "it samples a volume, or its dtypes differ")
-    require(mode == _BILINEAR and padding in (_ZEROS, _BORDER), "it is not bilinear, or reflects")
-
-    def neighbours(coordinate: Expr, size: Size) -> list[tuple[Expr, Expr]]:
-        """The two pixels around a coordinate from -1 to 1, each with its weight."""
-        place = coordinate * ratio(size - corners, 2, coordinate.dtype) + ratio(size - 1, 2, coordinate.dtype)
-        first, last = (0, size - 1) if padding == _BORDER else (-2, size)  # Further out, all is zero too.
-        place = smaller(larger(place, number(first, place)), number(last, place))
-        low = call("floor", place)
-        pixel = cast(select(call("isnan", low), number(0, low), low), INT32)
-        return [(pixel, low + number(1, low) - place), (pixel + 1, place - low)]
-
-    def element(index: Index) -> Expr:
-        n, channel, *position = index
-        across, down = (neighbours(g.read(grid, (n, *position, const(k))), x.sizes[3 - k]) for k in range(2))
-        return tree(add, [padded_read(g, x, (n, channel, y, z), 0) * (a * b) for y, a in down for z, b in across])
-
-    return g.map(result.shape, result.dtype, element)
-
-
 for _rank, _name in enumerate(("linear", "bilinear", "trilinear"), start=1):
     lowers(f"max_pool{_rank}d")(partial(_max_pool, _rank))
     lowers(f"max_pool{_rank}d_with_indices")(partial(_max_pool_with_indices, _rank))
     lowers(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
     lowers(f"adaptive_avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")(partial(_adaptive_average_pool, _rank))
+    lowers(f"adaptive_max_pool{_rank}d")(partial(_adaptive_max_pool, _rank))
     lowers(f"upsample_nearest{_rank}d.vec")(partial(_nearest, 0.0))
     lowers(f"_upsample_nearest_exact{_rank}d.vec")(partial(_nearest, 0.5))
     lowers(f"upsample_{_name}{_rank}d.vec")(_linear)

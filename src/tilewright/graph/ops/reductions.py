@@ -1,24 +1,22 @@
 """Sums and their kin. Statistics are float32, and a variance is taken about the mean."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tilewright.graph.ir.builder import Builder, converted, replaced, rounded
+from tilewright.graph.ir.builder import Builder, converted, rounded
 from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Fake, Value, working_type
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import divide, number
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType
-from tilewright.ir.expr import Expr, call, cast, const, select
-from tilewright.ir.size import Size, guard, product, proves
+from tilewright.ir.expr import Expr, call, cast, const, maximum, select
+from tilewright.ir.size import Size, guard, product
 from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.reduction.rowwise import LONGEST_RESIDENT_ROW
-from tilewright.kernels.reduction.scan import Cumsum
 
 Dims = int | Sequence[int] | None
-# A small scan is a masked sum for each element. That is quadratic, but it fuses with the work that leads to it.
-LONGEST_MASKED_SCAN, MOST_MASKED_TERMS = 64, 2**22
 
 
 class Along:
@@ -68,18 +66,18 @@ class Along:
         return self.g.reshape(self.g.map(self.kept, result.dtype, element), result.shape)
 
 
-def _accumulator(result: Fake) -> DType:
+def accumulator(result: Fake) -> DType:
     return working_type(result.dtype) if result.is_floating_point() else INT64
 
 
-def _narrows(x: Value, result: Fake) -> bool:
+def narrows_terms(x: Value, result: Fake) -> bool:
     """Whether PyTorch's conversion of the terms to the result's type rounds them."""
     return result.dtype != x.stored and result.itemsize < 4
 
 
 def sum_terms(g: Builder, x: Value, result: Fake) -> Callable[[Index], Expr]:
     """The elements of `x` in the type that sums for `result` are kept in."""
-    dtype, narrows = _accumulator(result), _narrows(x, result)
+    dtype, narrows = accumulator(result), narrows_terms(x, result)
     return lambda index: converted(rounded(g.read(x, index), result.dtype) if narrows else g.read(x, index), dtype)
 
 
@@ -89,6 +87,12 @@ def total(g: Builder, result: Fake, x: Value, dim: Dims = None, keepdim: bool = 
     return along.finish(result, along.reduce("sum", sum_terms(g, x, result)))
 
 
+@lowers("prod")
+def product_of(g: Builder, result: Fake, x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    along = Along(g, x.sizes, dim)
+    return along.finish(result, along.reduce("prod", sum_terms(g, x, result)))
+
+
 @lowers("mean")
 def mean(g: Builder, result: Fake, x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
     along = Along(g, x.sizes, dim)
@@ -96,28 +100,37 @@ def mean(g: Builder, result: Fake, x: Value, dim: Dims = None, keepdim: bool = F
 
 
 def _variance(
-    root: bool, g: Builder, result: Fake, x: Value, dim: Dims = None, correction: Any = None, keepdim: bool = False
-) -> Value:
+    root: bool, g: Builder, result: Any, x: Value, dim: Dims = None, correction: Any = None, keepdim: bool = False
+) -> Value | list[Value]:
+    """Or its `root`. If there are two results, the second is the mean."""
     along, read = Along(g, x.sizes, dim), partial(g.read, x)
     correction = 1 if correction is None else correction
-    require(along.count > correction, "it has no degrees of freedom")
-    freedom = cast(
-        cast(along.count, FLOAT64) - cast(correction, FLOAT64)
-        if isinstance(correction, float)
-        else along.count - correction,
-        x.dtype,
-    )
-    _, squares = along.moments(read)
+    exact = FLOAT64 if isinstance(correction, float) else INT64
+    freedom = cast(maximum(cast(along.count, exact) - cast(correction, exact), const(0, exact)), x.dtype)
+    mean, squares = along.moments(read) if along.count != 0 else [lambda _: const(math.nan, x.dtype)] * 2
 
     def element(index: Index) -> Expr:
         variance = divide(squares(index), freedom)
         return call("sqrt", variance) if root else variance
 
-    return along.finish(result, element)
+    if isinstance(result, Fake):
+        return along.finish(result, element)
+    return [along.finish(result[0], element), along.finish(result[1], mean)]
 
 
-lowers("var.correction")(partial(_variance, False))
-lowers("std.correction")(partial(_variance, True))
+def _variance_along(
+    root: bool, g: Builder, result: Any, x: Value, dim: Dims, unbiased: bool = True, keepdim: bool = False
+) -> Value | list[Value]:
+    return _variance(root, g, result, x, dim, int(unbiased))
+
+
+def _variance_of_all(root: bool, g: Builder, result: Any, x: Value, unbiased: bool = True) -> Value | list[Value]:
+    return _variance(root, g, result, x, None, int(unbiased))
+
+
+for _name in ("var", "var_mean", "std", "std_mean"):
+    for _overload, _lowering in (("correction", _variance), ("dim", _variance_along), ("default", _variance_of_all)):
+        lowers(f"{_name}.{_overload}")(partial(_lowering, _name.startswith("std")))  # type: ignore[arg-type]
 
 
 def _truth(
@@ -133,7 +146,7 @@ lowers("any")(partial(_truth, "max"))
 lowers("all")(partial(_truth, "min"))
 
 
-def _comparable(g: Builder, x: Value, index: Index) -> Expr:
+def comparable(g: Builder, x: Value, index: Index) -> Expr:
     element = g.exact(x, index)
     return cast(element, INT32) if element.dtype.bits < 32 else element
 
@@ -142,7 +155,7 @@ def _extreme(
     combiner: CombinerName, field: int, g: Builder, result: Fake, x: Value, dim: Dims = None, keepdim: bool = False
 ) -> Value:
     along = Along(g, x.sizes, dim)
-    found = along.reduce(combiner, partial(_comparable, g, x), field)
+    found = along.reduce(combiner, partial(comparable, g, x), field)
     # The remainder changes no index. It proves its range, which spares a gather its check.
     return along.finish(result, lambda index: found(index) % along.count if field else found(index))
 
@@ -161,22 +174,32 @@ lowers("max.dim")(partial(_extreme_with_index, "argmax"))
 lowers("min.dim")(partial(_extreme_with_index, "argmin"))
 
 
-@lowers("cumsum.default")
-def cumsum(g: Builder, result: Fake, x: Value, dim: int, dtype: Any = None) -> Value:
-    terms = sum_terms(g, x, result)
-    if not (x.sizes and x.elements):
-        return g.map(x.sizes, result.dtype, terms)
-    length = x.sizes[dim]
-    if proves(length <= LONGEST_MASKED_SCAN) and proves(x.elements * length <= MOST_MASKED_TERMS):
+def _norm(g: Builder, result: Fake, length: Size, p: float, difference: Callable[[Index, Index], Expr]) -> Value:
+    """The `p`-norm of `difference(index, position)`."""
 
-        def so_far(index: Index, position: Index) -> Expr:
-            term = terms(replaced(index, dim, position[0]))
-            return select(position[0] <= index[dim], term, const(0, term.dtype))
+    def term(index: Index, position: Index) -> Expr:
+        size = call("abs", difference(index, position))
+        if p == 0:
+            return select(size > number(0, size), number(1, size), size)
+        return size if p in (1, math.inf) else size * size if p == 2 else call("pow", size, number(p, size))
 
-        return g.map(x.sizes, result.dtype, partial(g.read, g.reduce("sum", x.sizes, (length,), so_far)))
-    if _narrows(x, result):
-        x = g.map(x.sizes, result.dtype, terms)
-    order = sorted(range(len(x.sizes)), key=lambda axis: axis == dim % len(x.sizes))
-    back = tuple(map(order.index, range(len(order))))
-    [sums] = g.call(Cumsum(_accumulator(result).as_torch(), result.dtype, back), g.permute(x, order))
-    return g.permute(sums, back)
+    def root(total: Expr) -> Expr:
+        return (
+            total
+            if p in (0, 1, math.inf)
+            else call("sqrt", total)
+            if p == 2
+            else call("pow", total, number(1 / p, total))
+        )
+
+    total = g.reduce("amax" if p == math.inf and length != 0 else "sum", result.shape, (length,), term)
+    return g.map(result.shape, result.dtype, lambda index: root(g.read(total, index)))
+
+
+@lowers("cdist", "_cdist_forward")
+def distances(g: Builder, result: Fake, a: Value, b: Value, p: float = 2, compute_mode: int | None = None) -> Value:
+    by_gemm = p == 2 and (compute_mode == 1 or (not compute_mode and (a.sizes[-2] > 25 or b.sizes[-2] > 25)))
+    require(not by_gemm, "PyTorch finds it by a GEMM")
+    return _norm(
+        g, result, a.sizes[-1], p, lambda i, k: g.element(a, (*i[:-1], *k)) - g.element(b, (*i[:-2], i[-1], *k))
+    )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tilewright.ir.dtypes import BOOL, DType
-from tilewright.ir.expr import FALSE, Const, Expr, binary, call, cast, const, equal, minimum, select
+from tilewright.ir.expr import FALSE, Const, Expr, binary, call, cast, const, equal, is_const, minimum, select
 from tilewright.ir.size import Size
 
 # The logit of the normal distribution function is x times this polynomial in x * x. The fit errs by 4e-6 in GELU.
@@ -31,6 +31,14 @@ def either(a: Expr, b: Expr) -> Expr:
 
 def both(a: Expr, b: Expr) -> Expr:
     return binary("and", a, b)
+
+
+def times(a: Expr, b: Expr) -> Expr:
+    return both(a, b) if a.dtype == BOOL else a if is_const(b, 1) else b if is_const(a, 1) else a * b
+
+
+def plus(a: Expr, b: Expr) -> Expr:
+    return either(a, b) if a.dtype == BOOL else a + b
 
 
 def larger(a: Expr, b: Expr) -> Expr:

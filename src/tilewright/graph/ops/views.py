@@ -1,6 +1,7 @@
 """Views. Each is lowered axis by axis, so an axis that it leaves alone keeps a plain index."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -109,15 +110,28 @@ def unbind(g: Builder, results: Sequence[Fake], x: Value, dim: int = 0) -> list[
     return [select(g, result, x, dim, index) for index, result in enumerate(results)]
 
 
+def on_diagonal(rank: int, offset: Size, dim1: int, dim2: int, index: Index) -> list[Expr]:
+    """Where an element of a diagonal lies in the whole."""
+    shifts, others = {dim1 % rank: maximum(-offset, 0), dim2 % rank: maximum(offset, 0)}, iter(index)
+    return [index[-1] + shifts[axis] if axis in shifts else next(others) for axis in range(rank)]
+
+
 @lowers("diagonal")
 def diagonal(g: Builder, result: Fake, x: Value, offset: Size = 0, dim1: int = 0, dim2: int = 1) -> Value:
-    shifts = {dim1 % len(x.sizes): maximum(-offset, 0), dim2 % len(x.sizes): maximum(offset, 0)}
+    return g.view(x, result.shape, partial(on_diagonal, len(x.sizes), offset, dim1, dim2))
 
-    def source(index: Index) -> list[Expr]:
-        others = iter(index)
-        return [index[-1] + shifts[axis] if axis in shifts else next(others) for axis in range(len(x.sizes))]
 
-    return g.view(x, result.shape, source)
+def strided_position(strides: Sequence[Size], offset: Size | None, index: Index) -> Expr:
+    return sum((i * stride for i, stride in zip(index, strides, strict=True)), as_expr(0 if offset is None else offset))
+
+
+@lowers("as_strided", "as_strided_copy")
+def as_strided(
+    g: Builder, result: Fake, x: Value, size: Any, stride: Sequence[Size], storage_offset: Size | None = None
+) -> Value:
+    """The importer lets through only a whole, contiguous `x`, whose memory is its elements in row-major order."""
+    flat = g.reshape(x, (x.elements,))
+    return g.view(flat, result.shape, lambda index: [strided_position(stride, storage_offset, index)])
 
 
 @lowers("unfold")

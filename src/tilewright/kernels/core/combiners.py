@@ -1,8 +1,8 @@
 """Combiners: what a reduction computes, as data.
 
-The state of a reduction is a tuple of fields. Each field of a merged state is a plain sum, max or min of what the parts
-contribute, given the merged fields before it. That one rule says how a thread merges a few states, how a block reduces
-a tile with the language's scalar reductions, and how a later kernel finishes the states that an earlier one stored.
+The state of a reduction is a tuple of fields. Each field of a merged state is a plain sum, product, max or min of what
+the parts contribute, given the merged fields before it. That one rule says how a thread merges a few states, how a
+block reduces a tile with the language's scalar reductions, and how a later kernel finishes an earlier one's states.
 """
 
 import math
@@ -18,7 +18,9 @@ import tilewright.language as T
 from tilewright.kernels.core.launch import Traced, dtype_name
 
 State: TypeAlias = Sequence[Traced]
-CombinerName: TypeAlias = Literal["sum", "max", "min", "amax", "amin", "argmax", "argmin", "welford", "online_softmax"]
+CombinerName: TypeAlias = Literal[
+    "sum", "prod", "max", "min", "amax", "amin", "argmax", "argmin", "welford", "online_softmax"
+]
 
 
 @dataclass(frozen=True)
@@ -29,20 +31,20 @@ class Field:
     """
 
     name: str
-    op: Literal["sum", "max", "min"]
+    op: Literal["sum", "prod", "max", "min"]
     contribution: Callable[[State, State], Traced] | None = None
     finish: Callable[[Traced, State], Traced] | None = None
     propagates: bool = False
 
     def identity(self, dtype: str) -> Traced:
-        if self.op == "sum":
-            return T.dtype(dtype)(0)
+        if self.op in ("sum", "prod"):
+            return T.dtype(dtype)(int(self.op == "prod"))
         if "float" in dtype:
             return T.dtype(dtype)(math.inf if self.op == "min" else -math.inf)
         return T.max_value(dtype) if self.op == "min" else T.min_value(dtype)
 
     def combine(self, a: Traced, b: Traced) -> Traced:
-        found = {"sum": operator.add, "max": T.max, "min": T.min}[self.op](a, b)
+        found = {"sum": operator.add, "prod": operator.mul, "max": T.max, "min": T.min}[self.op](a, b)
         return T.if_then_else(_is_nan(a) | _is_nan(b), a + b, found) if self.propagates else found
 
 
@@ -172,6 +174,7 @@ WELFORD = Combiner(
 
 COMBINERS: dict[CombinerName, Combiner] = {
     "sum": Combiner((Field("value", "sum"),)),
+    "prod": Combiner((Field("value", "prod"),)),
     "max": Combiner((Field("value", "max"),)),
     "min": Combiner((Field("value", "min"),)),
     "amax": Combiner((_GREATEST,)),

@@ -1,11 +1,12 @@
-"""Running sums along rows. A block walks along its rows with a carry.
+"""Running sums, products and maxima along rows. A block walks along its rows with a carry.
 
-If a few long rows would leave the GPU idle, blocks share each row: a first launch sums each block's columns, and the
-second starts every block's carry from the sums before it.
+If a few long rows would leave the GPU idle, blocks share each row: a first launch totals each block's columns, and the
+second starts every block's carry from the totals before it.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -19,6 +20,7 @@ from tilewright.ir.size import (
     upper_bound,
 )
 from tilewright.kernels.core.access import Access, Space
+from tilewright.kernels.core.combiners import Field
 from tilewright.kernels.core.device import Machine, power_of_two
 from tilewright.kernels.core.epilogue import Declared
 from tilewright.kernels.core.launch import Params, Queue, Signature, Traced, dtype_name, extent_of
@@ -31,61 +33,62 @@ LENGTH_CLASSES = (128, 1024)  # A row whose length varies is masked to one, or e
 
 
 @T.macro
-def _load(params: Params, x: Access, values: Traced, tile: Tile, corner: Sequence[Traced], *, add: bool) -> None:
+def _load(params: Params, x: Access, values: Traced, tile: Tile, corner: Sequence[Traced], field: Field | None) -> None:
     for i, j in T.Parallel(*tile.shape):
         row, column = tile.order(i, j)
         value = T.cast(x.load(params, (corner[0] + row, corner[1] + column)), values.dtype)
-        values[i, j] = values[i, j] + value if add else value
+        values[i, j] = field.combine(values[i, j], value) if field else value
 
 
-def block_sums_kernel(types: Params, x: Access, sums: Access, tiling: Tiling) -> Traced:
+def block_totals_kernel(types: Params, x: Access, totals: Access, tiling: Tiling, field: Field) -> Traced:
     """The last block of a row precedes no other, so it is left out, and no block here is ragged."""
     block = tiling.tile
 
     @T.prim_func
-    def block_sums(*params: list(types)) -> None:  # type: ignore[valid-type]
+    def block_totals(*params: list(types)) -> None:  # type: ignore[valid-type]
         grid, steps = (extent_of(params, tiling.splits) - 1, tiling.row_tiles(params)), tiling.steps(params)
         with T.Kernel(*grid, threads=block.threads) as (split, group):
-            tile, total = T.alloc_fragment(block.shape, sums.dtype), T.alloc_fragment((block.rows,), sums.dtype)
+            tile, total = T.alloc_fragment(block.shape, totals.dtype), T.alloc_fragment((block.rows,), totals.dtype)
             first = T.cast(group, tiling.index) * block.rows
-            T.clear(tile)
+            T.fill(tile, field.identity(totals.dtype))
             for step in T.serial(steps):
                 start = (T.cast(split, tiling.index) * steps + step) * block.columns
-                _load(params, x, tile, block, (first, start), add=True)
-            T.reduce_sum(tile, total, dim=block.axis)
+                _load(params, x, tile, block, (first, start), field)
+            T.reduce(tile, total, field.op, block.axis)
             for i in T.Parallel(block.rows):
-                sums.store(params, (first + i, split), total[i])
+                totals.store(params, (first + i, split), total[i])
 
-    return block_sums
+    return block_totals
 
 
-def cumsum_kernel(
-    types: Params, x: Access, sums: Access | None, tiling: Tiling, epilogue: Declared, dtype: str
+def scan_kernel(
+    types: Params, x: Access, totals: Access | None, tiling: Tiling, epilogue: Declared, dtype: str, field: Field
 ) -> Traced:
-    block, carries = tiling.tile, not tiling.is_one_step or sums is not None
+    block, carries = tiling.tile, not tiling.is_one_step or totals is not None
     most_splits = tiling.splits if isinstance(tiling.splits, int) else MOST_SPLITS
+    running = {"sum": T.cumsum, "prod": T.cumprod, "max": T.cummax}[field.op]
 
     @T.prim_func
-    def cumsum(*params: list(types)) -> None:  # type: ignore[valid-type]
+    def scan(*params: list(types)) -> None:  # type: ignore[valid-type]
         grid, steps = (extent_of(params, tiling.splits), tiling.row_tiles(params)), tiling.steps(params)
         with T.Kernel(*grid, threads=block.threads) as (split, group):
             tile, carry = T.alloc_fragment(block.shape, dtype), T.alloc_shared((block.rows,), dtype)
             first = T.cast(group, tiling.index) * block.rows
-            if sums is not None:
+            if totals is not None:
                 earlier = T.alloc_fragment((block.rows, most_splits), dtype)
                 for i, j in T.Parallel(*earlier.shape):
-                    earlier[i, j] = sums.load(params, (first + i, j)) if j < split else 0
-                T.reduce_sum(earlier, carry, dim=1)
+                    earlier[i, j] = totals.load(params, (first + i, j)) if j < split else field.identity(dtype)
+                T.reduce(earlier, carry, field.op, 1)
             elif carries:
-                T.clear(carry)
+                T.fill(carry, field.identity(dtype))
             for step in T.serial(steps):
                 start = (T.cast(split, tiling.index) * steps + step) * block.columns
-                _load(params, x, tile, block, (first, start), add=False)
-                T.cumsum(tile, dim=block.axis)
+                _load(params, x, tile, block, (first, start), None)
+                running(tile, dim=block.axis)
                 for i, j in T.Parallel(*block.shape):
                     row, column = block.order(i, j)
                     if carries:
-                        tile[i, j] += carry[row]
+                        tile[i, j] = field.combine(tile[i, j], carry[row])
                     epilogue.store(params, (first + row, start + column), [tile[i, j]])
                 if not tiling.is_one_step:
                     for i, j in T.Parallel(*block.shape):
@@ -93,7 +96,7 @@ def cumsum_kernel(
                         if column == block.columns - 1:
                             carry[row] = tile[i, j]
 
-    return cumsum
+    return scan
 
 
 def _streamed(tile: Tile, rows: Size, length: Size, machine: Machine) -> Schedules[RowSchedule]:
@@ -103,9 +106,10 @@ def _streamed(tile: Tile, rows: Size, length: Size, machine: Machine) -> Schedul
 
 
 @dataclass(frozen=True)
-class Cumsum(Template[RowSchedule]):
-    """Along the last axis, summed in `accumulator`. The result has the type `dtype`, and its axes lie in `order`."""
+class Scan(Template[RowSchedule]):
+    """Along the last axis, in `accumulator`. The result has the type `dtype`, and its axes lie in `order`."""
 
+    op: Literal["sum", "prod", "max"]
     accumulator: torch.dtype
     dtype: torch.dtype
     order: tuple[int, ...]
@@ -137,10 +141,10 @@ class Cumsum(Template[RowSchedule]):
         [x], [epilogue], signature = arguments.operands, arguments.epilogues, Signature()
         rows, _ = sizes = product(x.shape[:-1]), x.shape[-1]
         source, tiling = Space(signature, x.shape, sizes).access(x), schedule.declare(signature, *sizes)
-        partial = None
+        partial, field = None, Field("value", self.op)
         if schedule.splits != 1:
-            sums = queue.empty((rows, maximum(schedule.splits - 1, 1)), self.accumulator)
-            partial = Space(signature, sums.shape, sums.shape).access(sums, keep=(0, 1))
-            queue.launch(block_sums_kernel, signature, source, partial, tiling)
+            totals = queue.empty((rows, maximum(schedule.splits - 1, 1)), self.accumulator)
+            partial = Space(signature, totals.shape, totals.shape).access(totals, keep=(0, 1))
+            queue.launch(block_totals_kernel, signature, source, partial, tiling, field)
         declared = epilogue.declare(signature, sizes, keep=(0, 1))
-        queue.launch(cumsum_kernel, signature, source, partial, tiling, declared, dtype_name(self.accumulator))
+        queue.launch(scan_kernel, signature, source, partial, tiling, declared, dtype_name(self.accumulator), field)

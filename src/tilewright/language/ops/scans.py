@@ -33,4 +33,4 @@ def _scan(name: str, op: Combiner) -> Callable[..., None]:
     return function
 
 
-SCANS = {"cumsum": _scan("cumsum", "+"), "cummax": _scan("cummax", "max")}
+SCANS = {"cumsum": _scan("cumsum", "+"), "cumprod": _scan("cumprod", "*"), "cummax": _scan("cummax", "max")}

@@ -224,6 +224,7 @@ def gemm(
 
 _REDUCTIONS: dict[str, Combiner] = {
     "sum": "+", "max": "max", "min": "min", "abssum": "+", "absmax": "max", "bitand": "&", "bitor": "|", "bitxor": "^",
+    "prod": "*",
 }  # fmt: skip
 
 

@@ -1,0 +1,91 @@
+"""Products, running extremes, medians and special functions."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.graph.helpers import agrees
+
+
+@pytest.mark.parametrize("length", [9, 300, 30001])
+def test_running_products_and_extremes(length, target, device):
+    def model(x, whole):
+        near_one = 1 + x[0] / 1000
+        return (
+            near_one.cumprod(0),
+            near_one.prod(),
+            whole.cumprod(1),
+            whole.prod(1),
+            x.cummax(1).indices,
+            *whole.cummin(1),
+        )
+
+    x, whole = torch.randn(2, length).round(decimals=1), torch.randint(-length, length, (2, length)) * 2 + 1
+    x[1, length // 2 :: 4] = torch.nan
+    agrees(model, (x, whole), target, device)
+
+
+def test_medians_and_moments(target, device):
+    def model(x, holes):
+        return *x.median(1), x.median(), *holes.median(0), *holes.nanmedian(1), *torch.std_mean(x, 0), x.var(1, False)
+
+    x = torch.randint(9, (6, 20)).float()
+    agrees(model, (x, x.where(x > 0, torch.nan)), target, device)
+
+
+def test_products_of_integers_wrap(target, device):
+    def model(a, b, image, taps):
+        return (
+            a @ b,
+            a.to(torch.int8) @ b.to(torch.int8),
+            F.conv2d(image, taps, padding=1),
+            a ** (b.T[:1] % 70),
+            a.gcd(b.T[:1]),
+        )
+
+    a, b = torch.randint(-(2**40), 2**40, (5, 37)), torch.randint(-(2**40), 2**40, (37, 6))
+    agrees(model, (a, b, torch.randint(-9, 9, (2, 9, 5, 5)), torch.randint(-9, 9, (3, 9, 3, 3))), target, device)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 5e-6), (torch.float64, 1e-13)])
+def test_special_functions_keep_their_digits(dtype, tolerance, target, device):
+    def model(x, unit):
+        return x.digamma(), x.lgamma(), x.i0(), unit.erfinv(), *x.frexp()
+
+    x = torch.cat([torch.arange(-500, 500) / 16 + 0.02, torch.tensor([0, -0.0, -3, 1e-30, torch.nan])]).to(dtype)
+    unit = torch.cat([torch.linspace(-1, 1, 1001), 1 - torch.logspace(-7, -1, 30), torch.logspace(-30, -1, 30)]).to(
+        dtype
+    )
+    found = agrees(model, (x, unit), target, device)(x.to(device), unit.to(device))
+    for k, (got, want) in enumerate(zip(found, model(x.double(), unit.double()), strict=True)):
+        torch.testing.assert_close(
+            got.cpu().double(), want.double(), rtol=tolerance, atol=tolerance * (k < 2), equal_nan=True
+        )
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_samples(padding, target, device):
+    def model(volume, grid):
+        image, flat = volume[:, :, 0], grid[:, 0, ..., :2]
+        return [
+            *(
+                F.grid_sample(image, flat, mode, padding, corners)
+                for mode, corners in (("bicubic", False), ("nearest", True))
+            ),
+            F.grid_sample(volume, grid, "bilinear", padding, False),
+        ]
+
+    agrees(model, (torch.randn(2, 3, 4, 5, 6), torch.randn(2, 2, 4, 7, 3) * 1.5), target, device)
+
+
+def test_adaptive_maxima_and_distances(target, device):
+    def model(x):
+        pooled = (each for size in ((3, 4), (1, 2)) for each in F.adaptive_max_pool2d(x, size, return_indices=True))
+        return (
+            *pooled,
+            torch.cdist(x, x[0], p=1),
+            torch.cdist(x, x[:, :2], p=3),
+            F.pad(x[None], (-2, 3, 1, -1), "circular"),
+        )
+
+    agrees(model, (torch.randn(2, 7, 10),), target, device)
