@@ -173,7 +173,8 @@ class ShapeEnv:
         atom, (low, high) = self.atoms[number], self._range(number)
         if atom in self._free or (atom.operation == "//" and not nominal(atom.operands[1])):
             return int(max(min(self._free.get(atom, NOMINAL), high), low))
-        return int(max(min(sizes.applied(atom.operation, _mapped(nominal, atom.operands)), high), low))
+        found: Any = sizes.applied(atom.operation, _mapped(nominal, atom.operands))
+        return int(max(min(found, high), low))
 
     # ---- Proofs ----
 
@@ -204,7 +205,7 @@ class ShapeEnv:
 
     def _values(self, atom: Atom) -> tuple[Size, ...]:
         """Its operands, or for a choice those that it may equal."""
-        return atom.operands[2] if atom.operation == "lookup" else atom.operands[atom.operation == "where" :]  # type: ignore[no-any-return]
+        return atom.operands[2] if atom.operation == "lookup" else atom.operands[atom.operation == "where" :]
 
     def _interval(self, size: SymbolicSize) -> Range:
         """By interval arithmetic, and the facts about the whole and about each of its monomials."""

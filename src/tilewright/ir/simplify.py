@@ -155,7 +155,8 @@ def linear(expr: Expr) -> Linear:
             case Binary("-", a, b):
                 return (linear(a) - linear(b)).wrapped(expr.dtype)
             case Binary("*", a, Invariant(factor)) | Binary("*", Invariant(factor), a):
-                return (linear(a) * factor).wrapped(expr.dtype)
+                scaled: Linear = linear(a) * factor
+                return scaled.wrapped(expr.dtype)
             case Call("neg", (a,)):
                 return (linear(a) * -1).wrapped(expr.dtype)
             case Cast(value) if value.dtype == INT32:
@@ -357,7 +358,8 @@ def _remainder(form: Linear, by: Number, dtype: DType) -> Linear:
         return _atom("%", form, by, dtype)
     if parts := _split_small(rest, by):
         unit, large, small = parts
-        return _remainder(large, by // unit, dtype) * unit + small
+        whole: Linear = _remainder(large, by // unit, dtype) * unit
+        return whole + small
     match _single(rest):
         case Binary("%", inner, Invariant(period) as b) if _is_positive(b) and divides(by, period):
             return _remainder(exact(inner), by, inner.dtype)

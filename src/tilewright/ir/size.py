@@ -42,12 +42,12 @@ class Atom:
 
     @memoised
     def host_expr(self) -> Expr:
-        match self.operation, *self.operands:
-            case "symbol", name:
+        match self.operation, self.operands:
+            case "symbol", (name,):
                 return host.symbol(name)
-            case "where", condition, a, b:
+            case "where", (condition, a, b):
                 return select(condition.host_expr, _wide(a), _wide(b))
-            case "lookup", key, limits, values:
+            case "lookup", (key, limits, values):
                 return _bisection(_wide(key), limits, values)
         return binary(self.operation, *map(_wide, self.operands))  # type: ignore[arg-type]
 
@@ -195,7 +195,7 @@ class Condition:
         """The condition with `comparison` in place of each of its comparisons, left to right and lazily."""
         first = self.operands[0]
         if self.relation in (">=", "=="):
-            return comparison(self.relation, first)  # type: ignore[arg-type]
+            return comparison(self.relation, first)
         found: Truth = first.folded(comparison)
         if self.relation == "not":
             return negation(found)
@@ -209,7 +209,7 @@ class Condition:
         first, *others = (each.host_expr for each in self.operands)
         if self.relation in (">=", "=="):
             return first >= 0 if self.relation == ">=" else binary("==", first, 0)
-        return call("not", first) if self.relation == "not" else binary(self.relation, first, *others)  # type: ignore[arg-type]
+        return call("not", first) if self.relation == "not" else binary(self.relation, first, *others)
 
     def __bool__(self) -> bool:
         return self.folded(lambda relation, size: size.env.assume(relation, size)) is True

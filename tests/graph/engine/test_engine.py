@@ -221,10 +221,10 @@ def test_new_sizes_reuse_the_kernels():
 
 
 def test_an_unknown_operator_falls_back_with_one_warning():
-    module, x = Function(lambda x: (x * 2).cummax(1).values.tanh().cummax(0).values + 1), randn(4, 9)
-    with pytest.warns(UserWarning, match="aten.cummax") as caught:
+    module, x = Function(lambda x: (x * 2).logcumsumexp(1).tanh().logcumsumexp(0) + 1), randn(4, 9)
+    with pytest.warns(UserWarning, match="aten.logcumsumexp") as caught:
         engine = tw.compile_model(module, (x,))
-    assert len(caught) == 1 and engine.report().fallbacks == ("aten.cummax", "aten.cummax")
+    assert len(caught) == 1 and engine.report().fallbacks == ("aten.logcumsumexp", "aten.logcumsumexp")
     with warnings.catch_warnings(action="error"):
         matches(engine, module, x)
 

@@ -105,7 +105,7 @@ def test_binary_cross_entropy_takes_only_probabilities():
 
 def test_an_operator_in_pytorch_checks_its_indices_even_if_its_result_is_unused():
     def model(scores, labels):
-        scores.index_reduce(0, labels, scores, "amax")
+        scores.cfloat().index_fill(0, labels, 1)
         return scores + 1
 
     with pytest.warns(UserWarning, match="runs in PyTorch"):

@@ -99,8 +99,8 @@ def accumulated(
 
     def combined(start: Element, terms: Value, name: CombinerName, dtype: DType) -> Element:
         places = g.map(terms.sizes, index, lambda i: clamped(place(i), x.sizes[dim]))
-        operands = map(in_three_axes, (g.map(x.sizes, dtype.as_torch(), start), places, terms))
-        return partial(g.read, g.reshape(_combined(g, *operands, name, in_order=in_order), x.sizes))
+        totals, places, terms = map(in_three_axes, (g.map(x.sizes, dtype.as_torch(), start), places, terms))
+        return partial(g.read, g.reshape(_combined(g, totals, places, terms, name, in_order=in_order), x.sizes))
 
     def start(i: Index) -> Expr:
         return g.element(x, i, dtype) if includes_self else identity(COMBINE[name][1], dtype)
@@ -197,7 +197,7 @@ def add_at_flat_places(g: Builder, x: Value, indices: Value, values: Value) -> V
 def histogram(g: Builder, result: Fake, x: Value, bins: int = 100, min: float = 0, max: float = 0) -> Value:
     """If `min` equals `max`, the range is that of the data."""
     x, wide = g.reshape(x, (x.elements,)), x.dtype if x.dtype.is_float else FLOAT64
-    low, high = const(min, wide), const(max, wide)
+    low, high = cast(min, wide), cast(max, wide)
     require(min <= max and math.isfinite(max - min), "of its range")
     if min == max and x.elements:
         ends = (Along(g, x.sizes, 0).reduce(name, lambda i: cast(g.exact(x, i), wide)) for name in _EXTREMES)

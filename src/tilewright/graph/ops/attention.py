@@ -99,8 +99,8 @@ def attend(
         tensors.append(Value.new("seed", (1,), torch.int64))
         draw = partial(_draw_seed, g.machine.device)
         g.graph.nodes.append(ExternCall("dropout seed", draw, (), (tensors[-1],), effect="draws"))
-    found = g.call(Attention(scoring, log_sum_exp), query, key, value, *tensors)
-    return [g.reshape(each, (*rows, each.sizes[-1])) for each in found]
+    results = g.call(Attention(scoring, log_sum_exp), query, key, value, *tensors)
+    return [g.reshape(each, (*rows, each.sizes[-1])) for each in results]
 
 
 def _scaled_dot_product(

@@ -130,7 +130,7 @@ def _variance_of_all(root: bool, g: Builder, result: Any, x: Value, unbiased: bo
 
 for _name in ("var", "var_mean", "std", "std_mean"):
     for _overload, _lowering in (("correction", _variance), ("dim", _variance_along), ("default", _variance_of_all)):
-        lowers(f"{_name}.{_overload}")(partial(_lowering, _name.startswith("std")))  # type: ignore[arg-type]
+        lowers(f"{_name}.{_overload}")(partial(_lowering, _name.startswith("std")))
 
 
 def _truth(

@@ -60,7 +60,7 @@ def _running_extreme(is_max: bool, g: Builder, results: Sequence[Fake], x: Value
     """As in PyTorch, the last NaN wins, or else the last extreme. A second scan finds where that is."""
     if not (x.sizes and x.elements):
         return [x, g.map(x.sizes, torch.int64, lambda _: ZERO)]
-    length, wide = x.sizes[dim], comparable(g, x, [ZERO] * len(x.sizes)).dtype
+    length, wide = x.sizes[dim], comparable(g, x, (ZERO,) * len(x.sizes)).dtype
 
     def key(index: Index) -> Expr:
         element = comparable(g, x, index)

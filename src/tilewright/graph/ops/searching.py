@@ -111,7 +111,7 @@ def first_nonzeros(g: Builder, result: Fake, x: Value, size: Size, fill_value: i
     places = _owners(g, running_count(g, g.reshape(mask, (x.elements,))), size)
 
     def element(index: Index) -> Expr:
-        place, found = g.read(places, index[:1]), const(fill_value, INT64)
+        place, found = g.read(places, index[:1]), cast(fill_value, INT64)
         for axis, coordinate in enumerate(unflatten(place, x.sizes)):
             found = select(both(equal(index[1], axis), place < x.elements), cast(coordinate, INT64), found)
         return found

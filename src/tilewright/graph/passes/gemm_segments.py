@@ -27,7 +27,7 @@ from tilewright.graph.ir.nodes import (
 from tilewright.graph.passes.inline import inlined
 from tilewright.ir.expr import Expr, Load, Select, total
 from tilewright.ir.simplify import simplify
-from tilewright.ir.size import hint, is_symbolic, product
+from tilewright.ir.size import constant, hint, is_symbolic, product
 from tilewright.ir.visit import subexpressions, substitute
 from tilewright.kernels.core.access import contiguous_runs
 from tilewright.kernels.core.device import Machine
@@ -106,7 +106,8 @@ def _columns_read(reader: Reader, value: Value, weight: int) -> dict[Load, Colum
 
 def _are_disjoint(pieces: Sequence[Columns]) -> bool:
     """So that no column is computed twice."""
-    runs = sorted((each.at(k), each.extents[-1]) for each in pieces for k in range(0, each.n, each.extents[-1]))
+    starts = ((each, k) for each in pieces for k in range(0, constant(each.n), constant(each.extents[-1])))
+    runs = sorted((each.at(k), each.extents[-1]) for each, k in starts)
     return all(start + length <= following for (start, length), (following, _) in pairwise(runs))
 
 

@@ -9,6 +9,7 @@ from tilewright.graph.ir.builder import is_view
 from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, StridedLayouts, TemplateCall, Value, source_of
 from tilewright.graph.passes.layout import position
 from tilewright.ir.expr import Load
+from tilewright.ir.size import constant
 from tilewright.kernels.elementwise.channels_last import ChannelsLast
 
 MOST_WEIGHTS, MOST_BYTES = 24, 32 << 20  # A launch's copies are all in the arena at once.
@@ -21,7 +22,7 @@ def gather_weight_copies(graph: Graph) -> Graph:
     latest: dict[Hashable, dict[Map, Value]] = {}
     for node in graph.nodes:
         if isinstance(node, Map) and (weight := _transposed_weight(node, graph, graph.layouts)) is not None:
-            run = math.gcd(weight.sizes[1], LONGEST_RUN)
+            run = math.gcd(constant(weight.sizes[1]), LONGEST_RUN)
             kind = weight.stored, math.prod(weight.sizes[2:]), run
             if kind not in latest or not _fit_one_launch([*latest[kind].values(), weight]):
                 latest[kind] = {}
