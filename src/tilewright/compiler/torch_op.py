@@ -53,7 +53,9 @@ def specialised(value: Any) -> Any:
     """A symbolic number as a plain one. PyTorch traces again when it changes."""
     if isinstance(value, tuple | list) and any(isinstance(each, torch.SymInt) for each in value):
         return type(value)(map(specialised, value))
-    return int(value) if isinstance(value, torch.SymInt) else float(value) if type(value) is torch.SymFloat else value
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        return int(value) if isinstance(value, torch.SymInt) else float(value)
+    return value
 
 
 def as_operator(program: Program, outputs: Sequence[int], launcher: Launcher, *settings: object) -> Callable[..., Any]:

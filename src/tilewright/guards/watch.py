@@ -8,7 +8,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -186,7 +186,8 @@ class Watch:
                 self.stop("it replaces Python's profiler, by which Tilewright learns what it reads")
             return result
 
-        with dependencies() as used:
+        outer = Watch.current()
+        with dependencies() as used, outer._without_stand_ins() if outer else nullcontext():
             try:
                 return sys.call_tracing(watched, ())  # Events would otherwise stay off at a debugger's prompt.
             finally:
@@ -283,6 +284,20 @@ class Watch:
     def _unshadow(self, namespace: dict[str, Any], name: str) -> None:
         if namespace.get(name) is self._stand_ins[name]:
             del namespace[name]
+
+    @contextmanager
+    def _without_stand_ins(self) -> Iterator[None]:
+        """For a kernel that is traced meanwhile, whose guards must still hold afterwards."""
+        present = [
+            (names, name) for (_, name), names in self._shadowed.items() if names.get(name) is self._stand_ins[name]
+        ]
+        for namespace, name in present:
+            del namespace[name]
+        try:
+            yield
+        finally:
+            for namespace, name in present:
+                namespace.setdefault(name, self._stand_ins[name])
 
     def _follow_globals(self, frame: FrameType, names: Names) -> None:
         reach, values = self._reach, list[object]()

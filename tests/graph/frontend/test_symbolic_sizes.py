@@ -7,6 +7,7 @@ import dataclasses
 import decimal
 import fractions
 import functools
+import importlib
 import json
 import logging
 import math
@@ -330,3 +331,35 @@ def test_a_model_has_only_the_regions_that_its_own_code_makes(name):
         if all(symbols_for(each, args) is None for each in captures):
             captures.append(traced(module, [torch.empty_like(each, device="cpu") for each in args]))
             assert len(captures) <= count
+
+
+KERNELS = """
+import tilewright as tw
+import tilewright.language as T
+
+@tw.jit
+def shift(width):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def main(x: T.Tensor((rows, max(width, 1)), "float32"), amount: T.int32):
+        with T.Kernel(rows, threads=32) as row:
+            for column in T.Parallel(width):
+                x[row, column] = x[row, column] + amount
+
+    return main
+
+def model(x):
+    shift(x.shape[1])(y := x * 2, max(len(x), 6))
+    return y[1:]
+"""
+
+
+def test_a_kernel_that_is_built_inside_a_trace_keeps_its_dynamic_sizes(tmp_path, monkeypatch):
+    (tmp_path / "shifting.py").write_text(KERNELS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "cpu")
+    replayer = Replayer(importlib.import_module("shifting").model)
+    for x in (torch.randn(rows, 8) for rows in (5, 7, 9)):
+        assert_identical(replayer(x), x[1:] * 2 + max(len(x), 6))
+    assert len(replayer.captures) == 1

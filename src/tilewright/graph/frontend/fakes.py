@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 
 from tilewright.graph.frontend.layouts import Form, as_extents, is_symbolic
 from tilewright.graph.frontend.shape_rules import shape_by_rule
-from tilewright.graph.frontend.symbols import replayed, sym_int
+from tilewright.graph.frontend.symbols import mapped, replayed, sym_int
 from tilewright.ir.size import Size, SymbolicSize, constant, example
 from tilewright.torch_private import (
     DisableTorchDispatch,
@@ -103,17 +102,17 @@ class Fakes:
         self, operation: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]
     ) -> tuple[_Results | None, Any]:
         twins = {id(each): self._twin(each) for each in operands}
-        given: Any = map_aggregate((args, kwargs), lambda x: twins[id(x)] if id(x) in twins else example(x))
+        given = mapped(lambda x: twins[id(x)] if id(x) in twins else example(x), (args, kwargs))
         usual = self.call(operation, *given)
         described = _described(usual, [twins[id(each)] for each in operands])
         if described is None:
             return None, self._symbolically(operation, args, kwargs)
         if (found := self._generalised(described, operation, args, kwargs, operands)) is None:
-            map_aggregate((args, kwargs), _pin)
+            mapped(_pin, (args, kwargs))
             found = _Results(described.container, [_moved(each, operands) for each in described.items])
         return found, self._rebuilt(found, operands)
 
-    def _twin(self, fake: Tensor) -> Tensor:
+    def _twin(self, fake: Tensor) -> FakeTensor:
         """It has the traced call's sizes."""
         if not is_symbolic(fake):
             return fake
@@ -144,7 +143,7 @@ class Fakes:
         return _Results(usual.container, items)
 
     def _symbolically(self, operation: Any, args: Any, kwargs: Any) -> Any:
-        given: Any = map_aggregate((args, kwargs), replayed)
+        given = mapped(replayed, (args, kwargs))
         for dispatcher in (nullcontext, python_dispatcher):
             try:
                 with _unlogged(), dispatcher():

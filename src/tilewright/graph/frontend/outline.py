@@ -34,7 +34,8 @@ def values_at(sizes: Sequence[HostSize], symbols: Symbols) -> tuple[int, ...]:
 
 def holds(classes: type | tuple[type, ...], value: object, watch: Watch) -> bool:
     """Whether one of their instances is in `value`, or in anything inside it that the trace has made."""
-    pending, seen = [value], {}
+    pending: list[Any] = [value]
+    seen = {}
     while pending:
         if isinstance(each := pending.pop(), classes):
             return True
@@ -86,7 +87,7 @@ class Outline:
                 table, kept = "kept", each
             else:
                 return None
-            collected: list[Any] = {"tensor": tensors, "size": self.sizes}.get(table, self._kept)
+            collected: list[Any] = tensors if table == "tensor" else self.sizes if table == "size" else self._kept
             names[id(each)] = table, len(collected)
             collected.append(kept)
             return names[id(each)]

@@ -67,10 +67,10 @@ class Number(metaclass=_Likeness):
         return hash(pinned(self))
 
     def __bool__(self) -> bool:
-        return self != 0
+        return bool(operator.ne(self, 0))
 
     def __int__(self) -> int:
-        return int(pinned(math.trunc(self)))  # type: ignore[arg-type]
+        return int(pinned(math.trunc(self)))
 
     def __float__(self) -> float:
         return float(pinned(self))
@@ -90,7 +90,7 @@ class Number(metaclass=_Likeness):
     __copy__ = __deepcopy__
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self

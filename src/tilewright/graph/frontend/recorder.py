@@ -19,7 +19,7 @@ from tilewright.graph.frontend.ambient import precision
 from tilewright.graph.frontend.fakes import Fakes
 from tilewright.graph.frontend.fx_graph import storages, written_arguments, written_nodes
 from tilewright.graph.frontend.layouts import Form, as_extents, is_symbolic, view_of
-from tilewright.graph.frontend.symbols import recorded, with_ratio_as_tensor
+from tilewright.graph.frontend.symbols import mapped, recorded, with_ratio_as_tensor
 from tilewright.guards import Obstacle, Part, Watch, paused, resumed
 from tilewright.guards.objects import content_of
 from tilewright.ir.size import Size, constant
@@ -235,7 +235,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 elif node in self.literals:
                     values[node] = self.literals[node]
                 else:
-                    given = fx.node.map_aggregate((node.args, node.kwargs), constant)
+                    given = mapped(constant, (node.args, node.kwargs))
                     args, kwargs = fx.node.map_arg(given, values.__getitem__)
                     values[node] = node.target(*args, **kwargs)
             return values[wanted]  # type: ignore[no-any-return]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tilewright.graph.frontend.layouts import Form
-from tilewright.graph.frontend.symbols import node_of
+from tilewright.graph.frontend.symbols import scaled
 from tilewright.ir.size import Size, Truth, ceil_div, constant, divides, equal, product, proves, resolved
 from tilewright.torch_private import OpOverload
 
@@ -221,10 +221,7 @@ def _adaptive_pool(x: Shape, extents: Shape) -> Shape:
 @_rule(*(f"upsample_{kind}.vec" for kind in ("nearest1d", "nearest2d", "nearest3d", "bilinear2d", "bicubic2d")))
 def _upsample(x: Shape, extents: Shape | None, *arguments: Any) -> Shape:
     if extents is None:
-        extents = [
-            node_of(size).sym_float().mul(node_of(float(factor))).trunc().size
-            for size, factor in zip(x[2:], arguments[-1], strict=True)
-        ]
+        extents = [scaled(size, factor) for size, factor in zip(x[2:], arguments[-1], strict=True)]
     _require(all(each > 0 for each in extents))
     return *x[:2], *extents
 
@@ -315,7 +312,7 @@ def _constant_pad(x: Shape, widths: Shape, *_: Any) -> Shape:
 
 
 @_rule("pad")
-def _pad(x: Shape, widths: Shape, mode: str, *_: Any) -> Shape:
+def _pad(x: Shape, widths: Shape, mode: str, *_: Any) -> Shape | Form:
     _require(mode == "constant")
     return _constant_pad(x, widths)
 

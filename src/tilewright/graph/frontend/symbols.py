@@ -133,7 +133,7 @@ _ON_VALUES: dict[str, Callable[..., Any]] = {
 
 
 class BoolNode(Node):
-    pytype, _hint = bool, None  # type: ignore[assignment]
+    pytype, _hint = bool, None
 
     def __init__(self, truth: Truth) -> None:
         self.truth = truth
@@ -214,7 +214,7 @@ class IntNode(Node):
 
     def pow_by_natural(self, other: IntNode) -> Node:
         exponent = other.pinned()
-        return node_of(math.prod([self.size] * exponent) if exponent <= 4 else self.pinned() ** exponent)  # type: ignore[type-var]
+        return node_of(math.prod([self.size] * exponent) if exponent <= 4 else self.pinned() ** exponent)
 
     def sym_float(self) -> FloatNode:
         return FloatNode.ratio(self.size, 1) or FloatNode(float(self.pinned()))
@@ -327,9 +327,10 @@ class FloatNode(Node):
     pos = sym_float = Node.clone
 
 
-def node_of(value: Size | Truth | float) -> Any:
+def node_of(value: Size | Truth | float) -> Node:
     if isinstance(value, SymbolicSize):
-        return vars(value).get("node") or vars(value).setdefault("node", IntNode(value))
+        found: Node = vars(value).get("node") or vars(value).setdefault("node", IntNode(value))
+        return found
     if isinstance(value, bool | Condition):
         return BoolNode(value)
     return IntNode(value) if isinstance(value, int) else FloatNode(value)
@@ -342,15 +343,20 @@ def sym_int(size: Size) -> Any:
 
 def size_of(number: Any) -> Size:
     """The size that an int or a `SymInt` stands for."""
-    return number if type(number) is int else resolved(number.node.size)  # type: ignore[no-any-return]
+    return number if type(number) is int else resolved(number.node.size)
 
 
 def sizes_of(numbers: Sequence[Any]) -> tuple[Size, ...]:
     return tuple([each if type(each) is int else resolved(each.node.size) for each in numbers])
 
 
+def scaled(size: Size, factor: float) -> Size:
+    """`int(size * factor)`."""
+    return size_of(torch.sym_int(sym_int(size) * float(factor)))
+
+
 def with_ratio_as_tensor(operation: Any, args: Any, mode: Any) -> Any:
-    """A ratio of sizes that scales or shifts a tensor is computed by operators under `mode`, so that it is not pinned."""
+    """A ratio of sizes that scales or shifts a tensor is not pinned, but computed by operators under `mode`."""
     if len(args) < 2 or not isinstance(args[1], torch.SymFloat) or operation not in _TAKE_RATIOS:
         return args
     x, node = args[0], args[1].node
@@ -361,6 +367,11 @@ def with_ratio_as_tensor(operation: Any, args: Any, mode: Any) -> Any:
     with mode:
         numerator = aten.full.default((), sym_int(node.numerator), dtype=dtype, device=x.device)
         return x, aten.div.Tensor(numerator, sym_int(node.denominator)), *args[2:]
+
+
+def mapped(function: Callable[[Any], Any], arguments: Any) -> Any:
+    """An operator's arguments, with `function` of each one and of each item of a list."""
+    return torch.fx.node.map_aggregate(arguments, function)
 
 
 def recorded(argument: Any) -> Any:

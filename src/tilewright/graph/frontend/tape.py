@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from tilewright.graph.frontend.fakes import Fakes
 from tilewright.graph.frontend.layouts import Form
-from tilewright.graph.frontend.symbols import recorded, with_ratio_as_tensor
+from tilewright.graph.frontend.symbols import mapped, recorded, with_ratio_as_tensor
 from tilewright.torch_private import AutoDispatchBelowADInplaceOrView, TorchDispatchMode
 
 
@@ -55,7 +55,7 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
         if operation.namespace == "prim":
             return operation(*args, **kwargs or {})
         args = with_ratio_as_tensor(operation, args, self)
-        result = self.fakes.call(operation, *fx.node.map_aggregate((args, kwargs or {}), recorded))  # type: ignore[misc]
+        result = self.fakes.call(operation, *mapped(recorded, (args, kwargs or {})))
         if not self._is_muted and (result is None or isinstance(result, Tensor | tuple | list)):
             self.add(operation, args, kwargs or {}, result)
         return result
