@@ -133,6 +133,10 @@ FREE = {
         x.flatten().unflatten(0, (m, n)),
     ),
     "interpolation": lambda x, n, m: [F.interpolate(x[None, None], scale_factor=s) for s in (2, 1.5, 0.5)],
+    "pooling": lambda x, n, m: (
+        F.avg_pool2d(x[None], 2),
+        F.max_pool1d(x, 2, 3, 1, ceil_mode=True, return_indices=True),
+    ),
     "padding": lambda x, n, m: (F.pad(x, (0, (m + 1) // 2, 1, 0)), F.pad(x[None], (1, 2), "reflect")),
     "joins": lambda x, n, m: (torch.cat([x, x[:, 1:]], 1), torch.stack([x, x]), x.repeat(2, n), x.roll(n, 1)),
     "reductions": lambda x, n, m: (x.mean(), x.var(0), x.softmax(1), x.argmax(1), x.cumsum(0), x.topk(2).values),

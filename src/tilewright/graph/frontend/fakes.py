@@ -124,8 +124,8 @@ class Fakes:
         self, usual: _Results, operation: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]
     ) -> _Results | None:
         """The results for every shape, or None if they are known only for the traced call's."""
-        forms: Sequence[Form | Sequence[Size] | None] = [shape_by_rule(operation, args, kwargs)]
-        if forms[0] is None:
+        forms: Sequence[Form | Sequence[Size] | None] = [shape_by_rule(operation, args, kwargs)] * len(usual.items)
+        if not forms or forms[0] is None:
             try:
                 found = _described(self._symbolically(operation, args, kwargs), operands)
             except Exception:

@@ -6,8 +6,8 @@ makes other sizes valid too.
 """
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tilewright.graph.frontend.layouts import Form
 from tilewright.graph.frontend.symbols import scaled
-from tilewright.ir.size import Size, Truth, ceil_div, constant, divides, equal, product, proves, resolved
+from tilewright.ir.size import Size, Truth, ceil_div, constant, divides, equal, minimum, product, proves, resolved
 from tilewright.torch_private import OpOverload
 
 Shape: TypeAlias = Sequence[Size]
@@ -29,7 +29,7 @@ class _NoRule(Exception):
 
 
 def shape_by_rule(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Shape | Form | None:
-    """For an operator with one result. A view has a whole form."""
+    """That of each of its results. A view has a whole form."""
     if not isinstance(operation, OpOverload) or (rule := _rule_of(operation)) is None:
         return None
     given = [*args, *(kwargs.get(each.name, each.default_value) for each in operation._schema.arguments[len(args) :])]
@@ -56,7 +56,7 @@ def _as_shapes(argument: Any) -> Any:
 @cache
 def _rule_of(operation: OpOverload) -> Rule | None:
     """An in-place operator has the rule of its plain form."""
-    if operation.namespace != "aten" or len(operation._schema.returns) != 1:
+    if operation.namespace != "aten":
         return None
     name = operation._opname if operation._opname.endswith("__") else operation._opname.removesuffix("_")
     rule = _RULES.get(f"{name}.{operation._overloadname}") or _RULES.get(name)
@@ -168,11 +168,14 @@ def _matmul(a: Shape, b: Shape) -> Shape:
     return *_broadcast(a[:-2], b[:-2]), a[-2], b[-1]
 
 
-def _windows(extents: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape) -> list[Size]:
+def _windows(
+    extents: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, *, rounds_up: bool = False
+) -> Iterator[Size]:
     steps, pads, gaps = (_per_axis(each, len(extents)) for each in (stride, padding, dilation))
-    spare = [n + 2 * pad - gap * (k - 1) - 1 for n, k, pad, gap in zip(extents, kernel, pads, gaps, strict=True)]
-    _require(all(each >= 0 for each in spare))
-    return [each // step + 1 for each, step in zip(spare, steps, strict=True)]
+    for size, width, step, pad, gap in zip(extents, kernel, steps, pads, gaps, strict=True):
+        _require((spare := size + 2 * pad - gap * (width - 1) - 1) >= 0)
+        # A last window that hangs over the end must still start before the padding.
+        yield (minimum(spare + step - 1, size + pad - 1) if rounds_up else spare) // step + 1
 
 
 @_rule("conv1d.default", "conv2d.default", "conv3d.default")
@@ -200,16 +203,33 @@ def _attention(q: Shape, k: Shape, v: Shape, mask: Shape | None, *arguments: Any
 # ---- Images ----
 
 
-@_rule("max_pool2d")
-def _max_pool(x: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, rounds_up: bool) -> Shape:
-    _require(not rounds_up)
-    return *x[:-2], *_windows(x[-2:], _per_axis(kernel, 2), stride or kernel, padding, dilation)
+def _max_pool(
+    rank: int, x: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, rounds_up: bool
+) -> Shape:
+    windows = _windows(x[-rank:], _per_axis(kernel, rank), stride or kernel, padding, dilation, rounds_up=rounds_up)
+    return *x[:-rank], *windows
+
+
+def _average_pool(rank: int, x: Shape, kernel: Shape, stride: Shape, padding: Shape, rounds_up: bool, *_: Any) -> Shape:
+    _require(rank < 3 or all(size >= width for size, width in zip(x[-3:], _per_axis(kernel, 3), strict=True)))
+    return _max_pool(rank, x, kernel, stride, padding, [1], rounds_up)
+
+
+for _rank in (1, 2, 3):
+    _rule(f"max_pool{_rank}d", f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
+    _rule(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
 
 
 @_rule("im2col")
 def _im2col(x: Shape, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape) -> Shape:
     kernel = _per_axis(kernel, 2)
     return *x[:-3], x[-3] * product(kernel), product(_windows(x[-2:], kernel, stride, padding, dilation))
+
+
+@_rule("pixel_unshuffle")
+def _pixel_unshuffle(x: Shape, factor: int) -> Shape:
+    _require(all(equal(size % factor, 0) for size in x[-2:]))
+    return *x[:-3], x[-3] * factor * factor, x[-2] // factor, x[-1] // factor
 
 
 @_rule("adaptive_avg_pool2d")
@@ -283,9 +303,8 @@ def _index_copy(x: Shape, axis: int, indices: Shape, source: Shape, *_: Any) -> 
     return x
 
 
-@_rule("index_put", "_unsafe_index_put")
-def _index_put(x: Shape, indices: Sequence[_Shape | None], values: Shape, *_: Any) -> Shape:
-    """A mask picks any number of places, so only a value that is broadcast to them all is known to fit."""
+def _indexed(x: Shape, indices: Sequence[_Shape | None]) -> Shape:
+    """A mask picks any number of places, which counts as one."""
     chosen, blocks, axis = list[int](), list[Shape](), 0
     for index in indices:
         is_mask = index is not None and index.form.dtype in (torch.bool, torch.uint8)
@@ -297,7 +316,15 @@ def _index_put(x: Shape, indices: Sequence[_Shape | None], values: Shape, *_: An
     _require(bool(chosen))
     rest = [size for axis, size in enumerate(x) if axis not in chosen]
     start = chosen[0] if chosen[-1] - chosen[0] + 1 == len(chosen) else 0
-    target = *rest[:start], *_broadcast(*blocks), *rest[start:]
+    return *rest[:start], *_broadcast(*blocks), *rest[start:]
+
+
+_rule("index.Tensor", "_unsafe_index.Tensor")(_indexed)  # With a mask, the operator has no fake result at all.
+
+
+@_rule("index_put", "_unsafe_index_put")
+def _index_put(x: Shape, indices: Sequence[_Shape | None], values: Shape, *_: Any) -> Shape:
+    target = _indexed(x, indices)
     _same(target, _broadcast(target, values[max(len(values) - len(target), 0) :]))
     return x
 

@@ -319,7 +319,8 @@ class FloatNode(Node):
         return self._whole(round, to_even) if digits is None else node_of(round(self.pinned(), digits))
 
     def neg(self) -> Node:
-        return self.mul(FloatNode(-1.0))
+        negated: Node = self.mul(FloatNode(-1.0))
+        return negated
 
     def abs(self) -> Node:
         return self._on_values(abs) if self.value is not None else self if self.numerator > 0 else self.neg()
