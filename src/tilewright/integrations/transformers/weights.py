@@ -241,7 +241,7 @@ def _adapters(model: nn.Module) -> Iterator[nn.Module]:
 
 def _tied(model: nn.Module) -> Iterator[nn.Module]:
     """The modules that have memory in common with another."""
-    stretches = [
+    stretches: list[tuple[str, int, Any, nn.Module]] = [
         (str(x.device), x.data_ptr(), x.data_ptr() + indexing.span(x.shape, x.stride()) * x.itemsize, layer)
         for layer in model.modules()
         for x in (*layer._parameters.values(), *layer._buffers.values())
