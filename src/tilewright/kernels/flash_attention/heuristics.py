@@ -98,7 +98,9 @@ def _resident_blocks(problem: AttentionProblem, machine: Machine, schedule: Atte
         + 30
         + 8 * bool(problem.staged_bytes)
     )
-    margin = REGISTER_MARGIN * (schedule.threads <= 256)
+    # Sizes that come at launch take registers too, and ptxas then spills in wide, masked tiles that only just fit.
+    varies = not all(isinstance(each, int) for each in (problem.heads, problem.queries, problem.keys))
+    margin = REGISTER_MARGIN * (schedule.threads <= 256 or (varies and problem.has_mask and columns > 64))
     if registers + margin > resources.consumer_register_limit(machine.chip, schedule.threads):
         return 0
     return resources.resident_blocks(machine.chip, schedule.threads, registers, fixed + schedule.stages * stage)
