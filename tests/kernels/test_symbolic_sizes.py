@@ -20,6 +20,7 @@ from tilewright.kernels.flash_attention.score_function import ScoreFunction
 from tilewright.kernels.flash_attention.template import Attention
 from tilewright.kernels.gemm import dense
 from tilewright.kernels.gemm.dense import Window
+from tilewright.kernels.gemm.grouped import GroupedGemm
 from tilewright.kernels.gemm.heuristics import GemmSchedule
 from tilewright.kernels.gemm.template import Gemm
 from tilewright.kernels.reduction.moments import Moments
@@ -211,3 +212,21 @@ def test_decoding_against_a_cache_of_any_length(target, device):
     Attention(Scoring(32**-0.5)).run(queue, Arguments([q, k, v], [Epilogue.storing(queue.result(*q.shape))]))
     for inputs, [found] in queue.calls():
         close(found, attended(*inputs))
+
+
+def test_attention_with_a_bias_whose_rows_may_not_be_aligned(target, device):
+    queue = Symbolic(target, device, bounded=True, length=(72, 75, 77, 80, 96, 100))
+    [length] = queue.symbols
+    q, k, v, bias = (queue.input(1, 2, length, width) for width in (32, 32, 32, length))
+    template = Attention(Scoring(32**-0.5, score=ScoreFunction(plus_operand, operands=1)))
+    template.run(queue, Arguments([q, k, v, bias], [Epilogue.storing(queue.result(*q.shape))], share=FEW_KERNELS))
+    for (q, k, v, bias), [found] in queue.calls(extra=3):
+        close(found, attended(q, k, v, bias=bias))
+
+
+def test_many_weights_times_one_short_matrix(target, device):
+    queue = Symbolic(target, device, m=(1, 17, 161))
+    operands = [queue.input(rows, 72) for rows in (*queue.symbols, 40, 64)]
+    GroupedGemm().run(queue, Arguments(operands, outputs=[queue.result(*queue.symbols, 128)]))
+    for (a, first, second), [found] in queue.calls():
+        close(torch.cat([found[:, :40], found[:, 64:]], 1), a.double() @ torch.cat([first, second]).double().mT)

@@ -14,7 +14,6 @@ from operator import and_
 import tilewright.language as T
 from tilewright.ir.size import (
     Size,
-    content,
     maximum,
     product,
     round_up,
@@ -153,7 +152,12 @@ def contiguous_runs(axes: Sequence[int], shape: Sequence[Size], strides: Sequenc
     return runs
 
 
-def is_aligned(view: View) -> bool:
-    """Whether every row is known to start at a multiple of 16 bytes, given that the storage does."""
+def misalignment(view: View) -> Size:
+    """It is 0 exactly if every row starts at a multiple of 16 bytes, given that the storage does."""
     steps = [stride for extent, stride in zip(view.shape, view.strides, strict=True) if extent != 1 and stride != 1]
-    return all(content(step) * view.itemsize % 16 == 0 for step in (view.offset, *steps))
+    return sum(step * view.itemsize % 16 for step in (view.offset, *steps))
+
+
+def is_aligned(view: View) -> bool:
+    """Whether it is known to have no `misalignment`."""
+    return misalignment(view) == 0

@@ -59,7 +59,8 @@ class AttentionProblem:
 class AttentionSchedule:
     """A block takes `queries` by `keys` scores a step and `columns` of the result. `splits` is for split-KV.
 
-    If it `has_ranges`, it skips the keys that the mask function hides: see `key_ranges.py`.
+    If it `has_ranges`, it skips the keys that the mask function hides: see `key_ranges.py`. Unless it
+    `is_staged`, the score function reads all its operands straight from memory.
     """
 
     queries: int
@@ -69,6 +70,7 @@ class AttentionSchedule:
     stages: int
     splits: int
     has_ranges: bool = False
+    is_staged: bool = True
 
 
 def padded(width: int) -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.ir.size import Size
-from tilewright.kernels.core.access import Access, Space, is_aligned
+from tilewright.ir.size import Size, proves
+from tilewright.kernels.core.access import Access, Space, misalignment
 from tilewright.kernels.core.epilogue import Function, Point
 from tilewright.kernels.core.launch import Params, Signature, SizeParam, Traced, value_of
 from tilewright.kernels.core.view import View
@@ -45,10 +45,11 @@ class ScoreFunction:
         return self.tables + sum(each.shape[COLUMN] != 1 and each.strides[COLUMN] != 0 for each in operands)
 
     def stageable(self, tensors: Sequence[View], scores: Sequence[Size]) -> dict[int, View]:
-        """The operands whose tiles can be pipelined through shared memory, as those of the keys are."""
+        """The operands whose tiles can be pipelined through shared memory, at sizes that align their rows."""
         views = enumerate(each.expand(scores) for each in tensors[: self.operands])
         rows = [(k, each) for k, each in views if scores[COLUMN] != 1 and each.strides[COLUMN] == 1]
-        return dict([(k, each) for k, each in rows if each.dtype.is_floating_point and is_aligned(each)][:MOST_STAGED])
+        fit = [(k, each) for k, each in rows if each.dtype.is_floating_point and not proves(misalignment(each) > 0)]
+        return dict(fit[:MOST_STAGED])
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Attention as a template: its operands, its schedules, and its launches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,10 +9,10 @@ from tilewright.ir.size import (
     Size,
     constant,
 )
-from tilewright.kernels.core.access import Space
+from tilewright.kernels.core.access import Space, misalignment
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue, Signature
-from tilewright.kernels.core.schedules import Schedules, cases, picked
+from tilewright.kernels.core.schedules import Schedules, cases, mapped, picked, up_to
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.flash_attention.forward import (
@@ -54,7 +54,12 @@ class Attention(Template[AttentionSchedule]):
         return [attended, Result((*query.shape[:COLUMN], 1), torch.float32)] if self.log_sum_exp else [attended]
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[AttentionSchedule]]:
-        return attention_schedules(self._problem(arguments, machine), machine)
+        staged = self._staged(arguments, machine)
+        found = attention_schedules(self._problem(arguments, staged), machine)
+        if (key := sum(map(misalignment, staged.values()))) == 0:
+            return found
+        direct = attention_schedules(self._problem(arguments, {}), machine)[0]
+        return [up_to(key, 0, found[0], mapped(direct, lambda each: replace(each, is_staged=False)))]
 
     def prepare(self, queue: Queue, arguments: Arguments, schedules: Schedules[AttentionSchedule]) -> None:
         """Finds the key ranges, which other layers may share."""
@@ -64,10 +69,9 @@ class Attention(Template[AttentionSchedule]):
                 key_ranges, of_mask, self.scoring.mask, _scores(arguments), height
             )
 
-    def _problem(self, arguments: Arguments, machine: Machine) -> AttentionProblem:
+    def _problem(self, arguments: Arguments, staged: Mapping[int, View]) -> AttentionProblem:
         (query, _, value, *_), (batch, heads, queries, keys) = arguments.operands, _scores(arguments)
-        score, staged = self.scoring.score, self._staged(arguments, machine)
-        of_score = self._function_tensors(arguments)[0]
+        score, of_score = self.scoring.score, self._function_tensors(arguments)[0]
         return AttentionProblem(
             batch * heads,
             queries,
@@ -96,7 +100,7 @@ class Attention(Template[AttentionSchedule]):
         found = arguments.memo[key_ranges] if schedule.has_ranges else ()
         ranges = tuple(declare_view(signature, each.unsqueeze(COLUMN)) for each in found)
         query, key, value = (declare_view(signature, each, is_matrix=True) for each in arguments.operands[:3])
-        staged = tuple(self._staged(arguments, queue.machine))
+        staged = tuple(self._staged(arguments, queue.machine)) if schedule.is_staged else ()
         return Inputs(
             query,
             key,
