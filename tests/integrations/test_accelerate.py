@@ -55,7 +55,9 @@ def test_shapes_that_never_recur_are_not_all_traced(monkeypatch):
     traces, capture = [], engine_module.capture
     monkeypatch.setattr(engine_module, "capture", lambda owner, *args: traces.append(owner) or capture(owner, *args))
     monkeypatch.setattr(drop_in, "FREE_PLANS", 2)
-    fast, plain = twins(Gate())
+    gate = Gate()
+    gate.layers[0][0].register_forward_hook(lambda module, args, out: out[range(len(out))])  # It pins the rows.
+    fast, plain = twins(gate)
     for rows in range(200, 212):
         x = -randn(rows, 4).abs()
         assert_close(fast(x), plain(x))

@@ -155,3 +155,26 @@ def test_a_custom_operator_runs_even_if_its_result_is_unused():
     for scale in (1, 2):
         engine(torch.ones(4) * scale)
     assert seen == [8, 16]
+
+
+@pytest.mark.filterwarnings("ignore:.*runs in PyTorch")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: F.cross_entropy(x[:, None].expand(-1, 3, -1), (y > 0).long()),
+        lambda x, y: x.index_add(0, torch.arange(4), y),
+        lambda x, y: x.index_put((torch.arange(4),), y),
+        lambda x, y: x.index_put((y > 0,), x[0, 0]),
+        lambda x, y: x.put(torch.arange(20), y),
+        lambda x, y: x.slice_scatter(y, 0, 0, 4),
+        lambda x, y: x.select_scatter(y[0], 0, 1),
+        lambda x, y: x.diagonal_scatter(y[0, 1:]),
+    ],
+)
+@torch.no_grad()
+def test_shapes_that_only_pytorchs_kernel_rejects(function):
+    fast, x = tw.accelerate(Function(function)), torch.randn(4, 5)
+    torch.testing.assert_close(fast(x, y := torch.randn(4, 5)), function(x, y))
+    assert not tw.engines(fast)[0].report().fallbacks
+    with pytest.raises((RuntimeError, IndexError)):
+        fast(x, torch.randn(4, 6))

@@ -89,8 +89,18 @@ def test_a_large_mean_costs_no_digits(default_target):
     ("between", "channels", "with_statistics"),
     [
         (lambda x, first, _: first(x).mT, 72, True),
-        (lambda x, first, _: first(x).permute(0, 2, 3, 1).reshape(4, 6, 8, 72).permute(0, 3, 1, 2), 72, True),
-        (lambda x, first, _: first(x).permute(0, 2, 3, 1).reshape(2, 12, 4, 144).permute(0, 3, 1, 2), 144, False),
+        (
+            lambda x, first, _: (
+                first(x).permute(0, 2, 3, 1).reshape(2 * len(x), -1, x.shape[3], 72).permute(0, 3, 1, 2)
+            ),
+            72,
+            True,
+        ),
+        (
+            lambda x, first, _: first(x).permute(0, 2, 3, 1).reshape(len(x), -1, x.shape[3], 144).permute(0, 3, 1, 2),
+            144,
+            False,
+        ),
         (lambda x, first, _: first(x).permute(2, 1, 0, 3), 72, False),
         (lambda x, first, _: first(x).permute(0, 2, 1, 3), 12, False),
         (lambda x, first, _: first(x)[:, 8:56], 48, False),
@@ -176,12 +186,10 @@ def test_rows_that_are_not_quite_the_gemms_are_right(function):
 
 def test_batched_logits_whose_m_varies(default_target):
     target, device = default_target
-    module, b = (
-        Function(lambda a, b: (a @ b).max(-1)).eval(),
-        torch.randint(-3, 4, (2, 8, 16390), device=device).float(),
-    )
+    b = torch.randint(-3, 4, (2, 8, 16390), device=device).float()
+    module = Function(lambda a: (a @ b).max(-1)).eval()
     fast = tw.accelerate(copy.deepcopy(module), target=target)
     for m in (3, 70):
         a = torch.randint(-3, 4, (2, m, 8), device=device).float()
-        torch.testing.assert_close(tuple(fast(a, b)), tuple(module(a, b)), rtol=0, atol=0)
+        torch.testing.assert_close(tuple(fast(a)), tuple(module(a)), rtol=0, atol=0)
     assert names(*tw.engines(fast)) == ["gemm", "split_reduction"]

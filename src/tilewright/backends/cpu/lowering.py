@@ -1,10 +1,25 @@
 """Rewrites a kernel's body as scalar statements for one thread, with every bounds check written out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import FALSE, TRUE, Buffer, Expr, Load, all_of, binary, call, cast, const, on_chip, select
+from tilewright.ir.expr import (
+    FALSE,
+    TRUE,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    all_of,
+    binary,
+    call,
+    cast,
+    const,
+    on_chip,
+    select,
+)
 from tilewright.ir.loops import (
     as_loop,
     atomic_where,
@@ -36,8 +51,9 @@ from tilewright.ir.stmt import (
     Store,
     Sync,
 )
-from tilewright.ir.visit import map_exprs, rewrite, rewriter, walk
+from tilewright.ir.visit import map_exprs, rewrite, rewriter, substitute_in, walk
 
+_SHORTEST_RUN = 8
 _LANES = 32  # A row is reduced into this many partial results, which fill a few vectors.
 
 
@@ -104,14 +120,30 @@ def _scan(op: Scan) -> Block:
     return enter, For(step, const(length - 1), (over(others, extend),)), leave
 
 
+def _in_runs(op: Im2col) -> Parallel:
+    """Each innermost loop stays within one pixel's channels, and so is a plain copy."""
+    loop, (rows, width), channels = as_loop(op), op.dst.sizes, op.image.shape[-1]
+    run = math.gcd(width, int(channels.value)) if isinstance(channels, Const) else 1
+    if run < _SHORTEST_RUN:
+        return loop
+    row, column = loop.vars
+    return over(
+        [rows, width // run, run],
+        lambda at: substitute_in(loop.body, {row: at[0], column: at[1] * run + at[2]}),
+        op.span,
+    )
+
+
 def _for_one_thread(kernel: Kernel) -> Block:
     """Turns the tile operations, all but `Gemm`, into loops, and does the work of every thread's lone atomics."""
     shared_out = {inner for stmt in walk(kernel.body) if isinstance(stmt, Parallel) for inner in walk(stmt.body)}
 
     def rule(stmt: Stmt) -> Stmt | Sequence[Stmt]:
         match stmt:
-            case Fill() | Copy() | Im2col():
+            case Fill() | Copy():
                 return as_loop(stmt)
+            case Im2col():
+                return _in_runs(stmt)
             case Reduce():
                 return _reduction(stmt)
             case Scan():

@@ -78,7 +78,8 @@ class Fakes:
             return self._rebuilt(known, tensors)
         changes_form = isinstance(operation, OpOverload) and _may_change_form(operation)
         if len(tensors) == len(operands) and not any(map(is_symbolic, tensors)):
-            described = _described(found := operation(*args, **kwargs), tensors)
+            with _unlogged():
+                described = _described(found := operation(*args, **kwargs), tensors)
         elif changes_form:
             return self._symbolically(operation, args, kwargs)
         else:

@@ -19,7 +19,7 @@ from tilewright.graph.frontend.decompositions import Decompositions
 from tilewright.graph.frontend.fx_graph import Trace, updated_placeholder, written_arguments
 from tilewright.graph.frontend.layouts import Form, owns_storage, strides_in_order
 from tilewright.graph.ir import indexing
-from tilewright.graph.ir.builder import Builder, Unsupported
+from tilewright.graph.ir.builder import Builder, Invalid, Unsupported
 from tilewright.graph.ir.nodes import Effect, ExternCall, Fake, Graph, Scatter, Value, is_supported, source_of
 from tilewright.graph.ops import LOWERINGS, PRECONDITIONS
 from tilewright.ir.expr import ZERO, Load, const
@@ -154,6 +154,8 @@ class _Importer:
                 return self._lower(node, args, kwargs)
         except Unsupported as verdict:
             try:
+                if isinstance(verdict, Invalid):
+                    raise
                 with self.builder.attempt():
                     return self._decompose(node, args, kwargs, depth)
             except Unsupported:

@@ -46,6 +46,10 @@ class Unsupported(Exception):
     """An operator declines its arguments. The message says why."""
 
 
+class Invalid(Unsupported):
+    """PyTorch's kernel rejects these arguments, though its trace did not. It is left to raise its own error."""
+
+
 def converted(expr: Expr, dtype: DType) -> Expr:
     """As in PyTorch, a float becomes a narrow integer by way of a wide one, and so wraps."""
     if dtype == BOOL and expr.dtype != BOOL:

@@ -13,6 +13,7 @@ from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.gathers import (
     advanced_index,
+    assigned,
     check_indices,
     clamped,
     flat_position,
@@ -20,7 +21,7 @@ from tilewright.graph.ops.gathers import (
     with_an_axis,
 )
 from tilewright.graph.ops.reductions import Along
-from tilewright.graph.ops.registry import lowers, require
+from tilewright.graph.ops.registry import expect_shape, lowers, require
 from tilewright.graph.ops.scalars import both, divide, larger, number, smaller, times
 from tilewright.graph.ops.searching import places_in
 from tilewright.graph.ops.sorting import sorted_along
@@ -132,6 +133,7 @@ def index_reduce(
     g: Builder, result: Fake, x: Value, dim: int, indices: Value, source: Value, reduce: str, include_self: bool = True
 ) -> Value:
     x, indices, source = (with_an_axis(g, each) for each in (x, indices, source))
+    expect_shape(source.sizes, replaced(x.sizes, dim, indices.elements))
     check_indices(g, indices, 0, x.sizes[dim])
     found = accumulated(g, x, dim, source, lambda i: g.read(indices, [i[dim]]), reduce, includes_self=include_self)
     return g.reshape(found, result.shape)
@@ -177,7 +179,7 @@ def scatter_reduce(
 def add_at(g: Builder, x: Value, indices: Sequence[Value | None], values: Value) -> Value:
     """`x[indices] += values`, where repeats add up. PyTorch sorts them on a GPU, so its bits repeat there too."""
     sizes, place = advanced_index(g, x, indices)
-    terms = g.expand(g.reshape(values, values.sizes[-len(sizes) :] if sizes else ()), sizes)
+    terms = assigned(g, values, sizes)
     [(first, rows), *others] = [(axis, each) for axis, each in enumerate(indices) if each is not None]
     if others:
         return _at_flat_places(

@@ -9,7 +9,7 @@ from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.elementwise import full
 from tilewright.graph.ops.gathers import check_indices
-from tilewright.graph.ops.registry import lowers, precondition, require
+from tilewright.graph.ops.registry import expect_shape, lowers, precondition, require
 from tilewright.graph.ops.scalars import both, number
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Expr, cast, const, equal
@@ -40,6 +40,17 @@ def one_hot(g: Builder, result: Fake, x: Value, num_classes: int) -> Value:
 @precondition("max_unpool2d", "max_unpool3d")
 def are_pixels(g: Builder, x: Value, indices: Value, output_size: Sequence[int], *_options: Any) -> None:
     check_indices(g, indices, 0, math.prod(output_size))
+
+
+@precondition("nll_loss", "nll_loss_nd", "nll_loss2d", "nll_loss_forward", "nll_loss2d_forward", "cross_entropy_loss")
+def has_a_label_for_each_row(
+    g: Builder, x: Value, target: Value, weight: Value | None = None, *_options: Any, **_named: Any
+) -> None:
+    classes = min(len(x.sizes) - 1, 1)
+    if classes and not target.dtype.is_float:
+        expect_shape(target.sizes, (x.sizes[0], *x.sizes[2:]))
+    if weight is not None:
+        expect_shape((weight.elements,), (x.sizes[classes],))
 
 
 @precondition("binary_cross_entropy")

@@ -8,7 +8,7 @@ from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, broadcast, is_view, replaced, rounded
 from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import ExternCall, Fake, Value
-from tilewright.graph.ops.registry import lowers, require
+from tilewright.graph.ops.registry import expect_shape, lowers, require
 from tilewright.graph.ops.scalars import both
 from tilewright.ir.dtypes import INT32, INT64
 from tilewright.ir.expr import Expr, cast, const, maximum, minimum, select
@@ -56,6 +56,12 @@ def gathered(g: Builder, x: Value, index: Sequence[Expr]) -> Expr:
 
 def with_an_axis(g: Builder, x: Value) -> Value:
     return x if x.sizes else g.reshape(x, (1,))
+
+
+def assigned(g: Builder, values: Value, sizes: Sequence[Size]) -> Value:
+    """The right side of an assignment to a part that has those sizes."""
+    expect_shape(values.sizes, sizes, broadcasts=True)
+    return g.expand(g.reshape(values, values.sizes[-len(sizes) :] if sizes else ()), sizes)
 
 
 @lowers("embedding")

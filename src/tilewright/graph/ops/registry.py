@@ -1,12 +1,12 @@
 """The table of the operators that we import."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar
 
-from tilewright.graph.ir.builder import Unsupported
-from tilewright.ir.size import SymbolicSize, constant
+from tilewright.graph.ir.builder import Invalid, Unsupported
+from tilewright.ir.size import Size, SymbolicSize, constant, equal
 
 Lowering = Callable[..., Any]
 L = TypeVar("L", bound=Lowering)
@@ -63,3 +63,17 @@ def precondition(*names: str) -> Callable[[L], L]:
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
+
+
+def expect(condition: object) -> None:
+    """For what only PyTorch's kernel checks. Of symbolic sizes it is a guard, so no plan serves a shape that fails."""
+    if not condition:
+        raise Invalid("its operands' shapes do not fit")
+
+
+def expect_shape(found: Sequence[Size], wanted: Sequence[Size], *, broadcasts: bool = False) -> None:
+    if broadcasts:
+        found = [*(1 for _ in wanted[len(found) :]), *found]
+        wanted = [*(1 for _ in found[len(wanted) :]), *wanted]
+    expect(len(found) == len(wanted))
+    expect(all((broadcasts and a == 1) or equal(a, b) for a, b in zip(found, wanted, strict=True)))

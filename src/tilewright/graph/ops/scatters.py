@@ -12,25 +12,28 @@ from tilewright.graph.ops import views
 from tilewright.graph.ops.accumulating import add_at, add_at_flat_places
 from tilewright.graph.ops.gathers import (
     advanced_index,
+    assigned,
     flat_position,
     gathered,
     position_in,
     within_bounds,
 )
-from tilewright.graph.ops.registry import lowers, require
+from tilewright.graph.ops.registry import expect, expect_shape, lowers, require
 from tilewright.graph.ops.scalars import plus
 from tilewright.graph.ops.scans import running_count
 from tilewright.graph.ops.views import position_along, start_of_slice
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import ZERO, Expr, as_expr, cast, const, select
-from tilewright.ir.size import Size
+from tilewright.ir.size import Size, ceil_div, equal, maximum, minimum
 
 
 def _put_under_mask(g: Builder, x: Value, axis: int, mask: Value, values: Value, *, accumulate: bool) -> Value:
     """`x[mask] = values` is a choice, if each place that the mask picks gets the same."""
     end = axis + len(mask.sizes)
+    expect_shape(mask.sizes, x.sizes[axis:end])
     sizes = (1,) * len(x.sizes) + values.sizes
     require(mask.sizes and sizes[end - len(x.sizes) - 1] == 1, "it gives each place of a mask its own value")
+    expect_shape(values.sizes, (*x.sizes[:axis], 1, *x.sizes[end:]), broadcasts=True)
     values = g.reshape(values, sizes[-(len(x.sizes) - len(mask.sizes) + 1) :])
 
     def element(index: Index) -> Expr:
@@ -51,7 +54,7 @@ def index_put(
     if accumulate:
         return add_at(g, x, indices, values)
     sizes, place = advanced_index(g, x, indices)
-    return g.scatter(x, g.expand(g.reshape(values, values.sizes[-len(sizes) :] if sizes else ()), sizes), place)
+    return g.scatter(x, assigned(g, values, sizes), place)
 
 
 @lowers("index_copy.default")
@@ -85,7 +88,9 @@ def scatter(g: Builder, result: Fake, x: Value, dim: int, indices: Value, source
 def slice_scatter(
     g: Builder, result: Fake, x: Value, src: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Value:
-    first = start_of_slice(start, x.sizes[dim])
+    first, extent = start_of_slice(start, x.sizes[dim]), x.sizes[dim]
+    last = extent if end is None else minimum(start_of_slice(end, extent), extent)
+    expect_shape(src.sizes, replaced(x.sizes, dim, ceil_div(maximum(last - first, 0), step)))
     if src.sizes == x.sizes:
         return src
     return g.scatter(x, src, lambda index: replaced(index, dim, index[dim] * step + first))
@@ -93,15 +98,18 @@ def slice_scatter(
 
 @lowers("select_scatter")
 def select_scatter(g: Builder, result: Fake, x: Value, src: Value, dim: int, index: Size) -> Value:
-    return slice_scatter(
-        g, result, x, g.reshape(src, replaced(x.sizes, dim, 1)), dim, position_along(index, x.sizes[dim])
-    )
+    axis, first = dim % len(x.sizes), position_along(index, x.sizes[dim])
+    expect_shape(src.sizes, (*x.sizes[:axis], *x.sizes[axis + 1 :]))
+    return slice_scatter(g, result, x, g.reshape(src, replaced(x.sizes, dim, 1)), dim, first, first + 1)
 
 
 @lowers("diagonal_scatter")
 def diagonal_scatter(
     g: Builder, result: Fake, x: Value, src: Value, offset: Size = 0, dim1: int = 0, dim2: int = 1
 ) -> Value:
+    others = [size for axis, size in enumerate(x.sizes) if axis not in (dim1 % len(x.sizes), dim2 % len(x.sizes))]
+    length = minimum(x.sizes[dim1] + minimum(offset, 0), x.sizes[dim2] - maximum(offset, 0))
+    expect_shape(src.sizes, (*others, maximum(length, 0)))
     return g.scatter(x, src, partial(views.on_diagonal, len(x.sizes), offset, dim1, dim2))
 
 
@@ -119,11 +127,13 @@ def strided_scatter(
     stride: Sequence[Size],
     storage_offset: Size | None = None,
 ) -> Value:
-    return _at_flat_places(g, x, src, partial(views.strided_position, stride, storage_offset))
+    expect_shape(src.sizes, size)
+    return _at_flat_places(g, x, src, views.strided_position(x, size, stride, storage_offset))
 
 
 @lowers("put")
 def put(g: Builder, result: Fake, x: Value, indices: Value, source: Value, accumulate: bool = False) -> Value:
+    expect(equal(source.elements, indices.elements))
     if accumulate:
         return add_at_flat_places(g, x, indices, source)
     return _at_flat_places(g, x, g.reshape(source, indices.sizes), partial(flat_position, g, x, indices))

@@ -1,6 +1,6 @@
 """Views. Each is lowered axis by axis, so an axis that it leaves alone keeps a plain index."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.graph.ir.builder import Builder, replaced
 from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Fake, Value
-from tilewright.graph.ops.registry import lowers
+from tilewright.graph.ops.registry import expect, lowers
 from tilewright.ir.expr import Expr, as_expr
 from tilewright.ir.size import Size, maximum
 
@@ -121,8 +121,15 @@ def diagonal(g: Builder, result: Fake, x: Value, offset: Size = 0, dim1: int = 0
     return g.view(x, result.shape, partial(on_diagonal, len(x.sizes), offset, dim1, dim2))
 
 
-def strided_position(strides: Sequence[Size], offset: Size | None, index: Index) -> Expr:
-    return sum((i * stride for i, stride in zip(index, strides, strict=True)), as_expr(0 if offset is None else offset))
+def strided_position(
+    x: Value, sizes: Sequence[Size], strides: Sequence[Size], offset: Size | None
+) -> Callable[[Index], Expr]:
+    """Where in `x` each element of a view lies."""
+    first = 0 if offset is None else offset
+    expect(
+        0 in sizes or first + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) < x.elements
+    )
+    return lambda index: sum((i * stride for i, stride in zip(index, strides, strict=True)), as_expr(first))
 
 
 @lowers("as_strided", "as_strided_copy")
@@ -130,8 +137,8 @@ def as_strided(
     g: Builder, result: Fake, x: Value, size: Any, stride: Sequence[Size], storage_offset: Size | None = None
 ) -> Value:
     """The importer lets through only a whole, contiguous `x`, whose memory is its elements in row-major order."""
-    flat = g.reshape(x, (x.elements,))
-    return g.view(flat, result.shape, lambda index: [strided_position(stride, storage_offset, index)])
+    flat, position = g.reshape(x, (x.elements,)), strided_position(x, result.shape, stride, storage_offset)
+    return g.view(flat, result.shape, lambda index: [position(index)])
 
 
 @lowers("unfold")
