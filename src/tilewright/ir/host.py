@@ -90,8 +90,10 @@ def from_tree(tree: Tree) -> Expr:
             return tree
         case bool():
             return const(tree)
-        case int() | float():
-            return const(tree, INT64 if isinstance(tree, int) else FLOAT64)
+        case int():  # A guard's bound may exceed int64, and must not wrap.
+            return Const(tree, INT64)
+        case float():
+            return const(tree, FLOAT64)
         case str():
             return symbol(tree)
         case ["variable", name, dtype]:

@@ -118,3 +118,10 @@ def test_format_2_still_loads():
         torch.testing.assert_close(loaded(tokens := torch.randint(4, shape)), Frozen()(tokens), rtol=0, atol=0)
     with file.read(path) as (manifest, _, _):
         assert any("selector" in step for plan in manifest["plans"] for step in plan["executable"]["steps"])
+
+
+def test_a_guard_whose_bound_exceeds_int64_holds_in_the_search_and_in_the_file(through_a_file):
+    loaded = through_a_file(lambda x: x[-3:] * 2, randn(5), axes=({0: Dim("n")},))
+    assert torch.equal(loaded(x := randn(9)), x[-3:] * 2)
+    huge = torch.empty(2**35, device="meta")
+    assert any(plan.executor.sizes_for([huge]) is not None for plan in loaded._plans)

@@ -63,8 +63,9 @@ def cover(
                 raise _too_many(extents, is_static=not plan.steps.symbols)
             regions.append(space.region(plan))
             waiting |= dict.fromkeys(space.around(point, regions[-1]))
+            served.add(point)
             break
-        cells = space.unserved(waiting, regions)
+        cells = space.unserved((point for point in waiting if point not in served), regions)
         before, waiting = waiting, dict.fromkeys(point for cell in cells for point in cell)
         served |= before.keys() - waiting.keys()
         probes = [point for cell in cells for point in _frontier(cell, served, failed)]
