@@ -14,6 +14,7 @@ from torch import Tensor
 from tilewright.errors import ArgumentError
 from tilewright.guards import Change, Obstacle
 from tilewright.guards.objects import is_same
+from tilewright.runtime.arguments import overlaps_itself
 from tilewright.torch_private import pytree
 
 _PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device))
@@ -27,6 +28,14 @@ def _is_plain(leaf: object) -> bool:
 def tags_of(tensor: Tensor) -> dict[str, Any]:
     """The attributes that somebody has set on a tensor."""
     return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+
+
+def axis_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The axes from the outermost, as a trace takes them to lie. It is empty if they are in their own order."""
+    # Where an axis of 1 lies matters only to an image's memory format.
+    axes = [axis for axis, size in enumerate(shape) if size != 1 or len(shape) in (4, 5)]
+    order = sorted(axes, key=lambda axis: (-strides[axis], shape[axis] == 1))
+    return () if order == axes or overlaps_itself(shape, strides) else tuple(order)
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,13 @@ class Call:
     @property
     def shapes(self) -> tuple[torch.Size, ...]:
         return tuple([leaf.shape for leaf in self.leaves if isinstance(leaf, Tensor)])
+
+    @property
+    def orders(self) -> tuple[tuple[int, ...], ...]:
+        """The `axis_order` of each tensor. It decides the results' strides, and the order of sums."""
+        return tuple(
+            [() if x.dim() < 4 and x.is_contiguous() else axis_order(x.shape, x.stride()) for x in self.tensors]
+        )
 
     @property
     def objects(self) -> list[Any]:

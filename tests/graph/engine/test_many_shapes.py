@@ -85,7 +85,7 @@ def test_a_branch_on_a_size_selects_among_a_few_plans(traces):
     assert len(traces) == 3  # An odd height, an even one with an odd width, and both even.
 
 
-def test_once_many_shapes_have_come_those_between_them_are_built_ahead(traces):
+def test_once_many_shapes_have_come_those_between_them_are_built_ahead(traces, tmp_path):
     def model(x):
         return x.sin() if x.shape[0] == 37 else x.cos() if x.shape[1] % 2 else x + 1
 
@@ -96,6 +96,8 @@ def test_once_many_shapes_have_come_those_between_them_are_built_ahead(traces):
     x = torch.randn(37, 6)
     check(fast(x), x.sin())
     assert len(traces) == 2
+    tw.engines(fast)[0].save(tmp_path / "engine")
+    check(tw.load_engine(tmp_path / "engine")(x), x.sin())
 
 
 def test_a_shape_has_the_same_bits_whatever_came_before(target, device):
@@ -105,6 +107,29 @@ def test_a_shape_has_the_same_bits_whatever_came_before(target, device):
         fast = tw.accelerate(copy.deepcopy(model), target=target)
         results.append({shape: fast(*text(*shape, torch.float16, device)) for shape in order})
     assert all(torch.equal(results[0][shape], results[1][shape]) for shape in shapes)
+
+
+def test_a_result_does_not_depend_on_how_earlier_inputs_lay(traces, tmp_path):
+    def model(x):
+        return x * 2, x.sum((1, 2, 3))
+
+    fast, fresh = (tw.accelerate(Function(model), target="cpu") for _ in range(2))
+    last, x = torch.randn(2, 5, 5, 8).permute(0, 3, 1, 2), torch.randn(3, 8, 7, 9)
+    fast(last), fast(x), fast(last[:, :4]), fast(x[..., ::2]), fast(x[:1].expand(2, -1, -1, -1))
+    assert len(traces) == 2 and torch.equal(fast(x)[1], fresh(x)[1])
+    tw.engines(fast)[0].save(tmp_path / "engine")
+    loaded = tw.load_engine(tmp_path / "engine")
+    for each in (last, x):
+        assert fast(each)[0].stride() == loaded(each)[0].stride() == each.stride()
+        assert torch.equal(fast(each)[1], loaded(each)[1])
+
+
+def test_declared_ranges_take_the_examples_layout_with_the_batch_outermost(traces):
+    image = torch.randn(5, 6, 3).permute(2, 0, 1).unsqueeze(0)  # The batch has the stride of a pixel.
+    axes = {"args": ({0: Dim("batch", min=1, max=8)},)}
+    engine = tw.compile_model(Function(lambda x: x * 2), (image,), target="cpu", dynamic_shapes=axes)
+    result = engine(x := torch.randn(4, 3, 5, 6))
+    assert len(traces) == 2 and torch.equal(result, x * 2) and result.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_declared_ranges_are_built_before_any_call(traces, monkeypatch):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tilewright.errors import ArgumentError, ToolchainError
-from tilewright.executor.arguments import Call
+from tilewright.executor.arguments import Call, axis_order
 from tilewright.executor.boundary import Footprint, check_placement, refuse_gradients, refuse_overlap
 from tilewright.executor.executable import Kernel, Sizes, View
 from tilewright.executor.executor import Executor
@@ -64,6 +64,10 @@ class _Plan:
     @property
     def inputs(self) -> Sequence[View]:
         return self.executor.executable.inputs
+
+    def orders(self, sizes: Sizes) -> tuple[tuple[int, ...], ...]:
+        views = (view.at(sizes) for view in self.inputs)
+        return tuple(axis_order(view.shape, view.strides) for view in views)
 
 
 def _signature(parameters: Json) -> inspect.Signature:
@@ -160,12 +164,15 @@ class LoadedEngine:
         )
 
     def _plan_for(self, call: Call) -> tuple[_Plan, Sizes]:
-        """One that was traced with the same tensors passed twice comes first, as it gives the live engine's bits."""
+        """One that was traced with the same repeats and axis orders comes first, as it gives the live engine's bits."""
         tensors = call.tensors
         same = identities(tensors)
-        serving = (each for each in self._plans_for_shapes(call) if each[0].guards.serves(same))
+        serving = [each for each in self._plans_for_shapes(call) if each[0].guards.serves(same)]
+        if len(serving) > 1:
+            orders = call.orders
+            serving.sort(key=lambda each: (each[0].guards.same != same, each[0].orders(each[1]) != orders))
         misfits = []
-        for plan, sizes in sorted(serving, key=lambda each: each[0].guards.same != same):
+        for plan, sizes in serving:
             if not (misfit := plan.guards.misfit(tensors, sizes)):
                 return plan, sizes
             misfits.append(misfit)

@@ -187,12 +187,22 @@ class Engine:
                     return found
             raise Refusal(f"{type(self._module).__name__} cannot be compiled, because its state keeps changing")
 
+    def _candidates(self, call: Call, key: Hashable, shapes: Hashable) -> list[Entry]:
+        """Inputs whose axes lie otherwise than a plan's are copied only into the layout of a declared example.
+
+        Otherwise a result's strides and bits would depend on how the inputs of earlier calls lay.
+        """
+        orders = call.orders, self._shapes and self._shapes.orders
+        return [entry for entry in self._entries.candidates(key, shapes) if entry.orders in orders]
+
     def _find(self, call: Call, key: Hashable) -> BoundCall | None:
         objects, tensors, shapes, has_changed = call.objects, call.tensors, call.shapes, False
-        for entry in self._entries.candidates(key, shapes):
+        for entry in self._candidates(call, key, shapes):
             if (sizes := entry.sizes_for(tensors)) is not None:
                 if (binding := entry.match(call, objects, sizes)) is not None:
                     self._entries.use(entry)
+                    if not entry.is_met:
+                        self._note_example(entry, call)
                     if entry.follow_weights() or has_changed:
                         self._release_stale(entry)
                     entry.plan.build_for(sizes)
@@ -215,25 +225,31 @@ class Engine:
     def _add(self, call: Call, key: Hashable) -> BoundCall | None:
         """`None` if another thread has changed the state meanwhile."""
         self._admit(call, key)
-        if alike := self._entries.candidates(key, call.shapes):
+        if self._entries.candidates(key, call.shapes):
+            alike = self._candidates(call, key, call.shapes)
             same = (each.guards.difference for each in alike if each.sizes_for(call.tensors) is not None)
-            log.info("%s is traced again, since %s has changed", type(self._module).__name__, next(same, "a shape"))
+            change = next(same, "a shape" if alike else "the order of an input's axes in memory")
+            log.info("%s is traced again, since %s has changed", type(self._module).__name__, change)
         try:
             plan, captured = self._compile(call, self._settings.door)
         except Refusal as refusal:
             if refusal.guards is not None:
                 self._refusals.appendleft(((key, call.shapes), refusal.guards, refusal.bare()))
             raise
-        entry = self._keep(key, plan, captured)
-        self._examples[form := (key, entry.region, tuple(captured.contract.layouts or ()))] = Example(call)
-        self._examples.move_to_end(form)
-        while len(self._examples) > MOST_EXAMPLES:
-            self._examples.popitem(last=False)
+        self._note_example(self._keep(call, key, plan, captured), call)
         with TRACING_LOCK:
             return self._find(call, key)
 
-    def _keep(self, key: Hashable, plan: Plan, captured: Capture) -> Entry:
-        self._entries.add(entry := Entry(key, plan, captured, self._replayer))
+    def _note_example(self, entry: Entry, call: Call) -> None:
+        """For `save`."""
+        self._examples[form := (entry.key, entry.region, tuple(entry.contract.layouts or ()))] = Example(call)
+        self._examples.move_to_end(form)
+        while len(self._examples) > MOST_EXAMPLES:
+            self._examples.popitem(last=False)
+        entry.is_met = True
+
+    def _keep(self, call: Call, key: Hashable, plan: Plan, captured: Capture) -> Entry:
+        self._entries.add(entry := Entry(key, call.orders, plan, captured, self._replayer))
         for step in plan.steps.run:
             if isinstance(step, ExternStep) and step.node.reason and step.node.name not in self._reported:
                 self._reported.add(step.node.name)
@@ -244,11 +260,11 @@ class Engine:
         """For a call like this one but for its shapes, in a state that has not changed. None if it is refused."""
         key = self._key(call)
         blanks = [x.new_empty(shape, device="meta") for x, shape in zip(call.tensors, extents, strict=True)]
-        for entry in self._entries.candidates(key, tuple(extents)):
+        for entry in self._candidates(call, key, tuple(extents)):
             if entry.sizes_for(blanks) is not None:
                 return entry.plan
         try:
-            return self._keep(key, *self._compile(call, self._settings.door, extents)).plan
+            return self._keep(call, key, *self._compile(call, self._settings.door, extents)).plan
         except Refusal:
             return None
 

@@ -24,9 +24,11 @@ class Entry:
     """`key` stands for the arguments and PyTorch's switches. The engine's lock guards `match` and `release`.
 
     `shapes` are the only ones that it serves, or None if it has symbolic sizes. Entries of one `region` serve alike.
+    `orders` are those of the call that was traced. One that was built ahead `is_met` once a call has come for it.
     """
 
-    def __init__(self, key: Hashable, plan: Plan, captured: Capture, replayer: Replayer) -> None:
+    def __init__(self, key: Hashable, orders: Hashable, plan: Plan, captured: Capture, replayer: Replayer) -> None:
+        self.orders, self.is_met = orders, False
         self.key, self.plan, self.contract, self.replayer = key, plan, captured.contract, replayer
         self.guards, steps = captured.contract.guards, plan.steps
         self._weights = {
@@ -35,7 +37,7 @@ class Entry:
         self.updated = [view.block in steps.updated for view in steps.inputs]
         given = len(steps.inputs) - len(self.contract.carried)
         shapes = tuple(view.shape for view in steps.inputs[:given])
-        self.shapes, self.region = None if steps.symbols else shapes, (shapes, steps.guards)
+        self.shapes, self.region = None if steps.symbols else shapes, (shapes, steps.guards, orders)
         # The guards hold these to their forms.
         self._carried = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in steps.inputs[given:]]
         self.bytes = sum(each.nbytes for each in plan.kept.values())

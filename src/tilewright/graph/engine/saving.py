@@ -49,7 +49,7 @@ class Saver:
     def __init__(self, plan_for: Planner, tracer: probes.Tracer, shapes: Shapes | None) -> None:
         self.plans: list[SavedPlan] = []
         self._plan_for, self._tracer, self._shapes = plan_for, tracer, shapes
-        self._made: dict[Hashable, list[tuple[Plan, Contract]]] = {}  # By all that a call has but its tensors' layouts.
+        self._made: dict[Hashable, list[tuple[Plan, Contract]]] = {}  # By all that a call has but shapes and strides.
 
     def add(self, example: Example) -> None:
         """One that repeats a tensor also gets plans for distinct tensors, if it can."""
@@ -57,7 +57,8 @@ class Saver:
         distinct = [*range(len(call.tensors))]
         for same in [distinct] if example.same == distinct else [distinct, example.same]:
             traced = probes.repeating(call, same)
-            is_new = (key := (str(call.structure), traced.traits)) not in self._made
+            orders = call.orders if self._shapes is None else None  # As in the live engine.
+            is_new = (key := (str(call.structure), traced.traits, orders)) not in self._made
             made = self._made.setdefault(key, [])
             try:
                 if not any(_serves(*each, traced) for each in made):

@@ -52,6 +52,7 @@ class Shapes:
         self.declared = {
             name: Declared(x.dtype, tuple(x.shape), _by_axis(name, x, rules.get(id(x)))) for name, x in named
         }
+        self.orders = example.orders
         self.check(example)
 
     def rules(self, call: Call) -> list[list[Rule]]:

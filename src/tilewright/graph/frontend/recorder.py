@@ -150,6 +150,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if overlaps_itself(real.shape, real.stride()):  # It is copied, as a plan cannot expect this.
                 like = torch.empty(real.shape, dtype=real.dtype, device=real.device)
         form, shape = Form.of(like), tuple(map(constant, shape)) if is_state_too else as_extents(shape)
+        if form.shape[:1] == (1,) != shape[:1]:  # A batch of one may have any stride. One that grows is outermost.
+            form = form._replace(strides=(sys.maxsize, *form.strides[1:]))
         node = self._placeholder(like, form if shape == form.shape else form.dense(shape))
         self.inputs[node], fake = real, node.meta["val"]
         fake.requires_grad_(real.requires_grad)
