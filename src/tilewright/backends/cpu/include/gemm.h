@@ -1,6 +1,8 @@
 // The GEMM, for any sizes and strides. It is built once for each combination of types, as a library of its
 // own, so that a program's build does not pay for it.
 #pragma once
+#include <utility>
+
 #include "rows.h"
 
 namespace tw {
@@ -42,16 +44,31 @@ template <class Sum, class T> Matrix<Sum> widened(Matrix<T> matrix, int rows, in
   else return copy_matrix<Sum>({workspace, columns, 1}, matrix, rows, columns), Matrix<Sum>{workspace, columns, 1};
 }
 
-// Copies 4 x 4 elements whose columns are consecutive to where their rows are.
+#define TW_UNROLLED _Pragma("GCC unroll 16")
+
+// Of the interleaving of a and b, the half that starts at their lane FIRST.
+template <int FIRST, class Row, int... LANE> TW_INLINE Row zip(Row a, Row b, std::integer_sequence<int, LANE...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (FIRST + LANE / 2 + LANE % 2 * int(sizeof...(LANE)))...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){(FIRST + LANE / 2 + LANE % 2 * int(sizeof...(LANE)))...});
+#endif
+}
+
+// Copies a square, a vector wide, whose columns are consecutive to where its rows are. Each round is a perfect shuffle.
 template <class T> TW_INLINE void transpose_square(Matrix<T> to, Matrix<T> from) {
-  using Four = Vector<T, 4>;
-  const Four a = *(Four*)&from(0, 0), b = *(Four*)&from(0, 1), c = *(Four*)&from(0, 2), d = *(Four*)&from(0, 3);
-  const Four top_left = {a[0], b[0], a[1], b[1]}, top_right = {c[0], d[0], c[1], d[1]};
-  const Four low_left = {a[2], b[2], a[3], b[3]}, low_right = {c[2], d[2], c[3], d[3]};
-  *(Four*)&to(0, 0) = Four{top_left[0], top_left[1], top_right[0], top_right[1]};
-  *(Four*)&to(1, 0) = Four{top_left[2], top_left[3], top_right[2], top_right[3]};
-  *(Four*)&to(2, 0) = Four{low_left[0], low_left[1], low_right[0], low_right[1]};
-  *(Four*)&to(3, 0) = Four{low_left[2], low_left[3], low_right[2], low_right[3]};
+  constexpr int SIDE = LANES<T>, HALF = SIDE / 2;
+  constexpr std::make_integer_sequence<int, SIDE> lanes;
+  Register<T> rows[SIDE], next[SIDE];
+  TW_UNROLLED for (int j = 0; j < SIDE; ++j) rows[j] = *(Register<T>*)&from(0, j);
+  TW_UNROLLED for (int round = 0; round < __builtin_ctz(SIDE); ++round) {
+    TW_UNROLLED for (int j = 0; j < HALF; ++j) {
+      next[2 * j] = zip<0>(rows[j], rows[j + HALF], lanes);
+      next[2 * j + 1] = zip<HALF>(rows[j], rows[j + HALF], lanes);
+    }
+    TW_UNROLLED for (int j = 0; j < SIDE; ++j) rows[j] = next[j];
+  }
+  TW_UNROLLED for (int i = 0; i < SIDE; ++i) *(Register<T>*)&to(i, 0) = rows[i];
 }
 
 // Packs `columns` of b into a dense panel that is WIDTH wide and padded with zeros.
@@ -59,15 +76,13 @@ template <int WIDTH, class T> void pack(T* panel, Matrix<T> b, int k_extent, int
   int k = 0;
   if (columns == WIDTH && b.column_stride == 1) {
     for (; k < k_extent; ++k) __builtin_memcpy(panel + k * WIDTH, &b(k, 0), WIDTH * sizeof(T));
-  } else if (columns == WIDTH && WIDTH % 4 == 0 && b.row_stride == 1) {
-    for (; k + 4 <= k_extent; k += 4)
-      for (int j = 0; j < WIDTH; j += 4) transpose_square<T>({panel + k * WIDTH + j, WIDTH, 1}, b.from(k, j));
+  } else if (columns == WIDTH && b.row_stride == 1) {
+    for (; k + LANES<T> <= k_extent; k += LANES<T>)
+      for (int j = 0; j < WIDTH; j += LANES<T>) transpose_square<T>({panel + k * WIDTH + j, WIDTH, 1}, b.from(k, j));
   }
   for (; k < k_extent; ++k)
     for (int j = 0; j < WIDTH; ++j) panel[k * WIDTH + j] = j < columns ? b(k, j) : T(0);
 }
-
-#define TW_UNROLLED _Pragma("GCC unroll 8")
 
 // The micro-kernel: HEIGHT rows of a, times a packed panel that is COUNT vectors wide.
 template <int HEIGHT, int COUNT, class T>
