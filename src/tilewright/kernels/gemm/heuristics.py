@@ -314,7 +314,9 @@ def gemm_schedules(problem: GemmProblem, machine: Machine) -> Sequence[Schedules
     """The schedules that fit, best first, or for symbolic sizes one closed set."""
     if not machine.is_cpu:
         return [keyed(each, problem.sizes) for each in _best(problem.at(0, 0, 0, 0), _grid(problem), machine)[0]]
-    tile_n, tile_k = round_up(min(upper_bound(problem.n), 64), 16), min(hint(problem.k), 256)
+    # A wide tile copies A less often, if there are enough for the threads. A panel of B this deep stays in L1.
+    is_large = ceil_div(hint(problem.m), 128) * hint(problem.n) >= 128 * machine.sms
+    tile_n, tile_k = round_up(min(upper_bound(problem.n), 128 if is_large else 64), 16), min(hint(problem.k), 128)
 
     def of_class(m: int) -> GemmSchedule:
         tile_m = max(power_of_two(min(m, 128)), 4) if isinstance(problem.m, int) else 16 if m <= 96 else 128
