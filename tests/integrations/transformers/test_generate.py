@@ -122,6 +122,17 @@ def test_prompts_are_cut_into_long_chunks_and_then_short_ones():
     assert decoder._chunks(2561, (2048, 512)) == [2048, 512, 1]
 
 
+def test_a_texts_capacity_does_not_depend_on_the_texts_before_it(monkeypatch):
+    """On a GPU the capacity picks attention's schedule, and so the bits."""
+    monkeypatch.setattr(decoder, "FIRST_CACHE_TOKENS", 32)
+    monkeypatch.setattr(decoder, "SMALLEST_CAPACITY", 32)
+    made, store, pair = [], decoder.Store, pair_of(CONFIGS["llama"]())
+    monkeypatch.setattr(decoder, "Store", lambda *args: made.append(args[2]) or store(*args))
+    for length in (9, 12, 70, 9, 20):
+        assert_same(pair, prompt(length, 5), max_new_tokens=2)
+    assert made == [32, 128, 32]
+
+
 def test_the_cache_grows_when_a_text_outgrows_it():
     assert_same(pair_of(CONFIGS["mistral"]()), prompt(126), max_new_tokens=5)
 

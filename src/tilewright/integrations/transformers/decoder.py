@@ -297,10 +297,13 @@ class Decoder:
         usual = power_of_two(min(max(FIRST_CACHE_TOKENS // power_of_two(batch), SMALLEST_CAPACITY), longest))
         sizes = [min(max(each // power_of_two(batch), SHORTEST_CHUNK), usual) for each in CHUNK_TOKENS[device.type]]
         chunks = _chunks(count, sizes)
-        if self._store is None or self._store.batch != batch or self._store.capacity < past + sum(chunks):
+        capacity = max(usual, power_of_two(past + sum(chunks)))
+        room = self._store.capacity if self._store is not None and self._store.batch == batch else 0
+        # Attention splits its keys by the capacity, so a new text's bits would depend on what an earlier one left.
+        if self._store is None or room < past + sum(chunks) or (room > capacity and not past):
             self.close()
             self._store = None  # Its memory must be free before the next is allocated.
-            self._store = Store(self._shapes, batch, max(usual, power_of_two(past + sum(chunks))), device)
+            self._store = Store(self._shapes, batch, capacity, device)
             try:
                 self._compile(self._store, (*sizes, 1))
             except Unserved:
