@@ -1,6 +1,7 @@
 """A plan comes back from the disk cache only for the very trace that it was made from."""
 
 import inspect
+import pickle
 from functools import wraps
 
 import pytest
@@ -13,6 +14,7 @@ from tests.executor.saved.test_engines import Function
 from tilewright.executor.arguments import Call
 from tilewright.graph import pipeline
 from tilewright.graph.codegen import kernel_set
+from tilewright.graph.codegen.storing import stored
 from tilewright.graph.engine.engine import Engine
 from tilewright.graph.engine.shapes import Shapes
 from tilewright.graph.ops import LOWERINGS
@@ -100,3 +102,11 @@ def test_one_trace_has_a_plan_for_each_set_of_guards_that_lowering_adds(imports)
         for each in (x, x[:, :, :2]):
             torch.testing.assert_close(engine(each), module(each))
         assert bool(imports) == is_new and len(list(engine._entries)) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool, torch.uint16, torch.float8_e4m3fn, torch.complex128])
+def test_a_literal_of_any_dtype_comes_back(dtype):
+    """A plan for a GPU holds the copies of its literals."""
+    literal = torch.arange(6).view(2, 3).to(dtype).t()
+    found = pickle.loads(stored(literal))
+    assert (found.dtype, found.stride(), found.tolist()) == (dtype, literal.stride(), literal.tolist())

@@ -10,12 +10,16 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from tilewright.ir.pass_runner import is_dumping
 from tilewright.ir.pickling import Pickler
 from tilewright.ir.size import SymbolicSize
 from tilewright.runtime.cache import is_cache_enabled
 
 _KEYED = frozenset(("tilewright", "torch", "builtins", "collections", "copyreg", "functools", "operator", "_operator"))
+_BITS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
 
 
 def is_storing() -> bool:
@@ -38,6 +42,8 @@ class _KeyedOnly(Pickler):
     def reducer_override(self, part: Any) -> Any:
         if not is_keyed(part) or isinstance(part, SymbolicSize):
             raise pickle.PicklingError(type(part))
+        if isinstance(part, Tensor) and (bits := _BITS.get(part.itemsize, part.dtype)) != part.dtype:
+            return Tensor.view, (part.view(bits), part.dtype)  # PyTorch cannot unpickle float8 or uint16.
         return super().reducer_override(part)
 
 
