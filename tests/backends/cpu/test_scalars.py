@@ -78,6 +78,7 @@ REFERENCES = {
     "nearbyint": torch.round,
     "round": lambda x: (x.abs() + 0.5).floor().copysign(x),
     "ldexp": lambda x, power: torch.where(x.isinf() | (x == 0), x + 0 * power.clamp(-1, 1), x * 2**power),
+    "logb": lambda x: torch.where(x.isfinite() & (x != 0), x.frexp().exponent - 1, x.abs().log2()),
     "fma": lambda a, b, c: a * b + c,
     "min": torch.fmin,
     "max": torch.fmax,

@@ -178,3 +178,12 @@ def test_shapes_that_only_pytorchs_kernel_rejects(function):
     assert not tw.engines(fast)[0].report().fallbacks
     with pytest.raises((RuntimeError, IndexError)):
         fast(x, torch.randn(4, 6))
+
+
+@pytest.mark.filterwarnings("ignore:.*runs in PyTorch")
+def test_a_number_that_its_dtype_cannot_hold_is_rejected():
+    agrees(lambda x: x + torch.full((2,), -255, dtype=torch.uint8), (torch.zeros(2),))
+    with pytest.raises(RuntimeError, match="overflow"):
+        tw.compile_model(Function(lambda x: x + torch.full((2,), 128, dtype=torch.int8)), (torch.zeros(2),))(
+            torch.zeros(2)
+        )

@@ -19,6 +19,7 @@ REFERENCES = {
     "nearbyint": torch.round,
     "round": lambda x: (x.abs() + 0.5).floor().copysign(x),
     "ldexp": lambda x, power: x * 2**power,
+    "logb": lambda x: x.abs().log2().floor(),
     "fma": lambda a, b, c: a * b + c,
 }
 SPELLINGS = {"neg": lambda x: -x, "round": lambda x: T.round(x, "ties-away-from-zero")}
@@ -26,6 +27,8 @@ DOMAINS = {
     **dict.fromkeys(("log", "log2", "log10", "sqrt", "rsqrt", "pow"), (0.125, 6)),
     **dict.fromkeys(("asin", "acos", "atanh", "log1p"), (-0.75, 0.75)),
     "acosh": (1, 9),
+    "lgamma": (2.5, 9),
+    "logb": (0.125, 6),
     "tan": (-1.25, 1.25),
 }
 
@@ -80,6 +83,8 @@ def test_integer_operators_follow_python(target):
         "ceildiv": (lambda a, b: T.ceildiv(a, abs(b)), lambda a, b: math.ceil(a / abs(b))),
         "bits": (lambda a, b: (a & b) + (a | 5) * 3 + (~a ^ b) * 7 + (a >> 1) + (abs(a) << abs(b)),) * 2,
         "powers": (lambda a, b: a**3 + 2 ** abs(b) + b ** abs(b),) * 2,
+        "powers wrap": (lambda a, b: a ** (b + 40), lambda a, b: (a ** (b + 40) + 2**31) % 2**32 - 2**31),
+        "gcd": (T.gcd, math.gcd),
         "bools": (lambda a, b: (a > 0) + (b > 0) + ((a > 0) ^ (b > 0)) * 4 - (a == b),) * 2,
         "uint8 wraps": (lambda a, b: T.uint8(a) << 4, lambda a, b: (a << 4) % 256),
         "uint8 widens": (lambda a, b: T.uint8(a) + 250, lambda a, b: a % 256 + 250),

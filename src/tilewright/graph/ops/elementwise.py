@@ -11,7 +11,7 @@ from tilewright.graph.ir.builder import Builder, Operand, converted, rounded
 from tilewright.graph.ir.indexing import Index, axes
 from tilewright.graph.ir.nodes import Fake, Value, source_of, stored_type, working_type
 from tilewright.graph.ops import scalars, special
-from tilewright.graph.ops.registry import lowers, require
+from tilewright.graph.ops.registry import expect, lowers, require
 from tilewright.graph.ops.scalars import divide, larger, number, plus, smaller, times
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64
 from tilewright.ir.expr import Expr, Load, Operator, binary, call, cast, const, equal, is_const, select
@@ -357,6 +357,9 @@ def dropout(g: Builder, result: Fake, x: Value, p: float, train: bool) -> Value:
 
 @lowers("full")
 def full(g: Builder, result: Fake, _like: Any, fill_value: Size | float, dtype: Any = None) -> Value:
+    if type(fill_value) is int and not result.is_floating_point() and result.dtype != torch.bool:
+        low, high = stored_type(result.dtype).limits
+        expect((low or -high) <= fill_value <= high)  # PyTorch wraps a negative number into an unsigned type.
     return elementwise(g, result, lambda value: value, fill_value, exact=True)
 
 

@@ -68,7 +68,7 @@ def require(condition: object, reason: str) -> None:
 def expect(condition: object) -> None:
     """For what only PyTorch's kernel checks. Of symbolic sizes it is a guard, so no plan serves a shape that fails."""
     if not condition:
-        raise Invalid("its operands' shapes do not fit")
+        raise Invalid("its arguments do not fit")
 
 
 def expect_shape(found: Sequence[Size], wanted: Sequence[Size], *, broadcasts: bool = False) -> None:

@@ -185,7 +185,7 @@ def _exactly_rounded(name: str, arity: int) -> Callable[..., Value]:
 
 
 MATH: dict[str, Callable[..., Any]] = {
-    **{name: _from_table(name) for name in FUNCTIONS if name not in ("neg", "invert", "not")},
+    **{name: _from_table(name) for name in FUNCTIONS if name not in ("neg", "invert", "not", "ipow")},
     # The exact functions serve for their approximate forms.
     **{f"__{name}": _from_table(name) for name in ("exp", "exp10", "log", "log2", "log10", "sin", "cos", "tan")},
     **{f"ieee_{name}": _exactly_rounded(f"ieee_{name}", arity) for name, arity in ROUNDED_OPERATIONS.items()},

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from tilewright.ir import expr as ir
-from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Kind, promote
+from tilewright.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType, Kind, promote
 from tilewright.ir.expr import Const, Expr, Operator
 from tilewright.ir.functions import function as function_named
 from tilewright.ir.printer import text
@@ -291,4 +291,4 @@ def power(base: object, exponent: object) -> Value:
         return call("pow", Value(a), Value(b))
     if ir.is_const(a, 2):
         return Value(ir.binary("<<", ir.const(1, a.dtype), b))
-    return call("nearbyint", call("pow", dtype(FLOAT64)(base), Value(b))).astype(a.dtype)
+    return call("ipow", Value(a), Value(b))
