@@ -9,12 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
 import programs
 import torch
+import workloads
 import yardstick
 from tilewright.profiler import do_bench
 
@@ -160,8 +162,20 @@ def cpu_gemm():
         print(f"{label:28}{name:12}{milliseconds:8.2f} ms {rate:5.0f} GFLOP/s   error {error:.1e}")
 
 
+def cpu_models():
+    """Engines for target "cpu" against eager PyTorch, in float32, in interleaved rounds."""
+    for name in ("bert_base", "resnet50"):
+        module, inputs = workloads.build(name, "cpu", torch.float32)
+        times = {module: [], tw.compile_model(module, inputs, target="cpu"): []}
+        for _ in range(5):
+            for function, seconds in times.items():
+                seconds.append(timeit.timeit(lambda run=function, given=inputs: run(*given), number=1))
+        eager, ours = (1e3 * statistics.median(seconds) for seconds in times.values())
+        print(f"{'cpu ' + name:28}eager {eager:.0f} ms, tilewright {ours:.0f} ms, {eager / ours:.2f}x")
+
+
 ON_GPU = {"programs": tile_programs, "gated": gated, "mma_sync": mma_sync, "host_time": host_time}
-ANYWHERE = {"build": build, "depth": depth, "cpu_gemm": cpu_gemm}
+ANYWHERE = {"build": build, "depth": depth, "cpu_gemm": cpu_gemm, "cpu_models": cpu_models}
 
 
 def main():
