@@ -207,14 +207,14 @@ class HugeGraph(SymbolicGraph):
         return [self.roots[0], 8, 16]
 
     def add(self, expression):
-        known = dict(self.shapes), len(self.lines), len(self.inputs)
+        count = len(self.lines)
         super().add(expression)
         latest = self.shapes[f"v{len(self.lines) - 1}"] if self.lines else ()
         rows = [at(point, latest)[:1] == at(point, self.roots[:1]) for point in range(ORDINARY)]
         is_by_row = all(rows) and not any(isinstance(size, Varies) for size in latest[1:])
         if not (is_by_row and math.prod(latest[1:]) <= 128 and len(self.inputs) == 1 and self._keeps_rows_apart()):
-            self.shapes = known[0]
-            del self.lines[known[1] :], self.inputs[known[2] :], self.forms[known[2] :]
+            del self.lines[count:], self.inputs[1:], self.forms[1:]
+            self.shapes = {name: self.shapes[name] for name in ("x0", *(f"v{k}" for k in range(count)))}
 
     def _keeps_rows_apart(self):
         x, name = self.inputs[0], f"v{len(self.lines) - 1}"

@@ -19,7 +19,7 @@ from tilewright.ir.size import Size, guard, is_narrow, is_symbolic, product
 from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.launch import dtype_name
 from tilewright.kernels.core.template import LayoutConstraint, Operand, Result, Template, Type
-from tilewright.kernels.core.view import View
+from tilewright.kernels.core.view import Shaped, View
 
 
 def is_supported(dtype: torch.dtype) -> bool:
@@ -42,23 +42,13 @@ def position_type(extents: Sequence[Size]) -> DType:
 
 
 @dataclass(frozen=True)
-class Fake:
-    """What PyTorch says of an operator's result. The methods have its names and meanings."""
+class Fake(Shaped):
+    """What PyTorch says of an operator's result."""
 
     shape: tuple[Size, ...]
     dtype: torch.dtype
     strides: tuple[Size, ...]
     device: torch.device
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    def dim(self) -> int:
-        return len(self.shape)
-
-    def numel(self) -> Size:
-        return product(self.shape)
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point

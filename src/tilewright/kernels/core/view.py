@@ -15,8 +15,25 @@ def contiguous_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(product(1 if size == 0 else size for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+class Shaped:
+    """What stands for a tensor has its methods, with their names and meanings."""
+
+    dtype: torch.dtype
+    shape: tuple[Size, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> Size:
+        return product(self.shape)
+
+
 @dataclass(frozen=True, eq=False)
-class View:
+class View(Shaped):
     """`buffer` belongs to the queue: a real tensor, or a block of a plan's memory. Strides and `offset` count elements.
 
     No kernel writes a view that `is_weight`, so it may be read before the previous kernel has finished.
@@ -32,16 +49,6 @@ class View:
     @staticmethod
     def of(tensor: Tensor) -> View:
         return View(tensor.detach(), tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    def dim(self) -> int:
-        return len(self.shape)
-
-    def numel(self) -> Size:
-        return product(self.shape)
 
     def as_strided(self, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None = None) -> View:
         start = self.offset if offset is None else offset
