@@ -18,11 +18,11 @@ from torch.utils import _pytree as pytree
 import tilewright as tw
 from tests.graph.helpers import Function
 
-# Their results are not a function of their arguments, or not dense.
+# Their results are not a function of their arguments' values, or not dense.
 UNDEFINED = (
     "empty", "new_empty", "rand", "normal", "uniform", "bernoulli", "multinomial", "cauchy", "exponential", "geometric",
     "log_normal", "resize", "jiterator", "sparse", "to_sparse", "pca_lowrank", "svd_lowrank",
-    "torch.ops.aten._efficient", "torch.ops.aten._flash",
+    "torch.ops.aten._efficient", "torch.ops.aten._flash", "as_strided.partial_views",
 )  # fmt: skip
 RANDOM = ("dropout", "rrelu", "fractional_max_pool", "multi_head_attention")
 # What is left to LAPACK, FFT and special-function libraries, and what is complex.
