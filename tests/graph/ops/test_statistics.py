@@ -41,6 +41,7 @@ def test_products_of_integers_wrap(target, device):
             F.conv2d(image, taps, padding=1),
             a ** (b.T[:1] % 70),
             a.gcd(b.T[:1]),
+            (a % 9).lcm(b.T[:1] % 7 - 3),
         )
 
     a, b = torch.randint(-(2**40), 2**40, (5, 37)), torch.randint(-(2**40), 2**40, (37, 6))
@@ -76,6 +77,14 @@ def test_grid_samples(padding, target, device):
         ]
 
     agrees(model, (torch.randn(2, 3, 4, 5, 6), torch.randn(2, 2, 4, 7, 3) * 1.5), target, device)
+
+
+def test_spaces_between_tensors(target, device):
+    def model(x):
+        ends = ((x[0], x[1], 9), (x[1], 3, 1), (-1, x[0], 2))
+        return [f(*each, dtype=x.dtype, device=x.device) for f in (torch.linspace, torch.logspace) for each in ends]
+
+    agrees(model, (torch.tensor([0.3, -2.5]),), target, device)
 
 
 def test_adaptive_maxima_and_distances(target, device):

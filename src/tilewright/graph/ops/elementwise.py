@@ -15,7 +15,7 @@ from tilewright.graph.ops.registry import expect, lowers, require
 from tilewright.graph.ops.scalars import divide, larger, number, plus, smaller, times
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64
 from tilewright.ir.expr import Expr, Load, Operator, binary, call, cast, const, equal, is_const, select
-from tilewright.ir.size import Size, hint
+from tilewright.ir.size import Size, hint, maximum
 
 Scalar = Callable[..., Expr]
 
@@ -97,6 +97,7 @@ _register(
     lambda x: select(x < number(0, x), number(math.pi, x), select(call("isnan", x), x, 0.0)), 1, "angle", exact=True
 )
 _register(partial(call, "gcd"), 2, "gcd")
+_register(lambda a, b: call("abs", scalars.floored_quotient(a, call("gcd", a, b)) * b), 2, "lcm")
 _register(special.digamma, 1, "digamma")
 _register(special.inverse_erf, 1, "erfinv")
 _register(special.bessel_i0, 1, "i0")
@@ -397,6 +398,34 @@ def arange(g: Builder, result: Fake, *ends: Size | float, dtype: Any = None) -> 
         return rounded(converted(value, working_type(result.dtype)), result.dtype)
 
     return g.map(result.shape, result.dtype, element)
+
+
+def _evenly_spaced(g: Builder, result: Fake, start: Operand, end: Operand, base: float | None) -> Value:
+    """Each half is counted from its own end, so both ends are exact."""
+    require(result.is_floating_point(), f"its dtype is {result.dtype}")
+    dtype, [count] = working_type(result.dtype), result.shape
+
+    def element(index: Index) -> Expr:
+        (first, last), [i] = (g.element(each, (), dtype) for each in (start, end)), index
+        step = divide(last - first, cast(maximum(count - 1, 1), dtype))
+        found = select(
+            i < maximum(count // 2, 1), first + step * cast(i, dtype), last - step * cast(count - 1 - i, dtype)
+        )
+        return found if base is None else call("pow", const(base, dtype), found)
+
+    return g.map(result.shape, result.dtype, element)
+
+
+@lowers("linspace.Tensor_Tensor", "linspace.Tensor_Scalar", "linspace.Scalar_Tensor")
+def linspace(g: Builder, result: Fake, start: Operand, end: Operand, steps: Size, dtype: Any = None) -> Value:
+    return _evenly_spaced(g, result, start, end, None)
+
+
+@lowers("logspace.Tensor_Tensor", "logspace.Tensor_Scalar", "logspace.Scalar_Tensor")
+def logspace(
+    g: Builder, result: Fake, start: Operand, end: Operand, steps: Size, base: float = 10, dtype: Any = None
+) -> Value:
+    return _evenly_spaced(g, result, start, end, base)
 
 
 @lowers("prims.iota")
