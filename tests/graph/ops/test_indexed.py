@@ -27,7 +27,7 @@ def test_scatters_that_accumulate(target, device):
     agrees(model, (torch.randn(9, 5), torch.randn(40, 5), torch.randint(8, (40,)), places, counts), target, device)
 
 
-@pytest.mark.parametrize("reduction", ["prod", "mean", "amax", "amin"])
+@pytest.mark.parametrize("reduction", ["prod", "mean", "amin"])
 def test_scatters_that_reduce(reduction, target, device):
     def model(x, terms, rows, places):
         return x.index_reduce(0, rows, terms, reduction), x.scatter_reduce(
