@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import add, mul
 from typing import Any
 
 import torch
@@ -22,12 +23,11 @@ from tilewright.graph.ops.gathers import (
 )
 from tilewright.graph.ops.reductions import Along
 from tilewright.graph.ops.registry import expect_shape, lowers, require
-from tilewright.graph.ops.scalars import both, divide, larger, number, smaller, times
+from tilewright.graph.ops.scalars import both, divide, larger, neutral, number, smaller, times, widened
 from tilewright.graph.ops.searching import places_in
 from tilewright.graph.ops.sorting import sorted_along
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, DType
 from tilewright.ir.expr import ONE, ZERO, Expr, call, cast, const, equal, maximum, select
-from tilewright.ir.loops import identity
 from tilewright.ir.size import is_narrow, product
 from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.indexed.accumulate import Accumulate
@@ -39,16 +39,7 @@ REDUCTIONS: dict[str, CombinerName] = {
     "amin": "amin", "min": "amin",
 }  # fmt: skip
 _EXTREMES: tuple[CombinerName, ...] = ("amin", "amax")
-COMBINE: dict[CombinerName, tuple[Callable[[Expr, Expr], Expr], Any]] = {
-    "sum": (Expr.__add__, "+"),
-    "prod": (Expr.__mul__, "*"),
-    "amax": (larger, "max"),
-    "amin": (smaller, "min"),
-}
-
-
-def _accumulator(x: Value) -> DType:
-    return x.dtype if x.dtype.bits >= 32 else INT32
+COMBINE: dict[CombinerName, Callable[[Expr, Expr], Expr]] = {"sum": add, "prod": mul, "amax": larger, "amin": smaller}
 
 
 def _combined(g: Builder, start: Value, places: Value, terms: Value, name: CombinerName, *, in_order: bool) -> Value:
@@ -61,11 +52,8 @@ def _combined(g: Builder, start: Value, places: Value, terms: Value, name: Combi
         return g.call(Accumulate(name), start, places, terms)[0]
     (batch, extent, columns), places = start.sizes, g.distinct(places)
     if places.sizes[2] != 1:  # Each column is then a batch of its own.
-        start, places, terms = (
-            g.transposed(g.expand(x, (batch, x.sizes[1], columns)))
-            for x in (start, g.expand(places, terms.sizes), terms)
-        )
-        start, places, terms = (g.reshape(x, (batch * columns, x.sizes[2], 1)) for x in (start, places, terms))
+        operands = start, g.expand(places, terms.sizes), terms
+        start, places, terms = (g.reshape(g.transposed(x), (batch * columns, x.sizes[1], 1)) for x in operands)
         found = _combined(g, start, places, terms, name, in_order=True)
         return g.transposed(g.reshape(found, (batch, columns, extent)))
     count = terms.sizes[1]
@@ -74,7 +62,7 @@ def _combined(g: Builder, start: Value, places: Value, terms: Value, name: Combi
     )
     bounds = places_in(g, ascending, g.map((places.sizes[0], extent + 1), places.stored, lambda i: i[1]), right=False)
     [found] = g.call(Segments(name, start.stored), terms, *(g.expand(x, (batch, x.sizes[1])) for x in (order, bounds)))
-    return g.map(start.sizes, start.stored, lambda i: COMBINE[name][0](g.read(start, i), g.read(found, i)))
+    return g.map(start.sizes, start.stored, lambda i: COMBINE[name](g.read(start, i), g.read(found, i)))
 
 
 def accumulated(
@@ -91,7 +79,7 @@ def accumulated(
     """`x`, with each of the terms combined in at `place` along `dim`. Their other axes are those of `x`."""
     if not (terms.elements and x.elements):
         return x
-    name, dtype, dim = REDUCTIONS[reduction], _accumulator(x), dim % len(x.sizes)
+    name, dtype, dim = REDUCTIONS[reduction], widened(x.dtype), dim % len(x.sizes)
     name = {"sum": "amax", "prod": "amin"}.get(name, name) if x.dtype == BOOL else name  # type: ignore[assignment]
     index = torch.int32 if is_narrow(x.sizes[dim]) else torch.int64
 
@@ -104,7 +92,7 @@ def accumulated(
         return partial(g.read, g.reshape(_combined(g, totals, places, terms, name, in_order=in_order), x.sizes))
 
     def start(i: Index) -> Expr:
-        return g.element(x, i, dtype) if includes_self else identity(COMBINE[name][1], dtype)
+        return g.element(x, i, dtype) if includes_self else neutral(name, dtype)
 
     total = combined(start, terms, name, dtype)
     if includes_self and reduction != "mean":

@@ -12,8 +12,8 @@ from tilewright.graph.ir.nodes import Fake, Value, loads_of
 from tilewright.graph.ops.elementwise import elementwise, full
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.registry import lowers, require
-from tilewright.graph.ops.scalars import tree
-from tilewright.ir.dtypes import FLOAT32, INT32
+from tilewright.graph.ops.scalars import tree, widened
+from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, cast, const, exprs, is_const, select
 from tilewright.ir.size import Size, constant, product, round_up
 from tilewright.kernels.gemm.dense import Window
@@ -35,7 +35,7 @@ def _summed(
     g: Builder, like: Value, sizes: Sequence[Size], extents: Sequence[Size], term: Callable[[Index, Index], Expr]
 ) -> Value:
     """Products that the tensor cores do not take. Integers wrap, so a narrow one loses nothing in a wider sum."""
-    wide = like.dtype if like.dtype.bits >= 32 else INT32
+    wide = widened(like.dtype)
     total = g.reduce("sum", sizes, extents, lambda index, position: cast(term(index, position), wide))
     return g.map(sizes, like.stored, partial(g.read, total))
 

@@ -9,7 +9,7 @@ from tilewright.graph.ir.builder import Builder, converted, rounded
 from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Fake, Value, working_type
 from tilewright.graph.ops.registry import lowers, require
-from tilewright.graph.ops.scalars import divide, number
+from tilewright.graph.ops.scalars import divide, number, widened
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType
 from tilewright.ir.expr import Expr, call, cast, const, maximum, select
 from tilewright.ir.size import Size, guard, product
@@ -148,7 +148,7 @@ lowers("all")(partial(_truth, "min"))
 
 def comparable(g: Builder, x: Value, index: Index) -> Expr:
     element = g.exact(x, index)
-    return cast(element, INT32) if element.dtype.bits < 32 else element
+    return cast(element, widened(element.dtype))
 
 
 def _extreme(

@@ -3,16 +3,31 @@
 import math
 from collections.abc import Callable, Sequence
 
-from tilewright.ir.dtypes import BOOL, DType
+from tilewright.ir.dtypes import BOOL, INT32, DType
 from tilewright.ir.expr import FALSE, Const, Expr, binary, call, cast, const, equal, is_const, minimum, select
+from tilewright.ir.loops import identity
 from tilewright.ir.size import Size
+from tilewright.ir.stmt import Combiner
+from tilewright.kernels.core.combiners import COMBINERS, CombinerName
 
+_OPERATORS: dict[str, Combiner] = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
 # The logit of the normal distribution function is x times this polynomial in x * x. The fit errs by 4e-6 in GELU.
 _NORMAL_LOGIT = (1.5956563, 7.2937582e-2, -2.4972314e-4, -6.1162041e-5, 2.2381661e-6)
 
 
 def number(value: Size | float, like: Expr) -> Expr:
     return cast(value, like.dtype)
+
+
+def widened(dtype: DType) -> DType:
+    """The type that a reduction takes a working type in. Only integers and bools are narrower than 32 bits."""
+    return dtype if dtype.bits >= 32 else INT32
+
+
+def neutral(combiner: CombinerName, dtype: DType) -> Expr:
+    """The term that changes no result of a combiner with one field."""
+    [field] = COMBINERS[combiner].fields
+    return identity(_OPERATORS[field.op], dtype)
 
 
 def ratio(a: Size, b: Size, dtype: DType) -> Expr:

@@ -12,16 +12,15 @@ from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.gathers import gathered
 from tilewright.graph.ops.reductions import accumulator, comparable, narrows_terms, sum_terms
 from tilewright.graph.ops.registry import lowers
+from tilewright.graph.ops.scalars import neutral
 from tilewright.ir.dtypes import INT32, INT64, DType
 from tilewright.ir.expr import ZERO, Expr, call, cast, const, select
-from tilewright.ir.loops import identity
 from tilewright.ir.size import is_narrow, proves
 from tilewright.kernels.reduction.scan import Scan
 
 # A small scan is a masked reduction for each element. That is quadratic, but it fuses with the work that leads to it.
 LONGEST_MASKED_SCAN, MOST_MASKED_TERMS = 64, 2**22
 Op = Literal["sum", "prod", "max"]
-_COMBINERS: dict[Op, Any] = {"sum": "+", "prod": "*", "max": "max"}
 
 
 def scanned(g: Builder, op: Op, x: Value, dim: int, wide: DType, dtype: torch.dtype) -> Value:
@@ -31,7 +30,7 @@ def scanned(g: Builder, op: Op, x: Value, dim: int, wide: DType, dtype: torch.dt
 
         def so_far(index: Index, position: Index) -> Expr:
             term = g.element(x, replaced(index, dim, position[0]), wide)
-            return select(position[0] <= index[dim], term, identity(_COMBINERS[op], wide))
+            return select(position[0] <= index[dim], term, neutral(op, wide))
 
         return g.map(x.sizes, dtype, partial(g.read, g.reduce(op, x.sizes, (length,), so_far)))
     order = sorted(range(len(x.sizes)), key=lambda axis: axis == dim % len(x.sizes))

@@ -65,7 +65,7 @@ def segment_reduce(
     [total] = g.call(Segments(name, x.dtype.as_torch()), table, rows, bounds)
 
     def element(i: Index) -> Expr:
-        found = g.read(total, i) if initial is None else COMBINE[name][0](g.read(total, i), const(initial, x.dtype))
+        found = g.read(total, i) if initial is None else COMBINE[name](g.read(total, i), const(initial, x.dtype))
         terms = cast(g.read(bounds, (i[0], i[1] + 1)) - g.read(bounds, i[:2]), x.dtype)
         return found if reduce != "mean" else divide(found, terms if initial is None else maximum(terms, 1.0))
 
