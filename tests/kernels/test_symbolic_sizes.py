@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import tilewright.language as T
 from tests.kernels.symbolic import Symbolic
 from tests.kernels.test_library import attended, close
+from tilewright.kernels.conv.window import Window
 from tilewright.kernels.core.combiners import Statistic
 from tilewright.kernels.core.epilogue import Epilogue, first_operand, first_value
 from tilewright.kernels.core.partial_reductions import PartialReduction
@@ -19,7 +20,6 @@ from tilewright.kernels.flash_attention.forward import Scoring
 from tilewright.kernels.flash_attention.score_function import ScoreFunction
 from tilewright.kernels.flash_attention.template import Attention
 from tilewright.kernels.gemm import dense
-from tilewright.kernels.gemm.dense import Window
 from tilewright.kernels.gemm.grouped import GroupedGemm
 from tilewright.kernels.gemm.heuristics import GemmSchedule
 from tilewright.kernels.gemm.template import Gemm

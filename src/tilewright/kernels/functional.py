@@ -21,6 +21,7 @@ from torch import Tensor
 import tilewright.language as T
 from tilewright.errors import ArgumentError
 from tilewright.ir.size import constant
+from tilewright.kernels.conv.window import Window
 from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.direct import Shape, Varied, Vary, run_directly
@@ -33,7 +34,7 @@ from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Scoring
 from tilewright.kernels.flash_attention.score_function import COLUMN, HEAD, ROW, ScoreFunction
 from tilewright.kernels.flash_attention.template import Attention
 from tilewright.kernels.gemm.columns import Columns
-from tilewright.kernels.gemm.dense import MOST_GEMMS, Window, is_k_major
+from tilewright.kernels.gemm.dense import MOST_GEMMS, is_k_major
 from tilewright.kernels.gemm.template import Gemm
 from tilewright.kernels.reduction.moments import Moments
 from tilewright.kernels.reduction.rowwise import run_reduction

@@ -11,7 +11,7 @@ from tilewright.ir.expr import Expr, Load
 from tilewright.ir.simplify import simplify
 from tilewright.ir.visit import rewriter
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.gemm.dense import Window
+from tilewright.kernels.gemm.dense import Gather
 from tilewright.kernels.gemm.template import Gemm
 
 Rule: TypeAlias = Callable[[Builder, TemplateCall], Value | None]
@@ -46,7 +46,7 @@ def is_plain_gemm(node: object) -> bool:
     return isinstance(node, TemplateCall) and isinstance(node.template, Gemm) and len(node.operands) == 2
 
 
-def window_of(node: TemplateCall) -> Window | None:
+def window_of(node: TemplateCall) -> Gather | None:
     assert isinstance(node.template, Gemm)
     return node.template.window
 

@@ -11,8 +11,8 @@ from tilewright.graph.ops.scalars import tree
 from tilewright.graph.passes.rewriting import rewrite_gemms, value_of, window_of
 from tilewright.ir.expr import Expr
 from tilewright.ir.size import divides, hint, lower_bound
+from tilewright.kernels.conv.window import Window
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.gemm.dense import Window
 from tilewright.kernels.gemm.template import Gemm
 
 FEWEST_PIXELS = 1024  # Before upsampling. With fewer, summing the taps on each call costs more than it saves.

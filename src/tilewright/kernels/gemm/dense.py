@@ -9,7 +9,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import torch
 
@@ -18,7 +18,6 @@ from tilewright.backends.cuda.chips import Feature
 from tilewright.ir.size import (
     Size,
     ceil_div,
-    constant,
     hint,
     product,
 )
@@ -40,34 +39,6 @@ from tilewright.kernels.gemm.heuristics import (
 
 Pair = tuple[int, int]
 MOST_GEMMS = 4
-
-
-@dataclass(frozen=True)
-class Window:
-    """A convolution's window. Pairs are (height, width), and `padding` has a (before, after) pair for each.
-
-    A `doubling` window is a padded 3 x 3 one, over the image with each pixel repeated along both axes. Each of the
-    four results at a pixel sees only 2 x 2 pixels, so they are the GEMM's batch, with taps that are summed to match.
-    """
-
-    size: Pair
-    stride: Pair = (1, 1)
-    dilation: Pair = (1, 1)
-    padding: tuple[Pair, Pair] = ((0, 0), (0, 0))
-    doubling: bool = False
-
-    def positions(self, axis: int, extent: Traced) -> Traced:
-        """The number of places where the window fits along an axis of an image."""
-        reach = self.dilation[axis] * (self.size[axis] - 1) + 1
-        return (extent + sum(self.padding[axis]) - reach) // self.stride[axis] + 1
-
-    def pixels(self, image: Sequence[Size]) -> Size:
-        """The implicit GEMM's M, for a channels-last image of that shape."""
-        found: Size = image[0] * self.positions(0, image[1]) * self.positions(1, image[2])
-        return found
-
-    def source(self, axis: int, position: Traced, tap: Traced) -> Traced:
-        return position * self.stride[axis] + tap * self.dilation[axis] - self.padding[axis][0]
 
 
 def is_k_major(view: View) -> bool:
@@ -106,44 +77,26 @@ class Matrix:
             T.copy(raw, tile)
 
 
-@dataclass(frozen=True)
-class Patches:
-    """The windows of an (images, height, width, channels) tensor as rows. The GEMM's batch picks the group."""
+class Gathered(Protocol):
+    """An implicit GEMM's A, in terms of a kernel's parameters. It is fetched as a `Matrix` is, but by tile number."""
 
-    slot: int
-    window: Window
-    groups: int
-    is_k_major: bool = True
+    @property
+    def is_k_major(self) -> bool: ...
 
-    def tile_shape(self, extent: int, k: int) -> Pair:
-        return extent, k
+    def tile_shape(self, extent: int, k: int) -> Pair: ...
 
-    @T.macro
-    def fetch(self, params: Params, tile: Traced, batch: Traced, number: Traced, step: Traced) -> None:
-        window = self.window
-        if self.groups == 1:
-            part = _doubled_step(batch, step, params[self.slot].shape[3] // tile.shape[1]) if window.doubling else step
-            T.im2col(params[self.slot], tile, number, part, window.size, window.stride, window.dilation, window.padding)
-        else:
-            for i, j in T.Parallel(*tile.shape):
-                tile[i, j] = self.element(
-                    params[self.slot], batch, number * tile.shape[0] + i, step * tile.shape[1] + j
-                )
-
-    def element(self, image: Traced, group: Traced, pixel: Traced, column: Traced) -> Traced:
-        window, channels = self.window, image.shape[3] // self.groups
-        down, across = (T.max(window.positions(axis, image.shape[axis + 1]), 1) for axis in range(2))
-        tap = column // channels
-        y = window.source(0, pixel // across % down, tap // window.size[1])
-        x = window.source(1, pixel % across, tap % window.size[1])
-        value = image[pixel // across // down, y, x, group * channels + column % channels]
-        return T.if_then_else(tap < math.prod(window.size), value, 0)
+    def fetch(self, params: Params, tile: Traced, batch: Traced, number: Traced, step: Traced) -> None: ...
 
 
-def _doubled_step(phase: Traced, step: Traced, steps_a_tap: int) -> Traced:
-    """Where a step through the 2 x 2 taps of one of a doubling window's four results lies among the 3 x 3."""
-    tap = step // steps_a_tap
-    return ((phase // 2 + tap // 2) * 3 + phase % 2 + tap % 2) * steps_a_tap + step % steps_a_tap
+class Gather(Protocol):
+    """How an implicit GEMM finds its A in a tensor of some `shape`, as a convolution does in an image."""
+
+    def m(self, shape: Sequence[Size]) -> Size: ...
+
+    def k_unit(self, shape: Sequence[Size], batches: Size) -> int:
+        """See `GemmProblem`."""
+
+    def declare(self, signature: Signature, view: View, batches: Size) -> Gathered: ...
 
 
 @dataclass(frozen=True)
@@ -180,7 +133,7 @@ class GemmTiles:
     TMA pipeline serves them all.
     """
 
-    a: Matrix | Patches
+    a: Matrix | Gathered
     segments: tuple[DeclaredSegment, ...]
     extents: Extents
     dtype: str
@@ -223,7 +176,7 @@ class GemmTiles:
             T.clear(total)
         steps = T.ceildiv(extent_of(params, self.extents.k), schedule.tile_k)
         for step in T.Pipelined(steps, num_stages=min(schedule.stages, ASKED_STAGES), split=schedule.split):
-            a.fetch(params, a_tile, batch, row if isinstance(a, Patches) else row * schedule.tile_m, step)
+            a.fetch(params, a_tile, batch, row * schedule.tile_m if isinstance(a, Matrix) else row, step)
             self.fetch_bs(params, segment, b_tiles, batch, column, step)
             for b_tile, total in zip(b_tiles, totals, strict=True):
                 if schedule.transposed:
@@ -261,14 +214,6 @@ def gemm_kernel(types: Params, bodies: GemmTiles) -> Traced:
     return gemm
 
 
-def _with_nested_strides(image: View) -> View:
-    """An axis of extent 1 may have any stride. With that of a longer axis, bulk copies can step along it."""
-    strides = list(image.strides)
-    for axis in (2, 1, 0):
-        strides[axis] = strides[axis] if image.shape[axis] != 1 else strides[axis + 1] * image.shape[axis + 1]
-    return image.as_strided(image.shape, strides)
-
-
 def _distinct_bytes(view: View) -> int:
     extents = (hint(extent) for extent, stride in zip(view.shape, view.strides, strict=True) if stride != 0)
     return math.prod(extents) * view.itemsize
@@ -279,7 +224,7 @@ def _stored_bytes(epilogue: Epilogue) -> int:
     return sum(each.itemsize for each in (*epilogue.outputs, *(each.destination for each in epilogue.scatters)))
 
 
-_Parameters: TypeAlias = tuple[Signature, Matrix | Patches, tuple[DeclaredSegment, ...], Extents]
+_Parameters: TypeAlias = tuple[Signature, Matrix | Gathered, tuple[DeclaredSegment, ...], Extents]
 
 
 class DenseGemm:
@@ -294,7 +239,7 @@ class DenseGemm:
         arguments: Arguments,
         segments: Sequence[Segment],
         dtype: torch.dtype,
-        window: Window | None,
+        window: Gather | None,
         machine: Machine,
     ) -> None:
         self.epilogues, self.segments, self.window, self.machine = arguments.epilogues, segments, window, machine
@@ -305,8 +250,7 @@ class DenseGemm:
         are_narrow = a.dtype.is_floating_point and a.itemsize == 2 and a.dtype == b.dtype
         self.dtype = a.dtype if are_narrow and dtype == torch.float32 else dtype
         self.batches = product(b.shape[:-2])
-        self.m = a.shape[-2] if window is None else window.pixels(a.shape)
-        self.groups = 1 if window is None or window.doubling else constant(self.batches)
+        self.m = a.shape[-2] if window is None else window.m(a.shape)
         self.sizes = [(self.batches, self.m, segment[0].n) for segment in segments]
         pairs = zip(arguments.epilogues, self.sizes, strict=True)
         boxes = [each.boxes(sizes) if machine.has(Feature.TMA) else {} for each, sizes in pairs]
@@ -342,7 +286,7 @@ class DenseGemm:
             gemms=parts,
             element_bytes=dtype.itemsize,
             exact=dtype == torch.float32 and not self.machine.allows_tf32(convolution=is_convolution),
-            k_unit=constant(a.shape[3]) // self.groups if is_convolution else 0,
+            k_unit=0 if self.window is None else self.window.k_unit(a.shape, self.batches),
             is_convolution=is_convolution,
             is_n_major=bs[0].strides[-2] == 1,
             converted_bytes=max((each.itemsize for each in (a, *bs) if each.dtype != dtype), default=0),
@@ -362,11 +306,11 @@ class DenseGemm:
 
     def _declare(self, staged: Sequence[int]) -> _Parameters:
         signature = Signature()
-        a: Matrix | Patches
+        a: Matrix | Gathered
         if self.window is None:
             a = Matrix.declare(signature, self.a)
         else:
-            a = Patches(signature.tensor(_with_nested_strides(self.a), any_batch=True), self.window, self.groups)
+            a = self.window.declare(signature, self.a, self.batches)
         bs = [tuple(Matrix.declare(signature, b) for b in each) for each in self.bs]
         epilogues = [
             each.declare(signature, sizes, keep=(1, 2), staged=(*staged, *vectors))

@@ -19,7 +19,7 @@ from tilewright.kernels.core.schedules import Schedules, by_class, picked, up_to
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
-from tilewright.kernels.gemm.dense import MOST_GEMMS, DenseGemm, Window, is_k_major
+from tilewright.kernels.gemm.dense import MOST_GEMMS, DenseGemm, Gather, is_k_major
 from tilewright.kernels.gemm.heuristics import GemmSchedule, pays_to_group
 from tilewright.kernels.gemm.skinny import emit_skinny_gemm, skinny_blocks
 from tilewright.kernels.gemm.skinny_heuristics import (
@@ -56,7 +56,7 @@ class Gemm(Template[Schedule]):
     """
 
     dtype: torch.dtype
-    window: Window | None = None
+    window: Gather | None = None
     packing: Format | None = None
     segments: tuple[Segment, ...] = ()
 
@@ -72,7 +72,7 @@ class Gemm(Template[Schedule]):
     def results(self, types: Sequence[Type]) -> Sequence[Result]:
         a, b = types[:2]
         if self.window is not None:
-            shape = b.shape[0], self.window.pixels(a.shape), b.shape[1]
+            shape = b.shape[0], self.window.m(a.shape), b.shape[1]
             return [Result(shape, self.dtype, order=(1, 0, 2), epilogue=0)]
         segments = enumerate(self.segments_of(types))
         return [Result((*a.shape[:-1], x.n), self.dtype, epilogue=number) for number, each in segments for x in each]
@@ -160,7 +160,7 @@ class Gemm(Template[Schedule]):
     def prepare(self, queue: Queue, arguments: Arguments, schedules: Schedules[Schedule]) -> None:
         """Allocates the partial states. How many there are depends on the tiles, which the launch may pick."""
         a, b = arguments.operands[:2]
-        m = a.shape[-2] if self.window is None else self.window.pixels(a.shape)
+        m = a.shape[-2] if self.window is None else self.window.m(a.shape)
 
         def parts(n: Size, schedule: Any) -> Size:
             is_skinny = isinstance(schedule, SkinnySchedule)
