@@ -90,12 +90,13 @@ def test_once_many_shapes_have_come_those_between_them_are_built_ahead(traces, t
         return x.sin() if x.shape[0] == 37 else x.cos() if x.shape[1] % 2 else x + 1
 
     fast = tw.accelerate(Function(model), target="cpu")
-    for rows in range(20, 68, 3):
+    for rows in range(14, 62, 3):
         fast(torch.randn(rows, 4 * rows % 20 + 2))
-    assert len(traces) == 2  # No odd width is foreseen.
+    assert len(traces) == 3  # No odd width is foreseen, but a batch of 1 is.
     x = torch.randn(37, 6)
     check(fast(x), x.sin())
-    assert len(traces) == 2
+    check(fast(x[:1]), x[:1] + 1)
+    assert len(traces) == 3
     tw.engines(fast)[0].save(tmp_path / "engine")
     check(tw.load_engine(tmp_path / "engine")(x), x.sin())
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import starmap
 
 from tilewright.errors import ArgumentError
 from tilewright.executor.ranges import Rule, Varying
@@ -15,14 +16,19 @@ LIKELY_FACTOR, LIKELY_SIZE = 4, 1024  # A range with no end is searched to that 
 
 
 def observed_rules(seen: Collection[Extents]) -> list[list[Rule]]:
-    """The ranges that some calls span. Extents that were always equal, or always a multiple of something, stay so."""
+    """The ranges that some calls span. Extents that were always equal, or always a multiple of something, stay so.
 
-    def rule(values: tuple[int, ...]) -> Rule:
-        return (
-            Varying(min(values), max(values), root=str(values), scale=math.gcd(*values)) if len({*values}) > 1 else None
-        )
+    A batch that varies widely will sooner or later be the least, and a batch of 1 has a plan of its own.
+    """
 
-    return [list(map(rule, zip(*shapes, strict=True))) for shapes in zip(*seen, strict=True)]
+    def rule(axis: int, values: tuple[int, ...]) -> Rule:
+        if len({*values}) == 1:
+            return None
+        low, high, step = min(values), max(values), math.gcd(*values)
+        is_wide_batch = axis == 0 and high >= LIKELY_FACTOR * low
+        return Varying(min(step, low) if is_wide_batch else low, high, root=str(values), scale=step)
+
+    return [list(starmap(rule, enumerate(zip(*shapes, strict=True)))) for shapes in zip(*seen, strict=True)]
 
 
 def _likely(rule: Rule, size: int, low: int) -> Rule:
@@ -33,6 +39,11 @@ def _likely(rule: Rule, size: int, low: int) -> Rule:
     return replace(rule, low=max(rule.low, min(low, size)), high=high)
 
 
+def build_whole(plan: Plan) -> None:
+    if plan.machine.target.kind != "sim":  # Its kernels are slow to build, and it has no speed to gain.
+        plan.build_all()
+
+
 def build_ahead(
     example: Sequence[Sequence[int]], rules: Sequence[Sequence[Rule]], plan_for: Callable[[Extents], Plan | None]
 ) -> None:
@@ -41,8 +52,7 @@ def build_ahead(
 
     def built(extents: Extents) -> Plan | None:
         if len(plans) < MOST_PLANS_AHEAD and (plan := plan_for(extents)):
-            if plan.machine.target.kind != "sim":  # Its kernels are slow to build, and it has no speed to gain.
-                plan.build_all()
+            build_whole(plan)
             plans.add(plan)
             return plan
         return None

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from tilewright.errors import ArgumentError, KernelFault, TilewrightError
 from tilewright.executor.arguments import Call
 from tilewright.executor.boundary import OverlapError
-from tilewright.graph.engine.ahead import build_ahead, observed_rules
+from tilewright.graph.engine.ahead import build_ahead, build_whole, observed_rules
 from tilewright.graph.engine.engine import Engine, Unplanned
 from tilewright.graph.engine.entry import BoundCall
 from tilewright.graph.frontend import ambient
@@ -101,6 +101,8 @@ class DropInEngine(Engine):
         except Refusal as error:
             self._failures[kind] = count + 1, 4 ** min(count, 5) // 16, error.bare()
             raise
+        if found is not None and self._seen is None:  # In traffic, a region that was not foreseen stalls only once.
+            build_whole(found.entry.plan)
         self._failures.pop(kind, None)
         return found
 
