@@ -28,8 +28,13 @@ def _blocked(shape: tuple[int, ...], order: Sequence[int], vector: int, threads:
 
 
 @lru_cache(maxsize=1024)
-def coalesced(shape: tuple[int, ...], threads: int, fast_axis: int = -1, element_bytes: int = 4) -> Layout:
-    """The layout that is cheapest to move to and from memory that is contiguous along `fast_axis`."""
+def coalesced(
+    shape: tuple[int, ...], threads: int, fast_axis: int = -1, element_bytes: int = 4, widest: int = 16
+) -> Layout:
+    """The layout that is cheapest to move to and from memory that is contiguous along `fast_axis`.
+
+    One access moves at most `widest` elements.
+    """
     if not shape:
         return Layout((), (Digit(threads),), ())
     fast_axis %= len(shape)
@@ -46,9 +51,7 @@ def coalesced(shape: tuple[int, ...], threads: int, fast_axis: int = -1, element
         # and then threads along the inner axes, which are the longer ones as a rule.
         return rounds * (scatter + vector / 4), held, abs(math.log2(counts[0] / 32)), *(-count for count in counts)
 
-    vectors = [
-        vector for vector in (16, 8, 4, 2, 1) if vector == 1 or (vector * element_bytes <= 16 and width % vector == 0)
-    ]
+    vectors = [n for n in (16, 8, 4, 2) if n <= min(widest, 16 // element_bytes) and width % n == 0] + [1]
     choices = ((vector, counts) for counts in factorisations(threads, len(order) + 1) for vector in vectors)
     return _blocked(shape, order, *min(choices, key=cost))
 

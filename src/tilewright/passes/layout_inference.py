@@ -18,6 +18,7 @@ from tilewright.layouts.registers import Layout, replicated
 from tilewright.passes.dataflow import starts_afresh
 from tilewright.passes.fragment_access import accesses_in, fragment_layout, is_direct, loop_layout, stores_in
 from tilewright.passes.machine import Prefetch, Receive, Spread
+from tilewright.passes.vector_width import VectorWidths
 
 Layouts = dict[Buffer, Layout]
 
@@ -51,7 +52,7 @@ def _shape(loop: Parallel) -> tuple[int, ...]:
     return tuple(map(static, loop.extents))
 
 
-def _default_layout(loop: Parallel, threads: int) -> Layout:
+def _default_layout(loop: Parallel, threads: int, widths: VectorWidths) -> Layout:
     memory = accesses_in(loop.body, "global") or accesses_in(loop.body, "shared")
     inner = {var for stmt in walk([loop]) for var in stmt.binds}
     contiguous = (
@@ -63,9 +64,8 @@ def _default_layout(loop: Parallel, threads: int) -> Layout:
         if linear(access.indices[-1]).terms.get(var) == 1
     )
     element_bytes = min((access.dtype.bytes for access in memory), default=4)
-    if any(isinstance(stmt, Atomic) and stmt.buffer.scope == "global" for stmt in walk(loop.body)):
-        element_bytes = 16  # Atomics go one at a time, so neighbouring lanes should take neighbouring elements.
-    return coalesced(_shape(loop), threads, next(contiguous, -1), element_bytes)
+    axis = next(contiguous, -1)
+    return coalesced(_shape(loop), threads, axis, element_bytes, widths.along(loop, axis) if loop.vars else 1)
 
 
 def _can_be_repeated(loop: Parallel, staged: Collection[Buffer]) -> bool:
@@ -81,8 +81,8 @@ def _can_be_repeated(loop: Parallel, staged: Collection[Buffer]) -> bool:
 
 
 class _Inference:
-    def __init__(self, kernel: Kernel, anchors: Mapping[Buffer, Layout]) -> None:
-        self.threads = kernel.threads
+    def __init__(self, kernel: Kernel, anchors: Mapping[Buffer, Layout], widths: VectorWidths) -> None:
+        self.threads, self.widths = kernel.threads, widths
         self.counters = unrollable_counters(kernel.body)
         self.layouts: Layouts = {b: replicated(b.sizes, kernel.threads) for b in private_fragments(kernel.body)}
         self.layouts.update(anchors)
@@ -134,7 +134,7 @@ class _Inference:
             self.reduce()
             reached = ((loop, self.best_layout(loop)) for loop in pending)
             loop, layout = next(((loop, layout) for loop, layout in reached if layout), (pending[0], None))
-            self.propagate_from(loop, layout or _default_layout(loop, self.threads))
+            self.propagate_from(loop, layout or _default_layout(loop, self.threads, self.widths))
             pending.remove(loop)
         for buffer in fragments:
             if buffer not in self.layouts and buffer not in self.results:
@@ -143,9 +143,9 @@ class _Inference:
         return self.layouts
 
 
-def infer_layouts(kernel: Kernel, anchors: Mapping[Buffer, Layout]) -> tuple[Kernel, Layouts]:
+def infer_layouts(kernel: Kernel, anchors: Mapping[Buffer, Layout], widths: VectorWidths) -> tuple[Kernel, Layouts]:
     """Needs expanded tile operations. Returns each fragment's layout, and makes every parallel loop a `Spread`."""
-    inference = _Inference(kernel, anchors)
+    inference = _Inference(kernel, anchors, widths)
     layouts = inference.run([buffer for buffer in kernel.buffers if buffer.scope == "fragment"])
 
     def assign(stmt: Stmt) -> Stmt:
@@ -153,7 +153,7 @@ def infer_layouts(kernel: Kernel, anchors: Mapping[Buffer, Layout]) -> tuple[Ker
             return stmt
         layout = inference.best_layout(stmt)
         if layout is None or conflicting(stmt, layout, layouts, inference.counters):
-            layout = inference.best_layout(stmt, _default_layout(stmt, kernel.threads))
+            layout = inference.best_layout(stmt, _default_layout(stmt, kernel.threads, widths))
         assert layout is not None
         return Spread(stmt.vars, stmt.extents, stmt.body, layout, isinstance(stmt, Prefetch), span=stmt.span)
 

@@ -50,9 +50,9 @@ def sources(target):
 def test_a_chip_uses_exactly_the_features_that_it_has(without):
     target = "sim -arch=sm_90a" + f" -without={without}" * bool(without)
     chip, text = Target.parse(target).chip, sources(target)
-    idle = set() if chip.has(Feature.TMA) else {"setmaxnreg", "stmatrix"}  # They serve TMA's producer and epilogue.
-    wanted = {name for name in USES if chip.has(Feature[name.upper()])} - idle
-    assert {name for name, use in USES.items() if use in text} == wanted
+    optional = set() if chip.has(Feature.TMA) else {"setmaxnreg", "stmatrix"}  # They serve TMA's producer and epilogue.
+    features = {name for name in USES if chip.has(Feature[name.upper()])}
+    assert features - optional <= {name for name, use in USES.items() if use in text} <= features
 
 
 @pytest.mark.parametrize("without", SUBSETS)

@@ -10,10 +10,9 @@ from tilewright.ir.expr import TRUE, Binary, Buffer, Expr, Load, Var, all_of, co
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import MOST_THREADS, WARP
 from tilewright.ir.simplify import counter, exact, is_index, is_multiple, simplify
-from tilewright.ir.stmt import Block, If, Stmt, Store
+from tilewright.ir.stmt import Atomic, Block, If, Stmt, Store
 from tilewright.ir.visit import substitute
-
-WIDEST_BYTES = 16
+from tilewright.passes.vector_width import WIDEST_BYTES
 
 
 @dataclass(frozen=True)
@@ -166,6 +165,15 @@ class MemoryAccess:
                 return vectors.emit(whole, vector, (Store(held, (vectors.each(index),), rest),))
         return ()
 
+    def add(self, target: Load, held: Buffer, active: Expr) -> Block:
+        """Adds the registers of `held` atomically, where `active`."""
+
+        def scalar(offset: Expr, value: Expr) -> Stmt:
+            return Atomic("+", target.buffer, (offset,), value)
+
+        has_vectors = self.memory.chip.has(Feature.VECTOR_ATOMICS)
+        return self._write("add_vector", scalar, target, held, self.group.index, active) if has_vectors else ()
+
     def store(self, target: Load, held: Buffer, start: Expr, active: Expr, converged: bool) -> Block:
         """Stores the registers of `held`, from `start`, where `active`."""
         index = start + self.group.index
@@ -176,12 +184,21 @@ class MemoryAccess:
         has_stmatrix = self.memory.chip.has(Feature.STMATRIX)
         if active is TRUE and converged and has_stmatrix and (matrices := self._matrices(target, stmatrix)):
             return matrices
+
+        def scalar(offset: Expr, value: Expr) -> Stmt:
+            return Store(target.buffer, (offset,), value)
+
+        return self._write("store_vector", scalar, target, held, index, active)
+
+    def _write(
+        self, name: str, write_one: Callable[[Expr, Expr], Stmt], target: Load, held: Buffer, index: Expr, active: Expr
+    ) -> Block:
         for vectors in self._vectors(target):
             if (whole := vectors.throughout(active)) is not None:
                 (offset,), is_ragged = target.indices, vectors.element in vectors.each(active).variables
-                scalar = Store(target.buffer, (vectors.each(offset),), held[vectors.each(index)])
+                scalar = write_one(vectors.each(offset), held[vectors.each(index)])
                 to = pointer(target.buffer, vectors.at(offset))
-                vector = invoke(f"store_vector<{vectors.width}>", to, pointer(held, vectors.at(index)))
+                vector = invoke(f"{name}<{vectors.width}>", to, pointer(held, vectors.at(index)))
                 return vectors.emit(whole, vector, guarded(vectors.each(active), [scalar]) if is_ragged else ())
         return ()
 

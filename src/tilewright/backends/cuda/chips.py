@@ -17,6 +17,7 @@ class Feature(Flag):
     LDMATRIX = auto()  # "ldmatrix"
     FP8_MMA = auto()  # "mma", with e4m3 and e5m2 operands
     STMATRIX = auto()  # "stmatrix"
+    VECTOR_ATOMICS = auto()  # "red", with `.v2`, `.v4` and bf16x2
     DEPENDENT_LAUNCH = auto()  # "griddepcontrol"
     CLUSTERS = auto()  # "barrier.cluster" and "mapa": distributed shared memory
     TMA = auto()  # "cp.async.bulk.tensor"

@@ -44,6 +44,7 @@ from tilewright.passes.scans import split_scans
 from tilewright.passes.software_pipeline import prefetch_loads
 from tilewright.passes.tf32 import mark_tf32_buffers, round_shared_operands
 from tilewright.passes.tile_scheduler import MOST_RESIDENT, schedule_tiles
+from tilewright.passes.vector_width import VectorWidths
 from tilewright.passes.warp_specialize import Role, split_roles
 from tilewright.passes.windowed_conversion import read_through_windows
 
@@ -175,7 +176,8 @@ def _lower_roles(plan: _Plan, variant: _Variant) -> LoweredKernel:
 def _with_layouts(kernel: Kernel, anchors: Layouts, variant: _Variant) -> tuple[Kernel, Layouts]:
     """Infers fragment layouts and inserts conversions."""
     run = variant.run
-    kernel, layouts = run(infer_layouts, kernel, anchors)
+    widths = VectorWidths(variant.unaligned, variant.options.chip.has(Feature.VECTOR_ATOMICS))
+    kernel, layouts = run(infer_layouts, kernel, anchors, widths)
     kernel = run(split_reductions, kernel, layouts)
     kernel = run(split_scans, kernel, layouts)
     if variant.windowed:

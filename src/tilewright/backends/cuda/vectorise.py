@@ -34,6 +34,7 @@ from tilewright.ir.simplify import counter, is_multiple, negated, simplify, vari
 from tilewright.ir.stmt import Assert, Atomic, Block, For, If, Let, Print, Stmt, Store
 from tilewright.ir.visit import eager_operands, jumps_out, map_exprs, rewrite, substitute, substitute_in, walk
 from tilewright.passes.machine import Spread
+from tilewright.passes.vector_width import is_plain_add
 
 MOST_CHUNKS, MOST_ITERATIONS, MOST_UNROLLED_GROUPS = 8, 64, 4
 
@@ -108,6 +109,12 @@ class _Distributor:
                 held, declare = self.array_for(var, self.group.counters)
                 keep = Store(held.buffer, held.indices, var)
                 return declare, *looped(self.group.counters, guarded(active, [stmt, keep]))
+            case Atomic(_, buffer, indices, value) if is_plain_add(stmt):
+                held, declare = registers(f"{buffer.name}_part", self.group.size, value.dtype)
+                if adds := self.access.add(Load(buffer, indices), held, active):
+                    before, value = self.hoist(value, active)
+                    compute = guarded(active, [Store(held, (self.group.index,), value, span=stmt.span)])
+                    return *before, declare, *looped(self.group.counters, compute), *adds
         return looped(self.group.counters, guarded(active, [stmt]))
 
     def array_for(self, var: Var, counters: Sequence[Var]) -> tuple[Load, Stmt]:

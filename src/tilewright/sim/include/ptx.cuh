@@ -119,6 +119,11 @@ template <class T> T atomic_add(T* to, T value, TW_LINE) {
   else place = old + value;
   return old;
 }
+template <int COUNT, class T> void add_vector(T* to, const T* registers, TW_LINE) {
+  static_assert(IS_WORD<COUNT * sizeof(T)>);
+  T* places = (T*)sim::core->atomic(to, COUNT * sizeof(T), line);
+  for (int k = 0; k < COUNT; ++k) places[k] = T(float(places[k]) + float(registers[k]));
+}
 template <class T> T compare_and_swap(T* to, T expected, T value, TW_LINE) {
   T& place = *(T*)sim::core->atomic(to, sizeof(T), line);
   const T old = place;

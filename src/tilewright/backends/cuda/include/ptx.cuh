@@ -87,6 +87,22 @@ TW_INLINE f16 atomic_add(f16* to, f16 value) {
   asm volatile("atom.add.noftz.f16 %0, [%1], %0;" : "+h"(value.bits) : "l"(to) : "memory");
   return value;
 }
+// "red": adds 2 or 4 floats, or 2, 4 or 8 narrow ones, to an aligned vector in global memory. Each element is atomic.
+template <int COUNT> TW_INLINE void add_vector(float* to, const float* r) {
+  if constexpr (COUNT == 2) asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(r[0]), "f"(r[1]) : "memory");
+  else asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(r[0]), "f"(r[1]), "f"(r[2]), "f"(r[3]) : "memory");
+}
+#define TW_ADD_PAIRS(T)                                                                                                              \
+  template <int COUNT> TW_INLINE void add_vector(T* to, const T* registers) {                                                        \
+    const u32* r = (const u32*)registers;                                                                                            \
+    if constexpr (COUNT == 2) asm volatile("red.global.add.noftz." #T "x2 [%0], %1;" ::"l"(to), "r"(r[0]) : "memory");               \
+    else if constexpr (COUNT == 4)                                                                                                   \
+      asm volatile("red.global.add.noftz.v2." #T "x2 [%0], {%1, %2};" ::"l"(to), "r"(r[0]), "r"(r[1]) : "memory");                   \
+    else asm volatile("red.global.add.noftz.v4." #T "x2 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory"); \
+  }
+TW_ADD_PAIRS(f16)
+TW_ADD_PAIRS(bf16)
+#undef TW_ADD_PAIRS
 TW_INLINE void fence_device() { __threadfence(); }
 
 // "cp.async": BYTES is 4, 8 or 16. Where `exists` is false it writes zeros and reads nothing.
