@@ -11,7 +11,7 @@ import torch
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, Operand, converted, replaced
 from tilewright.graph.ir.indexing import Index
-from tilewright.graph.ir.nodes import Fake, Value
+from tilewright.graph.ir.nodes import Fake, Value, stored_type
 from tilewright.graph.ops.gathers import (
     advanced_index,
     assigned,
@@ -28,12 +28,13 @@ from tilewright.graph.ops.searching import places_in
 from tilewright.graph.ops.sorting import sorted_along
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, DType
 from tilewright.ir.expr import ONE, ZERO, Expr, call, cast, const, equal, maximum, select
-from tilewright.ir.size import is_narrow, product
+from tilewright.ir.size import hint, is_narrow, product
 from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.indexed.accumulate import Accumulate
 from tilewright.kernels.indexed.segments import Segments
 
 Element = Callable[[Index], Expr]
+FEW_TERMS = 8
 REDUCTIONS: dict[str, CombinerName] = {
     "sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod", "amax": "amax", "max": "amax",
     "amin": "amin", "min": "amin",
@@ -42,13 +43,17 @@ _EXTREMES: tuple[CombinerName, ...] = ("amin", "amax")
 COMBINE: dict[CombinerName, Callable[[Expr, Expr], Expr]] = {"sum": add, "prod": mul, "amax": larger, "amin": smaller}
 
 
+def _uses_atomics(g: Builder, name: CombinerName, dtype: DType, *, in_order: bool) -> bool:
+    may_race = not (dtype.is_float and (in_order or torch.are_deterministic_algorithms_enabled()))
+    return name == "sum" and may_race and not g.machine.is_cpu
+
+
 def _combined(g: Builder, start: Value, places: Value, terms: Value, name: CombinerName, *, in_order: bool) -> Value:
     """(batch, D, columns) `start`, with each of the (batch, K, columns) `terms` combined in at its place along D.
 
     Where a GPU's atomics would not do, the places are sorted, which makes each total a segment.
     """
-    may_race = not (start.dtype.is_float and (in_order or torch.are_deterministic_algorithms_enabled()))
-    if g.machine.is_cpu or (name == "sum" and may_race):
+    if g.machine.is_cpu or _uses_atomics(g, name, start.dtype, in_order=in_order):
         return g.call(Accumulate(name), start, places, terms)[0]
     (batch, extent, columns), places = start.sizes, g.distinct(places)
     if places.sizes[2] != 1:  # Each column is then a batch of its own.
@@ -75,13 +80,21 @@ def accumulated(
     *,
     includes_self: bool = True,
     in_order: bool = False,
+    may_round: bool = False,
 ) -> Value:
-    """`x`, with each of the terms combined in at `place` along `dim`. Their other axes are those of `x`."""
+    """`x`, with each of the terms combined in at `place` along `dim`. Their other axes are those of `x`.
+
+    With `may_round`, PyTorch's own kernel rounds a total after each term. So do we where the terms are few, since a
+    copy of `x` in float32 would then take most of the time.
+    """
     if not (terms.elements and x.elements):
         return x
     name, dtype, dim = REDUCTIONS[reduction], widened(x.dtype), dim % len(x.sizes)
     name = {"sum": "amax", "prod": "amin"}.get(name, name) if x.dtype == BOOL else name  # type: ignore[assignment]
     index = torch.int32 if is_narrow(x.sizes[dim]) else torch.int64
+    is_sparse = hint(terms.sizes[dim]) <= FEW_TERMS * hint(x.sizes[dim])
+    if may_round and is_sparse and x.dtype.is_float and _uses_atomics(g, name, x.dtype, in_order=in_order):
+        dtype = stored_type(x.stored)
 
     def in_three_axes(value: Value) -> Value:
         return g.reshape(value, (product(x.sizes[:dim]), value.sizes[dim], product(x.sizes[dim + 1 :])))
@@ -123,7 +136,9 @@ def index_reduce(
     x, indices, source = (with_an_axis(g, each) for each in (x, indices, source))
     expect_shape(source.sizes, replaced(x.sizes, dim, indices.elements))
     check_indices(g, indices, 0, x.sizes[dim])
-    found = accumulated(g, x, dim, source, lambda i: g.read(indices, [i[dim]]), reduce, includes_self=include_self)
+    found = accumulated(
+        g, x, dim, source, lambda i: g.read(indices, [i[dim]]), reduce, includes_self=include_self, may_round=True
+    )
     return g.reshape(found, result.shape)
 
 
@@ -154,13 +169,15 @@ def scatter_reduce(
     check_indices(g, indices, 0, x.sizes[dim])
     terms = g.map(indices.sizes, x.stored, lambda i: g.element(source, i, x.dtype))
     if replaced(indices.sizes, dim, 0) == replaced(x.sizes, dim, 0):
-        found = accumulated(g, x, dim, terms, partial(g.read, indices), reduce, includes_self=include_self)
+        found = accumulated(
+            g, x, dim, terms, partial(g.read, indices), reduce, includes_self=include_self, may_round=True
+        )
     else:
 
         def place(i: Index) -> Expr:
             return indexing.offset(replaced(i, dim, clamped(g.read(indices, i), x.sizes[dim])), x.sizes)
 
-        found = _at_flat_places(g, x, terms, place, reduce, includes_self=include_self)
+        found = _at_flat_places(g, x, terms, place, reduce, includes_self=include_self, may_round=True)
     return g.reshape(found, result.shape)
 
 

@@ -112,9 +112,9 @@ def _should_inline(node: Map, readers: list[Elementwise], cost: float, is_partia
     ):
         return False
     uses = ((reader, load) for reader, each in zip(readers, loads, strict=True) for load in each)
-    if sum(hint(product(r.domain)) * (_share(r.body, load) if is_partial else 1) for r, load in uses) <= hint(
-        node.output.elements
-    ):
+    is_shared_out = is_partial or cost < math.inf  # An epilogue rather writes into its concatenation.
+    evaluations = sum(hint(product(r.domain)) * (_share(r.body, load) if is_shared_out else 1) for r, load in uses)
+    if round(evaluations) <= hint(node.output.elements):
         return True
     must_be_stored = any(isinstance(r, Map) and r.constraint not in (None, "copy") and is_view(r.body) for r in readers)
     return not must_be_stored and (cost <= CHEAP or only_moves(node.body))

@@ -81,6 +81,17 @@ class Epilogue:
     def is_empty(self) -> bool:
         return not (self.outputs or self.scatters or self.reductions)
 
+    def permuted(self, order: Sequence[int]) -> "Epilogue":
+        """The same work, counted through its axes in another order."""
+        assert not self.reductions
+        return replace(
+            self,
+            shape=tuple(self.shape[axis] for axis in order),
+            outputs=tuple(view.permute(order) for view in self.outputs),
+            operands=tuple(view.permute(order) for view in self.operands),
+            counted=tuple(order.index(axis) for axis in self.counted),
+        )
+
     def declare(
         self, signature: Signature, sizes: Sequence[Size], *, keep: Collection[int], staged: Collection[int] = ()
     ) -> "Declared":

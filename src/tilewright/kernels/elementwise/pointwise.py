@@ -17,6 +17,7 @@ from tilewright.kernels.core.epilogue import Declared, Epilogue, first_operand
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type, start_of
 from tilewright.kernels.core.schedules import Schedules, picked, switch, up_to
 from tilewright.kernels.core.view import View
+from tilewright.kernels.elementwise.transpose import Transpose
 
 THREADS, LANES = 256, 8
 
@@ -64,17 +65,24 @@ def _first_column_axis(epilogue: Epilogue) -> int:
     return first
 
 
+def lanes_for(columns: Size) -> int:
+    """Only a long row may end in a part of a vector."""
+    return math.gcd(columns, LANES) if isinstance(columns, int) and columns < 64 else LANES
+
+
 def _tilings(machine: Machine, rows: Size, columns: Size) -> Schedules[Tiling]:
     if machine.is_cpu:
         lanes = min(upper_bound(columns), 1024 if isinstance(columns, int) or rows == 1 else 32)
         return Tiling(lanes, ceil_div(4096, lanes))
-    lanes = math.gcd(columns, LANES) if isinstance(columns, int) and columns < 64 else LANES
+    lanes = lanes_for(columns)
     small, large = (Tiling(lanes, laps * THREADS * (LANES // lanes)) for laps in (1, 2))
     return up_to(rows * columns, 32 * machine.sms * THREADS * LANES - 1, small, large)
 
 
 def run_pointwise(queue: Queue, epilogue: Epilogue) -> None:
     """Evaluates `epilogue`, whose last axis should be the contiguous one."""
+    if not queue.machine.is_cpu and (transpose := Transpose.find(epilogue)):
+        return transpose.run(queue, epilogue)
     first, signature = _first_column_axis(epilogue), Signature()
     rows, columns = sizes = product(epilogue.shape[:first]), product(epilogue.shape[first:])
     declared, index = epilogue.declare(signature, sizes, keep=(0, 1)), index_type(rows * columns)
@@ -82,7 +90,7 @@ def run_pointwise(queue: Queue, epilogue: Epilogue) -> None:
     per_row = picked(tilings, lambda tiling: ceil_div(columns, tiling.lanes))
     blocks = signature.size(picked(tilings, lambda tiling: ceil_div(rows * per_row, tiling.vectors)))
     options = declared, blocks, None if rows == 1 and not isinstance(columns, int) else signature.size(per_row), index
-    switch(queue, tilings, lambda queue, tiling: queue.launch(pointwise_kernel, signature, *options, tiling))
+    return switch(queue, tilings, lambda queue, tiling: queue.launch(pointwise_kernel, signature, *options, tiling))
 
 
 def run_copy(queue: Queue, source: View, destination: View) -> None:

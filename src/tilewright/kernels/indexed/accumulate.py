@@ -11,27 +11,42 @@ import tilewright.language as T
 from tilewright.ir.size import ceil_div, upper_bound
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.combiners import COMBINERS, CombinerName
-from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type, start_of
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.elementwise.pointwise import lanes_for
 
-THREADS, UPDATES_A_BLOCK, COLUMNS_A_BLOCK = 256, 1024, 256
+THREADS, UPDATES_A_BLOCK, COLUMNS_A_BLOCK = 256, 2048, 256
 
 
-def scatter_add_kernel(types: Params, operands: Sequence[Access], sizes: Sequence[SizeParam], index: str) -> Traced:
-    totals, places, terms = operands
+@T.macro
+def _add_if(exists: Traced, params: Params, totals: Access, place: Sequence[Traced], term: Traced) -> None:
+    if exists:
+        T.atomic_add(params[totals.slot][totals.index(params, place)], T.cast(term, totals.dtype))
+
+
+def scatter_add_kernel(
+    types: Params, operands: Sequence[Access], sizes: Sequence[SizeParam], index: str, lanes: int
+) -> Traced:
+    """A row of terms is cut into vectors of `lanes` columns."""
+    (totals, places, terms), vectors = operands, UPDATES_A_BLOCK // lanes
+
+    def add(params: Params, vector: Traced, lane: Traced) -> None:
+        _, rows, count, per_row = (extent_of(params, each) for each in sizes)
+        row, column = vector // per_row, start_of(vector % per_row, sizes[-1], lanes, index) + lane
+        term = row // count, row % count, column
+        _add_if(
+            row < rows,
+            params,
+            totals,
+            (term[0], T.cast(places.load(params, term), index), column),
+            terms.load(params, term),
+        )
 
     @T.prim_func
     def scatter_add(*params: list(types)) -> None:  # type: ignore[valid-type]
-        blocks, total, count, columns = (extent_of(params, each) for each in sizes)
-        with T.Kernel(blocks, threads=THREADS) as block:
-            for step in T.unroll(UPDATES_A_BLOCK // THREADS):
-                for thread in T.Parallel(THREADS):
-                    number = T.cast(block, index) * UPDATES_A_BLOCK + step * THREADS + thread
-                    if number < total:
-                        batch, k, column = number // columns // count, number // columns % count, number % columns
-                        place = batch, T.cast(places.load(params, (batch, k, column)), index), column
-                        term = T.cast(terms.load(params, (batch, k, column)), totals.dtype)
-                        T.atomic_add(params[totals.slot][totals.index(params, place)], term)
+        with T.Kernel(extent_of(params, sizes[0]), threads=THREADS) as block:
+            for i, lane in T.Parallel(vectors, lanes):
+                add(params, start_of(block, sizes[0], vectors, index) + i, lane)
 
     return scatter_add
 
@@ -81,7 +96,8 @@ class Accumulate(Template[None]):
             queue.launch(scatter_reduce_kernel, signature, accesses, sizes, index, width, self.combiner)
         else:
             assert self.combiner == "sum"
-            sizes = tuple(
-                map(signature.size, (ceil_div(terms.numel(), UPDATES_A_BLOCK), terms.numel(), count, columns))
-            )
-            queue.launch(scatter_add_kernel, signature, accesses, sizes, index)
+            lanes = lanes_for(columns)
+            rows, per_row = batch * count, ceil_div(columns, lanes)
+            blocks = ceil_div(rows * per_row, UPDATES_A_BLOCK // lanes)
+            sizes = tuple(map(signature.size, (blocks, rows, count, per_row)))
+            queue.launch(scatter_add_kernel, signature, accesses, sizes, index, lanes)
