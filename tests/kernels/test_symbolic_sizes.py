@@ -16,8 +16,8 @@ from tilewright.kernels.core.epilogue import Epilogue, first_operand, first_valu
 from tilewright.kernels.core.partial_reductions import PartialReduction
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.elementwise.pointwise import run_pointwise
-from tilewright.kernels.flash_attention.forward import Scoring
 from tilewright.kernels.flash_attention.score_function import ScoreFunction
+from tilewright.kernels.flash_attention.scores import Scoring
 from tilewright.kernels.flash_attention.template import Attention
 from tilewright.kernels.gemm import dense
 from tilewright.kernels.gemm.grouped import GroupedGemm

@@ -30,8 +30,8 @@ from tilewright.kernels.core.launch import Queue, Traced
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.pointwise import run_pointwise
-from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Scoring
 from tilewright.kernels.flash_attention.score_function import COLUMN, HEAD, ROW, ScoreFunction
+from tilewright.kernels.flash_attention.scores import WIDEST_HEAD, Scoring
 from tilewright.kernels.flash_attention.template import Attention
 from tilewright.kernels.gemm.columns import Columns
 from tilewright.kernels.gemm.dense import MOST_GEMMS, is_k_major

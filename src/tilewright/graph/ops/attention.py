@@ -12,16 +12,17 @@ from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, broadcast, replaced
 from tilewright.graph.ir.indexing import Index, axes
 from tilewright.graph.ir.nodes import ExternCall, Fake, Value
+from tilewright.graph.ops import attention_operators  # noqa: F401  (it defines them)
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.score_functions import SCORE, with_functions, without_band, without_mask, without_scale
 from tilewright.ir.dtypes import BOOL, FLOAT32
 from tilewright.ir.expr import ZERO, Expr, Var, const, equal, select
 from tilewright.ir.simplify import counter, simplify
-from tilewright.ir.size import constant, is_symbolic, product
+from tilewright.ir.size import Size, constant, hint, is_symbolic, product
 from tilewright.ir.size import equal as equal_sizes
-from tilewright.kernels.flash_attention.forward import WIDEST_HEAD, Scoring
-from tilewright.kernels.flash_attention.template import Attention
+from tilewright.kernels.flash_attention.scores import WIDEST_HEAD, Scoring
+from tilewright.kernels.flash_attention.template import Attention, KeyValueGradient, QueryGradient
 
 
 def _repeats(g: Builder, x: Value) -> int:
@@ -34,6 +35,29 @@ def _repeats(g: Builder, x: Value) -> int:
         if copy not in indexing.applied(element, {head: counter("head", heads // count) * count + copy}).variables:
             return count
     return 1
+
+
+def _without_repeats(g: Builder, key: Value, value: Value) -> list[Value]:
+    group = math.gcd(_repeats(g, key), _repeats(g, value))
+    heads = key.sizes[1] // group
+    return [g.view(x, replaced(x.sizes, 1, heads), lambda i: replaced(i, 1, i[1] * group)) for x in (key, value)]
+
+
+def _taken_apart(
+    g: Builder, sizes: Sequence[Size], scoring: Scoring, score: Callable[[Index], Expr]
+) -> tuple[Expr, list[Expr], Scoring]:
+    """What is left of the score and of its mask's conditions, once the scoring has their scale and their band."""
+    index = axes(sizes)
+    body, conditions = without_mask(g, simplify(score(index)))
+    body, scoring = without_scale(body, scoring)
+    return body, *without_band(conditions, index, scoring)
+
+
+def _masked_score(g: Builder, mask: Value | None, index: Index) -> Expr:
+    if mask is None:
+        return SCORE
+    element = g.element(mask, index)
+    return select(element, SCORE, const(-math.inf)) if mask.dtype == BOOL else SCORE + element
 
 
 def _draw_seed(device: torch.device) -> list[Tensor]:
@@ -56,16 +80,20 @@ def attend(
     score: Callable[[Index], Expr],
     *,
     log_sum_exp: bool = False,
+    seed: Value | None = None,
 ) -> list[Value]:
     """The operands are (..., length, width). The last leading axis counts heads, and the keys may have fewer.
 
     `score` gives what goes into the softmax at an index of (..., heads, queries, keys), in terms of `SCORE`, which is
     the scaled dot product. Minus infinity hides a key. The `log_sum_exp` is a second result, of width 1.
+    Dropout draws its own `seed` if it is given none.
     """
     leading = [each.sizes[:-2] for each in (query, key, value)]
     if max(map(len, leading)) == 1 and is_symbolic(*broadcast(*leading)):  # Its one leading axis is the batch.
         query, key, value = (g.reshape(x, (*x.sizes[:-2], 1, *x.sizes[-2:])) for x in (query, key, value))
-        found = attend(g, query, key, value, scoring, lambda i: score((i[0], *i[2:])), log_sum_exp=log_sum_exp)
+        found = attend(
+            g, query, key, value, scoring, lambda i: score((i[0], *i[2:])), log_sum_exp=log_sum_exp, seed=seed
+        )
         return [g.reshape(each, (each.sizes[0], *each.sizes[2:])) for each in found]
     heads = max(constant(sizes[-1]) if sizes else 1 for sizes in leading)
     outer = broadcast(*(sizes[:-1] for sizes in leading))
@@ -78,24 +106,23 @@ def attend(
         return g.reshape(spread, (product(outer), heads, *last))
 
     query, key, value = map(by_head, (query, key, value))
-    group = math.gcd(_repeats(g, key), _repeats(g, value))
-    key, value = (
-        g.view(x, replaced(x.sizes, 1, heads // group), lambda i: replaced(i, 1, i[1] * group)) for x in (key, value)
+    key, value = _without_repeats(g, key, value)
+    sizes, group = (*query.sizes[:3], key.sizes[2]), heads // key.sizes[1]
+    body, conditions, scoring = _taken_apart(
+        g, sizes, scoring, lambda i: score((*indexing.unflatten(i[0], outer), *i[1:]))
     )
-    sizes = (*query.sizes[:3], key.sizes[2])
-    index = axes(sizes)
-    body, conditions = without_mask(g, simplify(score((*indexing.unflatten(index[0], outer), *index[1:]))))
-    body, scoring = without_scale(body, scoring)
-    conditions, scoring = without_band(conditions, index, scoring)
-    if sizes[2] == 1 and scoring.earliest is None and scoring.latest is None:
-        # The heads that share keys become the rows of one tile, so that the keys are read once.
+    if sizes[2] == 1 and scoring.earliest is None and scoring.latest is None and seed is None:
+        # The heads that share keys become the rows of one tile, so that the keys are read once. A given seed
+        # is a backward pass's too, so the positions that it is hashed with must stay.
         packed = (sizes[0], heads // group, group, sizes[3])
         batch, kv_head, row, column = axes(packed)
         place = batch, simplify(kv_head * group + row), ZERO, column
         body, *conditions = (indexing.at(each, sizes, place) for each in (body, *conditions))
         query, sizes = g.reshape(query, (*packed[:3], query.sizes[3])), packed
     scoring, tensors = with_functions(g, sizes, body, conditions, scoring)
-    if scoring.dropout:
+    if scoring.dropout and seed is not None:
+        tensors.append(seed)
+    elif scoring.dropout:
         tensors.append(Value.new("seed", (1,), torch.int64))
         draw = partial(_draw_seed, g.machine.device)
         g.graph.nodes.append(ExternCall("dropout seed", draw, (), (tensors[-1],), effect="draws"))
@@ -113,18 +140,12 @@ def _scaled_dot_product(
     scale: float | None,
     *,
     log_sum_exp: bool,
+    seed: Value | None = None,
 ) -> list[Value]:
     require(fits_the_kernel(*operands) and operands[0].stored == result.dtype, "of its dtype or its head width")
     scale = constant(operands[0].sizes[-1]) ** -0.5 if scale is None else scale
-
-    def score(index: Index) -> Expr:
-        if mask is None:
-            return SCORE
-        element = g.element(mask, index)
-        return select(element, SCORE, const(-math.inf)) if mask.dtype == BOOL else SCORE + element
-
     scoring = Scoring(scale, latest=0 if is_causal else None, dropout=dropout)
-    return attend(g, *operands, scoring, score, log_sum_exp=log_sum_exp)
+    return attend(g, *operands, scoring, partial(_masked_score, g, mask), log_sum_exp=log_sum_exp, seed=seed)
 
 
 @lowers("scaled_dot_product_attention")
@@ -142,6 +163,65 @@ def scaled_dot_product_attention(
 ) -> Value:
     operands = query, key, value
     return _scaled_dot_product(g, result, operands, attn_mask, dropout_p, is_causal, scale, log_sum_exp=False)[0]
+
+
+# ---- Our own differentiable operator ----
+
+
+@lowers("tilewright.attention")
+def differentiable_forward(
+    g: Builder,
+    results: Sequence[Fake],
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    seed: Value | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+) -> list[Value]:
+    operands = query, key, value
+    return _scaled_dot_product(g, results[0], operands, mask, dropout, is_causal, scale, log_sum_exp=True, seed=seed)
+
+
+@lowers("tilewright.attention_backward")
+def differentiable_backward(
+    g: Builder,
+    results: Sequence[Fake],
+    d_out: Value,
+    out: Value,
+    log_sum_exp: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    seed: Value | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    of_mask: bool,
+) -> list[Value]:
+    require(fits_the_kernel(query, key, value), "of its dtype or its head width")
+    (batch, heads, queries, width), (_, key_heads, keys, _) = query.sizes, key.sizes
+    scoring = Scoring(
+        constant(width) ** -0.5 if scale is None else scale, latest=0 if is_causal else None, dropout=dropout
+    )
+    sizes, sharers = (batch, constant(heads), queries, keys), constant(heads) // constant(key_heads)
+    scoring, tensors = with_functions(g, sizes, *_taken_apart(g, sizes, scoring, partial(_masked_score, g, mask)))
+    tensors += [] if seed is None else [seed]
+    operands = query, *_without_repeats(g, key, value), d_out
+    d_query, statistics, *d_scores = g.call(QueryGradient(scoring, of_mask), *operands, out, log_sum_exp, *tensors)
+    # Few heads of keys would leave SMs idle. Each query head then gets blocks of its own, and a reduction adds them up.
+    summed = sharers if g.machine.is_cpu or hint(batch * key_heads * keys) >= 128 * g.machine.sms else 1
+    by_head = g.call(KeyValueGradient(scoring, summed), *operands, statistics, *tensors)
+
+    def total(x: Value, wanted: Fake) -> Value:
+        count = sharers // summed
+        sums = g.reduce("sum", wanted.shape, (count,), lambda i, k: g.read(x, replaced(i, 1, i[1] * count + k[0])))
+        return g.map(wanted.shape, wanted.dtype, partial(g.read, sums))
+
+    return [d_query, total(by_head[0], results[1]), total(by_head[1], results[2]), *d_scores]
 
 
 # ---- The forward operators that autograd leaves in a graph ----

@@ -38,8 +38,8 @@ from tilewright.ir.expr import (
 from tilewright.ir.simplify import bounds, linear, negated, simplify
 from tilewright.ir.size import Size, is_narrow, maximum, minimum
 from tilewright.ir.visit import rewriter, subexpressions, substitute
-from tilewright.kernels.flash_attention.forward import Scoring
 from tilewright.kernels.flash_attention.score_function import COLUMN, ROW, ScoreFunction
+from tilewright.kernels.flash_attention.scores import Scoring
 
 SCORE = Var("score", FLOAT32)
 DEEPEST_SEARCH = 12

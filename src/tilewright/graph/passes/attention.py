@@ -20,7 +20,7 @@ from tilewright.ir.simplify import negated
 from tilewright.ir.size import Size, product
 from tilewright.ir.visit import subexpressions
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.flash_attention.forward import Scoring
+from tilewright.kernels.flash_attention.scores import Scoring
 from tilewright.kernels.flash_attention.template import Attention
 
 DEEPEST_SEARCH = 12  # Maps between the first GEMM and the softmax.

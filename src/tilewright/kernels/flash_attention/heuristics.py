@@ -72,6 +72,10 @@ class AttentionSchedule:
     has_ranges: bool = False
     is_staged: bool = True
 
+    @property
+    def rows(self) -> int:
+        return self.queries
+
 
 def padded(width: int) -> int:
     """The width of a shared tile whose rows are whole spans of a swizzle."""

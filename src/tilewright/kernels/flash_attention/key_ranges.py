@@ -5,7 +5,7 @@ that any of them sees, so that attention skips the rest, and those that all of t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -19,12 +19,21 @@ from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.epilogue import Epilogue, Function, Point
 from tilewright.kernels.core.launch import Queue, Traced
 from tilewright.kernels.core.view import View
-from tilewright.kernels.flash_attention.score_function import COLUMN, ROW, ScoreFunction
+from tilewright.kernels.flash_attention.score_function import BATCH, COLUMN, HEAD, ROW, ScoreFunction
 from tilewright.kernels.reduction.rowwise import run_reduction
 
 START, END, CLEAR_START, CLEAR_END = range(4)
 NO_KEY = 2**30
 _ACROSS_QUERIES: tuple[CombinerName, ...] = ("min", "max", "max", "min")
+_SWAPPED = BATCH, HEAD, COLUMN, ROW
+
+
+@dataclass(frozen=True)
+class _Transposed:
+    mask: Function
+
+    def __call__(self, point: Point) -> Traced:
+        return self.mask(point._replace(counters=[point.counters[axis] for axis in _SWAPPED]))
 
 
 @dataclass(frozen=True)
@@ -69,10 +78,16 @@ class _OfQuery:
 
 
 def key_ranges(
-    queue: Queue, tensors: Sequence[View], mask: ScoreFunction, scores: Sequence[Size], height: Size
+    queue: Queue, tensors: Sequence[View], mask: ScoreFunction, scores: Sequence[Size], height: Size, transposed: bool
 ) -> View:
-    """The four numbers for (batch, heads, queries, keys) `scores`, as (4, batch, heads, tiles of `height` queries)."""
+    """The four numbers for (batch, heads, queries, keys) `scores`, as (4, batch, heads, tiles of `height` queries).
+
+    If it is `transposed`, queries and keys change places: these are the queries that see each tile of keys.
+    """
     operands = [each.expand(scores) for each in tensors[: mask.operands]]
+    if transposed:
+        operands, scores = [each.mT for each in operands], [scores[axis] for axis in _SWAPPED]
+        mask = replace(mask, function=_Transposed(mask.function), counted=tuple(_SWAPPED[x] for x in mask.counted))
     varies = [axis in mask.counted or any(each.strides[axis] != 0 for each in operands) for axis in range(COLUMN)]
     shape = tuple(extent if each else 1 for extent, each in zip(scores, varies, strict=False))
     keys, wanted = scores[COLUMN], (4, *scores[:ROW], ceil_div(scores[ROW], height))

@@ -1,73 +1,64 @@
-"""Attention as a template: its operands, its schedules, and its launches."""
+"""Attention and its gradients as templates: their operands, their schedules, and their launches."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar, TypeVar
 
 import torch
 
-from tilewright.ir.size import (
-    Size,
-    constant,
-)
-from tilewright.kernels.core.access import Space, misalignment
+from tilewright.ir.size import Size, constant, round_up
+from tilewright.kernels.core.access import Access, Space, misalignment
 from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.epilogue import Declared, Epilogue
 from tilewright.kernels.core.launch import Queue, Signature
 from tilewright.kernels.core.schedules import Schedules, cases, mapped, picked, up_to
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
-from tilewright.kernels.flash_attention.forward import (
-    AttentionTiles,
-    Extents,
-    Inputs,
-    Results,
-    Scoring,
-    attention_kernel,
-    merge_kernel,
-)
-from tilewright.kernels.flash_attention.heuristics import (
-    AttentionProblem,
-    AttentionSchedule,
-    attention_schedules,
-)
+from tilewright.kernels.flash_attention.backward import Backward, key_value_gradient_kernel, query_gradient_kernel
+from tilewright.kernels.flash_attention.backward_heuristics import GradientSchedule, gradient_schedules
+from tilewright.kernels.flash_attention.forward import AttentionTiles, Results, attention_kernel, merge_kernel
+from tilewright.kernels.flash_attention.heuristics import AttentionProblem, AttentionSchedule, attention_schedules
 from tilewright.kernels.flash_attention.key_ranges import key_ranges
 from tilewright.kernels.flash_attention.score_function import COLUMN, HEAD, ROW, declare_view
+from tilewright.kernels.flash_attention.scores import Extents, Inputs, Scoring
+
+Tiling = TypeVar("Tiling", AttentionSchedule, GradientSchedule)
 
 
 @dataclass(frozen=True)
-class Attention(Template[AttentionSchedule]):
+class _Scored(Template[Tiling]):
     """Q, K and V are (batch, heads, length, width), and neighbouring query heads may share one head of K and V.
 
-    They are followed by the score function's tensors, the mask function's, and for dropout a seed of one int64.
-    With `log_sum_exp`, that of each query's scores is a second result, of width 1.
+    They are the first of the `own_operands`. Then come the score function's tensors, the mask function's, and for
+    dropout a seed of one int64. A block holds some queries, or some keys if the kernel goes `by_keys`.
     """
 
     scoring: Scoring
-    log_sum_exp: bool = False
     fast_math = True
+    own_operands: ClassVar[int] = 3
+    by_keys: ClassVar[bool] = False
+
+    @abstractmethod
+    def _schedules(self, problem: AttentionProblem, machine: Machine) -> Sequence[Schedules[Tiling]]: ...
 
     def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
-        return [Operand("rows" if number < 3 else "strided") for number in range(len(types))]
+        return [Operand("rows" if number < self.own_operands else "strided") for number in range(len(types))]
 
-    def results(self, types: Sequence[Type]) -> Sequence[Result]:
-        query, _, value = types[:3]
-        attended = Result((*query.shape[:COLUMN], value.shape[COLUMN]), query.dtype, epilogue=0)
-        return [attended, Result((*query.shape[:COLUMN], 1), torch.float32)] if self.log_sum_exp else [attended]
-
-    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[AttentionSchedule]]:
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Tiling]]:
         staged = self._staged(arguments, machine)
-        found = attention_schedules(self._problem(arguments, staged), machine)
+        found = self._schedules(self._problem(arguments, staged), machine)
         if (key := sum(map(misalignment, staged.values()))) == 0:
             return found
-        direct = attention_schedules(self._problem(arguments, {}), machine)[0]
+        direct = self._schedules(self._problem(arguments, {}), machine)[0]
         return [up_to(key, 0, found[0], mapped(direct, lambda each: replace(each, is_staged=False)))]
 
-    def prepare(self, queue: Queue, arguments: Arguments, schedules: Schedules[AttentionSchedule]) -> None:
+    def prepare(self, queue: Queue, arguments: Arguments, schedules: Schedules[Tiling]) -> None:
         """Finds the key ranges, which other layers may share."""
         if any(each.has_ranges for each in cases(schedules)):
-            of_mask, height = self._function_tensors(arguments)[1], picked(schedules, lambda each: each.queries)
-            arguments.memo[key_ranges] = queue.shared(
-                key_ranges, of_mask, self.scoring.mask, _scores(arguments), height
-            )
+            of_mask, height = self._function_tensors(arguments)[1], picked(schedules, lambda each: each.rows)
+            options = self.scoring.mask, _scores(arguments), height, self.by_keys
+            arguments.memo[key_ranges] = queue.shared(key_ranges, of_mask, *options)
 
     def _problem(self, arguments: Arguments, staged: Mapping[int, View]) -> AttentionProblem:
         (query, _, value, *_), (batch, heads, queries, keys) = arguments.operands, _scores(arguments)
@@ -88,14 +79,15 @@ class Attention(Template[AttentionSchedule]):
     def _function_tensors(self, arguments: Arguments) -> tuple[Sequence[View], Sequence[View]]:
         """Those of the score function, and those of the mask function."""
         first, second = (each.arity if each else 0 for each in (self.scoring.score, self.scoring.mask))
-        return arguments.operands[3:][:first], arguments.operands[3 + first :][:second]
+        rest = arguments.operands[self.own_operands :]
+        return rest[:first], rest[first:][:second]
 
     def _staged(self, arguments: Arguments, machine: Machine) -> dict[int, View]:
         if self.scoring.score is None or machine.is_cpu:
             return {}
         return self.scoring.score.stageable(self._function_tensors(arguments)[0], _scores(arguments))
 
-    def _inputs(self, queue: Queue, signature: Signature, arguments: Arguments, schedule: AttentionSchedule) -> Inputs:
+    def _inputs(self, queue: Queue, signature: Signature, arguments: Arguments, schedule: Tiling) -> Inputs:
         scoring, scores, (of_score, of_mask) = self.scoring, _scores(arguments), self._function_tensors(arguments)
         found = arguments.memo[key_ranges] if schedule.has_ranges else ()
         ranges = tuple(declare_view(signature, each.unsqueeze(COLUMN)) for each in found)
@@ -113,41 +105,137 @@ class Attention(Template[AttentionSchedule]):
             None if scoring.latest is None else signature.size(scoring.latest),
         )
 
-    def emit(self, queue: Queue, arguments: Arguments, schedule: AttentionSchedule) -> None:
-        (query, key, value, *_), (batch, heads, queries, keys) = arguments.operands, _scores(arguments)
-        group = 1 if key.shape[HEAD] == 1 else constant(heads // key.shape[HEAD])
-        widths = [constant(each.shape[COLUMN]) for each in (query, value)]
-        exact = query.dtype == torch.float32 and not queue.machine.allows_tf32()
-        # The band and the functions' sizes are among the kernel's inputs.
+    def _declared(
+        self, queue: Queue, signature: Signature, arguments: Arguments, schedule: Tiling
+    ) -> tuple[Inputs, Extents, Scoring, bool]:
+        """With whether GEMMs are exact. The band and the functions' sizes move from the scoring to the inputs."""
+        inputs, extents = self._inputs(queue, signature, arguments, schedule), _extents(signature, arguments)
         score, mask = (each and replace(each, sizes=()) for each in (self.scoring.score, self.scoring.mask))
-        scoring = replace(self.scoring, earliest=None, latest=None, score=score, mask=mask)
+        exact = arguments.operands[0].dtype == torch.float32 and not queue.machine.allows_tf32()
+        return inputs, extents, replace(self.scoring, earliest=None, latest=None, score=score, mask=mask), exact
 
-        def extents(signature: Signature) -> Extents:
-            lengths = signature.size(queries), signature.size(keys)
-            return Extents(signature.size(batch), signature.size(heads), *lengths, group, *widths)
+
+@dataclass(frozen=True)
+class Attention(_Scored[AttentionSchedule]):
+    """With `log_sum_exp`, that of each query's scores is a second result, of width 1."""
+
+    log_sum_exp: bool = False
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        query, _, value = types[:3]
+        attended = Result((*query.shape[:COLUMN], value.shape[COLUMN]), query.dtype, epilogue=0)
+        return [attended, Result((*query.shape[:COLUMN], 1), torch.float32)] if self.log_sum_exp else [attended]
+
+    def _schedules(self, problem: AttentionProblem, machine: Machine) -> Sequence[Schedules[AttentionSchedule]]:
+        return attention_schedules(problem, machine)
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: AttentionSchedule) -> None:
+        (batch, heads, queries, _), width = _scores(arguments), arguments.operands[2].shape[COLUMN]
 
         def results(signature: Signature) -> Results:
-            epilogue = arguments.epilogues[0].declare(signature, (batch, heads, queries, widths[1]), keep=(ROW, COLUMN))
-            if not self.log_sum_exp:
-                return Results(epilogue, None)
-            [column] = arguments.outputs
-            return Results(epilogue, Space(signature, column.shape, column.shape).access(column, keep=(ROW,)))
+            epilogue = _of_matrices(signature, arguments.epilogues[0], (batch, heads, queries, width))
+            return Results(epilogue, _by_query(signature, arguments.outputs[0]) if self.log_sum_exp else None)
 
         signature = Signature()
-        options = self._inputs(queue, signature, arguments, schedule), extents(signature), scoring, exact, schedule
+        inputs, extents, scoring, exact = self._declared(queue, signature, arguments, schedule)
+        options = inputs, extents, scoring, exact, schedule
         if schedule.splits == 1:
             queue.launch(attention_kernel, signature, AttentionTiles(*options, results(signature)))
             return
-        scratch = [queue.empty((batch, heads, schedule.splits, queries, n), torch.float32) for n in (widths[1], 2)]
+        scratch = [queue.empty((batch, heads, schedule.splits, queries, n), torch.float32) for n in (width, 2)]
 
         def partials(signature: Signature) -> tuple[int, ...]:
             return tuple(map(signature.tensor, scratch))
 
         queue.launch(attention_kernel, signature, AttentionTiles(*options, partials(signature)))
         signature = Signature()
-        queue.launch(merge_kernel, signature, partials(signature), results(signature), extents(signature), scoring)
+        merged = partials(signature), results(signature), _extents(signature, arguments)
+        queue.launch(merge_kernel, signature, *merged, scoring)
+
+
+@dataclass(frozen=True)
+class _Gradient(_Scored[GradientSchedule]):
+    """The fourth operand is the gradient of attention's result. A score function may only add to its score."""
+
+    def _backward(
+        self, queue: Queue, signature: Signature, arguments: Arguments, schedule: GradientSchedule, statistics: View
+    ) -> Backward:
+        declared = self._declared(queue, signature, arguments, schedule)
+        d_out = declare_view(signature, arguments.operands[3], is_matrix=True)
+        unpadded = statistics.narrow(-1, 0, arguments.operands[0].shape[ROW])
+        return Backward(*declared, schedule, d_out, declare_view(signature, unpadded, is_matrix=True))
+
+
+@dataclass(frozen=True)
+class QueryGradient(_Gradient):
+    """It also takes attention's result and log-sum-exp. It gives dQ, and the statistics that `KeyValueGradient` takes.
+
+    With `of_scores`, a third result is the gradient of each score.
+    """
+
+    of_scores: bool = False
+    own_operands = 6
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        query, key, *_ = types
+        statistics = Result((*query.shape[:ROW], 2, round_up(query.shape[ROW], 4)), torch.float32)  # For TMA.
+        d_scores = Result((*query.shape[:COLUMN], key.shape[ROW]), query.dtype, epilogue=1)
+        return [Result(*query, epilogue=0), statistics, *[d_scores] * self.of_scores]
+
+    def _schedules(self, problem: AttentionProblem, machine: Machine) -> Sequence[Schedules[GradientSchedule]]:
+        return gradient_schedules(problem, machine, by_keys=False, skips=not self.of_scores)
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: GradientSchedule) -> None:
+        (query, _, _, _, out, log_sum_exp, *_), signature = arguments.operands, Signature()
+        options = (
+            self._backward(queue, signature, arguments, schedule, arguments.outputs[0]),
+            declare_view(signature, out, is_matrix=True),
+            _by_query(signature, log_sum_exp),
+            _of_matrices(signature, arguments.epilogues[0], query.shape),
+            _of_matrices(signature, arguments.epilogues[1], _scores(arguments)) if self.of_scores else None,
+        )
+        queue.launch(query_gradient_kernel, signature, *options)
+
+
+@dataclass(frozen=True)
+class KeyValueGradient(_Gradient):
+    """It also takes `QueryGradient`'s statistics. It gives dK and dV, with one head for every `summed` query heads."""
+
+    summed: int = 1
+    own_operands = 5
+    by_keys = True
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        batch, heads = types[0].shape[:ROW]
+        shapes = ((batch, heads // self.summed, *each.shape[ROW:]) for each in types[1:3])
+        return [Result(shape, types[0].dtype, epilogue=number) for number, shape in enumerate(shapes)]
+
+    def _schedules(self, problem: AttentionProblem, machine: Machine) -> Sequence[Schedules[GradientSchedule]]:
+        problem = replace(problem, heads=problem.heads // self.summed)
+        return gradient_schedules(problem, machine, by_keys=True, skips=True)
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: GradientSchedule) -> None:
+        signature, results = Signature(), self.results([Type(each.shape, each.dtype) for each in arguments.operands])
+        backward = self._backward(queue, signature, arguments, schedule, arguments.operands[4])
+        epilogues = [_of_matrices(signature, x, y.shape) for x, y in zip(arguments.epilogues, results, strict=True)]
+        queue.launch(key_value_gradient_kernel, signature, backward, self.summed, *epilogues)
 
 
 def _scores(arguments: Arguments) -> tuple[Size, ...]:
     query, key, *_ = arguments.operands
     return *query.shape[:COLUMN], key.shape[ROW]
+
+
+def _extents(signature: Signature, arguments: Arguments) -> Extents:
+    (query, key, value, *_), (batch, heads, queries, keys) = arguments.operands, _scores(arguments)
+    group = 1 if key.shape[HEAD] == 1 else constant(heads // key.shape[HEAD])
+    lengths, widths = (signature.size(queries), signature.size(keys)), (query.shape[COLUMN], value.shape[COLUMN])
+    return Extents(signature.size(batch), signature.size(heads), *lengths, group, *map(constant, widths))
+
+
+def _of_matrices(signature: Signature, epilogue: Epilogue, shape: Sequence[Size]) -> Declared:
+    return epilogue.declare(signature, shape, keep=(ROW, COLUMN))
+
+
+def _by_query(signature: Signature, column: View) -> Access:
+    return Space(signature, column.shape, column.shape).access(column, keep=(ROW,))
