@@ -196,6 +196,12 @@ def test_rounding_to_tf32_takes_ties_away_from_zero(on):
     assert x.tolist() == [2048, 2050, -2050, 2052, 4096, 0, torch.inf, -torch.inf] * 4
 
 
+def test_a_product_toward_zero_truncates_and_never_overflows(on):
+    x = torch.tensor([2**23 + 1, -(2**23) - 1, 3e38, -torch.inf]).repeat(8)
+    run(warps(), "times_three_toward_zero", {"x": x}, on=on)
+    assert x.tolist() == [3 * 2**23 + 2, -3 * 2**23 - 2, torch.finfo().max, -torch.inf] * 8
+
+
 def test_print(on, capfd):
     run(warps(), "greet", {"number": 7, "limit": 7}, on=on)
     ctypes.CDLL(None).fflush(None)  # The driver prints through the C library.

@@ -50,6 +50,7 @@ COARSE_FUNCTIONS: dict[str, Function] = {
     **{f"coarse_{name}": Function(f"tw::coarse::{name}") for name in _WITH_COARSE_FORM},
     "coarse_divide": Function("tw::coarse::divide", 2),
     "round_to_tf32": Function("tw::round_to_tf32"),
+    "multiply_toward_zero": Function("tw::multiply_toward_zero", 2),
 }
 
 ROUNDING_MODES = {"rn": "NEAREST", "rz": "TO_ZERO", "ru": "UP", "rd": "DOWN"}

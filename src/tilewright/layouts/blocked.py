@@ -57,14 +57,23 @@ def coalesced(
 
 
 @lru_cache(maxsize=1024)
-def for_outer_products(shape: tuple[int, int], threads: int) -> Layout:
-    """An accumulator for scalar FMAs: each thread's part is near square, so that it loads few operands."""
+def for_outer_products(shape: tuple[int, int], threads: int, vectors: tuple[int, int] = (1, 4)) -> Layout:
+    """An accumulator for FMAs, with runs of up to `vectors` elements along each axis.
 
-    def cost(choice: tuple[int, tuple[int, ...]]) -> tuple[int, int]:
-        vector, (across, down, _) = choice
-        rows, chunks = -(-shape[0] // down), -(-shape[1] // (across * vector))
-        return rows * chunks * vector + 2 * (rows + chunks), -across
+    Each thread's part is near square, so that it loads few operands, and so is each warp's, whose lanes share them.
+    """
 
-    vectors = [vector for vector in (4, 2, 1) if shape[1] % vector == 0]
-    choices = ((vector, counts) for counts in factorisations(threads, 3) for vector in vectors)
-    return _blocked(shape, (1, 0), *min(choices, key=cost))
+    def cost(counts: tuple[int, ...]) -> tuple[int, int]:
+        rows, columns = (-(-size // count) for size, count in zip(shape, counts, strict=False))
+        return rows * columns + rows + columns, -counts[1]
+
+    down, across, replicas = min(factorisations(threads, 3), key=cost)
+    lanes_across = math.gcd(across, 32 // math.gcd(down, 4))
+    thread_digits, register_digits = [], []
+    for axis, count in ((1, across), (0, down)):
+        own = -(-shape[axis] // count)
+        vector = math.gcd(own, vectors[axis])
+        thread_digits.append(Digit(count, axis, vector))
+        register_digits += [Digit(vector, axis, 1), Digit(own // vector, axis, count * vector)]
+    lanes, warps = thread_digits[0].split(lanes_across)
+    return Layout(shape, (lanes, thread_digits[1], warps, Digit(replicas)), tuple(register_digits))

@@ -127,6 +127,11 @@ TW_KERNEL(32, 1) to_tf32(float* x) {
   tw::store(x + lane, tw::round_to_tf32(tw::load(x + lane)));
 }
 
+TW_KERNEL(32, 1) times_three_toward_zero(float* x) {
+  const int lane = tw::thread_index();
+  tw::store(x + lane, tw::multiply_toward_zero(tw::load(x + lane), 3.0f));
+}
+
 TW_KERNEL(32, 1) greet(int number, int limit) {
   if (tw::thread_index() == 5) tw::print("%lld is %g%%\n", i64(number), 0.5 * number);
   if (number > limit) tw::fail("100% too large");

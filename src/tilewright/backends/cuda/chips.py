@@ -31,11 +31,11 @@ class Rates:
     """What one SM does in a cycle, for the cost models.
 
     The defaults are an H100's, fitted to timings of about a thousand GEMM and attention schedules. No other chip has
-    been measured, so all use them: only their proportions matter.
+    been measured, so the others differ only in the arithmetic that their data sheets give.
     """
 
     tensor_bytes: float = 4096  # The tensor cores' multiply-adds, times the bytes of an element.
-    scalar_multiply_adds: float = 64
+    scalar_multiply_adds: float = 128
     softmax_scores: float = 16.3  # The special-function unit alone would allow 16.
     smem_bytes: float = 172.0
     load_bytes: float = 126.0  # From L2, when neighbouring blocks read the same rows.
@@ -73,19 +73,21 @@ _HOPPER = ~Feature(0)
 # Blackwell has no wgmma. Its setmaxnreg, and its multicast at full speed, need an arch-specific target such as sm_100a.
 _BLACKWELL = _HOPPER & ~(Feature.WGMMA | Feature.SETMAXNREG | Feature.MULTICAST)
 _GEFORCE_BLACKWELL = _BLACKWELL & ~Feature.CLUSTERS  # Its clusters end at 8 blocks, and split-K may ask for 16.
+_A100 = Rates(tensor_bytes=2048, scalar_multiply_adds=64)
+_GEFORCE = Rates(tensor_bytes=1024)  # Sums in float32 halve it again on some cards.
 
 CHIPS = {
     chip.arch: chip
     for chip in (
-        Chip("sm_80", (8, 0), 163 * KIB, 108, _AMPERE),  # A100
-        Chip("sm_86", (8, 6), 99 * KIB, 82, _AMPERE, threads_per_sm=1536),  # RTX 3090
-        Chip("sm_87", (8, 7), 163 * KIB, 16, _AMPERE, threads_per_sm=1536),  # Jetson AGX Orin
-        Chip("sm_89", (8, 9), 99 * KIB, 128, _ADA, threads_per_sm=1536),  # RTX 4090
+        Chip("sm_80", (8, 0), 163 * KIB, 108, _AMPERE, rates=_A100),  # A100
+        Chip("sm_86", (8, 6), 99 * KIB, 82, _AMPERE, threads_per_sm=1536, rates=_GEFORCE),  # RTX 3090
+        Chip("sm_87", (8, 7), 163 * KIB, 16, _AMPERE, threads_per_sm=1536, rates=_GEFORCE),  # Jetson AGX Orin
+        Chip("sm_89", (8, 9), 99 * KIB, 128, _ADA, threads_per_sm=1536, rates=_GEFORCE),  # RTX 4090
         Chip("sm_90", (9, 0), 227 * KIB, 132, _ADA),  # An H100 held to mma.sync and cp.async.
         Chip("sm_90a", (9, 0), 227 * KIB, 132, _HOPPER),  # H100 SXM
         Chip("sm_100", (10, 0), 227 * KIB, 148, _BLACKWELL),  # B200
         Chip("sm_103", (10, 3), 227 * KIB, 148, _BLACKWELL),  # B300
-        Chip("sm_120", (12, 0), 99 * KIB, 170, _GEFORCE_BLACKWELL, threads_per_sm=1536),  # RTX 5090
-        Chip("sm_121", (12, 1), 99 * KIB, 48, _GEFORCE_BLACKWELL, threads_per_sm=1536),  # GB10
+        Chip("sm_120", (12, 0), 99 * KIB, 170, _GEFORCE_BLACKWELL, threads_per_sm=1536, rates=_GEFORCE),  # RTX 5090
+        Chip("sm_121", (12, 1), 99 * KIB, 48, _GEFORCE_BLACKWELL, threads_per_sm=1536, rates=_GEFORCE),  # GB10
     )
 }

@@ -26,10 +26,10 @@ from tilewright.ir.pass_runner import PassRunner
 from tilewright.ir.printer import text
 from tilewright.ir.program import WARPGROUP, Kernel, Program
 from tilewright.ir.simplify import counter
-from tilewright.ir.stmt import For
+from tilewright.ir.stmt import For, Gemm
 from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.verify import verify
-from tilewright.ir.visit import rewrite
+from tilewright.ir.visit import rewrite, walk
 from tilewright.passes import barriers, bounds, normalise
 from tilewright.passes.assumptions import assume_regular
 from tilewright.passes.divergence import predicate_divergent_branches
@@ -93,7 +93,7 @@ def _plan(kernel: Kernel, variant: _Variant) -> _Plan:
         kernel, rank = run(split_loop, kernel, chip.shared_bytes, remarks)
 
     # Instruction selection and pipelining.
-    kernel, anchors = run(select_gemms, kernel, chip, remarks)
+    kernel, anchors = run(select_gemms, kernel, chip, remarks, options.insert_barriers and options.choice("bf16x6"))
     if use_subtiles:
         kernel = run(tma_store.skip_staging_buffers, kernel, unaligned)
     by_tma = choose_tma_loads(kernel, options, unaligned, remarks)
@@ -208,8 +208,11 @@ def _with_masks(kernel: Kernel, place: Placement, variant: _Variant) -> Kernel:
 
 
 def _variants(kernel: Kernel, has_roles: bool, first: _Variant) -> Iterator[tuple[Kernel, _Variant]]:
-    """From the fastest to the smallest. Split-K needs scratch, and a producer warp its buffers from the start."""
+    """From the fastest to the smallest. BF16x6 and split-K need scratch, and a producer warp its buffers at once."""
     chip = first.options.chip
+    if first.options.choice("bf16x6") and any(isinstance(stmt, Gemm) and stmt.exact for stmt in walk(kernel.body)):
+        yield kernel, replace(first, remarks=[])
+        first = replace(first, options=replace(first.options, schedule=(*first.options.schedule, ("bf16x6", 0))))
     for windowed in (False, True):
         yield kernel, replace(first, windowed=windowed, remarks=[])
         if not has_roles and chip.features & (Feature.TMA | Feature.CLUSTERS):

@@ -24,7 +24,7 @@ from tilewright.ir.simplify import bounds, is_multiple
 from tilewright.ir.stmt import Copy, For, Gemm, If, Let, Stmt, While
 from tilewright.ir.visit import walk
 from tilewright.layouts.registers import Layout
-from tilewright.passes.dataflow import derived_from, uses
+from tilewright.passes.dataflow import derived_from, starts_afresh, uses
 from tilewright.passes.machine import AsyncGemm, SubtileStore, TmaPipeline
 from tilewright.passes.multibuffering import is_transfer
 from tilewright.passes.smem_alloc import END, START, Need, lifetime, pack
@@ -39,6 +39,14 @@ def gemm_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -> i
     return SPARE_REGISTERS + sum(layouts[buffer].register_count * buffer.dtype.bytes // 4 for buffer in held)
 
 
+def _running_sums(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> int:
+    """The registers of the tiles that a pipelined loop carries from step to step, other than its GEMMs' own."""
+    own = {buffer for stmt in walk(kernel.body) if isinstance(stmt, Gemm) for buffer in stmt.effects.touches}
+    loops = (stmt for stmt in walk(kernel.body) if isinstance(stmt, For) and stmt.stages)
+    carried = {b for loop in loops for b in loop.effects.writes if b in layouts and not starts_afresh(loop.body, b)}
+    return sum(layouts[b].register_count * b.dtype.bytes // 4 for b in carried - own if len(b.shape) == 2)
+
+
 def _straddles_sectors(tensor: Buffer) -> bool:
     """Whether rows are known to start in the middle of a sector, which halves the speed of TMA."""
     pitches = tensor.strides[-2:-1]
@@ -51,7 +59,9 @@ class _Planner:
         self.shared = shared_layouts(kernel)
         self.lifetimes = {buffer: lifetime(kernel.body, buffer) for buffer in self.shared}
         self.pipelines = pipelines_of(kernel.body)
-        self.registers = gemm_registers(walk(kernel.body), layouts) + EPILOGUE_REGISTERS
+        self.registers = (
+            gemm_registers(walk(kernel.body), layouts) + _running_sums(kernel, layouts) + EPILOGUE_REGISTERS
+        )
         gemms = (stmt for stmt in walk(kernel.body) if isinstance(stmt, AsyncGemm))
         self.launch_registers = max((launch_registers(op, op.n) for op in gemms), default=0)
         self.subtiles = {stmt.subtiles for stmt in walk(kernel.body) if isinstance(stmt, SubtileStore)}

@@ -51,7 +51,7 @@ def grouped_gemm_kernel(types: Params, counts: Sequence[int], tile_m: int, exact
     @T.prim_func
     def grouped_gemm(*params: list(types)) -> None:  # type: ignore[valid-type]
         a, out, weights = params[0], params[1], params[2:]
-        tile_k = 16 if a.dtype == "float32" else 64
+        tile_k = 32 if a.dtype == "float32" else 64
         with T.Kernel(T.ceildiv(a.shape[0], tile_m), sum(counts), threads=128) as (row, column):
             a_tile, weight_tile = (T.alloc_shared((extent, tile_k), a.dtype) for extent in (tile_m, TILE_N))
             total = T.alloc_fragment((TILE_N, tile_m), "float32")

@@ -135,7 +135,7 @@ def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) ->
     """
     full = 128 // problem.element_bytes
     if problem.exact:
-        return [16]
+        return [next((tile_k for tile_k in (32, 16) if problem.k_unit % tile_k == 0), 16)]
     if problem.is_convolution:
         return [next((tile_k for tile_k in (full, full // 2, full // 4) if problem.k_unit % tile_k == 0), full // 2)]
     if machine.has(Feature.WGMMA) and 64 <= tile_m <= 160 - width and problem.k >= 16 * full:
@@ -145,8 +145,13 @@ def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) ->
 
 def _tiles(problem: GemmProblem, machine: Machine, least_m: int) -> Iterator[tuple[int, int, int]]:
     """`tile_m`, `tile_n` and threads. The accumulators must leave a thread registers for the epilogue."""
-    if problem.exact:
-        shapes = [(16, 16, 64), (32, 32, 128), (16, 64, 128), (64, 64, 256), (128, 64, 256), (128, 128, 256)]
+    if problem.exact and machine.has(Feature.WGMMA):
+        heights = [(8, 128), (16, 128), (32, 128), (64, 128), (128, 256)]
+        for (tile_m, threads), tile_n in product(heights, (16, 32, 64, 96, 128)):
+            if tile_n * problem.gemms <= 128 and (tile_m >= 64 or (tile_n == 64 and least_m <= tile_m)):
+                yield tile_m, tile_n, threads
+    elif problem.exact:
+        shapes = [(16, 16, 64), (32, 32, 128), (16, 64, 128), (64, 64, 128), (128, 64, 256), (128, 128, 256)]
         yield from (shape for shape in shapes if shape[0] * shape[1] * problem.gemms <= 64 * shape[2])
     elif machine.has(Feature.WGMMA):
         unit = 32 if problem.is_n_major or problem.gemms == 1 else 16
@@ -175,7 +180,8 @@ def _stages(problem: GemmProblem, machine: Machine, schedule: GemmSchedule, cons
     subtiles = max(tile_m, 64) * min(tile_n, 128) * problem.output_bytes // (2 if tile_m > 128 or consumers > 1 else 1)
     staged = tile_m * tile_n * _staged_bytes(problem, schedule)
     epilogue = consumers * (staged + subtiles) + 1024 + problem.operands * tile_n * 8
-    return min((machine.shared_bytes - epilogue * machine.has(Feature.TMA)) // stage, resources.MOST_STAGES)
+    pieces = 6 * tile_k * (tile_m if schedule.transposed else tile_n) * problem.gemms * problem.exact
+    return min((machine.shared_bytes - pieces - epilogue * machine.has(Feature.TMA)) // stage, resources.MOST_STAGES)
 
 
 def _can_split(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> bool:
@@ -191,7 +197,7 @@ def _can_split(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -
 
 def _ping_pong_stages(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> int:
     """The stages left if the tile compiler uses ping-pong consumers, or 0 if it will not."""
-    if schedule.one_wave or problem.is_grouped:
+    if schedule.one_wave or problem.is_grouped or problem.exact:
         return 0
     accumulators = schedule.tile_m * schedule.tile_n * problem.gemms // schedule.threads
     stages = _stages(problem, machine, schedule, consumers=2)
@@ -203,7 +209,8 @@ def _step_cycles(problem: GemmProblem, rates: Rates, schedule: Any, stages: Numb
     tile_m, tile_n, width = schedule.tile_m, schedule.tile_n, schedule.tile_n * problem.gemms
     k_bytes = schedule.tile_k * problem.element_bytes
     if problem.exact:
-        return tile_m * width * schedule.tile_k / rates.scalar_multiply_adds + STEP_CYCLES
+        each = min(12 / rates.tensor_bytes, 1.3 / rates.scalar_multiply_adds)
+        return (tile_m * width * each + (tile_m + width) / 13) * schedule.tile_k + 400
     tall, wide = np.where(schedule.transposed, (width, tile_m), (tile_m, width))
     read = np.ceil(tall / 64) * (64 + wide)
     compute = np.maximum(tile_m * width / rates.tensor_bytes, (read + tile_m + width) / rates.smem_bytes) * k_bytes
@@ -248,7 +255,7 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     shares = [(tiles - last, slots * split), (last, last * split)]
     memory = traffic / tiles * sum(count / np.minimum(bandwidth, rates.lone_dram_bytes * sms) for count, sms in shares)
     suits = np.where(schedule.one_wave, tiles * split <= machine.sms, True)
-    suits &= np.where(schedule.transposed, m <= tile_m, True)
+    suits &= np.where(schedule.transposed, m <= tile_m, (tile_m >= ROWS.step) | (m <= 4 * tile_m))
     has_steps = (split == 1) | (k >= LEAST_STEPS * schedule.tile_k * split)
     return np.where(suits & has_steps, overlapped(work, memory), np.inf)
 
@@ -256,7 +263,7 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
 def _candidates(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
     """The schedules that fit, for sizes from those of `least` to those of `problem`."""
     has_wgmma = machine.has(Feature.WGMMA)
-    may_split = machine.has(Feature.CLUSTERS) and problem.aligned and not (problem.exact or problem.converted_bytes)
+    may_split = machine.has(Feature.CLUSTERS) and problem.aligned and not problem.converted_bytes
     splits = list(CLUSTER_USE) if may_split else [1]
     for tile_m, tile_n, threads in _tiles(problem, machine, least.m):
         width = tile_n * problem.gemms
@@ -266,7 +273,7 @@ def _candidates(least: GemmProblem, problem: GemmProblem, machine: Machine) -> I
         down, across = ceil_div(problem.m, tile_m), problem.tiles_along_n(tile_n)
         row = least.batches * least.tiles_along_n(tile_n)
         fewest, most = row * ceil_div(least.m, tile_m), problem.batches * down * across
-        transposed = has_wgmma and tile_m < 64 and not problem.exact
+        transposed = has_wgmma and tile_m < 64
         joined = has_wgmma and problem.gemms > 1 and not (transposed or problem.is_n_major or problem.exact)
         for tile_k in _tile_ks(problem, machine, tile_m, width):
             schedule = partial(GemmSchedule, tile_m, tile_n, tile_k, threads, transposed=transposed, joined=joined)

@@ -151,6 +151,11 @@ template <int COUNT, bool TRANSPOSE> void store_matrices(void* row, const void* 
 // ---- mma.sync ----
 
 inline float round_to_tf32(float value) { return isfinite(value) ? bitcast<float>((bitcast<u32>(value) + 0x1000) & ~0x1fffu) : value; }
+inline float multiply_toward_zero(float a, float b) {
+  const double exact = double(a) * b;
+  const float nearest = float(exact);
+  return __builtin_fabs(nearest) > __builtin_fabs(exact) ? bitcast<float>(bitcast<u32>(nearest) - 1) : nearest;
+}
 
 template <class D, class A, class B> void mma(D* d, const A* a, const B* b, TW_LINE) {
   static_assert(sim::MULTIPLIES<D, A, B>);

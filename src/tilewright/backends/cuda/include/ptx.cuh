@@ -148,6 +148,8 @@ TW_INLINE float round_to_tf32(float value) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
   return bitcast<float>(bits);
 }
+// A product that is rounded toward zero, so it never overflows to infinity.
+TW_INLINE float multiply_toward_zero(float a, float b) { float product; asm("mul.rz.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b)); return product; }
 
 // d += a @ b on a 16 x 8 tile with 32 bytes along K. `d` has four values, `a` four registers and `b` two.
 // float operands are truncated to TF32.
