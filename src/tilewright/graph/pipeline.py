@@ -27,6 +27,7 @@ from tilewright.graph.ir.printer import text
 from tilewright.graph.ir.verify import verify
 from tilewright.graph.passes.attention import drop_unused_log_sum_exps, fuse_attention
 from tilewright.graph.passes.concat import join_in_place
+from tilewright.graph.passes.draws import merge_reservations
 from tilewright.graph.passes.fusion import fuse
 from tilewright.graph.passes.gemm_scales import hoist_gemm_scales
 from tilewright.graph.passes.gemm_segments import form_gemm_segments
@@ -60,6 +61,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings) -> Steps:
     graph = run(hoist_gemm_scales, graph, machine)
     graph = run(fold_upsampling_into_convs, graph, machine)
     graph = run(fuse_gemms_horizontally, graph)
+    graph = run(merge_reservations, graph)
     graph = run(inline_maps, graph)
     graph = run(drop_unused_log_sum_exps, graph)
     graph = run(choose_layouts, graph)

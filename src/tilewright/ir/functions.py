@@ -38,6 +38,7 @@ FUNCTIONS: dict[str, Function] = {
     **{name: Function(f"tw::{name}", gives_bool=True) for name in ("isnan", "isinf", "isfinite")},
     **{name: Function(f"tw::{name}", takes="integer") for name in ("popcount", "clz")},
     **{name: Function(f"tw::{name}", 2, takes="integer") for name in ("ipow", "gcd")},
+    "philox": Function("tw::philox", 4, takes="integer"),
     "fma": Function("tw::fma", 3),
     "abs": Function("tw::abs", takes="number"),
     "neg": Function("-", takes="number"),

@@ -113,13 +113,13 @@ def test_the_inlined_functions_are_within_3_ulps():
     x = torch.arange(-(2**31), 2**31, 2039).to(torch.int32).view(torch.float32)
     x = x[x.isfinite()]
     bench = Bench()
-    names = ("exp", "exp2", "sigmoid", "tanh", "erf")
+    names = ("exp", "exp2", "log", "sigmoid", "tanh", "erf")
     results = {name: mapped(bench, lambda value, name=name: call(name, value), x) for name in names}
     bench.run()
     for name, actual in results.items():
         exact = getattr(torch, name)(x.double())
         finite = exact.float().isfinite()
-        assert torch.equal(actual[~finite], exact.float()[~finite])
+        torch.testing.assert_close(actual[~finite], exact.float()[~finite], rtol=0, atol=0, equal_nan=True)
         ulp = 2.0 ** (exact.abs().log2().floor().clamp(min=-126) - 23)
         assert ((actual - exact).abs() / ulp)[finite].max() <= 3, name
 

@@ -116,8 +116,8 @@ def test_an_operator_in_pytorch_checks_its_indices_even_if_its_result_is_unused(
 
 def test_every_draw_happens_in_order():
     def model(x):
-        torch.rand(3)
-        return x + torch.rand(4), x + torch.rand(4), F.dropout(x, 0.5), torch.ones(4).bernoulli(0.5)
+        torch.randperm(3)
+        return x + torch.randperm(4), x + torch.randperm(4), x.multinomial(2), torch.poisson(x)
 
     with pytest.warns(UserWarning, match="runs in PyTorch"):
         engine = tw.compile_model(Function(model), (torch.ones(4),))

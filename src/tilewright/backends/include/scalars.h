@@ -188,6 +188,23 @@ template <class T> TW_INLINE T gcd(T a, T b) {
   return T(x);
 }
 
+// One of the four words of Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011).
+// The C++ compiler runs the rounds once for calls that differ only in their word.
+TW_INLINE u64 philox(u64 key, u64 counter, u64 subsequence, u64 word) {
+  u32 a = counter, b = counter >> 32, c = subsequence, d = subsequence >> 32;
+#ifdef __CUDACC_RTC__
+#pragma unroll
+#else
+#pragma GCC unroll 10
+#endif
+  for (u32 round = 0; round < 10; ++round) {
+    const u64 first = u64(a) * 0xD2511F53, second = u64(c) * 0xCD9E8D57;
+    a = u32(second >> 32) ^ b ^ (u32(key) + round * 0x9E3779B9), b = second;
+    c = u32(first >> 32) ^ d ^ (u32(key >> 32) + round * 0xBB67AE85), d = first;
+  }
+  return word & 2 ? (word & 1 ? d : c) : (word & 1 ? b : a);
+}
+
 template <class T> TW_INLINE u64 zero_extended(T x) { return u64(x) & ~0ULL >> (64 - 8 * sizeof(T)); }
 #ifdef __CUDACC_RTC__
 template <class T> TW_INLINE T popcount(T x) { return sizeof(T) == 8 ? __popcll(x) : __popc(zero_extended(x)); }

@@ -347,9 +347,7 @@ def _is_taken_apart(operation: OpOverload, args: Sequence[Any]) -> bool:
     name = operation._opname
     if operation.namespace != "aten" or name in _HIDDEN_VIEWS:
         needs_it = True  # A user's own composite is Python, which may read anything.
-    elif name in _DROPOUTS:
-        needs_it = not args[2] or args[1] == 0
-    elif name == "einsum" and len(args[1]) == 1:
+    elif name.removesuffix("_") in _DROPOUTS or (name == "einsum" and len(args[1]) == 1):
         needs_it = True
     else:
         needs_it = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, broadcast, replaced
 from tilewright.graph.ir.indexing import Index, axes
-from tilewright.graph.ir.nodes import ExternCall, Fake, Value
-from tilewright.graph.ops import attention_operators  # noqa: F401  (it defines them)
+from tilewright.graph.ir.nodes import Fake, Value
+from tilewright.graph.ops.attention_operators import SEEDS
 from tilewright.graph.ops.movement import padded_read
+from tilewright.graph.ops.random_numbers import integers
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.score_functions import SCORE, with_functions, without_band, without_mask, without_scale
 from tilewright.ir.dtypes import BOOL, FLOAT32
@@ -60,10 +60,6 @@ def _masked_score(g: Builder, mask: Value | None, index: Index) -> Expr:
     return select(element, SCORE, const(-math.inf)) if mask.dtype == BOOL else SCORE + element
 
 
-def _draw_seed(device: torch.device) -> list[Tensor]:
-    return [torch.randint(2**62, (1,), device=device)]
-
-
 def fits_the_kernel(query: Value, key: Value, value: Value) -> bool:
     alike = query.stored == key.stored == value.stored and query.dtype == FLOAT32
     return (
@@ -86,7 +82,7 @@ def attend(
 
     `score` gives what goes into the softmax at an index of (..., heads, queries, keys), in terms of `SCORE`, which is
     the scaled dot product. Minus infinity hides a key. The `log_sum_exp` is a second result, of width 1.
-    Dropout draws its own `seed` if it is given none.
+    Dropout needs a `seed`.
     """
     leading = [each.sizes[:-2] for each in (query, key, value)]
     if max(map(len, leading)) == 1 and is_symbolic(*broadcast(*leading)):  # Its one leading axis is the batch.
@@ -112,20 +108,15 @@ def attend(
         g, sizes, scoring, lambda i: score((*indexing.unflatten(i[0], outer), *i[1:]))
     )
     if sizes[2] == 1 and scoring.earliest is None and scoring.latest is None and seed is None:
-        # The heads that share keys become the rows of one tile, so that the keys are read once. A given seed
-        # is a backward pass's too, so the positions that it is hashed with must stay.
+        # The heads that share keys become the rows of one tile, so that the keys are read once. Dropout
+        # hashes positions, which must be the same in the backward pass.
         packed = (sizes[0], heads // group, group, sizes[3])
         batch, kv_head, row, column = axes(packed)
         place = batch, simplify(kv_head * group + row), ZERO, column
         body, *conditions = (indexing.at(each, sizes, place) for each in (body, *conditions))
         query, sizes = g.reshape(query, (*packed[:3], query.sizes[3])), packed
     scoring, tensors = with_functions(g, sizes, body, conditions, scoring)
-    if scoring.dropout and seed is not None:
-        tensors.append(seed)
-    elif scoring.dropout:
-        tensors.append(Value.new("seed", (1,), torch.int64))
-        draw = partial(_draw_seed, g.machine.device)
-        g.graph.nodes.append(ExternCall("dropout seed", draw, (), (tensors[-1],), effect="draws"))
+    tensors += [] if seed is None else [seed]
     results = g.call(Attention(scoring, log_sum_exp), query, key, value, *tensors)
     return [g.reshape(each, (*rows, each.sizes[-1])) for each in results]
 
@@ -144,6 +135,8 @@ def _scaled_dot_product(
 ) -> list[Value]:
     require(fits_the_kernel(*operands) and operands[0].stored == result.dtype, "of its dtype or its head width")
     scale = constant(operands[0].sizes[-1]) ** -0.5 if scale is None else scale
+    if dropout and seed is None:
+        seed = integers(g, Fake((1,), torch.int64, (1,), g.machine.device), 0, SEEDS)
     scoring = Scoring(scale, latest=0 if is_causal else None, dropout=dropout)
     return attend(g, *operands, scoring, partial(_masked_score, g, mask), log_sum_exp=log_sum_exp, seed=seed)
 

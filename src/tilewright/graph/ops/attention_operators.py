@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tilewright.kernels.flash_attention.scores import WIDEST_HEAD
 
+SEEDS = 2**62
 _WORD = 2**32 - 1
 
 
@@ -194,6 +195,6 @@ def scaled_dot_product_attention(
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    seed = torch.randint(2**62, (1,), device=query.device) if dropout_p else None
+    seed = torch.randint(SEEDS, (1,), device=query.device) if dropout_p else None
     out: Tensor = attention(q, k, v, mask, seed, dropout_p, is_causal, scale)[0]
     return out if query.dim() == 4 else out.reshape(*query.shape[:-1], value.shape[-1])

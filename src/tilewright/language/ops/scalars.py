@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.ir import expr as ir
-from tilewright.ir.dtypes import BOOL, FLOAT32, INT32, INT64
+from tilewright.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64
 from tilewright.ir.functions import FUNCTIONS, ROUNDED_OPERATIONS, ROUNDING_MODES
 from tilewright.ir.simplify import bounds
 from tilewright.language.core.formats import DECLARED, format_of
@@ -170,6 +170,14 @@ def _from_table(name: str) -> Callable[..., Value]:
     return function
 
 
+def philox(key: Any, counter: Any, subsequence: Any = 0, word: Any = 0) -> Value:
+    """A random uint32: one of the four words that Philox4x32-10 gives. The other arguments count as uint64."""
+    operands = (
+        ir.cast(values.integer(each, "an operand of T.philox"), UINT64) for each in (key, counter, subsequence, word)
+    )
+    return Value(ir.cast(ir.call("philox", *operands), UINT32))
+
+
 def _exactly_rounded(name: str, arity: int) -> Callable[..., Value]:
     def function(*args: Any, rounding_mode: str = "rn") -> Value:
         """The exact result, rounded once: to the nearest ("rn"), toward zero ("rz"), up ("ru") or down ("rd")."""
@@ -191,6 +199,7 @@ MATH: dict[str, Callable[..., Any]] = {
     **{f"ieee_{name}": _exactly_rounded(f"ieee_{name}", arity) for name, arity in ROUNDED_OPERATIONS.items()},
     "ieee_frsqrt": _from_table("ieee_frsqrt"),
     "fast_rcp": lambda x: binary("/", 1, x),
+    "philox": philox,
     "abs": absolute, "round": rounded, "ldexp": ldexp, "pow": values.power, "min": minimum, "max": maximum,
     "floordiv": operator.floordiv, "floormod": operator.mod, "shift_left": operator.lshift,
     "shift_right": operator.rshift, "bitwise_and": operator.and_, "bitwise_or": operator.or_,

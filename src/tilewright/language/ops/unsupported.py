@@ -17,7 +17,7 @@ _TABLE = {
         "PersistentTileScheduler"
     ),
     ("sparse GEMMs", ""): "gemm_sp*",
-    ("random numbers", "pass them in as a tensor"): "rng_*",
+    ("generators with a state", "use T.philox"): "rng_*",
     ("explicit vectors", "use T.copy or T.Parallel, which vectorise"): (
         "ldg* stg* lds* sts* Ramp Broadcast Shuffle *int[0-9]*x[0-9]* *float[0-9]*x[0-9]*"
     ),

@@ -1,5 +1,5 @@
 // The float functions that models call in their inner loops, without calls or branches, so that those loops vectorise.
-// The polynomials are minimax fits. Each function is within 3 ulps, and treats infinities and NaN as libm does.
+// Most polynomials are minimax fits. Each function is within 3 ulps, and treats infinities and NaN as libm does.
 #pragma once
 #include "scalars.h"
 
@@ -46,6 +46,16 @@ TW_INLINE float exp(float x) {
   const float r = multiply_add(n, 2.12194440e-4f, multiply_add(n, -0.693359375f, bounded));  // ln 2, in two parts.
   const float power = polynomial(r, 1.0f, 1.0f, 0.49999994f, 0.16666521f, 0.041668266f, 0.008368676f, 0.0013820742f);
   return kept(in_range, scaled(power, rounded)) + kept(x > 110.0f, infinity());
+}
+
+// x is (1 + f) 2^n, with 1 + f within a factor of sqrt(2) of 1. Then log(1 + f) is 2 atanh(s), for s = f / (2 + f).
+TW_INLINE float log(float x) {
+  const bool is_subnormal = x < 0x1p-126f;
+  const int bits = bitcast<int>(x + kept(is_subnormal, x) * 0x1.fffffep23f) & 0x7fffffff, n = (bits - 0x3f3504f3) >> 23;
+  const float f = bitcast<float>(bits - n * (1 << 23)) - 1.0f, s = f / (2.0f + f), square = s * s;
+  const float excess = square * polynomial(square, 2 / 3.0f, 2 / 5.0f, 2 / 7.0f, 2 / 9.0f);
+  const float found = multiply_add(float(n - 24 * is_subnormal), 0.6931472f, multiply_add(s, excess - f, f));
+  return found + kept(x == infinity(), infinity()) + kept(x == 0.0f, -infinity()) + kept(!(x >= 0.0f), nan());
 }
 
 TW_INLINE float sigmoid(float x) {
