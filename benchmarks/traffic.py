@@ -10,7 +10,6 @@ import argparse
 import copy
 import fcntl
 import json
-import math
 import random
 import statistics
 import time
@@ -20,6 +19,7 @@ from pathlib import Path
 import torch
 import transformers
 import workloads
+from sweep import spread
 from torch import Tensor, nn
 from yardstick import LOCK, Inputs, Runner
 
@@ -28,18 +28,14 @@ import tilewright as tw
 WARM_UP, TIMED, STALL_S = 40, 200, 0.1
 
 
-def log_uniform(draw: random.Random, low: int, high: int) -> int:
-    return round(math.exp(draw.uniform(math.log(low), math.log(high))))
-
-
 def sentences(draw: random.Random) -> Inputs:
-    batch, length = log_uniform(draw, 1, 64), log_uniform(draw, 8, 512)
+    batch, length = spread(draw, 1, 64), spread(draw, 8, 512)
     lengths = torch.tensor([length, *(draw.randint(length // 2, length) for _ in range(batch - 1))])
     return torch.randint(30000, (batch, length)), (torch.arange(length) < lengths[:, None]).long()
 
 
 def photos(draw: random.Random) -> Inputs:
-    return (workloads.image(log_uniform(draw, 1, 16), 3, draw.randint(160, 640), draw.randint(160, 640)),)
+    return (workloads.image(spread(draw, 1, 16), 3, draw.randint(160, 640), draw.randint(160, 640)),)
 
 
 def latents(draw: random.Random) -> Inputs:

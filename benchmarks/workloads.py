@@ -144,6 +144,20 @@ def resnet50(batch: int) -> Case:
     return FirstOutput(ResNetModel(ResNetConfig())), (image(batch, 3, 224, 224),)
 
 
+def architecture(name: str, example: Tensor, **settings: object) -> Case:
+    """One of transformers' models. Its norms are given the statistics of the example, as training would."""
+    from transformers import AutoConfig, AutoModel
+
+    model = AutoModel.from_config(AutoConfig.for_model(name, **settings))
+    for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm2d)):
+        norm.reset_parameters()
+        norm.momentum = None
+    if example.device.type != "meta" and any(isinstance(each, nn.BatchNorm2d) for each in model.modules()):
+        with torch.no_grad():
+            model.train()(example)
+    return FirstOutput(model), (example,)
+
+
 class LlamaLayer(nn.Module):
     def __init__(self, context: int, dim: int = 4096, heads: int = 32, hidden: int = 11008) -> None:
         super().__init__()
@@ -227,11 +241,29 @@ MODELS: dict[str, Callable[[], Case]] = {
     "resnet50": lambda: resnet50(32),
 }
 
+ARCHITECTURES: dict[str, Callable[[], Case]] = {
+    "convnext_tiny": lambda: architecture("convnext", image(32, 3, 224, 224)),
+    "efficientnet_b0": lambda: architecture(
+        "efficientnet", image(32, 3, 224, 224), width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280
+    ),
+    "mobilenet_v2": lambda: architecture("mobilenet_v2", image(64, 3, 224, 224)),
+    "swin_tiny": lambda: architecture("swin", image(32, 3, 224, 224)),
+    "vit_base": lambda: architecture("vit", image(32, 3, 224, 224)),
+    "segformer_b0": lambda: architecture("segformer", image(8, 3, 512, 512)),
+    "wav2vec2_base": lambda: architecture("wav2vec2", torch.randn(8, 80000)),
+    "deberta_v3_base": lambda: architecture(
+        "deberta-v2",
+        torch.randint(30000, (16, 256)),
+        **{"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072},
+        **{"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"], "share_att_key": True},
+    ),
+}
+
 
 def build(name: str, device: str = "cuda", dtype: torch.dtype = torch.float16) -> Case:
     torch.manual_seed(0)
     with torch.device(device):
-        module, inputs = (OPS | MODELS)[name]()
+        module, inputs = (OPS | MODELS | ARCHITECTURES)[name]()
     module = module.eval().requires_grad_(False).to(dtype)
     if any(isinstance(part, nn.Conv2d) for part in module.modules()):
         module = module.to(memory_format=torch.channels_last)
