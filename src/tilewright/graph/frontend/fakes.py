@@ -27,6 +27,7 @@ from tilewright.torch_private import (
 )
 
 _PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format, SymbolicSize)
+_RECURRENT = {getattr(torch.ops.aten, name).input for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _FAKES_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 
@@ -69,6 +70,8 @@ class Fakes:
 
     def call(self, operation: Any, args: Any, kwargs: Any) -> Any:
         """The arguments hold fakes and sizes."""
+        if operation in _RECURRENT and not kwargs and Form.of(args[0]).shape[int(args[-1])] not in (0, 1, 2):
+            return self._from_two_steps(operation, *args)
         operands: list[Any] = []
         key = _key((*args, *kwargs.items()), operands)
         is_cached = key is not None and isinstance(operation, OpOverload) and operation.namespace == "aten"
@@ -87,6 +90,17 @@ class Fakes:
         if is_cached and described and not changes_form:
             self._known[key] = described
         return found
+
+    def _from_two_steps(self, operation: OpOverload, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+        """PyTorch would go through a whole sequence, which takes 30 ms a step. The last argument is `batch_first`."""
+        axis = int(args[-1])
+
+        def resized(sequence: Tensor, length: Size) -> Tensor:
+            form = Form.of(sequence)
+            return self.like(form.dense((*form.shape[:axis], length, *form.shape[axis + 1 :])), sequence.device)
+
+        outputs, *states = self.call(operation, (resized(x, 2), *args), {})
+        return resized(outputs, Form.of(x).shape[axis]), *states
 
     def _rebuilt(self, results: _Results, operands: Sequence[Tensor]) -> Any:
         def rebuilt(result: _Result | None) -> Tensor | None:

@@ -1,0 +1,175 @@
+"""All the steps of a recurrent layer in one launch, for a sequence of any length.
+
+A block computes a few hidden units of one step for some rows of the batch. Blocks draw tickets, which go through the
+steps in order, and each waits until the previous step of its *chain*, a direction and those rows, is complete. So a
+block only ever waits for blocks that have started, and nothing depends on how many of them the GPU holds at once.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+
+import tilewright.language as T
+from tilewright.ir.size import Size, ceil_div, constant, round_up
+from tilewright.kernels.core.device import Machine, power_of_two
+from tilewright.kernels.core.epilogue import Epilogue, Point
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
+from tilewright.kernels.core.schedules import Schedules, by_class
+from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.core.view import View
+from tilewright.kernels.elementwise.pointwise import run_copy, run_pointwise
+
+Kind: TypeAlias = Literal["lstm", "gru", "tanh", "relu"]
+# A cell is given each gate's part from the input and its part from the hidden state, and the state that it carries.
+# It gives the new hidden state, and what to carry.
+Cell: TypeAlias = Callable[[Params, Params, Traced], tuple[Traced, Traced]]
+THREADS, TILE_GATES, STAGES, TILE_K_BYTES = 128, 64, 3, 256
+
+
+def _lstm(inputs: Params, hidden: Params, cell: Traced) -> tuple[Traced, Traced]:
+    admit, keep, candidate, emit = (x + h for x, h in zip(inputs, hidden, strict=True))
+    cell = T.sigmoid(keep) * cell + T.sigmoid(admit) * T.tanh(candidate)
+    return T.sigmoid(emit) * T.tanh(cell), cell
+
+
+def _gru(inputs: Params, hidden: Params, state: Traced) -> tuple[Traced, Traced]:
+    reset, keep = (T.sigmoid(inputs[k] + hidden[k]) for k in (0, 1))
+    candidate = T.tanh(inputs[2] + reset * hidden[2])
+    return (candidate + keep * (state - candidate),) * 2
+
+
+CELLS: dict[Kind, tuple[int, Cell]] = {
+    "lstm": (4, _lstm),
+    "gru": (3, _gru),
+    "tanh": (1, lambda x, h, _: (T.tanh(x[0] + h[0]),) * 2),
+    "relu": (1, lambda x, h, _: (T.if_then_else(x[0] + h[0] < 0, 0, x[0] + h[0]),) * 2),
+}
+
+
+def recurrent_kernel(
+    types: Params, kind: Kind, sizes: Sequence[SizeParam], rows: int, depth: int, is_cpu: bool
+) -> Traced:
+    """`sizes` are the numbers of blocks, and of tiles along the batch. `depth` is a tile's K.
+
+    Tensor cores take the weights as their A, since a batch is short. A CPU takes them as B, and with K outermost.
+    """
+    gates, cell = CELLS[kind]
+    units = TILE_GATES // power_of_two(gates)
+
+    @T.macro
+    def multiply(weights: Traced, states: Traced, corner: Params, products: Traced) -> None:
+        direction, step, row, unit = corner
+        w_tile = T.alloc_shared((depth, TILE_GATES) if is_cpu else (TILE_GATES, depth), weights.dtype)
+        h_tile = T.alloc_shared((rows, depth), weights.dtype)
+        totals = T.alloc_fragment((rows, TILE_GATES) if is_cpu else (TILE_GATES, rows), "float32")
+        T.clear(totals)
+        for k in T.Pipelined(T.ceildiv(states.shape[3], depth), num_stages=STAGES):
+            for i, j in T.Parallel(rows, depth):
+                h_tile[i, j] = states[direction, step, row + i, k * depth + j]
+            if is_cpu:
+                T.copy(weights[direction, unit // units, k * depth : (k + 1) * depth, :], w_tile)
+                T.gemm(h_tile, w_tile, totals, exact=True)
+            else:
+                for i, j in T.Parallel(TILE_GATES, depth):
+                    w_tile[i, j] = weights[direction, i // units, unit + i % units, k * depth + j]
+                T.gemm(w_tile, h_tile, totals, transpose_B=True, exact=True)
+        for i, j in T.Parallel(rows, TILE_GATES):
+            products[i, j] = totals[i, j] if is_cpu else totals[j, i]
+
+    @T.prim_func
+    def recurrent(*params: list(types)) -> None:  # type: ignore[valid-type]
+        inputs, weights, biases, states, carried, counters = params[:6]
+        length, directions, width = inputs.shape[0], states.shape[0], states.shape[3]
+        parts, row_tiles = T.ceildiv(width, units), extent_of(params, sizes[1])
+        chains = directions * row_tiles
+        with T.Kernel(extent_of(params, sizes[0]), threads=THREADS):
+            drawn = T.alloc_shared((1,), "int32")
+            products = T.alloc_shared((rows, TILE_GATES), "float32")
+            given = [T.alloc_fragment((rows, units), "float32") for _ in range(2 * gates)]
+            for _ in T.Parallel(1):
+                drawn[0] = T.atomic_add(counters[0], 1, return_prev=True)
+            ticket = T.max(drawn[0], 0)
+            unit, link = ticket % parts * units, ticket // parts
+            step, direction, row = link // chains, link % directions, link % chains // directions * rows
+            time = T.if_then_else(direction == 0, step, length - 1 - step)
+            for i, j in T.Parallel(rows, units):
+                for gate in range(gates):
+                    given[gate][i, j] = inputs[time, row + i, direction, gate, unit + j]
+                    given[gates + gate][i, j] = biases[direction, gate, unit + j]
+            for _ in T.Parallel(1):
+                while step > 0 and T.atomic_load(counters[1 + link - chains], memory_order="acquire") < parts:
+                    pass
+            T.sync_threads()
+            multiply(weights, states, (direction, step, row, unit), products)
+            for i, j in T.Parallel(rows, units):
+                hidden = [products[i, gate * units + j] + given[gates + gate][i, j] for gate in range(gates)]
+                state, kept = cell(
+                    [each[i, j] for each in given[:gates]], hidden, carried[direction, row + i, unit + j]
+                )
+                states[direction, step + 1, row + i, unit + j] = state
+                carried[direction, row + i, unit + j] = kept
+            T.sync_threads()
+            for _ in T.Parallel(1):
+                T.atomic_add(counters[1 + link], 1, memory_order="release")
+
+    return recurrent
+
+
+def _zero(point: Point) -> Traced:
+    return 0
+
+
+def _in_panels(queue: Queue, weights: View, units: int) -> View:
+    """As (directions, blocks of a step, K, a tile's gates), so that each step reads them in order."""
+    directions, gates, width, _ = map(constant, weights.shape)
+    panels = queue.empty((directions, ceil_div(width, units), width, TILE_GATES), weights.dtype)
+    by_gate, whole = panels.unflatten(3, (TILE_GATES // units, units)).narrow(3, 0, gates), width // units
+    run_pointwise(queue, Epilogue((panels.numel(),), (_zero,), (panels.view((panels.numel(),)),)))
+    for start, count, size in ((0, whole, units), (whole, 1, width % units)):
+        source = weights.narrow(2, start * units, count * size).unflatten(2, (count, size)).permute((0, 2, 4, 1, 3))
+        run_copy(queue, source, by_gate.narrow(1, start, count).narrow(4, 0, size))
+    return panels
+
+
+@dataclass(frozen=True)
+class Recurrence(Template[int]):
+    """One layer, in one or two directions, of which the second reads its inputs backwards.
+
+    The operands are the inputs' parts of the gates (length, batch, directions, gates, H), the weights (directions,
+    gates, H, H), their biases (directions, gates, H), and the first hidden and carried states (directions, batch, H).
+    The results are the hidden states before and after each step (directions, length + 1, batch, H), and what the last
+    step carries, in float32. A schedule is the rows of a tile.
+    """
+
+    kind: Kind
+
+    def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
+        return [Operand("rows"), Operand("rows"), Operand("strided"), Operand("strided"), Operand("strided")]
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        length, batch, directions, _, width = types[0].shape
+        states = Result((directions, length + 1, batch, width), types[1].dtype)
+        return [states, Result((directions, batch, width), torch.float32)]
+
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[int]]:
+        most = 4 if machine.is_cpu else 64
+        return [by_class(arguments.operands[0].shape[1], (most,), lambda batch: min(most, 16) if batch <= most else 32)]
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
+        (inputs, weights, biases, hidden, first), (states, carried) = arguments.operands, arguments.outputs
+        length, batch, directions, gates, width = inputs.shape
+        links: Size = length * directions * ceil_div(batch, schedule)
+        signature, counters = Signature(), queue.empty((links + 1,), torch.int32)
+        run_pointwise(queue, Epilogue(counters.shape, (_zero,), (counters,)))
+        run_copy(queue, hidden, states.select(1, 0))
+        run_copy(queue, first, carried)
+        units = TILE_GATES // power_of_two(constant(gates))
+        weights = _in_panels(queue, weights, units) if queue.machine.is_cpu else weights
+        for each in (inputs, weights, biases, states, carried, counters):
+            signature.tensor(each)
+        blocks = links * ceil_div(constant(width), units)
+        sizes = signature.size(blocks), signature.size(ceil_div(batch, schedule))
+        depth = min(round_up(constant(width), 16), TILE_K_BYTES // weights.itemsize)
+        queue.launch(recurrent_kernel, signature, self.kind, sizes, schedule, depth, queue.machine.is_cpu)
