@@ -240,7 +240,7 @@ def case_of(build: Callable[[], Case], dtype: torch.dtype) -> Case:
 
 
 def speed(results: dict[str, dict]) -> float:
-    """The fastest peer's time over the engine's; 0 for an engine that failed or is wrong, at most 1 if it falls back."""
+    """The fastest peer's time over the engine's: 0 if that failed or is wrong, and at most 1 if it falls back."""
     ours = results.get("engine")
     if ours is None or not ours["error"] <= max(2 * results["eager"]["error"], 2e-6):
         return 0.0

@@ -18,6 +18,7 @@ from tilewright.graph.ir.nodes import (
     Graph,
     Joined,
     Map,
+    Pairs,
     Scatter,
     TemplateCall,
     Value,
@@ -93,9 +94,13 @@ class _Lowering:
         self.outer = {*graph.results, *graph.updates.values()}
         for node in graph.nodes:
             if isinstance(node, Joined):
+                whole = self.tensor(node.output)
+                whole = whole.view_as_real() if whole.dtype.is_complex else whole
                 for part, offset in node.parts.items():
-                    self.tensors[part] = self.tensor(node.output).as_strided(part.sizes, layouts[part].strides, offset)
+                    self.tensors[part] = whole.as_strided(part.sizes, layouts[part].strides, offset)
                 self.outer.update(node.parts)
+            elif isinstance(node, Pairs):
+                self.tensors[node.output] = self.tensor(node.source).view_as_real()
 
     def _stores(self, group: Group) -> dict[Value, tuple[Sequence[Expr], Expr]]:
         return {value: (each.index, each.value) for value, each in group.members.items() if value in self.last_reader}

@@ -22,6 +22,7 @@ from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, Invalid, Unsupported
 from tilewright.graph.ir.nodes import Effect, ExternCall, Fake, Graph, Scatter, Value, is_supported, source_of
 from tilewright.graph.ops import LOWERINGS, PRECONDITIONS
+from tilewright.graph.ops.complexes import complex_lowering
 from tilewright.ir.expr import ZERO, Load, const
 from tilewright.ir.size import Size, SymbolicSize, example, resolved
 from tilewright.torch_private import OpOverload, pytree
@@ -169,12 +170,16 @@ class _Importer:
         result = pytree.tree_map_only(Tensor, _described, node.meta.get("val"))
         if isinstance(result, Fake) and 0 in result.shape and is_supported(result.dtype) and not _effect(node.target):
             return self.builder.map(result.shape, result.dtype, lambda _: ZERO)
+        leaves = pytree.tree_leaves((args, kwargs))
+        dtypes = [each.stored for each in leaves if isinstance(each, Value)]
+        dtypes += [each.dtype for each in pytree.tree_leaves(result) if isinstance(each, Fake)]
+        if any(each.is_complex for each in dtypes) or any(isinstance(each, complex) for each in leaves):
+            lowering, dtypes = complex_lowering(name, lowering), [each.to_real() for each in dtypes]
         if lowering is None:
             raise Unsupported("Tilewright has no kernel for it")
         if _reads_other_memory(node):
             raise Unsupported("its operand is not a whole, contiguous tensor")
-        dtypes = [each.stored for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Value)]
-        for dtype in (*dtypes, *(each.dtype for each in pytree.tree_leaves(result) if isinstance(each, Fake))):
+        for dtype in dtypes:
             if not is_supported(dtype):
                 raise Unsupported(f"its dtype is {dtype}")
         options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}

@@ -17,6 +17,7 @@ from tilewright.graph.ir.nodes import (
     Joined,
     Map,
     Node,
+    Pairs,
     Reduce,
     Scatter,
     TemplateCall,
@@ -224,7 +225,10 @@ class Builder:
         copy = Value.new(value.name, value.sizes, value.stored)
         self.graph.strides[copy] = strides
         if is_supported(value.stored):
-            self.graph.nodes.append(Map(copy, self.read(value, axes(value.sizes)), "copy"))
+            self.definitions[copy] = Map(copy, self.read(value, axes(value.sizes)), "copy")
+            self.graph.nodes.append(self.definitions[copy])
+        elif value.stored.is_complex:
+            self._store_pairs(copy, self.pairs_of(value))
         else:
             self.graph.nodes.append(ExternCall("copy", lambda tensor: [tensor], (value,), (copy,)))
         return copy
@@ -238,6 +242,31 @@ class Builder:
         self.definitions[whole] = Joined(whole, offsets)
         self.graph.nodes.append(self.definitions[whole])
         return whole
+
+    # ---- Complex values ----
+
+    def pairs_of(self, value: Value) -> Value:
+        """As `torch.view_as_real`. Only a complex value that PyTorch or the caller needs ever exists in memory."""
+        if isinstance(node := self.definitions.get(value), Joined):
+            [stored] = node.parts
+            return self.map(stored.sizes, stored.stored, lambda index: self.opened(Load(stored, tuple(index))))
+        pairs = self.define(Pairs, (*value.sizes, 2), value.stored.to_real(), value)
+        self.graph.strides[pairs] = self._strides_of_pairs(value)
+        return pairs
+
+    def complex_of(self, pairs: Value) -> Value:
+        """As `torch.view_as_complex`."""
+        value = Value.new(self.name, pairs.sizes[:-1], pairs.stored.to_complex())
+        self._store_pairs(value, pairs)
+        return value
+
+    def _strides_of_pairs(self, value: Value) -> tuple[Size, ...]:
+        return *(2 * stride for stride in self.graph.strides.setdefault(value, indexing.dense_strides(value.sizes))), 1
+
+    def _store_pairs(self, value: Value, pairs: Value) -> None:
+        stored = self.copy(pairs, self._strides_of_pairs(value))
+        self.definitions[value] = Joined(value, {stored: 0})
+        self.graph.nodes.append(self.definitions[value])
 
     # ---- Views ----
 

@@ -270,13 +270,23 @@ def epilogue_results(node: Node | ExternCall) -> list[Value]:
 
 @dataclass(eq=False)
 class Joined(Node):
-    """No work: each of `parts` is stored in the output's memory, from the offset given."""
+    """No work: each of `parts` is stored in the output's memory, from the offset given.
+
+    A complex output has one part, its pairs: a real value with a further axis of 2.
+    """
 
     parts: dict[Value, Size]
 
     @property
     def inputs(self) -> tuple[Value, ...]:
         return tuple(self.parts)
+
+
+@dataclass(eq=False)
+class Pairs(Node):
+    """No work: the output is the memory of the complex `source`, as a real value with a further axis of 2."""
+
+    source: Value
 
 
 Effect: TypeAlias = Literal["draws", "other"]

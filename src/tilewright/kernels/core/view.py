@@ -93,6 +93,10 @@ class View(Shaped):
         assert product(shape) == self.numel() and all(size == 1 or stride == dense for size, stride, dense in pairs)
         return self.as_strided(shape, contiguous_strides(shape))
 
+    def view_as_real(self) -> View:
+        strides = (*(2 * stride for stride in self.strides), 1)
+        return View(self.buffer, self.dtype.to_real(), (*self.shape, 2), strides, 2 * self.offset, self.is_weight)
+
     def __iter__(self) -> Iterator[View]:
         return (self.select(0, index) for index in range(constant(self.shape[0])))
 

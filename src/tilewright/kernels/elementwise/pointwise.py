@@ -94,6 +94,8 @@ def run_pointwise(queue: Queue, epilogue: Epilogue) -> None:
 
 
 def run_copy(queue: Queue, source: View, destination: View) -> None:
+    if destination.dtype.is_complex:
+        source, destination = source.view_as_real(), destination.view_as_real()
     order = sorted(range(destination.dim()), key=lambda axis: -hint(destination.strides[axis]))
     source, destination = source.permute(order), destination.permute(order)
     if destination.numel() != 0:
