@@ -101,6 +101,19 @@ def test_once_many_shapes_have_come_those_between_them_are_built_ahead(traces, t
     check(tw.load_engine(tmp_path / "engine")(x), x.sin())
 
 
+def test_a_restart_traces_at_once_for_the_regions_met_before(traces, empty_cache):
+    def model(x):
+        return x.sin() if x.shape[1] % 2 else x + 1
+
+    for count in (1, 4):
+        fast = tw.accelerate(Function(model), target="cpu")
+        fast(torch.randn(3, 7))
+        assert len(traces) == count
+        x = torch.randn(5, 2 * count)
+        check(fast(x), x + 1)
+    assert len(traces) == 4
+
+
 def test_a_shape_has_the_same_bits_whatever_came_before(target, device):
     model, shapes = randomised(Encoder()).to(device, torch.float16), [(2, 5), (1, 33), (6, 50)]
     results = []

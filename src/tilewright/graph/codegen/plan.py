@@ -21,7 +21,8 @@ from tilewright.runtime.launcher import ALIGNMENT
 class Plan:
     """It builds no kernel until asked. `sizes` are those that it was last made ready for.
 
-    `kept` holds what the setup leaves for the calls. It never moves, so recorded graphs stay valid.
+    `kept` holds what the setup leaves for the calls. It never moves, so recorded graphs stay valid. `key` is its
+    trace's in the disk cache, if it has one.
     """
 
     def __init__(
@@ -30,8 +31,9 @@ class Plan:
         machine: Machine,
         result_devices: Sequence[torch.device],
         pickles: Mapping[KernelSpec, bytes] | None = None,
+        key: str | None = None,
     ) -> None:
-        self.steps, self.machine, self.result_devices = steps, machine, result_devices
+        self.steps, self.machine, self.result_devices, self.key = steps, machine, result_devices, key
         self.kernels = KernelSet(machine.target, pickles)
         self.sizes: Sizes | None = None
         used = lifetimes(steps.run)

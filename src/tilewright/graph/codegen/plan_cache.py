@@ -55,7 +55,7 @@ class PlanEntry:
         steps, pickles, result_devices = pickle.loads(content)
         specs = [*map(pickle.loads, pickles)]
         steps = _translated(steps, specs.__getitem__, lambda x: self.state[x] if isinstance(x, int) else x)
-        return Plan(steps, self.machine, result_devices, dict(zip(specs, pickles, strict=True)))
+        return Plan(steps, self.machine, result_devices, dict(zip(specs, pickles, strict=True)), self.key)
 
     def new(self, steps: Steps, result_devices: Sequence[torch.device]) -> Plan:
         """The plan is stored, unless it holds code that no key stands for."""
@@ -67,7 +67,7 @@ class PlanEntry:
         pickles = {spec: content for spec in numbers if (content := stored(spec))}
         if len(pickles) == len(numbers) and (content := stored((named, [*pickles.values()], result_devices))):
             cache.store(self._name(self._find()[0]), pickled((steps.guards, content)))
-        return Plan(steps, self.machine, result_devices, pickles)
+        return Plan(steps, self.machine, result_devices, pickles, self.key)
 
 
 def _translated(steps: Steps, spec: Callable[[Any], Any], tensor: Callable[[Any], Any]) -> Steps:

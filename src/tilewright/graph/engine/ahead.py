@@ -1,15 +1,18 @@
 """Builds for the ranges that an engine was declared for, or has seen, before any call needs it."""
 
+import json
 import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import starmap
+from weakref import WeakKeyDictionary
 
 from tilewright.errors import ArgumentError
 from tilewright.executor.ranges import Rule, Varying
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.engine.coverage import Extents, cover
+from tilewright.runtime import cache
 
 MOST_PLANS_AHEAD = 8
 LIKELY_FACTOR, LIKELY_SIZE = 4, 1024  # A range with no end is searched to that many times the example, or to this size.
@@ -37,6 +40,38 @@ def _likely(rule: Rule, size: int, low: int) -> Rule:
         return None
     high = max(LIKELY_FACTOR * size, LIKELY_SIZE) if rule.high == math.inf else rule.high
     return replace(rule, low=max(rule.low, min(low, size)), high=high)
+
+
+class Regions:
+    """The regions that one kind of call has had plans for, in this process or an earlier one, each by a shape in it.
+
+    A trace cannot be skipped, so a restarted server traces them all before its first answer, and then never stalls.
+    They `cover_traffic` once the shapes between many calls have been built for.
+    """
+
+    def __init__(self) -> None:
+        self._shapes, self.cover_traffic = WeakKeyDictionary[Plan, Extents](), False
+
+    @staticmethod
+    def _name(plan: Plan) -> tuple[str, ...]:
+        return "regions", cache.package_digest(), str(plan.key)
+
+    def add(self, plan: Plan, extents: Sequence[Sequence[int]]) -> list[Extents]:
+        """If it is the first plan, gives the shapes of those that it had beside it before."""
+        if plan.key is None or not plan.steps.symbols or len(self._shapes) == MOST_PLANS_AHEAD:
+            return []
+        self._shapes[plan] = tuple(map(tuple, extents))
+        if len(self._shapes) > 1:
+            self.store()
+        elif content := cache.load(self._name(plan)):
+            self.cover_traffic, shapes = json.loads(content)
+            return [tuple(map(tuple, each)) for each in shapes]
+        return []
+
+    def store(self) -> None:
+        content = json.dumps([self.cover_traffic, [*dict.fromkeys(self._shapes.values())]]).encode()
+        for plan in self._shapes:
+            cache.store(self._name(plan), content)
 
 
 def build_whole(plan: Plan) -> None:

@@ -236,7 +236,7 @@ class Engine:
             if refusal.guards is not None:
                 self._refusals.appendleft(((key, call.shapes), refusal.guards, refusal.bare()))
             raise
-        self._note_example(self._keep(call, key, plan, captured), call)
+        self._note_example(self._keep(call, key, plan, captured, call.shapes), call)
         with TRACING_LOCK:
             return self._find(call, key)
 
@@ -248,7 +248,8 @@ class Engine:
             self._examples.popitem(last=False)
         entry.is_met = True
 
-    def _keep(self, call: Call, key: Hashable, plan: Plan, captured: Capture) -> Entry:
+    def _keep(self, call: Call, key: Hashable, plan: Plan, captured: Capture, extents: Extents) -> Entry:
+        """The plan was made for inputs of these `extents`."""
         self._entries.add(entry := Entry(key, call.orders, plan, captured, self._replayer))
         for step in plan.steps.run:
             if isinstance(step, ExternStep) and step.node.reason and step.node.name not in self._reported:
@@ -264,7 +265,7 @@ class Engine:
             if entry.sizes_for(blanks) is not None:
                 return entry.plan
         try:
-            return self._keep(call, key, *self._compile(call, self._settings.door, extents)).plan
+            return self._keep(call, key, *self._compile(call, self._settings.door, extents), extents).plan
         except Refusal:
             return None
 

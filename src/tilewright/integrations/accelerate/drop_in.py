@@ -3,7 +3,7 @@
 import inspect
 import warnings
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from tilewright.errors import ArgumentError, KernelFault, TilewrightError
 from tilewright.executor.arguments import Call
 from tilewright.executor.boundary import OverlapError
-from tilewright.graph.engine.ahead import build_ahead, build_whole, observed_rules
+from tilewright.graph.codegen.plan import Plan
+from tilewright.graph.engine.ahead import Regions, build_ahead, build_whole, observed_rules
 from tilewright.graph.engine.engine import Engine, Unplanned
-from tilewright.graph.engine.entry import BoundCall
+from tilewright.graph.engine.entry import BoundCall, Entry
+from tilewright.graph.engine.shapes import Extents
 from tilewright.graph.frontend import ambient
-from tilewright.graph.frontend.capture import GradientsNeeded, Refusal
+from tilewright.graph.frontend.capture import Capture, GradientsNeeded, Refusal
 from tilewright.graph.pipeline import Settings, collector_paused
 from tilewright.integrations.accelerate.patching import Patch, install
 from tilewright.torch_private import TorchDispatchModeKey, get_dispatch_mode, len_torch_dispatch_stack
@@ -65,21 +67,32 @@ class DropInEngine(Engine):
         super().__init__(*args)
         self._failures: dict[Hashable, tuple[int, int, Refusal]] = {}
         self._sightings: Counter[Hashable] = Counter()
-        self._seen: tuple[Hashable, dict[Any, None]] | None = None, {}  # The shapes of the latest calls with one key.
+        self._regions = defaultdict[Hashable, Regions](Regions)
+        self._seen: tuple[Hashable, dict[Any, None]] = None, {}  # The shapes of the latest calls with one key.
 
     def _prepare(self, call: Call) -> BoundCall:
         with self._lock:
             bound = super()._prepare(call)
-            if self._seen is None or self.is_part or bound.entry.shapes is not None:
+            if self.is_part or bound.entry.shapes is not None or self._regions[bound.entry.key].cover_traffic:
                 return bound
             seen = self._seen[1] if self._seen[0] == bound.entry.key else {}
             seen[call.shapes], self._seen = None, (bound.entry.key, seen)
             if len(seen) < SHAPES_OF_TRAFFIC:
                 return bound
-            self._seen = None
+            regions = self._regions[bound.entry.key]
+            regions.cover_traffic = True
             with suppress(Exception), collector_paused():  # Nobody has asked for those shapes yet.
                 build_ahead(call.shapes, observed_rules(seen), partial(self._plan_at, call))
+                regions.store()
             return super()._prepare(call)
+
+    def _keep(self, call: Call, key: Hashable, plan: Plan, captured: Capture, extents: Extents) -> Entry:
+        entry = super()._keep(call, key, plan, captured, extents)
+        if not self.is_part:
+            with suppress(Exception):  # Nobody has asked for those shapes yet.
+                for each in self._regions[key].add(plan, extents):
+                    self._plan_at(call, each)
+        return entry
 
     def _admit(self, call: Call, key: Hashable) -> None:
         for leaf in call.leaves:
@@ -101,7 +114,7 @@ class DropInEngine(Engine):
         except Refusal as error:
             self._failures[kind] = count + 1, 4 ** min(count, 5) // 16, error.bare()
             raise
-        if found is not None and self._seen is None:  # In traffic, a region that was not foreseen stalls only once.
+        if found is not None and self._regions[key].cover_traffic:  # A region that was not foreseen stalls only once.
             build_whole(found.entry.plan)
         self._failures.pop(kind, None)
         return found
