@@ -100,13 +100,6 @@ def gradient_of_parameters(module, x):
     return torch.autograd.grad(module(x).square().sum(), list(module.parameters()))
 
 
-def gradient_inside_no_grad(module, x):
-    with torch.no_grad():
-        module(x)
-        with torch.enable_grad():
-            return gradient_of_parameters(module, x)
-
-
 def forward_mode(module, x):
     with torch.no_grad(), torch.autograd.forward_ad.dual_level():
         return torch.autograd.forward_ad.unpack_dual(module(torch.autograd.forward_ad.make_dual(x, x))).tangent
@@ -119,8 +112,6 @@ def count_flops(module, x):
 
 
 USES = {
-    "parameters": gradient_of_parameters,
-    "inside no_grad": gradient_inside_no_grad,
     "input": lambda module, x: torch.autograd.functional.hessian(lambda y: module.requires_grad_(False)(y).sum(), x),
     "forward mode": forward_mode,
     "torch.func": lambda module, x: torch.func.jacrev(module)(x),
@@ -138,12 +129,14 @@ def test_derivatives_and_transforms_are_pytorchs(use):
     assert sum("runs in PyTorch" in str(each.message) for each in caught) == 1
 
 
-def test_a_frozen_module_is_compiled_in_grad_mode_until_it_thaws():
+def test_a_frozen_module_gives_gradients_once_it_thaws():
     (fast, plain), x = twins(nn.Linear(4, 4).requires_grad_(False)), randn(2, 4)
     with warnings.catch_warnings(action="error"):
         assert_close(fast(x), plain(x))
-    with pytest.warns(UserWarning, match="gradients"):
-        assert_close(*(gradient_of_parameters(each.requires_grad_(), x) for each in (fast, plain)))
+        with torch.no_grad():
+            fast.requires_grad_()(x)
+            with torch.enable_grad():
+                assert_close(*(gradient_of_parameters(each.requires_grad_(), x) for each in (fast, plain)))
 
 
 @torch.no_grad()

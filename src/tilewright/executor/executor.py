@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -15,9 +16,11 @@ from tilewright.executor.executable import Choice, Executable, Sizes, Step
 from tilewright.executor.instance import Instance, State
 from tilewright.executor.replay import Replayer
 from tilewright.executor.size_code import shape_reader
+from tilewright.executor.stages import Stages
 from tilewright.ir.locks import fork_safe
 
 MOST_INSTANCE_BYTES = 4 << 20  # To make one again takes a quarter of the time of its launches.
+MOST_STAGED = 16  # Shapes that keep their stages, and so their CUDA graphs.
 
 
 class Executor:
@@ -32,6 +35,7 @@ class Executor:
         self.dispatcher = Dispatcher(executable, device)
         self._updated = [k for k, view in enumerate(executable.inputs) if view.block in executable.updated]
         self._instances: OrderedDict[tuple[int, ...], Instance] = OrderedDict()
+        self._stages: dict[Instance, Stages] = {}
         self._bytes = 0
         self._lock = fork_safe(threading.Lock())
 
@@ -88,6 +92,21 @@ class Executor:
         """The inputs must lie as the executable expects. A caller that knows their `sizes` saves reading them."""
         instance = None if sizes is None else self.instance_at(sizes)
         return self._run(instance or self.instance(inputs), inputs, state, replayer)
+
+    def consume(self, tensors: list[Tensor], state: State, sizes: Sizes) -> list[Tensor]:
+        """As `call`, but with no arena. It empties `tensors`, and lets go of each after its last reader."""
+        instance = self.instance_at(sizes) or self.instance(tensors)
+        with self._lock:
+            stages = self._stages.pop(instance, None) or Stages(instance)
+            self._stages = dict([*self._stages.items(), (instance, stages)][-MOST_STAGED:])
+        inputs = conformed(tensors, instance.inputs, self.device)
+        copies = [(tensors[k], inputs[k]) for k in self._updated if inputs[k] is not tensors[k]]
+        tensors.clear()
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            results = stages.run(inputs, state)
+        for tensor, copy in copies:
+            tensor.copy_(copy)
+        return results
 
     def _run(
         self, instance: Instance, inputs: Sequence[Tensor], state: State, replayer: Replayer | None

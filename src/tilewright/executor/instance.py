@@ -49,7 +49,7 @@ class Instance:
         self.dispatcher, self.sizes, self.values, self.tasks = dispatcher, sizes, values, tasks
         self.offsets, self.arena_bytes = dispatcher.memory_plan.at(values)
         self.inputs = [(form.shape(values), form.strides(values)) for form in dispatcher.inputs]
-        self._results = [(form.shape(values), form.strides(values), form.dtype) for form in dispatcher.results]
+        self.results = [(form.shape(values), form.strides(values), form.dtype) for form in dispatcher.results]
         self.host_bytes = _BYTES_OF_ITS_OWN + _BYTES_PER_ENTRY * (len(values) + len(self.offsets) + len(tasks))
 
     @memoised
@@ -68,7 +68,7 @@ class Instance:
 
     def new_results(self) -> list[Tensor]:
         device = self.dispatcher.device
-        return [torch.empty_strided(shape, strides, dtype=to, device=device) for shape, strides, to in self._results]
+        return [torch.empty_strided(shape, strides, dtype=to, device=device) for shape, strides, to in self.results]
 
     def memory(self, ends: Sequence[Tensor], state: State, storage: Tensor | None = None) -> Memory:
         """`ends` are the inputs and then the results. Without `storage`, a call has its own arena and needs no lock."""
@@ -96,22 +96,27 @@ class Instance:
             if arguments:
                 functions[function](*arguments(operands))
             else:
-                _on_tensors(step, memory)()
+                on_tensors(step, memory.argument)()
         return results
 
     def actions(self, memory: Memory) -> Iterator[Action]:
         """One for each task. They are for this thread, and the tensors of `memory` must outlive them."""
         functions = self.dispatcher.functions()
         for step, function, arguments in self.tasks:
-            yield partial(functions[function], *arguments(memory.operands)) if arguments else _on_tensors(step, memory)
+            yield (
+                partial(functions[function], *arguments(memory.operands))
+                if arguments
+                else on_tensors(step, memory.argument)
+            )
 
 
-def _on_tensors(step: Step, memory: Memory) -> Action:
+def on_tensors(step: Step, given: Callable[[View | Size], Any]) -> Action:
+    """`given` makes a tensor of a view, and an int of a size."""
     if isinstance(step, KernelLaunch):
         assert callable(step.kernel)
-        return partial(step.kernel, *map(memory.argument, step.arguments))
+        return partial(step.kernel, *map(given, step.arguments))
     assert isinstance(step, HostCall)
-    arguments, outputs = [*map(memory.argument, (*step.inputs, *step.sizes))], [*map(memory.argument, step.outputs)]
+    arguments, outputs = [*map(given, (*step.inputs, *step.sizes))], [*map(given, step.outputs)]
 
     def call() -> None:
         for output, found in zip(outputs, step.function(*arguments), strict=True):

@@ -16,7 +16,7 @@ from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.plan_cache import PlanEntry
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.graph.codegen.steps import Steps
-from tilewright.graph.frontend.capture import Capture, Door
+from tilewright.graph.frontend.capture import Door
 from tilewright.graph.frontend.fingerprint import fingerprint
 from tilewright.graph.frontend.fx_graph import Trace
 from tilewright.graph.frontend.importer import import_program
@@ -113,9 +113,8 @@ def _lowered(trace: Trace, machine: Machine, settings: Settings) -> tuple[Steps,
             return replace(steps, symbols=env.sources, guards=env.guards), imported.result_devices
 
 
-def make_plan(captured: Capture, machine: Machine, settings: Settings) -> Plan:
+def make_plan(trace: Trace, machine: Machine, settings: Settings) -> Plan:
     """Only the kernels for the traced shape are built."""
-    trace = captured.trace
     sizes = {} if trace.env is None else trace.env.examples
     key = fingerprint(trace, machine, settings, machine.allows_tf32(), machine.allows_tf32(convolution=True))
     entry = PlanEntry(key, sizes, [x for _, x in trace.state.values()], machine)

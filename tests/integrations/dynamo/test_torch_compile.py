@@ -71,7 +71,7 @@ def test_one_plan_serves_all_values_of_dynamos_symbols(plans, dynamic, count):
 
 def test_an_axis_that_dynamo_holds_fixed_is_a_constant(monkeypatch):
     traces, make_plan = [], engine.make_plan
-    monkeypatch.setattr(engine, "make_plan", lambda found, *args: traces.append(found.trace) or make_plan(found, *args))
+    monkeypatch.setattr(engine, "make_plan", lambda found, *args: traces.append(found) or make_plan(found, *args))
     function = compiled(lambda x: x.softmax(1))
     for rows in (5, 6, 7):
         torch.testing.assert_close(function(x := randn(rows, 8)), x.softmax(1))

@@ -77,7 +77,7 @@ class _Lowering:
         self.tensors: dict[Value, View] = {}
         self.fixed = set(graph.constants)
         # The last group to read each value. Going backwards, a member is stored only if something is known to read it.
-        self.last_reader: dict[Value, Group | None] = dict.fromkeys((*graph.results, *graph.updates.values()))
+        self.last_reader: dict[Value, Group | None] = dict.fromkeys(graph.wanted)
         self.groups: list[tuple[Group, set[Value]]] = []
         for group in reversed(groups):
             if (group.members or group.scatters) and self.last_reader.keys().isdisjoint(group.outputs):
@@ -91,7 +91,7 @@ class _Lowering:
         )
         self.reductions: dict[Value, PartialReduction] = {}
         # What is written into another value's memory, as a result is into the caller's, must be written by every call.
-        self.outer = {*graph.results, *graph.updates.values()}
+        self.outer = set(graph.wanted)
         for node in graph.nodes:
             if isinstance(node, Joined):
                 whole = self.tensor(node.output)

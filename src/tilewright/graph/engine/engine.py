@@ -311,7 +311,7 @@ class Engine:
         captured = capture(self._module, self._function, call, device, door, self._opaque(), shapes)
         try:
             with torch.inference_mode(False), torch.no_grad(), DisableAutocast(), _without_default_device():
-                return make_plan(captured, machine, self._settings), captured
+                return make_plan(captured.trace, machine, self._settings), captured
         except ProgramError as error:
             raise Refusal.of(self._module, error.message, error.span, error.help, captured.contract.guards) from error
 

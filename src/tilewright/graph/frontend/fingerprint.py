@@ -38,6 +38,7 @@ def fingerprint(trace: Trace, *context: object) -> str | None:
         lines = [writer.node(node) for node in trace.graph.nodes]
         lines += [writer.state(node, name, tensor) for node, (name, tensor) in trace.state.items()]
         lines.append(writer.text((trace.inputs, trace.results, [*trace.updates.items()])))
+        lines += [writer.text([x for x in trace.graph.nodes if x in each]) for each in (trace.saved, trace.recomputed)]
         lines.append(writer.text(env and ([*env.sources.items()], env.guards, env.is_wide)))
     except _Unknown:
         return None

@@ -17,6 +17,9 @@ class Trace:
 
     `state` has a name and the tensor itself. `updates` has the new values that no in-place operator stands for.
     The nodes' arguments hold sizes as they are, and `env` has their symbols and guards. Without it, all are ints.
+
+    In training, the results that are `saved` for a backward may have any layout, and the `recomputed` nodes of a
+    backward are done again by each kernel that reads them.
     """
 
     graph: fx.Graph
@@ -26,6 +29,8 @@ class Trace:
     updates: dict[fx.Node, fx.Node]
     fakes: Fakes
     env: ShapeEnv | None
+    saved: frozenset[fx.Node] = frozenset()
+    recomputed: frozenset[fx.Node] = frozenset()
 
 
 def written_arguments(operation: Any) -> list[int]:

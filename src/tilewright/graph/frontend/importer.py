@@ -45,7 +45,7 @@ class Imported:
 
 
 def import_program(trace: Trace, builder: Builder) -> Imported:
-    graph, importer = builder.graph, _Importer(builder, Decompositions(trace.fakes))
+    graph, importer = builder.graph, _Importer(builder, trace)
     values = importer.values
     if (count := len(trace.graph.nodes)) > MOST_OPERATORS:
         raise ProgramError(
@@ -59,7 +59,7 @@ def import_program(trace: Trace, builder: Builder) -> Imported:
     importer.run(trace.graph, depth=0)
     updates = {values[node]: value for node, value in importer.updates.items()}
     updates |= {values[node]: values[new] for node, new in trace.updates.items()}
-    graph.results += [builder.copy(values[node], _result_strides(Form.of(node.meta["val"]))) for node in trace.results]
+    graph.results += [importer.stored.get(node) or importer.result(node) for node in trace.results]
     for target, value in updates.items():
         in_place = _scatters_into(builder, value, target)
         graph.updates[target] = value if in_place else builder.copy(value, indexing.dense_strides(value.sizes))
@@ -121,8 +121,11 @@ def _scatters_into(builder: Builder, value: Value, target: Value) -> bool:
 
 
 class _Importer:
-    def __init__(self, builder: Builder, decompositions: Decompositions) -> None:
-        self.builder, self._decompositions = builder, decompositions
+    def __init__(self, builder: Builder, trace: Trace) -> None:
+        self.builder, self._trace, self._decompositions = builder, trace, Decompositions(trace.fakes)
+        # A half of a training step stores each result as soon as it is computed, and reads it from there.
+        self._stored_early = set(trace.results) if trace.saved or trace.recomputed else set()
+        self.stored: dict[fx.Node, Value] = {}
         self.values: dict[fx.Node, Any] = {}
         self.updates: dict[fx.Node, Value] = {}
 
@@ -132,10 +135,22 @@ class _Importer:
             self.values.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
         for node in graph.nodes:
             if node.op == "call_function":
+                count = len(self.builder.graph.nodes)
                 self.values[node] = self._call(node, depth)
+                if node in self._trace.recomputed:
+                    self.builder.graph.recomputed.update(x for n in self.builder.graph.nodes[count:] for x in n.outputs)
+                if node in self._stored_early:
+                    self.stored[node] = self.result(node)
+                    self.values[node] = self.values[node] if node in self._trace.saved else self.stored[node]
                 if arguments is None and written_arguments(node.target) and (target := updated_placeholder(node)):
                     self.updates[target] = self.values[node]
         return fx.node.map_arg(graph.output_node().args[0], self.values.__getitem__)
+
+    def result(self, node: fx.Node) -> Value:
+        value = self.values[node]
+        if node in self._trace.saved and is_supported(value.stored):
+            return self.builder.saved(value)
+        return self.builder.copy(value, _result_strides(Form.of(node.meta["val"])))
 
     def _call(self, node: fx.Node, depth: int) -> Any:
         target: Any = node.target

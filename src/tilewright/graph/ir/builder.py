@@ -98,7 +98,7 @@ class Builder:
             self.definitions.update(dict.fromkeys(node.outputs, node))
         if isinstance(node, TemplateCall):
             self._known[node.template, node.operands] = node.output
-        elif isinstance(node, Map) and node.constraint != "copy":
+        elif isinstance(node, Map) and node.constraint not in ("copy", "saved"):
             fields = (node.body,) if node.constraint is None else (node.body, node.constraint)
             self._known.setdefault((Map, node.output.sizes, node.output.stored, fields), node.output)
             if node.constraint is None and _is_free(node.body):
@@ -232,6 +232,13 @@ class Builder:
         else:
             self.graph.nodes.append(ExternCall("copy", lambda tensor: [tensor], (value,), (copy,)))
         return copy
+
+    def saved(self, value: Value) -> Value:
+        """`value` as a result whose strides are left open."""
+        saved = Value.new(value.name, value.sizes, value.stored)
+        body = self.read(value, axes(value.sizes)) if value.elements else const(0, value.dtype)
+        self.graph.nodes.append(Map(saved, body, "saved"))
+        return saved
 
     def join(self, parts: Sequence[Value], axis: int) -> Value:
         """A concatenation in memory, into which each part is written by a kernel of its own."""

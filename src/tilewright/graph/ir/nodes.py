@@ -324,7 +324,8 @@ StridedLayouts = dict[Value, StridedLayout]
 @dataclass
 class Graph:
     """`strides` are those that the inputs, weights, constants and results have. `updates` maps an input or a weight
-    to its value after the call. `layouts` is empty until layouts are chosen."""
+    to its value after the call. `layouts` is empty until layouts are chosen. The maps of `recomputed` are
+    computed by each of their readers, whatever they cost."""
 
     nodes: list[Node | ExternCall] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)
@@ -334,6 +335,13 @@ class Graph:
     updates: dict[Value, Value] = field(default_factory=dict)
     strides: dict[Value, tuple[Size, ...]] = field(default_factory=dict)
     layouts: StridedLayouts = field(default_factory=dict)
+    recomputed: set[Value] = field(default_factory=set)
+
+    @property
+    def wanted(self) -> list[Value]:
+        """What a call leaves behind. Once layouts are chosen, the values that own its memory."""
+        values = (*self.results, *self.updates.values())
+        return [self.layouts[each].owner if each in self.layouts else each for each in values]
 
     def is_weight(self, value: Value) -> bool:
         """Whether it is a weight that no kernel writes."""

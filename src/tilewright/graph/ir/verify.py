@@ -8,7 +8,7 @@ from dataclasses import fields, is_dataclass
 
 from tilewright.errors import InternalError
 from tilewright.graph.ir.indexing import axes, span, variables
-from tilewright.graph.ir.nodes import Elementwise, ExternCall, Graph, Node, StridedLayout, Value, values_in
+from tilewright.graph.ir.nodes import Elementwise, ExternCall, Graph, Map, Node, StridedLayout, Value, values_in
 from tilewright.graph.ir.printer import text
 from tilewright.ir.expr import Expr
 from tilewright.ir.size import example
@@ -79,11 +79,12 @@ def _layout_faults(value: Value, layouts: Mapping[Value, StridedLayout]) -> Iter
 
 
 def _boundary_faults(graph: Graph, defined: Set[Value]) -> Iterator[str]:
-    for value in (*graph.results, *graph.updates.values()):
+    for value in graph.wanted:
         if value not in defined:
             yield f"the result `{value.name}` is never defined"
     given = {*graph.inputs, *graph.weights, *graph.constants}
-    for value in (*given, *graph.results):
+    saved = {node.output for node in graph.nodes if isinstance(node, Map) and node.constraint == "saved"}
+    for value in (*given, *(each for each in graph.results if each not in saved and each not in graph.layouts)):
         if value not in graph.strides or len(graph.strides[value]) != len(value.sizes):
             yield f"`{value.name}` lacks a stride for each axis"
     for old, new in graph.updates.items():

@@ -45,7 +45,7 @@ class _Prologues:
     """The operands that templates compute for themselves: maps that nothing else reads, with their statistics."""
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
-        self.graph, self.wanted = graph, {*graph.results, *graph.updates.values()}
+        self.graph, self.wanted = graph, set(graph.wanted)
         self.by_output: dict[Value, Group] = {}
         self.lone_maps: set[Node] = set()
         self.with_statistics: set[Node] = set()

@@ -125,7 +125,7 @@ class _Rewriter:
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
         self.graph, self.machine = graph, machine
-        self.wanted = {*graph.results, *graph.updates.values()}
+        self.wanted = set(graph.wanted)
         self.nodes: list[Node | ExternCall | None] = [None] * len(graph.nodes)
         self.readers: dict[Value, set[int]] = {}
         for position, node in enumerate(graph.nodes):

@@ -38,7 +38,7 @@ def fuse_gemms_horizontally(graph: Graph) -> Graph:
 
 
 def _live(graph: Graph) -> list[Node | ExternCall]:
-    needed, live = {*graph.results, *graph.updates.values()}, []
+    needed, live = set(graph.wanted), []
     for node in reversed(graph.nodes):
         if not node.outputs or not needed.isdisjoint(node.outputs) or (isinstance(node, ExternCall) and node.effect):
             needed.update(node.inputs)

@@ -104,13 +104,15 @@ def _share(body: Expr, load: Load) -> float:
     return of(body)
 
 
-def _should_inline(node: Map, readers: list[Elementwise], cost: float, is_partial: bool) -> bool:
+def _should_inline(node: Map, readers: list[Elementwise], cost: float, is_partial: bool, is_recomputed: bool) -> bool:
     size, loads = sum(1 for _ in arithmetic(node.body)), [_loads(reader, node.output) for reader in readers]
     if any(
         sum(1 for _ in arithmetic(r.body)) + size * len(each) > LARGEST_BODY
         for r, each in zip(readers, loads, strict=True)
     ):
         return False
+    if is_recomputed and all(hint(product(each.domain)) <= hint(node.output.elements) for each in readers):
+        return True
     uses = ((reader, load) for reader, each in zip(readers, loads, strict=True) for load in each)
     is_shared_out = is_partial or cost < math.inf  # An epilogue rather writes into its concatenation.
     evaluations = sum(hint(product(r.domain)) * (_share(r.body, load) if is_shared_out else 1) for r, load in uses)
@@ -167,7 +169,7 @@ def inline_maps(graph: Graph) -> Graph:
     costs, partial = _costs(graph), _partial_maps(graph)
     readers: dict[Value, dict[Node | ExternCall, None]] = {}
     kept: list[Node | ExternCall] = []
-    wanted = {*graph.results, *graph.updates.values()}
+    wanted = set(graph.wanted)
     for original in reversed(graph.nodes):
         users = [user for output in original.outputs for user in readers.pop(output, ())]
         node = replace(original)
@@ -180,7 +182,9 @@ def inline_maps(graph: Graph) -> Graph:
             isinstance(node, Map)
             and node.constraint is None
             and len(elementwise) == len(users)
-            and _should_inline(node, elementwise, costs[node.output], original in partial)
+            and _should_inline(
+                node, elementwise, costs[node.output], original in partial, node.output in graph.recomputed
+            )
             and _try_to_inline(node, elementwise)
         ):
             for user in elementwise:

@@ -62,6 +62,10 @@ def _suits(node: Map, layout: StridedLayout) -> bool:
     if node.constraint == "whole":
         is_whole = layout.owner.sizes == sizes and isinstance(node.body, Load) and node.body.indices == axes(sizes)
         return is_whole and all(size == 1 or stride != 0 for size, stride in zip(sizes, strides, strict=True))
+    if node.constraint == "saved":
+        order = sorted(range(len(sizes)), key=lambda axis: -hint(strides[axis]))
+        is_dense = all(n == 1 or a == b for n, a, b in zip(sizes, strides, dense_strides(sizes, order), strict=True))
+        return is_dense and layout.offset == 0 and layout.owner.elements == node.output.elements
     if node.constraint == "strided":
         return True
     if any(size not in (0, 1) and stride == 0 for size, stride in zip(sizes[-2:], strides[-2:], strict=True)):
@@ -89,7 +93,7 @@ def _as_view(node: Map, layouts: StridedLayouts, may_convert: bool) -> StridedLa
 
 def _own_strides(node: Map, layouts: StridedLayouts) -> tuple[Size, ...]:
     sizes, following = node.output.sizes, _following(node, layouts)
-    if node.constraint in (None, "strided", "whole"):
+    if node.constraint in (None, "strided", "whole", "saved"):
         return following
     is_aligned = all(stride == 1 or divides(16, stride * node.output.stored.itemsize) for stride in following)
     if is_aligned and _suits(node, StridedLayout(node.output, following)):
@@ -108,10 +112,14 @@ def choose_layouts(graph: Graph) -> Graph:
             for operand, needs in zip(node.operands, node.needs, strict=True):
                 convertible[operand] = convertible.get(operand, True) and needs.converts
     nodes: list[Node | ExternCall] = []
+    taken = {*graph.strides, *graph.updates.values()}  # Memory that may be the caller's, or is another result's.
     for node in graph.nodes:
-        if isinstance(node, Map) and node.constraint not in (None, "copy"):  # noqa: SIM102
-            if view := _as_view(node, layouts, convertible.get(node.output, False)):
+        taken.update(node.outputs if isinstance(node, Scatter) else getattr(node, "mutations", ()))
+        if isinstance(node, Map) and node.constraint not in (None, "copy"):
+            view, is_saved = _as_view(node, layouts, convertible.get(node.output, False)), node.constraint == "saved"
+            if view and not (is_saved and view.owner in taken):
                 layouts[node.output] = view
+                taken.update([view.owner] * is_saved)
                 continue
         nodes.append(node)
         for output in node.outputs:

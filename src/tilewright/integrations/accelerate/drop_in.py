@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from tilewright.graph.frontend import ambient
 from tilewright.graph.frontend.capture import Capture, GradientsNeeded, Refusal
 from tilewright.graph.pipeline import Settings, collector_paused
 from tilewright.integrations.accelerate.patching import Patch, install
-from tilewright.torch_private import TorchDispatchModeKey, get_dispatch_mode, len_torch_dispatch_stack
+from tilewright.torch_private import TorchDispatchModeKey, get_dispatch_mode, len_torch_dispatch_stack, pytree
 
 FREE_PLANS = 8  # After this many, a part is compiled only for shapes that recur. Its shapes may depend on the data.
 _PAUSE = 31  # Calls. A refusal costs a check of its guards, which adds up over nested parts.
@@ -35,9 +36,9 @@ SHAPES_OF_TRAFFIC = 16  # So many different shapes suggest that all those betwee
 class InPyTorch(Exception):
     """A call must run in PyTorch, and has had no effect yet. The message, if any, is for a warning."""
 
-    def __init__(self, reason: str = "", *, splits: bool = False) -> None:
+    def __init__(self, reason: str = "", *, splits: bool = False, refusal: type | None = None) -> None:
         super().__init__(reason)
-        self.splits = splits
+        self.splits, self.refusal = splits, refusal
 
 
 def serve(engine: Engine, *args: Any, **kwargs: Any) -> Any:
@@ -49,12 +50,13 @@ def serve(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     if isinstance(cause, InPyTorch):
         raise cause
     if isinstance(cause, GradientsNeeded):
-        raise InPyTorch("gradients are needed; for inference, call it under `torch.no_grad()`")
+        raise InPyTorch("gradients are needed", refusal=GradientsNeeded)
     if isinstance(cause, KernelFault):  # PyTorch raises the error that the caller expects, or runs its handler.
         raise InPyTorch()
     if isinstance(cause, TilewrightError):
         reason = cause.reason if isinstance(cause, Refusal) else cause.message
-        raise InPyTorch(reason + (f" ({cause.span})" if cause.span else ""), splits=not isinstance(cause, OverlapError))
+        reason += f" ({cause.span})" if cause.span else ""
+        raise InPyTorch(reason, splits=not isinstance(cause, OverlapError), refusal=type(cause))
     raise InPyTorch(f"compiling it failed with {cause!r}, which is a bug in Tilewright", splits=True)
 
 
@@ -136,6 +138,8 @@ class Original:
         return found
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.original is None and inspect.isfunction(method := getattr(type(self._module), self._name)):
+            return method(self._module, *args, **kwargs)  # Dynamo would look a bound method up by its name again.
         return self.__wrapped__(*args, **kwargs)
 
 
@@ -152,6 +156,7 @@ class Forward(Patch):
         self.engine = self._new_engine(Settings(target, door="drop-in"))
         self._root: Callable[[], Forward | None] | None = None
         self._has_warned, self._pause = False, 0
+        self._trainer: Any = None
         self.prepare(module)
 
     def _new_engine(self, settings: Settings) -> DropInEngine:
@@ -159,7 +164,7 @@ class Forward(Patch):
 
     @property
     def engines(self) -> list[Engine]:
-        return [self.engine] if self._is_in_force() else []
+        return [self.engine, *(self._trainer.halves if self._trainer else ())] if self._is_in_force() else []
 
     @property
     def is_copied(self) -> bool:
@@ -203,7 +208,22 @@ class Forward(Patch):
         return result
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return serve(self.engine, *args, **kwargs)
+        if not (self._trainer and self.module.training and self._may_need_gradients(args, kwargs)):
+            try:
+                return serve(self.engine, *args, **kwargs)
+            except InPyTorch as verdict:
+                is_training = verdict.refusal is Refusal and self._may_need_gradients(args, kwargs)
+                if not (is_training or verdict.refusal is GradientsNeeded):
+                    raise
+        if self._trainer is None:
+            from tilewright.integrations.accelerate.trainer import Trainer  # Dynamo takes seconds to import.
+
+            self._trainer = Trainer(self.plain, self.target)
+        return self._trainer(*args, **kwargs)
+
+    def _may_need_gradients(self, *arguments: Any) -> bool:
+        tensors = chain(self.module.parameters(), pytree.tree_iter(arguments))
+        return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in tensors)
 
     def _split(self) -> list["Forward"]:
         """Gives each submodule that has none a part, and returns the new ones."""

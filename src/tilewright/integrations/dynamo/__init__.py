@@ -24,6 +24,7 @@ from tilewright.integrations.dynamo.graphs import (
     use_real_autocast,
     varying_axes,
 )
+from tilewright.integrations.training import TrainedGraph, needs_gradients
 
 MOST_ENGINES = 32
 
@@ -144,4 +145,6 @@ def backend(
         )
     Target.parse(options["target"])
     settings = Settings(options["target"], options["tune"], door="drop-in")
+    if needs_gradients(graph):
+        return TrainedGraph(graph, examples, settings).run
     return _Runner(graph, examples, settings).run

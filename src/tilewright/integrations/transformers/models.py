@@ -48,7 +48,7 @@ class _CausalForward(Forward):
 
     @property
     def engines(self) -> list[Engine]:
-        return [self.engine, self._decoder.engine]
+        return [*super().engines, self._decoder.engine]
 
     @contextmanager
     def generating(self, *, may_change: bool = True) -> Iterator[None]:

@@ -20,7 +20,7 @@ from tilewright.kernels.core.partial_reductions import Axis, PartialStates
 from tilewright.kernels.core.schedules import Schedules, switch
 from tilewright.kernels.core.view import View
 
-LayoutConstraint: TypeAlias = Literal["strided", "matrix", "rows", "whole", "copy"]
+LayoutConstraint: TypeAlias = Literal["strided", "matrix", "rows", "whole", "copy", "saved"]
 """What a kernel needs of an operand's strides. The operand is copied only if no view of a stored value will do.
 
 - strided: any strides.
@@ -28,6 +28,7 @@ LayoutConstraint: TypeAlias = Literal["strided", "matrix", "rows", "whole", "cop
 - rows: the last axis is contiguous.
 - whole: all of a stored value, as it is.
 - copy: memory of its own, as a graph's result must have.
+- saved: all of some memory that is no input's or other result's, with any strides, as what a backward is handed.
 """
 
 

@@ -1,0 +1,281 @@
+"""Backward operators whose decompositions would store more, or scatter where a gather will do, or that have none."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import add
+from typing import Any, TypeAlias
+
+from tilewright.graph.ir import indexing
+from tilewright.graph.ir.builder import Builder
+from tilewright.graph.ir.indexing import Index
+from tilewright.graph.ir.nodes import Fake, Value
+from tilewright.graph.ops.elementwise import elementwise
+from tilewright.graph.ops.gathers import clamped
+from tilewright.graph.ops.reductions import Along
+from tilewright.graph.ops.registry import lowers, require
+from tilewright.graph.ops.scalars import both, divide, number, ratio, tree
+from tilewright.ir import expr as ir
+from tilewright.ir.dtypes import INT64
+from tilewright.ir.expr import Expr, all_of, call, cast, const, equal, exprs, maximum, minimum, select
+from tilewright.ir.size import Size, ceil_div, constant, product
+
+Element: TypeAlias = Callable[[Index], Expr]
+MOST_UNROLLED_WINDOWS = 16
+
+
+# ---- Norms ----
+
+
+def _wanted(results: Sequence[Fake | None], mask: Sequence[bool], *makers: Callable[[Fake], Value]) -> list[Any]:
+    return [make(x) if x and is_wanted else None for x, is_wanted, make in zip(results, mask, makers, strict=True)]
+
+
+def _summed(g: Builder, x: Value, dims: Sequence[int], term: Element, result: Fake) -> Value:
+    if not dims:
+        return g.map(result.shape, result.dtype, term)
+    along = Along(g, x.sizes, dims)
+    return along.finish(result, along.reduce("sum", term))
+
+
+def _row_norm_backward(
+    g: Builder, gradient: Value, x: Value, rank: int, mean: Value | None, scale: Value, weight: Value | None
+) -> list[Callable[[Fake], Value]]:
+    """Of the input, the weight and the bias. An RMSNorm has no mean."""
+    along, rows = Along(g, x.sizes, range(-rank, 0)), range(len(x.sizes) - rank)
+
+    def standard(i: Index) -> Expr:
+        return (g.read(x, i) - g.element(mean, i, x.dtype) if mean else g.read(x, i)) * g.element(scale, i, x.dtype)
+
+    def scaled(i: Index) -> Expr:
+        return g.read(gradient, i) * g.element(weight, i, x.dtype) if weight else g.read(gradient, i)
+
+    def of_input(result: Fake) -> Value:
+        slope, share = along.reduce("sum", lambda i: scaled(i) * standard(i)), ratio(1, along.count, x.dtype)
+        total = along.reduce("sum", scaled) if mean else lambda _: const(0, x.dtype)
+        return g.map(
+            x.sizes,
+            result.dtype,
+            lambda i: (scaled(i) - (standard(i) * slope(i) + total(i)) * share) * g.element(scale, i, x.dtype),
+        )
+
+    of_weight = partial(_summed, g, x, rows, lambda i: g.read(gradient, i) * standard(i))
+    return [of_input, of_weight, partial(_summed, g, x, rows, partial(g.read, gradient))]
+
+
+@lowers("native_layer_norm_backward")
+def layer_norm_backward(
+    g: Builder,
+    results: Sequence[Fake | None],
+    gradient: Value,
+    x: Value,
+    shape: Sequence[Size],
+    mean: Value,
+    scale: Value,
+    weight: Value | None,
+    _bias: Value | None,
+    mask: Sequence[bool],
+) -> list[Any]:
+    require(x.elements and gradient.dtype == x.dtype, "its input is empty")
+    return _wanted(results, mask, *_row_norm_backward(g, gradient, x, len(shape), mean, scale, weight))
+
+
+@lowers("_fused_rms_norm_backward")
+def rms_norm_backward(
+    g: Builder,
+    results: Sequence[Fake | None],
+    gradient: Value,
+    x: Value,
+    shape: Sequence[Size],
+    scale: Value,
+    weight: Value | None,
+    mask: Sequence[bool],
+) -> list[Any]:
+    require(x.elements and gradient.dtype == x.dtype, "its input is empty")
+    return _wanted(results, mask, *_row_norm_backward(g, gradient, x, len(shape), None, scale, weight)[:2])
+
+
+@lowers("native_batch_norm_backward")
+def batch_norm_backward(
+    g: Builder,
+    results: Sequence[Fake | None],
+    gradient: Value,
+    x: Value,
+    weight: Value | None,
+    running_mean: Any,
+    running_var: Any,
+    saved_mean: Any,
+    saved_scale: Any,
+    train: bool,
+    eps: float,
+    mask: Sequence[bool],
+) -> list[Any]:
+    require(x.elements and gradient.dtype == x.dtype, "its input is empty")
+    along = Along(g, x.sizes, (0, *range(2, len(x.sizes))))
+
+    def of_channel(value: Value, i: Index) -> Expr:
+        return g.element(value, i[1:2], x.dtype)
+
+    def scale(i: Index) -> Expr:
+        return of_channel(saved_scale, i) if train else call("rsqrt", of_channel(running_var, i) + const(eps, x.dtype))
+
+    def centred(i: Index) -> Expr:
+        return g.read(x, i) - of_channel(saved_mean if train else running_mean, i)
+
+    moment = along.reduce("sum", lambda i: g.read(gradient, i) * centred(i))
+    total, share = along.reduce("sum", partial(g.read, gradient)), ratio(1, along.count, x.dtype)
+
+    def of_input(i: Index) -> Expr:
+        found = g.read(gradient, i)
+        found = found - total(i) * share - centred(i) * (moment(i) * share * scale(i) * scale(i)) if train else found
+        return found * (scale(i) * of_channel(weight, i) if weight else scale(i))
+
+    return _wanted(
+        results,
+        mask,
+        lambda result: g.map(x.sizes, result.dtype, of_input),
+        lambda result: along.finish(result, lambda i: moment(i) * scale(i)),
+        lambda result: along.finish(result, total),
+    )
+
+
+# ---- Activations ----
+
+
+@lowers("gelu_backward")
+def gelu_backward(g: Builder, result: Fake, gradient: Value, x: Value, approximate: str = "none") -> Value:
+    def exact(dy: Expr, a: Expr) -> Expr:
+        below = (call("erf", a * number(math.sqrt(0.5), a)) + number(1, a)) * number(0.5, a)
+        return dy * (below + a * call("exp", a * a * number(-0.5, a)) * number((2 * math.pi) ** -0.5, a))
+
+    def by_tanh(dy: Expr, a: Expr) -> Expr:
+        slope, square = 2 * math.sqrt(2 / math.pi), a * a
+        below = call("sigmoid", a * (square * number(0.044715 * slope, a) + number(slope, a)))
+        inner = square * number(3 * 0.044715 * slope, a) + number(slope, a)
+        return dy * (below + a * below * (number(1, a) - below) * inner)
+
+    return elementwise(g, result, by_tanh if approximate == "tanh" else exact, gradient, x)
+
+
+@lowers("silu_backward")
+def silu_backward(g: Builder, result: Fake, gradient: Value, x: Value) -> Value:
+    def function(dy: Expr, a: Expr) -> Expr:
+        gate = call("sigmoid", a)
+        return dy * gate * (a * (number(1, a) - gate) + number(1, a))
+
+    return elementwise(g, result, function, gradient, x)
+
+
+# ---- Pooling ----
+
+
+def _per_axis(values: Sequence[int], rank: int) -> list[int]:
+    return list(values) * (rank if len(values) == 1 else 1)
+
+
+def _over_windows(
+    g: Builder,
+    result: Fake,
+    pooled: Value,
+    counts: Sequence[Size],
+    last: Callable[..., Index],
+    term: Callable[..., Expr],
+) -> Value:
+    """Each pixel gathers `term(pixel, window)` from the windows that it may lie in: `counts` up to the `last`."""
+    rank, extents = len(counts), pooled.sizes[-len(counts) :]
+
+    def of(index: Index, back: Index) -> Expr:
+        window = [i - step for i, step in zip(last(index[-rank:]), back, strict=True)]
+        exists = all_of(both(i >= 0, i < extent) for i, extent in zip(window, extents, strict=True))
+        found = term(index[-rank:], (*index[:-rank], *map(clamped, window, extents)))
+        return select(exists, found, number(0, found))
+
+    if all(isinstance(each, int) for each in counts) and product(counts) <= MOST_UNROLLED_WINDOWS:
+        steps = [exprs(each) for each in itertools.product(*(range(constant(count)) for count in counts))]
+        return g.map(result.shape, result.dtype, lambda index: tree(add, [of(index, each) for each in steps]))
+    return g.map(result.shape, result.dtype, partial(g.read, g.reduce("sum", result.shape, counts, of)))
+
+
+def _last_windows(steps: Sequence[int], pads: Sequence[int], pixel: Index) -> Index:
+    return tuple((i + pad) // step for i, step, pad in zip(pixel, steps, pads, strict=True))
+
+
+def _if_chosen(g: Builder, gradient: Value, indices: Value, image: Sequence[Size], pixel: Index, window: Index) -> Expr:
+    is_chosen = equal(g.read(indices, window), cast(indexing.offset(pixel, image), INT64))
+    return select(is_chosen, g.read(gradient, window), const(0, gradient.dtype))
+
+
+def _max_pool_backward(
+    rank: int,
+    g: Builder,
+    result: Fake,
+    gradient: Value,
+    x: Value,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    _ceil_mode: bool,
+    indices: Value,
+) -> Value:
+    size, steps, pads, gaps = (_per_axis(x, rank) for x in (kernel_size, stride or kernel_size, padding, dilation))
+    counts = [ceil_div((taps - 1) * gap + 1, step) for taps, gap, step in zip(size, gaps, steps, strict=True)]
+    term = partial(_if_chosen, g, gradient, indices, x.sizes[-rank:])
+    return _over_windows(g, result, gradient, counts, partial(_last_windows, steps, pads), term)
+
+
+def _average_pool_backward(
+    rank: int,
+    g: Builder,
+    result: Fake,
+    gradient: Value,
+    x: Value,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    _ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Value:
+    size, steps, pads = (_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding))
+
+    def term(pixel: Index, window: Index) -> Expr:
+        starts = [i * step - pad for i, step, pad in zip(window[-rank:], steps, pads, strict=True)]
+        parts = zip(starts, size, x.sizes[-rank:], pads if count_include_pad else [0] * rank, strict=True)
+        covered = (minimum(i + taps, extent + margin) - maximum(i, -margin) for i, taps, extent, margin in parts)
+        share = divide(g.read(gradient, window), cast(divisor_override or ir.product(covered), gradient.dtype))
+        is_inside = all_of(i < start + taps for i, start, taps in zip(pixel, starts, size, strict=True))
+        return select(is_inside, share, number(0, share))
+
+    counts = list(map(ceil_div, size, steps))
+    return _over_windows(g, result, gradient, counts, partial(_last_windows, steps, pads), term)
+
+
+def _adaptive_pool_backward(
+    rank: int, g: Builder, result: Fake, gradient: Value, x: Value, indices: Value | None = None
+) -> Value:
+    """Of the maximum if there are `indices`, and otherwise of the average."""
+    require(gradient.elements, "its result is empty")
+    extents = list(zip(x.sizes[-rank:], gradient.sizes[-rank:], strict=True))
+
+    def last(pixel: Index) -> Index:
+        return tuple(((i + 1) * new - 1) // old for i, (old, new) in zip(pixel, extents, strict=True))
+
+    def of_average(pixel: Index, window: Index) -> Expr:
+        pairs = zip(window[-rank:], extents, strict=True)
+        starts, ends = zip(*((i * old // new, ir.ceildiv((i + 1) * old, new)) for i, (old, new) in pairs), strict=True)
+        count = ir.product(end - start for start, end in zip(starts, ends, strict=True))
+        share = divide(g.read(gradient, window), cast(count, gradient.dtype))
+        return select(all_of(i < end for i, end in zip(pixel, ends, strict=True)), share, number(0, share))
+
+    term = partial(_if_chosen, g, gradient, indices, x.sizes[-rank:]) if indices else of_average
+    return _over_windows(g, result, gradient, [ceil_div(new, old) + 1 for old, new in extents], last, term)
+
+
+for _rank in (2, 3):
+    lowers(f"max_pool{_rank}d_with_indices_backward")(partial(_max_pool_backward, _rank))
+    lowers(f"avg_pool{_rank}d_backward")(partial(_average_pool_backward, _rank))
+    lowers(f"_adaptive_avg_pool{_rank}d_backward", f"adaptive_max_pool{_rank}d_backward")(
+        partial(_adaptive_pool_backward, _rank)
+    )

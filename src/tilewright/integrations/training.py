@@ -1,0 +1,185 @@
+"""Training, for both doors: AOTAutograd differentiates one of Dynamo's graphs, and each half becomes a plan."""
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.autograd.function import BackwardCFunction
+
+from tilewright.errors import ProgramError
+from tilewright.graph.frontend import differentiable
+from tilewright.graph.pipeline import Settings
+from tilewright.graph.training.aten_graphs import descendants, is_mutation, is_random, reached, results_of
+from tilewright.graph.training.halves import Half
+from tilewright.graph.training.partition import partition
+from tilewright.graph.training.rewrites import decompositions
+from tilewright.torch_private import (
+    RestartAnalysis,
+    aot_autograd,
+    functorch_config,
+    keeps_graph,
+    next_sequence_number,
+    pytree,
+)
+
+_CONFIG = {
+    "donated_buffer": False,  # We never write a saved tensor, and AOTAutograd would refuse `retain_graph` for nothing.
+    "enable_autograd_cache": False,
+}
+
+
+def needs_gradients(graph: fx.GraphModule) -> bool:
+    """Whether autograd records any operator of one of Dynamo's graphs."""
+    calls = (node.meta.get("example_value") for node in graph.graph.nodes if node.op != "placeholder")
+    return any(isinstance(each, Tensor) and each.grad_fn is not None for each in pytree.tree_leaves(list(calls)))
+
+
+class TrainedGraph:
+    """Is called like Dynamo's graph. `halves` are its forward and, once that has been needed, its backward."""
+
+    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], settings: Settings) -> None:
+        self.halves: list[Half] = []
+        self._plain, self._settings = _copied(graph), settings
+        self._visible: int | None = None
+        self._unrepeatable = ""  # Why the forward cannot be run a second time.
+        self._compiled: Callable[..., Any] | None = None
+        differentiable.substitute(graph)
+        compile_both = aot_autograd(
+            fw_compiler=partial(self._half, is_forward=True),
+            bw_compiler=partial(self._half, is_forward=False),
+            partition_fn=self._partition,
+            decompositions=decompositions(),
+            keep_inference_input_mutations=True,
+        )
+        try:
+            with functorch_config.patch(_CONFIG):
+                self._compiled = compile_both(graph, examples)
+        except (RestartAnalysis, Warning):
+            raise
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0][:300]
+            warnings.warn(f"a graph runs in PyTorch, because differentiating it raised {reason!r}", stacklevel=2)
+
+    def _partition(self, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+        self._visible, nodes = num_fwd_outputs, joint.graph.nodes
+        updated = descendants(node.args[0] for node in nodes if is_mutation(node))
+        results = [x for x in results_of(joint.graph)[:num_fwd_outputs] if isinstance(x, fx.Node)]
+        if any(map(is_random, nodes)):
+            self._unrepeatable = "it draws random numbers"
+        elif any(each in updated for each in results):
+            self._unrepeatable = "it updates tensors that it reads"
+        return partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+
+    def _half(self, graph: fx.GraphModule, _examples: Sequence[Any], *, is_forward: bool) -> Callable[..., Any]:
+        visible = len(results_of(graph.graph)) if self._visible is None else self._visible
+        self.halves.append(half := Half(graph, self._settings, visible if is_forward else None))
+
+        def run(arguments: list[Any]) -> Sequence[Any]:
+            return half(arguments)
+
+        vars(run)["_boxed_call"] = True  # AOTAutograd then passes a list, and keeps no reference to what is in it.
+        return run
+
+    def run(self, *arguments: Any) -> Any:
+        if self._compiled is None:
+            return self._plain(*arguments)
+        inputs = [each for each in arguments if isinstance(each, Tensor)]
+        start, versions = next_sequence_number(), _versions(inputs)
+        results = self._compiled(*arguments)
+        if (node := _compiled_node(results, start) or _compiled_node(inputs, start)) is not None:
+            if all(type(each) is Tensor for each in results if isinstance(each, Tensor)):
+                node.set_materialize_grads(False)  # A result that the loss ignores then costs the backward nothing.
+            node.register_hook(_SecondOrder(self, node, arguments, versions, results))
+        return results
+
+    def leave_to_pytorch(self) -> None:
+        if self._compiled is not None:
+            self._compiled = None
+            warnings.warn("a graph runs in PyTorch from now on, because a second derivative is needed", stacklevel=2)
+
+
+def _copied(module: fx.GraphModule) -> fx.GraphModule:
+    """With graphs of its own, and the same tensors."""
+    found = fx.GraphModule(module, copy.deepcopy(module.graph))
+    for name, child in found.named_children():
+        if isinstance(child, fx.GraphModule):
+            setattr(found, name, _copied(child))
+    return found
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [0 if each.is_inference() else each._version for each in tensors]
+
+
+def _compiled_node(tensors: Sequence[Any], start: int) -> Any:
+    """AOTAutograd's node in the autograd graph. Only views and copies that were made since `start` can follow it."""
+
+    def is_new(node: Any) -> bool:
+        return node is not None and start <= node._sequence_nr() < next_sequence_number()
+
+    def earlier(node: Any) -> list[Any]:
+        return [] if isinstance(node, BackwardCFunction) else [x for x, _ in node.next_functions if is_new(x)]
+
+    last = filter(is_new, (each.grad_fn for each in tensors if isinstance(each, Tensor)))
+    return next((node for node in reached(last, earlier) if isinstance(node, BackwardCFunction)), None)
+
+
+class _SecondOrder:
+    """A hook on the compiled node. Our gradients have no history, so under `create_graph=True` it runs the graph again
+    in PyTorch, and gives those gradients in their place."""
+
+    def __init__(
+        self, owner: TrainedGraph, node: Any, arguments: Sequence[Any], before: Sequence[int], results: Sequence[Any]
+    ) -> None:
+        inputs = [each for each in arguments if isinstance(each, Tensor)]
+        self._owner, self._versions, self._reason = owner, _versions(inputs), owner._unrepeatable
+        self._updated = [k for k, (old, new) in enumerate(zip(before, self._versions, strict=True)) if old != new]
+        if any(inputs[position].requires_grad for position in self._updated):
+            self._reason = "it updates tensors that it reads"
+        self._arguments = None if self._reason else arguments
+        self._slots = {x.output_nr: k for k, x in enumerate(results) if isinstance(x, Tensor) and x.grad_fn is node}
+        self._autocast = [(x, torch.get_autocast_dtype(x), torch.is_autocast_enabled(x)) for x in ("cuda", "cpu")]
+
+    def __call__(self, gradients: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...] | None:
+        arguments = self._arguments
+        self._arguments = arguments if keeps_graph() else None
+        if not torch.is_grad_enabled():
+            return None
+        self._owner.leave_to_pytorch()
+        inputs = [each for each in arguments or () if isinstance(each, Tensor)]
+        slots = [slot for slot, each in enumerate(given) if each is not None]
+        if arguments is None or len(inputs) != len(gradients) or not self._slots.keys() >= set(slots):
+            raise _no_second_derivative(self._reason or "its results or its inputs share memory")
+        if any(
+            x != y
+            for k, (x, y) in enumerate(zip(self._versions, _versions(inputs), strict=True))
+            if k not in self._updated
+        ):
+            raise _no_second_derivative("one of its inputs has since been changed in place")
+        # Through an alias, the gradient of one input leaves out its effect on another.
+        own = [x.clone() if k in self._updated else x.view_as(x) for k, x in enumerate(inputs)]
+        tensors, wanted = iter(own), [k for k, each in enumerate(gradients) if each is not None]
+        with ExitStack() as stack:
+            for kind, dtype, is_enabled in self._autocast:
+                stack.enter_context(torch.autocast(kind, dtype, enabled=is_enabled))
+            results = self._owner._plain(*(next(tensors) if isinstance(x, Tensor) else x for x in arguments))
+        outputs, weights = [results[self._slots[slot]] for slot in slots], [given[slot] for slot in slots]
+        found = (
+            torch.autograd.grad(outputs, [own[k] for k in wanted], weights, create_graph=True, allow_unused=True)
+            if wanted
+            else ()
+        )
+        replaced = {k: each for k, each in zip(wanted, found, strict=True) if each is not None}
+        return tuple(replaced.get(k, each) for k, each in enumerate(gradients))
+
+
+def _no_second_derivative(reason: str) -> ProgramError:
+    return ProgramError(
+        f"a compiled forward has no second derivative, because {reason}",
+        help="run the step again: this forward runs in PyTorch from now on",
+    )

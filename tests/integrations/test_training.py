@@ -1,0 +1,325 @@
+"""Training loops, through both doors. The right answer is a twin of the module that PyTorch runs."""
+
+import copy
+import gc
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import tilewright as tw
+import tilewright.language as T
+from tests.graph.helpers import Function
+from tilewright.integrations.dynamo import backend
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+slow = pytest.mark.slow
+
+pytestmark = pytest.mark.filterwarnings("error:.*runs in PyTorch")
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+def randn(*shape):
+    return torch.randn(shape, device=DEVICE)
+
+
+def twins(module):
+    return tw.accelerate(copy.deepcopy(module.to(DEVICE))), module
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+
+
+def gradients(module):
+    return [each.grad for each in module.parameters()]
+
+
+def agree(module, step, **tolerance):
+    """`step` gives the same results and leaves the same gradients and buffers. Returns the accelerated module."""
+    fast, plain = twins(module)
+    found = []
+    for each in (fast, plain):
+        torch.manual_seed(1)
+        found.append((step(each), gradients(each), list(each.buffers())))
+    assert_close(*found, **tolerance)
+    assert all(engine.report().kernels for engine in tw.engines(fast)) and len(tw.engines(fast)) >= 2
+    return fast
+
+
+def saved_by(module, *inputs):
+    """The shapes of what a forward saves, but for its own inputs."""
+    given, result = {each.data_ptr() for each in (*inputs, *module.parameters())}, module(*inputs)
+    return sorted(tuple(each.shape) for each in result.grad_fn.saved_tensors if each.data_ptr() not in given)
+
+
+def test_saved_activations_belong_to_autograd():
+    def step(module):
+        first, second = module(randn(5, 8)), module(x := randn(5, 8).requires_grad_())
+        second.sum().backward(retain_graph=True)
+        (first * second).sum().backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            first.sum().backward()
+        return first, second, x.grad
+
+    agree(mlp(), step)
+
+
+def test_torch_compile_follows_an_optimiser():
+    plain = mlp().to(DEVICE)
+    module, x = copy.deepcopy(plain), randn(5, 8)
+    for function, owner in ((torch.compile(module, backend=backend), module), (plain, plain)):
+        optimiser = torch.optim.SGD(owner.parameters(), 0.1)
+        for _ in range(6):
+            optimiser.zero_grad()
+            function(x).square().mean().backward()
+            optimiser.step()
+    assert_close(list(module.parameters()), list(plain.parameters()))
+
+
+def test_an_activation_is_computed_again_and_saved_tensors_are_freed():
+    module, x = tw.accelerate(mlp().to(DEVICE)), randn(5, 8)
+    assert saved_by(module, x) == [(5, 16)]
+    loss = module(x)
+    storage = weakref.ref(next(each for each in loss.grad_fn.saved_tensors if each.shape == (5, 16)).untyped_storage())
+    loss.sum().backward()
+    assert storage() is None
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.left, self.right = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        hidden = self.body(x).tanh()
+        return self.left(hidden), self.right(hidden)
+
+
+def test_a_result_that_the_loss_ignores_costs_nothing_and_gives_no_gradient():
+    fast = agree(TwoHeads(), lambda module: module(randn(5, 8))[0].sum().backward())
+    assert fast.right.weight.grad is None
+    assert sum(call.name == "gemm" for call in tw.engines(fast)[-1].report().kernels) <= 3
+
+
+def test_a_second_derivative_runs_in_pytorch():
+    def step(module):
+        x = randn(5, 8).requires_grad_()
+        [slope] = torch.autograd.grad(module(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        return x.grad
+
+    with pytest.warns(UserWarning, match="second derivative"):
+        agree(mlp(), step)
+
+
+@slow
+def test_a_second_derivative_through_a_random_draw_fails_once():
+    module, x = tw.accelerate(Function(lambda x: (x * torch.rand_like(x)).sin())), randn(5).requires_grad_()
+    with warnings.catch_warnings(action="ignore"):
+        with pytest.raises(tw.TilewrightError, match="draws random numbers"):
+            torch.autograd.grad(module(x).sum(), x, create_graph=True)
+        assert torch.autograd.grad(module(x).sum(), x, create_graph=True)[0].requires_grad
+
+
+class Block(nn.Module):
+    def __init__(self, is_checkpointed=False):
+        super().__init__()
+        self.embedding, self.norm, self.mlp = nn.Embedding(11, 8, padding_idx=3), nn.LayerNorm(8), mlp()
+        self.is_checkpointed = is_checkpointed
+
+    def branch(self, x):
+        return self.mlp(self.norm(x))
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        x = x + (checkpoint(self.branch, x, use_reentrant=False) if self.is_checkpointed else self.branch(x))
+        return F.cross_entropy(F.linear(x, self.embedding.weight).flatten(0, 1), tokens.flatten(), ignore_index=5)
+
+
+def tokens(*shape):
+    return torch.randint(11, shape, device=DEVICE)
+
+
+@slow
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_tied_weights_at_varying_shapes(is_checkpointed):
+    def step(module):
+        for shape in ((3, 5), (4, 7), (2, 9), (6, 6)):
+            module(tokens(*shape)).backward()
+
+    fast = agree(Block(is_checkpointed), step)
+    assert len(tw.engines(fast)) == 4
+    assert any(shape[-1:] == (16,) for shape in saved_by(fast, tokens(3, 5))) != is_checkpointed
+
+
+@slow
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_a_compiled_module(reentrant):
+    agree(mlp(), lambda m: checkpoint(m, randn(5, 8).requires_grad_(), use_reentrant=reentrant).sum().backward())
+
+
+@slow
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_batch_norm_keeps_its_running_statistics(memory_format):
+    def step(module):
+        for size in (9, 9, 12):
+            module(randn(4, 3, size, size).contiguous(memory_format=memory_format)).square().mean().backward()
+
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 4, 1)
+    agree(nn.Sequential(*layers).to(memory_format=memory_format), step, rtol=1e-4, atol=1e-5)
+
+
+@slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_with_a_gradient_scaler_skips_the_steps_that_overflow(dtype):
+    def step(module):
+        scaler, optimiser = (
+            torch.amp.GradScaler(DEVICE, 2.0**19, 2, 2.0**-12),
+            torch.optim.SGD(module.parameters(), 0.01),
+        )
+        for _ in range(8):
+            optimiser.zero_grad()
+            with torch.autocast(DEVICE, dtype):
+                result = module(randn(5, 8))
+            scaler.scale(result.float().sum() / 5).backward()
+            scaler.step(optimiser)
+            scaler.update()
+        return result, scaler.get_scale(), list(module.parameters())
+
+    agree(mlp(), step, rtol=3e-2, atol=3e-2)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient.clamp(-0.1, 0.1)
+
+
+class Hooked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.frozen, self.last = nn.Linear(8, 8), nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8)
+
+    def forward(self, x):
+        hidden = self.frozen(Reversed.apply(self.first(x)))
+        hidden.register_hook(lambda gradient: gradient * 3)
+        with torch.no_grad():
+            scale = hidden.abs().amax()
+        return self.last(hidden / scale)
+
+
+@slow
+def test_custom_functions_hooks_and_frozen_layers():
+    def step(module):
+        seen = []
+        module.last.weight.register_hook(lambda gradient: gradient + 1)
+        module.first.register_full_backward_hook(lambda _, __, given: seen.append(given[0]))
+        module(randn(5, 8).requires_grad_()).sum().backward()
+        return seen
+
+    agree(Hooked(), step)
+
+
+@tw.jit
+def product(a, b):
+    n = T.dynamic("n")
+    a: T.Tensor((n,), T.float32)
+    b: T.Tensor((n,), T.float32)
+    c = T.empty((n,), T.float32)
+    with T.Kernel(T.ceildiv(n, 128), threads=128) as block:
+        for i in T.Parallel(128):
+            c[block * 128 + i] = a[block * 128 + i] * b[block * 128 + i]
+    return c
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return product(x, x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * product(gradient.contiguous(), *ctx.saved_tensors)
+
+
+@slow
+def test_a_tile_kernel_with_its_own_backward():
+    module, x = tw.accelerate(Function(lambda x: Square.apply(x.sin()).cos())), randn(200).requires_grad_()
+    assert_close(*(torch.autograd.grad(each.sum(), x) for each in (module(x), x.sin().square().cos())))
+    assert len(tw.engines(module)) == 2
+
+
+def aliasing(x, y):
+    doubled = x * 2
+    doubled[1].add_(y[0])
+    y.add_(x.detach())
+    return doubled, doubled[1:, ::2], x.t(), doubled.detach()[0]
+
+
+@slow
+def test_results_share_memory_and_inputs_are_updated_as_in_pytorch():
+    found = []
+    for function in (torch.compile(aliasing, backend=backend), aliasing):
+        torch.manual_seed(1)
+        x, y = randn(3, 4).requires_grad_(), randn(3, 4).requires_grad_()
+        results = function(x, updated := y.clone())
+        results[1].mul_(3)
+        sum(each.square().sum() for each in (*results, updated)).backward()
+        found.append((results, updated, x.grad, y.grad))
+    assert_close(*found)
+
+
+class Decaying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.gain = nn.Parameter(torch.randn(8)), nn.Buffer(torch.rand(8))
+
+    def forward(self, x):
+        result = (x * self.weight + self.gain).sin() * self.gain.clone()
+        self.gain.mul_(0.5)
+        return result
+
+
+@slow
+def test_nothing_is_computed_again_from_a_buffer_that_the_forward_updates():
+    agree(Decaying(), lambda module: (module(randn(5, 8)) * module(randn(5, 8))).sum().backward())
+
+
+@slow
+def test_gradients_repeat_bit_for_bit_if_asked():
+    module, given = tw.accelerate(Block().to(DEVICE)), tokens(30, 50)
+    torch.use_deterministic_algorithms(True)
+    try:
+        found = [torch.autograd.grad(module(given), list(module.parameters())) for _ in range(5)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_close(found[1:], found[:-1], rtol=0, atol=0)
+
+
+@slow
+def test_a_module_that_has_trained_is_copied_and_freed():
+    module = tw.accelerate(mlp().to(DEVICE))
+    module(randn(5, 8)).sum().backward()
+    twin, weight = copy.deepcopy(module), weakref.ref(module[0].weight)
+    del module
+    gc.collect()
+    assert weight() is None
+    twin(randn(5, 8)).sum().backward()
+    assert len(tw.engines(twin)) == 2
