@@ -182,6 +182,13 @@ def test_mma(on, a_type, b_type):
     assert c.double().equal(expected)
 
 
+def test_mma_of_doubles(on):
+    a, b, c = (torch.randint(-(2**20), 2**20, shape).double() for shape in ((16, 4), (8, 4), (16, 8)))
+    expected = c + a @ b.T
+    run(warps(), "mma_of_doubles", {"a": a, "b": b, "c": c}, on=on)
+    assert c.equal(expected)
+
+
 def test_approximations(on):
     x, out = torch.rand(32) * 4 + 0.01, torch.ones(7, 32)
     run(warps(), "approximations", {"x": x, "out": out}, on=on)

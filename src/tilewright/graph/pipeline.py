@@ -64,7 +64,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings) -> Steps:
     graph = run(merge_reservations, graph)
     graph = run(inline_maps, graph)
     graph = run(drop_unused_log_sum_exps, graph)
-    graph = run(choose_layouts, graph)
+    graph = run(choose_layouts, graph, machine)
     graph = run(gather_weight_copies, graph)
     graph = run(form_gemm_segments, graph, machine)
     graph = run(join_in_place, graph)

@@ -37,14 +37,14 @@ class WarpGrid:
 
     def a_operand(self, k: int, element_bytes: int) -> Layout:
         """An (M, K) operand. For 16-bit types and undivided columns, it is the layout of an accumulator."""
-        packed = 4 // element_bytes
+        packed = max(4 // element_bytes, 1)
         threads = Digit(4, 1, packed), Digit(8, 0, 1), Digit(self.warps_m, 0, 16), Digit(self.warps_n)
         registers = Digit(packed, 1, 1), Digit(2, 0, 8), Digit(k // (4 * packed), 1, 4 * packed), self._m_digit
         return Layout((self.m, k), threads, registers)
 
     def b_operand(self, k: int, element_bytes: int) -> Layout:
         """A (K, N) operand of mma.sync."""
-        packed = 4 // element_bytes
+        packed = max(4 // element_bytes, 1)
         threads = Digit(4, 0, packed), Digit(8, 1, 1), Digit(self.warps_m), Digit(self.warps_n, 1, self.warp_n)
         registers = Digit(packed, 0, 1), Digit(k // (4 * packed), 0, 4 * packed), Digit(self.warp_n // 8, 1, 8)
         return Layout((k, self.n), threads, registers)

@@ -113,6 +113,15 @@ template <class D, class A, class B> TW_INLINE void multiply(const A* a, const B
   for (int j = 0; j < 2; ++j) tw::store_vector<2>(c + (group + 8 * j) * 8 + 2 * member, sums + 2 * j);
 }
 
+TW_KERNEL(32, 1) mma_of_doubles(const double* a, const double* b, double* c) {
+  const int lane = tw::thread_index();
+  const double rows[] = {tw::load(a + lane), tw::load(a + 32 + lane)}, column = tw::load(b + lane);
+  double sums[4];
+  for (int i = 0; i < 4; ++i) sums[i] = tw::load(c + i / 2 * 64 + 2 * lane + i % 2);
+  tw::mma(sums, rows, &column);
+  for (int i = 0; i < 4; ++i) tw::store(c + i / 2 * 64 + 2 * lane + i % 2, sums[i]);
+}
+
 TW_KERNEL(32, 1) approximations(const float* x, float* out) {
   const int lane = tw::thread_index();
   const float value = tw::load(x + lane);

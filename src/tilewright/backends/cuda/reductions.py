@@ -60,36 +60,43 @@ def lower_lane_reduce(op: LaneReduce, memory: Memory) -> Block:
 
 
 def lower_cluster_sum(op: ClusterSum, memory: Memory, rank: Expr) -> Block:
-    """Vector `v` of every thread's registers is summed by block `v % ranks`, which sends the total to the first."""
-    fragment, (parts, totals), threads = op.fragment, op.scratch, int(memory.thread.high) + 1
+    """With scratch for totals, vector `v` of every thread's registers is summed by block `v % ranks`, which sends the
+    total to the first. Otherwise the first block gathers all the parts."""
+    fragment, parts, threads = op.fragment, op.scratch[0], int(memory.thread.high) + 1
     vectors = -(-memory.register_count(fragment) // SUM_VECTOR)
-    share, meet = -(-vectors // op.ranks), invoke("sync_cluster")
+    meet = invoke("sync_cluster")
 
     def slot(buffer: Buffer, index: Expr) -> Expr:
         return pointer(buffer, (index * threads + memory.thread) * SUM_VECTOR)
 
-    def send(vector: Expr) -> Block:
-        to = slot(parts, vector // op.ranks * op.ranks + rank)
-        return (invoke("store_in_block", to, vector % op.ranks, pointer(fragment, vector * SUM_VECTOR)),)
+    def send(vector: Expr, index: Expr, to: Expr) -> Block:
+        return (invoke("store_in_block", slot(parts, index), to, pointer(fragment, vector * SUM_VECTOR)),)
 
-    def add(own: Expr) -> Block:
-        (sums, declare_total), (part, declare_part) = (
-            registers(n, SUM_VECTOR, fragment.dtype) for n in ("total", "part")
-        )
+    def add_parts(sums: Buffer, start: Expr, first: Expr) -> Block:
+        """Adds the other blocks' parts, from slot `first` on, to a vector of registers."""
+        part, declare = registers("part", SUM_VECTOR, fragment.dtype)
 
         def add_part(sender: Expr) -> Block:
-            fetch = invoke(f"load_vector<{SUM_VECTOR}>", pointer(part), slot(parts, own * op.ranks + sender + 1))
-            return fetch, *unrolled("e", SUM_VECTOR, lambda e: [Store(sums, (e,), sums[e] + part[e])])
+            fetch = invoke(f"load_vector<{SUM_VECTOR}>", pointer(part), slot(parts, first + sender))
+            return fetch, *unrolled("e", SUM_VECTOR, lambda e: [Store(sums, (start + e,), sums[start + e] + part[e])])
 
-        vector = simplify(own * op.ranks + rank)
+        return declare, *unrolled("sender", op.ranks - 1, add_part)
+
+    if len(op.scratch) == 1:
+        sent = unrolled("v", vectors, lambda v: send(v, v * (op.ranks - 1) + rank - 1, ZERO))
+        added = unrolled("v", vectors, lambda v: add_parts(fragment, v * SUM_VECTOR, v * (op.ranks - 1)))
+        return meet, *guarded(rank > 0, sent), meet, *guarded(equal(rank, 0), added)
+    totals = op.scratch[1]
+
+    def add(own: Expr) -> Block:
+        (sums, declare), vector = registers("total", SUM_VECTOR, fragment.dtype), simplify(own * op.ranks + rank)
         first = invoke(f"load_vector<{SUM_VECTOR}>", pointer(sums), slot(parts, own * op.ranks))
         deliver = invoke("store_in_block", slot(totals, vector), 0, pointer(sums))
-        return guarded(
-            vector < vectors, [declare_total, declare_part, first, *unrolled("sender", op.ranks - 1, add_part), deliver]
-        )
+        return guarded(vector < vectors, [declare, first, *add_parts(sums, ZERO, own * op.ranks + 1), deliver])
 
     def collect(vector: Expr) -> Block:
         return (invoke(f"load_vector<{SUM_VECTOR}>", pointer(fragment, vector * SUM_VECTOR), slot(totals, vector)),)
 
-    scatter, gather = unrolled("v", vectors, send), guarded(equal(rank, 0), unrolled("v", vectors, collect))
-    return meet, *scatter, meet, *unrolled("own", share, add), meet, *gather
+    scatter = unrolled("v", vectors, lambda v: send(v, v // op.ranks * op.ranks + rank, v % op.ranks))
+    sums, gather = unrolled("own", -(-vectors // op.ranks), add), unrolled("v", vectors, collect)
+    return meet, *scatter, meet, *sums, meet, *guarded(equal(rank, 0), gather)

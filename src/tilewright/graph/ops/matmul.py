@@ -10,7 +10,7 @@ from tilewright.graph.ir.nodes import Fake, Value, loads_of
 from tilewright.graph.ops.elementwise import elementwise, full
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import tree, widened
-from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.dtypes import FLOAT32, FLOAT64
 from tilewright.ir.expr import ZERO, Expr, cast, const, is_const
 from tilewright.ir.size import Size, constant, product
 from tilewright.kernels.gemm.template import Gemm
@@ -18,10 +18,9 @@ from tilewright.kernels.gemm.template import Gemm
 LARGEST_DIRECT_MATRIX = 4
 
 
-def require_multipliable(result: Fake, *operands: Value) -> None:
-    require(
-        all(each.dtype == FLOAT32 or each.dtype.is_integer for each in operands), f"its dtype is {operands[0].stored}"
-    )
+def require_multipliable(result: Fake, *operands: Value, takes_float64: bool = False) -> None:
+    floats = (FLOAT32, FLOAT64) if takes_float64 else (FLOAT32,)
+    require(all(x.dtype in floats or x.dtype.is_integer for x in operands), f"its dtype is {operands[0].stored}")
     require(all(each.stored == result.dtype for each in operands), "its operands' dtypes are not the result's")
     require(all(each.elements for each in operands), "an operand is empty")
 
@@ -81,7 +80,7 @@ def _unflattened(g: Builder, a: Value, b: Value) -> tuple[Value, Value]:
 def matmul(g: Builder, result: Fake, a: Value, b: Value) -> Value:
     if not (a.elements and b.elements):
         return full(g, result, result.shape, 0)
-    require_multipliable(result, a, b)
+    require_multipliable(result, a, b, takes_float64=True)
     a = g.reshape(a, (1, *a.sizes)) if len(a.sizes) == 1 else a
     b = g.reshape(b, (1, *b.sizes)) if len(b.sizes) == 1 else g.transposed(b)
     if len(a.sizes) == len(b.sizes) == 3 and a.sizes[0] == b.sizes[0]:
@@ -115,7 +114,7 @@ def add_gemms(g: Builder, result: Fake, x: Value, a: Value, b: Value, beta: floa
 @lowers("bilinear")
 def bilinear(g: Builder, result: Fake, a: Value, b: Value, weight: Value, bias: Value | None = None) -> Value:
     """A GEMM over the second operand, and then a sum over the first."""
-    require_multipliable(result, a, b, weight)
+    require_multipliable(result, a, b, weight, takes_float64=True)
     (outputs, left, right), rows = weight.sizes, product(a.sizes[:-1])
     a, inner = (
         g.reshape(a, (rows, left)),

@@ -27,7 +27,8 @@ def fuse_gemms_horizontally(graph: Graph) -> Graph:
     changes: Changes = {}
     for family in siblings.families():
         many = [node for node in family if siblings.weight_of(node) is not None]
-        if len(many) >= MANY_GEMMS and guard(many[0].output.sizes[0] <= LARGEST_M):
+        are_many = len(many) >= MANY_GEMMS and many[0].output.stored.itemsize <= 4
+        if are_many and guard(many[0].output.sizes[0] <= LARGEST_M):
             share = ceil_div(len(many), ceil_div(len(many), MOST_WEIGHTS))
             for first in range(0, len(many), share):
                 changes |= siblings.without_epilogues(many[first : first + share])

@@ -23,6 +23,9 @@ from tilewright.graph.ir.nodes import (
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Cast, Expr, Load, Var
 from tilewright.ir.size import Size, divides, hint, round_up
+from tilewright.kernels.core.device import Machine
+
+LONGEST_UNPADDED_ROW = 4
 
 
 def position(load: Load, layouts: StridedLayouts) -> Expr:
@@ -91,33 +94,49 @@ def _as_view(node: Map, layouts: StridedLayouts, may_convert: bool) -> StridedLa
     return layout if layout and _suits(node, layout) else None
 
 
+def _is_misaligned(layout: StridedLayout, sizes: Sequence[Size]) -> bool:
+    """Whether the rows are known not to start at multiples of 16 bytes, and long enough that padding adds little."""
+    pairs = [(size, stride) for size, stride in zip(sizes, layout.strides, strict=True) if size != 1]
+    steps = (layout.offset, *(stride for _, stride in pairs if stride != 1))
+    is_long = any(stride == 1 and hint(size) > LONGEST_UNPADDED_ROW for size, stride in pairs)
+    return is_long and any(isinstance(step, int) and step * layout.owner.stored.itemsize % 16 for step in steps)
+
+
 def _own_strides(node: Map, layouts: StridedLayouts) -> tuple[Size, ...]:
     sizes, following = node.output.sizes, _following(node, layouts)
     if node.constraint in (None, "strided", "whole", "saved"):
         return following
-    is_aligned = all(stride == 1 or divides(16, stride * node.output.stored.itemsize) for stride in following)
-    if is_aligned and _suits(node, StridedLayout(node.output, following)):
+    suits = _suits(node, StridedLayout(node.output, following))
+    if suits and all(stride == 1 or divides(16, stride * node.output.stored.itemsize) for stride in following):
         return following
     # Bulk copies need rows that start at multiples of 16 bytes.
-    row = round_up(sizes[-1], 16 // node.output.stored.itemsize) if hint(sizes[-1]) > 4 else sizes[-1]
-    return dense_strides((*sizes[:-1], row))
+    *order, last = range(len(sizes))
+    if suits and order and following[last] != 1 and hint(sizes[order[-1]]) > LONGEST_UNPADDED_ROW and sizes[last] != 1:
+        order[-1], last = last, order[-1]
+    unit = 16 // node.output.stored.itemsize if hint(sizes[last]) > LONGEST_UNPADDED_ROW else 1
+    unit *= 8 if unit > 1 and not divides(unit, sizes[last]) and hint(sizes[last]) > 64 * unit else 1  # Whole lines.
+    padded = [round_up(size, unit) if axis == last else size for axis, size in enumerate(sizes)]
+    return dense_strides(padded, (*order, last))
 
 
-def choose_layouts(graph: Graph) -> Graph:
+def choose_layouts(graph: Graph, machine: Machine) -> Graph:
     """Afterwards the graph has its `layouts`, and no operand that is a view has a node."""
     layouts = {value: StridedLayout(value, strides) for value, strides in graph.strides.items()}
     convertible: dict[Value, bool] = {}
+    worth_aligning: set[Value] = set()
     for node in graph.nodes:
         if isinstance(node, TemplateCall):
             for operand, needs in zip(node.operands, node.needs, strict=True):
                 convertible[operand] = convertible.get(operand, True) and needs.converts
+                worth_aligning.update([operand] * (needs.worth_aligning and not machine.is_cpu))
     nodes: list[Node | ExternCall] = []
     taken = {*graph.strides, *graph.updates.values()}  # Memory that may be the caller's, or is another result's.
     for node in graph.nodes:
         taken.update(node.outputs if isinstance(node, Scatter) else getattr(node, "mutations", ()))
         if isinstance(node, Map) and node.constraint not in (None, "copy"):
             view, is_saved = _as_view(node, layouts, convertible.get(node.output, False)), node.constraint == "saved"
-            if view and not (is_saved and view.owner in taken):
+            is_padded = view and node.output in worth_aligning and _is_misaligned(view, node.output.sizes)
+            if view and not is_padded and not (is_saved and view.owner in taken):
                 layouts[node.output] = view
                 taken.update([view.owner] * is_saved)
                 continue

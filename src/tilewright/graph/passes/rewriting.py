@@ -43,7 +43,10 @@ def rewrite_gemms(graph: Graph, machine: Machine, rule: Rule) -> Graph:
 
 
 def is_plain_gemm(node: object) -> bool:
-    return isinstance(node, TemplateCall) and isinstance(node.template, Gemm) and len(node.operands) == 2
+    """The rewrites compute in float32, so a float64 GEMM is none."""
+    if not (isinstance(node, TemplateCall) and isinstance(node.template, Gemm)):
+        return False
+    return len(node.operands) == 2 and node.template.dtype.itemsize <= 4
 
 
 def window_of(node: TemplateCall) -> Gather | None:

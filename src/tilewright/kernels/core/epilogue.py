@@ -17,6 +17,8 @@ from tilewright.kernels.core.view import View
 
 SUBTILE_COLUMNS = 32
 LARGEST_WIDE_SUBTILE = 8192
+ODD_UNIT = 2
+LEAST_TURNED_ROWS = 32  # A transposed tile of so many is turned in shared memory, and stored in vectors.
 MOST_STAGED = 4096  # Accumulators at a time. With more, the epilogue of a 128 x 256 tile spills registers.
 
 
@@ -168,6 +170,12 @@ def _is_scattered(output: Access | ScatterAccess, rows: int, height: int, width:
     return is_scattered and height * width > (128 * 64 if output.is_box(rows + 1) else 64 * 32)
 
 
+def _has_odd_rows(params: Params, output: Access | ScatterAccess) -> bool:
+    """Whether not even the pairs of columns that a thread holds can be stored together."""
+    pitches = params[output.slot].strides[-2:-1] if isinstance(output, Access) and output.has_unit_stride else ()
+    return any(isinstance(pitch, int) and pitch % ODD_UNIT for pitch in pitches)
+
+
 def _subtile_columns(height: int, width: int) -> int:
     """How many columns of a tile go through shared memory at a time."""
     return math.gcd(
@@ -262,9 +270,10 @@ class Declared:
             return self.point(params, place(i, j), values, [read(i, j) for read in readers])
 
         for (function, dtype), (outputs, reductions) in self._alike().items():
-            if reductions or (
-                not transposed and any(_is_scattered(x, len(corner) - 2, height, width) for x in outputs)
-            ):
+            are_scattered = any(
+                _is_scattered(x, len(corner) - 2, height, width) or _has_odd_rows(params, x) for x in outputs
+            )
+            if reductions or (height >= LEAST_TURNED_ROWS if transposed else are_scattered):
                 columns = width if transposed else _subtile_columns(height, width)
                 subtile = T.alloc_shared((height, columns), dtype)
                 for piece in T.serial(width // columns):
@@ -330,15 +339,25 @@ class RunningEpilogue:
 
     def __init__(self, epilogue: Declared, params: Params, shape: tuple[int, int]) -> None:
         self.epilogue, self.params = epilogue, params
+        self.operands = [T.alloc_fragment(shape, each.dtype) for each in epilogue.operands]
         self.states = [(each, each.statistic.fragments(shape)) for each in epilogue.along_n]
         for reduction, states in self.states:
             reduction.statistic.combiner.clear(states)
 
+    @T.macro
+    def prefetch(self, corner: Traced) -> None:
+        """Loads the operands of the tile at that column, so that its mainloop hides their latency."""
+        for operand, held in zip(self.epilogue.operands, self.operands, strict=True):
+            for i, j in T.Parallel(*held.shape):
+                held[i, j] = operand.load(self.params, (i, corner + j))
+
     def store(self, i: Traced, j: Traced, column: Traced, values: Sequence[Traced]) -> None:
         """At index `i, j` of a tile, which is that `column` of N."""
-        self.epilogue.store(self.params, (i, column), values)
+        operands = [each[i, j] for each in self.operands]
+        self.epilogue.store(self.params, (i, column), values, operands)
         for reduction, states in self.states:
-            state = reduction.statistic.state(self.epilogue.point(self.params, (i, column), values), exists=True)
+            point = self.epilogue.point(self.params, (i, column), values, operands)
+            state = reduction.statistic.state(point, exists=True)
             assign(states, (i, j), reduction.statistic.combiner.merge([[each[i, j] for each in states], state]))
 
     def finish(self, part: Traced) -> None:

@@ -43,6 +43,8 @@ class Type(NamedTuple):
 class Operand:
     """If the kernel `converts` elements as it loads them, the operand may be a view of a tensor of another dtype.
 
+    One that is `worth_aligning` is copied for a GPU if its rows are known not to start at multiples of 16 bytes.
+
     One that `is_mutated` must be "whole". The graph stays functional: the operand's new contents are a further output
     of the call, and the kernel gets a copy if the old contents are still needed.
 
@@ -54,6 +56,7 @@ class Operand:
     converts: bool = False
     is_mutated: bool = False
     reduced_by: CombinerName | None = None
+    worth_aligning: bool = False
 
 
 @dataclass(frozen=True)

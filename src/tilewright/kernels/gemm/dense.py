@@ -157,7 +157,8 @@ class GemmTiles:
         b_tiles = [
             T.alloc_shared(self.segments[0].bs[0].tile_shape(n, k), self.dtype) for _ in range(0, self.parts, joined)
         ]
-        totals = [T.alloc_fragment((n, m) if schedule.transposed else (m, n), "float32") for _ in b_tiles]
+        wide = "float64" if self.dtype == "float64" else "float32"
+        totals = [T.alloc_fragment((n, m) if schedule.transposed else (m, n), wide) for _ in b_tiles]
         body = partial(self.tile, params, (a_tile, b_tiles, totals), batch, row)
         return [tiles.Tiles(self.count(params, each), partial(body, each)) for each in self.segments]
 

@@ -145,7 +145,10 @@ def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) ->
 
 def _tiles(problem: GemmProblem, machine: Machine, least_m: int) -> Iterator[tuple[int, int, int]]:
     """`tile_m`, `tile_n` and threads. The accumulators must leave a thread registers for the epilogue."""
-    if problem.exact and machine.has(Feature.WGMMA):
+    if problem.element_bytes == 8:
+        shapes = [(16, 32, 128), (32, 32, 128), (64, 64, 128), (128, 64, 256), (128, 128, 256)]
+        yield from (shape for shape in shapes if shape[0] * shape[1] * problem.gemms <= 64 * shape[2])
+    elif problem.exact and machine.has(Feature.WGMMA):
         heights = [(8, 128), (16, 128), (32, 128), (64, 128), (128, 256)]
         for (tile_m, threads), tile_n in product(heights, (16, 32, 64, 96, 128)):
             if tile_n * problem.gemms <= 128 and (tile_m >= 64 or (tile_n == 64 and least_m <= tile_m)):
@@ -262,8 +265,10 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
 
 def _candidates(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
     """The schedules that fit, for sizes from those of `least` to those of `problem`."""
-    has_wgmma = machine.has(Feature.WGMMA)
-    may_split = machine.has(Feature.CLUSTERS) and problem.aligned and not problem.converted_bytes
+    has_wgmma = machine.has(Feature.WGMMA) and problem.element_bytes < 8
+    may_split = (
+        machine.has(Feature.CLUSTERS) and problem.aligned and not problem.converted_bytes and problem.element_bytes < 8
+    )
     splits = list(CLUSTER_USE) if may_split else [1]
     for tile_m, tile_n, threads in _tiles(problem, machine, least.m):
         width = tile_n * problem.gemms

@@ -40,6 +40,7 @@ def _tile(mainloop: Mainloop, segment: Segment, epilogue: RunningEpilogue, tile:
     tile_n = _tile_n(segment, schedule)
     parts = [(columns, start) for columns in segment for start in range(0, tile_n, schedule.part_n)]
     corner = tile * tile_n
+    epilogue.prefetch(corner)
     mainloop.start()
     for step in T.Pipelined(mainloop.steps, num_stages=schedule.stages):
         for part, (columns, start) in enumerate(parts):

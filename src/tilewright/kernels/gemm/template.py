@@ -33,6 +33,7 @@ from tilewright.kernels.gemm.skinny_heuristics import (
 from tilewright.language.core.formats import Format
 
 MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one has no more rows than this.
+MOST_UNALIGNED_K = 64  # TMA cannot fetch misaligned rows. Beyond one step, a padded copy costs less than that.
 LEAST_SKINNY_K, LEAST_SKINNY_N = 256, 64
 LEAST_SKINNY_SHARE, LARGE_WEIGHTS = 1 / 64, 2**23  # Either earns an M that may be small its skinny kernels.
 
@@ -66,8 +67,13 @@ class Gemm(Template[Schedule]):
             return [Operand("rows"), Operand("matrix")]
         if self.packing is not None:
             return [Operand("rows") for _ in types]
-        converts_a, converts_b = (max(hint(x.shape[-2]) for x in other) <= MOST_CONVERTED_AGAIN for other in (bs, [a]))
-        return [Operand("matrix", converts_a), *(Operand("matrix", converts_b) for _ in bs)]
+
+        def operand(others: Sequence[Type]) -> Operand:
+            rows = max(hint(each.shape[-2]) for each in others)
+            is_reused = rows > LARGEST_SKINNY_M and hint(a.shape[-1]) > MOST_UNALIGNED_K
+            return Operand("matrix", converts=rows <= MOST_CONVERTED_AGAIN, worth_aligning=is_reused)
+
+        return [operand(bs), *(operand([a]) for _ in bs)]
 
     def results(self, types: Sequence[Type]) -> Sequence[Result]:
         a, b = types[:2]
@@ -101,7 +107,7 @@ class Gemm(Template[Schedule]):
         if self.packing is not None or self.window is not None or a.dim() != 2:
             return self.packing is not None
         (m, k), segments = a.shape, self.segments_of(operands)
-        if not all(isinstance(size, int) for b in bs for size in b.shape):
+        if self.dtype.itemsize > 4 or not all(isinstance(size, int) for b in bs for size in b.shape):
             return False
         m, k = m if isinstance(m, int) else max(lower_bound(m), 2), constant(k)
         if not is_skinny(m, k, machine) or (m > 1 and self.dtype.itemsize != 2) or max(map(len, segments)) > PARTS:

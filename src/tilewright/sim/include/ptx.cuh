@@ -162,6 +162,20 @@ template <class D, class A, class B> void mma(D* d, const A* a, const B* b, TW_L
   sim::core->mma(d, a, b, sim::ELEMENT<A>, sim::ELEMENT<B>, line);
 }
 
+// PTX ISA, "Matrix Fragments for mma.m16n8k4": lane 4 * g + k has rows g and g + 8 of A, and column g of B, at k.
+inline void mma(double* d, const double* a, const double* b, TW_LINE) {
+  const auto from = [=](double value, int lane) {
+    const u64 bits = bitcast<u64>(value), high = shuffle_bits(u32(bits >> 32), lane, line);
+    return bitcast<double>(high << 32 | shuffle_bits(u32(bits), lane, line));
+  };
+  const int lane = thread_index(line) % 32;
+  for (int k = 0; k < 4; ++k) {
+    const double rows[] = {from(a[0], lane / 4 * 4 + k), from(a[1], lane / 4 * 4 + k)};
+    const double columns[] = {from(b[0], lane % 4 * 8 + k), from(b[0], lane % 4 * 8 + 4 + k)};
+    for (int i = 0; i < 4; ++i) d[i] = __builtin_fma(rows[i / 2], columns[i % 2], d[i]);
+  }
+}
+
 // ---- Hardware approximations. These are as exact as the host's library, and flush where the hardware does. ----
 
 inline float approx_exp2(float x) { return sim::flushed(exp2(x)); }

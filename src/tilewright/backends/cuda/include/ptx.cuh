@@ -169,6 +169,18 @@ TW_MMA(float, e4m3, e5m2, "+f", "m16n8k32.row.col.f32.e4m3.e5m2.f32")
 TW_MMA(float, e5m2, e4m3, "+f", "m16n8k32.row.col.f32.e5m2.e4m3.f32")
 TW_MMA(float, e5m2, e5m2, "+f", "m16n8k32.row.col.f32.e5m2.e5m2.f32")
 
+// The same for double, of which `a` has two values and `b` one. Before Hopper the instruction has only 8 rows.
+TW_INLINE void mma(double* d, const double* a, const double* b) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3]) : "d"(a[0]), "d"(a[1]), "d"(b[0]));
+#else
+  for (int half = 0; half < 2; ++half)
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(d[2 * half]), "+d"(d[2 * half + 1]) : "d"(a[half]), "d"(b[0]));
+#endif
+}
+
 // ---- Hardware approximations ----
 
 TW_INLINE float approx_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }

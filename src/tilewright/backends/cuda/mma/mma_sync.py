@@ -7,7 +7,7 @@ from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.mma.instruction import Fragments, MatrixInstruction, cleared, registers_at
 from tilewright.backends.cuda.thread_ir import invoke, looped
-from tilewright.ir.dtypes import FLOAT16, DType
+from tilewright.ir.dtypes import FLOAT16, FLOAT64, DType
 from tilewright.ir.expr import ZERO, Expr, Load, Var, all_of, cast, const, exprs, select
 from tilewright.ir.loops import over
 from tilewright.ir.program import WARP, Kernel
@@ -26,6 +26,7 @@ class MmaSync(MatrixInstruction):
 
     name, needs, statement, threads, m = "mma.sync", Feature(0), WarpGemm, WARP, 16
     a_scopes = b_scopes = ("fragment",)
+    dtypes = (*MatrixInstruction.dtypes, FLOAT64)
 
     def grid(self, op: Gemm, kernel: Kernel) -> WarpGrid | str:
         """The least padding; then whole rows per warp, if reductions or GEMMs read them; then the fewest loads."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from tilewright.errors import Remark
 from tilewright.ir.expr import TRUE, Buffer, Var, ceildiv, const, equal, maximum, minimum, on_chip
@@ -16,6 +17,12 @@ from tilewright.passes.machine import ClusterSum
 from tilewright.passes.multibuffering import is_transfer
 
 SUM_VECTOR = 4  # Partial sums travel 16 bytes at a time.
+MOST_GATHERED_BYTES = 48 << 10
+
+
+def is_gathered(ranks: Any, tile_bytes: Any) -> Any:
+    """Whether the first block adds all the parts itself. That saves a cluster barrier, but it receives more."""
+    return (ranks <= 2) | ((ranks - 1) * tile_bytes <= MOST_GATHERED_BYTES)
 
 
 def _obstacle(kernel: Kernel, loop: For, sums: list[Buffer], shared_bytes: int) -> str | None:
@@ -76,17 +83,18 @@ def split_loop(kernel: Kernel, shared_bytes: int, remarks: list[Remark]) -> tupl
 
 
 def add_cluster_scratch(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> Kernel:
-    """Gives each `ClusterSum` room for the parts that a block is sent, and for the totals that the first is sent."""
+    """Gives each `ClusterSum` room for the parts that a block is sent, and for any totals that the first is sent."""
 
     def add(stmt: Stmt) -> Stmt:
         if not isinstance(stmt, ClusterSum):
             return stmt
-        fragment = stmt.fragment
-        share = -(-layouts[fragment].register_count // (SUM_VECTOR * stmt.ranks))
-        size = share * stmt.ranks * kernel.threads * SUM_VECTOR
+        fragment, ranks, row = stmt.fragment, stmt.ranks, kernel.threads * SUM_VECTOR
+        vectors = -(-layouts[fragment].register_count // SUM_VECTOR)
+        sizes = dict.fromkeys(("parts", "totals"), -(-vectors // ranks) * ranks * row)
+        if is_gathered(ranks, vectors * row * fragment.dtype.bytes):
+            sizes = {"parts": (ranks - 1) * vectors * row}
         scratch = (
-            on_chip(f"{fragment.name}_{role}", [size], fragment.dtype, "shared", stmt.span)
-            for role in ("parts", "totals")
+            on_chip(f"{fragment.name}_{role}", [n], fragment.dtype, "shared", stmt.span) for role, n in sizes.items()
         )
         return replace(stmt, scratch=tuple(scratch))
 
