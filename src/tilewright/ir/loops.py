@@ -122,14 +122,9 @@ def without_pipelining(block: Block) -> Block:
 
 
 def _patch_element(op: Im2col, position: Sequence[Expr]) -> Expr:
-    _, height, width, channels = op.image.shape
-    down, across = op.windows
-    pixel, column = op.row + position[0], op.column + position[1]
-    rows, columns, tap = down.positions(height), across.positions(width), column // channels
-    y = pixel // columns % rows * down.stride + tap // across.size * down.dilation - down.before
-    x = pixel % columns * across.stride + tap % across.size * across.dilation - across.before
-    element = op.image[pixel // columns // rows, y, x, column % channels]
-    return simplify(select(all_of([tap >= 0, tap < down.size * across.size]), element, const(0, element.dtype)))
+    at = op.element(position)
+    element = op.image[(at.image, *(a + b for a, b in zip(at.corner, at.offsets, strict=True)), at.channel)]
+    return simplify(select(at.has_tap, element, const(0, element.dtype)))
 
 
 def as_loop(op: Fill | Copy | Im2col) -> Parallel:

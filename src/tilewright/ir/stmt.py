@@ -6,12 +6,13 @@ any other statement outside a `Parallel` runs on every thread.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Literal, TypeAlias
 
 from tilewright.errors import Span
-from tilewright.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Expr, Var, static
+from tilewright.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Expr, Var, all_of, static
 from tilewright.ir.memo import memoised
 
 Block: TypeAlias = tuple["Stmt", ...]
@@ -351,22 +352,47 @@ class Window:
         return (extent + (self.before + self.after - self.dilation * (self.size - 1) - 1)) // self.stride + 1
 
 
+@dataclass(frozen=True)
+class PatchElement:
+    """Where an element of a patch matrix comes from: its window's low `corner`, and its tap's `offsets` from there."""
+
+    image: Expr
+    corner: tuple[Expr, ...]
+    offsets: tuple[Expr, ...]
+    channel: Expr
+    has_tap: Expr
+
+
 @dataclass(frozen=True, eq=False)
 class Im2col(TileOp):
-    """Copies a 2-D tile, whose low corner is `(row, column)`, of the patch matrix of a global `(N, H, W, C)` image.
+    """Copies a 2-D tile, whose low corner is `(row, column)`, of the patch matrix of a global `(N, ..., C)` image.
 
-    A row of that matrix is an output pixel `(n, y, x)`, and a column a tap and channel `(u, v, c)`.
-    The padding, and whatever lies outside the matrix, reads 0.
+    A row of that matrix is an output pixel `(n, y, x)`, and a column a tap and channel `(u, v, c)`, for two `windows`.
+    Each tap has as many `channels` as that says, from `first_channel` on.
+    The padding, and whatever lies outside the matrix or the image, reads 0.
     """
 
     image: Buffer
     row: Expr
     column: Expr
-    windows: tuple[Window, Window]
+    windows: tuple[Window, ...]
+    first_channel: Expr
+    channels: Expr
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:
         return (self.image,)
+
+    def element(self, position: Sequence[Expr]) -> PatchElement:
+        """At a position of the tile."""
+        pixel, column = self.row + position[0], self.column + position[1]
+        tap, corner, offsets = column // self.channels, list[Expr](), list[Expr]()
+        has_tap = all_of([tap >= 0, tap < math.prod(each.size for each in self.windows)])
+        for window, extent in zip(self.windows[::-1], self.image.shape[-2:0:-1], strict=True):
+            corner.insert(0, pixel % window.positions(extent) * window.stride - window.before)
+            offsets.insert(0, tap % window.size * window.dilation)
+            pixel, tap = pixel // window.positions(extent), tap // window.size
+        return PatchElement(pixel, tuple(corner), tuple(offsets), self.first_channel + column % self.channels, has_tap)
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,7 +29,7 @@ class Map(Structure):
     _fields_ = (
         *_integers("tensor element_bytes rank swizzle im2col tf32"),
         *((name, c_int64 * 5) for name in ("sizes", "strides", "box")),
-        *((name, c_int64 * 2) for name in ("lower", "upper", "steps")),
+        *((name, c_int64 * 3) for name in ("lower", "upper", "steps")),
     )
 
 

@@ -72,13 +72,14 @@ def _broken_rules(spec: TensorMap, address: int, sizes: list[int], strides: list
     if spec.swizzle > 16 and row_bytes < spec.swizzle:
         yield f"a row of {row_bytes} bytes under a swizzle span of {spec.swizzle} is not simulated"
     if mode := spec.im2col:
-        if rank != 4 or (len(mode.lower), len(mode.upper), len(mode.steps)) != (2, 2, 4):
-            yield "im2col mode takes four dimensions, two numbers for each corner and four steps"
-        if any(not -128 <= corner <= 127 for corner in (*mode.lower, *mode.upper)):
-            yield f"corners must be -128 to 127, not {mode.lower} and {mode.upper}"
-        if any(not 1 <= step <= 8 for step in mode.steps) or mode.steps[0] != 1 or mode.steps[3] != 1:
-            yield f"steps must be 1 to 8 for W and H, and 1 for C and N, not {mode.steps}"
-        if any(size + upper <= lower for size, lower, upper in zip(sizes[1:3], mode.lower, mode.upper, strict=True)):
+        if rank < 3 or (len(mode.lower), len(mode.upper), len(mode.steps)) != (rank - 2, rank - 2, rank):
+            yield "im2col mode takes three to five dimensions, a step for each, and corners for all but C and N"
+        limit = {3: 32768, 4: 128, 5: 16}[rank]
+        if any(not -limit <= corner < limit for corner in (*mode.lower, *mode.upper)):
+            yield f"corners must be {-limit} to {limit - 1}, not {mode.lower} and {mode.upper}"
+        if any(not 1 <= step <= 8 for step in mode.steps) or mode.steps[0] != 1 or mode.steps[-1] != 1:
+            yield f"steps must be 1 to 8 for W, H and D, and 1 for C and N, not {mode.steps}"
+        if any(size + upper <= lower for size, lower, upper in zip(sizes[1:-1], mode.lower, mode.upper, strict=True)):
             yield f"the corners {mode.lower} and {mode.upper} enclose no pixel"
 
 
@@ -88,7 +89,8 @@ def _encode_map(spec: TensorMap, tensor: abi.Tensor, sizes: list[int], strides: 
     head = (spec.argument, spec.element_bytes, len(sizes), spec.swizzle, spec.im2col is not None, spec.tf32)
     shape = (tuple(sizes), (spec.element_bytes, *strides))
     if mode := spec.im2col:
-        return abi.Map(*head, *shape, (*spec.box, 1, 1), tuple(mode.lower), tuple(mode.upper), tuple(mode.steps[1:3]))
+        walk = tuple(mode.lower), tuple(mode.upper), tuple(mode.steps[1:-1])
+        return abi.Map(*head, *shape, (*spec.box, 1, 1, 1), *walk)
     return abi.Map(*head, *shape, tuple(spec.box))
 
 

@@ -8,7 +8,7 @@ import torch
 
 from tests.backends.cpu.programs import Bench, region, tile, whole
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import FALSE, TRUE, const, equal
+from tilewright.ir.expr import FALSE, TRUE, ZERO, const, equal
 from tilewright.ir.simplify import counter
 from tilewright.ir.stmt import Copy, Fill, For, Gemm, If, Im2col, Reduce, Window
 
@@ -184,7 +184,8 @@ def test_im2col_matches_unfold(channels):
 
     def body(row, column):
         corner = row * 16, column * 16
-        return [Im2col(whole(buffer), source, *corner, windows), Copy(region(out, corner, (16, 16)), whole(buffer))]
+        load = Im2col(whole(buffer), source, *corner, windows, ZERO, source.shape[-1])
+        return [load, Copy(region(out, corner, (16, 16)), whole(buffer))]
 
     bench.add(body, grid)
     bench.run()

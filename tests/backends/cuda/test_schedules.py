@@ -220,6 +220,29 @@ def test_im2col_is_loaded_by_tma(hopper, stride, dilation, pad):
     assert torch.equal(run(main, hopper, (image, weight), ["TMA im2col"]).double(), wanted)
 
 
+@pytest.mark.parametrize("sides", [(41,), (3, 6, 5)], ids=["one axis", "three axes"])
+def test_im2col_takes_some_channels_and_reads_zeros_past_the_last(hopper, sides):
+    rank, image, weight = len(sides), whole(2, *sides, 40), whole(3 ** len(sides) * 32, 24)
+    filters = weight.double().view(*[3] * rank, 32, 24).movedim((-1, -2), (0, 1))[:, :24]
+    stride, convolve = (1, 2, 1)[-rank:], F.conv1d if rank == 1 else F.conv3d
+    wanted = convolve(image.double().movedim(-1, 1)[:, 16:], filters, None, stride, 1).movedim(1, -1).reshape(-1, 24)
+    pixels = len(wanted)
+
+    @T.prim_func
+    def main(X: T.Tensor(image.shape, "float16"), W: T.Tensor(weight.shape, "float16"), Y: T.Tensor((pixels, 24))):
+        with T.Kernel(T.ceildiv(pixels, 64)) as block:
+            patches, w = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 24), "float16")
+            total = T.alloc_fragment((64, 24), "float32")
+            T.clear(total)
+            for step in T.Pipelined(3**rank, num_stages=3):
+                T.im2col(X, patches, block, step, 3, stride, 1, 1, channels=(16, 32))
+                T.copy(W[step * 32, 0], w)
+                T.gemm(patches, w, total)
+            T.copy(total, Y[block * 64, 0])
+
+    assert torch.equal(run(main, hopper, (image, weight), ["TMA im2col"]).double(), wanted)
+
+
 def test_too_many_stages_are_refused_with_a_count_that_fits():
     with pytest.raises(tw.TilewrightError, match="x \\(6 stages of 16 KiB\\)") as caught:
         tw.compile(linear(512, 512, 512, (128, 256, 64), 256, stages=6), target="cuda -arch=sm_80")

@@ -122,7 +122,7 @@ def _scan(op: Scan) -> Block:
 
 def _in_runs(op: Im2col) -> Parallel:
     """Each innermost loop stays within one pixel's channels, and so is a plain copy."""
-    loop, (rows, width), channels = as_loop(op), op.dst.sizes, op.image.shape[-1]
+    loop, (rows, width), channels = as_loop(op), op.dst.sizes, op.channels
     run = math.gcd(width, int(channels.value)) if isinstance(channels, Const) else 1
     if run < _SHORTEST_RUN:
         return loop

@@ -6,13 +6,50 @@ from dataclasses import dataclass
 from tilewright.backends.cuda.chips import Feature
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.thread_ir import invoke, looped, pointer, unrolled
-from tilewright.ir.expr import TRUE, Binary, Buffer, Expr, Load, Var, all_of, const, select
+from tilewright.ir.expr import (
+    TRUE,
+    Binary,
+    Buffer,
+    Const,
+    Expr,
+    Extern,
+    Load,
+    Select,
+    Var,
+    all_of,
+    const,
+    parts_of,
+    select,
+)
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import MOST_THREADS, WARP
-from tilewright.ir.simplify import counter, exact, is_index, is_multiple, simplify
+from tilewright.ir.simplify import bounds, counter, exact, is_index, is_multiple, simplify
 from tilewright.ir.stmt import Atomic, Block, If, Stmt, Store
-from tilewright.ir.visit import substitute
+from tilewright.ir.visit import subexpressions, substitute
 from tilewright.passes.vector_width import WIDEST_BYTES
+
+_MEMORY = "global", "shared"
+
+
+def masked_load(expr: Expr) -> tuple[Load, Expr] | None:
+    """`(load, mask)` for a load from memory that gives 0 where the mask is false."""
+    match expr:
+        case Load(buffer) if buffer.scope in _MEMORY:
+            return expr, TRUE
+        case Select(mask, Load(buffer) as load, Const(zero)) if buffer.scope in _MEMORY and repr(float(zero)) == "0.0":
+            return load, mask
+    return None
+
+
+def is_speculable(index: Expr) -> bool:
+    """Whether it can be worked out where a mask would have skipped it."""
+    divisors = (each.b for each in subexpressions(index) if isinstance(each, Binary) and each.op in ("//", "%"))
+    return not index.buffers and all(bounds(each)[0] > 0 for each in divisors)
+
+
+def without_branches(mask: Expr) -> Expr:
+    tests = tuple(dict.fromkeys(parts_of(mask, "and")))
+    return Extern("tw::all", tests, mask.dtype) if len(tests) > 1 and is_speculable(mask) else mask
 
 
 @dataclass(frozen=True)
@@ -160,6 +197,9 @@ class MemoryAccess:
             if (whole := vectors.throughout(condition)) is not None:
                 source, zero = pointer(load.buffer, vectors.at(load.indices[0])), const(0, load.dtype)
                 is_ragged = vectors.element in vectors.each(condition).variables
+                if not (is_ragged or whole is TRUE) and is_speculable(load.indices[0]):
+                    name, to = f"load_vector_if<{vectors.width}>", pointer(held, vectors.at(index))
+                    return vectors.emit(TRUE, invoke(name, to, source, without_branches(whole)), ())
                 rest = vectors.each(select(condition, load, zero)) if is_ragged else zero
                 vector = invoke(f"load_vector<{vectors.width}>", pointer(held, vectors.at(index)), source)
                 return vectors.emit(whole, vector, (Store(held, (vectors.each(index),), rest),))

@@ -43,7 +43,7 @@ class CudaOptions:
 
 @dataclass(frozen=True)
 class Im2colMode:
-    """The arguments of `cuTensorMapEncodeIm2col`. Corners are (W, H), and `steps` are its element strides."""
+    """The arguments of `cuTensorMapEncodeIm2col`. Corners go from W outwards; `steps` are its element strides."""
 
     lower: tuple[int, ...]
     upper: tuple[int, ...]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.c_text import C_TYPES, CWriter, string_literal
+from tilewright.backends.cuda.access import is_speculable, masked_load, without_branches
 from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.backends.cuda.lower import ThreadKernel
 from tilewright.backends.cuda.mma.wgmma_header import wgmma_header
@@ -13,7 +14,7 @@ from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.cuda.thread_ir import Declare, intrinsic, pointer
 from tilewright.errors import Remark
 from tilewright.ir import host
-from tilewright.ir.expr import ZERO, Access, Address, Buffer, Expr, Extern, Var
+from tilewright.ir.expr import TRUE, ZERO, Access, Address, Buffer, Expr, Extern, Var
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Assert, Atomic, Evaluate, For, Let, Stmt, Store
 from tilewright.ir.visit import buffers_in, subexpressions, variables_in, walk
@@ -25,7 +26,8 @@ _REPLACED_INCLUDE = re.compile(r'#[ \t]*include[ \t]*[<"](cuda(_fp16|_bf16|_runt
 _INSTRUCTIONS = {
     "tma_load": "TMA load", "tma_multicast": "TMA multicast", "tma_im2col": "TMA im2col", "tma_store": "TMA store",
     "copy_async": "cp.async", "load_matrices": "ldmatrix", "store_matrices": "stmatrix", "mma": "mma.sync",
-    "shuffle_xor": "shuffle", "load_vector": "vector load", "store_vector": "vector store",
+    "shuffle_xor": "shuffle", "load_vector": "vector load", "load_vector_if": "vector load",
+    "store_vector": "vector store",
 }  # fmt: skip
 
 
@@ -51,6 +53,12 @@ class _CudaWriter(CWriter):
         if buffer.scope in ("global", "shared"):
             return f"tw::load({self.access(Address(buffer, access.indices))})"
         return name if buffer.scope == "local" and not buffer.shape else f"{name}[{self.expr(offset)}]"
+
+    def _ranked(self, expr: Expr) -> tuple[str, int]:
+        load, mask = masked_load(expr) or (None, TRUE)
+        if load is not None and mask is not TRUE and load.buffer.scope == "global" and is_speculable(load.indices[0]):
+            expr = Extern("tw::load_if", (Address(load.buffer, load.indices), without_branches(mask)), load.dtype)
+        return super()._ranked(expr)
 
     def stmt(self, stmt: Stmt) -> None:
         match stmt:

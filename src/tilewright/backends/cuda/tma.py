@@ -15,6 +15,8 @@ from tilewright.layouts.shared import SharedLayout
 
 LONGEST_SIDE = 256  # Of a box, in elements.
 HIGHEST_RANK = 5
+IM2COL_BITS = 16  # The axes of an im2col corner, or of a tap's offsets, share so many.
+LONGEST_STEP = 8
 
 
 @dataclass(frozen=True)
@@ -94,32 +96,30 @@ def tiled_box(region: Region, position: tuple[Expr, ...], sizes: tuple[int, ...]
     return Box(offset, spec, tuple(map(_coordinate, reversed(region.element(position)))))
 
 
+def _im2col_mode(op: Im2col) -> Im2colMode:
+    windows = op.windows[::-1]
+    return Im2colMode(
+        lower=tuple(-each.before for each in windows),
+        upper=tuple(each.after - each.dilation * (each.size - 1) for each in windows),
+        steps=(1, *(each.stride for each in windows), 1),
+    )
+
+
 def _im2col_box(op: Im2col, position: tuple[Expr, ...], sizes: tuple[int, ...], offset: Expr, span: int) -> Box:
-    (_, height, width, channels), (vertical, horizontal) = op.image.shape, op.windows
-    pixel, column = op.row + position[0], op.column + position[1]
-    rows, columns, tap = vertical.positions(height), horizontal.positions(width), column // channels
-    exists = simplify(all_of([tap >= 0, tap < vertical.size * horizontal.size]))
-    mode = Im2colMode(
-        lower=(-horizontal.before, -vertical.before),
-        upper=tuple(each.after - each.dilation * (each.size - 1) for each in (horizontal, vertical)),
-        steps=(1, horizontal.stride, vertical.stride, 1),
-    )
-    coordinates = (
-        select(exists, column % channels, channels),
-        pixel % columns * horizontal.stride - horizontal.before,
-        pixel // columns % rows * vertical.stride - vertical.before,
-        pixel // columns // rows,
-        tap % horizontal.size * horizontal.dilation,
-        tap // horizontal.size % vertical.size * vertical.dilation,
-    )
-    return Box(offset, MapSpec(op.image, sizes, span, mode), tuple(map(_coordinate, coordinates)))
+    at, beyond = op.element(position), (op.image.shape[-1] + 15) // 16 * 16
+    coordinates = select(simplify(at.has_tap), at.channel, beyond), *at.corner[::-1], at.image, *at.offsets[::-1]
+    return Box(offset, MapSpec(op.image, sizes, span, _im2col_mode(op)), tuple(map(_coordinate, coordinates)))
 
 
 def _im2col_obstacle(op: Im2col, width: int, unaligned: Collection[Buffer]) -> str | None:
-    if len(op.dst.axes) != 2 or not is_multiple(op.image.shape[3], width) or not is_multiple(op.column, width):
+    if len(op.dst.axes) != 2 or not is_multiple(op.channels, width) or not is_multiple(op.column, width):
         return f"the channels of `{op.image.name}` may not be a multiple of {width}"
-    if any(w.stride > 8 or max(w.before, w.after, w.dilation * (w.size - 1)) > 127 for w in op.windows):
-        return "the window's stride is over 8, or its padding or reach over 127"
+    if not is_multiple(op.first_channel, 16 // op.image.dtype.bytes):
+        return f"its first channel in `{op.image.name}` may not be at a multiple of 16 bytes"
+    mode, limit = _im2col_mode(op), 2 ** (IM2COL_BITS // len(op.windows))
+    fits = all(-limit <= 2 * corner < limit for corner in (*mode.lower, *mode.upper))
+    if not fits or any(w.stride > LONGEST_STEP or w.dilation * (w.size - 1) >= limit for w in op.windows):
+        return f"the window's stride is over {LONGEST_STEP}, its padding over {limit // 2} or its reach over {limit}"
     return tensor_obstacle(op.image, unaligned)
 
 

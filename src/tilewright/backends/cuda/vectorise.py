@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from tilewright.backends.cuda.access import Group, MemoryAccess
+from tilewright.backends.cuda.access import Group, MemoryAccess, masked_load
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.thread_ir import invoke, looped, pointer, registers
 from tilewright.ir.expr import (
@@ -18,10 +18,8 @@ from tilewright.ir.expr import (
     Bitcast,
     Buffer,
     Cast,
-    Const,
     Expr,
     Load,
-    Select,
     Var,
     all_of,
     as_expr,
@@ -41,16 +39,6 @@ MOST_CHUNKS, MOST_ITERATIONS, MOST_UNROLLED_GROUPS = 8, 64, 4
 
 def _in_memory(buffer: Buffer) -> bool:
     return buffer.scope in ("global", "shared")
-
-
-def _masked_load(expr: Expr) -> tuple[Load, Expr] | None:
-    """`(load, mask)` for a load from memory that gives 0 where the mask is false."""
-    match expr:
-        case Load(buffer) if _in_memory(buffer):
-            return expr, TRUE
-        case Select(mask, Load(buffer) as load, Const(zero)) if _in_memory(buffer) and repr(float(zero)) == "0.0":
-            return load, mask
-    return None
 
 
 class _Distributor:
@@ -132,7 +120,7 @@ class _Distributor:
         def visit(expr: Expr, lazy: bool) -> Expr:
             if not expr.buffers or expr in done:
                 return done.get(expr, expr)
-            if unit := _masked_load(expr):
+            if unit := masked_load(expr):
                 # A global load carries its own bounds check, so it is safe even where it would not have been evaluated.
                 load, mask = unit
                 buffer, declare = registers(f"{load.buffer.name}_part", self.group.size, load.dtype)
@@ -166,7 +154,7 @@ class _Distributor:
         return ()
 
     def store(self, stmt: Store, active: Expr) -> Block:
-        target, unit = Load(stmt.buffer, stmt.indices), _masked_load(stmt.value)
+        target, unit = Load(stmt.buffer, stmt.indices), masked_load(stmt.value)
         if unit and self.prefetch and (copies := self.access.copy_async(target, *unit, active)):
             return copies
         start = self.group_start(target) if active is TRUE else None

@@ -104,12 +104,12 @@ def clear(buffer: Any) -> None:
     fill(buffer, 0)
 
 
-def _pair(value: Any, what: str) -> tuple[Any, Any]:
+def _each(value: Any, count: int, what: str) -> Sequence[Any]:
     if not isinstance(value, tuple | list):
-        return value, value
-    if len(value) != 2:
-        raise error(f"{what} must be one number or a pair, not {value!r}")
-    return value[0], value[1]
+        return [value] * count
+    if len(value) != count:
+        raise error(f"{what} must be one number or {'a pair' if count == 2 else f'a list of {count}'}, not {value!r}")
+    return value
 
 
 def im2col(
@@ -122,24 +122,34 @@ def im2col(
     dilation: Any,
     pad: Any,
     eviction_policy: Any = None,
+    *,
+    channels: Any = None,
 ) -> None:
-    """Loads tile `(nhw_step, c_step)` of the patch matrix of an `(N, H, W, C)` image into `col`."""
+    """Loads tile `(nhw_step, c_step)` of the patch matrix of an `(N, ..., C)` image, of one to three axes, into `col`.
+
+    With `channels=(first, count)`, each tap has only those. Any that lie past the image's last are 0.
+    """
     trace = whole_block("T.im2col")
-    if not isinstance(img, Tile) or img.is_slice or img.buffer.scope != "global" or len(img.shape) != 4:
-        raise error(f"T.im2col needs a whole global tensor of shape (N, H, W, C), not {img!r}")
-    dst = _matrix(col, "the destination of T.im2col")
+    if not isinstance(img, Tile) or img.is_slice or img.buffer.scope != "global" or not 3 <= len(img.shape) <= 5:
+        raise error(f"T.im2col needs a whole global tensor (N, W, C), (N, H, W, C) or (N, D, H, W, C), not {img!r}")
+    dst, extents = _matrix(col, "the destination of T.im2col"), img.buffer.shape[1:-1]
     windows = []
-    settings = (_pair(kernel, "kernel"), _pair(stride, "stride"), _pair(dilation, "dilation"), _pair(pad, "pad"))
-    for *sizes, padding in zip(*settings, strict=True):
-        numbers = [static_int(each, "the window of T.im2col") for each in (*sizes, *_pair(padding, "pad"))]
+    settings = {"kernel": kernel, "stride": stride, "dilation": dilation, "pad": pad}
+    for *sizes, padding in zip(*(_each(value, len(extents), name) for name, value in settings.items()), strict=True):
+        numbers = [static_int(each, "the window of T.im2col") for each in (*sizes, *_each(padding, 2, "pad"))]
         if min(numbers[:3]) < 1 or min(numbers[3:]) < 0:
             raise error("T.im2col needs a positive kernel, stride and dilation, and a pad of 0 or more")
         windows.append(Window(*numbers))
-    for window, extent in zip(windows, img.buffer.shape[1:3], strict=True):
+    for window, extent in zip(windows, extents, strict=True):
         if proves(window.positions(extent) < 1):
             raise error(f"the window of T.im2col is larger than the padded image `{img.name}`")
+    if channels is not None and not (isinstance(channels, tuple | list) and len(channels) == 2):
+        raise error(f"the channels of T.im2col must be a pair (first, count), not {channels!r}")
+    first, count = (pinned(integer(each, "the channels of T.im2col")) for each in channels or (0, img.shape[-1]))
+    if channels and proves(count < 1):
+        raise error("T.im2col needs a positive count of channels")
     row, column = (pinned(integer(step, "a step") * n) for step, n in zip((nhw_step, c_step), dst.shape, strict=True))
-    trace.emit(Im2col(dst, img.buffer, row, column, (windows[0], windows[1]), span=here()))
+    trace.emit(Im2col(dst, img.buffer, row, column, tuple(windows), first, count, span=here()))
 
 
 # ---- GEMMs ----

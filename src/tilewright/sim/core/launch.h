@@ -27,7 +27,7 @@ struct Allocation {
 // Dimensions go innermost first, and `strides` are in bytes.
 struct Map {
   i64 tensor, element_bytes, rank, swizzle, im2col, tf32;
-  i64 sizes[5], strides[5], box[5], lower[2], upper[2], steps[2];
+  i64 sizes[5], strides[5], box[5], lower[3], upper[3], steps[3];
 };
 
 struct Launch {

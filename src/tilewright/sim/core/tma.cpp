@@ -12,11 +12,11 @@ static const Map& checked_map(const Transfer& transfer) {
   if (transfer.at[0] * map.element_bytes % 16)
     TW_FAULT("misaligned: a TMA box starts at column %d of `%s`, which is no multiple of 16 bytes", transfer.at[0],
              name);
-  for (int axis = 0; transfer.im2col && axis < 2; ++axis) {
+  for (int axis = 0; transfer.im2col && axis < map.rank - 2; ++axis) {
     const i64 at = transfer.at[axis + 1], last = map.sizes[axis + 1] - 1 + map.upper[axis];
-    if (at < map.lower[axis] || at > last || u32(transfer.tap[axis]) > 255)
+    if (at < map.lower[axis] || at > last || u32(transfer.tap[axis]) >> 16 / (map.rank - 2))
       TW_FAULT("illegal instruction: an im2col load of `%s` starts at %c = %lld, tap %d; corners allow %lld to %lld",
-               name, "xy"[axis], at, transfer.tap[axis], map.lower[axis], last);
+               name, "xyz"[axis], at, transfer.tap[axis], map.lower[axis], last);
   }
   return map;
 }
@@ -27,7 +27,7 @@ static void advance(const Map& map, const Transfer& transfer, i64* at) {
     if (!map.im2col) {
       if (++at[axis] < transfer.at[axis] + map.box[axis]) return;
       at[axis] = transfer.at[axis];
-    } else if (axis < 3) {
+    } else if (axis < map.rank - 1) {
       if ((at[axis] += map.steps[axis - 1]) < map.sizes[axis] + map.upper[axis - 1]) return;
       at[axis] = map.lower[axis - 1];
     } else {
@@ -54,7 +54,7 @@ static const List<Chunk>& chunks_of(const Map& map, const Transfer& transfer, co
     i64 row = 0;
     bool inside = true;
     for (int axis = 1; axis < map.rank; ++axis) {
-      const i64 index = at[axis] + (map.im2col && axis < 3 ? transfer.tap[axis - 1] : 0);
+      const i64 index = at[axis] + (map.im2col && axis < map.rank - 1 ? transfer.tap[axis - 1] : 0);
       inside &= index >= 0 && index < map.sizes[axis];
       row += index * map.strides[axis];
     }

@@ -22,7 +22,7 @@ struct Transfer {
   const void* shared;
   const void* barrier;
   bool multicast, im2col;
-  int blocks, tap[2], rank, at[5];
+  int blocks, tap[3], rank, at[5];
 };
 
 // `line` is always the line of the CUDA text from which the call came.

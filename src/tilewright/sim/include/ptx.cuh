@@ -106,6 +106,11 @@ template <int COUNT, class T> void load_vector(T* registers, const T* from, TW_L
   static_assert(IS_WORD<COUNT * sizeof(T)>);
   __builtin_memcpy(registers, sim::core->load(from, COUNT * sizeof(T), line), COUNT * sizeof(T));
 }
+template <class T> T load_if(const T* from, bool exists, TW_LINE) { return exists ? load(from, line) : T(0.0f); }
+template <int COUNT, class T> void load_vector_if(T* registers, const T* from, bool exists, TW_LINE) {
+  if (exists) load_vector<COUNT>(registers, from, line);
+  else __builtin_memset(registers, 0, COUNT * sizeof(T));
+}
 template <int COUNT, class T> void store_vector(T* to, const T* registers, TW_LINE) {
   static_assert(IS_WORD<COUNT * sizeof(T)>);
   sim::core->store(to, registers, COUNT * sizeof(T), line);
@@ -221,9 +226,10 @@ template <class... Ints>
 void tma_multicast(sim::Located<void*> to, const TensorMap& map, u64* barrier, int blocks, Ints... at) {
   sim::core->tma_load({map.description, to.value, barrier, true, false, blocks, {}, sizeof...(at), {at...}}, to.line);
 }
-inline void tma_im2col(void* to, const TensorMap& map, u64* barrier, int c, int x, int y, int n, int tap_x, int tap_y,
-                       TW_LINE) {
-  sim::core->tma_load({map.description, to, barrier, false, true, 0, {tap_x, tap_y}, 4, {c, x, y, n}}, line);
+template <class... Ints> void tma_im2col(sim::Located<void*> to, const TensorMap& map, u64* barrier, Ints... numbers) {
+  const int at[8] = {numbers...}, rank = sizeof...(numbers) / 2 + 1;
+  sim::core->tma_load({map.description, to.value, barrier, false, true, 0, {at[rank], at[rank + 1], at[rank + 2]}, rank,
+                       {at[0], at[1], at[2], at[3], at[4]}}, to.line);
 }
 template <class... Ints> void tma_store(sim::Located<const TensorMap&> map, const void* from, Ints... at) {
   sim::core->tma_store({map.value.description, from, nullptr, false, false, 0, {}, sizeof...(at), {at...}}, map.line);

@@ -74,6 +74,14 @@ template <int COUNT, class T> TW_INLINE void load_vector(T* registers, const T* 
   using Bits = typename Word<COUNT * sizeof(T), T>::Type;
   *(Bits*)registers = *(const Bits*)from;
 }
+// These give zeros where they do not load. The address is worked out either way, so neighbouring loads share that work.
+template <class T> TW_INLINE T load_if(const T* from, bool exists) { return exists ? *from : T(0.0f); }
+template <int COUNT, class T> TW_INLINE void load_vector_if(T* registers, const T* from, bool exists) {
+  using Bits = typename Word<COUNT * sizeof(T), T>::Type;
+  Bits bits = {};
+  if (exists) bits = *(const Bits*)from;
+  *(Bits*)registers = bits;
+}
 template <int COUNT, class T> TW_INLINE void store_vector(T* to, const T* registers) {
   using Bits = typename Word<COUNT * sizeof(T), T>::Type;
   *(Bits*)to = *(const Bits*)registers;
@@ -273,6 +281,10 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 #define TW_MULTICAST(rank, list)                                                                             \
   asm volatile(TW_TMA_INTO("cluster", rank) ".multicast::cluster [%5], [%6, " list "], [%7], %8;"            \
                ::TW_COORDINATES, "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "h"(u16(blocks)) : "memory")
+#define TW_IM2COL(rank, list, taps)                                                                          \
+  asm volatile(TW_TMA_LOAD(rank) ".im2col [%5], [%6, " list "], [%7], " taps ";"                             \
+               ::TW_COORDINATES, "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)),           \
+               "h"(u16(at[RANK])), "h"(u16(at[RANK + 1])), "h"(u16(at[RANK + 2])) : "memory")
 #define TW_STORE(rank, list)                                                                                 \
   asm volatile("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%6, " list "], [%5];"           \
                ::TW_COORDINATES, "r"(shared_address(from)), "l"(&map) : "memory")
@@ -286,10 +298,13 @@ template <class... Ints>
 TW_INLINE void tma_multicast(void* to, const TensorMap& map, u64* barrier, int blocks, Ints... coordinates) {
   TW_BY_RANK(TW_MULTICAST)
 }
-TW_INLINE void tma_im2col(void* to, const TensorMap& map, u64* barrier, int c, int x, int y, int n, int tap_x, int tap_y) {
-  asm volatile(TW_TMA_LOAD("4d") ".im2col [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
-               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(c), "r"(x), "r"(y), "r"(n),
-               "h"(u16(tap_x)), "h"(u16(tap_y)) : "memory");
+// The coordinates of the first window's corner, from the channel to the image, and then the tap's offsets from W outwards.
+template <class... Ints> TW_INLINE void tma_im2col(void* to, const TensorMap& map, u64* barrier, Ints... numbers) {
+  const int at[8] = {numbers...};
+  constexpr int RANK = sizeof...(numbers) / 2 + 1;
+  if constexpr (RANK == 3) TW_IM2COL("3d", "{%0, %1, %2}", "{%8}");
+  if constexpr (RANK == 4) TW_IM2COL("4d", "{%0, %1, %2, %3}", "{%8, %9}");
+  if constexpr (RANK == 5) TW_IM2COL("5d", "{%0, %1, %2, %3, %4}", "{%8, %9, %10}");
 }
 template <class... Ints> TW_INLINE void tma_store(const TensorMap& map, const void* from, Ints... coordinates) {
   TW_BY_RANK(TW_STORE)

@@ -13,6 +13,9 @@ namespace tw {
 // The shuffle tells ptxas that the value, and all that derives from it, is the same across the warp.
 TW_INLINE int warp_index() { return shuffle_bits(thread_index() / 32, 0); }
 
+// `&&` without its branches, which NVRTC would multiply along a run of loads that have tests in common.
+template <class... Tests> TW_INLINE bool all(Tests... tests) { return (tests & ...); }
+
 // Sets two 16-bit registers at once.
 TW_INLINE void set_word(void* registers, u32 word) { *(u32*)registers = word; }
 
