@@ -10,7 +10,8 @@ import torch.nn.functional as F
 import tilewright.language as T
 from tests.kernels.symbolic import Symbolic
 from tests.kernels.test_library import attended, close
-from tilewright.kernels.conv.window import Window
+from tilewright.kernels.conv.patches import Patches
+from tilewright.kernels.conv.window import Slide, Window
 from tilewright.kernels.core.combiners import Statistic
 from tilewright.kernels.core.epilogue import Epilogue, first_operand, first_value
 from tilewright.kernels.core.partial_reductions import PartialReduction
@@ -154,12 +155,12 @@ def test_split_k_with_fewer_steps_than_blocks(target, device, monkeypatch):
 def test_a_convolution_and_its_moments(target, device, is_fused):
     queue = Symbolic(target, device, images=(1, 2, 3), height=(1, 6, 19, 35), width=(1, 7, 24, 61))
     images, *sides = queue.symbols
-    window = Window((3, 3), (2, 1), padding=((1, 1), (1, 1)))
-    x, taps = queue.input(images, *sides, 32), queue.input(1, 64, 9 * 32)
-    out = queue.result(images, math.prod(map(window.positions, range(2), sides)), 64) if is_fused else None
+    window = Window((Slide(3, 2, before=1, after=1), Slide(3, before=1, after=1)))
+    x, taps = queue.input(images, *sides, 32), queue.input(1, 9, 64, 32)
+    out = queue.result(images, math.prod(window.positions(sides)), 64) if is_fused else None
     if out:
         welford = PartialReduction(Statistic("welford", first_value), "M", out.dtype, segments=images)
-        Gemm(torch.float16, window).run(
+        Gemm(torch.float16, Patches(window)).run(
             queue, Arguments([x, taps], [replace(Epilogue.storing(out), reductions=(welford,))])
         )
     image, partials = (out, [welford.states]) if out else (x.view((images, math.prod(sides), 32)), [])
@@ -167,7 +168,7 @@ def test_a_convolution_and_its_moments(target, device, is_fused):
     Moments(2, 1e-5).run(queue, Arguments([image], outputs=[moments], partials=partials))
     for (x, taps), (*outs, moments) in queue.calls():
         for found in outs:
-            weight = taps.double().view(64, 3, 3, 32).movedim(3, 1)
+            weight = taps.double().view(3, 3, 64, 32).permute(2, 3, 0, 1)
             close(found, F.conv2d(x.double().movedim(3, 1), weight, stride=(2, 1), padding=1).flatten(2).mT)
         groups = (outs[0] if outs else x.flatten(1, 2)).double().unflatten(2, (2, -1))
         variance, mean = torch.var_mean(groups, (1, 3), correction=0)

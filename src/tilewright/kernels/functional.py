@@ -19,9 +19,11 @@ import torch
 from torch import Tensor
 
 import tilewright.language as T
+from tilewright.backends.cuda.chips import Feature
 from tilewright.errors import ArgumentError
 from tilewright.ir.size import constant
-from tilewright.kernels.conv.window import Window
+from tilewright.kernels.conv.patches import Patches
+from tilewright.kernels.conv.window import Slide, Window
 from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.direct import Shape, Varied, Vary, run_directly
@@ -243,21 +245,21 @@ def conv2d(
         and not len(weight) % groups
     )
     _check(fit, f"cannot convolve shape {tuple(x.shape)} with {tuple(weight.shape)} in {groups} group(s)")
-    down, across = _pair("padding", padding, 0)
-    size = weight.shape[2], weight.shape[3]
-    window = Window(size, _pair("stride", stride, 1), _pair("dilation", dilation, 1), ((down, down), (across, across)))
-    extents = [window.positions(axis, x.shape[axis + 2]) for axis in range(2)]
+    pads, steps, gaps = _pair("padding", padding, 0), _pair("stride", stride, 1), _pair("dilation", dilation, 1)
+    window = Window(tuple(map(Slide, weight.shape[2:], steps, gaps, pads, pads)))
+    extents = [constant(each) for each in window.positions(x.shape[2:])]
     _check(min(extents) > 0, f"the window does not fit an image of {tuple(x.shape[2:])}")
     out = _empty(queue, (len(x), *extents, len(weight)), x.dtype).permute(0, 3, 1, 2)
     by_group = groups, len(weight) // groups
     fused = _viewed(_epilogue(epilogue, out, operands), lambda v: v.unflatten(1, by_group).permute((1, 0, 3, 4, 2)))
     image, taps = (each.detach().permute(0, 2, 3, 1).contiguous() for each in (x, weight))
-    gemm, matrices = Gemm(x.dtype, window), [View.of(image), View.of(taps.view(*by_group, -1))]
+    taps = taps.view(*by_group, window.taps if queue.machine.has(Feature.TMA) else 1, -1).transpose(1, 2)
+    gemm, matrices = Gemm(x.dtype, Patches(window)), [View.of(image), View.of(taps)]
 
     def varied(vary: Vary) -> Varied:
         images = vary(len(x))
         sides = [vary(side) if extent > 1 else side for side, extent in zip(x.shape[2:], extents, strict=True)]
-        result = groups, images, *map(window.positions, range(2), sides), by_group[1]
+        result = groups, images, *window.positions(sides), by_group[1]
         return gemm, [(images, *sides, x.shape[1]), matrices[1].shape, result]
 
     run_directly(queue, gemm, Arguments(matrices, [fused]), varied)

@@ -1,28 +1,29 @@
 """Folds nearest-neighbour upsampling into the convolution that follows it."""
 
-from dataclasses import replace
 from operator import add
 
 from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.indexing import Index, axes
 from tilewright.graph.ir.nodes import Graph, TemplateCall, Value
+from tilewright.graph.ops.conv import convolve
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.scalars import tree
 from tilewright.graph.passes.rewriting import rewrite_gemms, value_of, window_of
 from tilewright.ir.expr import Expr
 from tilewright.ir.size import divides, hint, lower_bound
-from tilewright.kernels.conv.window import Window
+from tilewright.kernels.conv.patches import Patches
+from tilewright.kernels.conv.window import Slide, Window
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.gemm.template import Gemm
 
 FEWEST_PIXELS = 1024  # Before upsampling. With fewer, summing the taps on each call costs more than it saves.
-_SAME_3X3 = Window((3, 3), padding=((1, 1), (1, 1)))
+_SAME_3X3 = Patches(Window((Slide(3, before=1, after=1),) * 2))
+_DOUBLING = Window((Slide(4, 2, before=1, after=1, transposed=True),) * 2)
 
 
 def fold_upsampling_into_convs(graph: Graph, machine: Machine) -> Graph:
-    """A 3x3 convolution of an image upsampled by 2 becomes four 2x2 sub-pixel convolutions of the small image.
+    """A 3x3 convolution of an image upsampled by 2 becomes a transposed 4x4 one of the small image, with summed taps.
 
-    That takes 4/9 of the arithmetic, and the upsampled image is never stored.
+    Its four phases are 2x2 convolutions. That takes 4/9 of the arithmetic, and the upsampled image is never stored.
     """
     return graph if machine.is_cpu else rewrite_gemms(graph, machine, _folded)
 
@@ -43,14 +44,11 @@ def _folded(g: Builder, node: TemplateCall) -> Value | None:
     image, weight = node.operands
     if window_of(node) != _SAME_3X3 or weight.sizes[0] != 1 or (small := _before_upsampling(g, image)) is None:
         return None
-    (images, height, width, channels), outputs = small.sizes, weight.sizes[1]
-    taps = g.reshape(value_of(g, weight), (outputs, 3, 3, channels))
+    outputs, channels = weight.sizes[2], small.sizes[3]
+    taps = g.reshape(g.permute(value_of(g, weight), (0, 2, 1, 3)), (outputs, 3, 3, channels))
 
     def summed(index: Index) -> Expr:
-        down, across, o, u, v, c = index
-        places = [(o, u * 2 + down - a, v * 2 + across - b, c) for a in range(2) for b in range(2)]
-        return tree(add, [padded_read(g, taps, place, 0) for place in places])
+        o, u, v, c = index
+        return tree(add, [padded_read(g, taps, (o, a - u, b - v, c), 0) for a in (2, 3) for b in (2, 3)])
 
-    matrix = g.reshape(g.map((2, 2, outputs, 2, 2, channels), taps.stored, summed), (4, outputs, 4 * channels))
-    [found] = g.call(Gemm(small.stored, replace(_SAME_3X3, doubling=True)), small, matrix)
-    return g.permute(g.reshape(found, (2, 2, images, height, width, outputs)), (2, 3, 0, 4, 1, 5))
+    return convolve(g, small, g.map((outputs, 4, 4, channels), taps.stored, summed), _DOUBLING)

@@ -1,95 +1,81 @@
-"""A convolution's window, and its patches as the A of an implicit GEMM."""
+"""A convolution's window, over any number of axes."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import tilewright.language as T
-from tilewright.ir.size import Size, constant
-from tilewright.kernels.core.launch import Params, Signature, Traced
-from tilewright.kernels.core.view import View
+from tilewright.ir.size import Size, product
+from tilewright.kernels.core.launch import Traced
 
-Pair = tuple[int, int]
+
+@dataclass(frozen=True)
+class Slide:
+    """A window along one axis: result `o` reads pixel `o * stride + tap * dilation - before`.
+
+    If it is `transposed`, pixel `i` adds to result `i * stride + tap * dilation - before`. The padding is then cut from
+    the result, and a negative one lengthens it.
+    """
+
+    size: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    transposed: bool = False
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.size - 1) + 1
+
+    @property
+    def phases(self) -> int:
+        """Results that lie this far apart read the same taps."""
+        return self.stride if self.transposed else 1
+
+    def positions(self, extent: Traced) -> Traced:
+        """The result's extent, given the image's."""
+        if self.transposed:
+            return (extent - 1) * self.stride + self.reach - self.before - self.after
+        return (extent + self.before + self.after - self.reach) // self.stride + 1
+
+    def source(self, position: Traced, tap: Traced) -> Traced:
+        """The pixel that a result reads for a tap, if the two `meet`."""
+        if self.transposed:
+            return (position + self.before - tap * self.dilation) // self.stride
+        return position * self.stride + tap * self.dilation - self.before
+
+    def meet(self, position: Traced, tap: Traced) -> Traced:
+        return self.phases == 1 or (position + self.before - tap * self.dilation) % self.stride < 1
+
+    def taps_of(self, position: int) -> list[int]:
+        return [tap for tap in range(self.size) if self.meet(position, tap)]
 
 
 @dataclass(frozen=True)
 class Window:
-    """A convolution's window. Pairs are (height, width), and `padding` has a (before, after) pair for each.
+    """The axes go from outermost to innermost, and so do the digits of a tap's number."""
 
-    A `doubling` window is a padded 3 x 3 one, over the image with each pixel repeated along both axes. Each of the
-    four results at a pixel sees only 2 x 2 pixels, so they are the GEMM's batch, with taps that are summed to match.
-    """
+    axes: tuple[Slide, ...]
 
-    size: Pair
-    stride: Pair = (1, 1)
-    dilation: Pair = (1, 1)
-    padding: tuple[Pair, Pair] = ((0, 0), (0, 0))
-    doubling: bool = False
+    @property
+    def size(self) -> tuple[int, ...]:
+        return tuple(each.size for each in self.axes)
 
-    def positions(self, axis: int, extent: Traced) -> Traced:
-        """The number of places where the window fits along an axis of an image."""
-        reach = self.dilation[axis] * (self.size[axis] - 1) + 1
-        return (extent + sum(self.padding[axis]) - reach) // self.stride[axis] + 1
+    @property
+    def taps(self) -> int:
+        return math.prod(self.size)
 
-    def m(self, image: Sequence[Size]) -> Size:
-        """The implicit GEMM's M, for a channels-last image of that shape."""
-        found: Size = image[0] * self.positions(0, image[1]) * self.positions(1, image[2])
-        return found
+    @property
+    def phases(self) -> tuple[int, ...]:
+        return tuple(each.phases for each in self.axes)
 
-    def source(self, axis: int, position: Traced, tap: Traced) -> Traced:
-        return position * self.stride[axis] + tap * self.dilation[axis] - self.padding[axis][0]
+    @property
+    def is_transposed(self) -> bool:
+        return any(each.transposed for each in self.axes)
 
-    def k_unit(self, shape: Sequence[Size], batches: Size) -> int:
-        return constant(shape[3]) // (1 if self.doubling else constant(batches))
+    def positions(self, extents: Sequence[Size]) -> tuple[Size, ...]:
+        return tuple(axis.positions(extent) for axis, extent in zip(self.axes, extents, strict=True))
 
-    def declare(self, signature: Signature, view: View, batches: Size) -> "Patches":
-        slot = signature.tensor(_with_nested_strides(view), any_batch=True)
-        return Patches(slot, self, 1 if self.doubling else constant(batches))
-
-
-@dataclass(frozen=True)
-class Patches:
-    """The windows of an (images, height, width, channels) tensor as rows. The GEMM's batch picks the group."""
-
-    slot: int
-    window: Window
-    groups: int
-    is_k_major: bool = True
-
-    def tile_shape(self, extent: int, k: int) -> Pair:
-        return extent, k
-
-    @T.macro
-    def fetch(self, params: Params, tile: Traced, batch: Traced, number: Traced, step: Traced) -> None:
-        window = self.window
-        if self.groups == 1:
-            part = _doubled_step(batch, step, params[self.slot].shape[3] // tile.shape[1]) if window.doubling else step
-            T.im2col(params[self.slot], tile, number, part, window.size, window.stride, window.dilation, window.padding)
-        else:
-            for i, j in T.Parallel(*tile.shape):
-                tile[i, j] = self.element(
-                    params[self.slot], batch, number * tile.shape[0] + i, step * tile.shape[1] + j
-                )
-
-    def element(self, image: Traced, group: Traced, pixel: Traced, column: Traced) -> Traced:
-        window, channels = self.window, image.shape[3] // self.groups
-        down, across = (T.max(window.positions(axis, image.shape[axis + 1]), 1) for axis in range(2))
-        tap = column // channels
-        y = window.source(0, pixel // across % down, tap // window.size[1])
-        x = window.source(1, pixel % across, tap % window.size[1])
-        value = image[pixel // across // down, y, x, group * channels + column % channels]
-        return T.if_then_else(tap < math.prod(window.size), value, 0)
-
-
-def _doubled_step(phase: Traced, step: Traced, steps_a_tap: int) -> Traced:
-    """Where a step through the 2 x 2 taps of one of a doubling window's four results lies among the 3 x 3."""
-    tap = step // steps_a_tap
-    return ((phase // 2 + tap // 2) * 3 + phase % 2 + tap % 2) * steps_a_tap + step % steps_a_tap
-
-
-def _with_nested_strides(image: View) -> View:
-    """An axis of extent 1 may have any stride. With that of a longer axis, bulk copies can step along it."""
-    strides = list(image.strides)
-    for axis in (2, 1, 0):
-        strides[axis] = strides[axis] if image.shape[axis] != 1 else strides[axis + 1] * image.shape[axis + 1]
-    return image.as_strided(image.shape, strides)
+    def pixels(self, image: Sequence[Size]) -> Size:
+        """How many pixels come of a channels-last image of that shape."""
+        return image[0] * product(self.positions(image[1:-1]))

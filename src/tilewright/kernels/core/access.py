@@ -37,13 +37,17 @@ class Digit:
 
 @dataclass(frozen=True)
 class Access:
-    """The parameter at `slot`, indexed by `digits`. It does not depend on the digits in `repeats`."""
+    """The parameter at `slot`, indexed by `digits`. It does not depend on the digits in `repeats`.
+
+    `contiguous_part` is the part whose neighbouring positions are neighbours in memory, if any.
+    """
 
     slot: int
     dtype: str
     digits: tuple[Digit, ...]
     repeats: tuple[Digit, ...]
     has_unit_stride: bool
+    contiguous_part: int | None
 
     def index(self, params: Params, position: Sequence[Traced]) -> tuple[Traced, ...]:
         return tuple(digit.of(params, position) for digit in self.digits) or (0,)
@@ -132,7 +136,8 @@ class Space:
                 elif written:
                     repeats.append(self._digit(part, run))
         slot = self.signature.tensor(view.as_strided(extents or [1], steps or [1]))
-        return Access(slot, dtype_name(view.dtype), tuple(digits), tuple(repeats), steps[-1:] == [1])
+        runs = (x.part for x, extent, step in zip(digits, extents, steps, strict=True) if x.unit == step == 1 != extent)
+        return Access(slot, dtype_name(view.dtype), tuple(digits), tuple(repeats), steps[-1:] == [1], next(runs, None))
 
 
 def _stride_beyond(view: View) -> Size:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
 from typing import NamedTuple, TypeAlias
 
@@ -176,6 +176,18 @@ def _has_odd_rows(params: Params, output: Access | ScatterAccess) -> bool:
     return any(isinstance(pitch, int) and pitch % ODD_UNIT for pitch in pitches)
 
 
+def _is_column_major(output: Access | ScatterAccess, rows: int) -> bool:
+    return (
+        isinstance(output, Access)
+        and output.contiguous_part == rows
+        and output.dtype in ("float16", "bfloat16", "float32")
+    )
+
+
+def _value_at(function: Function, point: Callable[..., Point], i: Traced, j: Traced) -> Traced:
+    return function(point(i, j))
+
+
 def _subtile_columns(height: int, width: int) -> int:
     """How many columns of a tile go through shared memory at a time."""
     return math.gcd(
@@ -191,6 +203,16 @@ def _fill(subtile: Traced, piece: Traced, pieces: range, function: Function, poi
             subtile[i, j] = function(point(i, pieces[0] * subtile.shape[1] + j))
     else:
         _fill(subtile, piece, pieces[1:], function, point)
+
+
+@T.macro
+def _fill_transposed(subtile: Traced, piece: Traced, pieces: range, width: int, value: Callable[..., Traced]) -> None:
+    """As `_fill`, with each column of the tile as a row."""
+    if len(pieces) == 1 or piece == pieces[0]:
+        for i, j in T.Parallel(subtile.shape[1], width):
+            subtile[j, i] = value(i, pieces[0] * width + j)
+    else:
+        _fill_transposed(subtile, piece, pieces[1:], width, value)
 
 
 @T.macro
@@ -273,7 +295,9 @@ class Declared:
             are_scattered = any(
                 _is_scattered(x, len(corner) - 2, height, width) or _has_odd_rows(params, x) for x in outputs
             )
-            if reductions or (height >= LEAST_TURNED_ROWS if transposed else are_scattered):
+            if not (reductions or transposed) and all(_is_column_major(x, len(corner) - 2) for x in outputs):
+                self._store_by_columns(params, corner, (height, width), outputs, partial(_value_at, function, point))
+            elif reductions or (height >= LEAST_TURNED_ROWS if transposed else are_scattered):
                 columns = width if transposed else _subtile_columns(height, width)
                 subtile = T.alloc_shared((height, columns), dtype)
                 for piece in T.serial(width // columns):
@@ -295,6 +319,20 @@ class Declared:
                 i, j = (b, a) if transposed else (a, b)
                 assign(states, (a, b), along_n.state(params, point(i, j), corner[-1] + j))
             along_n.store(params, states, 0 if transposed else 1, corner[:-1], corner[-1] // width)
+
+    @T.macro
+    def _store_by_columns(
+        self, params: Params, corner: Params, shape: Sequence[int], outputs: Params, value: Callable[..., Traced]
+    ) -> None:
+        """For outputs that are contiguous along M, as NCHW is for a convolution. Shared memory transposes the tile."""
+        (height, width), columns = shape, _subtile_columns(*shape)
+        subtile = T.alloc_shared((columns, height), outputs[0].dtype)
+        for piece in T.serial(width // columns):
+            _fill_transposed(subtile, piece, range(width // columns), columns, value)
+            for k in T.Parallel(columns * height):
+                position = (*corner[:-2], corner[-2] + k % height, corner[-1] + piece * columns + k // height)
+                for output in outputs:
+                    output.store(params, position, subtile[k // height, k % height])
 
     def _gains_from_staging(self, rows: int, height: int, width: int) -> bool:
         """Whether all outputs go through shared memory anyway, and matrices are read, as RoPE reads its angles."""

@@ -12,6 +12,7 @@ import tilewright.language as T
 from tilewright.ir.size import Size, ceil_div, constant, product
 from tilewright.kernels.core.launch import Params, Queue, Signature, Traced
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.core.view import contiguous_strides
 
 THREADS, TILE_ELEMENTS = 256, 4608
 
@@ -38,7 +39,7 @@ def channels_last_kernel(types: Params, run: int, height: int, firsts: Sequence[
 
 @dataclass(frozen=True)
 class ChannelsLast(Template[None]):
-    """Each operand is a dense (filters, channels, *taps) weight, and its result the dense copy, of that `shape`.
+    """Each operand is a dense (filters, channels, *taps) weight, and its result's memory holds the dense copy.
 
     The weights have one dtype and one number of taps, and their channels come in runs of `channels`.
     """
@@ -58,7 +59,8 @@ class ChannelsLast(Template[None]):
         taps = constant(product(weights[0].shape[2:]))
         for weight, output in zip(weights, arguments.outputs, strict=True):
             signature.tensor(weight.view((weight.numel(),)))
-            signature.tensor(output.view((weight.shape[0], taps, weight.shape[1])))
+            shape = weight.shape[0], taps, weight.shape[1]
+            signature.tensor(output.as_strided(shape, contiguous_strides(shape)))
         height = max(TILE_ELEMENTS // (self.channels * taps), 1)
         firsts = accumulate(
             (ceil_div(constant(each.numel()), height * self.channels * taps) for each in weights), initial=0

@@ -27,7 +27,7 @@ from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Declared, Epilogue
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
 from tilewright.kernels.core.schedules import Schedules
-from tilewright.kernels.core.template import Arguments
+from tilewright.kernels.core.template import Arguments, Operand, Result, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
 from tilewright.kernels.gemm.heuristics import (
@@ -85,18 +85,28 @@ class Gathered(Protocol):
 
     def tile_shape(self, extent: int, k: int) -> Pair: ...
 
+    def steps(self, params: Params, batch: Traced, tile_k: int) -> Traced: ...
+
     def fetch(self, params: Params, tile: Traced, batch: Traced, number: Traced, step: Traced) -> None: ...
+
+    def in_b(self, params: Params, batch: Traced, step: Traced, tile_k: int) -> tuple[Traced, Traced]:
+        """The batch and the step at which B has what that step multiplies."""
 
 
 class Gather(Protocol):
-    """How an implicit GEMM finds its A in a tensor of some `shape`, as a convolution does in an image."""
+    """How an implicit GEMM finds its A in a tensor, as a convolution does in an image. It is given both operands."""
 
-    def m(self, shape: Sequence[Size]) -> Size: ...
+    def sizes(self, a: Sequence[Size], b: Sequence[Size]) -> tuple[Size, Size, Size]:
+        """The batches, M, and about how long K is."""
 
-    def k_unit(self, shape: Sequence[Size], batches: Size) -> int:
+    def b_needs(self, dtype: torch.dtype) -> Operand: ...
+
+    def result(self, a: Type, b: Type) -> Result: ...
+
+    def k_unit(self, b: Sequence[Size]) -> int:
         """See `GemmProblem`."""
 
-    def declare(self, signature: Signature, view: View, batches: Size) -> Gathered: ...
+    def declare(self, signature: Signature, a: View, b: View) -> Gathered: ...
 
 
 @dataclass(frozen=True)
@@ -175,10 +185,12 @@ class GemmTiles:
         (a_tile, b_tiles, totals), a, b, schedule = buffers, self.a, segment.bs[0], self.schedule
         for total in totals:
             T.clear(total)
-        steps = T.ceildiv(extent_of(params, self.extents.k), schedule.tile_k)
+        k, tile_k = extent_of(params, self.extents.k), schedule.tile_k
+        steps = T.ceildiv(k, tile_k) if isinstance(a, Matrix) else a.steps(params, batch, tile_k)
         for step in T.Pipelined(steps, num_stages=min(schedule.stages, ASKED_STAGES), split=schedule.split):
             a.fetch(params, a_tile, batch, row * schedule.tile_m if isinstance(a, Matrix) else row, step)
-            self.fetch_bs(params, segment, b_tiles, batch, column, step)
+            b_batch, b_step = (batch, step) if isinstance(a, Matrix) else a.in_b(params, batch, step, tile_k)
+            self.fetch_bs(params, segment, b_tiles, b_batch, column, b_step)
             for b_tile, total in zip(b_tiles, totals, strict=True):
                 if schedule.transposed:
                     T.gemm(b_tile, a_tile, total, not b.is_k_major, a.is_k_major, exact=self.exact)
@@ -250,8 +262,8 @@ class DenseGemm:
         # Two 16-bit operands that were both widened multiply exactly as they are.
         are_narrow = a.dtype.is_floating_point and a.itemsize == 2 and a.dtype == b.dtype
         self.dtype = a.dtype if are_narrow and dtype == torch.float32 else dtype
-        self.batches = product(b.shape[:-2])
-        self.m = a.shape[-2] if window is None else window.m(a.shape)
+        plain = product(b.shape[:-2]), a.shape[-2], b.shape[-1]
+        self.batches, self.m, self.k = plain if window is None else window.sizes(a.shape, b.shape)
         self.sizes = [(self.batches, self.m, segment[0].n) for segment in segments]
         pairs = zip(arguments.epilogues, self.sizes, strict=True)
         boxes = [each.boxes(sizes) if machine.has(Feature.TMA) else {} for each, sizes in pairs]
@@ -281,13 +293,13 @@ class DenseGemm:
         a, bs, epilogues, dtype = self.a, [b for each in self.bs for b in each], self.epilogues, self.dtype
         parts, is_convolution = max(map(len, self.segments)), self.window is not None
         widths = [len(each) * each[0].n for each in self.segments]
-        sizes = self.batches, self.m, ceil_div(sum(widths), parts), bs[0].shape[-1]
+        sizes = self.batches, self.m, ceil_div(sum(widths), parts), self.k
         return GemmProblem(
             *sizes,
             gemms=parts,
             element_bytes=dtype.itemsize,
             exact=dtype == torch.float32 and not self.machine.allows_tf32(convolution=is_convolution),
-            k_unit=0 if self.window is None else self.window.k_unit(a.shape, self.batches),
+            k_unit=0 if self.window is None else self.window.k_unit(bs[0].shape),
             is_convolution=is_convolution,
             is_n_major=bs[0].strides[-2] == 1,
             converted_bytes=max((each.itemsize for each in (a, *bs) if each.dtype != dtype), default=0),
@@ -311,7 +323,7 @@ class DenseGemm:
         if self.window is None:
             a = Matrix.declare(signature, self.a)
         else:
-            a = self.window.declare(signature, self.a, self.batches)
+            a = self.window.declare(signature, self.a, self.bs[0][0])
         bs = [tuple(Matrix.declare(signature, b) for b in each) for each in self.bs]
         epilogues = [
             each.declare(signature, sizes, keep=(1, 2), staged=(*staged, *vectors))

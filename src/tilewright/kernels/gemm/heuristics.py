@@ -129,7 +129,7 @@ class GemmSchedule:
 
 
 def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) -> list[int]:
-    """128 bytes, unless K is less, or a convolution's channels only divide by less.
+    """128 bytes, unless K is less, or that would pad a convolution's channels by more than shorter steps cost.
 
     Small tiles may also take twice that, since their steps are short.
     """
@@ -137,7 +137,7 @@ def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) ->
     if problem.exact:
         return [next((tile_k for tile_k in (32, 16) if problem.k_unit % tile_k == 0), 16)]
     if problem.is_convolution:
-        return [next((tile_k for tile_k in (full, full // 2, full // 4) if problem.k_unit % tile_k == 0), full // 2)]
+        return [min((full, full // 2, full // 4), key=lambda k: ceil_div(problem.k_unit, k) * (k + full // 4))]
     if machine.has(Feature.WGMMA) and 64 <= tile_m <= 160 - width and problem.k >= 16 * full:
         return [full, 2 * full]
     return [max(min(full, power_of_two(problem.k)), full // 4)]
@@ -328,7 +328,10 @@ def gemm_schedules(problem: GemmProblem, machine: Machine) -> Sequence[Schedules
         return [keyed(each, problem.sizes) for each in _best(problem.at(0, 0, 0, 0), _grid(problem), machine)[0]]
     # A wide tile copies A less often, if there are enough for the threads. A panel of B this deep stays in L1.
     is_large = ceil_div(hint(problem.m), 128) * hint(problem.n) >= 128 * machine.sms
-    tile_n, tile_k = round_up(min(upper_bound(problem.n), 128 if is_large else 64), 16), min(hint(problem.k), 128)
+    tile_n, tile_k = (
+        round_up(min(upper_bound(problem.n), 128 if is_large else 64), 16),
+        min(problem.k_unit or hint(problem.k), 128),
+    )
 
     def of_class(m: int) -> GemmSchedule:
         tile_m = max(power_of_two(min(m, 128)), 4) if isinstance(problem.m, int) else 16 if m <= 96 else 128

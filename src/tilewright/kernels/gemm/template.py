@@ -51,7 +51,7 @@ class Gemm(Template[Schedule]):
     """A, of (..., M, K), times each B, of (..., N, K), in `dtype`.
 
     There is a result for each accumulator of each of `segments`, and an epilogue for each segment. By default each
-    B is a segment. With a `window`, A is a channels-last image of that dtype, and B is (groups, N, taps x channels).
+    B is a segment. With a `window`, A is a channels-last image of that dtype, and the window says what B is.
     With a `packing`, each B is two operands, packed weights and their scales and zero points, and dequantising is its
     prologue. Only the skinny schedules have that prologue, so A must then be one that `is_skinny`.
     """
@@ -64,7 +64,7 @@ class Gemm(Template[Schedule]):
     def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
         a, *bs = types
         if self.window is not None:
-            return [Operand("rows"), Operand("matrix")]
+            return [Operand("rows"), self.window.b_needs(self.dtype)]
         if self.packing is not None:
             return [Operand("rows") for _ in types]
 
@@ -78,8 +78,7 @@ class Gemm(Template[Schedule]):
     def results(self, types: Sequence[Type]) -> Sequence[Result]:
         a, b = types[:2]
         if self.window is not None:
-            shape = b.shape[0], self.window.m(a.shape), b.shape[1]
-            return [Result(shape, self.dtype, order=(1, 0, 2), epilogue=0)]
+            return [self.window.result(a, b)]
         segments = enumerate(self.segments_of(types))
         return [Result((*a.shape[:-1], x.n), self.dtype, epilogue=number) for number, each in segments for x in each]
 
@@ -166,7 +165,8 @@ class Gemm(Template[Schedule]):
     def prepare(self, queue: Queue, arguments: Arguments, schedules: Schedules[Schedule]) -> None:
         """Allocates the partial states. How many there are depends on the tiles, which the launch may pick."""
         a, b = arguments.operands[:2]
-        m = a.shape[-2] if self.window is None else self.window.m(a.shape)
+        plain = product(b.shape[:-2]), a.shape[-2]
+        batches, m = plain if self.window is None else self.window.sizes(a.shape, b.shape)[:2]
 
         def parts(n: Size, schedule: Any) -> Size:
             is_skinny = isinstance(schedule, SkinnySchedule)
@@ -174,7 +174,7 @@ class Gemm(Template[Schedule]):
 
         for segment, epilogue in zip(self.segments, arguments.epilogues, strict=True):
             for reduction in epilogue.reductions if schedules != Ungrouped() else ():
-                sizes = product(b.shape[:-2]), m, segment[0].n
+                sizes = batches, m, segment[0].n
                 tile_m = picked(schedules, lambda each: each.tile_m if isinstance(each, GemmSchedule) else m)
                 reduction.allocate(queue, sizes, tile_m, picked(schedules, partial(parts, segment[0].n)))
 

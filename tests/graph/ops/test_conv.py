@@ -1,0 +1,111 @@
+"""Convolutions and their gradients, on each of the paths that lowering can take."""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import tilewright as tw
+from tests.graph.helpers import Function, agrees, check, reference
+
+GPU = ["cuda"] * torch.cuda.is_available()
+
+
+def laid_out(x, is_planar):
+    return x if is_planar else x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def case(layer, shape, is_planar, dtype=torch.float16):
+    layer = copy.deepcopy(layer).to(dtype).requires_grad_(False)
+    layer.weight.data = laid_out(layer.weight.data, is_planar)
+    return layer, laid_out(torch.randn(shape[0], layer.in_channels, *shape[1:]).to(dtype), is_planar)
+
+
+DIRECT = {
+    "depthwise": (nn.Conv2d(24, 24, 3, padding=1, groups=24), (2, 7, 9)),
+    "strided 5x5": (nn.Conv2d(6, 6, 5, 2, 2, groups=6), (1, 11, 10)),
+    "one pixel": (nn.Conv2d(8, 8, 7, padding=3, groups=8), (3, 1, 1)),
+    "far taps": (nn.Conv1d(8, 8, 3, padding=20, dilation=20, groups=8), (2, 45)),
+    "three axes": (nn.Conv3d(4, 8, (3, 2, 3), (2, 1, 1), 1, groups=4), (2, 4, 3, 5)),
+    "groups of 4": (nn.Conv2d(12, 12, 3, padding=1, groups=3), (2, 5, 6)),
+    "transposed": (nn.ConvTranspose2d(4, 6, (3, 4), 2, 1, (1, 0), groups=2), (2, 5, 3)),
+}
+GEMMS = {
+    "ragged channels": (nn.Conv2d(40, 24, 3, 2, 1), (2, 7, 9)),
+    "three axes": (nn.Conv3d(16, 24, (3, 1, 2), (1, 2, 1), (1, 0, 1)), (2, 3, 5, 4)),
+    "one axis": (nn.Conv1d(16, 8, 4, padding="same", dilation=3), (2, 37)),
+    "stem": (nn.Conv2d(3, 16, 7, 2, 3), (2, 12, 9)),
+    "patches": (nn.Conv2d(3, 16, 10, 10), (2, 20, 33)),
+    "pointwise": (nn.Conv2d(24, 40, 1), (2, 12, 12)),
+    "merged groups": (nn.Conv2d(48, 48, 3, padding=1, groups=6), (1, 5, 6)),
+    "ragged groups": (nn.Conv1d(96, 32, 5, padding=2, groups=2), (1, 30)),
+    "phases": (nn.ConvTranspose2d(16, 24, 4, 2, 1), (2, 5, 6)),
+    "unequal phases": (nn.ConvTranspose2d(16, 8, (3, 1), 2, (1, 0), (0, 1)), (2, 4, 5)),
+    "dilated phases": (nn.ConvTranspose1d(32, 32, 4, 6, 11, 2, groups=2, dilation=4), (2, 9)),
+    "tiling": (nn.ConvTranspose2d(16, 8, 2, 2), (2, 5, 6)),
+}
+LAYOUTS = pytest.mark.parametrize("is_planar", [False, True], ids=["channels-last", "planar"])
+
+
+@LAYOUTS
+@pytest.mark.parametrize("name", DIRECT)
+@pytest.mark.parametrize("target", ["sim", *GPU])
+def test_narrow_groups_are_one_direct_kernel_with_its_epilogue(target, device, name, is_planar):
+    layer, x = case(*DIRECT[name], is_planar)
+    engine = agrees(nn.Sequential(layer, nn.SiLU()), [x], target, device)
+    assert [call.name for call in engine.report().kernels if call.name != "pointwise"] == ["direct_conv"]
+
+
+@LAYOUTS
+@pytest.mark.parametrize("name", GEMMS)
+@pytest.mark.parametrize("target", ["sim", *GPU])
+def test_wider_groups_are_one_gemm(target, device, name, is_planar):
+    layer, x = case(*GEMMS[name], is_planar)
+    assert [call.name for call in agrees(layer, [x], target, device).report().kernels].count("gemm") == 1
+
+
+def gradients(layer):
+    def function(gradient, x, weight):
+        padding = (4,) if layer.padding == "same" else layer.padding
+        settings = layer.stride, padding, layer.dilation, layer.transposed, layer.output_padding, layer.groups
+        return torch.ops.aten.convolution_backward(gradient, x, weight, [layer.out_channels], *settings, [True] * 3)
+
+    return function
+
+
+@pytest.mark.parametrize("name", [name for name in GEMMS if name != "one axis"] + ["strided 5x5"])
+@pytest.mark.parametrize("target", ["sim", *GPU])
+def test_gradients(target, device, name):
+    layer, x = case(*(DIRECT | GEMMS)[name], is_planar=False)
+    agrees(gradients(layer), [torch.randn_like(layer(x)), x, layer.weight.data], target, device)
+
+
+def random_case(seed):
+    r = random.Random(seed)
+    rank, groups, is_transposed = r.choice([1, 2, 2, 3]), r.choice([1, 1, 2, 6]), r.random() < 0.4
+    inputs, outputs = (groups * r.choice([1, 1, 2, 3, 4, 8, 16, 24]) for _ in range(2))
+    size, stride, dilation = ([r.choice(each) for _ in range(rank)] for each in ([1, 2, 3, 4], [1, 1, 2, 3], [1, 1, 2]))
+    settings = {"padding": [r.randrange(3) for _ in size], "dilation": dilation, "groups": groups}
+    if is_transposed:
+        settings["output_padding"] = [r.randrange(max(pair)) for pair in zip(stride, dilation, strict=True)]
+    kind = getattr(nn, f"Conv{'Transpose' * is_transposed}{rank}d")
+    shape = r.choice([1, 2]), *(r.randint(7, 9) for _ in size)
+    dtype = r.choice([torch.float16, torch.float32])
+    return case(kind(inputs, outputs, size, stride, **settings), shape, r.random() < 0.5, dtype)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(k, marks=[pytest.mark.slow] * (k > 1)) for k in range(40)])
+def test_random_convolutions_and_their_gradients_at_several_sizes(target, device, seed):
+    layer, x = random_case(seed)
+    function = Function(lambda x, weight, gradient: gradients(layer)(gradient, x, weight))
+    fast, back = (tw.accelerate(copy.deepcopy(each).to(device), target=target) for each in (layer, function))
+    for image in (x, torch.cat([x, x.flip(-1)[..., :3]], -1)):
+        with torch.no_grad():
+            want = reference(layer, [image])
+            args = [image, layer.weight.data, torch.randn_like(want, dtype=x.dtype)]
+            found = fast(image.to(device)), *back(*(each.to(device) for each in args))
+        for got, wanted in zip(found, (want, *reference(function, args)), strict=True):
+            check(got, wanted, x.dtype)
+    assert [fallback for each in (fast, back) for x in tw.engines(each) for fallback in x.report().fallbacks] == []
