@@ -34,6 +34,7 @@ from tilewright.graph.passes.gemm_segments import form_gemm_segments
 from tilewright.graph.passes.horizontal_fusion import fuse_gemms_horizontally
 from tilewright.graph.passes.inline import inline_maps
 from tilewright.graph.passes.layout import choose_layouts
+from tilewright.graph.passes.linear_cross_entropy import fuse_linear_cross_entropy
 from tilewright.graph.passes.partial_reductions import fuse_partial_reductions
 from tilewright.graph.passes.upsampled_conv import fold_upsampling_into_convs
 from tilewright.graph.passes.weight_layout import gather_weight_copies
@@ -61,6 +62,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings) -> Steps:
     graph = run(hoist_gemm_scales, graph, machine)
     graph = run(fold_upsampling_into_convs, graph, machine)
     graph = run(fuse_gemms_horizontally, graph)
+    graph = run(fuse_linear_cross_entropy, graph, machine)
     graph = run(merge_reservations, graph)
     graph = run(inline_maps, graph)
     graph = run(drop_unused_log_sum_exps, graph)

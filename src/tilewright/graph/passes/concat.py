@@ -27,9 +27,11 @@ def join_in_place(graph: Graph) -> Graph:
     """Turns a stored concatenation into a copy of each part, which fusion then makes an output of the part's kernel."""
     layouts, fusible = dict(graph.layouts), set[Value]()
     nodes: list[Node | ExternCall] = []
+    results = set(graph.results)
     for node in graph.nodes:
         is_plain_map = isinstance(node, Map) and node.constraint is None
-        if isinstance(node, Map) and is_plain_map and (parts := _parts(node, layouts, fusible)):
+        is_whole = is_plain_map or (isinstance(node, Map) and node.constraint == "copy" and node.output in results)
+        if isinstance(node, Map) and is_whole and (parts := _parts(node, layouts, fusible)):
             layouts.update({part.output: StridedLayout(part.output, layouts[node.output].strides) for part in parts})
             nodes += [*parts, Joined(node.output, {part.output: offset for part, offset in parts.items()})]
             continue
@@ -62,7 +64,7 @@ def _parts(node: Map, layouts: StridedLayouts, fusible: set[Value]) -> dict[Map,
         body = indexing.at(node.body, whole.sizes, replaced(own, axis, own[axis] + start))
         if not (isinstance(body, Load) and is_view(body) and source_of(body) in fusible):
             return {}
-        if (source_of(body).elements, source_of(body).stored) != (part.elements, part.stored):
+        if source_of(body).elements != part.elements:
             return {}
         parts[Map(part, body)] = offset
     return parts

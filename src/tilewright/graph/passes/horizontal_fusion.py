@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from tilewright.graph.ir.indexing import axes
 from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, TemplateCall, Value, source_of
+from tilewright.graph.passes.rewriting import live_nodes
 from tilewright.ir.expr import Load
 from tilewright.ir.simplify import simplify
 from tilewright.ir.size import ceil_div, constant, guard, proves
@@ -38,15 +39,6 @@ def fuse_gemms_horizontally(graph: Graph) -> Graph:
     return replace(graph, nodes=list(nodes))
 
 
-def _live(graph: Graph) -> list[Node | ExternCall]:
-    needed, live = set(graph.wanted), []
-    for node in reversed(graph.nodes):
-        if not node.outputs or not needed.isdisjoint(node.outputs) or (isinstance(node, ExternCall) and node.effect):
-            needed.update(node.inputs)
-            live.append(node)
-    return live[::-1]
-
-
 class _Siblings:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -60,7 +52,7 @@ class _Siblings:
             if isinstance(node.template, Gemm) and node.template.window is None and not node.further_outputs:
                 found.setdefault((node.operands[0], node.template), []).append(node)
         families = [family for family in found.values() if len(family) > 1]
-        live = set(_live(self.graph)) if families else set()
+        live = set(live_nodes(self.graph)) if families else set()
         return [[node for node in family if node in live] for family in families]
 
     def launches(self, family: Sequence[TemplateCall]) -> Iterator[list[TemplateCall]]:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder
-from tilewright.graph.ir.nodes import Graph, Map, Reduce, TemplateCall, Value, source_of
+from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, Reduce, TemplateCall, Value, source_of
 from tilewright.ir.expr import Expr, Load
 from tilewright.ir.simplify import simplify
 from tilewright.ir.visit import rewriter
@@ -40,6 +40,15 @@ def rewrite_gemms(graph: Graph, machine: Machine, rule: Rule) -> Graph:
                 replaced.add(node.output)
         g.add(node)
     return g.graph
+
+
+def live_nodes(graph: Graph) -> list[Node | ExternCall]:
+    needed, live = set(graph.wanted), []
+    for node in reversed(graph.nodes):
+        if not node.outputs or not needed.isdisjoint(node.outputs) or (isinstance(node, ExternCall) and node.effect):
+            needed.update(node.inputs)
+            live.append(node)
+    return live[::-1]
 
 
 def is_plain_gemm(node: object) -> bool:

@@ -2,6 +2,7 @@
 
 Elementwise work fuses into the backward's kernels for nothing, so it is done again wherever that saves bytes. GEMMs,
 reductions and random draws are not, unless the user asks for it with `torch.utils.checkpoint`.
+The one exception is the output layer of a large vocabulary.
 """
 
 import operator
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from tilewright.graph.passes.linear_cross_entropy import are_large
 from tilewright.graph.training.aten_graphs import (
     descendants,
     elements,
@@ -111,9 +113,22 @@ class _Cut:
         is_residual = name_of(node) in ("add", "sub") and len(set(filter(None, large))) > 1
         is_free = is_map(node) and not is_residual and len(sources) <= _MOST_SOURCES
         is_kept = node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE or node in self.copies.values()
-        if node.op == "get_attr" or (not is_kept and (_is_checkpointed(node) or (is_free and not self._is_cast(node)))):
+        is_wished = _is_checkpointed(node) or self._is_unread_logits(node)
+        if node.op == "get_attr" or (not is_kept and (is_wished or (is_free and not self._is_cast(node)))):
             self.repeatable.add(node)
         self.sources[node] = sources if node in self.repeatable else frozenset((node,))
+
+    def _is_unread_logits(self, node: fx.Node) -> bool:
+        """Whether it is a large output layer that only a loss reads. The backward computes it again, in chunks."""
+        if name_of(node) not in ("mm", "addmm") or not are_large(*node.meta["val"].shape):
+            return False
+
+        def readers(each: fx.Node) -> list[fx.Node]:
+            return [x for x in each.users if x not in self.backward] if each is node or is_map(each) else []
+
+        found = reached([node], readers)
+        others = {name_of(x) or x.target for x in found if x is not node and not is_map(x)}
+        return others == {torch.ops.tilewright.softmax_statistics.default, "nll_loss_forward"}
 
     def _is_cast(self, node: fx.Node) -> bool:
         """Whether it is an input converted for one of the backward's GEMMs, as autocast does with a weight. No kernel
