@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
+import tilewright as tw
 from tests.graph.helpers import Function, build, check
 from tilewright.graph.ops.attention_operators import attention, attention_backward, scaled_dot_product_attention
 
@@ -121,7 +123,8 @@ def test_dropout_is_differentiated_with_its_own_mask():
         ((2, 4, 9, 8), (2, 2, 11, 8), (4, 1, 11), True),
         ((3, 9, 8), (3, 11, 8), (3, 9, 11), True),
         ((2, 3, 2, 9, 8), (2, 3, 2, 11, 8), (9, 11), True),
-        ((2, 4, 9, 8), (1, 4, 11, 8), (9, 11), False),
+        ((2, 3, 4, 9, 8), (3, 2, 11, 8), (2, 1, 1, 9, 11), True),
+        ((1, 1, 9, 520), (1, 1, 11, 520), (9, 11), False),
     ],
 )
 def test_the_stand_in_is_differentiated_as_pytorchs_function(query, key, mask, is_ours):
@@ -141,3 +144,23 @@ def test_one_plan_serves_all_lengths(target, device):
     for batch, length in ((3, 5), (2, 131)):
         args = operands(batch=batch, heads=4, queries=length, keys=length)
         check_all(engine(*(x.to(device) for x in args)), by_autograd(*args, is_causal=True))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*runs in PyTorch")
+@pytest.mark.parametrize("where", ["nowhere", "inside", "outside", "outside, reentrant"])
+def test_a_training_step_drops_alike_in_both_passes_under_a_checkpoint(where):
+    """The loss is linear in V, so it equals V times its gradient only if the masks agree."""
+
+    def layer(q, k, v):
+        return F.dropout(F.scaled_dot_product_attention(q, k, v, dropout_p=0.3, is_causal=True), 0.2)
+
+    torch.compiler.reset()
+    inner = (lambda *x: checkpoint(layer, *x, use_reentrant=False)) if where == "inside" else layer
+    module, device = tw.accelerate(Function(inner)), "cuda" if torch.cuda.is_available() else "cpu"
+    slope, q, k, v = (x.to(device).requires_grad_() for x in operands(torch.float32, queries=20, keys=20, width=8))
+    is_outside = where.startswith("outside")
+    out = checkpoint(module, q, k, v, use_reentrant="reentrant" in where) if is_outside else module(q, k, v)
+    (loss := (out * slope).sum()).backward()
+    assert 0.15 < (out == 0).float().mean() < 0.35
+    torch.testing.assert_close((v * v.grad).sum(), loss, rtol=1e-4, atol=1e-4)

@@ -6,8 +6,8 @@ weights that the kernels do, so either pass may run either way.
 """
 
 import math
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Iterator, Sequence
+from itertools import product, zip_longest
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from tilewright.kernels.flash_attention.scores import WIDEST_HEAD
 
 SEEDS = 2**62
+_FLOATS = torch.float16, torch.bfloat16, torch.float32
 _WORD = 2**32 - 1
 
 
@@ -147,29 +148,34 @@ attention_backward.register_fake(_backward_results)
 attention.register_autograd(_gradients, setup_context=_save)
 
 
-def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
-    """Whether the kernels take the call. What PyTorch would reject, they do not."""
-    operands = query, key, value
-    if any(x.is_nested or x.dim() != 4 or (x.dtype, x.device) != (query.dtype, query.device) for x in operands):
-        return False
-    (batch, heads, queries, width), (_, key_heads, keys, _) = query.shape, key.shape
-    if mask is not None and (
-        mask.dtype not in (torch.bool, torch.float32, query.dtype)
-        or mask.device != query.device
-        or not 2 <= mask.dim() <= 4
-        or any(n != 1 and n != m for n, m in zip(mask.shape[::-1], (keys, queries, heads, batch), strict=False))
-    ):
-        return False
-    return (
-        query.dtype in (torch.float16, torch.bfloat16, torch.float32)
-        and all(x.numel() > 0 and x.shape[3] <= WIDEST_HEAD for x in operands)
-        and key.shape[:3] == value.shape[:3]
-        and (key.shape[0], key.shape[3]) == (batch, width)
-        and (heads % key_heads == 0 if enable_gqa else key_heads in (1, heads))
-    )
+def _leading_axes(operands: Sequence[Tensor], mask: Tensor | None, enable_gqa: bool) -> list[int] | None:
+    """Those of the result, of which the last counts heads. None if the kernels or PyTorch would not take the call."""
+    (query, key, value), tensors = operands, [*operands, *([] if mask is None else [mask])]
+    if any(x.is_nested or x.dim() < 2 or x.device != query.device or x.numel() == 0 for x in tensors):
+        return None
+    if query.dtype not in _FLOATS or any(x.dtype != query.dtype or x.shape[-1] > WIDEST_HEAD for x in operands):
+        return None
+    if key.shape[-1] != query.shape[-1] or key.shape[-2] != value.shape[-2]:
+        return None
+    shapes = [list(x.shape[:-2]) for x in operands]
+    if enable_gqa:
+        if not all(each and shapes[0][-1] % each[-1] == 0 for each in shapes):
+            return None
+        shapes = [[*each[:-1], shapes[0][-1]] for each in shapes]
+    columns = list(zip_longest(*map(reversed, shapes), fillvalue=1))[::-1]
+    leading = [next((size for size in column if size != 1), 1) for column in columns]
+    fits = all(_broadcasts(each, leading) for each in shapes)
+    if mask is not None:
+        scores = [*leading, query.shape[-2], key.shape[-2]]
+        fits = fits and mask.dtype in (torch.bool, torch.float32, query.dtype) and _broadcasts(mask.shape, scores)
+    return leading if fits else None
 
 
-def autocast(x: Tensor) -> Tensor:
+def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    return len(shape) <= len(to) and all(n == 1 or n == m for n, m in zip(shape[::-1], to[::-1], strict=False))
+
+
+def _autocast(x: Tensor) -> Tensor:
     """`x` as an operator that autocast runs in 16 bits would get it."""
     is_cast = x.is_floating_point() and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
     return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
@@ -186,15 +192,21 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """PyTorch's function of this name, by way of our operator wherever that fits."""
-    q, k, v = (autocast(x)[(None,) * (4 - x.dim() if x.dim() == query.dim() > 1 else 0)] for x in (query, key, value))
-    mask, outer = attn_mask if attn_mask is None else autocast(attn_mask), query.shape[:-3]
-    if q.dim() > 4 and key.shape[:-3] == value.shape[:-3] == outer and (mask is None or mask.dim() <= 3):
-        q, k, v = (x.flatten(0, -4) for x in (q, k, v))
-    is_valid = 0 <= dropout_p <= 1 and (mask is None or (mask.dim() <= query.dim() and not is_causal))
-    if not (is_valid and _fits(q, k, v, mask, enable_gqa)):
+    operands, mask = [_autocast(x) for x in (query, key, value)], None if attn_mask is None else _autocast(attn_mask)
+    leading = _leading_axes(operands, mask, enable_gqa)
+    if leading is None or not 0 <= dropout_p <= 1:
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+    *outer, heads = [1] * (2 - len(leading)) + leading
+
+    def batched(x: Tensor) -> Tensor:
+        return x.expand(*outer, *(1, *x.shape)[-3:]).flatten(0, -4)
+
+    q, k, v = map(batched, operands)
+    if k.shape[1] != v.shape[1]:
+        k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    mask = batched(mask) if mask is not None and len(outer) > 1 and mask.dim() > 3 else mask
     seed = torch.randint(SEEDS, (1,), device=query.device) if dropout_p else None
-    out: Tensor = attention(q, k, v, mask, seed, dropout_p, is_causal, scale)[0]
-    return out if query.dim() == 4 else out.reshape(*query.shape[:-1], value.shape[-1])
+    out: Tensor = attention(q.expand(-1, heads, -1, -1), k, v, mask, seed, dropout_p, is_causal, scale)[0]
+    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])

@@ -6,7 +6,7 @@ Positions are dealt out to Philox's counters as PyTorch's CUDA kernels do it, so
 import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -121,6 +121,11 @@ def _sine(turn: Expr) -> Expr:
     return series * angle
 
 
+def _dropout_draw(g: Builder, result: Fake, generator: object) -> _Draw:
+    """Its mask ignores strides, which may differ under `no_grad`, where a checkpoint first runs its layer."""
+    return _Draw(g, replace(result, strides=indexing.dense_strides(result.shape)), generator, neighbours=True)
+
+
 # ---- Distributions ----
 
 
@@ -220,7 +225,8 @@ def randint_like(
 @lowers("bernoulli.p", "bernoulli.float")
 def bernoulli(g: Builder, result: Fake, x: Value, p: float = 0.5, generator: object = None) -> Value:
     expect(0 <= p <= 1)
-    draw = _Draw(g, result, generator)
+    # PyTorch writes a CPU tensor's dropout with this operator under `no_grad`, and else with `native_dropout`.
+    draw = _Draw(g, result, generator) if result.device.type == "cuda" else _dropout_draw(g, result, generator)
     return draw.map(result.dtype, lambda index: draw.is_under(index, p))
 
 
@@ -248,7 +254,7 @@ def native_dropout(g: Builder, results: Sequence[Fake], x: Value, p: float, trai
     if train is False or p == 1 or not x.elements:
         mask = g.map(x.sizes, torch.bool, lambda _: const(train is False))
         return [x if train is False else g.map(x.sizes, x.stored, lambda _: ZERO), mask]
-    draw = _Draw(g, results[0], None, neighbours=True)
+    draw = _dropout_draw(g, results[0], None)
     mask = draw.map(torch.bool, lambda index: draw.is_under(index, 1 - p))
     return [native_dropout_backward(g, results[0], x, mask, 1 / (1 - p)), mask]
 

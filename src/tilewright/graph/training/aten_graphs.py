@@ -12,7 +12,7 @@ from tilewright.torch_private import OpOverload
 
 aten = torch.ops.aten
 _UNCHECKED_VIEWS = frozenset(("_unsafe_view", "unsafe_split", "clone"))  # To us a copy is as free as a view.
-_FACTORIES = frozenset(("arange", "full", "ones", "zeros", "empty", "scalar_tensor", "iota"))
+_FACTORIES = frozenset(("arange", "full", "ones", "zeros", "empty", "scalar_tensor", "iota", "new_ones"))
 _ELEMENTWISE = frozenset(("_to_copy", "convert_element_type", "gelu", "where", "constant_pad_nd", "tril", "triu"))
 
 
@@ -47,6 +47,10 @@ def is_mutation(node: fx.Node) -> bool:
 def is_map(node: fx.Node) -> bool:
     """Whether each of its elements is an expression, which fuses into any reader."""
     is_elementwise = torch.Tag.pointwise in tags_of(node) or name_of(node) in _ELEMENTWISE | _FACTORIES
+    # Positions that are looked up, as for a mask. If they were saved, attention could not see that it is causal.
+    if name_of(node) == "index" and not node.meta["val"].is_floating_point():
+        indices: Any = node.args[1]
+        return all(each is None or each.meta["val"].itemsize > 1 for each in indices)
     return is_view(node) or (is_elementwise and not is_random(node) and not is_mutation(node))
 
 
