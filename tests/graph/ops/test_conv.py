@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import tilewright as tw
-from tests.graph.helpers import Function, agrees, check, reference
+from tests.graph.helpers import Function, agrees, build, check, reference
+from tilewright.kernels.conv.template import Convolution
 
 GPU = ["cuda"] * torch.cuda.is_available()
 
@@ -44,6 +45,8 @@ GEMMS = {
     "phases": (nn.ConvTranspose2d(16, 24, 4, 2, 1), (2, 5, 6)),
     "unequal phases": (nn.ConvTranspose2d(16, 8, (3, 1), 2, (1, 0), (0, 1)), (2, 4, 5)),
     "dilated phases": (nn.ConvTranspose1d(32, 32, 4, 6, 11, 2, groups=2, dilation=4), (2, 9)),
+    "runs": (nn.ConvTranspose1d(16, 8, 8, 4, 2), (2, 9)),
+    "one tap": (nn.ConvTranspose2d(16, 8, 1, 2, (1, 0), 1), (2, 4, 5)),
     "tiling": (nn.ConvTranspose2d(16, 8, 2, 2), (2, 5, 6)),
 }
 LAYOUTS = pytest.mark.parametrize("is_planar", [False, True], ids=["channels-last", "planar"])
@@ -66,6 +69,42 @@ def test_wider_groups_are_one_gemm(target, device, name, is_planar):
     assert [call.name for call in agrees(layer, [x], target, device).report().kernels].count("gemm") == 1
 
 
+@pytest.mark.parametrize(("value", "is_folded"), [(0, True), (1, False)])
+def test_zeros_around_the_image_are_the_windows_own(default_target, value, is_folded):
+    (target, device), (layer, x) = default_target, case(*DIRECT["strided 5x5"], is_planar=False)
+    module = nn.Sequential(nn.ConstantPad2d((0, 1, 2, 0), value), layer)
+    fast = tw.accelerate(copy.deepcopy(module).to(device), target="sim" if target == "cpu" else target)
+    with torch.no_grad():
+        check(fast(x.to(device)), reference(module, [x]), x.dtype)
+    assert len(tw.engines(fast)[0].report().kernels) == 2 - is_folded
+
+
+HALOS = {
+    "two steps a row": (nn.Conv2d(80, 24, 3, 1, 1), (2, 9, 11), False),
+    "rows shorter than the halo": (nn.Conv2d(16, 16, (3, 5), (2, 1), (0, 8), (1, 4)), (3, 11, 5), True),
+    "groups, three axes": (nn.Conv3d(64, 32, (2, 1, 3), 1, (1, 0, 1), groups=2), (1, 3, 4, 7), False),
+    "transposed": (nn.ConvTranspose2d(16, 32, 3, 1, (0, 1)), (2, 5, 7), False),
+}
+
+
+@pytest.mark.parametrize("name", HALOS)
+@pytest.mark.parametrize("target", ["sim", *GPU])
+def test_a_row_of_taps_shares_its_pixels(target, device, name, monkeypatch):
+    monkeypatch.setattr(Convolution, "schedules", lambda self, *args: list(self._halo_schedules(*args)))
+    layer, x = case(*HALOS[name])
+    assert agrees(nn.Sequential(layer, nn.ReLU()), [x], target, device).report().kernels[-1].name == "halo_conv"
+
+
+@pytest.mark.parametrize("name", ["groups of 4", "stem"])
+def test_float64_keeps_its_digits(target, device, name):
+    layer, x = case(*(DIRECT | GEMMS)[name], False, torch.float64)
+    function = Function(lambda x, weight: gradients(layer)(layer(x), x, weight)[:2])
+    function.layer, args = layer, [x, layer.weight.data]
+    wanted = function(*args)
+    found = build(function, args, target, device)(*(each.to(device) for each in args))
+    torch.testing.assert_close([each.cpu() for each in found], wanted, rtol=1e-12, atol=1e-12)
+
+
 def gradients(layer):
     def function(gradient, x, weight):
         padding = (4,) if layer.padding == "same" else layer.padding
@@ -75,7 +114,7 @@ def gradients(layer):
     return function
 
 
-@pytest.mark.parametrize("name", [name for name in GEMMS if name != "one axis"] + ["strided 5x5"])
+@pytest.mark.parametrize("name", [name for name in GEMMS if name != "one axis"] + ["strided 5x5", "far taps"])
 @pytest.mark.parametrize("target", ["sim", *GPU])
 def test_gradients(target, device, name):
     layer, x = case(*(DIRECT | GEMMS)[name], is_planar=False)

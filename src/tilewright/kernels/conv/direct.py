@@ -6,7 +6,7 @@ Neighbouring threads take neighbouring channels of a channels-last image, and ne
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
@@ -22,6 +22,7 @@ from tilewright.kernels.core.schedules import Schedules
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 
 IMAGE, WEIGHT = 0, 1  # Parameters.
+SKEW = 4  # Spare words after each row of the staged weights, which spread a column over the banks.
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,16 @@ class DirectTiles:
     counts: tuple[SizeParam, ...]
     patch_blocks: SizeParam
     index: str
+    is_constant: bool
 
     @property
     def strips(self) -> tuple[Strip, Strip]:
         *_, down, across = self.problem.window.axes
         return Strip(down, self.schedule.height), Strip(across, self.schedule.width)
+
+    @property
+    def wide(self) -> str:
+        return "float64" if self.problem.element_bytes == 8 else "float32"
 
     @property
     def slab(self) -> int:
@@ -124,7 +130,7 @@ class DirectTiles:
     def stage_weights(self, params: Params, first: Traced) -> Traced:
         """Gives them as (taps x inputs, channels)."""
         _, taps, inputs = params[WEIGHT].shape
-        weights = T.alloc_shared((taps * inputs, self.slab + self.schedule.skew), "float32")
+        weights = T.alloc_shared((taps * inputs, self.slab + SKEW), self.wide)
         for k in T.Parallel(self.slab * taps * inputs):
             channel, term = divmod(k, taps * inputs)
             weights[term, channel] = params[WEIGHT][first + channel, term // inputs, term % inputs]
@@ -153,7 +159,7 @@ class DirectTiles:
         """Adds a row of pixels to row `y` of the patch, with the row of the window that `taps` lead to."""
         problem, schedule, across = self.problem, self.schedule, self.strips[1]
         first_tap = sum(tap * math.prod(problem.window.size[axis + 1 :]) for axis, tap in enumerate(taps))
-        weight = T.alloc_fragment((schedule.threads, schedule.vector), "float32")
+        weight = T.alloc_fragment((schedule.threads, schedule.vector), self.wide)
         for k in T.unroll(1 if problem.is_depthwise else schedule.inputs):
             for tap in T.unroll(across.slide.size):
                 term = (first_tap + tap) * problem.inputs + part * schedule.inputs + k
@@ -164,7 +170,7 @@ class DirectTiles:
                     if across.slide.meet(x, tap):
                         for thread, c in T.Parallel(*weight.shape):
                             pixel = held[across.slot(x, tap), thread, c if problem.is_depthwise else k]
-                            totals[y, x, thread, c] += T.cast(pixel, "float32") * weight[thread, c]
+                            totals[y, x, thread, c] += T.cast(pixel, self.wide) * weight[thread, c]
 
     @T.macro
     def accumulate(self, params: Params, where: Params, weights: Traced, totals: Traced) -> None:
@@ -186,17 +192,34 @@ class DirectTiles:
         return at.image, *at.outer, *pixel, first + at.lane * schedule.vector + c
 
     @T.macro
+    def storing(self, params: Params, corner: Params) -> Callable[[Params, Traced], None]:
+        """The epilogue of one channel of a patch. What is the same all over that is loaded once, so that a batch norm's
+        scale is also worked out once."""
+        operands, same = self.epilogue.operands, {}
+        for number, operand in enumerate(operands):
+            if not (operand.axes_in(len(corner) - 3) or operand.axes_in(len(corner) - 2)):
+                element = operand.load(params, corner)
+                same[number] = element
+
+        def store(position: Params, total: Traced) -> None:
+            given = [same[k] if k in same else each.load(params, position) for k, each in enumerate(operands)]
+            self.epilogue.store(params, position, [total], given)
+
+        return store
+
+    @T.macro
     def store(self, params: Params, where: Params, totals: Traced) -> None:
         (block, first), (height, width, threads, vector) = where, totals.shape
         if not self.schedule.staged:
             for thread, c in T.Parallel(threads, vector):
                 at = self.place(params, block, thread)
+                store = self.storing(params, self.position(at, first, 0, 0, c))
                 for y in T.unroll(height):
                     for x in T.unroll(width):
-                        self.epilogue.store(params, self.position(at, first, y, x, c), [totals[y, x, thread, c]])
+                        store(self.position(at, first, y, x, c), totals[y, x, thread, c])
             return
         # Shared memory hands neighbouring results to neighbouring threads, so that their stores are coalesced.
-        staged = T.alloc_shared((vector * height * threads * width,), "float32")
+        staged = T.alloc_shared((vector * height * threads * width,), self.wide)
         run = math.gcd(width, 4)
         for thread, k in T.Parallel(threads, run):
             for step in T.unroll(vector * height * width // run):
@@ -206,9 +229,13 @@ class DirectTiles:
             for turn in T.unroll(width):
                 owner, x = divmod(turn * threads + thread, width)
                 at = self.place(params, block, owner)
-                for row in T.unroll(vector * height):
-                    value = staged[(row * width + turn) * threads + thread]
-                    self.epilogue.store(params, self.position(at, first, row % height, x, row // height), [value])
+                for c in T.unroll(vector):
+                    store = self.storing(params, self.position(at, first, 0, 0, c))
+                    for y in T.unroll(height):
+                        store(
+                            self.position(at, first, y, x, c),
+                            staged[((c * height + y) * width + turn) * threads + thread],
+                        )
 
 
 def direct_conv_kernel(types: Params, tiles: DirectTiles) -> Traced:
@@ -219,17 +246,15 @@ def direct_conv_kernel(types: Params, tiles: DirectTiles) -> Traced:
         grid = extent_of(params, tiles.patch_blocks), slabs
         with T.Kernel(*(grid if tiles.problem.is_planar else grid[::-1]), threads=schedule.threads) as blocks:
             block, slab = blocks if tiles.problem.is_planar else blocks[::-1]
-            if schedule.resident:
-                T.annotate_min_blocks_per_sm(schedule.resident)
+            T.annotate_constant_buffers(*[params[WEIGHT]] * tiles.is_constant)
             weights = tiles.stage_weights(params, slab * tiles.slab)
-            totals = T.alloc_fragment((schedule.height, schedule.width, schedule.threads, schedule.vector), "float32")
-            for lap in T.serial(schedule.laps) if schedule.laps > 1 else [0]:
-                where = block * schedule.laps + lap, slab * tiles.slab
-                for k in T.unroll(schedule.height * schedule.width):
-                    for thread, c in T.Parallel(schedule.threads, schedule.vector):
-                        totals[k // schedule.width, k % schedule.width, thread, c] = 0
-                tiles.accumulate(params, where, weights, totals)
-                tiles.store(params, where, totals)
+            totals = T.alloc_fragment((schedule.height, schedule.width, schedule.threads, schedule.vector), tiles.wide)
+            where = block, slab * tiles.slab
+            for k in T.unroll(schedule.height * schedule.width):
+                for thread, c in T.Parallel(schedule.threads, schedule.vector):
+                    totals[k // schedule.width, k % schedule.width, thread, c] = 0
+            tiles.accumulate(params, where, weights, totals)
+            tiles.store(params, where, totals)
 
     return direct_conv
 
@@ -276,7 +301,7 @@ class DirectConv(Template[DirectSchedule]):
         sizes = image.shape[0], *extents, problem.channels
         declared = epilogue.declare(signature, sizes, keep=range(len(sizes)))
         counts = *extents[:-2], ceil_div(extents[-2], schedule.height), ceil_div(extents[-1], schedule.width)
-        blocks = signature.size(ceil_div(image.shape[0] * product(counts), schedule.patches * schedule.laps))
+        blocks = signature.size(ceil_div(image.shape[0] * product(counts), schedule.patches))
         tiles = DirectTiles(
             problem,
             schedule,
@@ -284,5 +309,6 @@ class DirectConv(Template[DirectSchedule]):
             tuple(map(signature.factor, counts)),
             blocks,
             index_type(image.numel(), product(sizes)),
+            weight.is_weight,
         )
         queue.launch(direct_conv_kernel, signature, tiles)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.ir.size import Size, round_up
+from tilewright.ir.size import Size, ceil_div, hint, product, round_up
 from tilewright.kernels.conv.window import Window
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.schedules import Schedules
 
 THREADS = 128
+MOST_UNROLLED_TAPS = 49
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,6 @@ class DirectSchedule:
     patches: int
     rolled: bool = False
     staged: bool = False
-    laps: int = 1
-    resident: int = 0
-    skew: int = 4
 
     @property
     def threads(self) -> int:
@@ -85,11 +83,38 @@ def schedule_for(
     return DirectSchedule(height, width, vector, inputs, lanes, threads // lanes, **options)
 
 
+def _fitted(extent: Size, most: int) -> int:
+    """The length of strips that cover an extent with the least to spare."""
+    return ceil_div(extent, ceil_div(extent, most)) if isinstance(extent, int) else most
+
+
+def _planar_lanes(patches: Size, channels: int) -> int:
+    """A block takes several channels if one has too few patches to fill it evenly."""
+    if not isinstance(patches, int):
+        return 4
+    return min((1, 2, 4, 8, 16), key=lambda n: round_up(patches, THREADS // n) * round_up(channels, n) * (1 + n / 128))
+
+
 def direct_schedules(
     problem: DirectProblem, sizes: Sequence[Size], machine: Machine
 ) -> Sequence[Schedules[DirectSchedule]]:
     """`sizes` are the result's, without its channels."""
-    is_large, is_planar = math.prod(problem.window.size[-2:]) > 25, problem.is_planar
-    if is_large and not problem.window.is_transposed:
-        return [schedule_for(problem, 1, 8, rolled=True, staged=is_planar)]
-    return [schedule_for(problem, 1 if sizes[-2] == 1 else 4 if is_planar else 2, 4, staged=is_planar)]
+    *_, down, across = problem.window.axes
+    is_strided, taps = across.stride > across.phases, down.size * across.size
+    is_large = hint(product(sizes)) * problem.channels >= 2**15 * machine.sms
+    rolled = taps > MOST_UNROLLED_TAPS and down.phases == 1
+    if problem.is_planar:
+        height, width = (1, 8) if sizes[-2] == 1 or rolled else (4 if is_strided or not problem.is_depthwise else 8, 2)
+        height, vector = _fitted(sizes[-2], height), 1 if problem.is_depthwise else math.gcd(problem.outputs, 4)
+        patches = product(sizes[:-2]) * ceil_div(sizes[-2], height) * ceil_div(sizes[-1], width)
+        lanes = _planar_lanes(patches, problem.channels // vector)
+        return [schedule_for(problem, height, width, lanes=lanes, rolled=rolled, staged=True)]
+    if rolled or sizes[-2] == 1:
+        height, width, vector = 1, 8, 4 if across.size <= 8 else 2
+    elif is_strided:
+        height, width, vector = (2, 2, 4) if taps <= 9 else (1, 4, 4)
+    elif not problem.is_depthwise:
+        height, width, vector = 2, 4, 4
+    else:
+        height, width, vector = 4 if is_large or taps <= 9 else 2, 4 if taps <= 9 else 8, 2
+    return [schedule_for(problem, _fitted(sizes[-2], height), _fitted(sizes[-1], width), vector, rolled=rolled)]

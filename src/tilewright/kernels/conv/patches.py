@@ -48,7 +48,7 @@ def _positions_a_phase(slide: Slide, extent: Size) -> Size:
     return found
 
 
-def _covering(slide: Slide) -> Slide:
+def covering(slide: Slide) -> Slide:
     """The plain window that has all the pixels which any phase of a transposed one reads."""
     if not slide.transposed:
         return slide
@@ -88,7 +88,7 @@ class Patches:
 
     def b_needs(self, dtype: torch.dtype) -> Operand:
         """A transposed convolution's weights are N-major, which wgmma takes only in 16 bits."""
-        return Operand("matrix" if dtype.itemsize == 2 else "rows")
+        return Operand("matrix" if dtype.itemsize == 2 else "rows", worth_aligning=True)
 
     def result(self, a: Type, b: Type) -> Result:
         return Result((*self.sizes(a.shape, b.shape)[:2], b.shape[2]), a.dtype, order=(1, 0, 2), epilogue=0)
@@ -98,7 +98,7 @@ class Patches:
 
     def declare(self, signature: Signature, a: View, b: View) -> "DeclaredPatches":
         groups, taps = constant(b.shape[0]), constant(b.shape[1])
-        image = Image.declare(signature, a, Window(tuple(map(_covering, self.window.axes))), groups)
+        image = Image.declare(signature, a, Window(tuple(map(covering, self.window.axes))), groups)
         return DeclaredPatches(image, self.window, groups, taps != self.window.taps)
 
 
@@ -172,10 +172,11 @@ class PatchColumns:
         return self.splits * b[0], self.window.taps * self.pitch, ceil_div(b[2], self.splits)
 
     def b_needs(self, dtype: torch.dtype) -> Operand:
-        return Operand("matrix")
+        return Operand("matrix", worth_aligning=True)
 
     def result(self, a: Type, b: Type) -> Result:
-        return Result((*self.sizes(a.shape, b.shape)[:2], b.shape[1]), torch.float32, order=(0, 2, 1), epilogue=0)
+        wide = torch.promote_types(a.dtype, torch.float32)
+        return Result((*self.sizes(a.shape, b.shape)[:2], b.shape[1]), wide, order=(0, 2, 1), epilogue=0)
 
     def k_unit(self, b: Shape) -> int:
         return 0

@@ -15,7 +15,7 @@ from tilewright.kernels.core.launch import Params, Signature, SizeParam, Slot, T
 from tilewright.kernels.core.partial_reductions import AlongM, AlongN, PartialReduction
 from tilewright.kernels.core.view import View
 
-SUBTILE_COLUMNS = 32
+SUBTILE_COLUMNS, TMA_ROWS = 32, 16
 LARGEST_WIDE_SUBTILE = 8192
 ODD_UNIT = 2
 LEAST_TURNED_ROWS = 32  # A transposed tile of so many is turned in shared memory, and stored in vectors.
@@ -159,14 +159,15 @@ class ScatterAccess:
 
 
 def _is_scattered(output: Access | ScatterAccess, rows: int, height: int, width: int) -> bool:
-    """Whether a large tile's rows are scattered, by data or by launch-time sizes, so that TMA cannot store it.
+    """Whether a large tile's rows are scattered, by data, by launch-time sizes or in odd runs, so that TMA cannot store it.
 
     Straight from the accumulators, that is many small stores with a division each, which take NVRTC minutes.
     If columns are not contiguous either, each element is such a store.
     """
     if isinstance(output, ScatterAccess):
         return height * width > 64 * 32
-    is_scattered = any(digit.part == rows and isinstance(digit.unit, Slot) for digit in output.digits)
+    units = [digit.unit for digit in output.digits if digit.part == rows]
+    is_scattered = any(isinstance(x, Slot) or (x > 1 and x % TMA_ROWS and output.has_unit_stride) for x in units)
     return is_scattered and height * width > (128 * 64 if output.is_box(rows + 1) else 64 * 32)
 
 

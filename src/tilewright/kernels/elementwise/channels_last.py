@@ -17,7 +17,7 @@ from tilewright.kernels.core.view import contiguous_strides
 THREADS, TILE_ELEMENTS = 256, 4608
 
 
-def channels_last_kernel(types: Params, run: int, height: int, firsts: Sequence[int]) -> Traced:
+def channels_last_kernel(types: Params, run: int, height: int, firsts: Sequence[int], are_constant: bool) -> Traced:
     """A block takes `height` runs of `run` channels. `firsts` has each weight's first block, and then their number."""
 
     @T.prim_func
@@ -25,11 +25,16 @@ def channels_last_kernel(types: Params, run: int, height: int, firsts: Sequence[
         taps = params[1].shape[1]
         with T.Kernel(firsts[-1], threads=THREADS) as block:
             tile = T.alloc_shared((height * run * taps,), params[0].dtype)
-            for source, out, first, end in zip(params[::2], params[1::2], firsts, firsts[1:], strict=False):
+            weights = list(zip(params[::2], params[1::2], firsts, firsts[1:], strict=False))
+            # The loads all come first, so that they need not wait for the previous kernel.
+            T.annotate_constant_buffers(*(params[::2] if are_constant else ()))
+            for source, _, first, end in weights:
+                if first <= block and block < end:
+                    for k in T.Parallel(height * run * taps):
+                        tile[k] = source[T.max(block - first, 0) * height * run * taps + k]
+            for _, out, first, end in weights:
                 if first <= block and block < end:
                     start, per_filter = T.max(block - first, 0) * height, out.shape[2] // run
-                    for k in T.Parallel(height * run * taps):
-                        tile[k] = source[start * run * taps + k]
                     for i, tap, c in T.Parallel(height, taps, run):
                         number = start + i
                         out[number // per_filter, tap, number % per_filter * run + c] = tile[(i * run + c) * taps + tap]
@@ -65,4 +70,6 @@ class ChannelsLast(Template[None]):
         firsts = accumulate(
             (ceil_div(constant(each.numel()), height * self.channels * taps) for each in weights), initial=0
         )
-        queue.launch(channels_last_kernel, signature, self.channels, height, tuple(firsts))
+        queue.launch(
+            channels_last_kernel, signature, self.channels, height, tuple(firsts), all(x.is_weight for x in weights)
+        )

@@ -36,6 +36,7 @@ CLUSTER_USE = {1: 1.0, 2: 1.0, 3: 0.886, 4: 0.909, 6: 0.772, 8: 0.909}  # The sh
 WINDOW_ROW = 3.26  # What fetching a row of a convolution's patches costs, against a plain row.
 MISSING_ROW = 2.96  # The same for a row beyond the end of a tensor.
 UNEVEN_ROW = 3.05  # The same for a row that is no whole number of cache lines.
+ROW_CYCLES = {128: 3.5, 64: 2.1, 32: 2.0}  # For TMA to fetch a row of so many bytes, with every SM at work.
 STEP_CYCLES = 25.5
 TILE_CYCLES = 255.0
 STORE_CYCLES = 0.0457  # For each byte of the epilogue's tiles.
@@ -128,6 +129,11 @@ class GemmSchedule:
     stages_matrix: bool = True
 
 
+def tile_k_for(channels: int, element_bytes: int) -> int:
+    """The step that TMA fetches each pixel's channels fastest in, padding included."""
+    return min(ROW_CYCLES, key=lambda row: ceil_div(channels * element_bytes, row) * ROW_CYCLES[row]) // element_bytes
+
+
 def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) -> list[int]:
     """128 bytes, unless K is less, or that would pad a convolution's channels by more than shorter steps cost.
 
@@ -137,7 +143,7 @@ def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) ->
     if problem.exact:
         return [next((tile_k for tile_k in (32, 16) if problem.k_unit % tile_k == 0), 16)]
     if problem.is_convolution:
-        return [min((full, full // 2, full // 4), key=lambda k: ceil_div(problem.k_unit, k) * (k + full // 4))]
+        return [tile_k_for(problem.k_unit, problem.element_bytes)]
     if machine.has(Feature.WGMMA) and 64 <= tile_m <= 160 - width and problem.k >= 16 * full:
         return [full, 2 * full]
     return [max(min(full, power_of_two(problem.k)), full // 4)]
