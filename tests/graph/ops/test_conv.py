@@ -135,7 +135,8 @@ def random_case(seed):
     return case(kind(inputs, outputs, size, stride, **settings), shape, r.random() < 0.5, dtype)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(k, marks=[pytest.mark.slow] * (k > 1)) for k in range(40)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(40))
 def test_random_convolutions_and_their_gradients_at_several_sizes(target, device, seed):
     layer, x = random_case(seed)
     function = Function(lambda x, weight, gradient: gradients(layer)(gradient, x, weight))

@@ -84,7 +84,9 @@ def halo_conv_kernel(types: Params, tiles: HaloTiles) -> Traced:
                     tiles.b.fetch(params, b_tile, taps * slide.size + tap, column * tile_n, chunk)
                 for tap, b_tile in enumerate(b_tiles):
                     tiles.multiply(params, pixels, slide.source(0, tap), row, b_tile, total)
-            tiles.epilogue.store_tile(params, (group, row * tile_m, column * tile_n), [total])
+            tiles.epilogue.store_tile(
+                params, (group, start_of(row, tiles.rows, tile_m, "int32"), column * tile_n), [total]
+            )
 
     return halo_conv
 

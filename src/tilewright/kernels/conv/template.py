@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tilewright.backends.cuda.chips import Feature
-from tilewright.ir.size import ceil_div, constant, round_up
+from tilewright.ir.size import ceil_div, constant, is_narrow, round_up
 from tilewright.kernels.conv.halo import HALO, HaloSchedule, emit_halo_conv, reuses_pixels
 from tilewright.kernels.conv.patches import Patches
 from tilewright.kernels.conv.window import Window
@@ -32,9 +32,10 @@ class Convolution(Gemm):
 
     def _halo_schedules(self, arguments: Arguments, machine: Machine) -> Iterator[HaloSchedule]:
         (a, b), size = arguments.operands, self.dtype.itemsize
-        is_narrow = size == 2 or (self.dtype == torch.float32 and machine.allows_tf32(convolution=True))
+        is_fast = size == 2 or (self.dtype == torch.float32 and machine.allows_tf32(convolution=True))
         is_plain = is_aligned(a) and is_aligned(b) and not arguments.epilogues[0].reductions
-        if not (machine.has(Feature.WGMMA | Feature.TMA) and is_narrow and is_plain and reuses_pixels(self._window)):
+        is_plain &= is_narrow(self._window.pixels(a.shape))
+        if not (machine.has(Feature.WGMMA | Feature.TMA) and is_fast and is_plain and reuses_pixels(self._window)):
             return
         n, channels, taps = constant(b.shape[2]), constant(b.shape[3]), self._window.size[-1]
         tile_n, widest = round_up(ceil_div(n, ceil_div(n, 160)), 8 if is_k_major(b) else 16), tile_k_for(channels, size)
