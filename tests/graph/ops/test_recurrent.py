@@ -24,13 +24,14 @@ def test_a_layer_equals_eager(name, default_target):
     agrees(make(), [torch.randn(shape)], *default_target)
 
 
-def test_steps_wait_for_each_other(target, device):
-    agrees(
-        nn.GRU(8, 40, bidirectional=True).half(),
-        [torch.randn(6, 17, 8).half(), torch.randn(2, 17, 40).half()],
-        target,
-        device,
-    )
+@pytest.mark.parametrize(
+    ("width", "kernel"), [(20, "resident_recurrent"), (108, "resident_recurrent"), (264, "recurrent")]
+)
+def test_each_schedule_of_a_gpu(width, kernel):
+    on = ("cuda", "cuda") if torch.cuda.is_available() else ("sim", "cpu")
+    x, first = torch.randn(5, 2, 8).half(), torch.randn(2, 2, width).half()
+    engine = agrees(nn.GRU(8, width, bidirectional=True).half(), [x, first], *on)
+    assert kernel in [call.name for call in engine.report().kernels]
 
 
 def test_one_plan_serves_every_length(default_target):

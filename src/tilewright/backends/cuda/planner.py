@@ -39,12 +39,12 @@ def gemm_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -> i
     return SPARE_REGISTERS + sum(layouts[buffer].register_count * buffer.dtype.bytes // 4 for buffer in held)
 
 
-def _running_sums(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> int:
+def _carried_registers(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> int:
     """The registers of the tiles that a pipelined loop carries from step to step, other than its GEMMs' own."""
     own = {buffer for stmt in walk(kernel.body) if isinstance(stmt, Gemm) for buffer in stmt.effects.touches}
     loops = (stmt for stmt in walk(kernel.body) if isinstance(stmt, For) and stmt.stages)
-    carried = {b for loop in loops for b in loop.effects.writes if b in layouts and not starts_afresh(loop.body, b)}
-    return sum(layouts[b].register_count * b.dtype.bytes // 4 for b in carried - own if len(b.shape) == 2)
+    carried = {b for loop in loops for b in loop.effects.touches if b in layouts and not starts_afresh(loop.body, b)}
+    return sum(layouts[b].register_count * b.dtype.bytes // 4 for b in carried - own if len(b.shape) > 1)
 
 
 def _straddles_sectors(tensor: Buffer) -> bool:
@@ -60,7 +60,7 @@ class _Planner:
         self.lifetimes = {buffer: lifetime(kernel.body, buffer) for buffer in self.shared}
         self.pipelines = pipelines_of(kernel.body)
         self.registers = (
-            gemm_registers(walk(kernel.body), layouts) + _running_sums(kernel, layouts) + EPILOGUE_REGISTERS
+            gemm_registers(walk(kernel.body), layouts) + _carried_registers(kernel, layouts) + EPILOGUE_REGISTERS
         )
         gemms = (stmt for stmt in walk(kernel.body) if isinstance(stmt, AsyncGemm))
         self.launch_registers = max((launch_registers(op, op.n) for op in gemms), default=0)

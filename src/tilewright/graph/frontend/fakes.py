@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.graph.frontend.layouts import Form, as_extents, is_symbolic
+from tilewright.graph.frontend.layouts import Form, as_extents, is_symbolic, strides_in_order
 from tilewright.graph.frontend.shape_rules import shape_by_rule
 from tilewright.graph.frontend.symbols import mapped, replayed, sym_int
 from tilewright.ir.size import Size, SymbolicSize, constant, example
@@ -70,8 +70,11 @@ class Fakes:
 
     def call(self, operation: Any, args: Any, kwargs: Any) -> Any:
         """The arguments hold fakes and sizes."""
-        if operation in _RECURRENT and not kwargs and Form.of(args[0]).shape[int(args[-1])] not in (0, 1, 2):
-            return self._from_two_steps(operation, *args)
+        return (
+            self._from_two_steps(operation, *args) if operation in _RECURRENT else self._call(operation, args, kwargs)
+        )
+
+    def _call(self, operation: Any, args: Any, kwargs: Any) -> Any:
         operands: list[Any] = []
         key = _key((*args, *kwargs.items()), operands)
         is_cached = key is not None and isinstance(operation, OpOverload) and operation.namespace == "aten"
@@ -91,16 +94,24 @@ class Fakes:
             self._known[key] = described
         return found
 
-    def _from_two_steps(self, operation: OpOverload, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        """PyTorch would go through a whole sequence, which takes 30 ms a step. The last argument is `batch_first`."""
-        axis = int(args[-1])
+    def _from_two_steps(self, operation: OpOverload, x: Tensor, first: Any, *args: Any) -> tuple[Tensor, ...]:
+        """PyTorch's fake recurrent layer takes 30 ms a step, and on a GPU may give its states an axis too many.
+
+        The last argument is `batch_first`.
+        """
+        axis, length = int(args[-1]), Form.of(x).shape[int(args[-1])]
 
         def resized(sequence: Tensor, length: Size) -> Tensor:
             form = Form.of(sequence)
             return self.like(form.dense((*form.shape[:axis], length, *form.shape[axis + 1 :])), sequence.device)
 
-        outputs, *states = self.call(operation, (resized(x, 2), *args), {})
-        return resized(outputs, Form.of(x).shape[axis]), *states
+        outputs, *last = self._call(operation, (resized(x, 2 if length else 0), first, *args), {})
+        shapes = (Form.of(each).shape for each in ([first] if isinstance(first, Tensor) else first))
+        forms = (
+            Form.of(y)._replace(shape=s, strides=strides_in_order(s, range(3)))
+            for y, s in zip(last, shapes, strict=True)
+        )
+        return resized(outputs, length), *(self.like(form, x.device) for form in forms)
 
     def _rebuilt(self, results: _Results, operands: Sequence[Tensor]) -> Any:
         def rebuilt(result: _Result | None) -> Tensor | None:
@@ -118,7 +129,7 @@ class Fakes:
     ) -> tuple[_Results | None, Any]:
         twins = {id(each): self._twin(each) for each in operands}
         given = mapped(lambda x: twins[id(x)] if id(x) in twins else example(x), (args, kwargs))
-        usual = self.call(operation, *given)
+        usual = self._call(operation, *given)
         described = _described(usual, [twins[id(each)] for each in operands])
         if described is None:
             return None, self._symbolically(operation, args, kwargs)

@@ -12,7 +12,8 @@ from tilewright.graph.ops.movement import concatenate
 from tilewright.graph.ops.registry import expect_shape, lowers, require
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, as_expr, select
-from tilewright.kernels.recurrent.steps import CELLS, Kind, Recurrence
+from tilewright.kernels.recurrent.cells import CELLS, Kind
+from tilewright.kernels.recurrent.template import Recurrence
 
 
 def _layer(
@@ -34,9 +35,9 @@ def _layer(
     from_inputs = g.map(products.sizes, x.stored, lambda i: g.read(products, i) + g.element(bias, i))
     states, carried = g.call(
         Recurrence(kind),
-        g.reshape(from_inputs, (length, batch, directions, gates, width)),
-        g.reshape(stacked(1), (directions, gates, width, width)),
-        g.reshape(stacked(3), (directions, gates, width)),
+        g.reshape(from_inputs, (length, batch, directions, gates * width)),
+        g.reshape(stacked(1), (directions, gates * width, width)),
+        g.reshape(stacked(3), (directions, gates * width)),
         first[0],
         first[-1],
     )

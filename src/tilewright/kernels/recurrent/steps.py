@@ -5,47 +5,21 @@ steps in order, and each waits until the previous step of its *chain*, a directi
 block only ever waits for blocks that have started, and nothing depends on how many of them the GPU holds at once.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
 
 import torch
 
 import tilewright.language as T
 from tilewright.ir.size import Size, ceil_div, constant, round_up
-from tilewright.kernels.core.device import Machine, power_of_two
+from tilewright.kernels.core.device import power_of_two
 from tilewright.kernels.core.epilogue import Epilogue, Point
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
-from tilewright.kernels.core.schedules import Schedules, by_class
-from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.pointwise import run_copy, run_pointwise
+from tilewright.kernels.recurrent.cells import CELLS, Kind
 
-Kind: TypeAlias = Literal["lstm", "gru", "tanh", "relu"]
-# A cell is given each gate's part from the input and its part from the hidden state, and the state that it carries.
-# It gives the new hidden state, and what to carry.
-Cell: TypeAlias = Callable[[Params, Params, Traced], tuple[Traced, Traced]]
 THREADS, TILE_GATES, STAGES, TILE_K_BYTES = 128, 64, 3, 256
-
-
-def _lstm(inputs: Params, hidden: Params, cell: Traced) -> tuple[Traced, Traced]:
-    admit, keep, candidate, emit = (x + h for x, h in zip(inputs, hidden, strict=True))
-    cell = T.sigmoid(keep) * cell + T.sigmoid(admit) * T.tanh(candidate)
-    return T.sigmoid(emit) * T.tanh(cell), cell
-
-
-def _gru(inputs: Params, hidden: Params, state: Traced) -> tuple[Traced, Traced]:
-    reset, keep = (T.sigmoid(inputs[k] + hidden[k]) for k in (0, 1))
-    candidate = T.tanh(inputs[2] + reset * hidden[2])
-    return (candidate + keep * (state - candidate),) * 2
-
-
-CELLS: dict[Kind, tuple[int, Cell]] = {
-    "lstm": (4, _lstm),
-    "gru": (3, _gru),
-    "tanh": (1, lambda x, h, _: (T.tanh(x[0] + h[0]),) * 2),
-    "relu": (1, lambda x, h, _: (T.if_then_else(x[0] + h[0] < 0, 0, x[0] + h[0]),) * 2),
-}
 
 
 def recurrent_kernel(
@@ -133,43 +107,21 @@ def _in_panels(queue: Queue, weights: View, units: int) -> View:
     return panels
 
 
-@dataclass(frozen=True)
-class Recurrence(Template[int]):
-    """One layer, in one or two directions, of which the second reads its inputs backwards.
-
-    The operands are the inputs' parts of the gates (length, batch, directions, gates, H), the weights (directions,
-    gates, H, H), their biases (directions, gates, H), and the first hidden and carried states (directions, batch, H).
-    The results are the hidden states before and after each step (directions, length + 1, batch, H), and what the last
-    step carries, in float32. A schedule is the rows of a tile.
-    """
-
-    kind: Kind
-
-    def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
-        return [Operand("rows"), Operand("rows"), Operand("strided"), Operand("strided"), Operand("strided")]
-
-    def results(self, types: Sequence[Type]) -> Sequence[Result]:
-        length, batch, directions, _, width = types[0].shape
-        states = Result((directions, length + 1, batch, width), types[1].dtype)
-        return [states, Result((directions, batch, width), torch.float32)]
-
-    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[int]]:
-        most = 4 if machine.is_cpu else 64
-        return [by_class(arguments.operands[0].shape[1], (most,), lambda batch: min(most, 16) if batch <= most else 32)]
-
-    def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
-        (inputs, weights, biases, hidden, first), (states, carried) = arguments.operands, arguments.outputs
-        length, batch, directions, gates, width = inputs.shape
-        links: Size = length * directions * ceil_div(batch, schedule)
-        signature, counters = Signature(), queue.empty((links + 1,), torch.int32)
-        run_pointwise(queue, Epilogue(counters.shape, (_zero,), (counters,)))
-        run_copy(queue, hidden, states.select(1, 0))
-        run_copy(queue, first, carried)
-        units = TILE_GATES // power_of_two(constant(gates))
-        weights = _in_panels(queue, weights, units) if queue.machine.is_cpu else weights
-        for each in (inputs, weights, biases, states, carried, counters):
-            signature.tensor(each)
-        blocks = links * ceil_div(constant(width), units)
-        sizes = signature.size(blocks), signature.size(ceil_div(batch, schedule))
-        depth = min(round_up(constant(width), 16), TILE_K_BYTES // weights.itemsize)
-        queue.launch(recurrent_kernel, signature, self.kind, sizes, schedule, depth, queue.machine.is_cpu)
+def emit_steps(queue: Queue, arguments: Arguments, kind: Kind, rows: int) -> None:
+    (inputs, weights, biases, hidden, first), (states, carried) = arguments.operands, arguments.outputs
+    length, (directions, batch, width), gates = inputs.shape[0], hidden.shape, CELLS[kind][0]
+    inputs = inputs.unflatten(3, (gates, width))
+    weights, biases = (each.unflatten(1, (gates, width)) for each in (weights, biases))
+    links: Size = length * directions * ceil_div(batch, rows)
+    signature, counters = Signature(), queue.empty((links + 1,), torch.int32)
+    run_pointwise(queue, Epilogue(counters.shape, (_zero,), (counters,)))
+    run_copy(queue, hidden, states.select(1, 0))
+    run_copy(queue, first, carried)
+    units = TILE_GATES // power_of_two(gates)
+    weights = _in_panels(queue, weights, units) if queue.machine.is_cpu else weights
+    for each in (inputs, weights, biases, states, carried, counters):
+        signature.tensor(each)
+    blocks = links * ceil_div(constant(width), units)
+    sizes = signature.size(blocks), signature.size(ceil_div(batch, rows))
+    depth = min(round_up(constant(width), 16), TILE_K_BYTES // weights.itemsize)
+    queue.launch(recurrent_kernel, signature, kind, sizes, rows, depth, queue.machine.is_cpu)
