@@ -92,6 +92,9 @@ class _Lowering:
         self.reductions: dict[Value, PartialReduction] = {}
         # What is written into another value's memory, as a result is into the caller's, must be written by every call.
         self.outer = set(graph.wanted)
+        # So must a fill that is then overwritten, which is quicker to repeat than to copy.
+        olds = {layouts[old].owner for group, _ in self.groups for old in self._overwritten(group).values()}
+        self.outer.update(x for group, read in self.groups if not read for x in olds.intersection(group.outputs))
         for node in graph.nodes:
             if isinstance(node, Joined):
                 whole = self.tensor(node.output)

@@ -54,7 +54,8 @@ def _combined(g: Builder, start: Value, places: Value, terms: Value, name: Combi
     Where a GPU's atomics would not do, the places are sorted, which makes each total a segment.
     """
     if g.machine.is_cpu or _uses_atomics(g, name, start.dtype, in_order=in_order):
-        return g.call(Accumulate(name), start, places, terms)[0]
+        stored = g.operand(g.distinct(places), "strided")
+        return g.call(Accumulate(name), start, g.expand(stored, places.sizes), terms)[0]
     (batch, extent, columns), places = start.sizes, g.distinct(places)
     if places.sizes[2] != 1:  # Each column is then a batch of its own.
         operands = start, g.expand(places, terms.sizes), terms

@@ -1,6 +1,6 @@
 """Chooses how each stored value lies in memory, and finds the operands that are only views of other values."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from tilewright.graph.ir import indexing
@@ -17,6 +17,7 @@ from tilewright.graph.ir.nodes import (
     StridedLayouts,
     TemplateCall,
     Value,
+    epilogue_results,
     loads_of,
     source_of,
 )
@@ -65,7 +66,7 @@ def _suits(node: Map, layout: StridedLayout) -> bool:
     if node.constraint == "whole":
         is_whole = layout.owner.sizes == sizes and isinstance(node.body, Load) and node.body.indices == axes(sizes)
         return is_whole and all(size == 1 or stride != 0 for size, stride in zip(sizes, strides, strict=True))
-    if node.constraint == "saved":
+    if node.constraint in ("saved", "copy"):
         order = sorted(range(len(sizes)), key=lambda axis: -hint(strides[axis]))
         is_dense = all(n == 1 or a == b for n, a, b in zip(sizes, strides, dense_strides(sizes, order), strict=True))
         return is_dense and layout.offset == 0 and layout.owner.elements == node.output.elements
@@ -119,6 +120,22 @@ def _own_strides(node: Map, layouts: StridedLayouts) -> tuple[Size, ...]:
     return dense_strides(padded, (*order, last))
 
 
+def _overwritten(node: Node | ExternCall) -> dict[Value, Value | None]:
+    """The outputs that may take over another value's memory."""
+    if isinstance(node, Scatter):
+        return {node.output: node.base}
+    return dict(node.mutations) if isinstance(node, TemplateCall) else {}
+
+
+def _in_place(result: Map, layouts: StridedLayouts, free: Set[Value]) -> StridedLayout | None:
+    """If a result would only copy one of the `free` values, whose kernel can as well write the result's memory."""
+    view, wanted = _as_view(result, layouts, may_convert=False), layouts[result.output].strides
+    if view is None or view.owner not in free:
+        return None
+    agree = (size == 1 or a == b for size, a, b in zip(result.output.sizes, view.strides, wanted, strict=True))
+    return replace(view, strides=wanted) if all(agree) else None
+
+
 def choose_layouts(graph: Graph, machine: Machine) -> Graph:
     """Afterwards the graph has its `layouts`, and no operand that is a view has a node."""
     layouts = {value: StridedLayout(value, strides) for value, strides in graph.strides.items()}
@@ -131,8 +148,18 @@ def choose_layouts(graph: Graph, machine: Machine) -> Graph:
                 worth_aligning.update([operand] * (needs.worth_aligning and not machine.is_cpu))
     nodes: list[Node | ExternCall] = []
     taken = {*graph.strides, *graph.updates.values()}  # Memory that may be the caller's, or is another result's.
+    updated = set(graph.updates)  # With the values that may be computed in their memory.
+    results, finished = set(graph.results), set[Value]()  # No epilogue could store a finished value again.
     for node in graph.nodes:
-        taken.update(node.outputs if isinstance(node, Scatter) else getattr(node, "mutations", ()))
+        heirs = [new for new, old in _overwritten(node).items() if old and layouts[old].owner in updated]
+        updated.update(heirs)
+        taken.update(heirs)
+        finished.update(set(node.outputs).difference(epilogue_results(node)) if isinstance(node, TemplateCall) else ())
+        is_result = isinstance(node, Map) and node.constraint == "copy" and node.output in results
+        if isinstance(node, Map) and is_result and (view := _in_place(node, layouts, finished - taken)):
+            layouts[node.output] = view
+            taken.add(view.owner)
+            continue
         if isinstance(node, Map) and node.constraint not in (None, "copy"):
             view, is_saved = _as_view(node, layouts, convertible.get(node.output, False)), node.constraint == "saved"
             is_padded = view and node.output in worth_aligning and _is_misaligned(view, node.output.sizes)
