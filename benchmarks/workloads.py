@@ -251,12 +251,7 @@ ARCHITECTURES: dict[str, Callable[[], Case]] = {
     "vit_base": lambda: architecture("vit", image(32, 3, 224, 224)),
     "segformer_b0": lambda: architecture("segformer", image(8, 3, 512, 512)),
     "wav2vec2_base": lambda: architecture("wav2vec2", torch.randn(8, 80000)),
-    "deberta_v3_base": lambda: architecture(
-        "deberta-v2",
-        torch.randint(30000, (16, 256)),
-        **{"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072},
-        **{"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"], "share_att_key": True},
-    ),
+    "modernbert_base": lambda: architecture("modernbert", torch.randint(30000, (8, 512))),
 }
 
 

@@ -46,7 +46,12 @@ def test_a_transpose_takes_any_sizes(target, device):
 @pytest.mark.parametrize(("width", "lanes"), [(2681, []), (2682, ["2"]), (2680, ["8"])])
 def test_stores_are_as_wide_as_the_rows_are_aligned(width, lanes, target, device):
     """A thread that took more neighbours would leave gaps in each of its warp's stores."""
-    engine = agrees(lambda x: x.flip(0), [torch.randn(5, width).half()], target, device)
+    engine = agrees(
+        lambda x: x.flip(0) + x.roll(1, 0) + x.roll(2, 0) + x.roll(3, 0),
+        [torch.randn(26, width).half()],
+        target,
+        device,
+    )
     kernel = engine.report().kernels[0].kernel
     assert list({*re.findall(r"store_vector<(\d+)>", kernel.get_kernel_source())}) == lanes
 
@@ -61,5 +66,6 @@ def test_rows_are_added_a_vector_at_a_time(width, dtype, target, device):
     x, places = torch.randint(-9, 9, (2, 7, width)).to(device, dtype), torch.tensor([3, 0, 3, 6, 1, 3, 0]).to(device)
     engine = tw.compile_model(Function(lambda x, places: x.index_add(1, places, x)), (x, places), target=target)
     assert torch.equal(engine(x, places), x.index_add(1, places, x))
+    assert [call.name for call in engine.report().kernels][-1] == "scatter_add"  # It adds in the result's own memory.
     [scatter] = (call.kernel for call in engine.report().kernels if call.name == "scatter_add")
     assert "add_vector" in scatter.get_kernel_source() or not scatter.target.chip.arch.startswith("sm_90a")

@@ -87,6 +87,7 @@ def make_epilogue(
         tuple(_as_table(tensor(value)) for value in tables),
         tuple(digits.order.index(var) for var in counted),
         sizes=tuple(sizes),
+        gathers=len(loads_of(*bodies)) - len(strided),
     )
     return epilogue, functions[len(stores) :]
 

@@ -223,12 +223,16 @@ def _linear(g: Builder, result: Fake, x: Value, output_size: Any, align_corners:
         if axis == len(index):
             return g.read(x, index)
         (old, new, factor), i, half = resized[axis - 2], cast(index[axis], x.dtype), const(0.5, x.dtype)
+        times = next((n for n in (2, 4, 8) if new == n * old and factor in (None, n) and not align_corners), 0)
         if align_corners:
             place = i * ratio(old - 1, sizes.maximum(new - 1, 1), x.dtype)
         else:
             place = maximum((i + half) * _step(old, new, factor, x.dtype) - half, const(0, x.dtype))
         low = minimum(cast(place, INT32), old - 1)
         share = place - cast(low, x.dtype)
+        if times:  # The same in integers, where the compiler sees that neighbours share their loads.
+            parts = maximum(2 * index[axis] + 1 - times, 0)
+            low, share = parts // (2 * times), cast(parts % (2 * times), x.dtype) * const(0.5 / times, x.dtype)
         a, b = (element((*index[:axis], at, *index[axis + 1 :]), axis + 1) for at in (low, minimum(low + 1, old - 1)))
         return a * (const(1, x.dtype) - share) + b * share
 

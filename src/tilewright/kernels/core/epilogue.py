@@ -61,7 +61,8 @@ class Epilogue:
 
     `outputs` and `operands` are views of that shape, with stride 0 where they are broadcast. `tables` are tensors that
     the functions index for themselves, `counted` the axes whose index they are told, and `sizes` scalars they read.
-    Kernels are looked up by their functions, so equal functions should compare equal.
+    They index the tables at `gathers` places. Kernels are looked up by their functions, so equal
+    functions should compare equal.
     """
 
     shape: tuple[Size, ...]
@@ -73,6 +74,7 @@ class Epilogue:
     scatters: tuple[Scatter, ...] = ()
     reductions: tuple[PartialReduction, ...] = ()
     sizes: tuple[Size, ...] = ()
+    gathers: int = 0
 
     @staticmethod
     def storing(output: View) -> "Epilogue":

@@ -19,7 +19,7 @@ from tilewright.kernels.core.schedules import Schedules, picked, switch, up_to
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.transpose import Transpose
 
-THREADS, LANES = 256, 8
+THREADS, LANES, FEW_GATHERS = 256, 8, 2
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def pointwise_kernel(
     return pointwise
 
 
-def _first_column_axis(epilogue: Epilogue) -> int:
+def _first_column_axis(epilogue: Epilogue, *, is_gpu: bool) -> int:
     """A row is as many trailing axes as every tensor takes for one. Its length varies only if that gains vectors."""
     shape, axes = epilogue.shape, [axis for axis, extent in enumerate(epilogue.shape) if extent != 1]
     views = (*epilogue.outputs, *epilogue.operands)
@@ -62,7 +62,10 @@ def _first_column_axis(epilogue: Epilogue) -> int:
         if axis < start or is_enough:
             break
         first = axis
-    return first
+    columns, elements = product(shape[first:]), product(shape)
+    # A division for each element buys aligned stores. A stencil gains more from sharing loads along its row.
+    is_ragged = isinstance(columns, int) and columns % 4 != 0 and isinstance(elements, int) and elements < 2**30
+    return 0 if is_ragged and is_gpu and epilogue.gathers <= FEW_GATHERS and not epilogue.scatters else first
 
 
 def lanes_for(columns: Size) -> int:
@@ -70,10 +73,12 @@ def lanes_for(columns: Size) -> int:
     return math.gcd(columns, LANES) if isinstance(columns, int) and columns < 64 else LANES
 
 
-def _tilings(machine: Machine, rows: Size, columns: Size) -> Schedules[Tiling]:
+def _tilings(machine: Machine, rows: Size, columns: Size, gathers: int) -> Schedules[Tiling]:
     if machine.is_cpu:
         lanes = min(upper_bound(columns), 1024 if isinstance(columns, int) or rows == 1 else 32)
         return Tiling(lanes, ceil_div(4096, lanes))
+    if gathers and isinstance(elements := rows * columns, int) and elements <= 2 * machine.sms * THREADS:
+        return Tiling(1, THREADS)  # It takes as long as one thread's chain of loads.
     lanes = lanes_for(columns)
     small, large = (Tiling(lanes, laps * THREADS * (LANES // lanes)) for laps in (1, 2))
     return up_to(rows * columns, 32 * machine.sms * THREADS * LANES - 1, small, large)
@@ -83,10 +88,10 @@ def run_pointwise(queue: Queue, epilogue: Epilogue) -> None:
     """Evaluates `epilogue`, whose last axis should be the contiguous one."""
     if not queue.machine.is_cpu and (transpose := Transpose.find(epilogue)):
         return transpose.run(queue, epilogue)
-    first, signature = _first_column_axis(epilogue), Signature()
+    first, signature = _first_column_axis(epilogue, is_gpu=not queue.machine.is_cpu), Signature()
     rows, columns = sizes = product(epilogue.shape[:first]), product(epilogue.shape[first:])
     declared, index = epilogue.declare(signature, sizes, keep=(0, 1)), index_type(rows * columns)
-    tilings = _tilings(queue.machine, rows, columns)
+    tilings = _tilings(queue.machine, rows, columns, epilogue.gathers)
     per_row = picked(tilings, lambda tiling: ceil_div(columns, tiling.lanes))
     blocks = signature.size(picked(tilings, lambda tiling: ceil_div(rows * per_row, tiling.vectors)))
     options = declared, blocks, None if rows == 1 and not isinstance(columns, int) else signature.size(per_row), index

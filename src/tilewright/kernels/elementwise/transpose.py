@@ -19,6 +19,7 @@ from tilewright.kernels.core.view import View
 THREADS, TILE_ELEMENTS, SIDE = 256, 4096, 64
 SECTOR_BYTES, BANKS_BYTES, MOST_STAGED_BYTES = 32, 128, 12  # The last is for each position of a tile.
 LEAST_ELEMENTS = 2**15  # Fewer take no longer than a launch, in any order.
+LEAST_MATRIX = 1024  # A smaller one would leave a block's threads idle, and its loads hit in L1 anyway.
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,8 @@ class Transpose:
         alike = [k for k, (own, outwards) in found.items() if (own, outwards[0]) == (depth, crosswise[0])]
         staged = alike[: max(MOST_STAGED_BYTES // max(views[k].itemsize for k in alike), 1)]
         rows, columns = _sides(shape, crosswise, [axis for axis in reversed(axes) if axis not in depth], depth)
+        if math.prod(hint(shape[axis]) for axis in (*rows, *columns, *depth)) < LEAST_MATRIX:
+            return None
         first = len(epilogue.operands)
         kinds = tuple(k for k in staged if k < first), tuple(k - first for k in staged if k >= first)
         return Transpose(rows, columns, depth, *kinds)
