@@ -4,6 +4,8 @@ import copy
 import gc
 import warnings
 import weakref
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 import tilewright.language as T
-from tests.graph.helpers import Function
+from tests.graph.helpers import Function, check
+from tests.integrations.ranks import assert_ranks_pass
+from tilewright.graph.engine import engine
+from tilewright.graph.training import sums
 from tilewright.integrations.dynamo import backend
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -54,7 +59,7 @@ def agree(module, step, **tolerance):
         torch.manual_seed(1)
         found.append((step(each), gradients(each), list(each.buffers())))
     assert_close(*found, **tolerance)
-    assert all(engine.report().kernels for engine in tw.engines(fast)) and len(tw.engines(fast)) >= 2
+    assert all(each.report().kernels for each in tw.engines(fast)) and len(tw.engines(fast)) >= 2
     return fast
 
 
@@ -323,3 +328,71 @@ def test_a_module_that_has_trained_is_copied_and_freed():
     assert weight() is None
     twin(randn(5, 8)).sum().backward()
     assert len(tw.engines(twin)) == 2
+
+
+class Adapted(nn.Module):
+    """Two layers read one input, and the first has a LoRA."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(72, 136), nn.Linear(72, 136, bias=False)
+        self.down, self.up = nn.Linear(72, 8, bias=False), nn.Linear(8, 136, bias=False)
+
+    def forward(self, x):
+        return F.silu(self.first(x) + self.up(self.down(x)) * 1.5) * self.second(x)
+
+
+@slow
+def test_a_sum_of_gemms_is_one_launch(target, device, monkeypatch):
+    monkeypatch.setattr(sums, "FEWEST_ELEMENTS", 0)
+    plain, x = Adapted().bfloat16().double(), torch.randn(2, 35, 72).bfloat16().double().requires_grad_()
+    fast, given = tw.accelerate(copy.deepcopy(plain).to(device, torch.bfloat16), target=target), x.to(device).bfloat16()
+    pairs = ((fast, given), (plain, x))
+    found = [torch.autograd.grad(each(y).square().sum(), [y, *each.parameters()]) for each, y in pairs]
+    for got, want in zip(*found, strict=True):
+        check(got, want, torch.bfloat16)
+    forward, backward = (sum(call.name == "gemm" for call in each.report().kernels) for each in tw.engines(fast))
+    assert forward <= 3 and backward <= 6
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(torch.optim.AdamW, foreach=True),
+        pytest.param(partial(torch.optim.SGD, momentum=0.9, weight_decay=0.1, foreach=True), marks=slow),
+        pytest.param(torch.optim.RMSprop, marks=slow),
+    ],
+    ids=["AdamW", "SGD", "RMSprop"],
+)
+def test_a_compiled_optimiser_step_is_a_few_launches(make, monkeypatch):
+    plans, make_plan = [], engine.make_plan
+    monkeypatch.setattr(engine, "make_plan", lambda *args: plans.append(make_plan(*args)) or plans[-1])
+    found = []
+    for wrap in (partial(torch.compile, backend=backend), lambda step: step):
+        torch.manual_seed(0)
+        weights = [nn.Parameter(randn(*shape)) for shape in [(3, 700), (5,), (1,)] * 2]
+        optimiser = make(weights, lr=0.1)
+        step = wrap(lambda optimiser=optimiser: optimiser.step())
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            step()
+        found.append(weights)
+    assert_close(*found, rtol=1e-4, atol=1e-5)
+    assert len(plans[-1].launches) <= 5
+
+
+@slow
+def test_ddp_and_fsdp_over_two_ranks():
+    assert_ranks_pass(Path(__file__).parent / "training_ranks.py")
+
+
+@slow
+@pytest.mark.parametrize("count", [1, 64, 333])
+def test_an_embeddings_gradient_sums_long_runs_of_one_token(count, target, device):
+    plain = nn.Embedding(9, 40, padding_idx=2).double()
+    fast = tw.accelerate(copy.deepcopy(plain).to(device, torch.float32), target=target)
+    given, slope = (torch.rand(count) ** 4 * 8).long().flip(0), torch.randn(count, 40)
+    fast(given.to(device)).backward(slope.to(device))
+    plain(given).backward(slope.double())
+    check(fast.weight.grad, plain.weight.grad)

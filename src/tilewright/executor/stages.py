@@ -1,4 +1,4 @@
-"""Runs an instance with no arena, for training: memory is taken when it is first needed, and given back when it is dead.
+"""Runs an instance with no arena, for training: memory is taken when it is first needed, and freed when it is dead.
 
 So a backward frees the saved activations as it goes, and the gradients take their place. The steps are cut into
 *stages*, each of which allocates, launches and then frees. PyTorch's allocator soon repeats its addresses from step to

@@ -26,6 +26,7 @@ from tilewright.graph.ir.nodes import (
 from tilewright.graph.passes.groups import Group
 from tilewright.graph.passes.inline import only_moves
 from tilewright.graph.passes.layout import in_memory_order
+from tilewright.graph.passes.multi_tensor import FEWEST_TENSORS
 from tilewright.ir.expr import Expr, const
 from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.epilogue import Epilogue
@@ -34,7 +35,8 @@ from tilewright.kernels.core.partial_reductions import PartialReduction, Partial
 from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.assertions import Assertion, run_assertions
-from tilewright.kernels.elementwise.pointwise import run_copy, run_pointwise
+from tilewright.kernels.elementwise.multi_tensor import is_flat, run_multi_tensor
+from tilewright.kernels.elementwise.pointwise import copying, run_copy, run_pointwise
 from tilewright.kernels.reduction.rowwise import run_reduction
 
 
@@ -86,6 +88,17 @@ class _Lowering:
             self.groups.append((group, read))
             self.last_reader.update({value: group for value in read if value not in self.last_reader})
         self.groups.reverse()
+        self.times = {group: time for time, (group, _) in enumerate(self.groups)}
+        may_fail = (group for group in self.times if any(isinstance(x, Check | ExternCall) for x in group.anchors))
+        self.last_failure = max(map(self.times.__getitem__, may_fail), default=-1)
+        self.targets = {value: target for target, value in graph.updates.items()}
+        self.readers: dict[Value, dict[Group, Group]] = {}  # Of what is updated: each group, or part of a batch.
+        for group, read in self.groups if graph.updates else ():
+            is_batch = group.further_epilogues and not group.anchors
+            for each in group.epilogues if is_batch else [group]:
+                own = {layouts[x].owner for x in each.reads(self.last_reader)} if is_batch else read
+                for value in own & graph.updates.keys():
+                    self.readers.setdefault(value, {})[each] = group
         self.alike = Counter(
             _likeness(x, group) for group, _ in self.groups for x in group.anchors if isinstance(x, TemplateCall)
         )
@@ -154,9 +167,13 @@ class _Lowering:
             elif is_setup:
                 self.fixed |= written
         self.queue.steps, self.queue.operators = steps.run, ("update",)
-        for target, value in graph.updates.items():
-            if self.tensor(value) is not self.tensor(target):
-                run_copy(self.queue, self.tensor(value), self.tensor(target))
+        copies = [(self.tensor(value), self.tensor(target)) for target, value in graph.updates.items()]
+        copies = [(source, destination) for source, destination in copies if source is not destination]
+        if len(copies) >= FEWEST_TENSORS:
+            run_multi_tensor(self.queue, [copying(*each) for each in copies if each[0].numel() != 0])
+        else:
+            for source, destination in copies:
+                run_copy(self.queue, source, destination)
         steps.inputs, steps.results = list(map(view, graph.inputs)), list(map(view, graph.results))
         state = graph.weights | graph.constants
         steps.given = {view(value).block: tensor for value, tensor in state.items() if value in self.tensors}
@@ -202,7 +219,12 @@ class _Lowering:
         match group.anchors:
             case [] if group.statistics:
                 epilogue, statistics, _ = self._epilogue(group)
-                run_reduction(queue, epilogue, statistics, group.columns, self._merged(group))
+                rows = indexing.elements(group.order[: len(group.order) - len(group.column_axes)])
+                run_reduction(
+                    queue, epilogue, statistics, group.columns, [x.of_rows(rows) for x in self._merged(group)]
+                )
+            case [] if group.further_epilogues:
+                run_multi_tensor(queue, [self._in_place(each, group) for each in group.epilogues if self._stores(each)])
             case []:
                 run_pointwise(queue, self._epilogue(group)[0])
             case [TemplateCall() as call]:
@@ -214,6 +236,23 @@ class _Lowering:
                     tuple(queue.view(tensor(v)) for v in part) for part in (extern.inputs, extern.outputs)
                 )
                 queue.steps.append(ExternStep(extern, inputs, outputs))
+
+    def _in_place(self, own: Group, batch: Group) -> Epilogue:
+        """One epilogue of a batch. It writes an update over the old elements if nothing else will read those."""
+        epilogue = self._epilogue(own)[0]
+        if not is_flat(epilogue) or self.times[batch] < self.last_failure:
+            return epilogue
+        outputs = list(epilogue.outputs)
+        for number, value in enumerate(self._stores(own)):
+            if (target := self.targets.get(value)) is None:
+                continue
+            old, new, readers = self.tensor(target), outputs[number], self.readers.get(target, {})
+            is_last = all(each is own or self.times[whole] < self.times[batch] for each, whole in readers.items())
+            read = {(each.offset, each.strides) for each in epilogue.operands if each.buffer is old.buffer}
+            if is_last and old.strides == self.tensor(value).strides and read <= {(old.offset, new.strides)}:
+                outputs[number], self.tensors[value] = old.as_strided(new.shape, new.strides), old
+                self.queue.forget(old)
+        return replace(epilogue, outputs=tuple(outputs))
 
     def _assertion(self, node: Check) -> Assertion:
         order = in_memory_order(indexing.variables(indexing.axes(node.domain)), node.body, self.layouts)

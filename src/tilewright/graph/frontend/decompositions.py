@@ -17,6 +17,23 @@ from tilewright.ir.size import SymbolicSize, constant, example, resolved
 from tilewright.torch_private import DispatchKey, OpOverload, decomposition_table, python_dispatcher, pytree
 
 _META = torch.device("meta")
+_PLAIN_FORMS = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
+
+
+def _for_each(target: OpOverload) -> Callable[..., Any] | None:
+    """A `foreach` operator as its plain form on each tensor of its lists."""
+    if (name := target._opname.removeprefix("_foreach_")) == target._opname or written_arguments(target):
+        return None
+    plain = getattr(torch.ops.aten, _PLAIN_FORMS.get(name, name), None)
+
+    def each_in_turn(*args: Any, **kwargs: Any) -> list[Tensor]:
+        count = next(len(each) for each in args if isinstance(each, list | tuple))
+        calls = ([each[k] if isinstance(each, list | tuple) else each for each in args] for k in range(count))
+        if name in ("addcmul", "addcdiv"):
+            return [plain(*given[:3], value=next(iter(given[3:]), 1)) for given in calls]  # type: ignore[misc]
+        return [plain(*given, **kwargs) for given in calls]  # type: ignore[misc]
+
+    return plain and each_in_turn
 
 
 class Decompositions:
@@ -39,7 +56,8 @@ class Decompositions:
 
     def _found(self, target: OpOverload, leaves: Sequence[Any], structure: pytree.TreeSpec) -> fx.Graph | None:
         is_composite = target.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
-        if (function := target.decompose if is_composite else decomposition_table.get(target)) is None:
+        function = target.decompose if is_composite else _for_each(target) or decomposition_table.get(target)
+        if function is None:
             return None
 
         def traced(leaves: Sequence[Any], dispatcher: Callable[[], AbstractContextManager[Any]]) -> fx.Graph | None:

@@ -20,7 +20,18 @@ from tilewright.graph.frontend.fx_graph import Trace, updated_placeholder, writt
 from tilewright.graph.frontend.layouts import Form, owns_storage, strides_in_order
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, Invalid, Unsupported
-from tilewright.graph.ir.nodes import Effect, ExternCall, Fake, Graph, Scatter, Value, is_supported, source_of
+from tilewright.graph.ir.nodes import (
+    Effect,
+    ExternCall,
+    Fake,
+    Graph,
+    Map,
+    Node,
+    Scatter,
+    Value,
+    is_supported,
+    source_of,
+)
 from tilewright.graph.ops import LOWERINGS, PRECONDITIONS
 from tilewright.graph.ops.complexes import complex_lowering
 from tilewright.ir.expr import ZERO, Load, const
@@ -62,7 +73,8 @@ def import_program(trace: Trace, builder: Builder) -> Imported:
     graph.results += [importer.stored.get(node) or importer.result(node) for node in trace.results]
     for target, value in updates.items():
         in_place = _scatters_into(builder, value, target)
-        graph.updates[target] = value if in_place else builder.copy(value, indexing.dense_strides(value.sizes))
+        form = Form(target.sizes, graph.strides[target], 0, target.stored)
+        graph.updates[target] = value if in_place else builder.copy(value, _result_strides(form))
     return Imported(graph, tuple(node.meta["val"].device for node in trace.results))
 
 
@@ -138,17 +150,28 @@ class _Importer:
                 count = len(self.builder.graph.nodes)
                 self.values[node] = self._call(node, depth)
                 if node in self._trace.recomputed:
-                    self.builder.graph.recomputed.update(x for n in self.builder.graph.nodes[count:] for x in n.outputs)
+                    self._note_recomputed(self.builder.graph.nodes[count:])
                 if node in self._stored_early:
                     self.stored[node] = self.result(node)
-                    self.values[node] = self.values[node] if node in self._trace.saved else self.stored[node]
+                    self.values[node] = self.values[node] if self._lies_freely(node) else self.stored[node]
                 if arguments is None and written_arguments(node.target) and (target := updated_placeholder(node)):
                     self.updates[target] = self.values[node]
         return fx.node.map_arg(graph.output_node().args[0], self.values.__getitem__)
 
+    def _note_recomputed(self, nodes: Sequence[Node | ExternCall]) -> None:
+        known = self.builder.graph.recomputed
+        for node in (each for each in nodes if isinstance(each, Map)):
+            large = (each for each in node.inputs if each.elements == node.output.elements)
+            known[node.output] = frozenset(value for each in large for value in known.get(each, (each,)))
+
+    def _lies_freely(self, node: fx.Node) -> bool:
+        """A saved tensor that is not row-major in PyTorch, such as attention's result, lies as its readers need it."""
+        form = Form.of(node.meta["val"])
+        return node in self._trace.saved and is_supported(form.dtype) and _result_order(form) == range(len(form.shape))
+
     def result(self, node: fx.Node) -> Value:
         value = self.values[node]
-        if node in self._trace.saved and is_supported(value.stored):
+        if self._lies_freely(node):
             return self.builder.saved(value)
         return self.builder.copy(value, _result_strides(Form.of(node.meta["val"])))
 

@@ -21,6 +21,8 @@ from tilewright.kernels.core.launch import dtype_name
 from tilewright.kernels.core.template import LayoutConstraint, Operand, Result, Template, Type
 from tilewright.kernels.core.view import Shaped, View
 
+MANY_UPDATES = 4
+
 
 def is_supported(dtype: torch.dtype) -> bool:
     """Whether kernels take it. PyTorch's casts to 8-bit floats overflow where ours saturate, so those stay with it."""
@@ -325,7 +327,7 @@ StridedLayouts = dict[Value, StridedLayout]
 class Graph:
     """`strides` are those that the inputs, weights, constants and results have. `updates` maps an input or a weight
     to its value after the call. `layouts` is empty until layouts are chosen. The maps of `recomputed` are
-    computed by each of their readers, whatever they cost."""
+    computed by each of their readers, whatever they cost, from the large tensors given."""
 
     nodes: list[Node | ExternCall] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)
@@ -335,13 +337,19 @@ class Graph:
     updates: dict[Value, Value] = field(default_factory=dict)
     strides: dict[Value, tuple[Size, ...]] = field(default_factory=dict)
     layouts: StridedLayouts = field(default_factory=dict)
-    recomputed: set[Value] = field(default_factory=set)
+    recomputed: dict[Value, frozenset[Value]] = field(default_factory=dict)
 
     @property
     def wanted(self) -> list[Value]:
         """What a call leaves behind. Once layouts are chosen, the values that own its memory."""
         values = (*self.results, *self.updates.values())
         return [self.layouts[each].owner if each in self.layouts else each for each in values]
+
+    def many_updates(self) -> set[Value]:
+        """The new values that maps compute for whole tensors, if there are many, as in an optimiser's step."""
+        values = set(self.updates.values())
+        found = {node.output for node in self.nodes if isinstance(node, Map) and node.output in values}
+        return found if len(found) >= MANY_UPDATES else set()
 
     def is_weight(self, value: Value) -> bool:
         """Whether it is a weight that no kernel writes."""

@@ -25,6 +25,7 @@ from tilewright.graph.ops import (
     searching,
     segments,
     sorting,
+    summed_gemms,
     views,
 )
 from tilewright.graph.ops.registry import LOWERINGS, PRECONDITIONS
@@ -56,5 +57,6 @@ __all__ = [
     "searching",
     "segments",
     "sorting",
+    "summed_gemms",
     "views",
 ]

@@ -116,6 +116,11 @@ def add(g: Builder, result: Fake, x: Operand, other: Operand, alpha: float = 1) 
     return elementwise(g, result, lambda a, b, c: plus(a, times(b, c)), x, other, alpha)
 
 
+@lowers("prims.fma")
+def multiply_add(g: Builder, result: Fake, a: Operand, b: Operand, c: Operand) -> Value:
+    return elementwise(g, result, lambda x, y, z: x * y + z, a, b, c)
+
+
 @lowers("sub")
 def subtract(g: Builder, result: Fake, x: Operand, other: Operand, alpha: float = 1) -> Value:
     return elementwise(g, result, lambda a, b, c: a - times(b, c), x, other, alpha)

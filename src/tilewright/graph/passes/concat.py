@@ -30,7 +30,7 @@ def join_in_place(graph: Graph) -> Graph:
     results = set(graph.results)
     for node in graph.nodes:
         is_plain_map = isinstance(node, Map) and node.constraint is None
-        is_whole = is_plain_map or (isinstance(node, Map) and node.constraint == "copy" and node.output in results)
+        is_whole = isinstance(node, Map) and (node.constraint in (None, "whole") or node.output in results)
         if isinstance(node, Map) and is_whole and (parts := _parts(node, layouts, fusible)):
             layouts.update({part.output: StridedLayout(part.output, layouts[node.output].strides) for part in parts})
             nodes += [*parts, Joined(node.output, {part.output: offset for part, offset in parts.items()})]

@@ -15,6 +15,8 @@ from tilewright.graph.ir.nodes import (
     StridedLayouts,
     TemplateCall,
     Value,
+    loads_of,
+    source_of,
 )
 from tilewright.graph.passes import groups
 from tilewright.graph.passes.groups import Group
@@ -29,7 +31,10 @@ MOST_CHECKS, LONGEST_WAIT = 12, 8
 
 def fuse(graph: Graph, machine: Machine) -> list[Group]:
     """Groups that between them compute every node, each after those that it reads."""
-    prologues, fusion = _Prologues(graph, machine), _Fusion(graph.layouts)
+    prologues, fusion = (
+        _Prologues(graph, machine),
+        _Fusion(graph.layouts, adopts=bool(graph.recomputed or graph.many_updates())),
+    )
     for node in graph.nodes:
         if node in prologues.lone_maps:
             # An epilogue computes an element once, and a prologue once in every block that needs it.
@@ -95,8 +100,10 @@ class _Prologues:
 
 
 class _Fusion:
-    def __init__(self, layouts: StridedLayouts) -> None:
-        self.layouts = layouts
+    """If it `adopts`, a map that reads only inputs joins a kernel that reads the same ones."""
+
+    def __init__(self, layouts: StridedLayouts, *, adopts: bool = False) -> None:
+        self.layouts, self._adopts = layouts, adopts
         self.topological_order: dict[Group, int] = {}
         self._clock = count()
         self._checks: list[Check] = []
@@ -142,7 +149,7 @@ class _Fusion:
         if isinstance(node, ExternCall):
             self._may_fail[group] = None
         if isinstance(node, Reduce):
-            self._alike[_kind(node)] = group
+            self._alike.update(dict.fromkeys(_kinds(node), group))
 
     def _before_writing(self, node: Node | ExternCall) -> list[Group]:
         """What must run before a scatter can write in place: the readers of the old contents, and all that may fail."""
@@ -190,10 +197,19 @@ class _Fusion:
                     return group
                 if isinstance(node, Reduce) and groups.try_to_absorb(group, node, self.layouts):
                     return group
-        if isinstance(node, Reduce) and (sibling := self._alike.get(_kind(node))):
+        kinds = _kinds(node) if isinstance(node, Reduce) else ()
+        for sibling in dict.fromkeys(self._alike[each] for each in kinds if each in self._alike):
             own = {value for value in inputs if self._homes.get(value) is sibling}
-            if sibling.members.keys() >= own and self._may_wait_for(sibling, sources):
-                return self._add_reduction(sibling, node)
+            may_join = sibling.members.keys() >= own and self._may_wait_for(sibling, sources)
+            if may_join and isinstance(node, Reduce) and self._add_reduction(sibling, node):
+                return sibling
+        return self._adopted(node) if self._adopts and isinstance(node, Map) and not sources else None
+
+    def _adopted(self, node: Map) -> Group | None:
+        for value in (each for each in node.inputs if each.elements == node.output.elements):
+            for group in reversed(self._readers.get(value, {})):
+                if any(groups.try_to_adopt(each, node, value, self.layouts) for each in group.epilogues):
+                    return group
         return None
 
     def _add_reduction(self, group: Group, node: Reduce) -> Group | None:
@@ -218,6 +234,7 @@ class _Fusion:
         return Group(anchors=[node], names=[node.name if isinstance(node, ExternCall) else node.output.name])
 
 
-def _kind(node: Reduce) -> Hashable:
-    """Reductions of one kind read the same inputs in the same way."""
-    return node.output.sizes, node.extents, frozenset(node.inputs)
+def _kinds(node: Reduce) -> list[Hashable]:
+    """Reductions of one kind have the same rows, and the same inputs or a large one that they read in the same way."""
+    large = (load for load in loads_of(node.body) if source_of(load).elements == product(node.domain))
+    return [(node.output.sizes, node.extents, each) for each in (frozenset(node.inputs), *large)]

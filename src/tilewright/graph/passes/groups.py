@@ -5,6 +5,7 @@ one for each row. A node joins if it reads the members only at that element, and
 plain strides, or it is a scatter. Nothing else is asked of it, and so every group that forms can be built.
 
 A template's prologues, and its epilogues after the first, count through axes of their own, so each is a group inside.
+So are the others of a batch of pointwise groups, which has no anchor.
 """
 
 from __future__ import annotations
@@ -312,6 +313,21 @@ def try_to_join(
         group.names += node.operators
     group.refine(digits)
     return True
+
+
+def try_to_adopt(group: Group, node: Map, shared: Value, layouts: StridedLayouts) -> bool:
+    """Adds a map that reads no member, if the group stores a whole tensor that reads each element of `shared` too."""
+    whole = [each.value for value, each in group.members.items() if value.elements == shared.elements]
+    ours, theirs = ([x for x in loads_of(*bodies) if x.buffer is shared] for bodies in (whole, [node.body]))
+    if not ours or len(theirs) != 1 or indexing.elements(group.order) != shared.elements:
+        return False
+    domain = axes(node.domain)
+    if inverse(ours[0], group.order, axes(shared.sizes)) is None or not (
+        found := inverse(theirs[0], domain, ours[0].indices)
+    ):
+        return False
+    digits, solved = found
+    return try_to_join(group, node, layouts, tuple(applied(digits(each), solved) for each in domain))
 
 
 def try_to_absorb(producer: Group, node: Reduce, layouts: StridedLayouts) -> bool:

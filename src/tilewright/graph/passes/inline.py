@@ -1,6 +1,7 @@
 """Decides which maps exist in memory. The others are substituted into the nodes that read them, and dead work goes."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -65,12 +66,19 @@ def only_moves(body: Expr) -> bool:
 
 
 def _costs(graph: Graph) -> dict[Value, float]:
-    """What it costs to compute an element again. Work that an epilogue could do once is never worth repeating."""
+    """What it costs to compute an element again. Work that an epilogue could do once is never worth repeating.
+
+    But a backward has many gradients that several kernels read. To scale one of those would only store a second.
+    """
     costs: dict[Value, float] = {}
+    others = (x for x in graph.nodes if not (isinstance(x, Map) and x.constraint is None and is_view(x.body)))
+    readers = Counter(value for node in (others if graph.recomputed else ()) for value in node.inputs)
     for node in graph.nodes:
         costs.update(dict.fromkeys(epilogue_results(node), math.inf))
         if isinstance(node, Map):
-            costs[node.output] = _own_cost(node.body) + sum(costs.get(each, 0) for each in node.inputs)
+            large = [each for each in node.inputs if hint(each.elements) >= hint(node.output.elements)]
+            stored = [each for each in large if len(large) == 1 and readers[each] > 1 and costs.get(each) == math.inf]
+            costs[node.output] = _own_cost(node.body) + sum(costs.get(x, 0) for x in node.inputs if x not in stored)
     return costs
 
 
@@ -122,6 +130,17 @@ def _should_inline(node: Map, readers: list[Elementwise], cost: float, is_partia
     return not must_be_stored and (cost <= CHEAP or only_moves(node.body))
 
 
+def _reads_nothing_new(node: Map, readers: list[Elementwise], graph: Graph) -> bool:
+    """Whether it is a cheap function of one gradient and of saved tensors that its readers load anyway, as a ReLU's
+    backward is after a norm. The gradient's own kernel is then spared those loads."""
+    if not graph.recomputed or any(isinstance(x, Map) and x.constraint and is_view(x.body) for x in readers):
+        return False
+    large = [each for each in node.inputs if each.elements == node.output.elements]
+    saved = {value for each in large for value in graph.recomputed.get(each, ())}
+    is_cheap = sum(each not in graph.recomputed for each in large) == 1 and _own_cost(node.body) <= CHEAP
+    return bool(saved) and is_cheap and any(saved <= set(each.inputs) for each in readers)
+
+
 def inlined(node: Map, reader: E) -> E:
     """A copy of `reader` that computes the elements of `node` for itself."""
 
@@ -170,6 +189,7 @@ def inline_maps(graph: Graph) -> Graph:
     readers: dict[Value, dict[Node | ExternCall, None]] = {}
     kept: list[Node | ExternCall] = []
     wanted = set(graph.wanted)
+    updates = graph.many_updates()  # Each is computed once, so that one kernel can store it and all that follows.
     for original in reversed(graph.nodes):
         users = [user for output in original.outputs for user in readers.pop(output, ())]
         node = replace(original)
@@ -182,8 +202,12 @@ def inline_maps(graph: Graph) -> Graph:
             isinstance(node, Map)
             and node.constraint is None
             and len(elementwise) == len(users)
-            and _should_inline(
-                node, elementwise, costs[node.output], original in partial, node.output in graph.recomputed
+            and not (len(users) > 1 and any(each.output in updates and is_view(each.body) for each in elementwise))
+            and (
+                _reads_nothing_new(node, elementwise, graph)
+                or _should_inline(
+                    node, elementwise, costs[node.output], original in partial, node.output in graph.recomputed
+                )
             )
             and _try_to_inline(node, elementwise)
         ):

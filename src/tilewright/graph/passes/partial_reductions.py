@@ -14,7 +14,7 @@ from tilewright.graph.ir.nodes import Graph, Joined, Map, TemplateCall, Value, l
 from tilewright.graph.passes.groups import Group, Partial, RowStatistic, placed_in
 from tilewright.ir.expr import Expr, is_const
 from tilewright.ir.simplify import simplify
-from tilewright.ir.size import Size, divides, hint, is_narrow, proves
+from tilewright.ir.size import Size, divides, hint, is_narrow, product, proves
 from tilewright.ir.visit import substitute
 from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.device import Machine
@@ -23,6 +23,7 @@ from tilewright.kernels.reduction.rowwise import LONGEST_RESIDENT_ROW
 
 # A tile is reduced once for each segment that it reaches into, so there must not be many short ones.
 FEW_SEGMENTS, SHORTEST_SEGMENT = 4, 32
+SHORTEST_COLUMN = 2048  # Of a sum over all axes but N, such as a bias's gradient, that an epilogue begins.
 _AXES: dict[Axis, int] = {"N": -1, "M": -2}
 
 
@@ -49,9 +50,7 @@ class _Fusion:
             case [TemplateCall() as call]:
                 group.merges = self._of_operand(call)
                 self.epilogues.update((value, each) for each in group.epilogues for value in each.members)
-            case [] if proves(group.columns > LONGEST_RESIDENT_ROW) and not any(
-                each.round for each in group.statistics
-            ):
+            case [] if hint(group.columns) >= SHORTEST_COLUMN and not any(each.round for each in group.statistics):
                 group.merges = self._of_rows(group)
         self.times.update(dict.fromkeys(group.outputs, len(self.times)))
         return group
@@ -87,6 +86,7 @@ class _Fusion:
         rest = (self.layouts[value].owner for value in values_in(term) if value not in epilogue.members)
         if any(self.times.get(value) == self.times[latest] for value in rest):
             return None
+        member = next((source_of(load) for load in loads if load is term), None)
         # The terms are rounded as if they were stored, since a second pass over the rows would read them so.
         term = substitute(term, {load: rounded(load, source_of(load).stored) for load in loads})
         if (found := placed_in(epilogue, Map(Value.new("", sizes, term.dtype.as_torch()), term), self.layouts)) is None:
@@ -96,7 +96,15 @@ class _Fusion:
         row, column = (indexing.offset(position[part], sizes[part]) for part in (slice(split), slice(split, None)))
         result, index = _result(epilogue)
         for axis, k in _AXES.items():
-            if len(index) < -k or result.sizes[k] != group.columns or not self._takes(epilogue, axis):
+            if len(index) < -k or not self._takes(epilogue, axis):
+                continue
+            is_all_but_n = result.elements == result.sizes[-1] * group.columns == product(sizes) and not others
+            if axis == "M" and is_all_but_n and _are_equal(row, index[-1]):
+                # A member shares its way through shared memory with its own store. Other terms cost more than a pass.
+                if member is None:
+                    continue
+                return epilogue, Partial(statistic.combiner, (epilogue.members[member].value,), axis, member.stored)
+            if result.sizes[k] != group.columns or not proves(group.columns > LONGEST_RESIDENT_ROW):
                 continue
             kept = [each for each in range(len(index)) if each != k % len(index)]
             wanted = indexing.offset([index[each] for each in kept], [result.sizes[each] for each in kept])

@@ -77,6 +77,24 @@ def elements(node: fx.Node) -> int:
     return math.prod(4096 if each is None else each for each in hints)
 
 
+def has_form_of(a: fx.Node, b: fx.Node) -> bool:
+    """Whether both are tensors of one dtype, and of one shape in every call."""
+    x, y = a.meta.get("val"), b.meta.get("val")
+    return isinstance(x, Tensor) and isinstance(y, Tensor) and (x.dtype, str(x.shape)) == (y.dtype, str(y.shape))
+
+
+def copied(graph: fx.Graph) -> fx.Graph:
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
+def drop_dead_code(graph: fx.Graph, has_effect: Callable[[fx.Node], bool]) -> None:
+    for node in reversed(graph.nodes):
+        if node.op not in ("placeholder", "output") and not node.users and not has_effect(node):
+            graph.erase_node(node)
+
+
 def results_of(graph: fx.Graph) -> list[Any]:
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
 

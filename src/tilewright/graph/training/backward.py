@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, fx
 
 from tilewright.graph.training.aten_graphs import (
+    copied,
     descendants,
     elements,
+    has_form_of,
     is_map,
-    is_mutation,
     is_number,
     is_of_backward,
     is_tangent,
@@ -24,10 +25,11 @@ from tilewright.graph.training.aten_graphs import (
 )
 
 _LONGEST_WAIT = 12  # GEMMs that a weight's gradient may be put off by. Its operands stay in memory meanwhile.
+_GEMMS = ("mm", "bmm", "convolution_backward", "summed_gemms")
 _LINEAR = frozenset(
     (
-        "add", "sub", "mul", "div", "neg", "_to_copy", "convert_element_type", "mm", "bmm", "sum", "mean", "cat", "stack",
-        "flip", "roll", "cumsum", "gather", "index", "index_select", "new_zeros", "_softmax_backward_data",
+        "add", "sub", "mul", "div", "neg", "_to_copy", "convert_element_type", "mm", "bmm", "sum", "mean", "cat",
+        "stack", "flip", "roll", "cumsum", "gather", "index", "index_select", "new_zeros", "_softmax_backward_data",
         "_log_softmax_backward_data",
     )
 )  # fmt: skip
@@ -61,8 +63,7 @@ def without_gradients(graph: fx.Graph, missing: Collection[int]) -> fx.Graph:
 
     As in PyTorch, what only they lead to is not computed, and an input that only they reach gets no gradient.
     """
-    copy = fx.Graph()
-    copy.output(copy.graph_copy(graph, {}))
+    copy = copied(graph)
     inputs = copy.find_nodes(op="placeholder")
     absent = {inputs[position]: None for position in missing}
     present = descendants(node for node in inputs if is_tangent(node) and node not in absent)
@@ -73,7 +74,7 @@ def without_gradients(graph: fx.Graph, missing: Collection[int]) -> fx.Graph:
             absent[node] = None
         elif name_of(node) == "add" and not node.kwargs:
             other: Any = node.args[node.args[0] in absent]
-            if isinstance(other, fx.Node) and _has_form_of(other, node):
+            if isinstance(other, fx.Node) and has_form_of(other, node):
                 node.replace_all_uses_with(other)
     copy.output_node().args = ([None if each in absent else each for each in results_of(copy)],)
     for node in absent:
@@ -86,11 +87,6 @@ def without_gradients(graph: fx.Graph, missing: Collection[int]) -> fx.Graph:
     return copy
 
 
-def _has_form_of(a: fx.Node, b: fx.Node) -> bool:
-    x, y = a.meta["val"], b.meta["val"]
-    return isinstance(x, Tensor) and (x.dtype, str(x.shape)) == (y.dtype, str(y.shape))
-
-
 def recomputed(graph: fx.Graph) -> frozenset[fx.Node]:
     """The maps that read no gradient."""
     gradients = descendants(filter(is_tangent, graph.nodes))
@@ -98,11 +94,10 @@ def recomputed(graph: fx.Graph) -> frozenset[fx.Node]:
 
 
 def ordered(graph: fx.Graph) -> list[fx.Node]:
-    """The calls that are needed. What is computed again stands just before its first reader."""
-    effects = [node for node in graph.nodes if is_of_backward(node) and (is_mutation(node) or not _is_pure(node))]
-    live = reached([graph.output_node(), *effects], lambda node: node.all_input_nodes)
+    """The calls of a graph with no dead code. What is computed again stands just before its first reader."""
+    effects = set(filter(has_effect, graph.nodes))
     gradients = descendants(filter(is_tangent, graph.nodes))
-    main = [node for node in graph.nodes if node in live and (node in gradients or node in effects)]
+    main = [node for node in graph.nodes if node in gradients or node in effects]
     found: dict[fx.Node, None] = {}
     positions = {node: position for position, node in enumerate(graph.nodes)}
     for node in (*_with_weight_gradients_put_off(main), graph.output_node()):
@@ -111,9 +106,9 @@ def ordered(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in found if node.op not in ("placeholder", "output")]
 
 
-def _is_pure(node: fx.Node) -> bool:
-    is_own = bool(name_of(node)) and "assert" not in name_of(node)
-    return is_own or is_number(node) or not node.is_impure(impure_random=False)
+def has_effect(node: fx.Node) -> bool:
+    """The partition leaves copies of the forward's checks and draws in the backward. Those do not count."""
+    return node.op == "call_function" and is_of_backward(node) and node.is_impure(impure_random=False)
 
 
 def _with_weight_gradients_put_off(nodes: list[fx.Node]) -> list[fx.Node]:
@@ -126,7 +121,7 @@ def _with_weight_gradients_put_off(nodes: list[fx.Node]) -> list[fx.Node]:
         behind = reached([node], lambda x: [] if x is not node and not is_map(x) else _outside(x, positions))
         return [x for x in behind if x.op == "placeholder"]
 
-    gemms = [node for node in nodes if name_of(node) in ("mm", "bmm", "convolution_backward")]
+    gemms = [node for node in nodes if getattr(node.target, "_opname", "") in _GEMMS]
     starts, keys = [positions[node] for node in gemms], {node: float(k) for node, k in positions.items()}
     last_reader = {x: node for node in nodes if node not in gemms and node.op != "output" for x in saved_behind(node)}
     for number, node in enumerate(gemms):

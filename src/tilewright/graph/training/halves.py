@@ -20,7 +20,8 @@ from tilewright.graph.frontend.layouts import strides_in_order
 from tilewright.graph.frontend.outline import Source
 from tilewright.graph.pipeline import Settings, collector_paused, make_plan
 from tilewright.graph.training import backward
-from tilewright.graph.training.aten_graphs import is_of_backward, is_tangent, reached
+from tilewright.graph.training.aten_graphs import copied, drop_dead_code, is_of_backward, is_tangent
+from tilewright.graph.training.sums import join_embeddings, join_gemms, scale_results
 from tilewright.graph.training.translation import Translated, can_carry, translate
 from tilewright.ir.locks import fork_safe
 from tilewright.kernels.core.device import Machine
@@ -166,14 +167,18 @@ class Half:
         return planned
 
     def _translated(self, arguments: Sequence[Any], missing: Sequence[int]) -> Translated:
-        module, graph = self._module, self._module.graph
-        if self._visible is None:
-            graph = backward.without_gradients(graph, missing)
-            return translate(module, graph, backward.ordered(graph), arguments, recomputed=backward.recomputed(graph))
-        own = (node for node in graph.nodes if not is_of_backward(node))
-        live = reached(own, lambda node: node.all_input_nodes)
-        calls = [node for node in graph.nodes if node in live and node.op not in ("placeholder", "output")]
-        return translate(module, graph, calls, arguments, visible=self._visible)
+        module, is_forward = self._module, self._visible is not None
+        graph = copied(module.graph) if is_forward else backward.without_gradients(module.graph, missing)
+        has_effect = _is_kept_in_forward if is_forward else backward.has_effect
+        drop_dead_code(graph, has_effect)
+        scale_results(graph)
+        join_embeddings(graph)
+        join_gemms(graph)
+        drop_dead_code(graph, has_effect)
+        if is_forward:
+            calls = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+            return translate(module, graph, calls, arguments, visible=self._visible)
+        return translate(module, graph, backward.ordered(graph), arguments, recomputed=backward.recomputed(graph))
 
     def _device_of(self, arguments: Sequence[Any]) -> torch.device:
         """A tensor with no axes may be on the CPU in any case."""
@@ -202,6 +207,10 @@ class Half:
 
         found: Sequence[Any] = self._module(*map(as_traced, range(len(fakes)), arguments, fakes))
         return found
+
+
+def _is_kept_in_forward(node: fx.Node) -> bool:
+    return not is_of_backward(node) and node.is_impure()
 
 
 def _hint(size: Any) -> int:

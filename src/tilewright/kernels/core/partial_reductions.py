@@ -15,6 +15,7 @@ import tilewright.language as T
 from tilewright.ir.size import (
     Size,
     ceil_div,
+    product,
 )
 from tilewright.kernels.core.combiners import State, Statistic, assign
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
@@ -53,6 +54,12 @@ class PartialStates:
     def by_row(self) -> tuple[View, ...]:
         """The fields with the states along their last axis. M must be one segment."""
         return self.fields if self.strips is None else tuple(each.mT for each in self.fields)
+
+    def of_rows(self, rows: Size) -> "PartialStates":
+        """For a reduction that has so many rows. If N alone counts them, the batch's states are all theirs."""
+        if self.strips is None or self.fields[0].shape[-1] != rows:
+            return self
+        return PartialStates(tuple(x.view((product(x.shape[:-1]), rows)) for x in self.fields), self.strips)
 
     def declare(self, signature: Signature) -> tuple[int, ...]:
         return tuple(map(signature.tensor, self.fields))

@@ -98,10 +98,14 @@ def run_pointwise(queue: Queue, epilogue: Epilogue) -> None:
     return switch(queue, tilings, lambda queue, tiling: queue.launch(pointwise_kernel, signature, *options, tiling))
 
 
-def run_copy(queue: Queue, source: View, destination: View) -> None:
+def copying(source: View, destination: View) -> Epilogue:
     if destination.dtype.is_complex:
         source, destination = source.view_as_real(), destination.view_as_real()
     order = sorted(range(destination.dim()), key=lambda axis: -hint(destination.strides[axis]))
     source, destination = source.permute(order), destination.permute(order)
+    return Epilogue(tuple(destination.shape), (first_operand,), (destination,), (source,))
+
+
+def run_copy(queue: Queue, source: View, destination: View) -> None:
     if destination.numel() != 0:
-        run_pointwise(queue, Epilogue(tuple(destination.shape), (first_operand,), (destination,), (source,)))
+        run_pointwise(queue, copying(source, destination))

@@ -140,7 +140,7 @@ class GemmTiles:
     """The tile bodies of one launch. A tile has `parts` N-ranges of `tile_n`, dealt out to a segment's accumulators.
 
     The parts are fetched in runs of `run` columns. All segments fill the same buffers in the same way, so that one
-    TMA pipeline serves them all.
+    TMA pipeline serves them all. The `further` bodies add GEMMs of their own to the one segment's accumulators.
     """
 
     a: Matrix | Gathered
@@ -151,6 +151,7 @@ class GemmTiles:
     schedule: GemmSchedule
     parts: int
     run: int
+    further: "tuple[GemmTiles, ...]" = ()
 
     def tile_n(self, segment: DeclaredSegment) -> int:
         return self.parts // len(segment.bs) * self.schedule.tile_n
@@ -182,9 +183,18 @@ class GemmTiles:
     def tile(
         self, params: Params, buffers: Params, batch: Traced, row: Traced, segment: DeclaredSegment, column: Traced
     ) -> None:
-        (a_tile, b_tiles, totals), a, b, schedule = buffers, self.a, segment.bs[0], self.schedule
-        for total in totals:
+        for total in buffers[2]:
             T.clear(total)
+        self.mainloop(params, buffers, batch, row, segment, column)
+        for each in self.further:
+            each.mainloop(params, buffers, batch, row, each.segments[0], column)
+        self.store(params, segment, buffers[2], (batch, row * self.schedule.tile_m, column * self.tile_n(segment)))
+
+    @T.macro
+    def mainloop(
+        self, params: Params, buffers: Params, batch: Traced, row: Traced, segment: DeclaredSegment, column: Traced
+    ) -> None:
+        (a_tile, b_tiles, totals), a, b, schedule = buffers, self.a, segment.bs[0], self.schedule
         k, tile_k = extent_of(params, self.extents.k), schedule.tile_k
         steps = T.ceildiv(k, tile_k) if isinstance(a, Matrix) else a.steps(params, batch, tile_k)
         for step in T.Pipelined(steps, num_stages=min(schedule.stages, ASKED_STAGES), split=schedule.split):
@@ -196,7 +206,6 @@ class GemmTiles:
                     T.gemm(b_tile, a_tile, total, not b.is_k_major, a.is_k_major, exact=self.exact)
                 else:
                     T.gemm(a_tile, b_tile, total, not a.is_k_major, b.is_k_major, exact=self.exact)
-        self.store(params, segment, totals, (batch, row * schedule.tile_m, column * self.tile_n(segment)))
 
     def store(self, params: Params, segment: DeclaredSegment, totals: Params, corner: Sequence[Traced]) -> None:
         pieces = _pieces(totals, len(segment.bs), axis=1) if self.schedule.joined else totals
@@ -336,6 +345,9 @@ class DenseGemm:
         return signature, a, segments, Extents(*map(signature.size, (self.batches, self.m, self.problem.k)))
 
     def emit(self, queue: Queue, schedule: GemmSchedule) -> None:
+        queue.launch(gemm_kernel, *self.declared(schedule))
+
+    def declared(self, schedule: GemmSchedule) -> tuple[Signature, GemmTiles]:
         """The schedules of a set have the same parameters, which are worked out once."""
         problem, staged = self.problem, tuple(self.matrices if schedule.stages_matrix else ())
         if (key := (staged, *(x.states for each in self.epilogues for x in each.reductions))) not in self._declared:
@@ -348,4 +360,4 @@ class DenseGemm:
             problem.gemms,
             math.gcd(schedule.tile_n, problem.n_unit),
         )
-        queue.launch(gemm_kernel, signature, GemmTiles(a, segments, extents, *options))
+        return signature, GemmTiles(a, segments, extents, *options)
