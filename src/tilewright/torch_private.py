@@ -24,6 +24,7 @@ _PATHS = {
     "get_dispatch_mode": "torch._C._get_dispatch_mode",
     "has_storage": "torch._C._has_storage",
     "increment_version": "torch._C._increment_version",
+    "is_forward_grad_enabled": "torch._C._is_fwd_grad_enabled",
     "is_jit_tracing": "torch._C._is_tracing",
     "len_torch_dispatch_stack": "torch._C._len_torch_dispatch_stack",
     "len_torch_function_stack": "torch._C._len_torch_function_stack",

@@ -396,3 +396,39 @@ def test_an_embeddings_gradient_sums_long_runs_of_one_token(count, target, devic
     fast(given.to(device)).backward(slope.to(device))
     plain(given).backward(slope.double())
     check(fast.weight.grad, plain.weight.grad)
+
+
+class BreaksBeforeItsLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(16, 1027)
+
+    def forward(self, x, labels):
+        logits = self.head(x)
+        torch._dynamo.graph_break()
+        return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+
+
+@slow
+def test_the_gradient_of_an_odd_vocabulary_crosses_a_graph_break_with_padded_rows():
+    fast = agree(
+        BreaksBeforeItsLoss().bfloat16(),
+        lambda m: m(randn(2, 5, 16).bfloat16(), tokens(2, 5)).backward(),
+        rtol=0.02,
+        atol=2e-3,
+    )
+    plans = [each._latest.plan for each in tw.engines(fast)]
+    assert (
+        sum(x.strides == (5 * 1032, 1032, 1) for plan in plans for x in (*plan.steps.inputs, *plan.steps.results)) == 2
+    )
+
+
+@slow
+def test_a_reentrant_checkpoint_drops_the_same_elements_twice():
+    def forward(x):
+        return F.dropout(x, 0.5) * (2 if x.sum() > 0 else 3)
+
+    x = randn(500).bfloat16().requires_grad_()
+    result = checkpoint(tw.accelerate(Function(forward)), x, use_reentrant=True)
+    result.sum().backward()
+    assert torch.equal(result == 0, x.grad == 0)

@@ -16,6 +16,7 @@ from tilewright.graph.frontend import differentiable
 from tilewright.graph.pipeline import Settings
 from tilewright.graph.training.aten_graphs import descendants, is_mutation, is_random, reached, results_of
 from tilewright.graph.training.halves import Half
+from tilewright.graph.training.padded_rows import gains_from_padding, pass_padded_gradients
 from tilewright.graph.training.partition import partition
 from tilewright.graph.training.rewrites import decompositions
 from tilewright.torch_private import (
@@ -92,8 +93,13 @@ class TrainedGraph:
         start, versions = next_sequence_number(), _versions(inputs)
         results = self._compiled(*arguments)
         if (node := _compiled_node(results, start) or _compiled_node(inputs, start)) is not None:
-            if all(type(each) is Tensor for each in results if isinstance(each, Tensor)):
+            tensors = [each for each in results if isinstance(each, Tensor)]
+            if all(type(each) is Tensor for each in tensors):
                 node.set_materialize_grads(False)  # A result that the loss ignores then costs the backward nothing.
+                if any(
+                    x.is_contiguous() and gains_from_padding(x.shape, x.dtype) for x in tensors if x.grad_fn is node
+                ):
+                    pass_padded_gradients(node)
             node.register_hook(_SecondOrder(self, node, arguments, versions, results))
         return results
 

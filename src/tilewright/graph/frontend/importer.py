@@ -17,7 +17,7 @@ from tilewright.compiler.torch_op import NAMESPACE
 from tilewright.errors import ProgramError
 from tilewright.graph.frontend.decompositions import Decompositions
 from tilewright.graph.frontend.fx_graph import Trace, updated_placeholder, written_arguments
-from tilewright.graph.frontend.layouts import Form, owns_storage, strides_in_order
+from tilewright.graph.frontend.layouts import Form, owns_storage, padded_strides, strides_in_order
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, Invalid, Unsupported
 from tilewright.graph.ir.nodes import (
@@ -173,7 +173,9 @@ class _Importer:
         value = self.values[node]
         if self._lies_freely(node):
             return self.builder.saved(value)
-        return self.builder.copy(value, _result_strides(Form.of(node.meta["val"])))
+        form = Form.of(node.meta["val"])
+        is_padded = self._trace.recomputed and len(form.shape) > 1 and form.strides == padded_strides(form.shape)
+        return self.builder.copy(value, form.strides if is_padded else _result_strides(form))
 
     def _call(self, node: fx.Node, depth: int) -> Any:
         target: Any = node.target

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.graph.frontend.symbols import size_of, sizes_of
-from tilewright.ir.size import Size, constant, example, maximum, resolved
+from tilewright.ir.size import Size, constant, example, maximum, resolved, round_up
 
 
 class Form(NamedTuple):
@@ -62,6 +62,11 @@ def strides_in_order(shape: Sequence[Size], order: Sequence[int]) -> tuple[Size,
     for axis in reversed(order):
         strides[axis], step = step, step * maximum(shape[axis], 1)
     return tuple(strides)
+
+
+def padded_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
+    """Row-major, with rows that start at multiples of 8 elements."""
+    return strides_in_order((*shape[:-1], round_up(shape[-1], 8)), range(len(shape)))
 
 
 def view_of(fake: Tensor) -> tuple[int, Form]:

@@ -21,6 +21,7 @@ from tilewright.graph.frontend.outline import Source
 from tilewright.graph.pipeline import Settings, collector_paused, make_plan
 from tilewright.graph.training import backward
 from tilewright.graph.training.aten_graphs import copied, drop_dead_code, is_of_backward, is_tangent
+from tilewright.graph.training.padded_rows import real_gradient
 from tilewright.graph.training.sums import join_embeddings, join_gemms, scale_results
 from tilewright.graph.training.translation import Translated, can_carry, translate
 from tilewright.ir.locks import fork_safe
@@ -111,6 +112,8 @@ class Half:
         if isinstance(current_dispatch_mode(), torch_private.AliasCheckMode):  # AOTAutograd's own, around a first call.
             with pop_dispatch_mode():
                 return self(arguments)
+        for position in self._tangents:
+            arguments[position] = real_gradient(arguments[position])
         missing = tuple([position for position in self._tangents if arguments[position] is None])
         observer = ambient.observer()
         if not all(arguments[k] is None or has_storage(arguments[k]) for k in self._tangents):

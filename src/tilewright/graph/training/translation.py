@@ -12,10 +12,11 @@ from torch import Tensor, fx
 from tilewright.errors import ProgramError
 from tilewright.graph.frontend.fakes import Fakes
 from tilewright.graph.frontend.fx_graph import Trace, storages
-from tilewright.graph.frontend.layouts import Form
+from tilewright.graph.frontend.layouts import Form, padded_strides
 from tilewright.graph.frontend.outline import HostSize, Source
 from tilewright.graph.frontend.symbols import SYMBOLIC
-from tilewright.graph.training.aten_graphs import is_mutation, is_number, name_of, results_of
+from tilewright.graph.training.aten_graphs import is_mutation, is_number, is_tangent, is_view, name_of, results_of
+from tilewright.graph.training.padded_rows import gains_from_padding, is_padded
 from tilewright.ir.shape_env import ShapeEnv
 from tilewright.ir.size import Size, constant, host_expr, maximum, minimum, product, resolved
 from tilewright.runtime.arguments import overlaps_itself
@@ -132,6 +133,8 @@ class _Translator:
         for node in (node for node in calls if not is_number(node)):
             self._call(node)
         results = results_of(self.original)
+        for node in (x for x in results if visible is None and isinstance(x, fx.Node) and x in self.nodes):
+            self._pad(node)
         shown = list(self._shown(results[: visible or 0]))
         outputs = [*shown, *map(self._output, results[len(shown) :])]
         first_saved = len(self.results) if visible is None else 1 + max(map(_result_number, shown), default=-1)
@@ -161,6 +164,7 @@ class _Translator:
             real, shape = given[node], tuple(map(self.sizes.of, node.meta["val"].shape))
             lies = node.meta["val"] if overlaps_itself(real.shape, real.stride()) else real
             form = self.sizes.form(lies).dense(shape) if lies is real else _row_major(shape, real.dtype)
+            form = form._replace(strides=padded_strides(shape)) if is_tangent(node) and is_padded(real) else form
             self.nodes[node] = self._placeholder(form, real.device)
         for node in carried:
             self._placeholder(_row_major((0, self.sizes.of(node.meta["val"])), torch.float32), torch.device("meta"))
@@ -210,6 +214,19 @@ class _Translator:
         return is_dense and form.offset == 0 and size == resolved(product(form.shape) * fake.itemsize)
 
     # ---- Results ----
+
+    def _pad(self, gradient: fx.Node) -> None:
+        """If it is that of the logits, in a graph that is only their loss."""
+        new, source = self.nodes[gradient], gradient
+        while is_view(source) or name_of(source) == "_to_copy":
+            source = source.all_input_nodes[0]
+        form, count = Form.of(new.meta["val"]), sum(each is not None for each in results_of(self.original))
+        if (
+            count == 1
+            and name_of(source) == "_log_softmax_backward_data"
+            and gains_from_padding(form.shape, form.dtype)
+        ):
+            new.meta["val"] = self.fakes.like(form._replace(strides=padded_strides(form.shape)), new.meta["val"].device)
 
     def _output(self, node: Any) -> Any:
         if not isinstance(node, fx.Node):

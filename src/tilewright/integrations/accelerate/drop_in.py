@@ -25,7 +25,13 @@ from tilewright.graph.frontend import ambient
 from tilewright.graph.frontend.capture import Capture, GradientsNeeded, Refusal
 from tilewright.graph.pipeline import Settings, collector_paused
 from tilewright.integrations.accelerate.patching import Patch, install
-from tilewright.torch_private import TorchDispatchModeKey, get_dispatch_mode, len_torch_dispatch_stack, pytree
+from tilewright.torch_private import (
+    TorchDispatchModeKey,
+    get_dispatch_mode,
+    is_forward_grad_enabled,
+    len_torch_dispatch_stack,
+    pytree,
+)
 
 FREE_PLANS = 8  # After this many, a part is compiled only for shapes that recur. Its shapes may depend on the data.
 _PAUSE = 31  # Calls. A refusal costs a check of its guards, which adds up over nested parts.
@@ -208,12 +214,13 @@ class Forward(Patch):
         return result
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (self._trainer and self.module.training and self._may_need_gradients(args, kwargs)):
+        is_training = self._trainer and self._may_need_gradients(args, kwargs)
+        if not (self.module.training and (is_training or _is_inside_function())):
             try:
                 return serve(self.engine, *args, **kwargs)
             except InPyTorch as verdict:
-                is_training = verdict.refusal is Refusal and self._may_need_gradients(args, kwargs)
-                if not (is_training or verdict.refusal is GradientsNeeded):
+                may_train = verdict.refusal is Refusal and self._may_need_gradients(args, kwargs)
+                if not (may_train or verdict.refusal is GradientsNeeded):
                     raise
         if self._trainer is None:
             from tilewright.integrations.accelerate.trainer import Trainer  # Dynamo takes seconds to import.
@@ -240,6 +247,12 @@ class Forward(Patch):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module gets an engine of its own."""
         return type(self), (self.module, self.original, self.target)
+
+
+def _is_inside_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, as that of a reentrant checkpoint. Its backward will
+    call the module again, and the same graphs must then draw the same random numbers."""
+    return not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def _is_tracing() -> bool:
