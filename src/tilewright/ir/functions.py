@@ -12,7 +12,7 @@ class Function:
     A function on floats takes every float type: the narrow ones compute in float32 and round once, unless it
     `takes_narrow` itself. `c` is its C++ name, overloaded for the other types, and `header` what must be included for
     that. `coarse` names a cheaper function for the GPU, whose relative error is small enough for a result that is
-    then rounded to 16 bits.
+    then rounded to 16 bits. One that `is_approximate` takes that form wherever it computes in float32.
     """
 
     c: str
@@ -22,6 +22,7 @@ class Function:
     coarse: str | None = None
     takes_narrow: bool = False
     header: str | None = None
+    is_approximate: bool = False
 
 
 _FROM_LIBM = (
@@ -39,6 +40,7 @@ FUNCTIONS: dict[str, Function] = {
     **{name: Function(f"tw::{name}", takes="integer") for name in ("popcount", "clz")},
     **{name: Function(f"tw::{name}", 2, takes="integer") for name in ("ipow", "gcd")},
     "philox": Function("tw::philox", 4, takes="integer"),
+    "fast_exp": Function("tw::exp", coarse="coarse_exp", is_approximate=True),
     "fma": Function("tw::fma", 3),
     "abs": Function("tw::abs", takes="number"),
     "neg": Function("-", takes="number"),

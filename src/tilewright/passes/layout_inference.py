@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from tilewright.ir.expr import Buffer, Const, Var, static
+from tilewright.ir.expr import Buffer, Const, Expr, Load, Var, is_const, static
 from tilewright.ir.program import Kernel
 from tilewright.ir.simplify import linear
 from tilewright.ir.stmt import Atomic, Block, For, Gemm, Parallel, Reduce, Stmt
@@ -52,6 +52,12 @@ def _shape(loop: Parallel) -> tuple[int, ...]:
     return tuple(map(static, loop.extents))
 
 
+def _fastest_index(access: Load) -> Expr:
+    axes = zip(access.indices, access.buffer.shape, access.buffer.strides, strict=False)
+    contiguous = [index for index, extent, stride in axes if is_const(stride, 1) and not is_const(extent, 1)]
+    return (contiguous or access.indices)[-1]
+
+
 def _default_layout(loop: Parallel, threads: int, widths: VectorWidths) -> Layout:
     memory = accesses_in(loop.body, "global") or accesses_in(loop.body, "shared")
     inner = {var for stmt in walk([loop]) for var in stmt.binds}
@@ -61,7 +67,7 @@ def _default_layout(loop: Parallel, threads: int, widths: VectorWidths) -> Layou
         for access in sorted(memory, key=lambda each: -len(each.variables & inner))
         if access.indices
         for axis, var in enumerate(loop.vars)
-        if linear(access.indices[-1]).terms.get(var) == 1
+        if linear(_fastest_index(access)).terms.get(var) == 1
     )
     element_bytes = min((access.dtype.bytes for access in memory), default=4)
     axis = next(contiguous, -1)
@@ -127,7 +133,11 @@ class _Inference:
 
     def run(self, fragments: list[Buffer]) -> Layouts:
         def weight(loop: Parallel) -> tuple[int, bool]:
-            return math.prod(_shape(loop)), any(buffer.scope == "global" for buffer in loop.effects.touches)
+            """A loop that is unrolled over the slices of a fragment counts for all of them."""
+            around = self.counters.difference(var for stmt in walk([loop]) for var in stmt.binds)
+            slices = {var for access in self.accesses[loop] for var in access.variables & around}
+            iterations = math.prod(_shape(loop)) * math.prod(int(var.high) + 1 for var in slices)
+            return iterations, any(buffer.scope == "global" for buffer in loop.effects.touches)
 
         pending = sorted((loop for loop, accesses in self.accesses.items() if accesses), key=weight, reverse=True)
         while pending:

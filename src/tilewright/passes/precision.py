@@ -40,7 +40,8 @@ def _cheapened(expr: Expr, rounded: bool, exact: Exact) -> Expr:
     coarse = function(expr.name).coarse if isinstance(expr, Call) else None
     if isinstance(expr, Binary) and expr.op == "/":
         coarse = "coarse_divide"
-    if rounded and coarse:
+    is_approximate = isinstance(expr, Call) and function(expr.name).is_approximate and expr.dtype == FLOAT32
+    if coarse and (rounded or is_approximate):
         return cast(call(coarse, *(cast(operand, FLOAT32) for operand in operands)), expr.dtype)
     return expr.with_operands(operands)
 

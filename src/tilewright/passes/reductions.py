@@ -2,17 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from tilewright.ir.expr import Expr, const, on_chip
+from tilewright.ir.expr import Buffer, Expr, const, on_chip
 from tilewright.ir.loops import combine
 from tilewright.ir.program import WARP, Kernel
 from tilewright.ir.simplify import counter
 from tilewright.ir.stmt import Block, For, Reduce, Region, Stmt, Store
 from tilewright.ir.visit import rewrite
+from tilewright.layouts.blocked import coalesced
 from tilewright.layouts.registers import Digit, Layout, weighted
 from tilewright.passes.layout_conversion import spread_over
 from tilewright.passes.layout_inference import Layouts
 from tilewright.passes.machine import LaneReduce, ThreadReduce
+
+MOST_REPEATED_PARTS = 32  # That every holder reads. With more, one thread adds each result's parts, and shares it.
 
 
 def _lane_masks(layout: Layout, axis: int) -> tuple[tuple[int, ...], list[Digit]]:
@@ -61,13 +65,22 @@ def split_reductions(kernel: Kernel, layouts: Layouts) -> Kernel:
         parts = on_chip(f"{result.name}_parts", (*home.shape, count), result.dtype, "fragment", op.span)
         layouts[parts] = Layout(parts.sizes, tuple(threads), home.registers)
 
-        def add_parts(position: Sequence[Expr]) -> Block:
-            part = counter("part", count - 1)
-            add = Store(result, tuple(position), combine(op, result[position], parts[(*position, part + 1)]))
-            return Store(result, tuple(position), parts[(*position, 0)]), For(
-                part, const(count - 1), (add,), unroll=count <= WARP
-            )
+        def add_parts(into: Buffer, position: Sequence[Expr]) -> Block:
+            part, at = counter("part", count - 1), tuple(position)
+            add = Store(into, at, combine(op, into[at], parts[(*at, part + 1)]))
+            return Store(into, at, parts[(*at, 0)]), For(part, const(count - 1), (add,), unroll=count <= 2 * WARP)
 
-        return *in_warp(Region.whole(parts)), spread_over(home, add_parts, op.span)
+        if home.replicas == 1 or home.register_count == 1 or count * home.register_count <= MOST_REPEATED_PARTS:
+            return *in_warp(Region.whole(parts)), spread_over(home, partial(add_parts, result), op.span)
+        once, shared = (
+            on_chip(f"{result.name}_{scope}", home.shape, result.dtype, scope, op.span)
+            for scope in ("fragment", "shared")
+        )
+        alone = layouts[once] = coalesced(home.shape, kernel.threads, widest=1).without_replicas()
+        return (
+            *in_warp(Region.whole(parts)),
+            spread_over(alone, lambda at: (*add_parts(once, at), Store(shared, tuple(at), once[at])), op.span),
+            spread_over(home, lambda at: (Store(result, tuple(at), shared[at]),), op.span),
+        )
 
     return replace(kernel, body=rewrite(kernel.body, split))

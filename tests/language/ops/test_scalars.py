@@ -16,6 +16,7 @@ FLOATS = [name for name in NAMES if T.dtype(name).is_float]
 ON_FLOATS = [name for name, function in FUNCTIONS.items() if function.takes in ("float", "number")]
 REFERENCES = {
     "exp10": lambda x: 10**x,
+    "fast_exp": torch.exp,
     "nearbyint": torch.round,
     "round": lambda x: (x.abs() + 0.5).floor().copysign(x),
     "ldexp": lambda x, power: x * 2**power,

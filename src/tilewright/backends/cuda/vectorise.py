@@ -123,6 +123,17 @@ class _Distributor:
             if unit := masked_load(expr):
                 # A global load carries its own bounds check, so it is safe even where it would not have been evaluated.
                 load, mask = unit
+                if (
+                    self.is_same_along_chunk(expr, active)
+                    and expr.buffers == {load.buffer}
+                    and load.buffer.scope == "global"
+                ):
+                    buffer, declare = registers(f"{load.buffer.name}_one", self.group.chunks, load.dtype)
+                    place = simplify(self.group.chunk)
+                    before.extend(
+                        (declare, *looped([self.group.chunk], guarded(active, [Store(buffer, (place,), expr)])))
+                    )
+                    return done.setdefault(expr, buffer[place])
                 buffer, declare = registers(f"{load.buffer.name}_part", self.group.size, load.dtype)
                 is_safe = not lazy or all(each.scope != "shared" for each in expr.buffers)
                 if is_safe and (loads := self.access.load(buffer, ZERO, load, mask, active, self.converged)):
@@ -134,6 +145,10 @@ class _Distributor:
 
         value = visit(value, False)
         return tuple(before), value
+
+    def is_same_along_chunk(self, *exprs: Expr) -> bool:
+        """NVRTC would repeat a masked load for each of a chunk's elements."""
+        return self.group.lanes > 1 and self.group.lane not in self.differs(*exprs)
 
     def group_start(self, access: Load) -> Expr | None:
         """Where the group's registers start, if the access runs through them in order."""
