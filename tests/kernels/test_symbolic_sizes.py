@@ -79,10 +79,10 @@ def test_softmax_of_rows_of_any_length(target, device):
         close(found, x.double().softmax(1))
 
 
-@pytest.mark.parametrize("pixels", [(1, 50, 1100), (20000,)], ids=["pixels vary", "only images vary"])
+@pytest.mark.parametrize("pixels", [(1, 50, 2100), (20000,)], ids=["pixels vary", "only images vary"])
 def test_argmax_over_pixels(target, device, pixels):
     is_fixed = len(pixels) == 1
-    queue = Symbolic(target, device, images=(1, 2, 8, 40), **{} if is_fixed else {"pixels": pixels})
+    queue = Symbolic(target, device, images=(1, 2, 8, 70), **{} if is_fixed else {"pixels": pixels})
     (images, *_), channels = queue.symbols, 1 if is_fixed else 16
     x = queue.input(images, pixels[0] if is_fixed else queue.symbols[1], channels, dtype=FLOAT).mT
     out = queue.result(images, channels, 1, dtype=LONG).expand(x.shape)
@@ -95,11 +95,11 @@ def test_argmax_over_pixels(target, device, pixels):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_cumsum_of_rows_of_any_length(target, device, transposed):
     queue = Symbolic(
-        target, device, m=(1, 5, 200) if transposed else (1, 5), n=(1, 100, 1000, 1500, *[30000][transposed:])
+        target, device, m=(1, 5, 200, 1100) if transposed else (1, 5), n=(1, 100, 1000, 1500, *[30000][transposed:])
     )
     m, n = queue.symbols
     x = queue.input(n, m, dtype=LONG).mT if transposed else queue.input(m, n, dtype=LONG)
-    Scan("sum", LONG, LONG, (0, 1)).run(queue, Arguments([x], [Epilogue.storing(queue.result(m, n, dtype=LONG))]))
+    Scan("sum", 1, LONG, LONG).run(queue, Arguments([x], [Epilogue.storing(queue.result(m, n, dtype=LONG))]))
     for [x], [found] in queue.calls():
         assert torch.equal(found, (x.mT if transposed else x).cumsum(1))
 

@@ -15,8 +15,8 @@ pytestmark = pytest.mark.usefixtures("exact_inference")
     [
         ((13, 100), 1, torch.float16, ["scan"]),
         ((2, 9001), 1, torch.int32, ["scan"]),
-        ((2, 40001), -1, torch.float32, ["block_totals", "scan"]),
-        ((2, 700, 40), 1, torch.int64, ["block_totals", "scan"]),
+        ((2, 40001), -1, torch.float32, ["split_reduction", "scan"]),
+        ((2, 2100, 10), 1, torch.int64, ["split_reduction", "scan"]),
     ],
 )
 def test_a_running_sum_takes_its_readers_as_an_epilogue(target, device, shape, dim, dtype, kernels):
@@ -35,3 +35,9 @@ def test_conversions_and_broadcast_or_empty_operands():
         return *converted, x[:, :1].expand(3, 99).cumsum(1), x[:, :0].cumsum(1), x[0, 0].cumsum(0)
 
     agrees(model, (torch.randint(-40, 40, (3, 200)) / 4,))
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_what_leads_to_a_scan_is_its_prologue(target, device, dim):
+    x = torch.randint(-9, 10, (5, 6, 7, 66)).transpose(dim, 3).contiguous().half()
+    agrees(lambda x: (x.float() * 3).cumsum(dim), (x,), target, device, ["scan"])

@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 
-from tilewright.graph.ir.builder import Builder
-from tilewright.graph.ir.indexing import Index
-from tilewright.graph.ir.nodes import Fake, Value
+from tilewright.graph.ir.builder import DEEPEST_PROOF, Builder
+from tilewright.graph.ir.indexing import Index, as_strides, axes, offset
+from tilewright.graph.ir.nodes import Fake, Value, loads_of, source_of
 from tilewright.graph.ops.reductions import Along, Dims, sum_terms
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import divide, either, number, ratio
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, call, const, select
 from tilewright.ir.size import Size, SymbolicSize, constant, product
+from tilewright.ir.visit import rewriter
+from tilewright.kernels.reduction.heuristics import LONGEST_RESIDENT_COLUMN
 from tilewright.kernels.reduction.moments import Moments, is_small_group
 
 Element = Callable[[Index], Expr]
@@ -51,9 +53,9 @@ def _inverse_root(along: Along, squares: Element, eps: float) -> Element:
     return lambda i: call("rsqrt", squares(i) * ratio(1, along.count, squares(i).dtype) + number(eps, squares(i)))
 
 
-def _statistics(g: Builder, x: Value, dims: Dims, eps: float) -> tuple[Element, Element]:
+def _statistics(g: Builder, x: Value, dims: Dims, eps: float, longest: int | None = None) -> tuple[Element, Element]:
     """The mean and the inverse standard deviation of the row that an index lies in."""
-    along = Along(g, x.sizes, dims)
+    along = Along(g, x.sizes, dims, longest)
     mean, squares = along.moments(partial(g.read, x))
     return mean, _inverse_root(along, squares, eps)
 
@@ -115,6 +117,20 @@ def rms_norm(
     return fused_rms_norm(g, [result], x, shape, weight, eps)[0]
 
 
+def _contiguous_axis(g: Builder, x: Value) -> int | None:
+    """That of a tensor that is computed elementwise from one whose strides are given, as an input's are."""
+    index = axes(x.sizes)
+    body = g.read(x, index)
+    for _ in range(DEEPEST_PROOF):
+        body = rewriter(g.opened)(body)
+    for load in loads_of(body):
+        source = source_of(load)
+        if source.elements == x.elements and source in g.graph.strides and source not in g.definitions:
+            found = as_strides(offset(load.indices, source.sizes, g.graph.strides[source]), index)
+            return found[1].index(1) if found and 1 in found[1] else None
+    return None
+
+
 @lowers("native_group_norm")
 def native_group_norm(
     g: Builder,
@@ -130,7 +146,8 @@ def native_group_norm(
 ) -> list[Value]:
     images, channels, pixels = x.sizes[0], constant(x.sizes[1]), product(x.sizes[2:])
     each = channels // num_groups
-    if (isinstance(pixels, SymbolicSize) or not is_small_group(pixels, each)) and x.dtype == FLOAT32:
+    fastest, is_fixed = _contiguous_axis(g, x), not isinstance(pixels, SymbolicSize)
+    if fastest is None and not is_small_group(pixels, each) and x.dtype == FLOAT32:
         [moments] = g.call(Moments(num_groups, eps), g.transposed(g.reshape(x, (images, channels, pixels))))
 
         def statistic(which: int, image: Expr, channel: Expr) -> Expr:
@@ -138,7 +155,8 @@ def native_group_norm(
 
     else:
         grouped = g.reshape(x, (images, num_groups, each, *x.sizes[2:]))
-        of_groups = _statistics(g, grouped, range(2, len(grouped.sizes)), eps)
+        longest = 0 if not is_fixed else LONGEST_RESIDENT_COLUMN * each if fastest == 1 else None
+        of_groups = _statistics(g, grouped, range(2, len(grouped.sizes)), eps, longest)
 
         def statistic(which: int, image: Expr, channel: Expr) -> Expr:
             return of_groups[which]((image, channel // each, *(ZERO for _ in grouped.sizes[2:])))

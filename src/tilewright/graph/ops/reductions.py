@@ -14,25 +14,30 @@ from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType
 from tilewright.ir.expr import Expr, call, cast, const, maximum, select
 from tilewright.ir.size import Size, guard, product
 from tilewright.kernels.core.combiners import CombinerName
-from tilewright.kernels.reduction.rowwise import LONGEST_RESIDENT_ROW
+from tilewright.kernels.reduction.heuristics import LONGEST_RESIDENT_COLUMN, LONGEST_RESIDENT_ROW
 
 Dims = int | Sequence[int] | None
 
 
 class Along:
-    """Reductions of tensors of one shape along `dims`. Their results keep those axes, with size 1."""
+    """Reductions of tensors of one shape along `dims`. Their results keep those axes, with size 1.
 
-    def __init__(self, g: Builder, sizes: Sequence[Size], dims: Dims) -> None:
+    `longest` is the longest row that will fit in registers. Outer axes are taken to be strided, which allows less.
+    """
+
+    def __init__(self, g: Builder, sizes: Sequence[Size], dims: Dims, longest: int | None = None) -> None:
         named = [dims] if isinstance(dims, int) else dims or range(len(sizes))
         self.g, self.dims = g, sorted({dim % len(sizes) for dim in named}) if sizes else []
         self.kept = [1 if axis in self.dims else size for axis, size in enumerate(sizes)]
         self.extents = [sizes[dim] for dim in self.dims]
         self.count = product(self.extents)
+        is_outer = any(size != 1 for size in sizes[max(self.dims, default=0) + 1 :])
+        self.longest = (LONGEST_RESIDENT_COLUMN if is_outer else LONGEST_RESIDENT_ROW) if longest is None else longest
 
     @property
     def is_streamed(self) -> bool:
         """Whether a row is too long for registers. Each round of reductions then reads it again, so one round wins."""
-        return guard(self.count > LONGEST_RESIDENT_ROW)
+        return guard(self.count > self.longest)
 
     def reduce(self, combiner: CombinerName, term: Callable[[Index], Expr], field: int = 0) -> Callable[[Index], Expr]:
         """Gives a field of the reduction of `term` for the row that an index lies in."""
@@ -56,11 +61,11 @@ class Along:
         return mean, self.reduce("sum", lambda index: (x(index) - mean(index)) * (x(index) - mean(index)))
 
     def softmax(self, x: Callable[[Index], Expr]) -> tuple[Callable[[Index], Expr], Callable[[Index], Expr]]:
-        """The row max, and the row sum of `exp(x - row max)`."""
+        """The row max, and the row sum of `exp(x - row max)`. Its largest term is 1, so `fast_exp` loses nothing."""
         if self.is_streamed:
             return self.reduce("online_softmax", x, field=0), self.reduce("online_softmax", x, field=1)
         row_max = self.reduce("max", x)
-        return row_max, self.reduce("sum", lambda index: call("exp", x(index) - row_max(index)))
+        return row_max, self.reduce("sum", lambda index: call("fast_exp", x(index) - row_max(index)))
 
     def finish(self, result: Fake, element: Callable[[Index], Expr]) -> Value:
         return self.g.reshape(self.g.map(self.kept, result.dtype, element), result.shape)

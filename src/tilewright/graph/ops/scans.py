@@ -26,17 +26,14 @@ Op = Literal["sum", "prod", "max"]
 def scanned(g: Builder, op: Op, x: Value, dim: int, wide: DType, dtype: torch.dtype) -> Value:
     """The elements are combined in `wide`, and the results stored as `dtype`. A NaN loses in "max"."""
     length = x.sizes[dim]
-    if proves(length <= LONGEST_MASKED_SCAN) and proves(x.elements * length <= MOST_MASKED_TERMS):
+    if length == 1 or (proves(length <= LONGEST_MASKED_SCAN) and proves(x.elements * length <= MOST_MASKED_TERMS)):
 
         def so_far(index: Index, position: Index) -> Expr:
             term = g.element(x, replaced(index, dim, position[0]), wide)
             return select(position[0] <= index[dim], term, neutral(op, wide))
 
         return g.map(x.sizes, dtype, partial(g.read, g.reduce(op, x.sizes, (length,), so_far)))
-    order = sorted(range(len(x.sizes)), key=lambda axis: axis == dim % len(x.sizes))
-    back = tuple(map(order.index, range(len(order))))
-    [found] = g.call(Scan(op, wide.as_torch(), dtype, back), g.permute(x, order))
-    return g.permute(found, back)
+    return g.call(Scan(op, dim % len(x.sizes), wide.as_torch(), dtype), x)[0]
 
 
 def running_count(g: Builder, mask: Value) -> Value:

@@ -180,7 +180,7 @@ def _softmax_behind(g: Builder, element: Expr, sizes: tuple[Size, ...], depth: i
                 return _with_sink(g, _softmax_behind(g, node.body, node.output.sizes, depth + 1))
         case Binary("*", Call("exp", (Binary("-", score, row_max),)) as weight, Binary("/", Const(1), row_sum)):
             (top, of_top), (total, of_total) = (_row_reduction(g, each, sizes) for each in (row_max, row_sum))
-            is_two_pass = (top, total, of_total) == (("max", 0), ("sum", 0), weight)
+            is_two_pass = (top, total) == (("max", 0), ("sum", 0)) and of_total is call("fast_exp", *weight.args)
             is_online = (top, total, of_total) == (("online_softmax", 0), ("online_softmax", 1), score)
             return _Softmax(score, sizes) if of_top is score and (is_two_pass or is_online) else None
         case Select(condition, a, b) if is_const(a, 0) or is_const(b, 0):

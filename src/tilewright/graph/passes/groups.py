@@ -13,6 +13,8 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import accumulate
+from operator import mul
 from typing import TypeVar
 
 import torch
@@ -357,10 +359,13 @@ def try_to_absorb(producer: Group, node: Reduce, layouts: StridedLayouts) -> boo
 
 
 def is_prologue(group: Group, operand: Value, layouts: StridedLayouts) -> bool:
-    """Whether the group counts through `operand` in row-major order, with any statistics along its last axis."""
+    """Whether the group's axes are those of `operand`, cut finer, with any statistics along its last axis."""
     layout = layouts[operand]
     owner, flat = layout.owner, indexing.offset(group.order, list(map(indexing.extent, group.order)))
     if not (owner.stored == operand.stored and owner.elements == operand.elements == indexing.elements(group.order)):
+        return False
+    ends = {indexing.elements(group.order[:k]) for k in range(len(group.order) + 1)}
+    if not ends.issuperset(accumulate(operand.sizes, mul)):
         return False
     written = indexing.offset(group.members[owner].index, owner.sizes, layouts[owner].strides)
     read = indexing.offset(indexing.unflatten(flat, operand.sizes), operand.sizes, layout.strides) + layout.offset

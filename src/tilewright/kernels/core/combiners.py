@@ -9,7 +9,6 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Literal, TypeAlias
 
 import torch
@@ -44,8 +43,9 @@ class Field:
         return T.max_value(dtype) if self.op == "min" else T.min_value(dtype)
 
     def combine(self, a: Traced, b: Traced) -> Traced:
-        found = {"sum": operator.add, "prod": operator.mul, "max": T.max, "min": T.min}[self.op](a, b)
-        return T.if_then_else(_is_nan(a) | _is_nan(b), a + b, found) if self.propagates else found
+        if self.propagates and "float" in b.dtype:
+            return T.if_then_else((a > b if self.op == "max" else a < b) | T.isnan(a), a, b)
+        return {"sum": operator.add, "prod": operator.mul, "max": T.max, "min": T.min}[self.op](a, b)
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,18 @@ class Combiner:
         parts = [_named(part) for part in parts] if any(field.contribution for field in self.fields) else parts
         for k, field in enumerate(self.fields):
             terms = [field.contribution(part, merged) if field.contribution else part[k] for part in parts]
-            total = reduce(field.combine, terms)
+            total = terms[0]
+            for term in terms[1:]:
+                total = field.combine(total, term)
             value = field.finish(total, merged) if field.finish else total
             merged.append(value)
         return merged
+
+    def extended(self, state: State, elements: Sequence[tuple[Traced, State]], dtypes: Sequence[str]) -> State:
+        """`state` with some more elements, each given as whether it exists, and its terms."""
+        if self.pivoted:
+            return self.pivoted.extend(state, [(exists, value) for exists, [value] in elements])
+        return self.merge([state, *(self.masked(exists, self.start(*terms), dtypes) for exists, terms in elements)])
 
     @T.macro
     def reduce(self, states: Sequence[Traced], into: Sequence[Traced], dim: int, known: int = 0) -> None:
@@ -103,11 +111,13 @@ class Combiner:
 class Pivoted:
     """A cheaper way to take in many single elements: plain `sums` over their distances from any one of them.
 
-    A distance of 0 adds nothing. `restore(sums, pivot, count)` is the combiner's own state.
+    A distance of 0 adds nothing. `restore(sums, pivot, count)` is the combiner's own state. `extend(state, elements)`
+    takes the pivot from a state that it adds to.
     """
 
     sums: Combiner
     restore: Callable[[State, Traced, Traced], State]
+    extend: Callable[[State, Sequence[tuple[Traced, Traced]]], State]
 
 
 @T.macro
@@ -144,13 +154,26 @@ def _squares_about_the_mean(part: State, merged: State) -> Traced:
 def _welford_from_distances(sums: State, pivot: Traced, count: Traced) -> State:
     """Distances from an element are small if the variance is, so their squares do not cancel."""
     offset = sums[0] * (1.0 / count)
-    return count, pivot + offset, T.max(sums[1] - offset * sums[0], 0.0)
+    m2 = sums[1] - offset * sums[0]
+    return count, pivot + offset, T.if_then_else(m2 < 0.0, 0.0, m2)
+
+
+@T.macro
+def _welford_extended(state: State, elements: Sequence[tuple[Traced, Traced]]) -> State:
+    """The pivot is the mean so far, from which the earlier elements' distances add up to nothing."""
+    count, mean, m2 = state
+    pivot = T.if_then_else((count == 0.0) & elements[0][0], elements[0][1], mean)
+    distances = _named([T.if_then_else(exists, value - pivot, 0.0) for exists, value in elements])
+    total = count + sum(T.cast(exists, count.dtype) for exists, _ in elements)
+    sums = _named([sum(distances[1:], distances[0]), sum((each * each for each in distances), 0.0)])
+    _, new_mean, added = _named(_welford_from_distances(sums, pivot, T.max(total, 1.0)))
+    return _named([total, new_mean, m2 + added])
 
 
 def _rescaled_sum(part: State, merged: State) -> Traced:
     """While a row has only -inf, its sum is 0 and not NaN."""
     (own_max, own_sum), row_max = part, merged[0]
-    return own_sum * T.exp(own_max - T.if_then_else(row_max == -math.inf, 0.0, row_max))
+    return own_sum * T.fast_exp(own_max - T.if_then_else(row_max == -math.inf, 0.0, row_max))
 
 
 _GREATEST, _LEAST = Field("value", "max", propagates=True), Field("value", "min", propagates=True)
@@ -169,6 +192,7 @@ WELFORD = Combiner(
             (Field("distances", "sum"), Field("squares", "sum")), lambda distance: (distance, distance * distance)
         ),
         _welford_from_distances,
+        _welford_extended,
     ),
 )
 
@@ -212,8 +236,11 @@ class Statistic:
 
     def state(self, point: Traced, exists: Traced) -> State:
         """That of the element at `point`, or of no element."""
-        terms = [term(point) for term in (self.function, self.position) if term]
-        return self.combiner.masked(exists, self.combiner.start(*terms), self.dtypes)
+        return self.combiner.masked(exists, self.combiner.start(*self.terms(point)), self.dtypes)
+
+    def terms(self, point: Traced) -> State:
+        """They are evaluated before any mask, so that what a row's elements share is computed once."""
+        return _named([term(point) for term in (self.function, self.position) if term])
 
     def fragments(self, shape: Sequence[int]) -> list[Traced]:
         return [T.alloc_fragment(shape, dtype) for dtype in self.dtypes]

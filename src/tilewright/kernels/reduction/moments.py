@@ -16,7 +16,7 @@ from tilewright.ir.size import (
     Size,
     ceil_div,
     constant,
-    proves,
+    hint,
 )
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.combiners import State, Statistic, assign
@@ -27,6 +27,7 @@ from tilewright.kernels.core.partial_reductions import ColumnStates, PartialStat
 from tilewright.kernels.core.schedules import Schedules, up_to
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
+from tilewright.kernels.reduction.heuristics import LONGEST_RESIDENT_COLUMN
 
 WELFORD = Statistic("welford", first_value)
 LOADS_IN_FLIGHT = 4
@@ -35,14 +36,13 @@ THREADS = 512
 
 
 def _most_pixels(channels: int) -> int:
-    """Of a group that one block does best by. With many pixels and few channels, its loads may be too narrow."""
-    most = LARGEST_SINGLE_PASS_GROUP // channels
-    return most if channels % 8 == 0 else min(most, 512)
+    """Of a group that one block does best by."""
+    return min(LARGEST_SINGLE_PASS_GROUP // channels, LONGEST_RESIDENT_COLUMN)
 
 
 def is_small_group(pixels: Size, channels: Size) -> bool:
-    """Whether it is known to be."""
-    return proves(pixels <= _most_pixels(constant(channels)))
+    """Whether it is, or is likely to be. Hints are for images of 128 x 128, and most are half as wide."""
+    return (pixels if isinstance(pixels, int) else hint(pixels) // 4) <= _most_pixels(constant(channels))
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,28 @@
-"""How reductions and scans deal out rows, and the columns of a row, to blocks."""
+"""How reductions and scans deal out rows, and the columns of a row, to blocks and threads."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import tilewright.language as T
-from tilewright.ir.size import Size, ceil_div, minimum, round_up
+from tilewright.ir.size import Size, ceil_div, constant, content, hint, maximum, minimum, product
+from tilewright.kernels.core.access import contiguous_runs
 from tilewright.kernels.core.device import power_of_two_up_to
-from tilewright.kernels.core.launch import Params, Signature, SizeParam, Traced, extent_of, index_type
+from tilewright.kernels.core.launch import Params, Signature, SizeParam, Traced, extent_of, index_type, start_of
+from tilewright.kernels.core.view import View
 
-MOST_SPLITS = 256
+MOST_SPLITS = 1024
+VECTOR_BYTES = 16
+LONGEST_FOLD = 64
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A block takes `rows` by `columns` at a time, and a thread merges the elements of `unroll` such steps at once.
+    """A block takes a *step* of `unroll` chunks at a time, each `rows` by `columns`, and loads them all together.
 
-    If `transposed`, it is neighbouring rows that are contiguous in memory, and so in the fragments.
+    On a GPU a chunk is one `vector` wide for each thread along it, which settles its layout. If `transposed`, it is
+    neighbouring rows that are contiguous in memory, and so in the fragments. With a `fold`, the fragments have that
+    many interleaved parts of each row as rows of their own. Those are the channels of a GroupNorm's group.
     """
 
     rows: int
@@ -22,6 +30,8 @@ class Tile:
     threads: int
     transposed: bool = False
     unroll: int = 1
+    vector: int = 1
+    fold: int = 1
 
     def order(self, row: Traced, column: Traced) -> tuple[Traced, Traced]:
         return (column, row) if self.transposed else (row, column)
@@ -33,13 +43,20 @@ class Tile:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.order(self.rows, self.columns)
+        return self.order(self.rows * self.fold, self.columns // self.fold)
 
-    def steps_each(self, rows: Size, columns: Size, blocks: int) -> Size:
-        """The steps that a block takes, if rows are split so that there are about that many `blocks`."""
-        splits = power_of_two_up_to(ceil_div(blocks, ceil_div(rows, self.rows)), MOST_SPLITS)
-        found: Size = ceil_div(ceil_div(columns, self.columns), splits)
-        return found
+    def place(self, i: Traced, j: Traced) -> tuple[Traced, Traced]:
+        """The row and the column of an index of a chunk."""
+        row, column = self.order(i, j)
+        return row // self.fold, column * self.fold + row % self.fold
+
+    @property
+    def step(self) -> int:
+        return self.unroll * self.columns
+
+    def chunks(self, dtype: str) -> Traced:
+        """A fragment for a whole step."""
+        return T.alloc_fragment((self.unroll, *self.shape), dtype)
 
 
 @dataclass(frozen=True)
@@ -52,35 +69,138 @@ class RowSchedule:
 
     @staticmethod
     def whole(tile: Tile, columns: Size) -> "RowSchedule":
-        return RowSchedule(tile, round_up(ceil_div(columns, tile.columns), tile.unroll))
+        return RowSchedule(tile, ceil_div(columns, tile.step))
 
     @staticmethod
-    def split(tile: Tile, columns: Size, steps: Size) -> "RowSchedule":
-        steps = round_up(steps, tile.unroll)
-        return RowSchedule(tile, steps, minimum(ceil_div(ceil_div(columns, tile.columns), steps), MOST_SPLITS))
+    def split(tile: Tile, rows: Size, columns: Size, blocks: int) -> "RowSchedule":
+        """Rows are split so that there are about that many `blocks`."""
+        wanted, total = maximum(blocks // ceil_div(rows, tile.rows), 1), ceil_div(columns, tile.step)
+        splits = min(wanted, MOST_SPLITS) if isinstance(wanted, int) else power_of_two_up_to(wanted, MOST_SPLITS)
+        steps = ceil_div(total, splits)
+        return RowSchedule(tile, steps, minimum(ceil_div(total, steps), MOST_SPLITS))
 
-    def declare(self, signature: Signature, rows: Size, columns: Size) -> "Tiling":
-        sizes = map(signature.size, (rows, columns, self.steps * self.tile.columns, self.splits))
-        return Tiling(self.tile, index_type(rows, columns), *sizes)
+    def declare(self, signature: Signature, traffic: "Traffic") -> "Tiling":
+        sizes = map(signature.size, (traffic.rows, traffic.columns, self.steps, self.splits))
+        return Tiling(self.tile, traffic.matrices, index_type(traffic.rows, traffic.columns), *sizes)
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A `RowSchedule` in terms of a kernel's parameters. A block takes `span` columns, and counts as `index`."""
+    """A `RowSchedule` in terms of a kernel's parameters. It counts as `index`. See `Traffic` for `matrices`."""
 
     tile: Tile
+    matrices: tuple[int, ...]
     index: str
     rows: SizeParam
     columns: SizeParam
-    span: SizeParam
+    steps: SizeParam
     splits: SizeParam
 
-    @property
-    def is_one_step(self) -> bool:
-        return self.span == self.tile.columns
+    def grid(self, params: Params) -> tuple[Traced, Traced]:
+        """Neighbouring blocks take neighbouring memory. `tile.order` of a block's indices is its split and row tile."""
+        return self.tile.order(extent_of(params, self.splits), T.ceildiv(extent_of(params, self.rows), self.tile.rows))
 
-    def steps(self, params: Params) -> Traced:
-        return extent_of(params, self.span) // self.tile.columns
+    def corner(self, params: Params, block: Sequence[Traced], step: Traced = 0) -> tuple[Traced, Traced]:
+        """The first row and column of one of a block's steps."""
+        split, row_tile = self.tile.order(*block)
+        number = T.cast(split, self.index) * extent_of(params, self.steps) + step
+        varies = self.splits if isinstance(self.steps, int) else self.steps
+        first_row = start_of(row_tile, self.rows, self.tile.rows, self.index)
+        return first_row, start_of(T.max(number, 0), varies, self.tile.step, self.index)
 
-    def row_tiles(self, params: Params) -> Traced:
-        return T.ceildiv(extent_of(params, self.rows), self.tile.rows)
+
+@dataclass(frozen=True)
+class Traffic:
+    """How the tensors that have an element at every position lie in memory. The first of them leads.
+
+    It is contiguous along the `fast` axes, and a thread can move `vector` neighbours at once. `itemsize` is the
+    leader's, and `read_bytes` is of all that is loaded for one position. `transposed` and `fold` are as in a `Tile`.
+    `matrices` number the tensors that are read, and vary both ways.
+    """
+
+    rows: Size
+    columns: Size
+    fast: tuple[int, ...]
+    slow: tuple[int, ...]
+    transposed: bool = False
+    fold: int = 1
+    vector: int = 1
+    itemsize: int = 4
+    read_bytes: int = 0
+    matrices: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(
+        shape: Sequence[Size], first: int, read: Sequence[View], written: Sequence[View], *, folds: bool = False
+    ) -> "Traffic":
+        """The axes of `shape` before `first` number the rows."""
+        axes = [axis for axis, extent in enumerate(shape) if extent != 1]
+        rows, columns = tuple(axis for axis in axes if axis < first), tuple(axis for axis in axes if axis >= first)
+
+        def are_full(views: Sequence[View]) -> list[View]:
+            reach = {view: sum(view.strides[axis] != 0 for axis in axes) for view in views}
+            largest = (view for view in views if reach[view] == max(reach.values()))
+            return [view for view in largest if _varies(view, columns)]
+
+        found = Traffic(product(shape[:first]), product(shape[first:]), columns, rows)
+        if not (full := [*are_full(read), *are_full(written)]):
+            return found
+        leader, run = full[0], _run(full[0], columns)
+        if _run(leader, rows) != 1 and (hint(found.rows) >= 8 or run == 1):
+            found = replace(found, fast=rows, slow=columns, transposed=True)
+        elif folds and len(columns) > 1 and _is_foldable(shape[columns[-1]]):
+            across, along, fold = (*rows, columns[-1]), columns[:-1], constant(shape[columns[-1]])
+            if _run(leader, across) not in (1, fold):
+                found = replace(found, fast=across, slow=along, transposed=True, fold=fold)
+            elif run == 1 and _run(leader, along) != 1:
+                found = replace(found, fast=along, slow=across, fold=fold)
+        vector = min((_widest(view, found.fast) for view in full if _run(view, found.fast) != 1), default=1)
+        for view in (each for each in read if each.strides[found.fast[-1]] == 0 and _varies(each, found.fast)):
+            same = content(product(shape[k] for k in contiguous_runs(found.fast, shape, view.strides)[-1]))
+            vector = math.gcd(vector, same) if same % 4 == 0 else vector  # It then has one value for each vector.
+        matrices = tuple(number for number, view in enumerate(read) if found._is_matrix(view))
+        read_bytes = sum(read[number].itemsize for number in matrices)
+        return replace(found, vector=vector, itemsize=leader.itemsize, read_bytes=read_bytes, matrices=matrices)
+
+    def _is_matrix(self, view: View) -> bool:
+        return view.strides[self.fast[-1]] != 0 and (_varies(view, self.slow) or not self.slow)
+
+    def is_crossed(self, view: View) -> bool:
+        """Whether a tensor is contiguous the other way, so that it is best moved through a transpose."""
+        return _run(view, self.slow) != 1 and _varies(view, self.fast)
+
+
+def _varies(view: View, axes: Sequence[int]) -> bool:
+    return any(view.strides[axis] != 0 for axis in axes)
+
+
+def _is_foldable(extent: Size) -> bool:
+    return isinstance(extent, int) and extent <= LONGEST_FOLD
+
+
+def folding_order(shape: Sequence[Size], first: int, read: Sequence[View]) -> Sequence[int]:
+    """Moves a row's outermost axis last if an operand varies along it alone, and finding it would take a division for
+    every element and not for every vector."""
+    outer, *inner = [axis for axis in range(first, len(shape)) if shape[axis] != 1] or [first]
+    length = product(shape[outer + 1 :])
+    alone = (view.strides[outer] != 0 and all(view.strides[axis] == 0 for axis in inner) for view in read)
+    moves = inner and (not isinstance(length, int) or length % 4) and _is_foldable(shape[outer]) and any(alone)
+    return sorted(range(len(shape)), key=lambda axis: bool(moves) and axis == outer)
+
+
+def _run(view: View, axes: Sequence[int]) -> Size:
+    """How many elements are contiguous along the part that has these axes."""
+    if not axes or view.strides[axes[-1]] != 1:
+        return 1
+    return product(view.shape[axis] for axis in contiguous_runs(axes, view.shape, view.strides)[-1])
+
+
+def _widest(view: View, axes: Sequence[int]) -> int:
+    """The longest vector along `axes` that is always aligned. A kernel's regular variant may assume that of symbolic
+    strides, if the tensor's last axis is the contiguous one."""
+    *outer, run = contiguous_runs(axes, view.shape, view.strides)
+    others = [axis for axis, extent in enumerate(view.shape) if extent != 1 and axis not in run]
+    is_last = all(axis < run[-1] for axis in others)
+    steps = (view.offset, *(view.strides[axis] for axis in others))
+    known = [content(each) for each in steps if isinstance(each, int) or not is_last]
+    return math.gcd(min(VECTOR_BYTES // view.itemsize, 8), *known, content(_run(view, axes)) if outer else 0)
