@@ -7,6 +7,7 @@ import torch
 
 import tilewright as tw
 from tests.graph.helpers import Function, agrees, build
+from tilewright.kernels.sorting.merge_sort import network
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
 
@@ -53,6 +54,7 @@ def test_sort_is_stable(target, device, shape, dim, dtype, descending, merges):
         ((70, 60), 1, 4, torch.float32, True, ["topk"]),
         ((33, 5), 0, 33, torch.int8, False, ["topk"]),
         ((2, 9001), 1, 50, torch.float64, False, ["topk"] * 2),
+        ((2, 8195), 1, 6, torch.bfloat16, False, ["topk"] * 2),
         ((20000,), 0, 1000, torch.bfloat16, True, ["topk"] * 3),
         ((2, 3000), 1, 1025, torch.int32, True, ["sort", "pointwise", "pointwise"]),
         ((5, 9), 1, 1, torch.float16, True, ["topk"]),
@@ -109,3 +111,12 @@ def test_a_saved_engine_keeps_its_scratch_entries(default_target, tmp_path):
     x = awkward((2, 5000), torch.int16).to(device)
     build(Function(lambda x: x.argsort(stable=True)), (x,), target, device).save(tmp_path / "sort.engine")
     assert tw.load_engine(tmp_path / "sort.engine")(x).equal(x.argsort(stable=True))
+
+
+@pytest.mark.parametrize("count", range(1, 18))
+def test_a_threads_network_sorts_every_sequence_of_zeros_and_ones(count):
+    """By the zero-one principle, it then sorts anything."""
+    bits = [torch.arange(2**count) >> k & 1 for k in range(count)]
+    for a, b in network(count):
+        bits[a], bits[b] = bits[a] | bits[b], bits[a] & bits[b]
+    assert torch.stack(bits).diff(dim=0).le(0).all()

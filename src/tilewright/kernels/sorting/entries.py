@@ -14,7 +14,7 @@ import tilewright.language as T
 from tilewright.ir.size import Size, constant, is_narrow, product, upper_bound
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.epilogue import Declared, Epilogue
-from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
 from tilewright.kernels.core.schedules import Schedules, table
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.core.view import View
@@ -40,6 +40,15 @@ def precedes(a: Entry, b: Entry) -> Traced:
     return a[0] > b[0] if len(a) == 1 else (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] > b[1]))
 
 
+def in_order(a: Entry, b: Entry) -> tuple[Entry, Entry]:
+    if len(a) == 1 and a[0].dtype == "uint32":
+        return fetched([T.max(a[0], b[0])]), fetched([T.min(a[0], b[0])])
+    stays, pairs = T.alloc_var("bool", precedes(a, b)), list(zip(a, b, strict=True))
+    return fetched(T.if_then_else(stays, x, y) for x, y in pairs), fetched(
+        T.if_then_else(stays, y, x) for x, y in pairs
+    )
+
+
 @dataclass(frozen=True)
 class Order:
     """As in PyTorch, NaN is above every number, and the two zeros are equal. A row has at most `capacity` elements."""
@@ -60,20 +69,35 @@ class Order:
 
     def key(self, value: Traced) -> Traced:
         """An unsigned integer of the element's width, which is greater for the elements that come first."""
-        width, word = 8 * self.dtype.itemsize, T.dtype(self.words[0])
+        width, word = 8 * self.dtype.itemsize, T.dtype("uint64" if self.dtype.itemsize > 4 else "uint32")
         sign, ones = 1 << width - 1, (1 << width) - 1
         key = word(T.reinterpret(value, f"uint{width}") if self.dtype.is_signed else value)
         if self.dtype.is_floating_point:
-            key = T.if_then_else(key > word(sign), key ^ ones, key | sign)
-            key = T.if_then_else(T.isnan(value), word(ones), key)
+            magnitude, infinity = key & sign - 1, sign - round(1 / torch.finfo(self.dtype).eps)
+            key = T.if_then_else(key > word(sign), word(sign) - magnitude, key | sign)
+            key |= T.if_then_else(magnitude > word(infinity), word(ones), word(0))
         elif self.dtype.is_signed:
             key ^= sign
-        return key if self.descending else key ^ ones
+        return T.cast(key if self.descending else key ^ ones, self.words[0])
 
-    def entry(self, value: Traced, column: Traced, length: Traced) -> Entry:
+    def entry(self, value: Traced, column: Traced, exists: Traced) -> Entry:
         key, tag = self.key(value), T.cast(self.capacity - column, self.words[-1])
         words = (key << self.capacity.bit_length() | tag,) if len(self.words) == 1 else (key, tag)
-        return [T.if_then_else(column < length, word, T.cast(0, word.dtype)) for word in words]
+        return [word * T.cast(exists, word.dtype) for word in words]
+
+    def value(self, entry: Entry, fetch: Traced) -> Traced:
+        """The element behind an entry. A key lacks the sign of a zero and the bits of a NaN, so those are fetched."""
+        width, name = 8 * self.dtype.itemsize, dtype_name(self.dtype)
+        word, sign, ones = T.dtype("uint64" if width > 32 else "uint32"), 1 << width - 1, (1 << width) - 1
+        key = word(entry[0] >> self.capacity.bit_length() if len(entry) == 1 else entry[0])
+        key = key if self.descending else key ^ ones
+        if not self.dtype.is_signed:
+            return T.cast(key, name)
+        if not self.dtype.is_floating_point:
+            return T.reinterpret(T.cast(key ^ sign, f"uint{width}"), name)
+        bits = T.if_then_else(key < word(sign), key ^ sign - 1, key - word(1)) + word(1) ^ sign
+        is_lost = (key == word(sign)) | (key == word(ones))
+        return T.if_then_else(is_lost, fetch, T.reinterpret(T.cast(bits, f"uint{width}"), name))
 
     def column(self, entry: Entry) -> Traced:
         tag = entry[-1] & (1 << self.capacity.bit_length()) - 1
@@ -93,8 +117,9 @@ class Elements:
     x: Access
     length: SizeParam
 
-    def load(self, params: Params, row: Traced, column: Traced) -> Entry:
-        return self.order.entry(self.x.load(params, (row, column)), column, extent_of(params, self.length))
+    def load(self, params: Params, row: Traced, column: Traced, wanted: Traced = True) -> Entry:
+        exists = (column < extent_of(params, self.length)) & wanted
+        return self.order.entry(self.x.load(params, (row, column)), column, exists)
 
 
 @dataclass(frozen=True)
@@ -104,7 +129,7 @@ class Scratch:
     words: tuple[Access, ...]
 
     def load(self, params: Params, row: Traced, column: Traced) -> Entry:
-        return fetched(each.load(params, (row, column)) for each in self.words)
+        return [each.load(params, (row, column)) for each in self.words]
 
     def store(self, params: Params, row: Traced, column: Traced, entry: Entry) -> None:
         for each, word in zip(self.words, entry, strict=True):
@@ -123,10 +148,9 @@ class Results:
 
     @T.macro
     def store(self, params: Params, row: Traced, column: Traced, entry: Entry) -> None:
-        """The value is fetched again, since its key lacks the sign of a zero."""
         if row < extent_of(params, self.rows) and column < extent_of(params, self.columns):
             index = self.order.column(entry)
-            value = self.x.load(params, (row, index))
+            value = self.order.value(entry, self.x.load(params, (row, index)))
             self.epilogue.store(params, (row, column), (value, index))
 
 

@@ -6,22 +6,26 @@ from dataclasses import dataclass
 import torch
 
 import tilewright.language as T
+from tilewright.ir.size import proves
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
 from tilewright.kernels.core.schedules import Schedules
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
-from tilewright.kernels.sorting.bitonic import BitonicTile, Tiling
 from tilewright.kernels.sorting.entries import (
+    LARGEST_TILE,
     Elements,
     Order,
     Passes,
     Results,
     Scratch,
     capacities,
+    fetched,
     precedes,
 )
+from tilewright.kernels.sorting.merge_sort import MergeSortTile, SortTiling
 
 MERGE_THREADS = 256
+LARGEST_SINGLE_PASS_BYTES = 2**16
 
 
 def sort_kernel(
@@ -31,16 +35,16 @@ def sort_kernel(
     destination: Scratch | Results,
     rows: SizeParam,
     length: SizeParam,
-    tiling: Tiling,
+    tiling: SortTiling,
 ) -> Traced:
     @T.prim_func
     def sort(*params: list(types)) -> None:  # type: ignore[valid-type]
-        grid = T.ceildiv(extent_of(params, length), tiling.width), T.ceildiv(extent_of(params, rows), tiling.rows)
+        grid = T.ceildiv(extent_of(params, length), tiling.length), T.ceildiv(extent_of(params, rows), tiling.rows)
         with T.Kernel(*grid, threads=tiling.threads) as (chunk, group):
-            tile = BitonicTile(tiling, order.words)
-            corner = group * tiling.rows, T.cast(chunk, order.index) * tiling.width
+            tile = MergeSortTile(tiling, order.words)
+            corner = group * tiling.rows, T.cast(chunk, order.index) * tiling.length
             tile.load(params, source, *corner)
-            tile.sort_runs()
+            tile.sort()
             tile.store(params, destination, *corner)
 
     return sort
@@ -68,13 +72,14 @@ def merge_kernel(
             for thread in T.Parallel(MERGE_THREADS):
                 column = T.cast(chunk, order.index) * MERGE_THREADS + thread
                 if column < extent_of(params, length):
-                    entry = source.load(params, row, column)
+                    entry = fetched(source.load(params, row, column))
                     starts = [(column // run ^ other) * run for other in range(1, ways)]
                     found = T.alloc_local((ways - 1,), order.index)
                     T.clear(found)
                     for level in T.serial(run.bit_length()):
                         step = T.max(run // 2 >> level, 1)
-                        probes = [source.load(params, row, at + found[k] + step - 1) for k, at in enumerate(starts)]
+                        places = (at + found[k] + step - 1 for k, at in enumerate(starts))
+                        probes = [fetched(source.load(params, row, place)) for place in places]
                         for k, probe in enumerate(probes):
                             found[k] += T.if_then_else(precedes(probe, entry), step, 0)
                     place = column - column % (run * ways) + column % run + sum(found[k] for k in range(ways - 1))
@@ -100,8 +105,11 @@ class Sort(Template[int]):
         return [capacities(arguments.operands[0].shape[-1])]
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
-        passes, tiling = Passes.of(queue, arguments, schedule, self.descending), Tiling.of(schedule, schedule)
-        length = passes.x.shape[-1]
+        passes = Passes.of(queue, arguments, schedule, self.descending)
+        length, entry_bytes = passes.x.shape[-1], sum(T.dtype(word).bytes for word in passes.order.words)
+        is_single = schedule * max(entry_bytes, 8) <= LARGEST_SINGLE_PASS_BYTES
+        is_small = proves(passes.x.numel() <= 2**19)  # Then latency is the limit, and more threads shorten it.
+        tiling = SortTiling.of(schedule if is_single else LARGEST_TILE, 9 if is_small else 17)
 
         def launch(kernel: Traced, reach: int, *options: Traced) -> None:
             signature = Signature()
@@ -110,7 +118,7 @@ class Sort(Template[int]):
             sizes = map(signature.size, (passes.rows, length))
             queue.launch(kernel, signature, passes.order, source, destination, *sizes, *options)
 
-        launch(sort_kernel, run := tiling.run, tiling)
+        launch(sort_kernel, run := tiling.length, tiling)
         while run < schedule:
             ways = 4 if 2 * run < schedule else 2
             launch(merge_kernel, run * ways, run, ways)

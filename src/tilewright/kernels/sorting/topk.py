@@ -1,16 +1,18 @@
 """The first k entries of each row, in order. Each block selects them from a chunk, until a row is one chunk."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 import tilewright.language as T
-from tilewright.ir.size import ceil_div
+from tilewright.ir.size import ceil_div, proves
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
 from tilewright.kernels.core.schedules import Schedules
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.reduction.heuristics import row_tile
+from tilewright.kernels.reduction.tiling import Tile, Traffic
 from tilewright.kernels.sorting.bitonic import BitonicTile, Tiling
 from tilewright.kernels.sorting.entries import (
     LARGEST_TILE,
@@ -24,6 +26,7 @@ from tilewright.kernels.sorting.entries import (
 )
 
 LARGEST_K = LARGEST_TILE // 4  # With more, a pass would discard too little to beat a sort.
+LARGEST_SELECTED_K, LONGEST_SELECTION = 16, 8192
 
 
 def topk_kernel(
@@ -61,6 +64,59 @@ def topk_kernel(
     return topk
 
 
+def selection_kernel(
+    types: Params,
+    order: Order,
+    source: Elements | Scratch,
+    destination: Scratch | Results,
+    rows: SizeParam,
+    chunks: SizeParam,
+    tile: Tile,
+    k: int,
+) -> Traced:
+    """For a small k: a chunk stays in registers, and each of k rounds finds the greatest entry below the last winner.
+
+    Unsigned differences wrap, so that is the entry whose difference from the last winner is the greatest.
+    """
+    [word] = order.words
+
+    @T.prim_func
+    def topk(*params: list(types)) -> None:  # type: ignore[valid-type]
+        grid = extent_of(params, chunks), T.ceildiv(extent_of(params, rows), tile.rows)
+        with T.Kernel(*grid, threads=tile.threads) as (chunk, group):
+            entries, greatest = tile.chunks(word), T.alloc_fragment(tile.shape, word)
+            last, gap = (T.alloc_fragment((tile.rows,), word) for _ in range(2))
+            winners, first = T.alloc_shared((tile.rows, k), word), group * tile.rows
+            for n in T.unroll(tile.unroll):
+                for i, j in T.Parallel(*tile.shape):
+                    column = T.cast(chunk, order.index) * tile.step + n * tile.columns + j
+                    entries[n, i, j] = source.load(params, first + i, column)[0]
+            T.clear(last)
+            for place in T.serial(k):
+                T.clear(greatest)
+                for n in T.unroll(tile.unroll):
+                    for i, j in T.Parallel(*tile.shape):
+                        greatest[i, j] = T.max(greatest[i, j], entries[n, i, j] - last[i])
+                T.reduce(greatest, gap, "max", 1)
+                for i in T.Parallel(tile.rows):
+                    last[i] = T.if_then_else((place > 0) & (last[i] == 0), last[i], last[i] + gap[i])  # Or padding.
+                    winners[i, place] = last[i]
+            for i, j in T.Parallel(tile.rows, k):
+                winner = winners[i, j]
+                destination.store(params, first + i, T.cast(chunk, order.index) * k + j, [winner])
+
+    return topk
+
+
+def _selection_tile(passes: Passes, most: int) -> Tile:
+    [x, *_], most = passes.latest or [passes.x], min(most, LONGEST_SELECTION)
+    if passes.queue.machine.is_cpu:
+        return Tile(ceil_div(256, most), most, 128)
+    traffic = Traffic.of(x.shape, x.dim() - 1, [x], ())
+    traffic = replace(traffic, transposed=False, vector=1 if traffic.transposed else traffic.vector)
+    return row_tile(traffic, most, writes=False, is_small=proves(x.numel() <= 2**19))
+
+
 @dataclass(frozen=True)
 class TopK(Template[int]):
     """The `k` largest or smallest along the last axis, and their int64 indices. Of equal elements, the first win."""
@@ -81,11 +137,19 @@ class TopK(Template[int]):
     def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
         passes, most, is_last = Passes.of(queue, arguments, schedule, self.largest), schedule, False
         length = passes.x.shape[-1]
+        kernel: Callable[..., Traced]
+        options: tuple[Hashable, ...]
         while not is_last:
-            tiling, signature = Tiling.of(most, self.k), Signature()
-            is_last, source = most <= tiling.width, passes.source(signature)
-            chunks = 1 if is_last else ceil_div(length, tiling.width)
-            length, most = chunks * tiling.run, ceil_div(most, tiling.width) * tiling.run
+            if self.k <= LARGEST_SELECTED_K and len(passes.order.words) == 1:
+                tile = _selection_tile(passes, most)
+                kernel, width, run, options = selection_kernel, tile.step, self.k, (tile, self.k)
+            else:
+                tiling = Tiling.of(most, self.k)
+                kernel, width, run, options = topk_kernel, tiling.width, tiling.run, (tiling,)
+            signature = Signature()
+            is_last, source = most <= width, passes.source(signature)
+            chunks = 1 if is_last else ceil_div(length, width)
+            length, most = chunks * run, ceil_div(most, width) * run
             destination = passes.results(signature, self.k) if is_last else passes.scratch(signature, length)
             sizes = map(signature.size, (passes.rows, chunks))
-            queue.launch(topk_kernel, signature, passes.order, source, destination, *sizes, tiling)
+            queue.launch(kernel, signature, passes.order, source, destination, *sizes, *options)
