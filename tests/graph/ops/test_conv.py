@@ -66,7 +66,8 @@ def test_narrow_groups_are_one_direct_kernel_with_its_epilogue(target, device, n
 @pytest.mark.parametrize("target", ["sim", *GPU])
 def test_wider_groups_are_one_gemm(target, device, name, is_planar):
     layer, x = case(*GEMMS[name], is_planar)
-    assert [call.name for call in agrees(layer, [x], target, device).report().kernels].count("gemm") == 1
+    names = [call.name for call in agrees(layer, [x], target, device).report().kernels]
+    assert names == ["stem_conv"] if name == "stem" else names.count("gemm") == 1
 
 
 @pytest.mark.parametrize(("value", "is_folded"), [(0, True), (1, False)])

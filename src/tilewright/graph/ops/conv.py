@@ -32,6 +32,7 @@ from tilewright.ir.expr import Expr, all_of, as_expr, const, exprs, select
 from tilewright.ir.size import Size, constant, divides, hint, product
 from tilewright.kernels.conv.direct import DirectConv
 from tilewright.kernels.conv.patches import Patches
+from tilewright.kernels.conv.stem import StemConv
 from tilewright.kernels.conv.template import Convolution
 from tilewright.kernels.conv.window import Slide, Window
 
@@ -39,6 +40,7 @@ MOST_WRITTEN_TERMS = 64
 WIDEST_DIRECT_GROUP, MOST_DIRECT_TERMS = 4, 352  # With more terms, a block's weights crowd shared memory.
 SMALLEST_PLANE = 128  # Pixels, for a GEMM to each image.
 PLANE_UNIT = 8
+MOST_STEM_TERMS = 192
 
 
 # ---- Without the tensor cores ----
@@ -161,6 +163,10 @@ def convolve(
         return _written_out(g, image, weight, window, groups)
     if is_narrow and terms <= MOST_DIRECT_TERMS and math.prod(window.phases) <= 16 and not g.machine.is_cpu:
         return _direct(g, image, weight, window)
+    is_stem = groups == 1 and inputs % 8 and 1 < terms <= MOST_STEM_TERMS and not window.is_transposed
+    if is_stem and image.stored.itemsize == 2 and not g.machine.is_cpu:
+        [found] = g.call(StemConv(window), image, g.reshape(weight, (weight.sizes[0], window.taps, inputs)))
+        return g.reshape(found, (image.sizes[0], *window.positions(image.sizes[1:-1]), weight.sizes[0]))
     # Only a GEMM with a window follows cuDNN's switch for TF32, and not cuBLAS's.
     is_plain = groups == 1 and (image.stored != torch.float32 or g.machine.is_cpu)
     if is_plain and _is_pointwise(window):

@@ -68,10 +68,8 @@ def halo_conv_kernel(types: Params, tiles: HaloTiles) -> Traced:
 
     @T.prim_func
     def halo_conv(*params: list(types)) -> None:  # type: ignore[valid-type]
-        with T.Kernel(patches.groups * columns, extent_of(params, tiles.rows), threads=schedule.threads) as (
-            first,
-            row,
-        ):
+        grid = patches.groups * columns, extent_of(params, tiles.rows)
+        with T.Kernel(*grid, threads=schedule.threads) as (first, row):
             group, column = divmod(first, columns)
             pixels = T.alloc_shared((tile_m + 2 * HALO, tile_k), tiles.dtype)
             b_tiles = [T.alloc_shared(tiles.b.tile_shape(tile_n, tile_k), tiles.dtype) for _ in range(slide.size)]
@@ -84,9 +82,8 @@ def halo_conv_kernel(types: Params, tiles: HaloTiles) -> Traced:
                     tiles.b.fetch(params, b_tile, taps * slide.size + tap, column * tile_n, chunk)
                 for tap, b_tile in enumerate(b_tiles):
                     tiles.multiply(params, pixels, slide.source(0, tap), row, b_tile, total)
-            tiles.epilogue.store_tile(
-                params, (group, start_of(row, tiles.rows, tile_m, "int32"), column * tile_n), [total]
-            )
+            corner = group, start_of(row, tiles.rows, tile_m, "int32"), column * tile_n
+            tiles.epilogue.store_tile(params, corner, [total])
 
     return halo_conv
 
