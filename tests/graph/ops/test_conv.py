@@ -9,7 +9,8 @@ from torch import nn
 
 import tilewright as tw
 from tests.graph.helpers import Function, agrees, build, check, reference
-from tilewright.kernels.conv.template import Convolution
+from tilewright.kernels.conv import template
+from tilewright.kernels.conv.halo_heuristics import halo_candidates
 
 GPU = ["cuda"] * torch.cuda.is_available()
 
@@ -91,7 +92,7 @@ HALOS = {
 @pytest.mark.parametrize("name", HALOS)
 @pytest.mark.parametrize("target", ["sim", *GPU])
 def test_a_row_of_taps_shares_its_pixels(target, device, name, monkeypatch):
-    monkeypatch.setattr(Convolution, "schedules", lambda self, *args: list(self._halo_schedules(*args)))
+    monkeypatch.setattr(template, "halo_or_dense", lambda x, taps, *rest: list(halo_candidates(x, taps, rest[-1])))
     layer, x = case(*HALOS[name])
     assert agrees(nn.Sequential(layer, nn.ReLU()), [x], target, device).report().kernels[-1].name == "halo_conv"
 

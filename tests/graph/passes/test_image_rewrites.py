@@ -104,7 +104,8 @@ def test_a_large_tile_of_a_doubled_image_is_stored_through_shared_memory(target,
     x = x.contiguous(memory_format=layout)
     assert fast(x).stride() == module(x).stride()
     assert error(module, [x], fast(x)) < 1e-2
-    assert "subtile" in tw.engines(fast)[0].report().kernels[-1].kernel.get_kernel_source()
+    [gemm] = [call for call in tw.engines(fast)[0].report().kernels if call.name == "gemm"]
+    assert "subtile" in gemm.kernel.get_kernel_source()
 
 
 def test_an_image_that_is_not_quite_doubled_is_padded_where_it_ends(monkeypatch):

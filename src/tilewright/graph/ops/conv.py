@@ -103,6 +103,7 @@ def _by_runs(g: Builder, image: Value, weight: Value, window: Window) -> Value:
     """A run of results that read the same pixels is one result with more channels. If the windows just tile the result,
     that leaves a plain GEMM."""
     runs, is_planar = list(map(_run_of, window.axes)), lies_in_planes(g, image)
+    is_planar &= runs[-1] == window.phases[-1]
     pairs = list(zip(window.axes, runs, strict=True))
     coarse = Window(
         tuple(Slide(x.size // n, x.stride // n, x.dilation, x.before // n, x.after // n, True) for x, n in pairs)

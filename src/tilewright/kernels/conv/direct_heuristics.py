@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.ir.size import Size, ceil_div, hint, product, round_up
 from tilewright.kernels.conv.window import Window
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.schedules import Schedules
 
-THREADS = 128
+THREADS, SLAB = 128, 64  # The second is a block's channels.
+MOST_WEIGHT_BYTES = 40 << 10
 MOST_UNROLLED_TAPS = 49
 
 
@@ -52,35 +52,41 @@ class DirectSchedule:
         return self.lanes * self.patches
 
 
+def _lanes(problem: DirectProblem, vector: int, wanted: int) -> int:
+    """About the `wanted` number, if that leaves few idle, fills whole sectors, and their weights fit."""
+    vectors, weight_bytes = (
+        problem.channels // vector,
+        problem.window.taps * problem.inputs * max(problem.element_bytes, 4),
+    )
+    most = max(min(vectors, 2 * wanted, MOST_WEIGHT_BYTES // (weight_bytes * vector)), 1)
+
+    def cost(lanes: int) -> float:
+        splits_sectors = not problem.is_planar and lanes * vector * problem.element_bytes % 32 > 0
+        return int(round_up(vectors, lanes)) * (1 + 0.1 * abs(math.log2(lanes / wanted)) + 0.2 * splits_sectors)
+
+    return min(range(1, most + 1), key=cost)
+
+
 def schedule_for(
     problem: DirectProblem,
     height: int,
     width: int,
     vector: int = 4,
-    threads: int = THREADS,
     lanes: int = 0,
-    **options: Any,
+    rolled: bool = False,
+    threads: int = THREADS,
 ) -> DirectSchedule:
+    """The nearest that the problem allows. A planar result is staged unless each thread has one column."""
     *_, down, across = problem.window.axes
     if problem.is_depthwise:
         vector = inputs = 1 if problem.is_planar else math.gcd(problem.channels, vector)
     else:
         vector, inputs = math.gcd(problem.outputs, vector), 1 if problem.is_planar else math.gcd(problem.inputs, 4)
-    vectors, wanted = problem.channels // vector, lanes or (1 if problem.is_planar else 64 // vector)
-    lanes = min(
-        range(1, min(vectors, 2 * wanted) + 1),
-        key=lambda n: (
-            round_up(vectors, n)
-            / vectors
-            * (
-                1
-                + 0.1 * abs(math.log2(n / wanted))
-                + 0.2 * (not problem.is_planar and n * vector * problem.element_bytes % 32 > 0)
-            )
-        ),
-    )
+    lanes = _lanes(problem, vector, lanes or SLAB // vector)
     height, width = round_up(height, down.phases), round_up(width, across.phases)
-    return DirectSchedule(height, width, vector, inputs, lanes, threads // lanes, **options)
+    return DirectSchedule(
+        height, width, vector, inputs, lanes, threads // lanes, rolled, problem.is_planar and width > 1
+    )
 
 
 def _fitted(extent: Size, most: int) -> int:
@@ -108,7 +114,7 @@ def direct_schedules(
         height, vector = _fitted(sizes[-2], height), 1 if problem.is_depthwise else math.gcd(problem.outputs, 4)
         patches = product(sizes[:-2]) * ceil_div(sizes[-2], height) * ceil_div(sizes[-1], width)
         lanes = _planar_lanes(patches, problem.channels // vector)
-        return [schedule_for(problem, height, width, lanes=lanes, rolled=rolled, staged=True)]
+        return [schedule_for(problem, height, width, lanes=lanes, rolled=rolled)]
     if rolled or sizes[-2] == 1:
         height, width, vector = 1, 8, 4 if across.size <= 8 else 2
     elif is_strided:

@@ -16,11 +16,12 @@ from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Declared
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type, start_of
 from tilewright.kernels.core.partial_reductions import Axis
-from tilewright.kernels.core.schedules import Schedules, up_to
+from tilewright.kernels.core.schedules import Schedules, table
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 
-TILE_M, WIDEST_TILE, LAPS = 128, 64, 4
+TILE_M, WIDEST_TILE = 128, 64
+WAVES, LAPS = (2, 6), (1, 2, 4)  # Up to so many waves of tiles, a block takes so many.
 
 
 def _tile_n(n: int) -> int:
@@ -52,8 +53,11 @@ def stem_conv_kernel(
                 T.alloc_shared((tile_n, depth), image.dtype),
             )
             total = T.alloc_fragment((TILE_M, tile_n), "float32")
-            for j, k in T.Parallel(tile_n, depth):
+            for number in T.Parallel(tile_n * terms):
+                j, k = divmod(number, terms)
                 weights[j, k] = weight[column * tile_n + j, k // channels, k % channels]
+            for j, k in T.Parallel(tile_n, depth - terms):
+                weights[j, terms + k] = 0
             for k, i in T.Parallel(depth - terms, TILE_M):
                 patches[terms + k, i] = 0
             for lap in T.serial(laps):
@@ -89,7 +93,7 @@ class StemConv(Template[int]):
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[int]]:
         _, m, n = self._sizes(arguments)
-        return [up_to(m * ceil_div(n, _tile_n(n)), 4 * LAPS * TILE_M * machine.sms, 1, LAPS)]
+        return [table(m * ceil_div(n, _tile_n(n)), [waves * TILE_M * machine.sms for waves in WAVES], LAPS.__getitem__)]
 
     def prepare(self, queue: Queue, arguments: Arguments, schedules: Schedules[int]) -> None:
         sizes = self._sizes(arguments)

@@ -1,24 +1,37 @@
 """The template of a convolution on the tensor cores: a dense implicit GEMM, or the halo kernel where that is faster."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
+import tilewright.language as T
 from tilewright.backends.cuda.chips import Feature
-from tilewright.ir.size import ceil_div, constant, is_narrow, round_up
-from tilewright.kernels.conv.halo import HALO, HaloSchedule, emit_halo_conv, reuses_pixels
+from tilewright.ir.size import hint, is_narrow
+from tilewright.kernels.conv.halo import HaloSchedule, emit_halo_conv, reuses_pixels
+from tilewright.kernels.conv.halo_heuristics import halo_or_dense
 from tilewright.kernels.conv.patches import Patches
 from tilewright.kernels.conv.window import Window
-from tilewright.kernels.core.access import is_aligned
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.launch import Queue
-from tilewright.kernels.core.schedules import Schedules, by_class
+from tilewright.kernels.core.epilogue import Epilogue, Function, Point
+from tilewright.kernels.core.launch import Queue, Traced
+from tilewright.kernels.core.schedules import Schedules, cases, mapped
+from tilewright.kernels.core.selection import Grid, keyed
 from tilewright.kernels.core.template import Arguments
-from tilewright.kernels.gemm.dense import is_k_major
-from tilewright.kernels.gemm.heuristics import tile_k_for
+from tilewright.kernels.elementwise.pointwise import run_pointwise
+from tilewright.kernels.gemm.heuristics import ROWS
 from tilewright.kernels.gemm.template import Gemm
+
+
+@dataclass(frozen=True)
+class _OfLastOperand:
+    """An epilogue's function, for a result that was stored first."""
+
+    function: Function
+
+    def __call__(self, point: Point) -> Traced:
+        return self.function(
+            point._replace(values=[T.cast(point.operands[-1], T.dtype(point.operands[-1].dtype).wide)])
+        )
 
 
 @dataclass(frozen=True)
@@ -30,38 +43,41 @@ class Convolution(Gemm):
         assert isinstance(self.window, Patches)
         return self.window.window
 
-    def _halo_schedules(self, arguments: Arguments, machine: Machine) -> Iterator[HaloSchedule]:
-        (a, b), size = arguments.operands, self.dtype.itemsize
-        is_fast = size == 2 or (self.dtype == torch.float32 and machine.allows_tf32(convolution=True))
-        is_plain = is_aligned(a) and is_aligned(b) and not arguments.epilogues[0].reductions
-        is_plain &= is_narrow(self._window.pixels(a.shape))
-        if not (machine.has(Feature.WGMMA | Feature.TMA) and is_fast and is_plain and reuses_pixels(self._window)):
-            return
-        n, channels, taps = constant(b.shape[2]), constant(b.shape[3]), self._window.size[-1]
-        tile_n, widest = round_up(ceil_div(n, ceil_div(n, 160)), 8 if is_k_major(b) else 16), tile_k_for(channels, size)
-        for tile_m, threads in ((64, 128), (128, 256), (192, 384), (256, 256), (256, 512)):
-            for tile_k in (widest, widest // 2)[: 1 + (widest * size == 128)]:
-                stage = (tile_m + 2 * HALO + taps * tile_n) * tile_k * size
-                registers = tile_m * (tile_n + min(taps, 3) * tile_k * size // 4) // threads + 16
-                if 3 * stage + 20_000 <= machine.shared_bytes and registers <= {512: 112, 384: 152}.get(threads, 232):
-                    yield HaloSchedule(tile_m, tile_n, tile_k, threads)
-                    break
+    def _may_use_halo(self, arguments: Arguments, machine: Machine) -> bool:
+        problem, has_reductions = self._dense(arguments, machine).problem, bool(arguments.epilogues[0].reductions)
+        is_plain = problem.aligned and not (problem.exact or has_reductions) and is_narrow(problem.m)
+        return (
+            is_plain
+            and problem.element_bytes < 8
+            and machine.has(Feature.WGMMA | Feature.TMA)
+            and reuses_pixels(self._window)
+        )
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Any]]:
-        dense, halos = super().schedules(arguments, machine), list(self._halo_schedules(arguments, machine))
-        (a, b), taps = arguments.operands, self._window.size[-1]
-        m = self._window.pixels(a.shape) * b.shape[0]
-        if not halos or b.shape[2] > 96:
+        dense = super().schedules(arguments, machine)
+        if not self._may_use_halo(arguments, machine):
             return dense
+        problem = self._dense(arguments, machine).problem
+        family, grid = problem.at(problem.batches, 0, problem.n, problem.k), Grid.of([problem.m], [ROWS], problem.share)
+        found = halo_or_dense(family, self._window.size[-1], tuple(cases(dense[0])), grid, machine)
+        return [*(mapped(keyed(each, [problem.m]), lambda x: x or dense[0]) for each in found), *dense[1:]]
 
-        def best(m: int) -> Schedules[Any]:
-            def cost(x: HaloSchedule) -> tuple[float, int]:
-                return ceil_div(m, x.tile_m * machine.sms) * (x.tile_m + 64 + taps * x.tile_n / 2), -x.threads
-
-            return dense[0] if m <= 48 * machine.sms else min(halos, key=cost)
-
-        first = by_class(m, [rows * machine.sms for rows in (48, 128, 256)], best)
-        return list(dict.fromkeys([first, *halos, *dense])) if isinstance(m, int) else [first]
+    def run(self, queue: Queue, arguments: Arguments) -> None:
+        """The phases of a planar result would each write parts of the same sectors, at a quarter of the speed. So they
+        are stored channels-last, and the epilogue runs in the kernel that transposes them."""
+        [epilogue] = arguments.epilogues
+        is_planar = any(each.strides[-1] != 1 for each in epilogue.outputs) and not queue.machine.is_cpu
+        if not is_planar or self._window.phases[-1] == 1 or epilogue.reductions or epilogue.scatters:
+            return super().run(queue, arguments)
+        axes = range(len(epilogue.shape))
+        order = sorted(axes, key=lambda axis: -hint(epilogue.outputs[0].strides[axis]))
+        stored = [*(axis for axis in order if axis != axes[-1]), axes[-1]]
+        sums = queue.empty([epilogue.shape[axis] for axis in stored], self.dtype).permute(list(map(stored.index, axes)))
+        super().run(queue, replace(arguments, epilogues=[Epilogue.storing(sums)]))
+        functions = tuple(map(_OfLastOperand, epilogue.functions))
+        return run_pointwise(
+            queue, replace(epilogue, functions=functions, operands=(*epilogue.operands, sums)).permuted(order)
+        )
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: Any) -> None:
         if isinstance(schedule, HaloSchedule):

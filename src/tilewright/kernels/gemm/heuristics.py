@@ -37,6 +37,7 @@ WINDOW_ROW = 3.26  # What fetching a row of a convolution's patches costs, again
 MISSING_ROW = 2.96  # The same for a row beyond the end of a tensor.
 UNEVEN_ROW = 3.05  # The same for a row that is no whole number of cache lines.
 ROW_CYCLES = {128: 3.5, 64: 2.1, 32: 2.0}  # For TMA to fetch a row of so many bytes, with every SM at work.
+LEAST_ROW_CYCLES = 1.75
 STEP_CYCLES = 25.5
 TILE_CYCLES = 255.0
 STORE_CYCLES = 0.0457  # For each byte of the epilogue's tiles.
@@ -134,6 +135,11 @@ def tile_k_for(channels: int, element_bytes: int) -> int:
     return min(ROW_CYCLES, key=lambda row: ceil_div(channels * element_bytes, row) * ROW_CYCLES[row]) // element_bytes
 
 
+def row_cycles(problem: GemmProblem, row: Any) -> Any:
+    """The least time for TMA to fetch `row` bytes of a pixel's channels, which is longer if they straddle lines."""
+    return LEAST_ROW_CYCLES * (2 - np.gcd(problem.k_unit * problem.element_bytes, np.asarray(row, int)) / row)
+
+
 def _tile_ks(problem: GemmProblem, machine: Machine, tile_m: int, width: int) -> list[int]:
     """128 bytes, unless K is less, or that would pad a convolution's channels by more than shorter steps cost.
 
@@ -227,6 +233,8 @@ def _step_cycles(problem: GemmProblem, rates: Rates, schedule: Any, stages: Numb
     fetched = tile_m * (WINDOW_ROW if problem.is_convolution else 1) + missing * (MISSING_ROW - 1)
     fetched += width * np.where(problem.is_n_major & (tile_n % 64 > 0), UNEVEN_ROW, 1)
     load = fetched * k_bytes / rates.load_bytes
+    if problem.k_unit * problem.element_bytes % 128:
+        load = np.maximum(load, (tile_m + width) * row_cycles(problem, k_bytes))
     if problem.n_unit:
         load = np.maximum(load, width // np.gcd(tile_n.astype(int), problem.n_unit) * COPY_CYCLES)
     powers = (np.square(each * each * each) for each in (compute, load, rates.load_latency / (stages - 1)))
@@ -248,7 +256,8 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     step_bytes = (tile_m + width) * schedule.tile_k * problem.element_bytes * (split > 1)
     from_l2 = np.minimum(tiles, slots) * (split * step_bytes / (rates.l2_bytes * machine.sms))
     step = np.maximum(_step_cycles(problem, rates, schedule, stages), from_l2)
-    loop = np.ceil(np.ceil(k / schedule.tile_k) / split) * step
+    run = problem.k_unit or k
+    loop = np.ceil(k / run * np.ceil(run / schedule.tile_k) / split) * step
     each = (problem.output_bytes + _staged_bytes(problem, schedule)) * STORE_CYCLES + problem.operands * OPERAND_CYCLES
     each *= (256 / schedule.threads) ** THREAD_POWER
     finish = area * each + TILE_CYCLES + (SPLIT_CYCLES + area * problem.gemms * SPLIT_SUM_CYCLES) * (split > 1)
