@@ -156,6 +156,8 @@ class CWriter:
                 return f"({self.expr(a, _TIGHTEST)} {shift})", _TIGHTEST
             if min(bounds(a)[0], bounds(b)[0]) < 0:
                 return self._call("tw::floor_div" if op == "//" else "tw::floor_mod", a, b), _TIGHTEST
+            if not by and a.dtype == INT32:  # The C++ compiler does not know the signs, and would correct for them.
+                return f"int(u32({self.expr(a)}) {_SYMBOLS.get(op, op)} u32({self.expr(b)}))", _TIGHTEST
         if op not in _LEVELS:
             return f"({self.expr(a, _TIGHTEST)} {op} {self.expr(b, _TIGHTEST)})", _TIGHTEST
         level = _LEVELS[op]

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tilewright.backends.cuda.access import Group, MemoryAccess, masked_load
 from tilewright.backends.cuda.memory import Memory
+from tilewright.backends.cuda.passes.hoist_divisions import hoist_divisions
 from tilewright.backends.cuda.thread_ir import invoke, looped, pointer, registers
 from tilewright.ir.expr import (
     TRUE,
@@ -230,5 +231,6 @@ def lower_spread(
     if group.size > 1 or loop.prefetch:
         bound = {var for stmt in walk(body) for var in stmt.binds if isinstance(stmt, Let | Atomic)}
         body = _Distributor(group, MemoryAccess(group, memory, {*varying, *bound}), loop.prefetch).block(body, TRUE)
+        body = hoist_divisions(body)
     has_fragments = any(buffer.scope == "fragment" for buffer in loop.effects.touches)
     return looped([outer], body, unroll=has_fragments or outer.high < MOST_UNROLLED_GROUPS)
