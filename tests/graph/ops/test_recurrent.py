@@ -25,12 +25,13 @@ def test_a_layer_equals_eager(name, default_target):
 
 
 @pytest.mark.parametrize(
-    ("width", "kernel"), [(20, "resident_recurrent"), (108, "resident_recurrent"), (264, "recurrent")]
+    ("width", "dtype", "kernel"),
+    [(20, torch.float32, "resident_recurrent"), (44, torch.half, "resident_recurrent"), (168, torch.half, "recurrent")],
 )
-def test_each_schedule_of_a_gpu(width, kernel):
+def test_each_schedule_of_a_gpu(width, dtype, kernel):
     on = ("cuda", "cuda") if torch.cuda.is_available() else ("sim", "cpu")
-    x, first = torch.randn(5, 2, 8).half(), torch.randn(2, 2, width).half()
-    engine = agrees(nn.GRU(8, width, bidirectional=True).half(), [x, first], *on)
+    x, first = torch.randn(5, 2, 8).to(dtype), torch.randn(2, 2, width).to(dtype)
+    engine = agrees(nn.GRU(8, width, bidirectional=True).to(dtype), [x, first], *on)
     assert kernel in [call.name for call in engine.report().kernels]
 
 

@@ -19,7 +19,8 @@ from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.pointwise import run_copy, run_pointwise
 from tilewright.kernels.recurrent.cells import CELLS, Kind
 
-THREADS, TILE_GATES, STAGES, TILE_K_BYTES = 128, 64, 3, 256
+THREADS, TILE_GATES, STAGES = 128, 64, 3
+TILE_K_BYTES, WHOLE_K_BYTES = 256, 1024  # A row of the weights that is no longer than the last is fetched in one piece.
 
 
 def recurrent_kernel(
@@ -33,35 +34,26 @@ def recurrent_kernel(
     units = TILE_GATES // power_of_two(gates)
 
     @T.macro
-    def multiply(weights: Traced, states: Traced, corner: Params, products: Traced) -> None:
-        direction, step, row, unit = corner
-        w_tile = T.alloc_shared((depth, TILE_GATES) if is_cpu else (TILE_GATES, depth), weights.dtype)
-        h_tile = T.alloc_shared((rows, depth), weights.dtype)
-        totals = T.alloc_fragment((rows, TILE_GATES) if is_cpu else (TILE_GATES, rows), "float32")
-        T.clear(totals)
-        for k in T.Pipelined(T.ceildiv(states.shape[3], depth), num_stages=STAGES):
-            for i, j in T.Parallel(rows, depth):
-                h_tile[i, j] = states[direction, step, row + i, k * depth + j]
-            if is_cpu:
-                T.copy(weights[direction, unit // units, k * depth : (k + 1) * depth, :], w_tile)
-                T.gemm(h_tile, w_tile, totals, exact=True)
-            else:
-                for i, j in T.Parallel(TILE_GATES, depth):
-                    w_tile[i, j] = weights[direction, i // units, unit + i % units, k * depth + j]
-                T.gemm(w_tile, h_tile, totals, transpose_B=True, exact=True)
-        for i, j in T.Parallel(rows, TILE_GATES):
-            products[i, j] = totals[i, j] if is_cpu else totals[j, i]
+    def fetch_weights(weights: Traced, tile: Traced, direction: Traced, unit: Traced, k: Traced) -> None:
+        if is_cpu:
+            T.copy(weights[direction, unit // units, k * depth : (k + 1) * depth, :], tile)
+        else:
+            for i, j in T.Parallel(TILE_GATES, depth):
+                tile[i, j] = weights[direction, i // units, unit + i % units, k * depth + j]
 
     @T.prim_func
     def recurrent(*params: list(types)) -> None:  # type: ignore[valid-type]
         inputs, weights, biases, states, carried, counters = params[:6]
         length, directions, width = inputs.shape[0], states.shape[0], states.shape[3]
         parts, row_tiles = T.ceildiv(width, units), extent_of(params, sizes[1])
-        chains = directions * row_tiles
+        chains, is_whole = directions * row_tiles, depth >= int(width)
         with T.Kernel(extent_of(params, sizes[0]), threads=THREADS):
             drawn = T.alloc_shared((1,), "int32")
             products = T.alloc_shared((rows, TILE_GATES), "float32")
-            given = [T.alloc_fragment((rows, units), "float32") for _ in range(2 * gates)]
+            w_tile = T.alloc_shared((depth, TILE_GATES) if is_cpu else (TILE_GATES, depth), weights.dtype)
+            h_tile = T.alloc_shared((rows, depth), weights.dtype)
+            totals = T.alloc_fragment((rows, TILE_GATES) if is_cpu else (TILE_GATES, rows), "float32")
+            old, *given = (T.alloc_fragment((rows, units), "float32") for _ in range(1 + 2 * gates))
             for _ in T.Parallel(1):
                 drawn[0] = T.atomic_add(counters[0], 1, return_prev=True)
             ticket = T.max(drawn[0], 0)
@@ -72,16 +64,29 @@ def recurrent_kernel(
                 for gate in range(gates):
                     given[gate][i, j] = inputs[time, row + i, direction, gate, unit + j]
                     given[gates + gate][i, j] = biases[direction, gate, unit + j]
+            if is_whole:  # While the previous step runs.
+                fetch_weights(weights, w_tile, direction, unit, 0)
             for _ in T.Parallel(1):
                 while step > 0 and T.atomic_load(counters[1 + link - chains], memory_order="acquire") < parts:
                     pass
             T.sync_threads()
-            multiply(weights, states, (direction, step, row, unit), products)
+            T.clear(totals)
+            for i, j in T.Parallel(rows, units):
+                old[i, j] = carried[direction, row + i, unit + j]
+            for k in T.Pipelined(T.ceildiv(width, depth), num_stages=0 if is_whole else STAGES):
+                for i, j in T.Parallel(rows, depth):
+                    h_tile[i, j] = states[direction, step, row + i, k * depth + j]
+                if not is_whole:
+                    fetch_weights(weights, w_tile, direction, unit, k)
+                if is_cpu:
+                    T.gemm(h_tile, w_tile, totals, exact=True)
+                else:
+                    T.gemm(w_tile, h_tile, totals, transpose_B=True, exact=True)
+            for i, j in T.Parallel(rows, TILE_GATES):
+                products[i, j] = totals[i, j] if is_cpu else totals[j, i]
             for i, j in T.Parallel(rows, units):
                 hidden = [products[i, gate * units + j] + given[gates + gate][i, j] for gate in range(gates)]
-                state, kept = cell(
-                    [each[i, j] for each in given[:gates]], hidden, carried[direction, row + i, unit + j]
-                )
+                state, kept = cell([each[i, j] for each in given[:gates]], hidden, old[i, j])
                 states[direction, step + 1, row + i, unit + j] = state
                 carried[direction, row + i, unit + j] = kept
             T.sync_threads()
@@ -123,5 +128,7 @@ def emit_steps(queue: Queue, arguments: Arguments, kind: Kind, rows: int) -> Non
         signature.tensor(each)
     blocks = links * ceil_div(constant(width), units)
     sizes = signature.size(blocks), signature.size(ceil_div(batch, rows))
-    depth = min(round_up(constant(width), 16), TILE_K_BYTES // weights.itemsize)
+    whole = round_up(constant(width), 16)
+    is_whole = whole * weights.itemsize <= WHOLE_K_BYTES and not queue.machine.is_cpu
+    depth = whole if is_whole else min(whole, TILE_K_BYTES // weights.itemsize)
     queue.launch(recurrent_kernel, signature, kind, sizes, rows, depth, queue.machine.is_cpu)
