@@ -128,3 +128,15 @@ def test_every_size_may_vary(target, device):
     for sizes in ((2, 100, 3), (33, 2, 70)):
         torch.testing.assert_close(engine(*(args := inputs(*sizes))), model(*args))
     assert not engine.report().fallbacks
+
+
+@pytest.mark.parametrize(
+    "window",
+    [{"kernel_size": 2, "stride": 2}, {"kernel_size": (3, 2), "dilation": (2, 3), "padding": (1, 2), "stride": (3, 1)}],
+)
+def test_windows_unfold_into_columns_and_fold_back(window, default_target):
+    def function(x):
+        columns = torch.nn.functional.unfold(x, **window)
+        return columns, torch.nn.functional.fold(columns.cos(), x.shape[-2:], **window)
+
+    agrees(function, [torch.randn(2, 3, 9, 8)], *default_target)
