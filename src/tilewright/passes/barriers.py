@@ -65,6 +65,7 @@ class _Placer:
             }
         if isinstance(stmt, SubtileStore):
             found = found - {(stmt.subtiles, "write")} | {(stmt.subtiles, "own part")}
+            found = found - {(stmt.dst.buffer, "write")} | {(stmt.dst.buffer, "+" if stmt.adds else "write")}
         by_thread = not isinstance(stmt, Parallel) and any(
             isinstance(inner, Store | Atomic) and self.uniformity.varies(*inner.indices) for inner in walk([stmt])
         )

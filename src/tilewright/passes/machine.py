@@ -28,13 +28,14 @@ class SubtileStore(Spread):
     """A loop whose last statement fills `subtiles`, from where each warp sends its own rows to `dst` by TMA.
 
     `subtiles` has shape (count, 16, width). `slot` stands for the one that the warp is filling, and `place` for where
-    that lies in the tile, counted in subtiles. `dst` is the box that it goes to.
+    that lies in the tile, counted in subtiles. `dst` is the box that it goes to, or that it `adds` to atomically.
     """
 
     subtiles: Buffer
     slot: Var
     place: tuple[Var, Var]
     dst: Region
+    adds: bool = False
 
     @property
     def binds(self) -> tuple[Var, ...]:

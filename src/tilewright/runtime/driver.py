@@ -25,7 +25,8 @@ _LEGACY_STREAM = 1  # CU_GET_PROC_ADDRESS_LEGACY_STREAM: stream 0 means what it 
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SHARED_BYTES_OPT_IN = 16, 75, 76, 97  # CUdevice_attribute
 _CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 _CAPTURE_RELAXED = 2  # CUstreamCaptureMode
-_UNSIGNED_BY_WIDTH = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType. With these, TMA only moves bits.
+# CUtensorMapDataType. With these, loads and stores only move bits. Four bytes are a float32, which a reduction adds.
+_TYPE_BY_WIDTH = {1: 0, 2: 1, 4: 7, 8: 4}
 _TFLOAT32 = 11  # CUtensorMapDataType. With this, a load rounds float32 to TF32.
 _SWIZZLE_BY_SPAN = {16: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZERO = 0, 2, 0
@@ -212,7 +213,7 @@ class TensorMapSlot:
     def __init__(self, description: TensorMap) -> None:
         self._storage = ctypes.create_string_buffer(256)
         self.pointer = c_void_p((ctypes.addressof(self._storage) + 127) // 128 * 128)
-        self._kind = _TFLOAT32 if description.tf32 else _UNSIGNED_BY_WIDTH[description.element_bytes]
+        self._kind = _TFLOAT32 if description.tf32 else _TYPE_BY_WIDTH[description.element_bytes]
         rank = len(description.sizes)
         self._sizes, self._strides = _array(c_uint64, [0] * rank), _array(c_uint64, [0] * rank)
         shape: tuple[object, ...]

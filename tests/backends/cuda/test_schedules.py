@@ -442,3 +442,23 @@ def test_cp_async_is_issued_under_the_wgmma_of_a_stage_that_was_rounded_in_place
     check_linear(hopper, 70, 72, 126, ["cp.async", "wgmma"], program=program, dtype="float32")
     source = tw.compile(program, target=hopper).get_kernel_source()
     assert ("copy_async<" in source[source.index("wgmma_commit") : source.index("wgmma_wait")]) == under_wgmma
+
+
+def test_tma_adds_an_accumulator_to_a_tensor(hopper):
+    @T.prim_func
+    def main(A: T.Tensor((100, 256), "float16"), B: T.Tensor((256, 92), "float16"), C: T.Tensor((100, 92), "float32")):
+        with T.Kernel(2, threads=256) as half:
+            a, b = T.alloc_shared((128, 64), "float16"), T.alloc_shared((64, 128), "float16")
+            c = T.alloc_fragment((128, 128), "float32")
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, half * 128 + k * 64], a)
+                T.copy(B[half * 128 + k * 64, 0], b)
+                T.gemm(a, b, c, clear_accum=True)
+                T.atomic_add(C[0, 0], c)
+
+    kernel = tw.compile(main, target=hopper)
+    a, b, c = whole(100, 256), whole(256, 92), whole(100, 92, dtype=torch.float32)
+    given = [x.to("cuda" if hopper == "cuda" else "cpu", copy=True) for x in (a, b, c)]
+    kernel(*given)
+    assert "TMA reduction" in str(kernel.report())
+    assert torch.equal(given[2].cpu(), c + a.float() @ b.float())

@@ -10,6 +10,9 @@ from torch.utils.checkpoint import checkpoint
 import tilewright as tw
 from tests.graph.helpers import Function, build, check
 from tilewright.graph.ops.attention_operators import attention, attention_backward, scaled_dot_product_attention
+from tilewright.kernels.flash_attention import backward_heuristics
+
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
 def both_passes(mask_of=lambda: None, is_causal=False, dropout=0.0, of_mask=False):
@@ -67,6 +70,20 @@ def test_gradients_are_autograds(target, device, sizes, is_causal):
     args = operands(**sizes)
     found = run_compiled(both_passes(is_causal=is_causal), args, target, device)
     check_all(found, by_autograd(*args, is_causal=is_causal), args[0].dtype)
+
+
+@pytest.mark.parametrize("repeatable", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_long_sequences_add_up_dq_unless_gradients_must_repeat(monkeypatch, request, repeatable):
+    monkeypatch.setattr(backward_heuristics, "MOST_KEYS_WITHOUT_ATOMICS", 100)
+    target, device = ("cuda", "cuda") if HAS_HOPPER else ("sim -arch=sm_90a", "cpu")
+    args = operands(key_heads=1, queries=150, keys=150, width=128)
+    args[1][..., 0], args[2][..., 0] = -64, 32  # The weights of keys past the end would overflow.
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(repeatable)
+    engine = build(Function(both_passes(is_causal=True)), args, target, device)
+    assert any("tma_add" in each.kernel.get_kernel_source() for each in engine.report().kernels) != repeatable
+    found, wanted = engine(*(x.to(device) for x in args)), by_autograd(*args, is_causal=True)
+    check_all([x[..., 1:] for x in found], [x[..., 1:] for x in wanted])
 
 
 def padding(lengths):

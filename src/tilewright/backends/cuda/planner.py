@@ -113,7 +113,7 @@ class _Planner:
         # Tiles of unforeseeable length are best left to the hardware, which gives each to the next free SM.
         pays = self.tiles > self.chip.sms and (not steering or is_triangular)
         persistent = bool(self.pipelines and self.split == 1 and self.options.choice("persistent", pays))
-        paired = steering[0] if persistent and is_triangular and self.options.choice("pair") else None
+        paired = steering[0] if persistent and steering and self.options.choice("pair", is_triangular) else None
         return TileScheduler(self.tile_order(), self.split, None, persistent, paired)
 
     def in_clusters(self, schedule: Schedule, size: int) -> Schedule | None:

@@ -25,6 +25,7 @@ _ATOMICS = {"+": "add", "min": "min", "max": "max", "&": "and", "|": "or", "^": 
 _REPLACED_INCLUDE = re.compile(r'#[ \t]*include[ \t]*[<"](cuda(_fp16|_bf16|_runtime)?\.h|stdint\.h|cstdint)[>"]')
 _INSTRUCTIONS = {
     "tma_load": "TMA load", "tma_multicast": "TMA multicast", "tma_im2col": "TMA im2col", "tma_store": "TMA store",
+    "tma_add": "TMA reduction",
     "copy_async": "cp.async", "load_matrices": "ldmatrix", "store_matrices": "stmatrix", "mma": "mma.sync",
     "shuffle_xor": "shuffle", "load_vector": "vector load", "load_vector_if": "vector load",
     "store_vector": "vector store",

@@ -1,6 +1,6 @@
 """The TMA epilogue. Each warp stores its own 16-row subtiles of the accumulator, so no block barrier is needed."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -8,10 +8,11 @@ from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.thread_ir import elected, invoke, pointer, unrolled
 from tilewright.backends.cuda.tma import LONGEST_SIDE, MapOf, region_obstacle, tiled_box
 from tilewright.errors import Remark
+from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import FALSE, ZERO, Buffer, Expr, Var, exprs, on_chip
 from tilewright.ir.program import WARP, Kernel
 from tilewright.ir.simplify import counter, is_multiple, linear, proves, simplify
-from tilewright.ir.stmt import Block, Copy, For, If, Let, Region, Stmt, Store
+from tilewright.ir.stmt import Atomic, Block, Copy, For, If, Let, Region, Stmt, Store
 from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import is_loop, rewrite_blocks, splice, substitute, walk, with_ancestors
 from tilewright.layouts.tensor_core import WarpGrid, grid_of
@@ -82,7 +83,7 @@ def skip_staging_buffers(kernel: Kernel, unaligned: Collection[Buffer]) -> Kerne
 
 
 def _as_subtile_store(
-    loop: Spread, store: Store, grid: WarpGrid, width: int, uniformity: Uniformity
+    loop: Spread, store: Store | Atomic, grid: WarpGrid, width: int, uniformity: Uniformity
 ) -> SubtileStore | None:
     """The loop with its store sent through subtiles of `width` columns, if each of those is a box of the tensor."""
     sizes, inner = (SUBTILE_ROWS, width), {var for stmt in walk(loop.body) for var in stmt.binds}
@@ -101,7 +102,7 @@ def _as_subtile_store(
     count = grid.warps_m * grid.warps_n * min(2, grid.m_tiles * grid.warp_n // width)
     subtiles = on_chip(f"{store.buffer.name}_subtiles", (count, *sizes), store.buffer.dtype, "shared", loop.span)
     slot, dst = counter("slot", count), Region(store.buffer, starts, axes, exprs(sizes))
-    fill = replace(store, buffer=subtiles, indices=(slot, loop.vars[0] % SUBTILE_ROWS, loop.vars[1] % width))
+    fill = Store(subtiles, (slot, loop.vars[0] % SUBTILE_ROWS, loop.vars[1] % width), store.value, span=store.span)
     loop = replace(loop, body=(*loop.body[:-1], fill))
     return SubtileStore(
         loop.vars,
@@ -112,6 +113,7 @@ def _as_subtile_store(
         slot=slot,
         place=place,
         dst=dst,
+        adds=isinstance(store, Atomic),
         span=loop.span,
     )
 
@@ -122,26 +124,46 @@ def _subtile_widths(columns: int, element_bytes: int) -> list[int]:
     return swizzled or [columns] * (columns * element_bytes % 16 == 0 and columns <= LONGEST_SIDE)
 
 
+def _has_instruction(store: Store | Atomic) -> bool:
+    """TMA's only atomic here is a float32 addition that orders nothing."""
+    if isinstance(store, Atomic) and (store.op, store.order, store.var, store.buffer.dtype) != (
+        "+",
+        "relaxed",
+        None,
+        FLOAT32,
+    ):
+        return False
+    return store.buffer.scope == "global"
+
+
+def _sharing_subtiles(loop: SubtileStore, shared: dict[Hashable, Buffer]) -> SubtileStore:
+    """Loops that alternate between a warp's two buffers, and end on the second, can all use the same two."""
+    own = loop.subtiles
+    if loop.layout.register_count % own.sizes[-1] or (first := shared.setdefault((own.dtype, own.sizes), own)) is own:
+        return loop
+    return replace(loop, subtiles=first, body=(*loop.body[:-1], replace(loop.body[-1], buffer=first)))  # type: ignore[call-arg]
+
+
 def store_by_subtiles(kernel: Kernel, unaligned: Collection[Buffer], remarks: list[Remark]) -> Kernel:
-    """Turns each loop that ends by storing an accumulator-shaped tile into a `SubtileStore`."""
-    uniformity = Uniformity(kernel)
+    """Turns each loop that ends by storing or adding an accumulator-shaped tile into a `SubtileStore`."""
+    uniformity, shared = Uniformity(kernel), dict[Hashable, Buffer]()
     changes: dict[Stmt, Block] = {}
     for loop, around in with_ancestors(kernel.body):
         if not isinstance(loop, Spread) or not loop.body or (grid := grid_of(loop.layout)) is None:
             continue
-        if not isinstance(store := loop.body[-1], Store) or store.buffer.scope != "global":
+        if not isinstance(store := loop.body[-1], Store | Atomic) or not _has_instruction(store):
             continue
         widths = _subtile_widths(grid.warp_n, store.buffer.dtype.bytes) * (
             loop.layout.padded_shape == loop.layout.shape
         )
         found = next(filter(None, (_as_subtile_store(loop, store, grid, width, uniformity) for width in widths)), None)
         reason = (
-            _obstacle(kernel, found.dst, around, unaligned, found.place)
+            _obstacle(kernel, found.dst, () if found.adds else around, unaligned, found.place)
             if found
             else "a warp's rows do not form a TMA box of it"
         )
         if found and not reason:
-            changes[loop] = (found,)
+            changes[loop] = (_sharing_subtiles(found, shared),)
         else:
             remarks.append(Remark(f"`{store.buffer.name}` is not stored by TMA: {reason}", loop.span))
     return replace(kernel, body=splice(kernel.body, changes))
@@ -165,7 +187,7 @@ def lower_subtile_store(
         dst = replace(loop.dst, starts=tuple(substitute(start, place) for start in loop.dst.starts))
         box = tiled_box(dst, (ZERO, ZERO), dst.sizes, layout.origin((loop.slot, ZERO, ZERO)), layout.span)
         store = invoke(
-            "tma_store",
+            "tma_add" if loop.adds else "tma_store",
             map_of(box),
             pointer(loop.subtiles, memory.stage_start(loop.subtiles) + box.offset),
             *box.coordinates,

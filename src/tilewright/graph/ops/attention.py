@@ -21,8 +21,9 @@ from tilewright.ir.expr import ZERO, Expr, Var, const, equal, select
 from tilewright.ir.simplify import counter, simplify
 from tilewright.ir.size import Size, constant, hint, is_symbolic, product
 from tilewright.ir.size import equal as equal_sizes
+from tilewright.kernels.flash_attention.backward_template import AttentionGradients
 from tilewright.kernels.flash_attention.scores import WIDEST_HEAD, Scoring
-from tilewright.kernels.flash_attention.template import Attention, KeyValueGradient, QueryGradient
+from tilewright.kernels.flash_attention.template import Attention
 
 
 def _repeats(g: Builder, x: Value) -> int:
@@ -203,18 +204,17 @@ def differentiable_backward(
     sizes, sharers = (batch, constant(heads), queries, keys), constant(heads) // constant(key_heads)
     scoring, tensors = with_functions(g, sizes, *_taken_apart(g, sizes, scoring, partial(_masked_score, g, mask)))
     tensors += [] if seed is None else [seed]
-    operands = query, *_without_repeats(g, key, value), d_out
-    d_query, statistics, *d_scores = g.call(QueryGradient(scoring, of_mask), *operands, out, log_sum_exp, *tensors)
     # Few heads of keys would leave SMs idle. Each query head then gets blocks of its own, and a reduction adds them up.
     summed = sharers if g.machine.is_cpu or hint(batch * key_heads * keys) >= 128 * g.machine.sms else 1
-    by_head = g.call(KeyValueGradient(scoring, summed), *operands, statistics, *tensors)
+    template = AttentionGradients(scoring, summed, of_mask, torch.are_deterministic_algorithms_enabled())
+    found = g.call(template, query, *_without_repeats(g, key, value), d_out, out, log_sum_exp, *tensors)
 
     def total(x: Value, wanted: Fake) -> Value:
         count = sharers // summed
         sums = g.reduce("sum", wanted.shape, (count,), lambda i, k: g.read(x, replaced(i, 1, i[1] * count + k[0])))
         return g.map(wanted.shape, wanted.dtype, partial(g.read, sums))
 
-    return [d_query, total(by_head[0], results[1]), total(by_head[1], results[2]), *d_scores]
+    return [found[0], total(found[1], results[1]), total(found[2], results[2]), *found[3:]]
 
 
 # ---- The forward operators that autograd leaves in a graph ----

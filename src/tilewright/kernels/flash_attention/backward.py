@@ -1,7 +1,8 @@
 """FlashAttention's backward pass. The weights are rebuilt from each query's log-sum-exp, and never reach memory.
 
 One kernel holds a tile of queries and finds dQ. The other holds a tile of keys and finds dK and dV. That takes seven
-GEMMs where five would do, but no atomics: results repeat bit for bit, and leave through epilogues in their own dtype.
+GEMMs, but no atomics: results repeat bit for bit, and leave through epilogues in their own dtype. Or the second kernel
+also adds its share of dQ to a float32 tensor. That takes five GEMMs, and a pass over the queries before and after.
 """
 
 from collections.abc import Sequence
@@ -11,10 +12,11 @@ import tilewright.language as T
 from tilewright.ir.size import round_up
 from tilewright.kernels.core.access import Access
 from tilewright.kernels.core.epilogue import Declared
-from tilewright.kernels.core.launch import Params, Traced, extent_of
+from tilewright.kernels.core.launch import Params, SizeParam, Traced, extent_of
 from tilewright.kernels.flash_attention.backward_heuristics import GradientSchedule, columns_of_tile
 from tilewright.kernels.flash_attention.heuristics import padded
 from tilewright.kernels.flash_attention.key_ranges import END, START
+from tilewright.kernels.flash_attention.score_function import COLUMN
 from tilewright.kernels.flash_attention.scores import (
     FLOAT,
     LOG2_E,
@@ -22,12 +24,14 @@ from tilewright.kernels.flash_attention.scores import (
     Inputs,
     Scores,
     Scoring,
+    configure,
     fetch,
     first_columns,
 )
 
 BY_ROWS = T.GemmWarpPolicy.FullRow
 SHIFT, DELTA = range(2)
+PASS_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -74,9 +78,6 @@ class Backward:
         part = first_columns(tile, count) if is_whole else tile[:, column_tile * count : column_tile * count + count]
         T.gemm(weights, part, total, policy=BY_ROWS, exact=self.exact)
 
-    def configure(self) -> None:
-        T.annotate_pass_configs({"tl.enable_fast_math": self.scoring.fast_math and self.inputs.query.dtype != FLOAT})
-
 
 def query_gradient_kernel(
     types: Params, shared: Backward, out: Access, log_sum_exp: Access, epilogue: Declared, d_scores: Declared | None
@@ -89,7 +90,7 @@ def query_gradient_kernel(
 
     @T.prim_func
     def attention_query_gradient(*params: list(types)) -> None:  # type: ignore[valid-type]
-        shared.configure()
+        configure(inputs, scoring)
         row_tiles = T.ceildiv(extent_of(params, extents.queries), height)
         grid = row_tiles * column_tiles, extent_of(params, extents.heads), extent_of(params, extents.batch)
         with T.Kernel(*grid, threads=schedule.threads) as (tile, head, batch):
@@ -110,11 +111,10 @@ def query_gradient_kernel(
 
             fetch(params, inputs.query, (batch, head, row, 0), query_tile)
             fetch(params, shared.d_out, (batch, head, row, 0), d_out_tile)
-            read_out = out.tile_reader(params, (batch, head, row, 0), products.shape, staged=schedule.stages_output)
             for i in T.Parallel(height):
                 shift[i] = shared.shift_of(log_sum_exp.load(params, (batch, head, row + i, 0)))
             for i, j in T.Parallel(*products.shape):
-                products[i, j] = T.float32(read_out(i, j)) * T.float32(d_out_tile[i, j])
+                products[i, j] = T.float32(out.load(params, (batch, head, row + i, j))) * T.float32(d_out_tile[i, j])
             T.reduce_sum(products, delta, dim=1)
             if column_tile == 0:
                 for i in T.Parallel(height):
@@ -150,10 +150,38 @@ def query_gradient_kernel(
     return attention_query_gradient
 
 
+def statistics_kernel(types: Params, shared: Backward, out: Access, log_sum_exp: Access, d_query: Access) -> Traced:
+    """Stands in for the first kernel if the second adds up dQ, and clears that."""
+    extents, height = shared.extents, PASS_ROWS
+
+    @T.prim_func
+    def attention_statistics(*params: list(types)) -> None:  # type: ignore[valid-type]
+        row_tiles = T.ceildiv(extent_of(params, extents.queries), height)
+        grid = row_tiles, extent_of(params, extents.heads), extent_of(params, extents.batch)
+        with T.Kernel(*grid, threads=256) as (tile, head, batch):
+            products, delta = T.alloc_fragment((height, extents.value_width), FLOAT), T.alloc_fragment((height,), FLOAT)
+            row = tile * height
+            for i, j in T.Parallel(*products.shape):
+                place = batch, head, row + i, j
+                products[i, j] = T.float32(out.load(params, place)) * T.float32(shared.d_out.load(params, place))
+            T.reduce_sum(products, delta, dim=1)
+            for i in T.Parallel(height):
+                shift = shared.shift_of(log_sum_exp.load(params, (batch, head, row + i, 0)))
+                shared.statistics.store(params, (batch, head, SHIFT, row + i), shift)
+                shared.statistics.store(params, (batch, head, DELTA, row + i), delta[i])
+            for i, j in T.Parallel(height, extents.key_width):
+                d_query.store(params, (batch, head, row + i, j), 0.0)
+
+    return attention_statistics
+
+
 def key_value_gradient_kernel(
-    types: Params, shared: Backward, summed: int, of_key: Declared, of_value: Declared
+    types: Params, shared: Backward, summed: int, of_key: Declared, of_value: Declared, d_query: Access | None
 ) -> Traced:
-    """The scores are transposed, so that they are the A operands. A block adds up `summed` neighbouring query heads."""
+    """The scores are transposed, so that they are the A operands. A block adds up `summed` neighbouring query heads.
+
+    With `d_query`, it also adds dQ to that, without the scale.
+    """
     inputs, extents, scoring, schedule = shared.inputs, shared.extents, shared.scoring, shared.schedule
     height, width, column_tiles = schedule.rows, schedule.columns, schedule.column_tiles
     key_width, value_width = extents.key_width, extents.value_width
@@ -161,7 +189,7 @@ def key_value_gradient_kernel(
 
     @T.prim_func
     def attention_key_value_gradient(*params: list(types)) -> None:  # type: ignore[valid-type]
-        shared.configure()
+        configure(inputs, scoring)
         row_tiles, heads = (
             T.ceildiv(extent_of(params, extents.keys), height),
             extent_of(params, extents.heads) // summed,
@@ -173,6 +201,9 @@ def key_value_gradient_kernel(
             logits, d_weights = (T.alloc_fragment((height, width), FLOAT) for _ in range(2))
             weights, d_logits = (T.alloc_fragment((height, width), inputs.query.dtype) for _ in range(2))
             d_key, d_value = (T.alloc_fragment((height, count), FLOAT) for count in (key_columns, value_columns))
+            if d_query is not None:
+                d_logits_tile = T.alloc_shared((height, width), inputs.query.dtype)
+                share = T.alloc_fragment((width, key_columns), FLOAT)
 
             row_tile, column_tile = tile // column_tiles, tile % column_tiles
             row = row_tile * height
@@ -194,22 +225,26 @@ def key_value_gradient_kernel(
                     fetch(params, shared.d_out, corner, d_out_tile)
                     shared.dot_products(value_tile, d_out_tile, value_width, d_weights)
                     scores.finish(logits, query, visible)
+                    if d_query is not None:  # Keys past the end must add nothing, however large their weights.
+                        for i, j in T.Parallel(height, width):
+                            is_key = row + i < extent_of(params, extents.keys)
+                            logits[i, j] = T.if_then_else(is_key, logits[i, j], -T.infinity(FLOAT))
                     for i, j in T.Parallel(height, width):
                         logits[i, j] = shared.weight(logits[i, j], statistics[SHIFT, j])
-                    if scoring.dropout:
-                        for i, j in T.Parallel(height, width):
-                            kept = scores.is_kept(i, query + j)
-                            weights[i, j] = T.if_then_else(kept, logits[i, j], 0.0)
-                            d_weights[i, j] = T.if_then_else(kept, d_weights[i, j] * scoring.kept_scale, 0.0)
-                    else:
-                        T.copy(logits, weights)
-                    if schedule.early:
-                        shared.accumulate(weights, d_out_tile, column_tile, d_value)
                     for i, j in T.Parallel(height, width):
-                        d_logits[i, j] = logits[i, j] * (d_weights[i, j] - statistics[DELTA, j])
-                    if not schedule.early:
-                        shared.accumulate(weights, d_out_tile, column_tile, d_value)
+                        kept = scores.is_kept(i, query + j) if scoring.dropout else True
+                        d_weight = T.if_then_else(kept, d_weights[i, j] * scoring.kept_scale, 0.0)
+                        weights[i, j] = T.if_then_else(kept, logits[i, j], 0.0)
+                        d_logits[i, j] = logits[i, j] * (d_weight - statistics[DELTA, j])
+                    shared.accumulate(weights, d_out_tile, column_tile, d_value)
+                    if d_query is not None:
+                        T.copy(d_logits, d_logits_tile)
+                        keys = first_columns(key_tile, key_columns)
+                        T.gemm(d_logits_tile, keys, share, transpose_A=True, clear_accum=True, exact=shared.exact)
                     shared.accumulate(d_logits, query_tile, column_tile, d_key)
+                    if d_query is not None:
+                        for i, j in T.Parallel(width, key_columns):
+                            T.atomic_add(d_query.load(params, (batch, head, query + i, j)), share[i, j])
 
             if scoring.dropout:
                 for i, j in T.Parallel(height, value_columns):
@@ -220,3 +255,19 @@ def key_value_gradient_kernel(
             of_key.store_tile(params, (batch, own_head, row, column_tile * key_columns), [d_key])
 
     return attention_key_value_gradient
+
+
+def finishing_kernel(
+    types: Params, d_query: Access, epilogue: Declared, sizes: Sequence[SizeParam], scale: float
+) -> Traced:
+    """Hands a dQ that was added up to its epilogue."""
+
+    @T.prim_func
+    def attention_finish(*params: list(types)) -> None:  # type: ignore[valid-type]
+        batches, heads, queries = (extent_of(params, each) for each in sizes[:COLUMN])
+        with T.Kernel(T.ceildiv(queries, PASS_ROWS), heads, batches, threads=256) as (tile, head, batch):
+            for i, j in T.Parallel(PASS_ROWS, sizes[COLUMN]):
+                place = batch, head, tile * PASS_ROWS + i, j
+                epilogue.store(params, place, [d_query.load(params, place) * scale])
+
+    return attention_finish

@@ -16,21 +16,26 @@ from tilewright.kernels.core.selection import Grid, Numbers, columns_of, keyed
 from tilewright.kernels.flash_attention.heuristics import (
     HEADS,
     LENGTH,
-    OVERLAP,
-    QUERY_READ,
-    STEP_CYCLES,
-    TILE_CYCLES,
     AttentionProblem,
+    is_split,
     padded,
+    rounds_and_steps,
+    split_cycles,
 )
+
+MOST_KEYS_WITHOUT_ATOMICS = 3072
+# Fitted to an H100's times. A step takes its GEMMs, a share of its weights' time, and what one warpgroup could not
+# hide, divided by how many cover for each other.
+WEIGHT_COST, EXPOSED_WEIGHTS, WAIT_CYCLES, ISSUE_CYCLES = 0.6, 0.4, 200.0, 60.0
+LOAD_BYTES, TILE_CYCLES, STORE_CYCLES = 24.0, 1700.0, 0.1
 
 
 @dataclass(frozen=True)
 class GradientSchedule:
     """A block holds `rows` queries, or keys, and steps through the others `columns` at a time.
 
-    Wide heads are cut into `column_tiles`, each of which rebuilds the scores. The next two fields are as in
-    `AttentionSchedule`. If it `stages_output`, dQ's kernel reads the forward result through shared memory.
+    Wide heads are cut into `column_tiles`, each of which rebuilds the scores. The last two fields are as in
+    `AttentionSchedule`.
     """
 
     rows: int
@@ -40,8 +45,6 @@ class GradientSchedule:
     column_tiles: int = 1
     has_ranges: bool = False
     is_staged: bool = True
-    stages_output: bool = False
-    early: bool = True
 
 
 def columns_of_tile(width: int, column_tiles: int) -> int:
@@ -49,13 +52,15 @@ def columns_of_tile(width: int, column_tiles: int) -> int:
     return int(round_up(ceil_div(width, column_tiles), 64 if column_tiles > 1 else 8))
 
 
-def _tiles(problem: AttentionProblem, machine: Machine) -> Iterator[tuple[int, int, int]]:
+def _tiles(problem: AttentionProblem, by_keys: bool, machine: Machine) -> Iterator[tuple[int, int, int]]:
     """Rows, columns and threads."""
     if problem.element_bytes == 4:
         yield from ((rows, columns, 128) for rows, columns in product((8, 16, 32, 64), (8, 16, 32)))
+        yield from ((128, columns, 256) for columns in (32, 64) if is_split(problem, machine))
         return
     if machine.has(Feature.WGMMA):
-        yield from ((rows, columns, 2 * rows) for rows, columns in product((64, 128, 192), (16, 32, 64, 80, 96, 128)))
+        wide = [(128, 96), (128, 112)] if by_keys else [(256, 32)]
+        yield from ((rows, columns, 2 * rows) for rows, columns in (*wide, (128, 128)))
     yield from ((rows, columns, max(2 * rows, 128)) for rows, columns in product((16, 64, 128), (16, 32, 64)))
 
 
@@ -70,12 +75,18 @@ def _resident_blocks(problem: AttentionProblem, by_keys: bool, machine: Machine,
     row_bytes = size * sum(padded(count * columns_of_tile(n, count)) for n in (problem.key_width, problem.value_width))
     stage = columns * (row_bytes + rows * problem.staged_bytes + 8)
     converted = 2 * rows * columns * size * (size == 4 or rows < 64)  # Such A operands pass through shared memory.
-    fixed = rows * (row_bytes + size * padded(problem.value_width) * schedule.stages_output) + converted + 4096
+    fixed = rows * row_bytes + converted + 4096
     scores = rows * columns // schedule.threads
-    registers = rows * _accumulated(problem, by_keys, count) // schedule.threads + 30 + 8 * bool(problem.staged_bytes)
-    registers += scores * (8 + 2 * by_keys + (problem.has_mask or problem.has_loads)) // 4
-    if registers > resources.consumer_register_limit(machine.chip, schedule.threads) + 8:
+    accumulators = rows * _accumulated(problem, by_keys, count) // schedule.threads
+    registers = accumulators + scores * 2 + (40 if by_keys else 24) + 8 * bool(problem.staged_bytes)
+    registers += scores // 4 * (problem.is_causal or problem.has_mask or problem.has_loads)
+    if is_split(problem, machine) and rows >= 16:
+        fixed += 6 * columns * padded(max(problem.key_width, problem.value_width)) - converted * (rows >= 64)
+        registers += accumulators // (1 + by_keys)
+    if registers + 10 * (scores >= 64) > resources.consumer_register_limit(machine.chip, schedule.threads):
         return 0
+    # ptxas takes more where it may, and a second block then does not fit.
+    registers += 48 * (registers > 160)
     return resources.resident_blocks(machine.chip, schedule.threads, registers, fixed + schedule.stages * stage)
 
 
@@ -83,19 +94,26 @@ def cycles(
     problem: AttentionProblem, by_keys: bool, machine: Machine, schedules: Sequence[GradientSchedule]
 ) -> Numbers:
     """By schedule, and by the problem's sizes."""
-    table, rates = columns_of(schedules), machine.chip.rates
+    table, rates, sms = columns_of(schedules), machine.chip.rates, machine.sms
     rows, columns, warpgroups = table.rows, table.columns, table.threads // 128
     own, others = (problem.keys, problem.queries) if by_keys else (problem.queries, problem.keys)
     resident = np.array([[_resident_blocks(problem, by_keys, machine, each)] for each in schedules])
     accumulated = np.array([[_accumulated(problem, by_keys, each.column_tiles)] for each in schedules])
-    waves = np.ceil(problem.heads * np.ceil(own / rows) * table.column_tiles / machine.sms)
-    together = np.minimum(waves, np.minimum(resident, 4 // warpgroups))
-    depth = (round_up(problem.key_width, 16) + round_up(problem.value_width, 16)) * (1 + QUERY_READ / columns)
-    gemms = np.maximum(rows, 64) * columns * (depth + accumulated) * problem.element_bytes / rates.tensor_bytes
-    weights = rows * columns / rates.softmax_scores
-    step = gemms + weights - OVERLAP[(warpgroups * together).astype(int) - 1] * np.minimum(gemms, weights) + STEP_CYCLES
-    step *= 1 + 0.3 * (table.stages == 1)
-    found: Numbers = waves * (np.ceil(others / columns) * step + (TILE_CYCLES + rows * accumulated / 16) / together)
+    tiles = problem.heads * np.ceil(own / rows) * table.column_tiles
+    rounds, steps = rounds_and_steps(problem, tiles, sms, rows, columns, others)
+    together = np.clip(np.minimum(np.ceil(tiles / sms), resident), 1, 4 // warpgroups)
+    depth = round_up(problem.key_width, 16) + round_up(problem.value_width, 16)
+    if is_split(problem, machine):
+        step = split_cycles(rows, columns, depth + accumulated) * np.where(warpgroups * together > 1, 1, 1.4)
+    else:
+        gemms = np.maximum(rows, 64) * columns * (depth + accumulated) * problem.element_bytes / rates.tensor_bytes
+        weights = rows * columns / rates.softmax_scores
+        exposed = (weights * EXPOSED_WEIGHTS + warpgroups * WAIT_CYCLES) / np.minimum(warpgroups * together, 3)
+        step = gemms + weights * WEIGHT_COST + exposed + warpgroups * ISSUE_CYCLES
+        step = np.maximum(step, columns * depth * problem.element_bytes / LOAD_BYTES) * np.where(
+            table.stages > 1, 1, 1.3
+        )
+    found: Numbers = rounds * (steps * step + TILE_CYCLES / together + rows * accumulated * STORE_CYCLES)
     return found
 
 
@@ -107,7 +125,9 @@ def _best(
     counts = [count for count in (1, 2, 3, 4, 8) if (count - 1) * columns_of_tile(widest, count) < widest]
     every = (
         GradientSchedule(rows, columns, threads, stages, count)
-        for (rows, columns, threads), stages, count in product(dict.fromkeys(_tiles(family, machine)), (2, 1), counts)
+        for (rows, columns, threads), stages, count in product(
+            dict.fromkeys(_tiles(family, by_keys, machine)), (2, 1), counts
+        )
     )
     candidates = [each for each in every if _resident_blocks(family, by_keys, machine, each)]
     return grid.best(candidates, lambda schedules, *sizes: cycles(family.at(*sizes), by_keys, machine, schedules))[0]
@@ -129,3 +149,15 @@ def gradient_schedules(
         return up_to(others, schedule.columns, schedule, replace(schedule, has_ranges=True))
 
     return [mapped(each, with_ranges) for each in found] if problem.has_mask and skips else found
+
+
+def uses_atomics(problem: AttentionProblem, machine: Machine) -> Schedules[bool]:
+    """Whether five GEMMs and two passes over the queries beat seven GEMMs. They need many keys, and TMA's reduction."""
+    widths = problem.key_width, problem.value_width
+    if not machine.has(Feature.WGMMA | Feature.TMA) or problem.element_bytes != 2 or widths != (128, 128):
+        return False
+    return up_to(problem.keys, MOST_KEYS_WITHOUT_ATOMICS, False, True)
+
+
+def atomic_schedule(problem: AttentionProblem) -> GradientSchedule:
+    return GradientSchedule(128, 64, 256, 2, has_ranges=problem.has_mask)

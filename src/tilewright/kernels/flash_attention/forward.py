@@ -31,6 +31,7 @@ from tilewright.kernels.flash_attention.scores import (
     Inputs,
     Scores,
     Scoring,
+    configure,
     fetch,
     first_columns,
 )
@@ -157,7 +158,7 @@ def attention_kernel(types: Params, bodies: AttentionTiles) -> Traced:
 
     @T.prim_func
     def attention(*params: list(types)) -> None:  # type: ignore[valid-type]
-        T.annotate_pass_configs({"tl.enable_fast_math": bodies.scoring.fast_math and inputs.query.dtype != FLOAT})
+        configure(inputs, bodies.scoring, is_persistent=schedule.splits == 1)
         grid = bodies.count(params), extent_of(params, extents.heads), extent_of(params, extents.batch)
         with T.Kernel(*grid, threads=schedule.threads) as (tile, head, batch):
             if schedule.splits > 1 and inputs.mask is not None:

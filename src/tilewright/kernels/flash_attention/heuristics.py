@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright.backends.cuda import resources
 from tilewright.backends.cuda.chips import Feature
+from tilewright.backends.cuda.mma import bf16x6
 from tilewright.ir.size import (
     ceil_div,
     round_up,
@@ -22,11 +23,13 @@ from tilewright.kernels.core.selection import Grid, Numbers, Scale, columns_of, 
 QUERY_READ = 7.12  # Each step reads the queries again, which takes as long as multiplying them by this many keys.
 STEP_CYCLES = 105.0
 TILE_CYCLES = 3200.0
-BLOCK_CYCLES = 1040.0  # To start a block. Tiles whose length depends on a mask each get their own.
+RANGE_CYCLES = 1040.0  # For a tile to learn which keys a mask shows it.
 MERGE_CYCLES = 3290.0
 # The share of the shorter of the GEMMs and the softmax that runs under the other, with 1 to 4 warpgroups on an SM.
 OVERLAP = np.array([0.0, 0.507, 0.669, 0.52])
 NEIGHBOUR_OVERLAP = 0.988  # Separate blocks do not ping-pong, so they overlap less.
+SPLIT_PRODUCT, SPLIT_A, SPLIT_B = 0.002, 0.11, 0.36  # For each product, and each element of an operand, in float32.
+DIAGONAL_COST = 0.1  # The share that masking adds to a step.
 WIDEST_RESULT = 256
 REGISTER_MARGIN = 5  # Near the limit of 255, an estimate of a thread's registers needs this much room to spare.
 HEADS, LENGTH = Scale(1, 4, (8, 1024), 2**12), Scale(64, 16, (32, 2**14), 2**16)
@@ -37,7 +40,8 @@ class AttentionProblem:
     """`heads` counts those of the whole batch. The cost model takes it and the two lengths as numbers or arrays.
 
     `staged_bytes` is what the score function reads through shared memory for each score, as of a dense bias. It
-    `has_loads` if it also reads global memory for each key, which takes as many registers as a mask does.
+    `has_loads` if it also reads global memory for each key, which takes as many registers as a mask does. If it
+    `is_causal`, later queries see more keys. It is `exact` if it is float32 without TF32.
     """
 
     heads: Any
@@ -50,6 +54,8 @@ class AttentionProblem:
     has_mask: bool
     has_loads: bool
     share: float = 1.0
+    is_causal: bool = False
+    exact: bool = False
 
     def at(self, heads: Any, queries: Any, keys: Any) -> "AttentionProblem":
         return replace(self, heads=heads, queries=queries, keys=keys, share=1.0)
@@ -82,14 +88,40 @@ def padded(width: int) -> int:
     return int(round_up(width, 64 if width > 32 else 32 if width > 16 else 16))
 
 
+def rounds_and_steps(
+    problem: AttentionProblem, tiles: Any, sms: int, rows: Any, columns: Any, length: Any
+) -> tuple[Any, Any]:
+    """How many tiles of `rows` an SM takes, and their mean number of steps of `columns` along that `length`."""
+    rounds, steps = np.ceil(tiles / sms), np.ceil(length / columns)
+    if not problem.is_causal:
+        return rounds, steps
+    # A persistent grid takes a long tile and a short one at a time. The longest alone may take longer.
+    rounds = np.where(rounds > 2, 2 * np.ceil(rounds / 2), rounds)
+    hidden = np.maximum(np.minimum(problem.queries, problem.keys) - rows, 0) / 2
+    mean = (length - hidden) / columns + (rows % columns != 0) + DIAGONAL_COST * rows / columns
+    return rounds, np.clip(mean, steps / rounds, steps)
+
+
 def _tiles(problem: AttentionProblem, machine: Machine) -> Iterator[tuple[int, int, int]]:
     """Queries, keys and threads."""
     if problem.element_bytes == 4:
         yield from ((rows, keys, 128) for rows, keys in product((8, 16, 32, 64), (8, 16, 32)))
+        if is_split(problem, machine):
+            yield from ((32, 64, 128), (64, 64, 128), (64, 32, 256), (128, 32, 256), (128, 64, 256), (128, 128, 256))
     elif machine.has(Feature.WGMMA):
         yield from ((rows, keys, 2 * rows) for rows, keys in product((64, 128, 192, 256), (16, 32, 64, 80, 96, 128)))
     else:
         yield from ((rows, keys, max(2 * rows, 128)) for rows, keys in product((16, 64, 128), (16, 32, 64)))
+
+
+def is_split(problem: AttentionProblem, machine: Machine) -> bool:
+    """Whether its GEMMs can be six bfloat16 ones each. They split every operand into pieces, on every step."""
+    return problem.exact and not machine.is_cpu and bf16x6.pays(machine.chip)
+
+
+def split_cycles(rows: Any, columns: Any, depth: Any) -> Any:
+    """Of a step whose GEMMs have `depth` in all along a head. Nothing overlaps within a block."""
+    return depth * (SPLIT_PRODUCT * np.maximum(rows, 32) * columns + SPLIT_A * rows + SPLIT_B * columns)
 
 
 def _resident_blocks(problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule) -> int:
@@ -104,6 +136,9 @@ def _resident_blocks(problem: AttentionProblem, machine: Machine, schedule: Atte
         + 30
         + 8 * bool(problem.staged_bytes)
     )
+    if is_split(problem, machine) and rows >= 16:
+        fixed += 6 * keys * padded(max(problem.key_width, columns)) - rows * min(columns, 64) * 4
+        registers += rows * columns // schedule.threads
     # Sizes that come at launch take registers too, and ptxas then spills in wide, masked tiles that only just fit.
     varies = not all(isinstance(each, int) for each in (problem.heads, problem.queries, problem.keys))
     margin = REGISTER_MARGIN * (schedule.threads <= 256 or (varies and problem.has_mask and columns > 64))
@@ -124,15 +159,20 @@ def cycles(problem: AttentionProblem, machine: Machine, schedules: Sequence[Atte
     )
     resident = np.array([[_resident_blocks(problem, machine, each)] for each in schedules])
     tiles = problem.heads * np.ceil(problem.queries / rows) * np.ceil(problem.value_width / columns) * splits
-    waves = np.ceil(tiles / sms)
-    together = np.minimum(waves, np.minimum(resident, 4 // warpgroups))
+    waves, steps = rounds_and_steps(problem, tiles, sms, rows, keys, problem.keys)
+    together = np.minimum(np.ceil(tiles / sms), np.minimum(resident, 4 // warpgroups))
     overlap = OVERLAP[(warpgroups * together).astype(int) - 1] * np.where(together > 1, NEIGHBOUR_OVERLAP, 1)
     gemms = rows * keys * (round_up(problem.key_width, 16) + columns) * problem.element_bytes / rates.tensor_bytes
     gemms *= 1 + QUERY_READ / keys
     softmax = rows * (keys + columns / 16) / rates.softmax_scores
     step = gemms + softmax - overlap * np.minimum(gemms, softmax) + STEP_CYCLES
-    steps = np.ceil(np.ceil(problem.keys / keys) / splits)
-    work = waves * (steps * step + (TILE_CYCLES + BLOCK_CYCLES * problem.has_mask + rows * columns / 16) / together)
+    if is_split(problem, machine):
+        depth = problem.key_width + columns + problem.key_width * (2 * rows < table.threads) * (rows >= 64)
+        step = (
+            split_cycles(rows, keys, depth) * np.where(warpgroups * together > 1, 1, 1.4) + 4 * STEP_CYCLES / together
+        )
+    steps = np.where(splits > 1, np.ceil(np.ceil(problem.keys / keys) / splits), steps)
+    work = waves * (steps * step + (TILE_CYCLES + RANGE_CYCLES * problem.has_mask + rows * columns / 16) / together)
     traffic = problem.heads * problem.keys * (problem.key_width + problem.value_width) * problem.element_bytes
     memory = traffic / (rates.dram_bytes * np.minimum(sms, 1.5 * tiles))
     found = overlapped(work, memory) + MERGE_CYCLES * (splits > 1)
@@ -151,7 +191,8 @@ def _columns(problem: AttentionProblem) -> int:
 def _candidates(problem: AttentionProblem, machine: Machine) -> list[AttentionSchedule]:
     """The schedules that fit in an SM."""
     fewest_queries, most_keys = np.min(problem.queries), np.max(problem.keys)
-    for stages in (2, 1):
+    # The pieces need the shared memory first. The compiler adds TMA's stages where there is room left.
+    for stages in (1,) if is_split(problem, machine) and machine.has(Feature.TMA) else (2, 1):
         found = [
             AttentionSchedule(rows, keys, _columns(problem), threads, stages, splits)
             for (rows, keys, threads), splits in product(_tiles(problem, machine), (1, 2, 4, 8, 16, 32))

@@ -67,6 +67,10 @@ class Inputs:
     earliest: SizeParam | None
     latest: SizeParam | None
 
+    @property
+    def is_banded(self) -> bool:
+        return self.earliest is not None or self.latest is not None
+
 
 @dataclass(frozen=True)
 class Extents:
@@ -142,7 +146,6 @@ class Scores:
         params, inputs, scoring, (height, width) = self.params, self.inputs, self.scoring, logits.shape
         start, end, clear_start, clear_end = visible
         origin, sizes = (self.batch, self.head, *self._query_first(self.row, column)), self._query_first(height, width)
-        is_banded = inputs.earliest is not None or inputs.latest is not None
         if inputs.score is not None:
             modified = inputs.score.on_tile(params, origin, sizes)
             for i, j in T.Parallel(height, width):
@@ -165,7 +168,7 @@ class Scores:
                 for i, j in T.Parallel(height, width):
                     is_within = (j >= start - column) & (j < end - column)
                     logits[i, j] = T.if_then_else(is_within, logits[i, j], -T.infinity(FLOAT))
-        if is_banded or not isinstance(self.columns, int) or self.columns % width != 0:
+        if inputs.is_banded or not isinstance(self.columns, int) or self.columns % width != 0:
             for i, j in T.Parallel(height, width):
                 logits[i, j] = self._in_band(i, column + j, logits[i, j])
 
@@ -187,6 +190,14 @@ def _mixed(bits: Traced) -> Traced:
     once = (given ^ (given >> 16)) * T.uint32(0x85EBCA6B)
     twice = (once ^ (once >> 13)) * T.uint32(0xC2B2AE35)
     return twice ^ (twice >> 16)
+
+
+def configure(inputs: Inputs, scoring: Scoring, *, is_persistent: bool = True) -> None:
+    """The compiler leaves tiles whose length depends on data to the hardware's scheduler. But starting a block costs
+    more than a mask's ranges unbalance a persistent grid, in which a band's long tiles still pair with short ones."""
+    settings = {"persistent": 1, "pair": int(inputs.is_banded)} if inputs.ranges and is_persistent else {}
+    is_fast = scoring.fast_math and inputs.query.dtype != FLOAT
+    T.annotate_pass_configs({"tl.enable_fast_math": is_fast} | ({"tw.schedule": settings} if settings else {}))
 
 
 def first_columns(tile: Traced, count: int) -> Traced:

@@ -1,4 +1,4 @@
-"""Attention and its gradients as templates: their operands, their schedules, and their launches."""
+"""Attention as a template: its operands, its schedules, and its launches. Its gradients share the first two."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import ClassVar, TypeVar
 
 import torch
 
-from tilewright.ir.size import Size, constant, round_up
+from tilewright.ir.size import Size, constant
 from tilewright.kernels.core.access import Access, Space, misalignment
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Declared, Epilogue
@@ -15,8 +15,7 @@ from tilewright.kernels.core.launch import Queue, Signature
 from tilewright.kernels.core.schedules import Schedules, cases, mapped, picked, up_to
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
-from tilewright.kernels.flash_attention.backward import Backward, key_value_gradient_kernel, query_gradient_kernel
-from tilewright.kernels.flash_attention.backward_heuristics import GradientSchedule, gradient_schedules
+from tilewright.kernels.flash_attention.backward_heuristics import GradientSchedule
 from tilewright.kernels.flash_attention.forward import AttentionTiles, Results, attention_kernel, merge_kernel
 from tilewright.kernels.flash_attention.heuristics import AttentionProblem, AttentionSchedule, attention_schedules
 from tilewright.kernels.flash_attention.key_ranges import key_ranges
@@ -27,7 +26,7 @@ Tiling = TypeVar("Tiling", AttentionSchedule, GradientSchedule)
 
 
 @dataclass(frozen=True)
-class _Scored(Template[Tiling]):
+class Scored(Template[Tiling]):
     """Q, K and V are (batch, heads, length, width), and neighbouring query heads may share one head of K and V.
 
     They are the first of the `own_operands`. Then come the score function's tensors, the mask function's, and for
@@ -47,21 +46,21 @@ class _Scored(Template[Tiling]):
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Tiling]]:
         staged = self._staged(arguments, machine)
-        found = self._schedules(self._problem(arguments, staged), machine)
+        found = self._schedules(self.problem(arguments, machine, staged), machine)
         if (key := sum(map(misalignment, staged.values()))) == 0:
             return found
-        direct = self._schedules(self._problem(arguments, {}), machine)[0]
+        direct = self._schedules(self.problem(arguments, machine, {}), machine)[0]
         return [up_to(key, 0, found[0], mapped(direct, lambda each: replace(each, is_staged=False)))]
 
     def prepare(self, queue: Queue, arguments: Arguments, schedules: Schedules[Tiling]) -> None:
         """Finds the key ranges, which other layers may share."""
         if any(each.has_ranges for each in cases(schedules)):
             of_mask, height = self._function_tensors(arguments)[1], picked(schedules, lambda each: each.rows)
-            options = self.scoring.mask, _scores(arguments), height, self.by_keys
+            options = self.scoring.mask, scores_of(arguments), height, self.by_keys
             arguments.memo[key_ranges] = queue.shared(key_ranges, of_mask, *options)
 
-    def _problem(self, arguments: Arguments, staged: Mapping[int, View]) -> AttentionProblem:
-        (query, _, value, *_), (batch, heads, queries, keys) = arguments.operands, _scores(arguments)
+    def problem(self, arguments: Arguments, machine: Machine, staged: Mapping[int, View]) -> AttentionProblem:
+        (query, _, value, *_), (batch, heads, queries, keys) = arguments.operands, scores_of(arguments)
         score, of_score = self.scoring.score, self._function_tensors(arguments)[0]
         return AttentionProblem(
             batch * heads,
@@ -74,6 +73,8 @@ class _Scored(Template[Tiling]):
             has_mask=self.scoring.mask is not None,
             has_loads=score is not None and score.reads_by_key(of_score) > len(staged),
             share=arguments.share,
+            is_causal=self.scoring.latest is not None,
+            exact=_is_exact(query, machine),
         )
 
     def _function_tensors(self, arguments: Arguments) -> tuple[Sequence[View], Sequence[View]]:
@@ -85,10 +86,10 @@ class _Scored(Template[Tiling]):
     def _staged(self, arguments: Arguments, machine: Machine) -> dict[int, View]:
         if self.scoring.score is None or machine.is_cpu:
             return {}
-        return self.scoring.score.stageable(self._function_tensors(arguments)[0], _scores(arguments))
+        return self.scoring.score.stageable(self._function_tensors(arguments)[0], scores_of(arguments))
 
     def _inputs(self, queue: Queue, signature: Signature, arguments: Arguments, schedule: Tiling) -> Inputs:
-        scoring, scores, (of_score, of_mask) = self.scoring, _scores(arguments), self._function_tensors(arguments)
+        scoring, scores, (of_score, of_mask) = self.scoring, scores_of(arguments), self._function_tensors(arguments)
         found = arguments.memo[key_ranges] if schedule.has_ranges else ()
         ranges = tuple(declare_view(signature, each.unsqueeze(COLUMN)) for each in found)
         query, key, value = (declare_view(signature, each, is_matrix=True) for each in arguments.operands[:3])
@@ -111,12 +112,12 @@ class _Scored(Template[Tiling]):
         """With whether GEMMs are exact. The band and the functions' sizes move from the scoring to the inputs."""
         inputs, extents = self._inputs(queue, signature, arguments, schedule), _extents(signature, arguments)
         score, mask = (each and replace(each, sizes=()) for each in (self.scoring.score, self.scoring.mask))
-        exact = arguments.operands[0].dtype == torch.float32 and not queue.machine.allows_tf32()
+        exact = _is_exact(arguments.operands[0], queue.machine)
         return inputs, extents, replace(self.scoring, earliest=None, latest=None, score=score, mask=mask), exact
 
 
 @dataclass(frozen=True)
-class Attention(_Scored[AttentionSchedule]):
+class Attention(Scored[AttentionSchedule]):
     """With `log_sum_exp`, that of each query's scores is a second result, of width 1."""
 
     log_sum_exp: bool = False
@@ -130,11 +131,11 @@ class Attention(_Scored[AttentionSchedule]):
         return attention_schedules(problem, machine)
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: AttentionSchedule) -> None:
-        (batch, heads, queries, _), width = _scores(arguments), arguments.operands[2].shape[COLUMN]
+        (batch, heads, queries, _), width = scores_of(arguments), arguments.operands[2].shape[COLUMN]
 
         def results(signature: Signature) -> Results:
-            epilogue = _of_matrices(signature, arguments.epilogues[0], (batch, heads, queries, width))
-            return Results(epilogue, _by_query(signature, arguments.outputs[0]) if self.log_sum_exp else None)
+            epilogue = of_matrices(signature, arguments.epilogues[0], (batch, heads, queries, width))
+            return Results(epilogue, by_query(signature, arguments.outputs[0]) if self.log_sum_exp else None)
 
         signature = Signature()
         inputs, extents, scoring, exact = self._declared(queue, signature, arguments, schedule)
@@ -153,89 +154,25 @@ class Attention(_Scored[AttentionSchedule]):
         queue.launch(merge_kernel, signature, *merged, scoring)
 
 
-@dataclass(frozen=True)
-class _Gradient(_Scored[GradientSchedule]):
-    """The fourth operand is the gradient of attention's result. A score function may only add to its score."""
-
-    def _backward(
-        self, queue: Queue, signature: Signature, arguments: Arguments, schedule: GradientSchedule, statistics: View
-    ) -> Backward:
-        declared = self._declared(queue, signature, arguments, schedule)
-        d_out = declare_view(signature, arguments.operands[3], is_matrix=True)
-        unpadded = statistics.narrow(-1, 0, arguments.operands[0].shape[ROW])
-        return Backward(*declared, schedule, d_out, declare_view(signature, unpadded, is_matrix=True))
-
-
-@dataclass(frozen=True)
-class QueryGradient(_Gradient):
-    """It also takes attention's result and log-sum-exp. It gives dQ, and the statistics that `KeyValueGradient` takes.
-
-    With `of_scores`, a third result is the gradient of each score.
-    """
-
-    of_scores: bool = False
-    own_operands = 6
-
-    def results(self, types: Sequence[Type]) -> Sequence[Result]:
-        query, key, *_ = types
-        statistics = Result((*query.shape[:ROW], 2, round_up(query.shape[ROW], 4)), torch.float32)  # For TMA.
-        d_scores = Result((*query.shape[:COLUMN], key.shape[ROW]), query.dtype, epilogue=1)
-        return [Result(*query, epilogue=0), statistics, *[d_scores] * self.of_scores]
-
-    def _schedules(self, problem: AttentionProblem, machine: Machine) -> Sequence[Schedules[GradientSchedule]]:
-        return gradient_schedules(problem, machine, by_keys=False, skips=not self.of_scores)
-
-    def emit(self, queue: Queue, arguments: Arguments, schedule: GradientSchedule) -> None:
-        (query, _, _, _, out, log_sum_exp, *_), signature = arguments.operands, Signature()
-        options = (
-            self._backward(queue, signature, arguments, schedule, arguments.outputs[0]),
-            declare_view(signature, out, is_matrix=True),
-            _by_query(signature, log_sum_exp),
-            _of_matrices(signature, arguments.epilogues[0], query.shape),
-            _of_matrices(signature, arguments.epilogues[1], _scores(arguments)) if self.of_scores else None,
-        )
-        queue.launch(query_gradient_kernel, signature, *options)
-
-
-@dataclass(frozen=True)
-class KeyValueGradient(_Gradient):
-    """It also takes `QueryGradient`'s statistics. It gives dK and dV, with one head for every `summed` query heads."""
-
-    summed: int = 1
-    own_operands = 5
-    by_keys = True
-
-    def results(self, types: Sequence[Type]) -> Sequence[Result]:
-        batch, heads = types[0].shape[:ROW]
-        shapes = ((batch, heads // self.summed, *each.shape[ROW:]) for each in types[1:3])
-        return [Result(shape, types[0].dtype, epilogue=number) for number, shape in enumerate(shapes)]
-
-    def _schedules(self, problem: AttentionProblem, machine: Machine) -> Sequence[Schedules[GradientSchedule]]:
-        problem = replace(problem, heads=problem.heads // self.summed)
-        return gradient_schedules(problem, machine, by_keys=True, skips=True)
-
-    def emit(self, queue: Queue, arguments: Arguments, schedule: GradientSchedule) -> None:
-        signature, results = Signature(), self.results([Type(each.shape, each.dtype) for each in arguments.operands])
-        backward = self._backward(queue, signature, arguments, schedule, arguments.operands[4])
-        epilogues = [_of_matrices(signature, x, y.shape) for x, y in zip(arguments.epilogues, results, strict=True)]
-        queue.launch(key_value_gradient_kernel, signature, backward, self.summed, *epilogues)
-
-
-def _scores(arguments: Arguments) -> tuple[Size, ...]:
+def scores_of(arguments: Arguments) -> tuple[Size, ...]:
     query, key, *_ = arguments.operands
     return *query.shape[:COLUMN], key.shape[ROW]
 
 
+def _is_exact(query: View, machine: Machine) -> bool:
+    return query.dtype == torch.float32 and not machine.allows_tf32()
+
+
 def _extents(signature: Signature, arguments: Arguments) -> Extents:
-    (query, key, value, *_), (batch, heads, queries, keys) = arguments.operands, _scores(arguments)
+    (query, key, value, *_), (batch, heads, queries, keys) = arguments.operands, scores_of(arguments)
     group = 1 if key.shape[HEAD] == 1 else constant(heads // key.shape[HEAD])
     lengths, widths = (signature.size(queries), signature.size(keys)), (query.shape[COLUMN], value.shape[COLUMN])
     return Extents(signature.size(batch), signature.size(heads), *lengths, group, *map(constant, widths))
 
 
-def _of_matrices(signature: Signature, epilogue: Epilogue, shape: Sequence[Size]) -> Declared:
+def of_matrices(signature: Signature, epilogue: Epilogue, shape: Sequence[Size]) -> Declared:
     return epilogue.declare(signature, shape, keep=(ROW, COLUMN))
 
 
-def _by_query(signature: Signature, column: View) -> Access:
+def by_query(signature: Signature, column: View) -> Access:
     return Space(signature, column.shape, column.shape).access(column, keep=(ROW,))

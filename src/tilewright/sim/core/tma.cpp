@@ -163,7 +163,14 @@ static void store_chunk(const Map& map, const Chunk& chunk, u32 operation) {
   table[chunk.offset / 16] = cluster->late_writes.size;
 }
 
-void tma_store(const Transfer& transfer, int line) {
+// Additions commute, so these land at once.
+static void add_chunk(const Map& map, const Chunk& chunk, u32 operation) {
+  float* const to = (float*)global_bytes(launch->tensors[map.tensor], chunk.offset, 16, "updates");
+  const float* const from = (const float*)read_shared(*self, chunk.place, 16, Kind::TMA_STORE, operation);
+  for (int k = 0; k < 4; ++k) to[k] += from[k];
+}
+
+void tma_store(const Transfer& transfer, bool adds, int line) {
   enter(line);
   const Map& map = checked_map(transfer);
   for (int axis = 0; axis < map.rank; ++axis)
@@ -173,7 +180,7 @@ void tma_store(const Transfer& transfer, int line) {
   self->store_line = self->line;
   const u32 operation = self->store_groups.current();
   for (const Chunk& chunk : chunks_of(map, transfer, "a TMA store"))
-    if (chunk.count) store_chunk(map, chunk, operation);
+    if (chunk.count) (adds ? add_chunk : store_chunk)(map, chunk, operation);
 }
 
 void tma_store_commit(int line) { enter(line), self->store_groups.commit(); }

@@ -64,7 +64,7 @@ struct Transfer {
   X(void, barrier_add_bytes, (void* barrier, int bytes, int line))                                     \
   X(void, barrier_wait, (void* barrier, int parity, int line))                                         \
   X(void, tma_load, (const Transfer& transfer, int line))                                              \
-  X(void, tma_store, (const Transfer& transfer, int line))                                             \
+  X(void, tma_store, (const Transfer& transfer, bool adds, int line))                                  \
   X(void, tma_store_commit, (int line))                                                                \
   X(void, tma_store_wait, (int pending, int line))                                                     \
   X(void, fence_async_proxy, (int line))                                                               \

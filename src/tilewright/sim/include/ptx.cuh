@@ -232,7 +232,12 @@ template <class... Ints> void tma_im2col(sim::Located<void*> to, const TensorMap
                        {at[0], at[1], at[2], at[3], at[4]}}, to.line);
 }
 template <class... Ints> void tma_store(sim::Located<const TensorMap&> map, const void* from, Ints... at) {
-  sim::core->tma_store({map.value.description, from, nullptr, false, false, 0, {}, sizeof...(at), {at...}}, map.line);
+  sim::core->tma_store({map.value.description, from, nullptr, false, false, 0, {}, sizeof...(at), {at...}}, false,
+                       map.line);
+}
+template <class... Ints> void tma_add(sim::Located<const TensorMap&> map, const void* from, Ints... at) {
+  sim::core->tma_store({map.value.description, from, nullptr, false, false, 0, {}, sizeof...(at), {at...}}, true,
+                       map.line);
 }
 inline void tma_store_commit(TW_LINE) { sim::core->tma_store_commit(line); }
 template <int PENDING> void tma_store_wait(TW_LINE) { sim::core->tma_store_wait(PENDING, line); }
@@ -244,6 +249,7 @@ inline void wgmma_fence(TW_LINE) { sim::core->wgmma_fence(line); }
 inline void wgmma_commit(TW_LINE) { sim::core->wgmma_commit(line); }
 template <int PENDING> void wgmma_wait(TW_LINE) { sim::core->wgmma_wait(PENDING, line); }
 template <int WORDS> void pin(void*) {}
+template <int WORDS> void discard(float*) {}
 
 template <int N, class A, class B, bool A_MN_MAJOR, bool B_MN_MAJOR, class D>
 void wgmma(D* d, u64 a, u64 b, bool accumulate, TW_LINE) {

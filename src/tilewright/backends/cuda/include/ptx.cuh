@@ -288,6 +288,9 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 #define TW_STORE(rank, list)                                                                                 \
   asm volatile("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%6, " list "], [%5];"           \
                ::TW_COORDINATES, "r"(shared_address(from)), "l"(&map) : "memory")
+#define TW_ADD(rank, list)                                                                                   \
+  asm volatile("cp.reduce.async.bulk.tensor." rank ".global.shared::cta.add.bulk_group [%6, " list "], [%5];" \
+               ::TW_COORDINATES, "r"(shared_address(from)), "l"(&map) : "memory")
 
 TW_INLINE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 template <class... Ints> TW_INLINE void tma_load(void* to, const TensorMap& map, u64* barrier, Ints... coordinates) {
@@ -309,6 +312,10 @@ template <class... Ints> TW_INLINE void tma_im2col(void* to, const TensorMap& ma
 template <class... Ints> TW_INLINE void tma_store(const TensorMap& map, const void* from, Ints... coordinates) {
   TW_BY_RANK(TW_STORE)
 }
+// "cp.reduce.async.bulk.tensor": a store that adds each float32 atomically. It joins the stores' groups.
+template <class... Ints> TW_INLINE void tma_add(const TensorMap& map, const void* from, Ints... coordinates) {
+  TW_BY_RANK(TW_ADD)
+}
 TW_INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Returns once at most PENDING of this thread's groups of stores are still reading shared memory.
 template <int PENDING> TW_INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
@@ -324,6 +331,10 @@ template <int PENDING> TW_INLINE void wgmma_wait() { asm volatile("wgmma.wait_gr
 // Emits nothing, but keeps the optimiser from moving arithmetic on WORDS registers past a fence or a wait.
 template <int WORDS> TW_INLINE void pin(float* registers) {
   _Pragma("unroll") for (int i = 0; i < WORDS; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+// The same for an accumulator that the next wgmma overwrites. Its old values then take no registers meanwhile.
+template <int WORDS> TW_INLINE void discard(float* registers) {
+  _Pragma("unroll") for (int i = 0; i < WORDS; ++i) asm volatile("" : "=f"(registers[i])::"memory");
 }
 template <int WORDS> TW_INLINE void pin(void* registers) {
   _Pragma("unroll") for (int i = 0; i < WORDS; ++i) asm volatile("" : "+r"(((u32*)registers)[i])::"memory");

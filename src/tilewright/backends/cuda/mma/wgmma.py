@@ -13,7 +13,7 @@ from tilewright.backends.cuda.mma.wgmma_header import WgmmaForm
 from tilewright.backends.cuda.resources import register_limit, wgmma_registers
 from tilewright.backends.cuda.thread_ir import intrinsic, invoke, looped, pointer
 from tilewright.ir.dtypes import FLOAT32, INT8, UINT64
-from tilewright.ir.expr import ZERO, Buffer, Expr, Var, binary
+from tilewright.ir.expr import FALSE, ZERO, Buffer, Expr, Var, binary
 from tilewright.ir.program import MOST_THREADS, WARP, WARPGROUP, Kernel
 from tilewright.ir.simplify import counter, is_multiple
 from tilewright.ir.stmt import Block, Gemm, Let, Region, Stmt
@@ -97,9 +97,11 @@ def _described(memory: Memory, operand: Region, k_axis: int, first: Expr) -> tup
     return let, advanced
 
 
-def _pinned(memory: Memory, *buffers: Buffer) -> list[Stmt]:
+def _pinned(memory: Memory, *buffers: Buffer, how: str = "pin") -> list[Stmt]:
     fragments = (buffer for buffer in buffers if buffer.scope == "fragment")
-    return [invoke(f"pin<{memory.register_count(each) * each.dtype.bytes // 4}>", pointer(each)) for each in fragments]
+    return [
+        invoke(f"{how}<{memory.register_count(each) * each.dtype.bytes // 4}>", pointer(each)) for each in fragments
+    ]
 
 
 class Wgmma(MatrixInstruction):
@@ -162,7 +164,9 @@ class Wgmma(MatrixInstruction):
         accumulates = binary("or", memory.flatten_expr(op.accumulate), k > 0)
         acc = registers_at(memory, op.dst, row, column)
         issue = invoke(form.function, acc, a, b_at(column, k * step_k), accumulates)
-        fence = *_pinned(memory, op.dst.buffer, op.a.buffer), invoke("wgmma_fence")
+        is_dead = op.accumulate is FALSE and op.dst.buffer.dtype == FLOAT32
+        old = _pinned(memory, op.dst.buffer, how="discard" if is_dead else "pin")
+        fence = *old, *_pinned(memory, op.a.buffer), invoke("wgmma_fence")
         return *lets, *fence, *looped([k, m, n], [issue]), invoke("wgmma_commit")
 
     def wait(self, op: AwaitGemms, memory: Memory) -> Block:
