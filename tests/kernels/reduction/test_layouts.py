@@ -62,3 +62,10 @@ def test_a_first_element_that_is_an_outlier_costs_a_variance_no_digits(target, d
 
 def test_batch_statistics_of_a_channels_last_image(default_target):
     agrees(lambda x: F.batch_norm(x, None, None, training=True), (images(5, 16, 30, 30, last=True),), *default_target)
+
+
+@pytest.mark.parametrize("length", [1027, 17001])
+def test_rows_that_start_between_two_vectors(target, device, length):
+    """Each row is far from its neighbours, so that any element of theirs would show."""
+    x = torch.randn(5, length) + 1000 * torch.tensor([[1], [-1], [2], [0], [3]])
+    agrees(lambda x: (x.log_softmax(1), x.var(1), x.argmin(1)), (x,), target, device)

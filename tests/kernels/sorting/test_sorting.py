@@ -37,7 +37,7 @@ def launches(function, reference, x, target, device):
     [
         ((300, 5), 1, torch.float32, False, 0),
         ((3, 100, 7), 1, torch.bfloat16, True, 0),
-        ((2, 4097), -1, torch.int64, True, 1),
+        ((2, 4097), -1, torch.int64, True, 2),
         ((17001,), 0, torch.float16, False, 2),
     ],
 )
@@ -56,7 +56,7 @@ def test_sort_is_stable(target, device, shape, dim, dtype, descending, merges):
         ((2, 9001), 1, 50, torch.float64, False, ["topk"] * 2),
         ((2, 8195), 1, 6, torch.bfloat16, False, ["topk"] * 2),
         ((20000,), 0, 1000, torch.bfloat16, True, ["topk"] * 3),
-        ((2, 3000), 1, 1025, torch.int32, True, ["sort", "pointwise", "pointwise"]),
+        ((2, 2000), 1, 1025, torch.int32, True, ["sort", "pointwise", "pointwise"]),
         ((5, 9), 1, 1, torch.float16, True, ["topk"]),
     ],
 )

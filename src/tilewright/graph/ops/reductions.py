@@ -31,7 +31,7 @@ class Along:
         self.kept = [1 if axis in self.dims else size for axis, size in enumerate(sizes)]
         self.extents = [sizes[dim] for dim in self.dims]
         self.count = product(self.extents)
-        is_outer = any(size != 1 for size in sizes[max(self.dims, default=0) + 1 :])
+        is_outer = any(size != 1 for size in self.kept[min(self.dims, default=0) :])
         self.longest = (LONGEST_RESIDENT_COLUMN if is_outer else LONGEST_RESIDENT_ROW) if longest is None else longest
 
     @property

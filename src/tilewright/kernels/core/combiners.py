@@ -152,8 +152,11 @@ def _squares_about_the_mean(part: State, merged: State) -> Traced:
 
 
 def _welford_from_distances(sums: State, pivot: Traced, count: Traced) -> State:
-    """Distances from an element are small if the variance is, so their squares do not cancel."""
-    offset = sums[0] * (1.0 / count)
+    """Distances from an element are small if the variance is, so their squares do not cancel.
+
+    Nor does it take a division to find so small a correction, and `rsqrt` is one instruction.
+    """
+    offset = sums[0] * T.rsqrt(count * count)
     m2 = sums[1] - offset * sums[0]
     return count, pivot + offset, T.if_then_else(m2 < 0.0, 0.0, m2)
 
@@ -162,7 +165,8 @@ def _welford_from_distances(sums: State, pivot: Traced, count: Traced) -> State:
 def _welford_extended(state: State, elements: Sequence[tuple[Traced, Traced]]) -> State:
     """The pivot is the mean so far, from which the earlier elements' distances add up to nothing."""
     count, mean, m2 = state
-    pivot = T.if_then_else((count == 0.0) & elements[0][0], elements[0][1], mean)
+    (has_first, first), (has_second, second) = elements[0], elements[:2][-1]  # A row may start after the first.
+    pivot = T.if_then_else((count == 0.0) & (has_first | has_second), T.if_then_else(has_first, first, second), mean)
     distances = _named([T.if_then_else(exists, value - pivot, 0.0) for exists, value in elements])
     total = count + sum(T.cast(exists, count.dtype) for exists, _ in elements)
     sums = _named([sum(distances[1:], distances[0]), sum((each * each for each in distances), 0.0)])

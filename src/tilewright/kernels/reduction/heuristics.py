@@ -8,7 +8,7 @@
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.ir.size import Size, ceil_div, is_symbolic, round_up, upper_bound
@@ -18,7 +18,7 @@ from tilewright.kernels.reduction.tiling import RowSchedule, Tile, Traffic
 
 LONGEST_RESIDENT_ROW, LONGEST_RESIDENT_COLUMN = 16384, 512
 LENGTH_CLASSES = (32, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)  # A row whose length varies is masked to one.
-COARSE_CLASSES = (32, 128, 1024)
+COLUMN_CLASSES, SCAN_CLASSES = (64, 256, 1024), (32, 128, 1024)
 WARP, MOST_THREADS, SECTOR_BYTES, LINE_BYTES = 32, 512, 32, 128
 CACHED_BYTES = 24 * 2**20  # What L2 keeps for every SM.
 FEW_ELEMENTS = 8192  # For each SM. So few take no longer than their latency, which more threads shorten.
@@ -83,9 +83,9 @@ def merging_tile(rows: Size, states: Size, transposed: bool) -> Tile:
 def _folded_tile(traffic: Traffic, lanes: int) -> Tile:
     """Each of a row's parts has about that many threads."""
     fold, vector = traffic.fold, traffic.vector
-    lanes = max(min(lanes, MOST_THREADS // _rounded_down(fold)), 8, WARP // math.gcd(fold, WARP))
-    lanes = min(lanes, 2 * MOST_THREADS // power_of_two(fold))
-    rows = _rounded_down(128 // (lanes * fold))
+    lanes = min(max(lanes, 8), MOST_THREADS // _rounded_down(fold))
+    rows = max(_rounded_down(128 // (lanes * fold)), WARP // math.gcd(lanes * fold, WARP))
+    rows = min(rows, _rounded_down(2 * MOST_THREADS // (lanes * fold)))
     return Tile(rows, lanes * vector * fold, rows * fold * lanes, False, _unroll(traffic), vector, fold)
 
 
@@ -114,7 +114,7 @@ def _resident_rows(machine: Machine, traffic: Traffic, length: int, writes: bool
         RowSchedule(row_tile(traffic, length, writes=writes, is_small=each, least_rows=rows)) for each in (True, False)
     )
     if not isinstance(traffic.columns, int):
-        return large if length > 1024 else small
+        return large
     return up_to(traffic.rows * length, FEW_ELEMENTS * machine.sms, small, large)
 
 
@@ -126,9 +126,13 @@ def _streamed_rows(machine: Machine, traffic: Traffic, passes: int, rows: int) -
             return _folded_tile(traffic, threads // power_of_two(traffic.fold))
         return Tile(rows, threads // rows * traffic.vector, threads, unroll=_unroll(traffic), vector=traffic.vector)
 
-    row_bytes = traffic.columns * traffic.read_bytes if isinstance(traffic.columns, int) else 0
-    is_huge = passes > 1 and _at_most(traffic.rows, 4 * machine.sms) * rows * row_bytes > CACHED_BYTES
-    whole = RowSchedule.whole(_evened(tile(MOST_THREADS << is_huge), traffic.columns), traffic.columns)
+    row_bytes = traffic.columns * traffic.read_bytes * rows if isinstance(traffic.columns, int) else 2**16 + 1
+    if passes > 1 and row_bytes > 96 * 1024 and _at_most(traffic.rows) * row_bytes > CACHED_BYTES * rows:
+        chosen = replace(tile(2 * MOST_THREADS), unroll=min(_unroll(traffic), 8))
+    else:
+        is_busy = isinstance(traffic.rows, int) and traffic.rows >= 4 * machine.sms * rows and row_bytes <= 2**16
+        chosen = tile(MOST_THREADS >> is_busy)
+    whole = RowSchedule.whole(_evened(chosen, traffic.columns), traffic.columns)
     fewest = machine.sms * 3 // 4 if passes > 1 else 2 * machine.sms
     return up_to(traffic.rows, fewest * rows, _split(machine, traffic, tile(256), tile(128)), whole)
 
@@ -164,7 +168,7 @@ def _column_tile(traffic: Traffic, rows: int, depth: int, unroll: int) -> Tile:
     depth = min(depth, MOST_THREADS // lanes)
     rows = min(rows * max(128 // (lanes * depth), 1), max(power_of_two(_at_most(traffic.rows)), rows))
     lanes = rows * traffic.fold // traffic.vector
-    depth = max(depth, WARP // math.gcd(lanes, WARP))
+    depth = max(depth, _rounded_down(WARP // lanes))
     return Tile(rows, depth * traffic.fold, lanes * depth, True, unroll, traffic.vector, traffic.fold)
 
 
@@ -180,48 +184,61 @@ def _by_rows(
 
 def _depth(machine: Machine, traffic: Traffic, rows: int) -> int:
     """The threads that should share a row, so that all fill the GPU and each has a few elements."""
-    lanes = ceil_div(rows * traffic.fold, traffic.vector)
-    wanted = machine.sms * (1024 if traffic.vector > 2 else 1536) // lanes
+    lanes = ceil_div(max(rows, 1) * traffic.fold, traffic.vector)
+    wanted = machine.sms * 1536 // lanes
     return _rounded_down(min(wanted, _at_most(traffic.columns) // traffic.fold // 3))
 
 
-def _resident_columns(machine: Machine, traffic: Traffic, rows: int, length: int) -> RowSchedule:
+def _repeated(machine: Machine, tile: Tile, rows: int) -> Tile:
+    """A thread takes several rows if they are very short, and very many."""
+    elements, blocks = tile.unroll * tile.vector, rows // tile.rows
+    repeats = _rounded_down(min(16 // elements, blocks // (8 * machine.sms))) if tile.columns == 1 else 1
+    return replace(tile, rows=tile.rows * repeats)
+
+
+def _resident_columns(machine: Machine, traffic: Traffic, rows: int, heights: Sequence[int], length: int) -> Tile:
+    """It takes the longest runs that fit, and leave two blocks for each SM."""
+    fitting = (each for each in heights if each * length <= LONGEST_RESIDENT_ROW and rows >= 2 * machine.sms * each)
     is_small, pieces = rows * length <= 2 * FEW_ELEMENTS * machine.sms, ceil_div(length, traffic.fold)
     unroll = (4 if is_small else 8) * (1 if traffic.vector > 2 else 2)
-    is_narrow = is_small or length * _height(traffic, LINE_BYTES) > LONGEST_RESIDENT_ROW
-    tile = _column_tile(traffic, _height(traffic, LINE_BYTES >> is_narrow), power_of_two(ceil_div(pieces, unroll)), 1)
-    return RowSchedule(replace(tile, unroll=ceil_div(length, tile.columns)))
+    tile = _column_tile(traffic, next(fitting, heights[-1]), power_of_two(ceil_div(pieces, unroll)), 1)
+    return _repeated(machine, replace(tile, unroll=ceil_div(length, tile.columns)), rows)
 
 
-def _streamed_columns(machine: Machine, traffic: Traffic, rows: int, writes: bool) -> Schedules[RowSchedule]:
-    """Shorter runs give more blocks, which is better than a split unless memory is the limit."""
+def _streamed_columns(
+    machine: Machine, traffic: Traffic, rows: int, heights: Sequence[int], passes: int
+) -> Schedules[RowSchedule]:
     columns, enough = traffic.columns, machine.sms * 2 // 3
-    is_large = isinstance(columns, int) and rows * columns * traffic.read_bytes > CACHED_BYTES
-    heights = [_height(traffic, LINE_BYTES >> k) for k in range(1 if is_large else 2 if writes else 3)]
-    height = next((each for each in heights if rows >= enough * each), heights[-1])
-    tile = _evened(_column_tile(traffic, height, _depth(machine, traffic, rows), _unroll(traffic)), columns)
-    whole = RowSchedule.whole(tile, columns)
+    height = next((each for each in heights if rows >= enough * each * (3 if passes > 1 else 1)), heights[-1])
+    depth = _depth(machine, traffic, rows // min(passes, 2))  # Rows that are read again should soon be finished.
+    tile = _evened(_column_tile(traffic, height, depth, _unroll(traffic)), columns)
+    whole = RowSchedule.whole(_repeated(machine, tile, rows), columns)
     if rows >= enough * height:
         return whole
     lanes = power_of_two(heights[0] * traffic.fold // traffic.vector)
     split = _split(machine, traffic, _column_tile(traffic, heights[0], 256 // lanes, _unroll(traffic)))
-    return up_to(columns, tile.step * (1 + (not writes)), whole, split)
+    return up_to(columns, tile.step * (1 if passes > 1 else 2), whole, split)
 
 
 def _across(machine: Machine, traffic: Traffic, work: Work) -> Schedules[RowSchedule]:
-    longest = LONGEST_RESIDENT_COLUMN * traffic.fold // max(traffic.read_bytes // traffic.itemsize - 1, 1)
-    longest = min(longest, LONGEST_RESIDENT_ROW // _height(traffic, LINE_BYTES // 2)) * (work.passes > 1)
+    """Shorter runs give more blocks, and room for longer rows, which is better unless memory is the limit."""
+    columns = traffic.columns
 
     def rule(rows: int) -> Schedules[RowSchedule]:
-        def of_range(is_long: int) -> Schedules[RowSchedule]:
-            if is_long:
-                return _streamed_columns(machine, traffic, rows, work.writes_rows)
-            classes = [each * traffic.fold for each in COARSE_CLASSES]
-            return by_class(
-                traffic.columns, classes, lambda n: _resident_columns(machine, traffic, rows, min(n, longest))
-            )
+        is_large = isinstance(columns, int) and rows * columns * traffic.read_bytes > CACHED_BYTES
+        heights = [_height(traffic, LINE_BYTES >> k) for k in range(2 if is_large else 3)]
+        longest = LONGEST_RESIDENT_ROW // heights[-1] // max(traffic.read_bytes // traffic.itemsize - 1, 1)
 
-        return table(traffic.columns, (longest,), of_range)
+        def resident(length: int) -> RowSchedule:
+            return RowSchedule(_resident_columns(machine, traffic, rows, heights, min(length, longest)))
+
+        def of_range(is_long: int) -> Schedules[RowSchedule]:
+            if not is_long:
+                return by_class(columns, [each * traffic.fold for each in COLUMN_CLASSES], resident)
+            streamed = heights[: 3 - is_large - (is_large or work.writes_rows)]
+            return _streamed_columns(machine, traffic, rows, streamed, work.passes)
+
+        return table(columns, (longest if work.passes > 1 else 0,), of_range)
 
     return _by_rows(machine, traffic, rule)
 
@@ -265,17 +282,18 @@ def scan_schedules(machine: Machine, traffic: Traffic) -> Schedules[RowSchedule]
     def across(count: int) -> Schedules[RowSchedule]:
         height = min(_height(traffic, LINE_BYTES), WARP)
         depth = min(_depth(machine, traffic, count), 256 * traffic.vector // height, WARP)
-        return streamed(_evened(_column_tile(traffic, height, depth, 8 if traffic.vector > 2 else 16), length))
+        tile = _evened(_column_tile(traffic, height, depth, 8 if traffic.vector > 2 else 16), length)
+        return streamed(_repeated(machine, tile, count))
 
     def along(most: int) -> Schedules[RowSchedule]:
-        is_open = not isinstance(length, int) and most > COARSE_CLASSES[-1]
+        is_open = not isinstance(length, int) and most > SCAN_CLASSES[-1]
         width = _at_most(length if is_open else most, 4096 if is_open or most > 8192 else most)
         tile = row_tile(replace(traffic, read_bytes=2 * traffic.itemsize), width, writes=True, is_small=False)
         tile = Tile(max(1024 // width, 1), width, 128) if machine.is_cpu else tile
         return streamed(tile) if is_open or most > width else RowSchedule(tile)
 
     if not traffic.transposed:
-        return by_class(length, COARSE_CLASSES, along)
+        return by_class(length, SCAN_CLASSES, along)
     if machine.is_cpu:
         return streamed(Tile(power_of_two(_at_most(rows, 64)), 1, 128, True, _at_most(length, 32)))
     return _by_rows(machine, traffic, across)

@@ -54,7 +54,9 @@ class _Block:
     def position(self, step: Traced, k: Traced, i: Traced, j: Traced) -> tuple[Traced, Traced]:
         """That of index `i, j` of chunk `k`."""
         (row, column), corner = self.tile.place(i, j), self.tiling.corner(self.params, self.block, step)
-        return corner[0] + row, corner[1] + k * self.tile.columns + column
+        row, column = corner[0] + row, corner[1] + k * self.tile.columns + column
+        start, vector = row * self.tiling.skew, self.tile.vector
+        return row, column + start // vector * vector - start
 
     def point(self, row: Traced, position: Sequence[Traced], known: Mapping[int, Traced]) -> Point:
         known = {**known, **{number: each[row] for number, each in self.per_row.items()}}
@@ -72,7 +74,12 @@ class _Block:
         return self.point(row, self.position(step, k, i, j), known)
 
     def exists(self, step: Traced, k: Traced, i: Traced, j: Traced) -> Traced:
-        return self.position(step, k, i, j)[1] < extent_of(self.params, self.tiling.columns)
+        column, length = self.position(step, k, i, j)[1], extent_of(self.params, self.tiling.columns)
+        if not self.tiling.skew:
+            return column < length
+        is_inside = T.cast(column, f"u{self.tiling.index}") < length
+        is_whole = self.is_resident and self.tiling.splits == 1
+        return ((k > 0) & ((k + 1) * self.tile.columns <= length)) | is_inside if is_whole else is_inside
 
     # ---- Loads. They are issued together, so that the block waits for memory only once a step. ----
 
@@ -138,7 +145,9 @@ class _Block:
                     self._add(statistic, states, step)
         for number, (statistic, states) in zip(chosen, pairs, strict=True):
             fewer = (
-                self._regrouped(statistic, states) if tile.transposed and 1 < tile.vector <= tile.shape[0] else states
+                self._regrouped(statistic, states)
+                if tile.transposed and min(tile.vector, tile.shape[0]) > 1
+                else states
             )
             if tile.fold == 1:
                 statistic.combiner.reduce(fewer, self.results[number], tile.axis)
@@ -149,13 +158,13 @@ class _Block:
     def _regrouped(self, statistic: Statistic, states: Sequence[Traced]) -> Sequence[Traced]:
         """A thread trades its states of several rows for as many of one row, and merges those. Reducing each of its
         rows across the threads would take several times the instructions."""
-        (depth, width), vector = self.tile.shape, self.tile.vector
-        shared = [T.alloc_shared((depth, width), each) for each in statistic.dtypes]
-        fewer = statistic.fragments((depth // vector, width))
+        (depth, width), each = self.tile.shape, min(self.tile.vector, self.tile.shape[0])
+        shared = [T.alloc_shared((depth, width), dtype) for dtype in statistic.dtypes]
+        fewer = statistic.fragments((depth // each, width))
         for i, j in T.Parallel(depth, width):
             assign(shared, (i, j), [field[i, j] for field in states])
-        for i, j in T.Parallel(depth // vector, width):
-            parts = [[field[i * vector + k, j] for field in shared] for k in range(vector)]
+        for i, j in T.Parallel(depth // each, width):
+            parts = [[field[i * each + k, j] for field in shared] for k in range(each)]
             assign(fewer, (i, j), statistic.combiner.merge(parts))
         return fewer
 

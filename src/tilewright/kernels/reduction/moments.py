@@ -1,10 +1,11 @@
-"""GroupNorm's statistics: the mean and the inverse deviation of each group, with one block for each.
+"""GroupNorm's statistics: the mean and the inverse deviation of each group.
 
-The block merges Welford states, which the kernels that made the image left as partial reductions. If they left none,
+A block merges Welford states, which the kernels that made the image left as partial reductions. If they left none,
 one more kernel does, since a group may hold millions of elements and only a few bytes of each channels-last pixel.
 A small group is read directly.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -144,32 +145,39 @@ def moments_kernel(
     images: SizeParam,
     pixels: SizeParam,
     groups: int,
+    together: int,
     lanes: int,
     eps: float,
 ) -> Traced:
-    """Each of about `lanes` lanes merges some states of one channel. Then the lanes are merged."""
+    """A block takes some groups `together`. Each of about `lanes` lanes merges some states of one channel, and then a
+    group's lanes are merged."""
     welford = WELFORD.combiner
 
     @T.prim_func
     def moments(*params: list(types)) -> None:  # type: ignore[valid-type]
         each = params[out].shape[2] // groups
-        height = max(lanes // each // 2 * 2, 1)
-        with T.Kernel(groups, extent_of(params, images), threads=THREADS) as (group, n):
-            states, (count, mean, m2) = WELFORD.fragments((1, height * each)), WELFORD.fragments((1,))
+        height = max(lanes // (each * together) // 2 * 2, 1)
+        with T.Kernel(groups // together, extent_of(params, images), threads=THREADS) as (block, n):
+            states, (count, mean, m2) = WELFORD.fragments((height * each, together)), WELFORD.fragments((together,))
             welford.clear(states)
             for source in sources:
                 for step in T.serial(T.ceildiv(source.count(params, n), height * LOADS_IN_FLIGHT)):
-                    for i, j in T.Parallel(1, height * each):
+                    for j, i in T.Parallel(height * each, together):
                         rows = ((step * LOADS_IN_FLIGHT + k) * height + j // each for k in range(LOADS_IN_FLIGHT))
-                        parts = [source.state(params, n, row, group * each + j % each) for row in rows]
-                        assign(states, (i, j), welford.merge([[field[i, j] for field in states], *parts]))
+                        parts = [source.state(params, n, row, (block * together + i) * each + j % each) for row in rows]
+                        assign(states, (j, i), welford.merge([[field[j, i] for field in states], *parts]))
             T.fill(count, T.cast(extent_of(params, pixels), "float32") * each)
-            welford.reduce(states, (count, mean, m2), 1, known=1)
-            for i, j in T.Parallel(1, each):
-                params[out][0, n, group * each + j] = mean[i]
-                params[out][1, n, group * each + j] = T.rsqrt(m2[i] / count[i] + eps)
+            welford.reduce(states, (count, mean, m2), 0, known=1)
+            for j, i in T.Parallel(each, together):
+                params[out][0, n, (block * together + i) * each + j] = mean[i]
+                params[out][1, n, (block * together + i) * each + j] = T.rsqrt(m2[i] / count[i] + eps)
 
     return moments
+
+
+def _groups_together(groups: int, channels: int) -> int:
+    """Where there are many groups of a few `channels`, a block takes enough of them to load whole sectors."""
+    return math.gcd(groups, power_of_two(min(ceil_div(16, channels), ceil_div(groups, 32))))
 
 
 def _reduce_strips(queue: Queue, image: View) -> PartialStates:
@@ -217,5 +225,6 @@ class Moments(Template[bool]):
         firsts = accumulate((constant(each.fields[0].shape[2]) for each in partials), initial=0)
         strips = tuple(StripStates.declare(signature, *each) for each in zip(partials, firsts, strict=False))
         sources, lanes = (strips, THREADS) if strips else ((Pixels.declare(signature, image),), 8 * THREADS)
+        together = _groups_together(self.groups, constant(image.shape[2]) // self.groups)
         slot, sizes = signature.tensor(out), map(signature.size, (images, pixels))
-        queue.launch(moments_kernel, signature, sources, slot, *sizes, self.groups, lanes, self.eps)
+        queue.launch(moments_kernel, signature, sources, slot, *sizes, self.groups, together, lanes, self.eps)

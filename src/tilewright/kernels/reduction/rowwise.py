@@ -109,6 +109,8 @@ def run_reduction(
         epilogue = epilogue.permuted(folding_order(epilogue.shape, first, epilogue.operands))
     shape, outputs = epilogue.shape, epilogue.outputs
     traffic = Traffic.of(shape, first, epilogue.operands, outputs, folds=folds)
+    if folds and not epilogue.scatters:
+        traffic = traffic.realigned((*epilogue.operands, *outputs))
     wide = [
         k
         for k, view in enumerate(outputs)
@@ -122,5 +124,5 @@ def run_reduction(
     )
     reduction = _Reduction(epilogue, tuple(statistics), traffic, crossed, work.writes_rows)
     given = {number: each.by_row for number, each in enumerate(partials)}
-    schedules = heuristics.schedules(queue.machine, traffic, work)
+    schedules = heuristics.schedules(queue.machine, traffic.padded, work)
     switch(queue, schedules, lambda queue, schedule: reduction.emit(queue, schedule, given))

@@ -14,6 +14,7 @@ from tilewright.kernels.core.view import View
 MOST_SPLITS = 1024
 VECTOR_BYTES = 16
 LONGEST_FOLD = 64
+SHORTEST_REALIGNED_ROW = 1024
 
 
 @dataclass(frozen=True)
@@ -81,15 +82,16 @@ class RowSchedule:
 
     def declare(self, signature: Signature, traffic: "Traffic") -> "Tiling":
         sizes = map(signature.size, (traffic.rows, traffic.columns, self.steps, self.splits))
-        return Tiling(self.tile, traffic.matrices, index_type(traffic.rows, traffic.columns), *sizes)
+        return Tiling(self.tile, traffic.matrices, traffic.skew, index_type(traffic.rows, traffic.columns), *sizes)
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A `RowSchedule` in terms of a kernel's parameters. It counts as `index`. See `Traffic` for `matrices`."""
+    """A `RowSchedule` in terms of a kernel's parameters. It counts as `index`. See `Traffic` for the others."""
 
     tile: Tile
     matrices: tuple[int, ...]
+    skew: int
     index: str
     rows: SizeParam
     columns: SizeParam
@@ -128,6 +130,7 @@ class Traffic:
     itemsize: int = 4
     read_bytes: int = 0
     matrices: tuple[int, ...] = ()
+    skew: int = 0
 
     @staticmethod
     def of(
@@ -161,6 +164,32 @@ class Traffic:
         matrices = tuple(number for number, view in enumerate(read) if found._is_matrix(view))
         read_bytes = sum(read[number].itemsize for number in matrices)
         return replace(found, vector=vector, itemsize=leader.itemsize, read_bytes=read_bytes, matrices=matrices)
+
+    def realigned(self, views: Sequence[View]) -> "Traffic":
+        """For long rows that start between two vectors, each by `skew` elements more than the last in all `views`.
+
+        Their tiles then start at the vector before, so only a row's ends take narrower accesses.
+        """
+        wide = [view for view in views if _varies(view, self.fast)]
+        is_long = isinstance(self.columns, int) and self.columns >= SHORTEST_REALIGNED_ROW
+        if not (is_long and wide and self.slow) or self.transposed or self.fold > 1:
+            return self
+        vector = min(min(VECTOR_BYTES // view.itemsize for view in wide), 8)
+        is_plain = all(
+            _run(view, self.fast) == self.columns
+            and len(contiguous_runs(self.slow, view.shape, view.strides)) == 1
+            and content(view.offset) % vector == 0
+            for view in wide
+        )
+        skews = {view.strides[self.slow[-1]] % vector for view in wide}
+        [skew, *others] = skews
+        fits = is_plain and not others and isinstance(skew, int) and 2 * self.vector < vector
+        return replace(self, vector=vector, skew=skew) if fits else self
+
+    @property
+    def padded(self) -> "Traffic":
+        """With the columns that the tiles must cover."""
+        return replace(self, columns=self.columns + self.vector - 1) if self.skew else self
 
     def _is_matrix(self, view: View) -> bool:
         return view.strides[self.fast[-1]] != 0 and (_varies(view, self.slow) or not self.slow)

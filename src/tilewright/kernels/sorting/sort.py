@@ -13,6 +13,7 @@ from tilewright.kernels.core.schedules import Schedules
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.sorting.entries import (
     LARGEST_TILE,
+    SMALLEST_TILE,
     Elements,
     Order,
     Passes,
@@ -107,9 +108,18 @@ class Sort(Template[int]):
     def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
         passes = Passes.of(queue, arguments, schedule, self.descending)
         length, entry_bytes = passes.x.shape[-1], sum(T.dtype(word).bytes for word in passes.order.words)
-        is_single = schedule * max(entry_bytes, 8) <= LARGEST_SINGLE_PASS_BYTES
-        is_small = proves(passes.x.numel() <= 2**19)  # Then latency is the limit, and more threads shorten it.
-        tiling = SortTiling.of(schedule if is_single else LARGEST_TILE, 9 if is_small else 17)
+        is_small = proves(
+            passes.x.numel() <= 2**18
+        )  # Then latency is the limit, which more blocks and threads shorten.
+        longest = 2 * SMALLEST_TILE if is_small else LARGEST_SINGLE_PASS_BYTES // max(entry_bytes, 8)
+        chunk = (
+            schedule
+            if schedule <= longest
+            else SMALLEST_TILE
+            if schedule <= 4 * LARGEST_TILE and is_small
+            else LARGEST_TILE
+        )
+        tiling = SortTiling.of(chunk, 9 if is_small else 17)
 
         def launch(kernel: Traced, reach: int, *options: Traced) -> None:
             signature = Signature()
