@@ -63,7 +63,7 @@ def test_a_function_is_traced_again_when_what_it_refers_to_changes():
         assert torch.equal(kernels.pointwise(lambda x: x * table["gain"], x), x * gain)
 
 
-@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("groups", [1, 2, 8])
 def test_conv2d(target, device, groups):
     x, w, bias = halves((2, 32, 9, 12), (24, 32 // groups, 3, 2), (24, 1, 1), device=device)
     options = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2), "groups": groups}

@@ -22,7 +22,10 @@ import tilewright.language as T
 from tilewright.backends.cuda.chips import Feature
 from tilewright.errors import ArgumentError
 from tilewright.ir.size import constant
+from tilewright.kernels.conv.direct import DirectConv
+from tilewright.kernels.conv.direct_heuristics import suits_direct
 from tilewright.kernels.conv.patches import Patches
+from tilewright.kernels.conv.template import Convolution
 from tilewright.kernels.conv.window import Slide, Window
 from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.device import Machine
@@ -250,19 +253,24 @@ def conv2d(
     extents = [constant(each) for each in window.positions(x.shape[2:])]
     _check(min(extents) > 0, f"the window does not fit an image of {tuple(x.shape[2:])}")
     out = _empty(queue, (len(x), *extents, len(weight)), x.dtype).permute(0, 3, 1, 2)
-    by_group = groups, len(weight) // groups
-    fused = _viewed(_epilogue(epilogue, out, operands), lambda v: v.unflatten(1, by_group).permute((1, 0, 3, 4, 2)))
+    fused, inputs = _viewed(_epilogue(epilogue, out, operands), lambda v: v.permute((0, 2, 3, 1))), weight.shape[1]
     image, taps = (each.detach().permute(0, 2, 3, 1).contiguous() for each in (x, weight))
-    taps = taps.view(*by_group, window.taps if queue.machine.has(Feature.TMA) else 1, -1).transpose(1, 2)
-    gemm, matrices = Gemm(x.dtype, Patches(window)), [View.of(image), View.of(taps)]
+    work: DirectConv | Convolution
+    if is_direct := suits_direct(window, groups, inputs, queue.machine):
+        work, taps = DirectConv(window, is_planar=False), taps.flatten(1, 2)
+    else:
+        by_tap = queue.machine.has(Feature.TMA) and inputs % (8 if groups == 1 else 64) == 0
+        taps = taps.view(groups, len(weight) // groups, window.taps if by_tap else 1, -1).transpose(1, 2)
+        work = Convolution(x.dtype, Patches(window))
+        fused = _viewed(fused, lambda v: v.unflatten(3, (groups, len(weight) // groups)).permute((3, 0, 1, 2, 4)))
 
     def varied(vary: Vary) -> Varied:
         images = vary(len(x))
         sides = [vary(side) if extent > 1 else side for side, extent in zip(x.shape[2:], extents, strict=True)]
-        result = groups, images, *window.positions(sides), by_group[1]
-        return gemm, [(images, *sides, x.shape[1]), matrices[1].shape, result]
+        result = *[groups] * (not is_direct), images, *window.positions(sides), fused.shape[-1]
+        return work, [(images, *sides, x.shape[1]), taps.shape, result]
 
-    run_directly(queue, gemm, Arguments(matrices, [fused]), varied)
+    run_directly(queue, work, Arguments([View.of(image), View.of(taps)], [fused]), varied)
     return out
 
 

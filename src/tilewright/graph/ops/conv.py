@@ -31,15 +31,14 @@ from tilewright.graph.ops.scalars import tree
 from tilewright.ir.expr import Expr, all_of, as_expr, const, exprs, select
 from tilewright.ir.size import Size, constant, divides, hint, product
 from tilewright.kernels.conv.direct import DirectConv
+from tilewright.kernels.conv.direct_heuristics import suits_direct
 from tilewright.kernels.conv.patches import Patches
 from tilewright.kernels.conv.stem import StemConv
 from tilewright.kernels.conv.template import Convolution
 from tilewright.kernels.conv.window import Slide, Window
 
 MOST_WRITTEN_TERMS = 64
-WIDEST_DIRECT_GROUP, MOST_DIRECT_TERMS = 4, 352  # With more terms, a block's weights crowd shared memory.
 SMALLEST_PLANE = 128  # Pixels, for a GEMM to each image.
-PLANE_UNIT = 8
 MOST_STEM_TERMS = 192
 
 
@@ -87,7 +86,7 @@ def _pointwise(g: Builder, image: Value, matrix: Value, keeps_planes: bool) -> V
     its planes."""
     (images, *extents, channels), outputs = image.sizes, matrix.sizes[0]
     pixels, is_planar = product(extents), lies_in_planes(g, image) and not g.machine.is_cpu
-    if is_planar and keeps_planes and divides(PLANE_UNIT, pixels) and hint(pixels) >= SMALLEST_PLANE:
+    if is_planar and keeps_planes and divides(8, pixels) and hint(pixels) >= SMALLEST_PLANE:
         found = g.transposed(gemm(g, matrix, g.reshape(image, (images, pixels, channels))))
     else:
         found = gemm(g, image, matrix)
@@ -159,17 +158,17 @@ def convolve(
     g: Builder, image: Value, weight: Value, window: Window, groups: int = 1, *, keeps_planes: bool = True
 ) -> Value:
     inputs = constant(weight.sizes[-1])
-    terms, is_narrow = window.taps * inputs, groups > 1 and inputs <= WIDEST_DIRECT_GROUP
-    if image.dtype.is_integer or (g.machine.is_cpu and is_narrow and inputs <= 2 and terms <= MOST_WRITTEN_TERMS):
+    terms, is_cpu = window.taps * inputs, g.machine.is_cpu
+    if image.dtype.is_integer or (is_cpu and groups > 1 and inputs <= 2 and terms <= MOST_WRITTEN_TERMS):
         return _written_out(g, image, weight, window, groups)
-    if is_narrow and terms <= MOST_DIRECT_TERMS and math.prod(window.phases) <= 16 and not g.machine.is_cpu:
+    if suits_direct(window, groups, inputs, g.machine):
         return _direct(g, image, weight, window)
-    is_stem = groups == 1 and inputs % 8 and 1 < terms <= MOST_STEM_TERMS and not window.is_transposed
-    if is_stem and image.stored.itemsize == 2 and not g.machine.is_cpu:
+    is_stem = groups == 1 and inputs < 16 and inputs != 8 and 1 < terms <= MOST_STEM_TERMS
+    if is_stem and image.stored.itemsize == 2 and not (window.is_transposed or is_cpu):
         [found] = g.call(StemConv(window), image, g.reshape(weight, (weight.sizes[0], window.taps, inputs)))
         return g.reshape(found, (image.sizes[0], *window.positions(image.sizes[1:-1]), weight.sizes[0]))
     # Only a GEMM with a window follows cuDNN's switch for TF32, and not cuBLAS's.
-    is_plain = groups == 1 and (image.stored != torch.float32 or g.machine.is_cpu)
+    is_plain = groups == 1 and (image.stored != torch.float32 or is_cpu)
     if is_plain and _is_pointwise(window):
         return _pointwise(g, image, g.reshape(weight, (weight.sizes[0], inputs)), keeps_planes)
     if window.is_transposed and window.taps == 1 and not _is_pointwise(window):
@@ -178,7 +177,7 @@ def convolve(
         return _by_runs(g, image, weight, window)
     if fold := Fold.needed(g, image, window, groups):
         return convolve(g, fold.image(g, image), fold.weight(g, weight), fold.rest)
-    if not g.machine.is_cpu and (merged := merged_groups(g, groups, inputs)) > 1:
+    if not is_cpu and (merged := merged_groups(g, groups, inputs)) > 1:
         weight, groups = block_diagonal(g, weight, groups, merged), groups // merged
     return _implicit(g, image, weight, window, groups)
 

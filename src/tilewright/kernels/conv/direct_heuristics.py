@@ -12,6 +12,14 @@ from tilewright.kernels.core.schedules import Schedules
 THREADS, SLAB = 128, 64  # The second is a block's channels.
 MOST_WEIGHT_BYTES = 40 << 10
 MOST_UNROLLED_TAPS = 49
+WIDEST_GROUP, WIDEST_WINDOW, MOST_TERMS, MOST_PHASES = 4, 64, 352, 16
+
+
+def suits_direct(window: Window, groups: int, inputs: int, machine: Machine) -> bool:
+    """Whether FMAs beat the tensor cores, and a thread's pixels and a block's weights fit."""
+    fits = window.size[-1] <= WIDEST_WINDOW and window.taps * inputs <= MOST_TERMS
+    is_narrow = groups > 1 and inputs <= WIDEST_GROUP and math.prod(window.phases) <= MOST_PHASES
+    return fits and is_narrow and not machine.is_cpu
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ class Convolution(Gemm):
         return self.window.window
 
     def _may_use_halo(self, arguments: Arguments, machine: Machine) -> bool:
+        if arguments.operands[1].shape[1] != self._window.taps:
+            return False
         problem, has_reductions = self._dense(arguments, machine).problem, bool(arguments.epilogues[0].reductions)
         is_plain = problem.aligned and not (problem.exact or has_reductions) and is_narrow(problem.m)
         return (
