@@ -85,7 +85,7 @@ def _pointwise(g: Builder, image: Value, matrix: Value, keeps_planes: bool) -> V
     """Each pixel times an (outputs, inputs) matrix. A planar image is the B of a GEMM, with no copy, if TMA can fetch
     its planes."""
     (images, *extents, channels), outputs = image.sizes, matrix.sizes[0]
-    pixels, is_planar = product(extents), lies_in_planes(g, image) and not g.machine.is_cpu
+    pixels, is_planar = product(extents), lies_in_planes(g, image)
     if is_planar and keeps_planes and divides(8, pixels) and hint(pixels) >= SMALLEST_PLANE:
         found = g.transposed(gemm(g, matrix, g.reshape(image, (images, pixels, channels))))
     else:
@@ -161,7 +161,7 @@ def convolve(
     terms, is_cpu = window.taps * inputs, g.machine.is_cpu
     if image.dtype.is_integer or (is_cpu and groups > 1 and inputs <= 2 and terms <= MOST_WRITTEN_TERMS):
         return _written_out(g, image, weight, window, groups)
-    if suits_direct(window, groups, inputs, g.machine):
+    if suits_direct(window, groups, inputs):
         return _direct(g, image, weight, window)
     is_stem = groups == 1 and inputs < 16 and inputs != 8 and 1 < terms <= MOST_STEM_TERMS
     if is_stem and image.stored.itemsize == 2 and not (window.is_transposed or is_cpu):

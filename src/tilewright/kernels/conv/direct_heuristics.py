@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.ir.size import Size, ceil_div, hint, product, round_up
 from tilewright.kernels.conv.window import Window
@@ -15,11 +15,11 @@ MOST_UNROLLED_TAPS = 49
 WIDEST_GROUP, WIDEST_WINDOW, MOST_TERMS, MOST_PHASES = 4, 64, 352, 16
 
 
-def suits_direct(window: Window, groups: int, inputs: int, machine: Machine) -> bool:
+def suits_direct(window: Window, groups: int, inputs: int) -> bool:
     """Whether FMAs beat the tensor cores, and a thread's pixels and a block's weights fit."""
     fits = window.size[-1] <= WIDEST_WINDOW and window.taps * inputs <= MOST_TERMS
     is_narrow = groups > 1 and inputs <= WIDEST_GROUP and math.prod(window.phases) <= MOST_PHASES
-    return fits and is_narrow and not machine.is_cpu
+    return fits and is_narrow
 
 
 @dataclass(frozen=True)
@@ -117,6 +117,9 @@ def direct_schedules(
     is_strided, taps = across.stride > across.phases, down.size * across.size
     is_large = hint(product(sizes)) * problem.channels >= 2**15 * machine.sms
     rolled = taps > MOST_UNROLLED_TAPS and down.phases == 1
+    if machine.is_cpu:
+        found = schedule_for(problem, 1, 4, 16, lanes=4, rolled=down.phases == 1, threads=16)
+        return [replace(found, staged=False)]
     if problem.is_planar:
         height, width = (1, 8) if sizes[-2] == 1 or rolled else (4 if is_strided or not problem.is_depthwise else 8, 2)
         height, vector = _fitted(sizes[-2], height), 1 if problem.is_depthwise else math.gcd(problem.outputs, 4)
