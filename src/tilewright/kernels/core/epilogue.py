@@ -161,16 +161,21 @@ class ScatterAccess:
 
 
 def _is_scattered(output: Access | ScatterAccess, rows: int, height: int, width: int) -> bool:
-    """Whether a large tile's rows are scattered, by data, by launch-time sizes or in odd runs, so that TMA cannot store it.
+    """Whether a large tile's rows are scattered, by data or by launch-time sizes, so that TMA cannot store it.
 
     Straight from the accumulators, that is many small stores with a division each, which take NVRTC minutes.
     If columns are not contiguous either, each element is such a store.
     """
     if isinstance(output, ScatterAccess):
         return height * width > 64 * 32
-    units = [digit.unit for digit in output.digits if digit.part == rows]
-    is_scattered = any(isinstance(x, Slot) or (x > 1 and x % TMA_ROWS and output.has_unit_stride) for x in units)
+    is_scattered = any(digit.part == rows and isinstance(digit.unit, Slot) for digit in output.digits)
     return is_scattered and height * width > (128 * 64 if output.is_box(rows + 1) else 64 * 32)
+
+
+def _has_odd_runs(output: Access | ScatterAccess, rows: int) -> bool:
+    """Whether its rows come in runs that TMA's subtiles straddle. Registers would fill half a sector at a time."""
+    digits = output.digits if isinstance(output, Access) and output.has_unit_stride else ()
+    return any(x.part == rows and isinstance(x.unit, int) and x.unit > 1 and x.unit % TMA_ROWS for x in digits)
 
 
 def _has_odd_rows(params: Params, output: Access | ScatterAccess) -> bool:
@@ -241,6 +246,7 @@ class Declared:
     sizes: tuple[SizeParam, ...]
     staged: frozenset[int]
     reductions: tuple[AlongM | AlongN, ...] = ()
+    coalesces: bool = True  # Whether a tile's stores are worth reordering in shared memory, as they are on a GPU.
 
     def point(
         self,
@@ -295,10 +301,10 @@ class Declared:
             return self.point(params, place(i, j), values, [read(i, j) for read in readers])
 
         for (function, dtype), (outputs, reductions) in self._alike().items():
-            are_scattered = any(
-                _is_scattered(x, len(corner) - 2, height, width) or _has_odd_rows(params, x) for x in outputs
-            )
-            if not (reductions or transposed) and all(_is_column_major(x, len(corner) - 2) for x in outputs):
+            rows = len(corner) - 2
+            are_odd = self.coalesces and any(_has_odd_rows(params, x) or _has_odd_runs(x, rows) for x in outputs)
+            are_scattered = are_odd or any(_is_scattered(x, rows, height, width) for x in outputs)
+            if self.coalesces and not (reductions or transposed) and all(_is_column_major(x, rows) for x in outputs):
                 self._store_by_columns(params, corner, (height, width), outputs, partial(_value_at, function, point))
             elif reductions or (height >= LEAST_TURNED_ROWS if transposed else are_scattered):
                 columns = width if transposed else _subtile_columns(height, width)

@@ -7,7 +7,7 @@ grouped GEMM. A convolution only fetches its A differently.
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, TypeAlias
 
@@ -338,6 +338,7 @@ class DenseGemm:
             each.declare(signature, sizes, keep=(1, 2), staged=(*staged, *vectors))
             for each, sizes, vectors in zip(self.epilogues, self.sizes, self.vectors, strict=True)
         ]
+        epilogues = [replace(each, coalesces=not self.machine.is_cpu) for each in epilogues]
         segments = tuple(
             DeclaredSegment(own, segment[0].pattern, signature.size(segment[0].n), epilogue)
             for own, segment, epilogue in zip(bs, self.segments, epilogues, strict=True)
