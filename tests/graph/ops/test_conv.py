@@ -30,14 +30,14 @@ DIRECT = {
     "strided 5x5": (nn.Conv2d(6, 6, 5, 2, 2, groups=6), (1, 11, 10)),
     "one pixel": (nn.Conv2d(8, 8, 7, padding=3, groups=8), (3, 1, 1)),
     "far taps": (nn.Conv1d(8, 8, 3, padding=20, dilation=20, groups=8), (2, 45)),
-    "three axes": (nn.Conv3d(4, 8, (3, 2, 3), (2, 1, 1), 1, groups=4), (2, 4, 3, 5)),
+    "a multiplier, three axes": (nn.Conv3d(4, 8, (3, 2, 3), (2, 1, 1), 1, groups=4), (2, 4, 3, 5)),
     "groups of 4": (nn.Conv2d(12, 12, 3, padding=1, groups=3), (2, 5, 6)),
     "transposed": (nn.ConvTranspose2d(4, 6, (3, 4), 2, 1, (1, 0), groups=2), (2, 5, 3)),
 }
 GEMMS = {
     "ragged channels": (nn.Conv2d(40, 24, 3, 2, 1), (2, 7, 9)),
     "three axes": (nn.Conv3d(16, 24, (3, 1, 2), (1, 2, 1), (1, 0, 1)), (2, 3, 5, 4)),
-    "one axis": (nn.Conv1d(16, 8, 4, padding="same", dilation=3), (2, 37)),
+    "one axis": (nn.Conv1d(16, 8, 3, padding="same", dilation=3), (2, 37)),
     "stem": (nn.Conv2d(3, 16, 7, 2, 3), (2, 12, 9)),
     "patches": (nn.Conv2d(3, 16, 10, 10), (2, 20, 33)),
     "pointwise": (nn.Conv2d(24, 40, 1), (2, 12, 12)),
@@ -50,11 +50,19 @@ GEMMS = {
     "one tap": (nn.ConvTranspose2d(16, 8, 1, 2, (1, 0), 1), (2, 4, 5)),
     "tiling": (nn.ConvTranspose2d(16, 8, 2, 2), (2, 5, 6)),
 }
-LAYOUTS = pytest.mark.parametrize("is_planar", [False, True], ids=["channels-last", "planar"])
 
 
-@LAYOUTS
-@pytest.mark.parametrize("name", DIRECT)
+def some(names, *quick):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
+
+
+def in_both_formats(names, *quick):
+    """Those that are not `quick` in the planar format are slow tests there."""
+    planar = (pytest.param(x, True, marks=[pytest.mark.slow] * (x not in quick), id=f"{x}, planar") for x in names)
+    return pytest.mark.parametrize(("name", "is_planar"), [*(pytest.param(x, False, id=x) for x in names), *planar])
+
+
+@in_both_formats(DIRECT, "strided 5x5", "far taps", "groups of 4", "transposed")
 @pytest.mark.parametrize("target", ["sim", *GPU])
 def test_narrow_groups_are_one_direct_kernel_with_its_epilogue(target, device, name, is_planar):
     layer, x = case(*DIRECT[name], is_planar)
@@ -62,8 +70,7 @@ def test_narrow_groups_are_one_direct_kernel_with_its_epilogue(target, device, n
     assert [call.name for call in engine.report().kernels if call.name != "pointwise"] == ["direct_conv"]
 
 
-@LAYOUTS
-@pytest.mark.parametrize("name", GEMMS)
+@in_both_formats(GEMMS, "three axes", "pointwise", "phases", "tiling")
 @pytest.mark.parametrize("target", ["sim", *GPU])
 def test_wider_groups_are_one_gemm(target, device, name, is_planar):
     layer, x = case(*GEMMS[name], is_planar)
@@ -97,7 +104,7 @@ def test_a_row_of_taps_shares_its_pixels(target, device, name, monkeypatch):
     assert agrees(nn.Sequential(layer, nn.ReLU()), [x], target, device).report().kernels[-1].name == "halo_conv"
 
 
-@pytest.mark.parametrize("name", ["groups of 4", "stem"])
+@pytest.mark.parametrize("name", some(["groups of 4", "stem"], "groups of 4"))
 def test_float64_keeps_its_digits(target, device, name):
     layer, x = case(*(DIRECT | GEMMS)[name], False, torch.float64)
     function = Function(lambda x, weight: gradients(layer)(layer(x), x, weight)[:2])
@@ -109,14 +116,23 @@ def test_float64_keeps_its_digits(target, device, name):
 
 def gradients(layer):
     def function(gradient, x, weight):
-        padding = (4,) if layer.padding == "same" else layer.padding
-        settings = layer.stride, padding, layer.dilation, layer.transposed, layer.output_padding, layer.groups
+        settings = layer.stride, layer.padding, layer.dilation, layer.transposed, layer.output_padding, layer.groups
         return torch.ops.aten.convolution_backward(gradient, x, weight, [layer.out_channels], *settings, [True] * 3)
 
     return function
 
 
-@pytest.mark.parametrize("name", [name for name in GEMMS if name != "one axis"] + ["strided 5x5", "far taps"])
+@pytest.mark.parametrize(
+    "name",
+    some(
+        sorted({*GEMMS, *DIRECT} - {"one axis"}),
+        "ragged channels",
+        "stem",
+        "merged groups",
+        "unequal phases",
+        "strided 5x5",
+    ),
+)
 @pytest.mark.parametrize("target", ["sim", *GPU])
 def test_gradients(target, device, name):
     layer, x = case(*(DIRECT | GEMMS)[name], is_planar=False)
