@@ -16,9 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 import tilewright.language as T
-from tests.graph.helpers import Function, check
+from tests.graph.helpers import Function, check, randomised
 from tests.integrations.ranks import assert_ranks_pass
 from tilewright.graph.engine import engine
+from tilewright.graph.passes import column_sums
 from tilewright.graph.training import sums
 from tilewright.integrations.dynamo import backend
 
@@ -432,3 +433,29 @@ def test_a_reentrant_checkpoint_drops_the_same_elements_twice():
     result = checkpoint(tw.accelerate(Function(forward)), x, use_reentrant=True)
     result.sum().backward()
     assert torch.equal(result == 0, x.grad == 0)
+
+
+class Layer(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.before, self.norm = nn.Linear(8, width), nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, 32), nn.Linear(32, 8)
+
+    def forward(self, x):
+        hidden = self.up(self.norm(self.before(x)))
+        return self.down(0.5 * hidden * (1 + torch.tanh(0.8 * (hidden + 0.04 * hidden**3))))
+
+
+@slow
+@pytest.mark.parametrize(("width", "is_symbolic"), [(136, False), (259, True)])
+def test_a_norms_backward_also_sums_its_columns(width, is_symbolic, target, device, monkeypatch):
+    monkeypatch.setattr(column_sums, "FEWEST_ROWS", 2)
+    plain, x = randomised(Layer(width)).half().double(), torch.randn(3, 143, 8).half().double()
+    fast, given = tw.accelerate(copy.deepcopy(plain).to(device, torch.half), target=target), x.to(device).half()
+    torch._dynamo.mark_dynamic(given, [1] * is_symbolic)
+    for each, y in ((fast, given), (plain, x)):
+        each(y).square().sum().backward()
+    for got, want in zip(gradients(fast), gradients(plain), strict=True):
+        check(got, want, torch.half)
+    names = [call.name for call in tw.engines(fast)[-1].report().kernels]
+    assert ("reduction_with_column_sums" in names) == (target != "cpu")

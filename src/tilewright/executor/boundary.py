@@ -1,5 +1,6 @@
 """What an engine requires of the tensors that it is given, and what it does with those that are laid out otherwise."""
 
+import math
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from types import SimpleNamespace
@@ -44,18 +45,23 @@ def conformed(
     tensors: Sequence[Tensor], layouts: Sequence[tuple[Sequence[int], Sequence[int]]], device: torch.device
 ) -> list[Tensor]:
     """The tensors, or copies of those that do not lie as they should. A layout is a shape and its strides."""
-    inputs = []
-    for tensor, (shape, strides) in zip(tensors, layouts, strict=True):
-        found = tensor.stride()
-        if (
-            (found == strides or all(a == b or size == 1 for a, b, size in zip(found, strides, shape, strict=True)))
-            and tensor.device == device
-            and not (tensor.data_ptr() % ALIGNMENT or tensor.is_neg() or tensor.is_conj())
-        ):
-            inputs.append(tensor)
-        else:
-            inputs.append(torch.empty_strided(shape, strides, dtype=tensor.dtype, device=device).copy_(tensor))
-    return inputs
+    return [
+        x if lies_as(x, layout, device) else torch.empty_strided(*layout, dtype=x.dtype, device=device).copy_(x)
+        for x, layout in zip(tensors, layouts, strict=True)
+    ]
+
+
+def lies_as(tensor: Tensor, layout: tuple[Sequence[int], Sequence[int]], device: torch.device) -> bool:
+    (shape, strides), found = layout, tensor.stride()
+    return (
+        (found == strides or all(a == b or size == 1 for a, b, size in zip(found, strides, shape, strict=True)))
+        and tensor.device == device
+        and not (tensor.data_ptr() % ALIGNMENT or tensor.is_neg() or tensor.is_conj())
+    )
+
+
+def are_aligned(tensors: Iterable[Tensor]) -> bool:
+    return math.gcd(ALIGNMENT, *map(Tensor.data_ptr, tensors)) == ALIGNMENT
 
 
 class Footprint(NamedTuple):

@@ -93,13 +93,16 @@ class Executor:
         instance = None if sizes is None else self.instance_at(sizes)
         return self._run(instance or self.instance(inputs), inputs, state, replayer)
 
-    def consume(self, tensors: list[Tensor], state: State, sizes: Sizes) -> list[Tensor]:
-        """As `call`, but with no arena. It empties `tensors`, and lets go of each after its last reader."""
+    def consume(self, tensors: list[Tensor], state: State, sizes: Sizes, *, conforms: bool) -> list[Tensor]:
+        """As `call`, but with no arena. It empties `tensors`, and lets go of each after its last reader.
+
+        A caller that knows that each of them `conforms` to its layout saves the check.
+        """
         instance = self.instance_at(sizes) or self.instance(tensors)
         with self._lock:
             stages = self._stages.pop(instance, None) or Stages(instance)
             self._stages = dict([*self._stages.items(), (instance, stages)][-MOST_STAGED:])
-        inputs = conformed(tensors, instance.inputs, self.device)
+        inputs = tensors.copy() if conforms else conformed(tensors, instance.inputs, self.device)
         copies = [(tensors[k], inputs[k]) for k in self._updated if inputs[k] is not tensors[k]]
         tensors.clear()
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():

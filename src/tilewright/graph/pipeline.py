@@ -26,6 +26,7 @@ from tilewright.graph.ir.nodes import Graph
 from tilewright.graph.ir.printer import text
 from tilewright.graph.ir.verify import verify
 from tilewright.graph.passes.attention import drop_unused_log_sum_exps, fuse_attention
+from tilewright.graph.passes.column_sums import fuse_column_sums
 from tilewright.graph.passes.concat import join_in_place
 from tilewright.graph.passes.draws import merge_reservations
 from tilewright.graph.passes.fusion import fuse
@@ -73,6 +74,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings) -> Steps:
     graph = run(join_in_place, graph)
     groups = run(fuse, graph, machine)
     groups = run(fuse_partial_reductions, groups, graph, machine)
+    groups = run(fuse_column_sums, groups, graph, machine)
     groups = run(batch_pointwise, groups, graph)
     return run(lower, graph, groups, Recorder(machine, Tuner(machine) if settings.tune else None))
 

@@ -40,6 +40,7 @@ FUNCTIONS: dict[str, Function] = {
     **{name: Function(f"tw::{name}", takes="integer") for name in ("popcount", "clz")},
     **{name: Function(f"tw::{name}", 2, takes="integer") for name in ("ipow", "gcd")},
     "philox": Function("tw::philox", 4, takes="integer"),
+    "fast_sigmoid": Function("tw::sigmoid", coarse="coarse_sigmoid", is_approximate=True),
     "fast_exp": Function("tw::exp", coarse="coarse_exp", is_approximate=True),
     "fma": Function("tw::fma", 3),
     "abs": Function("tw::abs", takes="number"),

@@ -28,6 +28,7 @@ from tilewright.graph.passes.inline import only_moves
 from tilewright.graph.passes.layout import in_memory_order
 from tilewright.graph.passes.multi_tensor import FEWEST_TENSORS
 from tilewright.ir.expr import Expr, const
+from tilewright.ir.size import constant
 from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.core.epilogue import Scatter as ScatterStore
@@ -37,6 +38,7 @@ from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.assertions import Assertion, run_assertions
 from tilewright.kernels.elementwise.multi_tensor import is_flat, run_multi_tensor
 from tilewright.kernels.elementwise.pointwise import copying, run_copy, run_pointwise
+from tilewright.kernels.reduction.column_sums import run_with_column_sums
 from tilewright.kernels.reduction.rowwise import run_reduction
 
 
@@ -217,6 +219,8 @@ class _Lowering:
         for new, old in self._overwritten(group).items():
             self._start_from(self.layouts[old].owner, new, group)
         match group.anchors:
+            case [] if not self.last_reader.keys().isdisjoint(group.partials):
+                run_with_column_sums(queue, *self._epilogue(group)[:2], constant(group.columns))
             case [] if group.statistics:
                 epilogue, statistics, _ = self._epilogue(group)
                 rows = indexing.elements(group.order[: len(group.order) - len(group.column_axes)])

@@ -19,7 +19,7 @@ from tilewright.graph.ops.gathers import clamped
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.reductions import Along
 from tilewright.graph.ops.registry import lowers, require
-from tilewright.graph.ops.scalars import both, divide, number, ratio, tree
+from tilewright.graph.ops.scalars import both, divide, normal_logit, number, ratio, tree
 from tilewright.graph.ops.sorting import sorted_along
 from tilewright.graph.ops.views import position_along, start_of_slice
 from tilewright.ir import expr as ir
@@ -150,15 +150,30 @@ def batch_norm_backward(
 # ---- Activations ----
 
 
+@torch.library.custom_op("tilewright::fast_sigmoid", mutates_args=(), tags=(torch.Tag.pointwise,))
+def fast_sigmoid(x: Tensor) -> Tensor:
+    """On a GPU it errs by a few roundings of float32, and takes a fifth of the instructions."""
+    return x.sigmoid()
+
+
+fast_sigmoid.register_fake(lambda x: torch.empty_like(x))
+
+
+@lowers("tilewright.fast_sigmoid")
+def lowered_sigmoid(g: Builder, result: Fake, x: Value) -> Value:
+    return elementwise(g, result, partial(call, "fast_sigmoid"), x)
+
+
 @lowers("gelu_backward")
 def gelu_backward(g: Builder, result: Fake, gradient: Value, x: Value, approximate: str = "none") -> Value:
     def exact(dy: Expr, a: Expr) -> Expr:
         below = (call("erf", a * number(math.sqrt(0.5), a)) + number(1, a)) * number(0.5, a)
-        return dy * (below + a * call("exp", a * a * number(-0.5, a)) * number((2 * math.pi) ** -0.5, a))
+        below = call("fast_sigmoid", normal_logit(a)) if result.itemsize == 2 else below
+        return dy * (below + a * call("fast_exp", a * a * number(-0.5, a)) * number((2 * math.pi) ** -0.5, a))
 
     def by_tanh(dy: Expr, a: Expr) -> Expr:
         slope, square = 2 * math.sqrt(2 / math.pi), a * a
-        below = call("sigmoid", a * (square * number(0.044715 * slope, a) + number(slope, a)))
+        below = call("fast_sigmoid", a * (square * number(0.044715 * slope, a) + number(slope, a)))
         inner = square * number(3 * 0.044715 * slope, a) + number(slope, a)
         return dy * (below + a * below * (number(1, a) - below) * inner)
 
@@ -177,7 +192,7 @@ def threshold_backward(g: Builder, result: Fake, gradient: Value, x: Value, thre
 @lowers("silu_backward")
 def silu_backward(g: Builder, result: Fake, gradient: Value, x: Value) -> Value:
     def function(dy: Expr, a: Expr) -> Expr:
-        gate = call("sigmoid", a)
+        gate = call("fast_sigmoid", a)
         return dy * gate * (a * (number(1, a) - gate) + number(1, a))
 
     return elementwise(g, result, function, gradient, x)

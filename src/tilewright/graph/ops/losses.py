@@ -87,4 +87,6 @@ def _sum_of_one_hot(g: Builder, x: Value, dim: int) -> Value | None:
 def log_softmax_backward(g: Builder, result: Fake, gradient: Value, output: Value, dim: int, _dtype: Any) -> Value:
     known = _sum_of_one_hot(g, gradient, dim) if gradient.sizes else None
     total = partial(g.read, known) if known else Along(g, gradient.sizes, dim).reduce("sum", partial(g.read, gradient))
-    return g.map(result.shape, result.dtype, lambda i: g.read(gradient, i) - call("exp", g.read(output, i)) * total(i))
+    return g.map(
+        result.shape, result.dtype, lambda i: g.read(gradient, i) - call("fast_exp", g.read(output, i)) * total(i)
+    )

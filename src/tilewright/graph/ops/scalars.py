@@ -128,10 +128,14 @@ def gelu(x: Expr, *, coarse: bool) -> Expr:
     """The `coarse` form costs half as much, and is exact to well within the rounding of a 16-bit result."""
     if not coarse:
         return x * number(0.5, x) * (call("erf", x * number(math.sqrt(0.5), x)) + number(1, x))
+    return x * call("sigmoid", normal_logit(x))
+
+
+def normal_logit(x: Expr) -> Expr:
     square, polynomial = minimum(x * x, 36.0), number(_NORMAL_LOGIT[-1], x)
     for coefficient in reversed(_NORMAL_LOGIT[:-1]):
         polynomial = polynomial * square + coefficient
-    return x * call("sigmoid", x * polynomial)
+    return x * polynomial
 
 
 def tanh_gelu(x: Expr) -> Expr:

@@ -1,6 +1,6 @@
 """Deals the nodes out to groups, in one pass, and orders the groups."""
 
-from collections.abc import Hashable, Iterable, Sequence, Set
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
 from itertools import count
 
 from tilewright.graph.ir import indexing
@@ -15,6 +15,7 @@ from tilewright.graph.ir.nodes import (
     StridedLayouts,
     TemplateCall,
     Value,
+    epilogue_results,
     loads_of,
     source_of,
 )
@@ -35,6 +36,7 @@ def fuse(graph: Graph, machine: Machine) -> list[Group]:
         _Prologues(graph, machine),
         _Fusion(graph.layouts, adopts=bool(graph.recomputed or graph.many_updates())),
     )
+    fusion.kept_apart = _too_heavy_for_epilogues(graph, prologues.readers)
     for node in graph.nodes:
         if node in prologues.lone_maps:
             # An epilogue computes an element once, and a prologue once in every block that needs it.
@@ -44,6 +46,18 @@ def fuse(graph: Graph, machine: Machine) -> list[Group]:
             fusion.add(node, prologues.of(node))
     order = fusion.check_groups(graph.constants.keys()) | fusion.topological_order
     return sorted(order, key=order.__getitem__)
+
+
+def _too_heavy_for_epilogues(graph: Graph, readers: Mapping[Value, Sequence[Node | ExternCall]]) -> set[Value]:
+    """The results whose readers would load and store several matrices each, as SwiGLU's backward does. The tensor cores
+    would wait for that longer than a pointwise kernel takes."""
+
+    def is_heavy(value: Value) -> bool:
+        maps = [x for x in readers.get(value, ()) if isinstance(x, Map) and x.output.elements == value.elements]
+        matrices = {x for each in maps for x in each.inputs if x is not value and x.elements == value.elements}
+        return len(maps) > 1 and len(matrices) > 1
+
+    return {value for node in graph.nodes if graph.recomputed for value in epilogue_results(node) if is_heavy(value)}
 
 
 class _Prologues:
@@ -100,10 +114,11 @@ class _Prologues:
 
 
 class _Fusion:
-    """If it `adopts`, a map that reads only inputs joins a kernel that reads the same ones."""
+    """If it `adopts`, a map joins a kernel that reads the same tensor. No epilogue reads what is `kept_apart`."""
 
     def __init__(self, layouts: StridedLayouts, *, adopts: bool = False) -> None:
         self.layouts, self._adopts = layouts, adopts
+        self.kept_apart: Set[Value] = set()
         self.topological_order: dict[Group, int] = {}
         self._clock = count()
         self._checks: list[Check] = []
@@ -192,7 +207,12 @@ class _Fusion:
         for group in sorted(sources, key=self.topological_order.__getitem__, reverse=True):
             own = {value for value in inputs if self._homes.get(value) is group}
             epilogue = next((each for each in group.epilogues if each.members.keys() >= own), None)
-            if epilogue and group not in before and self._may_wait_for(group, [*sources, *before]):
+            if (
+                epilogue
+                and own.isdisjoint(self.kept_apart)
+                and group not in before
+                and self._may_wait_for(group, [*sources, *before])
+            ):
                 if groups.try_to_join(epilogue, node, self.layouts):
                     return group
                 if isinstance(node, Reduce) and groups.try_to_absorb(group, node, self.layouts):
@@ -203,12 +223,14 @@ class _Fusion:
             may_join = sibling.members.keys() >= own and self._may_wait_for(sibling, sources)
             if may_join and isinstance(node, Reduce) and self._add_reduction(sibling, node):
                 return sibling
-        return self._adopted(node) if self._adopts and isinstance(node, Map) and not sources else None
+        return self._adopted(node, sources) if self._adopts and isinstance(node, Map) else None
 
-    def _adopted(self, node: Map) -> Group | None:
+    def _adopted(self, node: Map, sources: Collection[Group]) -> Group | None:
         for value in (each for each in node.inputs if each.elements == node.output.elements):
             for group in reversed(self._readers.get(value, {})):
-                if any(groups.try_to_adopt(each, node, value, self.layouts) for each in group.epilogues):
+                is_pointwise = not (group.anchors or group.statistics or group in sources)
+                may_join = not sources or (is_pointwise and self._may_wait_for(group, sources))
+                if may_join and any(groups.try_to_adopt(each, node, value, self.layouts) for each in group.epilogues):
                     return group
         return None
 

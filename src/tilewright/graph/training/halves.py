@@ -3,7 +3,8 @@
 import threading
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -11,6 +12,7 @@ from torch import Tensor, fx
 from tilewright import torch_private
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError, TilewrightError
+from tilewright.executor.boundary import are_aligned, lies_as
 from tilewright.executor.executable import Sizes, value_of
 from tilewright.graph.codegen.steps import ExternStep
 from tilewright.graph.engine.report import EngineReport
@@ -29,6 +31,7 @@ from tilewright.kernels.core.device import Machine
 from tilewright.torch_private import (
     DisableAutocast,
     DisableTorchFunction,
+    TensorGuards,
     current_dispatch_mode,
     has_storage,
     outside_tracing,
@@ -36,6 +39,14 @@ from tilewright.torch_private import (
 )
 
 MOST_PLANS = 64
+
+
+class _Bound(NamedTuple):
+    """A plan's inputs. If it `conforms`, each lies as the plan expects."""
+
+    tensors: list[Tensor]
+    sizes: Sizes
+    conforms: bool
 
 
 class _Planned:
@@ -48,23 +59,35 @@ class _Planned:
         self.residents = self.plan.residents()
         bases = (each.base for each in self.outputs if isinstance(each, Source))
         self._returned = {base[1] for base in bases if isinstance(base, tuple) and base[0] == "input"}
+        self._last: tuple[Any, Sizes] | None = None
         self._moved = [(k, each) for k, each in enumerate(self.plan.result_devices) if each != machine.device]
 
-    def bind(self, arguments: Sequence[Any]) -> tuple[list[Tensor], Sizes] | None:
-        """The plan's inputs and their sizes, if it serves this call."""
+    def bind(self, arguments: Sequence[Any]) -> _Bound | None:
+        """None unless it serves this call. Inputs that are like those of the last call are checked all at once."""
         inputs, device = self.inputs, self.plan.machine.device
         if not all(can_carry(arguments[k]) for k in inputs.carried):
             return None
         tensors = [arguments[k] for k in inputs.tensors]
         tensors += [torch.empty((0, arguments[k]), dtype=torch.float32, device=device) for k in inputs.carried]
-        sizes = self.plan.serves(tensors) if all(arguments[k] == x for k, x in inputs.fixed.items()) else None
-        return None if sizes is None else (tensors, sizes)
+        if not all(arguments[k] == x for k, x in inputs.fixed.items()):
+            return None
+        if self._last and self._last[0].check(*tensors) and are_aligned(tensors):
+            return _Bound(tensors, self._last[1], conforms=True)
+        if (sizes := self.plan.serves(tensors)) is None:
+            return None
+        self.plan.build_for(sizes)
+        if conforms := all(map(partial(lies_as, device=device), tensors, self.plan.instance.inputs)):
+            self._last = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), sizes
+        return _Bound(tensors, sizes, conforms)
 
-    def run(self, arguments: list[Any], tensors: list[Tensor], sizes: Sizes) -> list[Any]:
-        """Empties both lists, so that each saved tensor is freed after its last reader."""
+    def run(self, arguments: list[Any], bound: _Bound) -> list[Any]:
+        """Empties the lists of tensors, so that each saved one is freed after its last reader."""
         returned: Any = {position: arguments[position] for position in self._returned}
         arguments.clear()
-        results = self.plan.executor.consume(tensors, self.residents, sizes)
+        results, sizes = (
+            self.plan.executor.consume(bound.tensors, self.residents, bound.sizes, conforms=bound.conforms),
+            bound.sizes,
+        )
         for position, device in self._moved:
             results[position] = results[position].to(device)
         return [
@@ -124,7 +147,7 @@ class Half:
             elif not self._is_refused:
                 with DisableTorchFunction():
                     if found := self._find(arguments, missing):
-                        return found[0].run(arguments, *found[1])
+                        return found[0].run(arguments, found[1])
             return self._in_pytorch(arguments)
 
     @property
@@ -136,7 +159,7 @@ class Half:
             self._reported.add(message)
             warnings.warn(message, stacklevel=2)
 
-    def _find(self, arguments: list[Any], missing: tuple[int, ...]) -> tuple[_Planned, tuple[Any, Any]] | None:
+    def _find(self, arguments: list[Any], missing: tuple[int, ...]) -> tuple[_Planned, _Bound] | None:
         key = missing, ambient.precision(), torch.are_deterministic_algorithms_enabled()
         with self._lock:
             plans = self._plans.setdefault(key, [])
@@ -148,7 +171,6 @@ class Half:
                 bound = planned.bind(arguments)
                 assert bound is not None
             self._latest = planned
-            planned.plan.build_for(bound[1])
         return planned, bound
 
     def _compile(self, arguments: Sequence[Any], missing: Sequence[int]) -> _Planned | None:

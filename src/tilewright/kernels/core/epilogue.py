@@ -19,6 +19,7 @@ SUBTILE_COLUMNS, TMA_ROWS = 32, 16
 LARGEST_WIDE_SUBTILE = 8192
 ODD_UNIT = 2
 LEAST_TURNED_ROWS = 32  # A transposed tile of so many is turned in shared memory, and stored in vectors.
+MOST_HELD_OUTPUTS = 2  # With more, the registers spill.
 MOST_STAGED = 4096  # Accumulators at a time. With more, the epilogue of a 128 x 256 tile spills registers.
 
 
@@ -300,6 +301,9 @@ class Declared:
             values = [each[j, i] if transposed else each[i, j] for each in totals]
             return self.point(params, place(i, j), values, [read(i, j) for read in readers])
 
+        if not transposed and self._gains_from_one_pass(len(corner) - 2, totals):
+            self._store_after_one_pass(params, corner, totals[0], point)
+            return
         for (function, dtype), (outputs, reductions) in self._alike().items():
             rows = len(corner) - 2
             are_odd = self.coalesces and any(_has_odd_rows(params, x) or _has_odd_runs(x, rows) for x in outputs)
@@ -342,6 +346,28 @@ class Declared:
                 position = (*corner[:-2], corner[-2] + k % height, corner[-1] + piece * columns + k // height)
                 for output in outputs:
                     output.store(params, position, subtile[k // height, k % height])
+
+    def _gains_from_one_pass(self, rows: int, totals: Params) -> bool:
+        """Whether several outputs read the same matrix, as those of an activation's backward do. Each output has a
+        loop of its own, which would load it, and do the arithmetic that they share, again."""
+        reads_matrices = any(each.axes_in(rows) and each.axes_in(rows + 1) for each in self.operands)
+        are_plain = all(isinstance(x, Access) and x.dtype in ("float16", "bfloat16") for x in self.outputs)
+        are_stored = all(outputs for outputs, _ in self._alike().values()) and not self.along_n
+        is_few = len(totals) == 1 and 1 < len(self._alike()) <= MOST_HELD_OUTPUTS
+        return reads_matrices and are_plain and are_stored and is_few and totals[0].dtype == "float32"
+
+    @T.macro
+    def _store_after_one_pass(self, params: Params, corner: Params, total: Traced, point: Callable[..., Point]) -> None:
+        """The first output's values take the accumulator's place."""
+        kinds = list(self._alike())
+        held = [total, *(T.alloc_fragment(total.shape, dtype) for _, dtype in kinds[1:])]
+        for i, j in T.Parallel(*total.shape):
+            given = point(i, j)
+            assign(held[::-1], (i, j), [T.cast(function(given), dtype) for function, dtype in kinds[::-1]])
+        for fragment, (outputs, reductions) in zip(held, self._alike().values(), strict=True):
+            sums = tuple(replace(x, statistic=replace(x.statistic, function=first_value)) for x in reductions)
+            plain = Declared((first_value,) * len(outputs), tuple(outputs), (), (), (), (), frozenset(), sums)
+            plain.store_tile(params, corner, [fragment])
 
     def _gains_from_staging(self, rows: int, height: int, width: int) -> bool:
         """Whether all outputs go through shared memory anyway, and matrices are read, as RoPE reads its angles."""

@@ -37,7 +37,7 @@ class Stage:
     crossed: tuple[int, ...] = ()
 
 
-class _Block:
+class Block:
     """The state of one block while its kernel is traced. Fetched operands are `held`, `per_column` or `per_row`."""
 
     def __init__(
@@ -270,7 +270,7 @@ def reduction_kernel(
 
     def reduction(*params: list(types)) -> None:  # type: ignore[valid-type]
         with T.Kernel(*tiling.grid(params), threads=tiling.tile.threads) as place:
-            block = _Block(params, epilogue, statistics, tiling, place)
+            block = Block(params, epilogue, statistics, tiling, place)
             if block.is_resident and (rounds or writes_rows):
                 block.hold(0)
                 block.hold_rows()
