@@ -54,10 +54,13 @@ def _maxima(
     if len(results) == 1:
         return found
 
+    # Floats count exactly this far. As integers these would be an index, too long to share the maxima's kernel.
+    counter = FLOAT32 if sizes.proves(sizes.product(image) < 2**24) else INT64
+
     def priority(index: Index, tap: Index) -> Expr:
         """A NaN's position, or the complement of a maximum's. No other pixel has more."""
         pixel, element = source(index, tap)[-rank:], rounded(term(index, tap), x.stored)
-        position, lowest = cast(indexing.offset(pixel, image), INT64), cast(-sizes.product(image), INT64)
+        position, lowest = cast(indexing.offset(pixel, image), counter), cast(-sizes.product(image), counter)
         is_inside = all_of(both(i >= 0, i < extent) for i, extent in zip(pixel, image, strict=True))
         ranked = select(both(is_inside, element >= g.exact(found[0], index)), -1 - position, lowest)
         return select(call("isnan", element), position, ranked) if x.dtype.is_float else ranked
