@@ -15,8 +15,20 @@ from tilewright.graph.training.halves import Half
 from tilewright.integrations.dynamo import backend
 
 
-def block():
-    return nn.Sequential(nn.LayerNorm(600), nn.Linear(600, 600), nn.GELU())
+class Layers(nn.Sequential):
+    def forward(self, x):  # Dynamo would skip that of one of PyTorch's own classes.
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(600), nn.Linear(600, 600)
+
+    def forward(self, x):
+        return x + self.linear(self.norm(x)).tanh()
 
 
 def sharded(module, mesh, prepare=lambda each: each):
@@ -29,7 +41,7 @@ def check(wrap):
     """Three steps on this rank's half of each batch end where PyTorch's on the whole batches do."""
     torch.manual_seed(0)
     torch.compiler.reset()
-    whole, ran, call = nn.Sequential(block(), block()), set(), Half.__call__
+    whole, ran, call = Layers(Block(), Block()), set(), Half.__call__
     Half.__call__ = lambda half, arguments: ran.add(half) or call(half, arguments)
     module = copy.deepcopy(whole)
     parallel = wrap(module)
@@ -39,9 +51,12 @@ def check(wrap):
             optimiser.zero_grad()
             function(batch).square().mean().backward()
             optimiser.step()
+        with torch.no_grad():
+            torch.testing.assert_close(parallel.eval()(x[0]), whole(x[0]), rtol=1e-4, atol=1e-4)
+        parallel.train()
     found = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in module.parameters()]
     torch.testing.assert_close(found, list(whole.parameters()))
-    assert len(ran) >= 2 and all(half.report().kernels for half in ran)
+    assert len(ran) >= 2 and all(half.has_run for half in ran)
     Half.__call__ = call
 
 

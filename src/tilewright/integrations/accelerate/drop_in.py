@@ -103,6 +103,8 @@ class DropInEngine(Engine):
         return entry
 
     def _admit(self, call: Call, key: Hashable) -> None:
+        if _is_data_parallel(self._module):
+            raise InPyTorch("it is data-parallel", refusal=GradientsNeeded)
         for leaf in call.leaves:
             if type(leaf) not in (Tensor, nn.Parameter) and hasattr(type(leaf), "__torch_function__"):
                 raise InPyTorch(f"it is given a {type(leaf).__name__}, which is not a plain tensor")
@@ -214,8 +216,7 @@ class Forward(Patch):
         return result
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_training = self._trainer and self._may_need_gradients(args, kwargs)
-        if not (self.module.training and (is_training or _is_inside_function())):
+        if not (self.module.training and (self._may_need_gradients(args, kwargs) or _is_inside_function())):
             try:
                 return serve(self.engine, *args, **kwargs)
             except InPyTorch as verdict:
@@ -247,6 +248,12 @@ class Forward(Patch):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module gets an engine of its own."""
         return type(self), (self.module, self.original, self.target)
+
+
+def _is_data_parallel(module: nn.Module) -> bool:
+    """DDP and FSDP change state in C++, which a trace could not undo. So even their evaluation goes through Dynamo."""
+    names = ("DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel")
+    return any(base.__name__ in names for kind in set(map(type, module.modules())) for base in kind.__mro__)
 
 
 def _is_inside_function() -> bool:
