@@ -16,7 +16,7 @@ from tilewright.graph.ops.registry import expect_shape, lowers, require
 from tilewright.graph.ops.scalars import both, divide, larger, tree, truncated_quotient
 from tilewright.ir import expr as ir
 from tilewright.ir import size as sizes
-from tilewright.ir.dtypes import INT32, INT64
+from tilewright.ir.dtypes import FLOAT32, INT32, INT64
 from tilewright.ir.expr import Expr, all_of, call, cast, const, exprs, maximum, minimum, select
 from tilewright.ir.size import Size, ceil_div, divides, is_symbolic
 
