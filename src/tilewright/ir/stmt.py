@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields
 from typing import Literal, TypeAlias
 
 from tilewright.errors import Span
-from tilewright.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Expr, Var, all_of, static
+from tilewright.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Expr, Var, all_of, maximum, static
 from tilewright.ir.memo import memoised
 
 Block: TypeAlias = tuple["Stmt", ...]
@@ -389,9 +389,10 @@ class Im2col(TileOp):
         tap, corner, offsets = column // self.channels, list[Expr](), list[Expr]()
         has_tap = all_of([tap >= 0, tap < math.prod(each.size for each in self.windows)])
         for window, extent in zip(self.windows[::-1], self.image.shape[-2:0:-1], strict=True):
-            corner.insert(0, pixel % window.positions(extent) * window.stride - window.before)
+            positions = maximum(window.positions(extent), 1)
+            corner.insert(0, pixel % positions * window.stride - window.before)
             offsets.insert(0, tap % window.size * window.dilation)
-            pixel, tap = pixel // window.positions(extent), tap // window.size
+            pixel, tap = pixel // positions, tap // window.size
         return PatchElement(pixel, tuple(corner), tuple(offsets), self.first_channel + column % self.channels, has_tap)
 
 

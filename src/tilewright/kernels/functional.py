@@ -256,7 +256,7 @@ def conv2d(
     fused, inputs = _viewed(_epilogue(epilogue, out, operands), lambda v: v.permute((0, 2, 3, 1))), weight.shape[1]
     image, taps = (each.detach().permute(0, 2, 3, 1).contiguous() for each in (x, weight))
     work: DirectConv | Convolution
-    if is_direct := suits_direct(window, groups, inputs):
+    if is_direct := suits_direct(window, groups, inputs, x.dtype, queue.machine):
         work, taps = DirectConv(window, is_planar=False), taps.flatten(1, 2)
     else:
         by_tap = queue.machine.has(Feature.TMA) and inputs % (8 if groups == 1 else 64) == 0

@@ -41,6 +41,7 @@ GEMMS = {
     "stem": (nn.Conv2d(3, 16, 7, 2, 3), (2, 12, 9)),
     "patches": (nn.Conv2d(3, 16, 10, 10), (2, 20, 33)),
     "pointwise": (nn.Conv2d(24, 40, 1), (2, 12, 12)),
+    "subsampled": (nn.Conv2d(16, 8, 1, (2, 3)), (2, 7, 9)),
     "merged groups": (nn.Conv2d(48, 48, 3, padding=1, groups=6), (1, 5, 6)),
     "ragged groups": (nn.Conv1d(96, 32, 5, padding=2, groups=2), (1, 30)),
     "phases": (nn.ConvTranspose2d(16, 24, 4, 2, 1), (2, 5, 6)),

@@ -12,6 +12,7 @@ from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.mma.selection import instruction_of
 from tilewright.backends.cuda.mma.wgmma import WGMMA, form_of
 from tilewright.backends.cuda.mma.wgmma_header import WgmmaForm
+from tilewright.backends.cuda.passes.hoist_divisions import hoist_divisions
 from tilewright.backends.cuda.passes.split_k import SUM_VECTOR
 from tilewright.backends.cuda.passes.tma_pipeline import producer_part
 from tilewright.backends.cuda.rings import Ring
@@ -203,7 +204,7 @@ class _Lowering:
         kernel, schedule = self.kernel, self.schedule
         warp, warps = counter("block_warp", MOST_THREADS // WARP), kernel.threads // WARP
         is_producer = all_of([equal(warp, warps * schedule.consumers), elected()])
-        producer: Block = (If(is_producer, self.role(producer_part(kernel.body), "producer")),)
+        producer: Block = (If(is_producer, hoist_divisions(self.role(producer_part(kernel.body), "producer"))),)
         if schedule.registers:
             producer = (invoke(f"shrink_registers<{schedule.registers[0]}>"), *producer)
             consumers = (invoke(f"grow_registers<{schedule.registers[1]}>"), *consumers)

@@ -93,6 +93,12 @@ def _pointwise(g: Builder, image: Value, matrix: Value, keeps_planes: bool) -> V
     return g.reshape(found, (images, *extents, outputs))
 
 
+def _subsampled(g: Builder, image: Value, window: Window) -> Value:
+    """The pixels that a window of one tap reads. Only those then need a copy."""
+    sizes = image.sizes[0], *window.positions(image.sizes[1:-1]), image.sizes[-1]
+    return g.view(image, sizes, lambda i: (i[0], *map(Slide.source, window.axes, i[1:-1], itertools.repeat(0)), i[-1]))
+
+
 def _run_of(slide: Slide) -> int:
     """How many neighbouring results of a transposed window read the same pixels."""
     return math.gcd(slide.phases, slide.size, slide.before, slide.after) if slide.dilation == 1 else 1
@@ -161,7 +167,7 @@ def convolve(
     terms, is_cpu = window.taps * inputs, g.machine.is_cpu
     if image.dtype.is_integer or (is_cpu and groups > 1 and inputs <= 2 and terms <= MOST_WRITTEN_TERMS):
         return _written_out(g, image, weight, window, groups)
-    if suits_direct(window, groups, inputs):
+    if suits_direct(window, groups, inputs, image.stored, g.machine):
         return _direct(g, image, weight, window)
     is_stem = groups == 1 and inputs < 16 and inputs != 8 and 1 < terms <= MOST_STEM_TERMS
     if is_stem and image.stored.itemsize == 2 and not (window.is_transposed or is_cpu):
@@ -171,6 +177,10 @@ def convolve(
     is_plain = groups == 1 and (image.stored != torch.float32 or is_cpu)
     if is_plain and _is_pointwise(window):
         return _pointwise(g, image, g.reshape(weight, (weight.sizes[0], inputs)), keeps_planes)
+    if is_plain and all(x == Slide(stride=x.stride) for x in window.axes) and lies_in_planes(g, image):
+        return convolve(
+            g, _subsampled(g, image, window), weight, Window((Slide(),) * len(window.axes)), keeps_planes=False
+        )
     if window.is_transposed and window.taps == 1 and not _is_pointwise(window):
         return _spread_out(g, image, weight, window, groups)
     if groups == 1 and max(map(_run_of, window.axes)) > 1:

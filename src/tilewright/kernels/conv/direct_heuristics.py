@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from tilewright.ir.size import Size, ceil_div, hint, product, round_up
 from tilewright.kernels.conv.window import Window
 from tilewright.kernels.core.device import Machine
@@ -15,10 +17,18 @@ MOST_UNROLLED_TAPS = 49
 WIDEST_GROUP, WIDEST_WINDOW, MOST_TERMS, MOST_PHASES = 4, 64, 352, 16
 
 
-def suits_direct(window: Window, groups: int, inputs: int) -> bool:
-    """Whether FMAs beat the tensor cores, and a thread's pixels and a block's weights fit."""
-    fits = window.size[-1] <= WIDEST_WINDOW and window.taps * inputs <= MOST_TERMS
-    is_narrow = groups > 1 and inputs <= WIDEST_GROUP and math.prod(window.phases) <= MOST_PHASES
+def suits_direct(window: Window, groups: int, inputs: int, dtype: torch.dtype, machine: Machine) -> bool:
+    """Whether FMAs beat the tensor cores, and a thread's pixels and a block's weights fit.
+
+    In float32 they keep up with memory for longer, and cuDNN often rounds no operand of such a convolution to TF32.
+    """
+    fits = (
+        window.size[-1] <= WIDEST_WINDOW
+        and window.taps * inputs <= MOST_TERMS
+        and math.prod(window.phases) <= MOST_PHASES
+    )
+    is_wide = dtype == torch.float32 and not machine.is_cpu
+    is_narrow = inputs <= WIDEST_GROUP * (1 + is_wide) if groups > 1 else is_wide and inputs <= WIDEST_GROUP
     return fits and is_narrow
 
 

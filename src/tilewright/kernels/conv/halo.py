@@ -50,13 +50,14 @@ class HaloTiles:
             self.patches.fetch(params, pixels[start : start + count, :], group, number, step)
 
     @T.macro
-    def multiply(self, params: Params, pixels: Traced, shift: int, row: Traced, b_tile: Traced, total: Traced) -> None:
-        tile_m, width = self.schedule.tile_m, T.max(params[self.patches.image.slot].shape[-2], 1)
+    def multiply(self, pixels: Traced, shift: int, place: Params, b_tile: Traced, total: Traced) -> None:
+        """`place` is each pixel's index in its row of the image, and the length of that."""
+        tile_m, (xs, width) = self.schedule.tile_m, place
         shifted = T.alloc_fragment((tile_m, self.schedule.tile_k), self.dtype)
         T.copy(pixels[HALO + shift : HALO + shift + tile_m, :], shifted)
         if shift:
             for i, j in T.Parallel(*shifted.shape):
-                x = (start_of(row, self.rows, tile_m, "int32") + i) % width + shift
+                x = xs[i] + shift
                 shifted[i, j] = T.if_then_else(x >= 0 if shift < 0 else x < width, shifted[i, j], 0)
         T.gemm(shifted, b_tile, total, transpose_B=self.b.is_k_major)
 
@@ -74,6 +75,10 @@ def halo_conv_kernel(types: Params, tiles: HaloTiles) -> Traced:
             pixels = T.alloc_shared((tile_m + 2 * HALO, tile_k), tiles.dtype)
             b_tiles = [T.alloc_shared(tiles.b.tile_shape(tile_n, tile_k), tiles.dtype) for _ in range(slide.size)]
             total = T.alloc_fragment((tile_m, tile_n), "float32")
+            start, width = start_of(row, tiles.rows, tile_m, "int32"), T.max(params[patches.image.slot].shape[-2], 1)
+            xs = T.alloc_fragment((tile_m,), "int32")
+            for i in T.Parallel(tile_m):
+                xs[i] = (start + i) % width
             T.clear(total)
             for step in T.Pipelined(patches.steps(params, group, tile_k), num_stages=schedule.stages):
                 tiles.fetch(params, pixels, group, row, step)
@@ -81,9 +86,8 @@ def halo_conv_kernel(types: Params, tiles: HaloTiles) -> Traced:
                 for tap, b_tile in enumerate(b_tiles):
                     tiles.b.fetch(params, b_tile, taps * slide.size + tap, column * tile_n, chunk)
                 for tap, b_tile in enumerate(b_tiles):
-                    tiles.multiply(params, pixels, slide.source(0, tap), row, b_tile, total)
-            corner = group, start_of(row, tiles.rows, tile_m, "int32"), column * tile_n
-            tiles.epilogue.store_tile(params, corner, [total])
+                    tiles.multiply(pixels, slide.source(0, tap), (xs, width), b_tile, total)
+            tiles.epilogue.store_tile(params, (group, start, column * tile_n), [total])
 
     return halo_conv
 
