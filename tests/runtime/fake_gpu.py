@@ -61,6 +61,7 @@ class FakeGpu:
         self.calls, self.launches, self.maps, self.attributes, self.functions = [], [], {}, {}, {}
         self.parameter_types, self.capturing, self.launch_status, self.clusters = [], False, 0, RESIDENT_CLUSTERS
         self.version, self.shared_bytes, self.modules, self.graphs, self.executables = 13000, 227 << 10, {}, {}, {}
+        self.memory_kilohertz = 2_619_000
         self._callbacks, self._allowed, self._nodes, self._handles = [], {}, {}, itertools.count(1 << 42)
 
     def install(self, monkeypatch):
@@ -118,6 +119,9 @@ class FakeGpu:
     def cuDeviceGetAttribute(self, value, attribute, device):
         value[0] = {
             "MULTIPROCESSOR_COUNT": MULTIPROCESSORS,
+            "CLOCK_RATE": 1_980_000,
+            "MEMORY_CLOCK_RATE": self.memory_kilohertz,
+            "GLOBAL_MEMORY_BUS_WIDTH": 5120,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.shared_bytes,
             "COMPUTE_CAPABILITY_MAJOR": self.capabilities[device][0],
             "COMPUTE_CAPABILITY_MINOR": self.capabilities[device][1],

@@ -23,6 +23,7 @@ EDGE_DATA_VERSION = 12030  # From this one on, an edge of a graph can allow prog
 _LATER_ABI = {"cuGraphAddDependencies": EDGE_DATA_VERSION}
 _LEGACY_STREAM = 1  # CU_GET_PROC_ADDRESS_LEGACY_STREAM: stream 0 means what it means to PyTorch.
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SHARED_BYTES_OPT_IN = 16, 75, 76, 97  # CUdevice_attribute
+_CLOCK_KHZ, _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 13, 36, 37  # CUdevice_attribute
 _CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 _CAPTURE_RELAXED = 2  # CUstreamCaptureMode
 # CUtensorMapDataType. With these, loads and stores only move bits. Four bytes are a float32, which a reduction adds.
@@ -126,6 +127,16 @@ def runs_code_for(built: Sequence[int], device: int) -> bool:
 
 def multiprocessors(device: int) -> int:
     return _attribute(device, _MULTIPROCESSOR_COUNT)
+
+
+def clock_hertz(device: int) -> float:
+    """The highest clock of the SMs."""
+    return 1e3 * _attribute(device, _CLOCK_KHZ)
+
+
+def memory_bandwidth(device: int) -> float:
+    """In bytes a second. The bus moves data twice a clock. It is 0 where the driver does not know."""
+    return 2e3 * _attribute(device, _MEMORY_CLOCK_KHZ) * _attribute(device, _MEMORY_BUS_BITS) / 8
 
 
 def shared_bytes(device: int) -> int:

@@ -1,13 +1,14 @@
 """What the library needs to know of a target in order to choose its tiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from tilewright.backends.cuda.chips import Chip, Feature
+from tilewright.backends.cuda.chips import Chip, Feature, Rates
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError
 from tilewright.ir.size import Size, lookup
+from tilewright.runtime import driver
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Machine:
     device: torch.device
     sms: int
     shared_bytes: int
+    rates: Rates = Rates()
 
     @staticmethod
     def find(target: str, device: torch.device) -> "Machine":
@@ -28,7 +30,8 @@ class Machine:
             raise ArgumentError(f'the tensors are on device {device}, but target "{target}" takes {wanted} tensors')
         if resolved.chip is None:
             return Machine(resolved, device, sms=16, shared_bytes=1 << 20)
-        return Machine(resolved, device, resolved.chip.sms, resolved.chip.shared_bytes)
+        rates = _rates_of(device, resolved.chip.rates) if device.type == "cuda" else resolved.chip.rates
+        return Machine(resolved, device, resolved.chip.sms, resolved.chip.shared_bytes, rates)
 
     @property
     def is_cpu(self) -> bool:
@@ -47,6 +50,13 @@ class Machine:
         """Whether PyTorch itself would multiply float32 as TF32 here."""
         switch = torch.backends.cudnn.conv if convolution else torch.backends.cuda.matmul  # type: ignore[attr-defined]
         return self.device.type == "cuda" and switch.fp32_precision == "tf32"
+
+
+def _rates_of(device: torch.device, typical: Rates) -> Rates:
+    """Cards of one chip differ in their memory. Two digits are enough, and let like cards share their plans."""
+    index = driver.current_device() if device.index is None else device.index
+    bandwidth, cycles = driver.memory_bandwidth(index), driver.clock_hertz(index) * driver.multiprocessors(index)
+    return replace(typical, dram_bytes=float(f"{bandwidth / cycles:.2g}")) if bandwidth and cycles else typical
 
 
 def power_of_two(value: int) -> int:
