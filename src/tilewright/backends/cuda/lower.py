@@ -13,8 +13,8 @@ from tilewright.backends.cuda.mma.selection import instruction_of
 from tilewright.backends.cuda.mma.wgmma import WGMMA, form_of
 from tilewright.backends.cuda.mma.wgmma_header import WgmmaForm
 from tilewright.backends.cuda.passes.hoist_divisions import hoist_divisions
-from tilewright.backends.cuda.passes.split_k import SUM_VECTOR
 from tilewright.backends.cuda.passes.tma_pipeline import producer_part
+from tilewright.backends.cuda.resources import SUM_VECTOR
 from tilewright.backends.cuda.rings import Ring
 from tilewright.backends.cuda.schedule import MBARRIER_BYTES, Schedule
 from tilewright.backends.cuda.thread_ir import THREAD_INDEX, WARP_INDEX, Declare, elected, intrinsic, invoke, pointer

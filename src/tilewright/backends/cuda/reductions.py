@@ -1,7 +1,7 @@
 """Lowers the parts of a reduction to thread IR: within a thread, across lanes, and across the blocks of a cluster."""
 
 from tilewright.backends.cuda.memory import Memory
-from tilewright.backends.cuda.passes.split_k import SUM_VECTOR
+from tilewright.backends.cuda.resources import SUM_VECTOR
 from tilewright.backends.cuda.thread_ir import intrinsic, invoke, pointer, registers, unrolled
 from tilewright.ir.expr import ZERO, Buffer, Expr, Var, all_of, call, cast, equal, select, total
 from tilewright.ir.loops import combine, guarded, identity

@@ -11,6 +11,11 @@ from tilewright.ir.program import WARP, WARPGROUP
 MOST_STAGES = 6
 SPARE_REGISTERS = 28  # What a thread needs for addresses and temporaries, besides its GEMMs' fragments.
 EPILOGUE_REGISTERS = 12  # What it needs on top of those before a register cap is safe from spills.
+SUBTILE_ROWS = 16
+LONGEST_SIDE = 256  # Of a TMA box.
+SUM_VECTOR = 4  # Split-K's partial sums travel 16 bytes at a time.
+MOST_GATHERED_BYTES = 48 * KIB
+BARRIER_BYTES = 256  # Room for the mbarriers of a GEMM's pipelines.
 
 # Registers of the producer and of each consumer after `setmaxnreg`, by the number of consumer threads.
 _REGISTER_SHARES = {256: (24, 240), 384: (32, 160), 512: (24, 112)}
@@ -40,6 +45,35 @@ def wgmma_registers(n: int, a_in_registers: bool = False) -> int:
 def blocks_by_shared_memory(chip: Chip, shared_bytes: int) -> int:
     """How many such blocks an SM has the shared memory for. The system reserves 1 KiB for each."""
     return (chip.shared_bytes + KIB) // (shared_bytes + KIB)
+
+
+def stages_that_fit(chip: Chip, stage_bytes: int, other_bytes: int, blocks: int = 1) -> int:
+    """How deep a pipeline can be beside a block's other buffers, if an SM is to hold that many blocks."""
+    room = (chip.shared_bytes + KIB) // blocks - KIB - BARRIER_BYTES - other_bytes
+    return min(room // stage_bytes, MOST_STAGES)
+
+
+def subtile_widths(columns: int, element_bytes: int) -> list[int]:
+    """For a warp's epilogue subtiles: the swizzled widths that divide its columns, widest first, or else all."""
+    swizzled = [span // element_bytes for span in (128, 64, 32) if columns * element_bytes % span == 0]
+    return swizzled or [columns] * (columns * element_bytes % 16 == 0 and columns <= LONGEST_SIDE)
+
+
+def subtile_count(warps: int, elements: int, width: int) -> int:
+    """Each warp fills one subtile while TMA reads another, if its share of a tile of so many `elements` has two."""
+    return min(2 * warps, elements // (SUBTILE_ROWS * width))
+
+
+def cluster_scratch(ranks: int, threads: int, registers: int) -> tuple[int, ...]:
+    """The elements of the buffers through which split-K adds an accumulator: of the parts, and of any totals.
+
+    There are no totals if the first block adds all the parts itself. That saves a barrier, but it receives more.
+    """
+    vectors, row = math.ceil(registers / SUM_VECTOR), threads * SUM_VECTOR
+    gathered = (ranks - 1) * vectors * row
+    if ranks == 2 or 4 * gathered <= MOST_GATHERED_BYTES:
+        return (gathered,)
+    return (math.ceil(vectors / ranks) * ranks * row,) * 2
 
 
 def resident_blocks(chip: Chip, consumer_threads: int, registers: int, shared_bytes: int) -> int:

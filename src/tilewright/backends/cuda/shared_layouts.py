@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from tilewright.backends.cuda.tma import LONGEST_SIDE, boxes_of
+from tilewright.backends.cuda.resources import LONGEST_SIDE
+from tilewright.backends.cuda.tma import boxes_of
 from tilewright.ir.expr import Buffer
 from tilewright.ir.program import WARP, Kernel
 from tilewright.ir.stmt import Stmt

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.backends.cuda.module import Im2colMode, TensorMap
+from tilewright.backends.cuda.resources import LONGEST_SIDE
 from tilewright.ir import host
 from tilewright.ir.dtypes import INT32, INT64
 from tilewright.ir.expr import Buffer, Const, Expr, Var, all_of, cast, const, is_const, maximum, minimum, select
@@ -13,7 +14,6 @@ from tilewright.ir.simplify import bounds, is_multiple, proves, simplify
 from tilewright.ir.stmt import Copy, Im2col, Region, Stmt
 from tilewright.layouts.shared import SharedLayout
 
-LONGEST_SIDE = 256  # Of a box, in elements.
 HIGHEST_RANK = 5
 IM2COL_BITS = 16  # The axes of an im2col corner, or of a tap's offsets, share so many.
 LONGEST_STEP = 8

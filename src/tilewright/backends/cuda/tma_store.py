@@ -5,8 +5,9 @@ from dataclasses import replace
 from itertools import pairwise
 
 from tilewright.backends.cuda.memory import Memory
+from tilewright.backends.cuda.resources import SUBTILE_ROWS, subtile_count, subtile_widths
 from tilewright.backends.cuda.thread_ir import elected, invoke, pointer, unrolled
-from tilewright.backends.cuda.tma import LONGEST_SIDE, MapOf, region_obstacle, tiled_box
+from tilewright.backends.cuda.tma import MapOf, region_obstacle, tiled_box
 from tilewright.errors import Remark
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import FALSE, ZERO, Buffer, Expr, Var, exprs, on_chip
@@ -17,8 +18,6 @@ from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import is_loop, rewrite_blocks, splice, substitute, walk, with_ancestors
 from tilewright.layouts.tensor_core import WarpGrid, grid_of
 from tilewright.passes.machine import AsyncGemm, Spread, SubtileStore
-
-SUBTILE_ROWS = 16
 
 
 def _never_overlap(loop: Stmt, dst: Region, places: Collection[Var], changing: Collection[Var]) -> bool:
@@ -99,7 +98,7 @@ def _as_subtile_store(
     is_fixed = not uniformity.varies(*starts) and not any(start.buffers or start.variables & inner for start in starts)
     if not is_fixed or [forms[axis][0].terms for axis in axes] != [{var: 1} for var in within]:
         return None
-    count = grid.warps_m * grid.warps_n * min(2, grid.m_tiles * grid.warp_n // width)
+    count = subtile_count(grid.warps_m * grid.warps_n, grid.m * grid.n, width)
     subtiles = on_chip(f"{store.buffer.name}_subtiles", (count, *sizes), store.buffer.dtype, "shared", loop.span)
     slot, dst = counter("slot", count), Region(store.buffer, starts, axes, exprs(sizes))
     fill = Store(subtiles, (slot, loop.vars[0] % SUBTILE_ROWS, loop.vars[1] % width), store.value, span=store.span)
@@ -116,12 +115,6 @@ def _as_subtile_store(
         adds=isinstance(store, Atomic),
         span=loop.span,
     )
-
-
-def _subtile_widths(columns: int, element_bytes: int) -> list[int]:
-    """The swizzled widths that divide a warp's columns, widest first, or else all of the columns."""
-    swizzled = [span // element_bytes for span in (128, 64, 32) if columns * element_bytes % span == 0]
-    return swizzled or [columns] * (columns * element_bytes % 16 == 0 and columns <= LONGEST_SIDE)
 
 
 def _has_instruction(store: Store | Atomic) -> bool:
@@ -153,9 +146,7 @@ def store_by_subtiles(kernel: Kernel, unaligned: Collection[Buffer], remarks: li
             continue
         if not isinstance(store := loop.body[-1], Store | Atomic) or not _has_instruction(store):
             continue
-        widths = _subtile_widths(grid.warp_n, store.buffer.dtype.bytes) * (
-            loop.layout.padded_shape == loop.layout.shape
-        )
+        widths = subtile_widths(grid.warp_n, store.buffer.dtype.bytes) * (loop.layout.padded_shape == loop.layout.shape)
         found = next(filter(None, (_as_subtile_store(loop, store, grid, width, uniformity) for width in widths)), None)
         reason = (
             _obstacle(kernel, found.dst, () if found.adds else around, unaligned, found.place)

@@ -19,7 +19,7 @@ class Machine:
     device: torch.device
     sms: int
     shared_bytes: int
-    rates: Rates = Rates()
+    rates: Rates
 
     @staticmethod
     def find(target: str, device: torch.device) -> "Machine":
@@ -29,7 +29,7 @@ class Machine:
         if device.type not in (wanted, "meta"):
             raise ArgumentError(f'the tensors are on device {device}, but target "{target}" takes {wanted} tensors')
         if resolved.chip is None:
-            return Machine(resolved, device, sms=16, shared_bytes=1 << 20)
+            return Machine(resolved, device, sms=16, shared_bytes=1 << 20, rates=Rates())
         rates = _rates_of(device, resolved.chip.rates) if device.type == "cuda" else resolved.chip.rates
         return Machine(resolved, device, resolved.chip.sms, resolved.chip.shared_bytes, rates)
 

@@ -94,7 +94,7 @@ def cycles(
     problem: AttentionProblem, by_keys: bool, machine: Machine, schedules: Sequence[GradientSchedule]
 ) -> Numbers:
     """By schedule, and by the problem's sizes."""
-    table, rates, sms = columns_of(schedules), machine.chip.rates, machine.sms
+    table, rates, sms = columns_of(schedules), machine.rates, machine.sms
     rows, columns, warpgroups = table.rows, table.columns, table.threads // 128
     own, others = (problem.keys, problem.queries) if by_keys else (problem.queries, problem.keys)
     resident = np.array([[_resident_blocks(problem, by_keys, machine, each)] for each in schedules])

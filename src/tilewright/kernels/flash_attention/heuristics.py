@@ -149,7 +149,7 @@ def _resident_blocks(problem: AttentionProblem, machine: Machine, schedule: Atte
 
 def cycles(problem: AttentionProblem, machine: Machine, schedules: Sequence[AttentionSchedule]) -> Numbers:
     """By schedule, and by the problem's sizes. A schedule that does not suit those takes forever."""
-    table, rates, sms = columns_of(schedules), machine.chip.rates, machine.sms
+    table, rates, sms = columns_of(schedules), machine.rates, machine.sms
     rows, keys, columns, splits, warpgroups = (
         table.queries,
         table.keys,

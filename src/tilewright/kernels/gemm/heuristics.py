@@ -243,7 +243,7 @@ def _step_cycles(problem: GemmProblem, rates: Rates, schedule: Any, stages: Numb
 
 def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSchedule]) -> Numbers:
     """By schedule, and by the problem's sizes. A schedule that is not meant for those takes forever."""
-    (batches, m, n, k), schedule, rates = problem.sizes, columns_of(schedules), machine.chip.rates
+    (batches, m, n, k), schedule, rates = problem.sizes, columns_of(schedules), machine.rates
     tile_m, width, split = schedule.tile_m, schedule.tile_n * problem.gemms, schedule.split
     area, tiles = tile_m * schedule.tile_n, batches * np.ceil(m / tile_m) * problem.tiles_along_n(schedule.tile_n)
     slots = np.array([[max(int(machine.sms * CLUSTER_USE[each.split]) // each.split, 1)] for each in schedules])

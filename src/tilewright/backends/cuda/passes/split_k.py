@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
+from tilewright.backends.cuda.resources import cluster_scratch
 from tilewright.errors import Remark
 from tilewright.ir.expr import TRUE, Buffer, Var, ceildiv, const, equal, maximum, minimum, on_chip
 from tilewright.ir.loops import guarded
@@ -15,14 +15,6 @@ from tilewright.layouts.registers import Layout
 from tilewright.passes.dataflow import overwrites, starts_afresh
 from tilewright.passes.machine import ClusterSum
 from tilewright.passes.multibuffering import is_transfer
-
-SUM_VECTOR = 4  # Partial sums travel 16 bytes at a time.
-MOST_GATHERED_BYTES = 48 << 10
-
-
-def is_gathered(ranks: Any, tile_bytes: Any) -> Any:
-    """Whether the first block adds all the parts itself. That saves a cluster barrier, but it receives more."""
-    return (ranks <= 2) | ((ranks - 1) * tile_bytes <= MOST_GATHERED_BYTES)
 
 
 def _obstacle(kernel: Kernel, loop: For, sums: list[Buffer], shared_bytes: int) -> str | None:
@@ -88,13 +80,11 @@ def add_cluster_scratch(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> Ker
     def add(stmt: Stmt) -> Stmt:
         if not isinstance(stmt, ClusterSum):
             return stmt
-        fragment, ranks, row = stmt.fragment, stmt.ranks, kernel.threads * SUM_VECTOR
-        vectors = -(-layouts[fragment].register_count // SUM_VECTOR)
-        sizes = dict.fromkeys(("parts", "totals"), -(-vectors // ranks) * ranks * row)
-        if is_gathered(ranks, vectors * row * fragment.dtype.bytes):
-            sizes = {"parts": (ranks - 1) * vectors * row}
+        fragment = stmt.fragment
+        sizes = cluster_scratch(stmt.ranks, kernel.threads, layouts[fragment].register_count)
+        names = (f"{fragment.name}_{role}" for role in ("parts", "totals"))
         scratch = (
-            on_chip(f"{fragment.name}_{role}", [n], fragment.dtype, "shared", stmt.span) for role, n in sizes.items()
+            on_chip(name, [n], fragment.dtype, "shared", stmt.span) for name, n in zip(names, sizes, strict=False)
         )
         return replace(stmt, scratch=tuple(scratch))
 
