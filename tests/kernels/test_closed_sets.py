@@ -20,13 +20,15 @@ from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.elementwise.pointwise import run_pointwise
 from tilewright.kernels.flash_attention import heuristics as attention
 from tilewright.kernels.gemm import heuristics as gemm
+from tilewright.kernels.gemm.cost_model import cycles
+from tilewright.kernels.gemm.schedule import GemmProblem
 from tilewright.kernels.gemm.template import Gemm
 
 HOPPER, AMPERE = (Machine.find(f"cuda -arch={chip}", torch.device("meta")) for chip in ("sm_90a", "sm_80"))
 
 
 def linear(m, n, k, share=1 / 16):
-    return gemm.GemmProblem(1, m, n, k, 1, 2, False, 0, False, False, 0, True, 0, 1, 2, (2, 2, 2), share=share)
+    return GemmProblem(1, m, n, k, 1, 2, False, 0, False, False, 0, True, 0, 1, 2, (2, 2, 2), share=share)
 
 
 def chosen(schedules, **sizes):
@@ -56,8 +58,9 @@ def test_a_gemms_set_loses_little_by_the_cost_model(machine, n, k):
     [schedules], r = gemm.gemm_schedules(linear(ShapeEnv().symbol("m", 2), n, k), machine), random.Random(0)
 
     def loss(m):
-        both = [chosen(schedules, m=m), gemm.gemm_schedules(linear(m, n, k), machine)[0]]
-        ours, best = gemm.cycles(linear(m, n, k), machine, both)[:, 0]
+        problem = replace(linear(m, n, k), stores_boxes=False)  # That leaves out the tiles which are cut for one shape.
+        both = [chosen(schedules, m=m), gemm.gemm_schedules(problem, machine)[0]]
+        ours, best = cycles(problem, machine, both)[:, 0]
         return ours / best - 1
 
     assert sum(loss(spread(r, 64, 2**16)) for _ in range(40)) / 40 < 0.02

@@ -22,7 +22,7 @@ from tilewright.kernels.flash_attention.scores import Scoring
 from tilewright.kernels.flash_attention.template import Attention
 from tilewright.kernels.gemm import dense
 from tilewright.kernels.gemm.grouped import GroupedGemm
-from tilewright.kernels.gemm.heuristics import GemmSchedule
+from tilewright.kernels.gemm.schedule import GemmSchedule
 from tilewright.kernels.gemm.template import Gemm
 from tilewright.kernels.reduction.moments import Moments
 from tilewright.kernels.reduction.rowwise import run_reduction

@@ -47,14 +47,15 @@ def preload_constants(producer: Block, constants: Collection[Buffer], pipeline: 
 
     The producer first walks its loops only as far as the `depth` stages reach, and loads only those tensors.
     """
-    loads = [load for stmt in walk(producer) if isinstance(stmt, Receive) for load in stmt.body]
+    receives = [stmt for stmt in walk(producer) if isinstance(stmt, Receive) and stmt.pipeline is pipeline]
+    loads = [load for stmt in receives for load in stmt.body]
     early = frozenset(pipeline.buffers) - {load.outputs[0] for load in loads if load.inputs[0] not in constants}
     if not early or early == set(pipeline.buffers):
         return producer
     filled = on_chip("preloaded", (), INT32, "local")
 
     def preload(stmt: Stmt) -> Stmt | Block:
-        if not isinstance(stmt, Receive):
+        if not isinstance(stmt, Receive) or stmt.pipeline is not pipeline:
             return stmt
         own = Preload(
             pipeline, filled[()], tuple(load for load in stmt.body if load.outputs[0] in early), span=stmt.span

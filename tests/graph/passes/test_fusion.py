@@ -12,7 +12,7 @@ import tilewright as tw
 from tests.graph.helpers import Function, agrees, randomised
 from tests.graph.random_graphs import check_graph
 from tilewright.kernels.gemm import dense
-from tilewright.kernels.gemm.heuristics import GemmSchedule
+from tilewright.kernels.gemm.schedule import GemmSchedule
 
 HOPPER = "cuda" if torch.cuda.is_available() else "sim"
 HOPPER_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

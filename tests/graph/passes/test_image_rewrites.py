@@ -12,7 +12,7 @@ from tilewright import kernels
 from tilewright.graph.passes import upsampled_conv
 from tilewright.kernels.core.launch import build
 from tilewright.kernels.gemm import dense
-from tilewright.kernels.gemm.heuristics import GemmSchedule
+from tilewright.kernels.gemm.schedule import GemmSchedule
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
 

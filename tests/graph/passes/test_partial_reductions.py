@@ -12,7 +12,7 @@ from tests.graph.helpers import Function, agrees
 from tests.graph.passes.test_image_rewrites import GPU, error, image, names, norm
 from tilewright.graph.passes import upsampled_conv
 from tilewright.kernels.gemm import dense
-from tilewright.kernels.gemm.heuristics import GemmSchedule
+from tilewright.kernels.gemm.schedule import GemmSchedule
 from tilewright.kernels.reduction.moments import Pixels
 
 pytestmark = pytest.mark.usefixtures("exact_inference")

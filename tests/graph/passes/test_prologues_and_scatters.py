@@ -13,7 +13,7 @@ from tests.graph.helpers import agrees, check
 from tests.graph.random_graphs import RandomProjections, check_graph
 from tilewright.graph import pipeline
 from tilewright.kernels.gemm import dense
-from tilewright.kernels.gemm.heuristics import GemmSchedule
+from tilewright.kernels.gemm.schedule import GemmSchedule
 
 
 def names(engine):

@@ -34,12 +34,12 @@ def test_a_float64_row_takes_no_float32_kernel():
 
 @pytest.mark.parametrize("flipped", [False, True])
 def test_misaligned_operands_are_padded_for_a_gpu_and_odd_rows_are_stored(target, device, flipped):
-    a, b = (torch.randn((77, each) if flipped else (each, 77)).half() for each in (67, 45))
+    a, b = (torch.randn((141, each) if flipped else (each, 141)).half() for each in (67, 45))
     engine = compare(Function(lambda a, b: F.relu(a.T @ b if flipped else a @ b.T)), (a, b), target, device)
     assert (len(names(engine)) == 1) == (target == "cpu")
 
 
 def test_a_gemm_pads_its_result_for_the_next(target, device):
-    layers = nn.Sequential(nn.Linear(32, 75), nn.ReLU(), nn.Linear(75, 24)).half()
+    layers = nn.Sequential(nn.Linear(32, 139), nn.ReLU(), nn.Linear(139, 24)).half()
     found = names(compare(layers, (torch.randn(8, 32).half(),), target, device))
-    assert found == ["gemm", "gemm"]
+    assert sorted(found) == ["gemm", "gemm", *["pointwise"] * (target != "cpu")]  # That pads the second weight.

@@ -41,7 +41,6 @@ class Rates:
     load_bytes: float = 126.0  # From L2, when neighbouring blocks read the same rows.
     l2_bytes: float = 42.0  # An SM's share of L2's bandwidth, when they do not.
     dram_bytes: float = 13.0  # An SM's share of DRAM's bandwidth. `Machine` takes it from the device.
-    lone_dram_bytes: float = 24.0  # The most that one SM can draw from DRAM.
     load_latency: float = 1010.0  # In cycles.
 
 

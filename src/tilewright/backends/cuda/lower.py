@@ -175,9 +175,9 @@ class _Lowering:
 
     def role(self, body: Block, role: Part) -> Block:
         if self.kernel.constants and self.memory.chip.has(Feature.DEPENDENT_LAUNCH):
-            if role == "producer" and len(self.rings) == 1 and not self.schedule.multicast:
-                [(pipeline, depth)] = self.schedule.stages.items()
-                body = preload_constants(body, self.kernel.constants, pipeline, depth)
+            mainloops = [each for each in self.rings if each.stages > 1 or len(self.rings) == 1]
+            if role == "producer" and len(mainloops) == 1 and not self.schedule.multicast:
+                body = preload_constants(body, self.kernel.constants, mainloops[0], self.rings[mainloops[0]].depth)
             body = await_previous_kernel(body, self.kernel.constants, is_producer=role == "producer")
         declarations: list[Stmt] = []
         for buffer in buffers_in(body):

@@ -31,6 +31,7 @@ from tilewright.passes.smem_alloc import END, START, Need, lifetime, pack
 from tilewright.passes.tile_scheduler import TileScheduler
 
 SECTOR_BYTES = 32
+LEAST_MULTICAST_BYTES = 768 << 10  # What an SM must load for multicast to repay the launch of clusters.
 
 
 def gemm_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -> int:
@@ -72,6 +73,7 @@ class _Planner:
         self.producer = producer_part(kernel.body)
         self.loads = [stmt for stmt in walk(self.producer) if is_transfer(stmt)]
         self.control = [stmt for stmt in walk(self.producer) if isinstance(stmt, For | While | If)]
+        self.steps = max((bounds(stmt.extent)[1] for stmt in self.control if isinstance(stmt, For)), default=1)
         self.derived = [derived_from([var], self.producer) for var in kernel.blocks]
 
     def steers(self, axis: int) -> bool:
@@ -101,7 +103,9 @@ class _Planner:
         grid = self.kernel.grid
         if raster_group := self.options.choice("raster_group", 0):
             return TileOrder(raster_group)
-        if len(grid) < 2 or not all(self.common_to(axis) for axis in (0, 1)):
+        is_one_wave = self.tiles <= self.chip.sms and not all(isinstance(extent, Const) for extent in grid)
+        # A single wave gains nothing from groups, which would cost it divisions by run-time numbers.
+        if len(grid) < 2 or is_one_wave or not all(self.common_to(axis) for axis in (0, 1)):
             return self.kernel.order
         return self.kernel.order or TileOrder(8)
 
@@ -143,7 +147,9 @@ class _Planner:
     def with_multicast(self, schedule: Schedule) -> Schedule:
         """Multicast ties blocks together, so it pays only where loads are slow. Clusters of 4 leave some SMs idle."""
         sizes: list[int] = []
-        if any(_straddles_sectors(load.inputs[0]) for load in self.loads):
+        stage = sum(self.shared[b].bytes for each in self.pipelines if each.stages > 1 for b in each.buffers)
+        is_long = stage * self.steps * max(self.tiles / self.chip.sms, 1) >= LEAST_MULTICAST_BYTES
+        if is_long and any(_straddles_sectors(load.inputs[0]) for load in self.loads):
             sizes = [4, 2] if self.tiles <= self.chip.sms else [2]
         if chosen := self.options.choice("multicast", 0):
             sizes = [chosen] * (chosen in (2, 4))
@@ -181,10 +187,9 @@ class _Planner:
     def with_more_stages(self, schedule: Schedule, blocks: int) -> Schedule:
         """Spends the shared memory that no other block could use on more stages, first where they help the most."""
         most = self.options.choice("stages", MOST_STAGES)
-        steps = max((bounds(stmt.extent)[1] for stmt in self.control if isinstance(stmt, For)), default=1)
         # Enough to hide a load's latency; then the next tile's single loads; then whatever is left.
         rounds = (
-            (True, min(4, 2 * steps)),
+            (True, min(4, 2 * self.steps)),
             (False, 2 * schedule.consumers * schedule.scheduler.persistent),
             (True, most),
         )

@@ -1,4 +1,4 @@
-"""The halo kernel's tiles, and their cost in the cycles of `gemm.heuristics`, fitted to 80 timings on an H100."""
+"""The halo kernel's tiles, and their cost in the cycles of `gemm.cost_model`, fitted to 80 timings on an H100."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,8 +12,9 @@ from tilewright.kernels.conv.halo import HALO, HaloSchedule
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.schedules import Schedules
 from tilewright.kernels.core.selection import Grid, Numbers
-from tilewright.kernels.gemm import heuristics
-from tilewright.kernels.gemm.heuristics import GemmProblem, GemmSchedule, row_cycles, tile_k_for
+from tilewright.kernels.gemm.cost_model import cycles, row_cycles
+from tilewright.kernels.gemm.heuristics import tile_k_for
+from tilewright.kernels.gemm.schedule import GemmProblem, GemmSchedule
 
 WIDEST_TILE, LEAST_STAGES, EPILOGUE_BYTES = 160, 3, 20_000
 HEIGHTS = {64: (128,), 128: (256,), 192: (384,), 256: (512, 256)}  # Their threads, best first.
@@ -57,7 +58,7 @@ def halo_or_dense(
 
     def model(schedules: Sequence[HaloSchedule | None], m: Any) -> Numbers:
         problem = replace(family, m=m)
-        least = heuristics.cycles(problem, machine, dense).min(0)
+        least = cycles(problem, machine, dense).min(0)
         costs = (least if each is None else _cycles(problem, taps, machine, each) for each in schedules)
         return np.stack([np.broadcast_to(each, least.shape) for each in costs])
 

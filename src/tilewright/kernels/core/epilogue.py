@@ -18,7 +18,7 @@ from tilewright.kernels.core.view import View
 SUBTILE_COLUMNS, TMA_ROWS = 32, 16
 LARGEST_WIDE_SUBTILE = 8192
 ODD_UNIT = 2
-LEAST_TURNED_ROWS = 32  # A transposed tile of so many is turned in shared memory, and stored in vectors.
+LEAST_TURNED_ROWS = 48  # A transposed tile of so many is turned in shared memory, and stored in vectors.
 MOST_HELD_OUTPUTS = 2  # With more, the registers spill.
 MOST_STAGED = 4096  # Accumulators at a time. With more, the epilogue of a 128 x 256 tile spills registers.
 

@@ -91,6 +91,12 @@ class Signature:
         self.arguments: list[View | Size] = []
         self._factors: dict[Size, SizeParam] = {}
 
+    def copy(self) -> "Signature":
+        """One with the same parameters, to which a launch can add its own."""
+        other = Signature()
+        other.types, other.arguments, other._factors = [*self.types], [*self.arguments], {**self._factors}
+        return other
+
     def size(self, value: Size) -> SizeParam:
         return value if isinstance(value, int) else Slot(self._add(index_type(value), value), proves(value > 0))
 

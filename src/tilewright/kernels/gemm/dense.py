@@ -30,15 +30,12 @@ from tilewright.kernels.core.schedules import Schedules
 from tilewright.kernels.core.template import Arguments, Operand, Result, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
-from tilewright.kernels.gemm.heuristics import (
-    ASKED_STAGES,
-    GemmProblem,
-    GemmSchedule,
-    gemm_schedules,
-)
+from tilewright.kernels.gemm.heuristics import gemm_schedules
+from tilewright.kernels.gemm.schedule import ASKED_STAGES, LINE_BYTES, GemmProblem, GemmSchedule, first_box, is_trimmed
 
 Pair = tuple[int, int]
 MOST_GEMMS = 4
+PRELOADS = False
 
 
 def is_k_major(view: View) -> bool:
@@ -49,18 +46,24 @@ def is_k_major(view: View) -> bool:
 
 @dataclass(frozen=True)
 class Matrix:
-    """An operand over (batch, M or N, K) if it `is_k_major` in memory, and otherwise over (batch, K, M or N)."""
+    """An operand over (batch, M or N, K) if it `is_k_major` in memory, and otherwise over (batch, K, M or N).
+
+    TMA fills rows beyond a tensor's end several times more slowly than it fetches others. No result that is kept
+    depends on them, so one that `trims` fetches its tiles in two boxes, and a second box beyond the end from row 0.
+    """
 
     access: Access
     is_k_major: bool
+    trims: bool = False
 
     @staticmethod
-    def declare(signature: Signature, view: View) -> "Matrix":
+    def declare(signature: Signature, view: View, machine: Machine | None = None) -> "Matrix":
         """`view` is (..., M or N, K)."""
         k_major = is_k_major(view)
         view = view if k_major else view.mT
         space = Space(signature, view.shape, (product(view.shape[:-2]), *view.shape[-2:]))
-        return Matrix(space.access(view, keep=(1, 2)), k_major)
+        trims = machine is not None and is_trimmed(machine, k_major, _pitch(view)) and is_aligned(view)
+        return Matrix(space.access(view, keep=(1, 2)), k_major, trims)
 
     def tile_shape(self, extent: int, k: int) -> Pair:
         return (extent, k) if self.is_k_major else (k, extent)
@@ -69,7 +72,13 @@ class Matrix:
         height, width = tile.shape
         corner = (batch, start, step * width) if self.is_k_major else (batch, step * height, start)
         region = self.access.region(params, corner, {1: height, 2: width})
-        if self.access.dtype == tile.dtype:
+        extent = params[self.access.slot].shape[-2]
+        cut = first_box(extent if isinstance(extent, int) else None, height) if self.trims else height
+        if self.access.dtype == tile.dtype and cut < height:
+            rest = (batch, T.if_then_else(start + cut < extent, start + cut, 0), step * width)
+            T.copy(self.access.region(params, corner, {1: cut, 2: width}), tile[:cut, :])
+            T.copy(self.access.region(params, rest, {1: height - cut, 2: width}), tile[cut:, :])
+        elif self.access.dtype == tile.dtype:
             T.copy(region, tile)
         else:  # Fetching the elements as they are keeps the load asynchronous.
             raw = T.alloc_shared(tile.shape, self.access.dtype)
@@ -141,6 +150,7 @@ class GemmTiles:
 
     The parts are fetched in runs of `run` columns. All segments fill the same buffers in the same way, so that one
     TMA pipeline serves them all. The `further` bodies add GEMMs of their own to the one segment's accumulators.
+    The parameters in `constants` are weights, whose first tiles need not wait for the kernel before.
     """
 
     a: Matrix | Gathered
@@ -151,6 +161,7 @@ class GemmTiles:
     schedule: GemmSchedule
     parts: int
     run: int
+    constants: tuple[int, ...] = ()
     further: "tuple[GemmTiles, ...]" = ()
 
     def tile_n(self, segment: DeclaredSegment) -> int:
@@ -219,6 +230,7 @@ def gemm_kernel(types: Params, bodies: GemmTiles) -> Traced:
     extents, schedule = bodies.extents, bodies.schedule
     is_static = all(isinstance(each, int) for each in (extents.batches, extents.m, bodies.segments[0].n))
     settings = {"tiles": 1} if schedule.one_wave and not is_static else {}
+    settings |= {"bf16x6": 0} if schedule.fma else {}
     if len(bodies.segments) > 1:
         settings["pair"] = 0  # The branches look like tiles of different lengths, which the compiler would pair up.
 
@@ -230,6 +242,10 @@ def gemm_kernel(types: Params, bodies: GemmTiles) -> Traced:
         )
         with T.Kernel(*grid, extent_of(params, extents.batches), threads=schedule.threads) as (column, row, batch):
             T.annotate_pass_configs({"tw.schedule": settings} if settings else {})
+            if bodies.constants:
+                T.annotate_constant_buffers(*[params[slot] for slot in bodies.constants])
+            if schedule.blocks > 1:
+                T.annotate_min_blocks_per_sm(schedule.blocks)
             T.use_swizzle(schedule.raster_group or 1, enable=schedule.raster_group > 0)
             tiles.dispatch(bodies.work(params, batch, row), column)
 
@@ -239,6 +255,17 @@ def gemm_kernel(types: Params, bodies: GemmTiles) -> Traced:
 def _distinct_bytes(view: View) -> int:
     extents = (hint(extent) for extent, stride in zip(view.shape, view.strides, strict=True) if stride != 0)
     return math.prod(extents) * view.itemsize
+
+
+def _pitch(view: View) -> int:
+    """See `GemmProblem`. One that varies is taken to be as good as any."""
+    pitch = view.strides[-2 if is_k_major(view) else -1]
+    return math.gcd(pitch * view.itemsize, LINE_BYTES) if isinstance(pitch, int) else LINE_BYTES
+
+
+def _stores_boxes(epilogue: Epilogue) -> bool:
+    are_rows = all(is_aligned(each) and each.strides[-1] == 1 for each in epilogue.outputs)
+    return are_rows and not (epilogue.scatters or epilogue.reductions)
 
 
 def _stored_bytes(epilogue: Epilogue) -> int:
@@ -320,6 +347,9 @@ class DenseGemm:
             n_unit=longest_run(self.segments),
             segments=tuple(ceil_div(each, parts) for each in widths if len(widths) > 1),
             share=share,
+            pitches=(LINE_BYTES if is_convolution else _pitch(a), min(map(_pitch, bs))),
+            is_m_major=not is_convolution and not is_k_major(a),
+            stores_boxes=all(map(_stores_boxes, epilogues)),
         )
 
     @property
@@ -330,10 +360,13 @@ class DenseGemm:
         signature = Signature()
         a: Matrix | Gathered
         if self.window is None:
-            a = Matrix.declare(signature, self.a)
+            a = Matrix.declare(signature, self.a, self.machine)
         else:
             a = self.window.declare(signature, self.a, self.bs[0][0])
-        bs = [tuple(Matrix.declare(signature, b) for b in each) for each in self.bs]
+        bs = [
+            tuple(Matrix.declare(signature, b, self.machine if self.problem.is_plain else None) for b in each)
+            for each in self.bs
+        ]
         epilogues = [
             each.declare(signature, sizes, keep=(1, 2), staged=(*staged, *vectors))
             for each, sizes, vectors in zip(self.epilogues, self.sizes, self.vectors, strict=True)
@@ -361,4 +394,6 @@ class DenseGemm:
             problem.gemms,
             math.gcd(schedule.tile_n, problem.n_unit),
         )
-        return signature, GemmTiles(a, segments, extents, *options)
+        preloads = PRELOADS and schedule.one_wave and all(b.is_weight for each in self.bs for b in each)
+        constants = tuple(b.access.slot for each in segments for b in each.bs if preloads)
+        return signature, GemmTiles(a, segments, extents, *options, constants)

@@ -18,7 +18,7 @@ from tilewright.kernels.core.template import Arguments, Operand, Result, Templat
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.pointwise import run_copy
 from tilewright.kernels.gemm.dense import DenseGemm, GemmTiles, Matrix, gemm_kernel, is_k_major
-from tilewright.kernels.gemm.heuristics import GemmSchedule
+from tilewright.kernels.gemm.schedule import GemmSchedule
 from tilewright.kernels.gemm.template import Gemm
 
 
@@ -45,7 +45,8 @@ class SummedGemm(Template[GemmSchedule]):
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[GemmSchedule]]:
         dense = self._first(arguments, machine)
-        dense.problem = replace(dense.problem, k=sum(round_up(each.shape[1], 64) for each in arguments.operands[::2]))
+        k = sum(round_up(each.shape[1], 64) for each in arguments.operands[::2])
+        dense.problem = replace(dense.problem, k=k, has_one_mainloop=False)
         return dense.schedules
 
     def _first(self, arguments: Arguments, machine: Machine) -> DenseGemm:
@@ -59,8 +60,7 @@ class SummedGemm(Template[GemmSchedule]):
         replace(first, segments=first.segments_of(arguments.operands[:2])).prepare(queue, arguments, schedules)
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: GemmSchedule) -> None:
-        """Only a kernel with one mainloop can split K."""
-        signature, first = self._first(arguments, queue.machine).declared(replace(schedule, split=1))
+        signature, first = self._first(arguments, queue.machine).declared(schedule)
 
         def further(a: View, b: View) -> GemmTiles:
             segment = replace(first.segments[0], bs=(Matrix.declare(signature, b),))

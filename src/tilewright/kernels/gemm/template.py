@@ -20,7 +20,9 @@ from tilewright.kernels.core.template import Arguments, Operand, Result, Templat
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
 from tilewright.kernels.gemm.dense import MOST_GEMMS, DenseGemm, Gather, is_k_major
-from tilewright.kernels.gemm.heuristics import GemmSchedule, pays_to_group
+from tilewright.kernels.gemm.heuristics import pays_to_group
+from tilewright.kernels.gemm.presplit import emit_presplit
+from tilewright.kernels.gemm.schedule import GemmSchedule
 from tilewright.kernels.gemm.skinny import emit_skinny_gemm, skinny_blocks
 from tilewright.kernels.gemm.skinny_heuristics import (
     LARGEST_SKINNY_M,
@@ -33,7 +35,7 @@ from tilewright.kernels.gemm.skinny_heuristics import (
 from tilewright.language.core.formats import Format
 
 MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one has no more rows than this.
-MOST_UNALIGNED_K = 64  # TMA cannot fetch misaligned rows. Beyond one step, a padded copy costs less than that.
+MOST_UNALIGNED_K = 128  # TMA cannot fetch misaligned rows. Beyond two steps, a padded copy costs less than that.
 LEAST_SKINNY_K, LEAST_SKINNY_N = 256, 64
 LEAST_SKINNY_SHARE, LARGE_WEIGHTS = 1 / 64, 2**23  # Either earns an M that may be small its skinny kernels.
 
@@ -70,7 +72,7 @@ class Gemm(Template[Schedule]):
 
         def operand(others: Sequence[Type]) -> Operand:
             rows = max(hint(each.shape[-2]) for each in others)
-            is_reused = rows > LARGEST_SKINNY_M and hint(a.shape[-1]) > MOST_UNALIGNED_K
+            is_reused = rows > 1 and hint(a.shape[-1]) > MOST_UNALIGNED_K
             return Operand("matrix", converts=rows <= MOST_CONVERTED_AGAIN, worth_aligning=is_reused)
 
         return [operand(bs), *(operand([a]) for _ in bs)]
@@ -179,7 +181,9 @@ class Gemm(Template[Schedule]):
                 reduction.allocate(queue, sizes, tile_m, picked(schedules, partial(parts, segment[0].n)))
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: Schedule) -> None:
-        if isinstance(schedule, GemmSchedule):
+        if isinstance(schedule, GemmSchedule) and schedule.presplit:
+            emit_presplit(queue, self._dense(arguments, queue.machine), schedule)
+        elif isinstance(schedule, GemmSchedule):
             self._dense(arguments, queue.machine).emit(queue, schedule)
         elif isinstance(schedule, SkinnySchedule):
             weights = self.weights(arguments.operands)

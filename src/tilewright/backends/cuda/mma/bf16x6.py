@@ -38,11 +38,12 @@ PRODUCTS = 6
 CHUNK = 64  # With more, the error of a short GEMM would exceed that of FMAs.
 K_UNIT = 16
 SCALE = 256.0
+HIGH_BITS = 0xFFFF0000  # Those of a float32 that a bfloat16 has.
 LARGEST = 3.4028234663852886e38
 # Truncating a product with this rounds to about the nearest bfloat16, but never up to infinity.
 ROUNDER = 1 + 2**-8.5
 # Which pieces of A and of B multiply, by falling scale.
-_LEVELS = (((2, 0), (0, 2), (1, 1)), ((1, 0), (0, 1)), ((0, 0),))
+LEVELS = (((2, 0), (0, 2), (1, 1)), ((1, 0), (0, 1)), ((0, 0),))
 
 
 def pays(chip: Chip) -> bool:
@@ -50,16 +51,26 @@ def pays(chip: Chip) -> bool:
     return chip.rates.tensor_bytes / BFLOAT16.bytes / PRODUCTS >= 2 * chip.rates.scalar_multiply_adds
 
 
+def registers(threads: int, m: int, n: int, chunk: int) -> int:
+    """A thread's share of two accumulators, and of the pieces of A."""
+    return (2 * m * n + 3 * m * chunk // 2) // threads
+
+
+def shared_bytes(n: int, k: int) -> int:
+    """For the pieces of B."""
+    return 3 * n * k * BFLOAT16.bytes
+
+
 def chunk_for(chip: Chip, threads: int, m: int, n: int, k: int) -> int | None:
-    """How much of K the tensor cores sum at a time, if there are registers for two accumulators and A's pieces."""
+    """How much of K the tensor cores sum at a time, if the GEMM suits them."""
     if threads % WARP or k % K_UNIT or not pays(chip):
         return None
-    room = (consumer_register_limit(chip, threads) - SPARE_REGISTERS) * threads - 2 * m * n
-    return next((each for each in range(CHUNK, 0, -K_UNIT) if k % each == 0 and 3 * m * each // 2 <= room), None)
+    room, chunks = consumer_register_limit(chip, threads) - SPARE_REGISTERS, range(CHUNK, 0, -K_UNIT)
+    return next((each for each in chunks if k % each == 0 and registers(threads, m, n, each) <= room), None)
 
 
 def _truncated(value: Expr) -> Expr:
-    return Bitcast(binary("&", Bitcast(value, UINT32), const(0xFFFF0000, UINT32)), FLOAT32)
+    return Bitcast(binary("&", Bitcast(value, UINT32), const(HIGH_BITS, UINT32)), FLOAT32)
 
 
 def _split(source: Region, pieces: Sequence[Region], span: Span | None) -> Stmt:
@@ -119,9 +130,9 @@ def expand(op: Gemm, chunk: int) -> tuple[Block, Buffer]:
         )
         body.append(_split(_along_k(op.a, 1, first, chunk), a, span))
         body += [] if first else [split_b]  # It waits for all warps, so it comes after what needs no barrier.
-        for level, after in zip(_LEVELS, after_each_level, strict=True):
+        for level, after in zip(LEVELS, after_each_level, strict=True):
             for i, j in level:
-                accumulate = FALSE if (i, j) == _LEVELS[0][0] else TRUE
+                accumulate = FALSE if (i, j) == LEVELS[0][0] else TRUE
                 body.append(Gemm(part, a[i], _along_k(b[j], 0, first, chunk), accumulate, span=span))
             body.append(after)
     return tuple(body), part.buffer

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 from tilewright.backends.cuda.access import WIDEST_BYTES
 from tilewright.backends.cuda.mma.instruction import Fragments, cleared
-from tilewright.ir.expr import Buffer, Expr, Load, cast, const
-from tilewright.ir.loops import over
+from tilewright.ir.expr import FALSE, Buffer, Expr, Load, cast, const
+from tilewright.ir.loops import over, read, write
 from tilewright.ir.simplify import counter
-from tilewright.ir.stmt import Block, For, Gemm, Region, Stmt, Store
+from tilewright.ir.stmt import Block, Fill, For, Gemm, Region, Stmt, Store
 from tilewright.layouts.blocked import for_outer_products
 from tilewright.layouts.registers import Digit, Layout
 
 MOST_STEP_K = 4
+MOST_APART = 32  # Registers for a second accumulator.
 MOST_UNROLLED = 2048  # FMAs of a thread. Longer code would miss the instruction cache.
 
 
@@ -59,13 +60,17 @@ def with_fma(op: Gemm, fragments: Fragments) -> Block:
 
     def add(position: Sequence[Expr]) -> Block:
         product = cast(a[position[0], within], dtype) * cast(b[within, position[1]], dtype)
-        return (Store(acc.buffer, tuple(position), acc.buffer[position] + product, span=op.span),)
+        return (Store(sums.buffer, tuple(position), sums.buffer[position] + product, span=op.span),)
 
+    def add_to_total(position: Sequence[Expr]) -> Block:
+        return write(acc, position, read(acc, position) + read(sums, position), op.span)
+
+    # Rounding errors grow with the length of a chain of additions, so each GEMM starts its own if that is cheap.
+    is_apart = dtype.is_float and op.accumulate is not FALSE and layout.register_count <= MOST_APART <= 2 * k
+    sums = fragments.new(f"{acc.buffer.name}_part", layout, dtype, op) if is_apart else acc
     products = For(within, const(step_k), (over((m, n), add, op.span),), unroll=True, span=op.span)
     unroll = k * layout.register_count <= MOST_UNROLLED
-    return (
-        *before,
-        *cleared(op, acc),
-        For(step, const(k // step_k), (*loads, products), unroll=unroll, span=op.span),
-        *after,
-    )
+    body: Block = (For(step, const(k // step_k), (*loads, products), unroll=unroll, span=op.span),)
+    if is_apart:
+        body = Fill(sums, const(0, dtype), span=op.span), *body, over((m, n), add_to_total, op.span)
+    return *before, *cleared(op, acc), *body, *after

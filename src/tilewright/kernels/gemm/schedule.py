@@ -1,0 +1,192 @@
+"""A dense GEMM as its heuristics see it, a schedule for it, and what that needs of an SM."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilewright.backends.cuda import resources
+from tilewright.backends.cuda.chips import Feature
+from tilewright.backends.cuda.mma import bf16x6
+from tilewright.ir.program import WARP
+from tilewright.ir.size import round_up
+from tilewright.kernels.core.device import Machine
+from tilewright.layouts.shared import SWIZZLE_ROWS
+
+ASKED_STAGES = 3  # The tile compiler adds more only where no other block could use the shared memory.
+LINE_BYTES, SECTOR_BYTES = 128, 32
+LEAST_TRIMMED = 24  # Rows.
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    """The cost model takes `batches`, `m`, `n` and `k` as numbers or as arrays.
+
+    `k_unit` is a convolution's longest contiguous run along K, and `n_unit` along N, or 0 if there is no limit.
+
+    A tile has `gemms` accumulators. The `segments` of a grouped GEMM are the shares of `n` that lie side by side, each
+    with its own branch of the kernel. `operands` counts the epilogue's.
+    The byte counts are per element. `traffic` is what must be read and written for each of A, of B and of the result.
+    `pitches` has what divides the distance between rows of A, and of the Bs, in bytes and up to a cache line.
+    The epilogue `stores_boxes` if all it does is store aligned rows, which TMA can do for a tile of any width.
+    `share` is as in `Arguments`.
+    """
+
+    batches: Any
+    m: Any
+    n: Any
+    k: Any
+    gemms: int
+    element_bytes: int
+    exact: bool
+    k_unit: int
+    is_convolution: bool
+    is_n_major: bool
+    converted_bytes: int
+    aligned: bool
+    staged_bytes: int
+    operands: int
+    output_bytes: int
+    traffic: tuple[float, float, float]
+    n_unit: int = 0
+    segments: tuple[int, ...] = ()
+    share: float = 1.0
+    pitches: tuple[int, int] = (LINE_BYTES, LINE_BYTES)
+    is_m_major: bool = False
+    stores_boxes: bool = True
+    has_one_mainloop: bool = True
+
+    @property
+    def is_grouped(self) -> bool:
+        return len(self.segments) > 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one matrix times one other."""
+        return self.gemms == 1 and not (self.is_convolution or self.is_grouped or self.n_unit)
+
+    @property
+    def sizes(self) -> tuple[Any, Any, Any, Any]:
+        return self.batches, self.m, self.n, self.k
+
+    def at(self, batches: Any, m: Any, n: Any, k: Any) -> "GemmProblem":
+        return replace(self, batches=batches, m=m, n=n, k=k, share=1.0)
+
+    def tiles_along_n(self, tile_n: Any) -> Any:
+        """No tile reaches from one segment into the next."""
+        return sum(-(-n // tile_n) for n in self.segments or (self.n,))
+
+
+@dataclass(frozen=True)
+class GemmSchedule:
+    """`tile_n` is the width of each of the tile's accumulators, and `split` blocks share its K (split-K).
+
+    A `transposed` tile is computed with A and B swapped, since wgmma fixes M at 64 but allows N down to 8.
+    `joined` accumulators share one tile of B and one wide instruction.
+    Tiles are rasterised in groups of `raster_group` rows, unless that is 0. `one_wave` expects all blocks to run at
+    once, at most `blocks` on an SM. Exact float32 takes BF16x6 on the tensor cores, unless it is to use `fma`.
+    With `presplit`, a launch before it splits the operand that wgmma reads from shared memory.
+    If it `stages_matrix`, one of the epilogue's matrices goes through shared memory, as its vectors always do.
+    """
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    threads: int = 128
+    stages: int = 3
+    split: int = 1
+    raster_group: int = 0
+    transposed: bool = False
+    joined: bool = False
+    one_wave: bool = False
+    stages_matrix: bool = True
+    blocks: int = 1
+    fma: bool = False
+    presplit: bool = False
+
+
+def uses_wgmma(problem: GemmProblem, machine: Machine) -> bool:
+    return machine.has(Feature.WGMMA) and problem.element_bytes < 8
+
+
+def is_trimmed(machine: Machine, is_k_major: bool, pitch: int) -> bool:
+    """See `dense.Matrix`. Rows that straddle sectors gain more from multicast, which divides a box in its own way."""
+    return machine.has(Feature.TMA) and is_k_major and pitch >= SECTOR_BYTES
+
+
+def first_box(extent: int | None, height: int) -> int:
+    """The rows that the last tile of a trimmed operand needs, or half of them if its `extent` varies."""
+    rows = round_up(height // 2 if extent is None else extent % height or height, SWIZZLE_ROWS)
+    is_worth_it = height - rows >= LEAST_TRIMMED and (extent is None or 2 * extent > height)
+    return rows if is_worth_it else height
+
+
+def accumulator_shape(problem: GemmProblem, schedule: GemmSchedule) -> tuple[int, int]:
+    """The rows and columns of all the accumulators together, as the tensor cores have them."""
+    width = schedule.tile_n * problem.gemms
+    return (width, schedule.tile_m) if schedule.transposed else (schedule.tile_m, width)
+
+
+def staged_bytes(problem: GemmProblem, schedule: Any) -> Any:
+    """For each position of a tile."""
+    return problem.staged_bytes * schedule.stages_matrix
+
+
+def _stage_bytes(problem: GemmProblem, schedule: GemmSchedule) -> int:
+    tall, wide = accumulator_shape(problem, schedule)
+    rows = tall + wide + wide // 2 * schedule.presplit
+    return rows * schedule.tile_k * (problem.element_bytes + problem.converted_bytes)
+
+
+def _held_bytes(problem: GemmProblem, schedule: GemmSchedule) -> int:
+    """What a consumer keeps in shared memory during its mainloop, besides the stages."""
+    operands = schedule.tile_n * (schedule.tile_m * staged_bytes(problem, schedule) + 8 * problem.operands)
+    is_split = problem.exact and not (schedule.fma or schedule.presplit)
+    return int(operands + is_split * bf16x6.shared_bytes(accumulator_shape(problem, schedule)[1], schedule.tile_k))
+
+
+def _subtile_bytes(problem: GemmProblem, schedule: GemmSchedule) -> int:
+    area, size = schedule.tile_m * schedule.tile_n, min(max(problem.output_bytes, 1), problem.element_bytes)
+    if schedule.transposed:
+        return area * problem.output_bytes
+    width = next(iter(resources.subtile_widths(schedule.tile_n, size)), schedule.tile_n)
+    count = resources.subtile_count(schedule.threads // WARP, area, width)
+    return count * resources.SUBTILE_ROWS * width * problem.output_bytes
+
+
+def stages_that_fit(problem: GemmProblem, machine: Machine, schedule: GemmSchedule, consumers: int = 1) -> int:
+    """A block with one tile stores it through the memory of its stages. A persistent one cannot."""
+    subtiles = _subtile_bytes(problem, schedule) * (machine.has(Feature.TMA) and not schedule.one_wave)
+    others = consumers * (_held_bytes(problem, schedule) + subtiles)
+    return resources.stages_that_fit(machine.chip, _stage_bytes(problem, schedule), others, schedule.blocks)
+
+
+def has_room_to_split(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> bool:
+    """Whether there is room for the partial sums, which reuse the stages where those are large enough."""
+    registers = schedule.tile_m * schedule.tile_n * problem.gemms // schedule.threads
+    sums = [4 * each for each in resources.cluster_scratch(schedule.split, schedule.threads, registers)]
+    ring = min(schedule.stages, ASKED_STAGES) * _stage_bytes(problem, schedule)
+    needed = ring if ring >= sum(sums) else max(ring, sums[0]) + sum(sums[1:])
+    return resources.stages_that_fit(machine.chip, needed, _held_bytes(problem, schedule), schedule.blocks) > 0
+
+
+def ping_pong_stages(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> int:
+    """The stages left if the tile compiler uses ping-pong consumers, or 0 if it will not."""
+    if schedule.one_wave or problem.is_grouped or problem.exact or not uses_wgmma(problem, machine):
+        return 0
+    accumulators = schedule.tile_m * schedule.tile_n * problem.gemms // schedule.threads
+    at_launch = resources.wgmma_registers(schedule.tile_n * (problem.gemms if schedule.joined else 1))
+    if not resources.can_ping_pong(machine.chip, schedule.threads, accumulators, at_launch):
+        return 0
+    stages = stages_that_fit(problem, machine, schedule, consumers=2)
+    return stages * (stages >= ASKED_STAGES)
+
+
+def resident_blocks(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> int:
+    """How many blocks an SM has room for, with the stages that they ask for."""
+    (tall, wide), threads = accumulator_shape(problem, schedule), schedule.threads
+    registers = tall * wide // threads * max(problem.element_bytes // 4, 1)
+    if problem.exact and not schedule.fma:
+        registers = bf16x6.registers(threads, tall, wide, min(schedule.tile_k, bf16x6.CHUNK))
+    registers += resources.SPARE_REGISTERS + resources.EPILOGUE_REGISTERS
+    shared = min(schedule.stages, ASKED_STAGES) * _stage_bytes(problem, schedule) + _held_bytes(problem, schedule)
+    shared += _subtile_bytes(problem, schedule) * (not schedule.one_wave) + resources.BARRIER_BYTES
+    return max(resources.resident_blocks(machine.chip, threads, -(-registers // 8) * 8, shared), 1)

@@ -1,0 +1,79 @@
+"""The kinds of schedule that a dense GEMM may get: each is right, and takes what the cost model expects of an SM."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.graph.helpers import check
+from tilewright.compiler.kernel import JITKernel
+from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.epilogue import Epilogue
+from tilewright.kernels.core.launch import Queue
+from tilewright.kernels.core.template import Arguments
+from tilewright.kernels.core.view import View
+from tilewright.kernels.gemm.columns import Columns
+from tilewright.kernels.gemm.dense import DenseGemm
+from tilewright.kernels.gemm.schedule import GemmSchedule, ping_pong_stages, stages_that_fit
+from tilewright.kernels.gemm.template import Gemm
+
+HOPPER = Machine.find("cuda -arch=sm_90a", torch.device("meta"))
+HALF, FLOAT = torch.float16, torch.float32
+
+
+def arguments(a, b, out):
+    return Arguments([View.of(a), View.of(b)], [Epilogue.storing(View.of(out))])
+
+
+def columns(b):
+    return ((Columns(0, 0, (len(b),)),),)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "schedule"),
+    [
+        (HALF, GemmSchedule(64, 40, 256, one_wave=True)),
+        (HALF, GemmSchedule(56, 64, 64, split=3, transposed=True, one_wave=True, blocks=2)),
+        (HALF, GemmSchedule(64, 128, 64, split=4, one_wave=True)),
+        (FLOAT, GemmSchedule(16, 64, 64, split=2, transposed=True, one_wave=True)),
+        (FLOAT, GemmSchedule(8, 32, 64, 64, split=4, one_wave=True, fma=True)),
+        (FLOAT, GemmSchedule(64, 64, 64, one_wave=True, presplit=True)),
+        (FLOAT, GemmSchedule(64, 64, 64, split=2, transposed=True, one_wave=True, presplit=True)),
+    ],
+    ids=["narrow", "tall and transposed", "scattered sums", "bf16x6", "fma", "presplit B", "presplit A"],
+)
+@pytest.mark.parametrize("target", ["sim", *["cuda"] * torch.cuda.is_available()])
+def test_each_kind_of_schedule_is_right_on_ragged_sizes(target, device, dtype, schedule):
+    a, b, out = (torch.randn(shape, dtype=dtype, device=device) for shape in ((29, 520), (72, 520), (29, 72)))
+    machine = Machine.find(target, torch.device(device))
+    Gemm(dtype, segments=columns(b)).emit(Queue(machine), arguments(a, b, out), schedule)
+    check(out, a.double() @ b.double().T, dtype, {HALF: 1e-3, FLOAT: 1e-6}[dtype])
+
+
+class Reporter(Queue):
+    def run(self, spec, arguments):
+        self.report = str(JITKernel(spec.program(), target=self.machine.target).report())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "schedule"),
+    [
+        (HALF, 8192, GemmSchedule(128, 256, 64, 256)),
+        (HALF, 8192, GemmSchedule(128, 184, 64)),
+        (HALF, 64, GemmSchedule(64, 64, 128, split=4, one_wave=True, blocks=2)),
+        (FLOAT, 8192, GemmSchedule(128, 96, 64, 256, stages=2)),
+    ],
+)
+def test_the_planner_finds_room_for_as_many_stages_as_the_cost_model(dtype, m, schedule):
+    a, b, out = (torch.empty(shape, dtype=dtype, device="meta") for shape in ((m, 4096), (2048, 4096), (m, 2048)))
+    gemm, queue = DenseGemm(arguments(a, b, out), columns(b), dtype, None, HOPPER), Reporter(HOPPER)
+    gemm.emit(queue, schedule)
+    expected = ping_pong_stages(gemm.problem, HOPPER, schedule) or stages_that_fit(gemm.problem, HOPPER, schedule)
+    assert int(re.search(r"a_tile.*?: (\d) stages", queue.report)[1]) == expected
+
+
+def test_the_memorys_rate_is_the_devices(gpu):
+    gpu.memory_kilohertz //= 2
+    found = Machine.find("cuda", torch.device("cuda", 0)).rates
+    assert found == replace(HOPPER.rates, dram_bytes=6.4)
