@@ -459,3 +459,22 @@ def test_a_norms_backward_also_sums_its_columns(width, is_symbolic, target, devi
         check(got, want, torch.half)
     names = [call.name for call in tw.engines(fast)[-1].report().kernels]
     assert ("reduction_with_column_sums" in names) == (target != "cpu")
+
+
+class WithLogits(nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.head = nn.Linear(8, 11, bias)
+
+    def forward(self, x, labels):
+        logits = self.head(x)
+        return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten()), logits
+
+
+@slow
+@pytest.mark.parametrize("bias", [False, True])
+def test_changing_a_result_that_the_backward_reads_is_an_error(bias):
+    loss, logits = tw.accelerate(WithLogits(bias).to(DEVICE).bfloat16())(randn(2, 5, 8).bfloat16(), tokens(2, 5))
+    logits.detach().mul_(2)
+    with pytest.raises((RuntimeError, tw.TilewrightError), match=r"in ?place"):
+        loss.backward()

@@ -19,6 +19,7 @@ from tilewright.graph.training.halves import Half
 from tilewright.graph.training.padded_rows import gains_from_padding, pass_padded_gradients
 from tilewright.graph.training.partition import partition
 from tilewright.graph.training.rewrites import decompositions
+from tilewright.graph.training.saved_results import watch_saved_results
 from tilewright.torch_private import (
     RestartAnalysis,
     aot_autograd,
@@ -95,6 +96,7 @@ class TrainedGraph:
         if (node := _compiled_node(results, start) or _compiled_node(inputs, start)) is not None:
             tensors = [each for each in results if isinstance(each, Tensor)]
             if all(type(each) is Tensor for each in tensors):
+                watch_saved_results(node, tensors)
                 node.set_materialize_grads(False)  # A result that the loss ignores then costs the backward nothing.
                 if any(
                     x.is_contiguous() and gains_from_padding(x.shape, x.dtype) for x in tensors if x.grad_fn is node
@@ -131,7 +133,7 @@ def _compiled_node(tensors: Sequence[Any], start: int) -> Any:
     def earlier(node: Any) -> list[Any]:
         return [] if isinstance(node, BackwardCFunction) else [x for x, _ in node.next_functions if is_new(x)]
 
-    last = filter(is_new, (each.grad_fn for each in tensors if isinstance(each, Tensor)))
+    last: Any = filter(is_new, (each.grad_fn for each in tensors if isinstance(each, Tensor)))
     return next((node for node in reached(last, earlier) if isinstance(node, BackwardCFunction)), None)
 
 

@@ -38,8 +38,8 @@ _WITH_ZERO_FILL = frozenset(("where", "masked_fill", "constant_pad_nd", "index_p
 
 def _is_zero(operand: Any) -> bool:
     if not isinstance(operand, fx.Node):
-        return operand == 0
-    is_zero_scalar = name_of(operand) == "scalar_tensor" and operand.args[0] == 0
+        return bool(operand == 0)
+    is_zero_scalar = name_of(operand) == "scalar_tensor" and _is_zero(operand.args[0])
     return is_zero_scalar or name_of(operand) in ("zeros", "new_zeros", "zeros_like")
 
 
@@ -80,7 +80,7 @@ def without_gradients(graph: fx.Graph, missing: Collection[int]) -> fx.Graph:
     for node in absent:
         if isinstance(fake := node.meta["val"], Tensor):
             with copy.inserting_after(inputs[-1] if node.op == "placeholder" else node):
-                options = {"dtype": fake.dtype, "device": fake.device}
+                options: Any = {"dtype": fake.dtype, "device": fake.device}
                 zeros = copy.call_function(torch.ops.aten.zeros.default, (list(fake.shape),), options)
             zeros.meta.update(node.meta)
             node.replace_all_uses_with(zeros)

@@ -24,6 +24,7 @@ from tilewright.graph.pipeline import Settings, collector_paused, make_plan
 from tilewright.graph.training import backward
 from tilewright.graph.training.aten_graphs import copied, drop_dead_code, is_of_backward, is_tangent
 from tilewright.graph.training.padded_rows import real_gradient
+from tilewright.graph.training.saved_results import mark_as_saved
 from tilewright.graph.training.sums import join_embeddings, join_gemms, scale_results
 from tilewright.graph.training.translation import Translated, can_carry, translate
 from tilewright.ir.locks import fork_safe
@@ -59,6 +60,7 @@ class _Planned:
         self.residents = self.plan.residents()
         bases = (each.base for each in self.outputs if isinstance(each, Source))
         self._returned = {base[1] for base in bases if isinstance(base, tuple) and base[0] == "input"}
+        self._shown_and_saved = translated.shown_and_saved
         self._last: tuple[Any, Sizes] | None = None
         self._moved = [(k, each) for k, each in enumerate(self.plan.result_devices) if each != machine.device]
 
@@ -88,6 +90,8 @@ class _Planned:
             self.plan.executor.consume(bound.tensors, self.residents, bound.sizes, conforms=bound.conforms),
             bound.sizes,
         )
+        for position in self._shown_and_saved:
+            mark_as_saved(results[position])
         for position, device in self._moved:
             results[position] = results[position].to(device)
         return [

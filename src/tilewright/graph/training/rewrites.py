@@ -40,9 +40,9 @@ _SHAPE_ONLY = dict.fromkeys(
 )  # fmt: skip
 
 
-def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
     if not (x.dim() and x.numel()):
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     row_max, row_sum = softmax_statistics(wide, dim)
     return (wide - row_max - row_sum.log()).to(wide.dtype if half_to_float else x.dtype).contiguous()
@@ -109,7 +109,8 @@ def _forget_elements(node: fx.Node, position: int) -> None:
 
 def _split_convolution(node: fx.Node) -> None:
     """The image's gradient gets a call of its own, which needs no image, and which the weight's does not hold up."""
-    *operands, (of_image, of_weight, of_bias) = node.args  # type: ignore[misc]
+    given: Any = node.args
+    *operands, (of_image, of_weight, of_bias) = given
     if not of_weight:
         _forget_elements(node, 1)
     elif of_image:

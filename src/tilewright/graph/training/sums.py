@@ -1,6 +1,8 @@
 """Spares a half of a training step the terms of its sums: a layer and its LoRA, or the gradients of a shared tensor."""
 
 from collections.abc import Iterator
+from functools import partial
+from operator import is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +45,7 @@ def scale_results(graph: fx.Graph) -> None:
                 with graph.inserting_after(gemm):
                     scaled = graph.call_function(aten.mul.Tensor, (gemm, factor))
                 scaled.meta.update(gemm.meta)
-                gemm.replace_all_uses_with(scaled, lambda user, scaled=scaled: user is not scaled)
+                gemm.replace_all_uses_with(scaled, partial(is_not, scaled))
 
 
 def join_gemms(graph: fx.Graph) -> None:

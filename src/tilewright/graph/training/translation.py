@@ -41,11 +41,15 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Translated:
-    """Each of `outputs` is a tensor's source, a size, or any other value as it is."""
+    """Each of `outputs` is a tensor's source, a size, or any other value as it is.
+
+    `shown_and_saved` are the trace's results that both the user and the backward get.
+    """
 
     trace: Trace
     inputs: Inputs
     outputs: list[Source | HostSize | Any]
+    shown_and_saved: set[int]
 
 
 def can_carry(number: object) -> bool:
@@ -145,7 +149,8 @@ class _Translator:
         trace = Trace(
             self.graph, placeholders, self.state, [*self.results], self.updates, self.fakes, env, saved, again
         )
-        return Translated(trace, inputs, outputs)
+        both = {*map(_result_number, shown)} & {*map(_result_number, outputs[len(shown) :])}
+        return Translated(trace, inputs, outputs, both - {-1})
 
     def _inputs(self, read: set[fx.Node]) -> Inputs:
         given = {node: self.arguments[position] for node, position in self.positions.items()}
@@ -188,7 +193,8 @@ class _Translator:
             self.nodes[node] = self._placeholder(Form.of(held), held.device)
             self.state[self.nodes[node]] = node.name, held
             return
-        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), self._argument)
+        given: Any = fx.node.map_aggregate((node.args, node.kwargs), self._argument)
+        args, kwargs = given
         if node.target is aten.copy_.default and args[0].op == "placeholder":
             new = self.nodes[node] = self.updates[args[0]] = self.graph.call_function(aten.copy.default, tuple(args))
         elif is_mutation(node):
