@@ -188,7 +188,7 @@ def convolve(
     if fold := Fold.needed(g, image, window, groups):
         return convolve(g, fold.image(g, image), fold.weight(g, weight), fold.rest)
     if not is_cpu and (merged := merged_groups(g, groups, inputs)) > 1:
-        weight, groups = block_diagonal(g, weight, groups, merged), groups // merged
+        return convolve(g, image, block_diagonal(g, weight, groups, merged), window, groups // merged)
     return _implicit(g, image, weight, window, groups)
 
 

@@ -31,6 +31,7 @@ from tilewright.kernels.gemm.template import Gemm
 
 SPLIT_TILE, SHORTEST_SPLIT = 128 * 128, 512
 MOST_WRITTEN_SPLITS = 8
+FEWEST_SPLITS = 3  # Below that, smaller tiles or a cluster's split-K cost less than a second kernel.
 
 
 def _total(g: Builder, like: Value, sizes: Sequence[Size], splits: int, term: Callable[[Index, Index], Expr]) -> Value:
@@ -64,6 +65,7 @@ def _weight_gradient(g: Builder, image: Value, gradient: Value, window: Window, 
     wide, n = groups // merged, outputs * merged
     pitch = round_up(inputs * merged, FULL_WIDTH if g.machine.has(Feature.TMA) else 1)
     splits = _splits(gradient, wide * ceil_div(window.taps * pitch * n, min(SPLIT_TILE, 192 * n)), g.machine.sms)
+    splits = splits if splits >= FEWEST_SPLITS else 1
     b = g.permute(g.reshape(gradient, (pixels, wide, n)), (1, 2, 0))
     [sums] = g.call(Gemm(image.stored, PatchColumns(window, pitch, splits)), image, b)
 

@@ -160,13 +160,9 @@ class Fold:
 
 def merged_groups(g: Builder, groups: int, inputs: int) -> int:
     """How many groups are taken as one, so that they fill the tensor cores' tiles."""
-    most = FULL_WIDTH // inputs if g.machine.has(Feature.TMA) else FULL_WIDTH // 4 // inputs
-    most = 1 if 2 * inputs >= FULL_WIDTH else most
-    return max(
-        (count for count in range(1, most + 1) if groups % count == 0),
-        key=lambda count: (count * inputs % 8 == 0, count),
-        default=1,
-    )
+    width = FULL_WIDTH if g.machine.has(Feature.TMA) else FULL_WIDTH // 4
+    counts = [count for count in range(2, width // inputs + 1) if groups % count == 0 and 2 * inputs < FULL_WIDTH]
+    return max([1, *counts], key=lambda count: (count * inputs % 8 == 0, count))
 
 
 def block_diagonal(g: Builder, weight: Value, groups: int, merged: int) -> Value:

@@ -14,6 +14,7 @@ from tilewright.kernels.core.schedules import Schedules
 THREADS, SLAB = 128, 64  # The second is a block's channels.
 MOST_WEIGHT_BYTES = 40 << 10
 MOST_UNROLLED_TAPS = 49
+LEAST_TALL_TERMS = 800_000  # For each SM.
 WIDEST_GROUP, WIDEST_WINDOW, MOST_TERMS, MOST_PHASES = 4, 64, 352, 16
 
 
@@ -125,7 +126,6 @@ def direct_schedules(
     """`sizes` are the result's, without its channels."""
     *_, down, across = problem.window.axes
     is_strided, taps = across.stride > across.phases, down.size * across.size
-    is_large = hint(product(sizes)) * problem.channels >= 2**15 * machine.sms
     rolled = taps > MOST_UNROLLED_TAPS and down.phases == 1
     if machine.is_cpu:
         found = schedule_for(problem, 1, 4, 16, lanes=4, rolled=down.phases == 1, threads=16)
@@ -133,15 +133,20 @@ def direct_schedules(
     if problem.is_planar:
         height, width = (1, 8) if sizes[-2] == 1 or rolled else (4 if is_strided or not problem.is_depthwise else 8, 2)
         height, vector = _fitted(sizes[-2], height), 1 if problem.is_depthwise else math.gcd(problem.outputs, 4)
+        width = 1 if isinstance(sizes[-1], int) and sizes[-1] <= 8 and not rolled else width
         patches = product(sizes[:-2]) * ceil_div(sizes[-2], height) * ceil_div(sizes[-1], width)
         lanes = _planar_lanes(patches, problem.channels // vector)
         return [schedule_for(problem, height, width, lanes=lanes, rolled=rolled)]
+    lanes = 0
     if rolled or sizes[-2] == 1:
         height, width, vector = 1, 8, 4 if across.size <= 8 else 2
     elif is_strided:
         height, width, vector = (2, 2, 4) if taps <= 9 else (1, 4, 4)
     elif not problem.is_depthwise:
         height, width, vector = 2, 4, 4
-    else:
-        height, width, vector = 4 if is_large or taps <= 9 else 2, 4 if taps <= 9 else 8, 2
-    return [schedule_for(problem, _fitted(sizes[-2], height), _fitted(sizes[-1], width), vector, rolled=rolled)]
+    elif taps <= 9:
+        height, width, vector = 4, 4, 2
+    else:  # A narrow block stages fewer weights. Tall patches load least, if there are enough of them.
+        is_large = hint(product(sizes)) * problem.channels * taps >= LEAST_TALL_TERMS * machine.sms
+        height, width, vector, lanes = 4 if is_large else 2, 8, 2, 16
+    return [schedule_for(problem, _fitted(sizes[-2], height), _fitted(sizes[-1], width), vector, lanes, rolled)]

@@ -1,4 +1,4 @@
-"""The halo kernel's tiles, and their cost in the cycles of `gemm.cost_model`, fitted to 80 timings on an H100."""
+"""The halo kernel's tiles, and their cost in the cycles of `gemm.cost_model`, fitted to 80 timings on Hopper."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -176,7 +176,8 @@ def _is_scattered(output: Access | ScatterAccess, rows: int, height: int, width:
 def _has_odd_runs(output: Access | ScatterAccess, rows: int) -> bool:
     """Whether its rows come in runs that TMA's subtiles straddle. Registers would fill half a sector at a time."""
     digits = output.digits if isinstance(output, Access) and output.has_unit_stride else ()
-    return any(x.part == rows and isinstance(x.unit, int) and x.unit > 1 and x.unit % TMA_ROWS for x in digits)
+    units, is_batched = [x.unit for x in digits if x.part == rows], any(x.part < rows for x in digits)
+    return any(is_batched if isinstance(unit, Slot) else unit > 1 and unit % TMA_ROWS for unit in units)
 
 
 def _has_odd_rows(params: Params, output: Access | ScatterAccess) -> bool:
