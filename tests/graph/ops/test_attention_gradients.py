@@ -1,5 +1,6 @@
 """Attention's forward and backward kernels against autograd in float64."""
 
+import copy
 import math
 
 import pytest
@@ -181,3 +182,19 @@ def test_a_training_step_drops_alike_in_both_passes_under_a_checkpoint(where):
     (loss := (out * slope).sum()).backward()
     assert 0.15 < (out == 0).float().mean() < 0.35
     torch.testing.assert_close((v * v.grad).sum(), loss, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*runs in PyTorch")
+def test_pytorchs_own_transformer_layer_trains_on_our_kernels():
+    torch.compiler.reset()
+    plain = torch.nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0, batch_first=True)
+    fast, x, hidden = (
+        tw.accelerate(copy.deepcopy(plain)),
+        torch.randn(2, 9, 16),
+        torch.arange(9) > torch.tensor([[8], [3]]),
+    )
+    for each in (fast, plain):
+        each(x, src_key_padding_mask=hidden)[..., 0].square().sum().backward()
+    assert "attention_query_gradient" in {call.name for each in tw.engines(fast) for call in each.report().kernels}
+    torch.testing.assert_close(*([each.grad for each in module.parameters()] for module in (fast, plain)))
