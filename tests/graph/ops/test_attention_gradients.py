@@ -198,3 +198,19 @@ def test_pytorchs_own_transformer_layer_trains_on_our_kernels():
         each(x, src_key_padding_mask=hidden)[..., 0].square().sum().backward()
     assert "attention_query_gradient" in {call.name for each in tw.engines(fast) for call in each.report().kernels}
     torch.testing.assert_close(*([each.grad for each in module.parameters()] for module in (fast, plain)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", [2, 1], ids=["neighbours", "tiled"])
+def test_repeated_keys_are_summed_in_the_kernel_only_if_copies_are_neighbours(axis):
+    def model(q, k, v, *_, **__):
+        k, v = (x.unsqueeze(axis).expand(1, 2, 2, 9, 8).reshape(1, 4, 9, 8) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    torch.compiler.reset()
+    module, (d_out, *given) = tw.accelerate(Function(model)), operands(torch.float32, 1, 4, 2, 9, 9, 8)
+    out = module(*(x.requires_grad_() for x in given))
+    found = out, *torch.autograd.grad(out, given, d_out)
+    check_all(found, by_autograd(d_out, *(x.detach() for x in given), function=model), torch.float32)
+    names = [call.name for each in tw.engines(module) for call in each.report().kernels]
+    assert axis == 1 or all(name.startswith("attention") for name in names), names

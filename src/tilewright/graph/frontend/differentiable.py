@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from tilewright.graph.ops.attention_operators import scaled_dot_product_attention
+from tilewright.torch_private import FakeTensor
 
 
 @cache
@@ -36,6 +37,33 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
 }
 
 
+def _before_repeating(node: Any) -> fx.Node | None:
+    """The (batch, heads, 1, length, width) tensor that `node` is expanded and reshaped from, as by `repeat_kv`."""
+    if node.op != "call_method" or node.target != "reshape" or (expanded := node.args[0]).target != "expand":
+        return None
+    given, spread, found = (each.meta.get("example_value") for each in (expanded.args[0], expanded, node))
+    if not all(type(each) is FakeTensor and each._version == 0 for each in (given, spread, found)) or given.dim() != 5:
+        return None
+    batch, heads, copies, *rest = spread.shape
+    is_repeated = given.shape == (batch, heads, 1, *rest) and found.shape == (batch, heads * copies, *rest)
+    return expanded.args[0] if is_repeated else None
+
+
+def _group_heads(call: fx.Node) -> None:
+    """Passes repeated keys and values as grouped heads, so that the backward kernel adds up their gradients."""
+    if not 3 <= len(call.args) <= 7 or not all(isinstance(each, fx.Node) for each in call.args[:3]):
+        return
+    sources = list(filter(None, map(_before_repeating, call.args[1:3])))
+    if len(sources) < 2:
+        return
+    query, key, value = (each.meta["example_value"] for each in call.args[:3])  # type: ignore[union-attr]
+    if query.dim() == 4 and query.shape[1] == key.shape[1] == value.shape[1]:
+        with call.graph.inserting_before(call):
+            for position, source in enumerate(sources, 1):
+                call.update_arg(position, call.graph.call_method("squeeze", (source, 2)))
+        call.update_kwarg("enable_gqa", True)
+
+
 def substitute(module: fx.GraphModule) -> None:
     """In place, and in the subgraphs too, such as those of activation checkpointing."""
     for each in module.modules():
@@ -43,4 +71,6 @@ def substitute(module: fx.GraphModule) -> None:
             for node in each.graph.nodes:
                 if node.op == "call_function" and node.target in _STAND_INS:
                     node.target = _STAND_INS[node.target]
+                    if node.target is scaled_dot_product_attention:
+                        _group_heads(node)
             each.recompile()

@@ -19,7 +19,7 @@ from tilewright.graph.ops.score_functions import SCORE, with_functions, without_
 from tilewright.ir.dtypes import BOOL, FLOAT32
 from tilewright.ir.expr import ZERO, Expr, Var, const, equal, select
 from tilewright.ir.simplify import counter, simplify
-from tilewright.ir.size import Size, constant, hint, is_symbolic, product
+from tilewright.ir.size import Size, constant, is_symbolic, product, proves
 from tilewright.ir.size import equal as equal_sizes
 from tilewright.kernels.flash_attention.backward_template import AttentionGradients
 from tilewright.kernels.flash_attention.scores import WIDEST_HEAD, Scoring
@@ -205,7 +205,7 @@ def differentiable_backward(
     scoring, tensors = with_functions(g, sizes, *_taken_apart(g, sizes, scoring, partial(_masked_score, g, mask)))
     tensors += [] if seed is None else [seed]
     # Few heads of keys would leave SMs idle. Each query head then gets blocks of its own, and a reduction adds them up.
-    summed = sharers if g.machine.is_cpu or hint(batch * key_heads * keys) >= 128 * g.machine.sms else 1
+    summed = sharers if g.machine.is_cpu or proves(batch * key_heads * keys >= 128 * g.machine.sms) else 1
     template = AttentionGradients(scoring, summed, of_mask, torch.are_deterministic_algorithms_enabled())
     found = g.call(template, query, *_without_repeats(g, key, value), d_out, out, log_sum_exp, *tensors)
 

@@ -232,10 +232,10 @@ class _Rewrite:
         return self.g.view(whole, sizes, lambda i: replaced(i, axis, i[axis] + span.start))
 
     def _chunk(self, reader: _Reader, span: range, source: Node | None) -> Value:
-        g, sizes, logit = self.g, (reader.sizes[0], len(span)), reader.logit
+        g, sizes = self.g, (reader.sizes[0], len(span))
         (row, column), stored = axes(sizes), reader.node.inputs[reader.number].stored
         gradient, logit = (
-            indexing.at(x, reader.sizes, (row, simplify(column + span.start))) for x in (reader.gradient, logit)
+            indexing.at(x, reader.sizes, (row, simplify(column + span.start))) for x in (reader.gradient, reader.logit)
         )
         if isinstance(source, TemplateCall):
             [found] = g.call(source.template, value_of(g, source.operands[0]), self._slice(source.operands[1], 0, span))
