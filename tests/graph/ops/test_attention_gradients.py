@@ -73,11 +73,14 @@ def test_gradients_are_autograds(target, device, sizes, is_causal):
     check_all(found, by_autograd(*args, is_causal=is_causal), args[0].dtype)
 
 
-@pytest.mark.parametrize("repeatable", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_long_sequences_add_up_dq_unless_gradients_must_repeat(monkeypatch, request, repeatable):
-    monkeypatch.setattr(backward_heuristics, "MOST_KEYS_WITHOUT_ATOMICS", 100)
+@pytest.mark.parametrize(
+    ("width", "repeatable"),
+    [(128, False), pytest.param(64, False, marks=pytest.mark.slow), pytest.param(128, True, marks=pytest.mark.slow)],
+)
+def test_long_sequences_add_up_dq_unless_gradients_must_repeat(monkeypatch, request, width, repeatable):
+    monkeypatch.setitem(backward_heuristics.MOST_KEYS_WITHOUT_ATOMICS, width, 100)
     target, device = ("cuda", "cuda") if HAS_HOPPER else ("sim -arch=sm_90a", "cpu")
-    args = operands(key_heads=1, queries=150, keys=150, width=128)
+    args = operands(key_heads=1, queries=150, keys=150, width=width)
     args[1][..., 0], args[2][..., 0] = -64, 32  # The weights of keys past the end would overflow.
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(repeatable)

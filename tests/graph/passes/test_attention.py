@@ -198,3 +198,15 @@ def test_new_lengths_reuse_the_kernel_of_a_relative_position_bias():
 def test_a_softmax_with_a_column_dropped_stays_right(kept):
     args = torch.randn(2, 9, 8), torch.randn(2, 12, 8), torch.randn(2, 11, 5)
     agrees(lambda q, k, v: (q @ k.mT).softmax(-1)[..., kept] @ v, args)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_float32_splits_the_keys_of_many_queries(is_causal):
+    args = [torch.randn(1, 2, 300, 136) for _ in range(3)]
+
+    def model(q, k, v):
+        mask = None if is_causal else torch.arange(300)[None] % 7 > 0
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal)
+
+    assert agrees(model, args, "sim -arch=sm_90a").report().kernels[-1].name == "merge_attention"

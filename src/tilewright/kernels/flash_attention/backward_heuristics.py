@@ -23,7 +23,7 @@ from tilewright.kernels.flash_attention.heuristics import (
     split_cycles,
 )
 
-MOST_KEYS_WITHOUT_ATOMICS = 3072
+MOST_KEYS_WITHOUT_ATOMICS = {64: 1536, 128: 2048}  # By the width of a head.
 # Fitted to an H100's times. A step takes its GEMMs, a share of its weights' time, and what one warpgroup could not
 # hide, divided by how many cover for each other.
 WEIGHT_COST, EXPOSED_WEIGHTS, WAIT_CYCLES, ISSUE_CYCLES = 0.6, 0.4, 200.0, 60.0
@@ -104,7 +104,7 @@ def cycles(
     together = np.clip(np.minimum(np.ceil(tiles / sms), resident), 1, 4 // warpgroups)
     depth = round_up(problem.key_width, 16) + round_up(problem.value_width, 16)
     if is_split(problem, machine):
-        step = split_cycles(rows, columns, depth + accumulated) * np.where(warpgroups * together > 1, 1, 1.4)
+        step = split_cycles(rows, columns, depth + accumulated, warpgroups * together)
     else:
         gemms = np.maximum(rows, 64) * columns * (depth + accumulated) * problem.element_bytes / rates.tensor_bytes
         weights = rows * columns / rates.softmax_scores
@@ -153,11 +153,12 @@ def gradient_schedules(
 
 def uses_atomics(problem: AttentionProblem, machine: Machine) -> Schedules[bool]:
     """Whether five GEMMs and two passes over the queries beat seven GEMMs. They need many keys, and TMA's reduction."""
-    widths = problem.key_width, problem.value_width
-    if not machine.has(Feature.WGMMA | Feature.TMA) or problem.element_bytes != 2 or widths != (128, 128):
+    most = MOST_KEYS_WITHOUT_ATOMICS.get(problem.key_width) if problem.key_width == problem.value_width else None
+    if not machine.has(Feature.WGMMA | Feature.TMA) or problem.element_bytes != 2 or most is None:
         return False
-    return up_to(problem.keys, MOST_KEYS_WITHOUT_ATOMICS, False, True)
+    return up_to(problem.keys, most, False, True)
 
 
 def atomic_schedule(problem: AttentionProblem) -> GradientSchedule:
-    return GradientSchedule(128, 64, 256, 2, has_ranges=problem.has_mask)
+    """Each warpgroup's part of a step's dQ is 64 by 64."""
+    return GradientSchedule(128, 2 * 64 * 64 // problem.key_width, 256, 2, has_ranges=problem.has_mask)

@@ -161,7 +161,7 @@ def attention_kernel(types: Params, bodies: AttentionTiles) -> Traced:
         configure(inputs, bodies.scoring, is_persistent=schedule.splits == 1)
         grid = bodies.count(params), extent_of(params, extents.heads), extent_of(params, extents.batch)
         with T.Kernel(*grid, threads=schedule.threads) as (tile, head, batch):
-            if schedule.splits > 1 and inputs.mask is not None:
+            if schedule.splits > 1 and inputs.mask is not None and not bodies.exact:
                 T.annotate_min_blocks_per_sm(2)  # It leaves room for the next GEMM: see `heuristics.cycles`.
             bodies.tile(params, batch, head, tile)
 

@@ -24,12 +24,13 @@ QUERY_READ = 7.12  # Each step reads the queries again, which takes as long as m
 STEP_CYCLES = 105.0
 TILE_CYCLES = 3200.0
 RANGE_CYCLES = 1040.0  # For a tile to learn which keys a mask shows it.
-MERGE_CYCLES = 3290.0
+MERGE_CYCLES, MERGE_ROW_CYCLES = 3290.0, 3.0
 # The share of the shorter of the GEMMs and the softmax that runs under the other, with 1 to 4 warpgroups on an SM.
 OVERLAP = np.array([0.0, 0.507, 0.669, 0.52])
 NEIGHBOUR_OVERLAP = 0.988  # Separate blocks do not ping-pong, so they overlap less.
 SPLIT_PRODUCT, SPLIT_A, SPLIT_B = 0.002, 0.11, 0.36  # For each product, and each element of an operand, in float32.
 DIAGONAL_COST = 0.1  # The share that masking adds to a step.
+SPLIT_STALLS = 1.4  # The price of a lone warpgroup, or of a tile that is too short for wgmma.
 WIDEST_RESULT = 256
 REGISTER_MARGIN = 5  # Near the limit of 255, an estimate of a thread's registers needs this much room to spare.
 HEADS, LENGTH = Scale(1, 4, (8, 1024), 2**12), Scale(64, 16, (32, 2**14), 2**16)
@@ -107,7 +108,8 @@ def _tiles(problem: AttentionProblem, machine: Machine) -> Iterator[tuple[int, i
     if problem.element_bytes == 4:
         yield from ((rows, keys, 128) for rows, keys in product((8, 16, 32, 64), (8, 16, 32)))
         if is_split(problem, machine):
-            yield from ((32, 64, 128), (64, 64, 128), (64, 32, 256), (128, 32, 256), (128, 64, 256), (128, 128, 256))
+            yield from ((64, 64, 128), (128, 32, 256), (128, 64, 256), (128, 128, 256))
+            yield from [(64, 32, 256)] * (problem.value_width > 128)  # Two warpgroups share the wide accumulators.
     elif machine.has(Feature.WGMMA):
         yield from ((rows, keys, 2 * rows) for rows, keys in product((64, 128, 192, 256), (16, 32, 64, 80, 96, 128)))
     else:
@@ -119,9 +121,10 @@ def is_split(problem: AttentionProblem, machine: Machine) -> bool:
     return problem.exact and not machine.is_cpu and bf16x6.pays(machine.chip)
 
 
-def split_cycles(rows: Any, columns: Any, depth: Any) -> Any:
-    """Of a step whose GEMMs have `depth` in all along a head. Nothing overlaps within a block."""
-    return depth * (SPLIT_PRODUCT * np.maximum(rows, 32) * columns + SPLIT_A * rows + SPLIT_B * columns)
+def split_cycles(rows: Any, columns: Any, depth: Any, warpgroups: Any) -> Any:
+    """Of a step whose GEMMs have `depth` in all along a head, with so many `warpgroups` on an SM."""
+    work = depth * (SPLIT_PRODUCT * np.maximum(rows, 32) * columns + SPLIT_A * rows + SPLIT_B * np.maximum(columns, 24))
+    return work * np.where((warpgroups > 1) & ((rows >= 64) | (rows < 16)), 1, SPLIT_STALLS)
 
 
 def _resident_blocks(problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule) -> int:
@@ -167,19 +170,20 @@ def cycles(problem: AttentionProblem, machine: Machine, schedules: Sequence[Atte
     softmax = rows * (keys + columns / 16) / rates.softmax_scores
     step = gemms + softmax - overlap * np.minimum(gemms, softmax) + STEP_CYCLES
     if is_split(problem, machine):
-        depth = problem.key_width + columns + problem.key_width * (2 * rows < table.threads) * (rows >= 64)
-        step = (
-            split_cycles(rows, keys, depth) * np.where(warpgroups * together > 1, 1, 1.4) + 4 * STEP_CYCLES / together
-        )
-    steps = np.where(splits > 1, np.ceil(np.ceil(problem.keys / keys) / splits), steps)
+        step = split_cycles(rows, keys, problem.key_width + columns, warpgroups * together) + 4 * STEP_CYCLES / together
+    is_short = problem.queries <= rows
+    steps = np.where(splits > 1, np.ceil(np.where(is_short, np.ceil(problem.keys / keys), steps) / splits), steps)
     work = waves * (steps * step + (TILE_CYCLES + RANGE_CYCLES * problem.has_mask + rows * columns / 16) / together)
     traffic = problem.heads * problem.keys * (problem.key_width + problem.value_width) * problem.element_bytes
     memory = traffic / (rates.dram_bytes * np.minimum(sms, 1.5 * tiles))
     found = overlapped(work, memory) + MERGE_CYCLES * (splits > 1)
-    found = np.where((splits == 1) | ((problem.queries <= rows) & (problem.keys >= 2 * keys * splits)), found, np.inf)
+    # Exact float32 takes so long that it pays to merge many rows too, each in a block of its own.
+    merged = problem.heads * problem.queries * (splits > 1)
+    found += merged * (MERGE_ROW_CYCLES + splits * columns * 8 / (rates.l2_bytes * sms)) * problem.exact
+    found = np.where((splits == 1) | ((is_short | problem.exact) & (problem.keys >= 2 * keys * splits)), found, np.inf)
     # Split, masked attention is a decoding step, which is faster if the next GEMM can start loading beside it.
     leaves_room = (problem.heads * splits <= sms) & (resident > 1) & (found < np.inf)
-    is_decoding = problem.has_mask & (splits[found.argmin(0), 0] > 1) & leaves_room.any(0)
+    is_decoding = (problem.has_mask and not problem.exact) & (splits[found.argmin(0), 0] > 1) & leaves_room.any(0)
     return np.where(is_decoding & ~leaves_room, np.inf, found)
 
 
@@ -196,7 +200,7 @@ def _candidates(problem: AttentionProblem, machine: Machine) -> list[AttentionSc
         found = [
             AttentionSchedule(rows, keys, _columns(problem), threads, stages, splits)
             for (rows, keys, threads), splits in product(_tiles(problem, machine), (1, 2, 4, 8, 16, 32))
-            if splits == 1 or (fewest_queries <= rows and most_keys >= 2 * keys * splits)
+            if splits == 1 or ((fewest_queries <= rows or problem.exact) and most_keys >= 2 * keys * splits)
         ]
         if found := [each for each in found if _resident_blocks(problem, machine, each)]:
             break
