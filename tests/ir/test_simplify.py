@@ -28,7 +28,7 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.printer import text
 from tilewright.ir.program import Kernel
-from tilewright.ir.simplify import bounds, counter, divisor, evaluate, simplify
+from tilewright.ir.simplify import bounds, counter, divisor, evaluate, is_multiple, simplify
 from tilewright.ir.stmt import Break, Let, Store
 from tilewright.ir.verify import verify
 
@@ -64,6 +64,7 @@ def test_simplifying_keeps_every_value_within_the_claimed_range_and_divisor(a, b
         values, (low, high) = evaluate(expr, POINTS), bounds(expr)
         assert np.all((low <= values) & (values <= high))
         assert np.all(values % divisor(expr) == 0 if divisor(expr) else values == 0)
+        assert all(np.all(values % n == 0) for n in (2, 4, 8) if is_multiple(expr, n))
 
 
 WORD, LONG, PAGE = Var("word"), Var("long", INT64), Var("page", low=0, high=2**31 - 1)
@@ -156,3 +157,8 @@ def test_the_verifier_refuses_broken_ir(stmt, fault):
 
 def test_the_least_int32_stays_an_int32():
     assert simplify(const(-(2**31))).dtype == simplify(THREAD + const(-(2**31))).dtype == "int32"
+
+
+def test_rounding_down_gives_a_multiple():
+    rounded = THREAD * 5834 - THREAD * 5834 % 8
+    assert is_multiple(rounded, 8) and not is_multiple(rounded, 16) and not is_multiple(rounded + LANE % 2, 2)

@@ -472,8 +472,23 @@ def negated(condition: Expr) -> Expr:
     return simplify(call("not", condition))
 
 
+def _congruent(form: Linear, modulus: int) -> Linear:
+    """`form` without the remainders that make no difference modulo `modulus`."""
+    for atom, scale in form.terms.items():
+        match atom:
+            case Binary("%", whole, Const(period)) if period > 0 and content(scale) * period % modulus == 0:
+                form += (linear(whole) - Linear({atom: 1})) * scale
+    return form
+
+
 def is_multiple(expr: Expr, of: int) -> bool:
-    return divisor(simplify(expr)) % of == 0
+    """For a power of two, which wrapping keeps, it also sees that `x - x % of` is one."""
+    if divisor(expr := simplify(expr)) % of == 0:
+        return True
+    if of & (of - 1) or not is_index(expr.dtype):
+        return False
+    form = linear(expr)
+    return (plain := _congruent(form, of)) is not form and divisor(plain.expr(expr.dtype)) % of == 0
 
 
 def variable_for(name: str, value: Expr) -> Var:

@@ -43,17 +43,12 @@ def test_a_transpose_takes_any_sizes(target, device):
         assert torch.equal(engine(x), x.permute(0, 2, 3, 1))
 
 
-@pytest.mark.parametrize(("width", "lanes"), [(2681, []), (2682, ["2"]), (2680, ["8"])])
-def test_stores_are_as_wide_as_the_rows_are_aligned(width, lanes, target, device):
-    """A thread that took more neighbours would leave gaps in each of its warp's stores."""
-    engine = agrees(
-        lambda x: x.flip(0) + x.roll(1, 0) + x.roll(2, 0) + x.roll(3, 0),
-        [torch.randn(26, width).half()],
-        target,
-        device,
-    )
-    kernel = engine.report().kernels[0].kernel
-    assert list({*re.findall(r"store_vector<(\d+)>", kernel.get_kernel_source())}) == lanes
+@pytest.mark.parametrize(("width", "lanes"), [(2681, ["8"]), (45, ["8"]), (2684, ["4"])])
+def test_ragged_rows_are_stored_by_aligned_vectors(width, lanes, target, device):
+    x = torch.randn(560_000 // width, width).half()
+    engine = agrees(lambda x: x.roll((1, 3), (0, 1)) + x, [x], target, device)
+    source = engine.report().kernels[0].kernel.get_kernel_source()
+    assert list({*re.findall(r"store_vector<(\d+)>", source)}) == lanes
 
 
 def test_a_concatenation_computes_its_parts_where_they_go(target, device):

@@ -12,22 +12,29 @@ from tilewright.ir.size import (
     upper_bound,
 )
 from tilewright.kernels.core.access import contiguous_runs
-from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.device import Machine, power_of_two
 from tilewright.kernels.core.epilogue import Declared, Epilogue, first_operand
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type, start_of
 from tilewright.kernels.core.schedules import Schedules, picked, switch, up_to
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.transpose import Transpose
 
-THREADS, LANES, FEW_GATHERS = 256, 8, 2
+THREADS, LANES, FEW_GATHERS, LONG_ROW = 256, 8, 2, 64
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A row is cut into vectors of `lanes` elements, and a block takes `vectors` of them, across the ends of rows."""
+    """A row is cut into vectors of `lanes` elements, and a block takes `vectors` of them, across the ends of rows.
+
+    With a `pitch`, rows lie that far apart, and each one's first vector starts before it, where it is aligned.
+    """
 
     lanes: int
     vectors: int
+    pitch: int = 0
+
+    def vectors_in(self, columns: Size) -> Size:
+        return ceil_div(columns + (self.lanes - 1 if self.pitch else 0), self.lanes)
 
 
 def pointwise_kernel(
@@ -39,7 +46,7 @@ def pointwise_kernel(
         if per_row is None:
             return 0, start_of(block, blocks, tiling.vectors * tiling.lanes, index) + i * tiling.lanes + lane
         row, vector = divmod(start_of(block, blocks, tiling.vectors, index) + i, extent_of(params, per_row))
-        return row, start_of(vector, per_row, tiling.lanes, index) + lane
+        return row, start_of(vector, per_row, tiling.lanes, index) + lane - row * tiling.pitch % tiling.lanes
 
     @T.prim_func
     def pointwise(*params: list(types)) -> None:  # type: ignore[valid-type]
@@ -63,24 +70,42 @@ def _first_column_axis(epilogue: Epilogue, *, is_gpu: bool) -> int:
             break
         first = axis
     columns, elements = product(shape[first:]), product(shape)
-    # A division for each element buys aligned stores. A stencil gains more from sharing loads along its row.
-    is_ragged = isinstance(columns, int) and columns % 4 != 0 and isinstance(elements, int) and elements < 2**30
+    # In short rows, a division for each element buys aligned stores. A stencil gains more from sharing its loads.
+    is_ragged = isinstance(columns, int) and columns % 4 != 0 and columns < LONG_ROW
+    is_ragged = is_ragged and isinstance(elements, int) and elements < 2**30
     return 0 if is_ragged and is_gpu and epilogue.gathers <= FEW_GATHERS and not epilogue.scatters else first
 
 
 def lanes_for(columns: Size) -> int:
     """Only a long row may end in a part of a vector."""
-    return math.gcd(columns, LANES) if isinstance(columns, int) and columns < 64 else LANES
+    return math.gcd(columns, LANES) if isinstance(columns, int) and columns < LONG_ROW else LANES
 
 
-def _tilings(machine: Machine, rows: Size, columns: Size, gathers: int) -> Schedules[Tiling]:
+def _ragged_pitch(epilogue: Epilogue, first: int) -> int:
+    """The distance between the first output's rows, if they are long and misaligned. They start at axis `first`."""
+    shape, columns = epilogue.shape, product(epilogue.shape[first:])
+    if epilogue.scatters or not isinstance(columns, int) or columns < LONG_ROW or columns % 4 == 0:
+        return 0
+    output, axes = epilogue.outputs[0], [axis for axis, extent in enumerate(shape) if extent != 1]
+    is_dense = len(contiguous_runs(axes, shape, output.strides)) == 1 and output.strides[axes[-1]] == 1
+    return columns if is_dense and output.offset == 0 and axes[0] < first else 0
+
+
+def _tilings(machine: Machine, epilogue: Epilogue, first: int) -> Schedules[Tiling]:
+    rows, columns = product(epilogue.shape[:first]), product(epilogue.shape[first:])
     if machine.is_cpu:
         lanes = min(upper_bound(columns), 1024 if isinstance(columns, int) or rows == 1 else 32)
         return Tiling(lanes, ceil_div(4096, lanes))
-    if gathers and isinstance(elements := rows * columns, int) and elements <= 2 * machine.sms * THREADS:
-        return Tiling(1, THREADS)  # It takes as long as one thread's chain of loads.
-    lanes = lanes_for(columns)
-    small, large = (Tiling(lanes, laps * THREADS * (LANES // lanes)) for laps in (1, 2))
+    lanes, last = lanes_for(columns), max((k for k, extent in enumerate(epilogue.shape) if extent != 1), default=None)
+    if last is not None and any(view.strides[last] not in (0, 1) for view in epilogue.operands):
+        lanes = min(lanes, 2)  # A warp's strided load touches a cache line for each lane that a thread has.
+    if epilogue.gathers and isinstance(elements := rows * columns, int):
+        # With too few threads to fill the GPU, it takes as long as one thread's chain of loads.
+        share = power_of_two(ceil_div(elements, 4 * machine.sms * THREADS))
+        if share < LANES:
+            return Tiling(lanes := min(lanes, share), THREADS * share // lanes)
+    pitch = _ragged_pitch(epilogue, first)
+    small, large = (Tiling(lanes, laps * THREADS * (LANES // lanes), pitch) for laps in (1, 2))
     return up_to(rows * columns, 32 * machine.sms * THREADS * LANES - 1, small, large)
 
 
@@ -91,8 +116,8 @@ def run_pointwise(queue: Queue, epilogue: Epilogue) -> None:
     first, signature = _first_column_axis(epilogue, is_gpu=not queue.machine.is_cpu), Signature()
     rows, columns = sizes = product(epilogue.shape[:first]), product(epilogue.shape[first:])
     declared, index = epilogue.declare(signature, sizes, keep=(0, 1)), index_type(rows * columns)
-    tilings = _tilings(queue.machine, rows, columns, epilogue.gathers)
-    per_row = picked(tilings, lambda tiling: ceil_div(columns, tiling.lanes))
+    tilings = _tilings(queue.machine, epilogue, first)
+    per_row = picked(tilings, lambda tiling: tiling.vectors_in(columns))
     blocks = signature.size(picked(tilings, lambda tiling: ceil_div(rows * per_row, tiling.vectors)))
     options = declared, blocks, None if rows == 1 and not isinstance(columns, int) else signature.size(per_row), index
     return switch(queue, tilings, lambda queue, tiling: queue.launch(pointwise_kernel, signature, *options, tiling))
