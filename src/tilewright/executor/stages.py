@@ -9,27 +9,29 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.executor.dispatch import Task
-from tilewright.executor.executable import Block, Size, View, value_of
+from tilewright.executor.executable import Size, View, value_of
 from tilewright.executor.instance import Instance, State, on_tensors
-from tilewright.executor.memory_plan import room_for
+from tilewright.executor.memory_plan import pack, room_for
 from tilewright.runtime import driver
 from tilewright.runtime.cuda_graph import CudaGraph
 from tilewright.torch_private import empty_strided_cpu, empty_strided_cuda
 
-STAGE_BYTES, STAGE_LAUNCHES = 32 << 20, 128  # A stage ends once it has allocated, or launched, this much.
-FEWEST_LAUNCHES = 6  # Of a stage that gets CUDA graphs.
+LEAST_SLACK, SLACK_SHARE = 16 << 20, 32  # Freeing only between stages may raise the peak by this, or by one such part.
+FEWEST_LAUNCHES, MOST_LAUNCHES = 4, 48  # Of a stage that gets CUDA graphs, and of any.
+LONG_LAUNCH_BYTES = 192 << 20  # Kernels that touch this much keep ahead of the host, and gain nothing from a graph.
 PRICE, MOST_GRAPHS, MOST_VISITORS = 3, 4, 32  # Addresses get a graph at that visit. The limits are each stage's.
 
 
 @dataclass
 class _Stage:
-    """Blocks go by their numbers. Those that no other stage touches are `local`, at offsets in one allocation."""
+    """Blocks go by their numbers. Those that no other stage touches are `local`, packed into one allocation."""
 
     tasks: list[Task] = field(default_factory=list)
     born: list[tuple[int, Sequence[int], Sequence[int], torch.dtype]] = field(default_factory=list)
@@ -53,47 +55,56 @@ class Stages:
         self._results = range(self._first_result, self._first_result + len(executable.results))
         self._empty = empty_strided_cuda if dispatcher.device.type == "cuda" else empty_strided_cpu
         self._blank = [*(0 for _ in numbers), *instance.values, *(0 for _ in dispatcher.inner)]
-        self._stages = list(self._cut())
-        forms = dict(zip(self._results, instance.results, strict=True))
-        last = {number: stage for stage in self._stages for number in stage.touched}
-        inner: dict[int, list[tuple[int, int, int]]] = {}
+        self._forms = dict(zip(self._results, instance.results, strict=True))
+        self._room = [int(room_for(value_of(block.bytes, instance.sizes))) for block in numbers]
+        self._touched = [[*dict.fromkeys(numbers[x.block] for x in task.step.views)] for task in instance.tasks]
+        self._lives: dict[int, range] = {}
+        for time, blocks in enumerate(self._touched):
+            for number in blocks:
+                start = -1 if number < self._first_result else self._lives.get(number, range(time, 0)).start
+                self._lives[number] = range(start, len(self._touched) + 1 if number in self._forms else time + 1)
+        self._inner: dict[int, list[tuple[int, int, int]]] = {}
         for position, (number, offset, width) in enumerate(dispatcher.inner, -len(dispatcher.inner)):
-            inner.setdefault(number, []).append((position, number, instance.values[offset] * width))
-        seen, blocks = set(range(self._first_result)), list(numbers)
-        for stage in self._stages:
-            for number in stage.touched:
-                stage.inner += inner.get(number, ())
-                stage.dead += [number] * (last[number] is stage and number not in forms)
-                if number in seen:
-                    continue
-                seen.add(number)
-                if number in forms or last[number] is not stage or not stage.tasks[0].arguments:
-                    stage.born.append((number, *forms.get(number, ((self._room(blocks[number]),), (1,), torch.uint8))))
-                else:
-                    stage.local.append((number, stage.local_bytes))
-                    stage.local_bytes += self._room(blocks[number])
-            stage.is_replayed = dispatcher.device.type == "cuda" and len(stage.tasks) >= FEWEST_LAUNCHES
-        self._stages.append(_Stage(born=[(number, *form) for number, form in forms.items() if number not in seen]))
+            self._inner.setdefault(number, []).append((position, number, instance.values[offset] * width))
+        untouched = [(number, *form) for number, form in self._forms.items() if number not in self._lives]
+        self._stages = [*map(self._stage, self._cut()), _Stage(born=untouched)]
 
-    def _room(self, block: Block) -> int:
-        return int(room_for(value_of(block.bytes, self.instance.sizes)))
+    def _cut(self) -> Iterator[range]:
+        """A stage may take as much memory as the call needs at its peak. A step that takes tensors is one by itself."""
+        tasks, born, dead = self.instance.tasks, Counter[int](), Counter[int]()
+        for number, life in self._lives.items():
+            born[life.start] += self._room[number]
+            dead[life.stop] += self._room[number]
+        live = list(accumulate(born[time] - dead[time] for time in range(-1, len(tasks))))[1:]
+        limit = (peak := max(live, default=0)) + max(LEAST_SLACK, peak // SLACK_SHARE)
+        start, size = 0, 0
+        for time, task in enumerate(tasks):
+            size += born[time] if time > start else live[time]
+            is_apart = not (task.arguments and tasks[start].arguments)
+            if time > start and (size > limit or time - start == MOST_LAUNCHES or is_apart):
+                yield range(start, time)
+                start, size = time, live[time]
+        yield from [range(start, len(tasks))] * bool(tasks)
 
-    def _cut(self) -> Iterator[_Stage]:
-        """A step that takes tensors is a stage of its own."""
-        numbers, seen = self.instance.dispatcher.numbers, set(range(self._first_result))
-        stage, size = _Stage(), 0
-        for task in self.instance.tasks:
-            blocks = {numbers[view.block]: view.block for view in task.step.views}
-            more = sum(self._room(block) for number, block in blocks.items() if number not in seen)
-            is_full = size + more > STAGE_BYTES or len(stage.tasks) == STAGE_LAUNCHES
-            if stage.tasks and (is_full or not (task.arguments and stage.tasks[0].arguments)):
-                yield stage
-                stage, size = _Stage(), 0
-            stage.tasks.append(task)
-            stage.touched = list(dict.fromkeys((*stage.touched, *blocks)))
-            seen.update(blocks)
-            size += more
-        yield from [stage] * bool(stage.tasks)
+    def _stage(self, times: range) -> _Stage:
+        stage = _Stage(self.instance.tasks[times.start : times.stop])
+        stage.touched = list(dict.fromkeys(number for time in times for number in self._touched[time]))
+        local: dict[Any, int] = {}
+        for number in stage.touched:
+            life, room = self._lives[number], self._room[number]
+            stage.inner += self._inner.get(number, ())
+            if life.start in times and life.stop <= times.stop and stage.tasks[0].arguments:
+                local[number] = room
+                continue
+            if life.start in times:
+                stage.born.append((number, *self._forms.get(number, ((room,), (1,), torch.uint8))))
+            stage.dead += [number] * (life.stop <= times.stop)
+        lives: Any = self._lives
+        arena: Any = pack(lives, local)
+        stage.local, stage.local_bytes = list(arena.offsets.items()), arena.bytes
+        is_short = sum(self._room[x] for time in times for x in self._touched[time]) < len(times) * LONG_LAUNCH_BYTES
+        stage.is_replayed = len(times) >= FEWEST_LAUNCHES and is_short
+        return stage
 
     def run(self, inputs: list[Tensor], state: State) -> list[Tensor]:
         """Empties `inputs`, which must lie as the instance expects."""
