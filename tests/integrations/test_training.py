@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -478,3 +479,20 @@ def test_changing_a_result_that_the_backward_reads_is_an_error(bias):
     logits.detach().mul_(2)
     with pytest.raises((RuntimeError, tw.TilewrightError), match=r"in ?place"):
         loss.backward()
+
+
+@slow
+def test_a_small_resnet_follows_pytorchs_loss_curve_and_running_statistics():
+    def step(module):
+        images, labels, losses = randn(4, 8, 3, 24, 24), tokens(4, 8), []
+        optimiser = torch.optim.SGD(module.parameters(), 0.003, momentum=0.9)
+        for number in range(50):
+            optimiser.zero_grad()
+            losses.append(module(images[number % 4], labels[number % 4]).loss)
+            losses[-1].backward()
+            optimiser.step()
+        assert losses[-1] < 0.9 * losses[0]
+        return losses
+
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1], num_labels=11)
+    agree(transformers.ResNetForImageClassification(config), step, rtol=0.02, atol=0.02)
