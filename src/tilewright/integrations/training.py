@@ -38,7 +38,8 @@ _CONFIG = {
 def needs_gradients(graph: fx.GraphModule) -> bool:
     """Whether autograd records any operator of one of Dynamo's graphs."""
     calls = (node.meta.get("example_value") for node in graph.graph.nodes if node.op != "placeholder")
-    return any(isinstance(each, Tensor) and each.grad_fn is not None for each in pytree.tree_leaves(list(calls)))
+    tensors = (each for each in pytree.tree_leaves(list(calls)) if isinstance(each, Tensor))
+    return any(each.grad_fn is not None or (each.requires_grad and torch.is_grad_enabled()) for each in tensors)
 
 
 class TrainedGraph:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import add
 from typing import Any, TypeAlias
@@ -363,6 +364,28 @@ def _adaptive_pool_backward(
 
     term = partial(_if_chosen, g, gradient, indices, x.sizes[-rank:]) if indices else of_average
     return _over_windows(g, result, gradient, [ceil_div(new, old) + 1 for old, new in extents], last, term)
+
+
+@lowers(*(f"replication_pad{rank}d_backward" for rank in (1, 2, 3)))
+def replication_pad_backward(g: Builder, result: Fake, gradient: Value, x: Value, padding: Sequence[int]) -> Value:
+    """An axis at a time. An edge gathers its copies, as a pixel does its windows."""
+    for axis, before, after in zip(itertools.count(-1, -1), padding[::2], padding[1::2]):
+        shape = replaced(gradient.sizes, axis, x.sizes[axis])
+        gradient = _unreplicated(g, replace(result, shape=shape), gradient, axis, before, after)
+    return gradient
+
+
+def _unreplicated(g: Builder, result: Fake, gradient: Value, axis: int, before: int, after: int) -> Value:
+    end = result.shape[axis] - 1
+
+    def last(pixel: Index) -> Index:
+        return select(pixel[0] < end, pixel[0] + before, as_expr(gradient.sizes[axis] - 1)), *pixel[1:]
+
+    def term(pixel: Index, copy: Index) -> Expr:
+        is_its_own = equal(minimum(maximum(copy[axis] - before, 0), end), pixel[0])
+        return select(is_its_own, g.read(gradient, copy), const(0, gradient.dtype))
+
+    return _over_windows(g, result, gradient, [max(before, 0) + max(after, 0) + 1, *[1] * (-axis - 1)], last, term)
 
 
 for _rank in (2, 3):
