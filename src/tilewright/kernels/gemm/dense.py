@@ -264,7 +264,7 @@ def _pitch(view: View) -> int:
 
 
 def _stores_boxes(epilogue: Epilogue) -> bool:
-    are_rows = all(is_aligned(each) and each.strides[-1] == 1 for each in epilogue.outputs)
+    are_rows = all(each.strides[-1:] == (1,) and is_aligned(each) for each in epilogue.outputs)
     return are_rows and not (epilogue.scatters or epilogue.reductions)
 
 
