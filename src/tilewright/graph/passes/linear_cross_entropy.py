@@ -194,7 +194,7 @@ class _Rewrite:
         dense = [each for each in subexpressions(gradient) if {row, column} <= each.variables]
         matrices = [each for each in dense if isinstance(each, Load)]
         has_label = any(isinstance(each, Binary) and each.op == "==" for each in dense)
-        is_gradient = len(matrices) == 1 and has_label and any(isinstance(x, Call) and x.name == "exp" for x in dense)
+        is_gradient = len(matrices) == 1 and has_label and any(isinstance(x, Call) and "exp" in x.name for x in dense)
         return _Reader(node, number, axis, sizes, gradient, matrices[0]) if is_gradient else None
 
     def _are_independent(self, readers: Sequence[_Reader]) -> bool:
