@@ -45,7 +45,7 @@ def coalesced(
         vector, counts = choice
         steps = (counts[0] * vector, *counts[1:])
         rounds = math.prod(-(-shape[axis] // step) for axis, step in zip(order, steps, strict=False))
-        scatter = max(1, min(128, width * element_bytes) / (steps[0] * element_bytes))
+        scatter = max(1, min(128, min(width, 32 * widest) * element_bytes) / (steps[0] * element_bytes))
         held = rounds * vector * threads // counts[-1]
         # On a tie: the least padding, then rows that lie within one warp, so that shuffles can reduce them,
         # and then threads along the inner axes, which are the longer ones as a rule.

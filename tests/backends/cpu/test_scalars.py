@@ -76,6 +76,7 @@ def test_nextafter_steps_through_every_narrow_value():
 REFERENCES = {
     "exp10": lambda x: 10**x,
     "fast_exp": torch.exp,
+    "fast_sigmoid": torch.sigmoid,
     "nearbyint": torch.round,
     "round": lambda x: (x.abs() + 0.5).floor().copysign(x),
     "ldexp": lambda x, power: torch.where(x.isinf() | (x == 0), x + 0 * power.clamp(-1, 1), x * 2**power),

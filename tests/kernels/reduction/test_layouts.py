@@ -64,7 +64,7 @@ def test_batch_statistics_of_a_channels_last_image(default_target):
     agrees(lambda x: F.batch_norm(x, None, None, training=True), (images(5, 16, 30, 30, last=True),), *default_target)
 
 
-@pytest.mark.parametrize("length", [1027, 17001])
+@pytest.mark.parametrize("length", [4099, 17001])
 def test_rows_that_start_between_two_vectors(target, device, length):
     """Each row is far from its neighbours, so that any element of theirs would show."""
     x = torch.randn(5, length) + 1000 * torch.tensor([[1], [-1], [2], [0], [3]])

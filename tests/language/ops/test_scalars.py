@@ -17,6 +17,7 @@ ON_FLOATS = [name for name, function in FUNCTIONS.items() if function.takes in (
 REFERENCES = {
     "exp10": lambda x: 10**x,
     "fast_exp": torch.exp,
+    "fast_sigmoid": torch.sigmoid,
     "nearbyint": torch.round,
     "round": lambda x: (x.abs() + 0.5).floor().copysign(x),
     "ldexp": lambda x, power: x * 2**power,

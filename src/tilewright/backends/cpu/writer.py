@@ -42,7 +42,8 @@ _VECTORISE = ("-ftree-vectorize", "-fno-trapping-math", "-fwrapv", "-fno-excepti
 PROGRAM_FLAGS = (*_VECTORISE, "-ffp-contract=off")
 GEMM_FLAGS = (*_VECTORISE, "-ffp-contract=fast")
 
-_INLINED = ("exp", "fast_exp", "exp2", "log", "sigmoid", "tanh", "erf")  # The functions of vector_math.h.
+# The functions of vector_math.h.
+_INLINED = ("exp", "fast_exp", "exp2", "log", "sigmoid", "fast_sigmoid", "tanh", "erf")
 _LARGEST_ON_STACK = 256  # Bytes. The compiler can keep such a buffer in registers.
 _WORTH_THREADS = 1 << 15  # Elements. Less work than this takes less time than waking the other threads.
 _OWN_NAMES = ("run", "team", "arguments", "arena", "fault", "TW_INDEPENDENT", "TW_BUILTIN")

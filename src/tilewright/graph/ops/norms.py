@@ -17,8 +17,8 @@ from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, call, const, select
 from tilewright.ir.size import Size, SymbolicSize, constant, product
 from tilewright.ir.visit import rewriter
-from tilewright.kernels.reduction.heuristics import LONGEST_RESIDENT_COLUMN
 from tilewright.kernels.reduction.moments import Moments, is_small_group
+from tilewright.kernels.reduction.tiling import LONGEST_RESIDENT_COLUMN
 
 Element = Callable[[Index], Expr]
 

@@ -14,7 +14,7 @@ from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType
 from tilewright.ir.expr import Expr, call, cast, const, maximum, select
 from tilewright.ir.size import Size, guard, product
 from tilewright.kernels.core.combiners import CombinerName
-from tilewright.kernels.reduction.heuristics import LONGEST_RESIDENT_COLUMN, LONGEST_RESIDENT_ROW
+from tilewright.kernels.reduction.tiling import LONGEST_RESIDENT_COLUMN, LONGEST_RESIDENT_ROW
 
 Dims = int | Sequence[int] | None
 

@@ -25,7 +25,7 @@ from tilewright.graph.passes.layout import in_memory_order
 from tilewright.ir.expr import TRUE
 from tilewright.ir.size import product, proves
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.reduction.heuristics import LONGEST_RESIDENT_ROW
+from tilewright.kernels.reduction.tiling import LONGEST_RESIDENT_ROW
 
 MOST_CHECKS, LONGEST_WAIT = 12, 8
 

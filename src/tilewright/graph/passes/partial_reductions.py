@@ -19,7 +19,7 @@ from tilewright.ir.visit import substitute
 from tilewright.kernels.core.combiners import CombinerName
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.partial_reductions import Axis
-from tilewright.kernels.reduction.heuristics import LONGEST_RESIDENT_ROW
+from tilewright.kernels.reduction.tiling import LONGEST_RESIDENT_ROW
 
 # A tile is reduced once for each segment that it reaches into, so there must not be many short ones.
 FEW_SEGMENTS, SHORTEST_SEGMENT = 4, 32

@@ -14,12 +14,11 @@ from dataclasses import dataclass, replace
 from tilewright.ir.size import Size, ceil_div, is_symbolic, round_up, upper_bound
 from tilewright.kernels.core.device import Machine, power_of_two
 from tilewright.kernels.core.schedules import Schedules, by_class, table, up_to
-from tilewright.kernels.reduction.tiling import RowSchedule, Tile, Traffic
+from tilewright.kernels.reduction.tiling import LONGEST_RESIDENT_ROW, SECTOR_BYTES, RowSchedule, Tile, Traffic
 
-LONGEST_RESIDENT_ROW, LONGEST_RESIDENT_COLUMN = 16384, 512
 LENGTH_CLASSES = (32, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)  # A row whose length varies is masked to one.
 COLUMN_CLASSES, SCAN_CLASSES = (64, 256, 1024), (32, 128, 1024)
-WARP, MOST_THREADS, SECTOR_BYTES, LINE_BYTES = 32, 512, 32, 128
+WARP, MOST_THREADS, LINE_BYTES = 32, 512, 128
 CACHED_BYTES = 24 * 2**20  # What L2 keeps for every SM.
 FEW_ELEMENTS = 8192  # For each SM. So few take no longer than their latency, which more threads shorten.
 
@@ -62,9 +61,11 @@ def _unroll(traffic: Traffic) -> int:
 
 def _split(machine: Machine, traffic: Traffic, tile: Tile, short: Tile | None = None) -> Schedules[RowSchedule]:
     """Narrow loads need more threads, and a small tensor has work for the SMs only in short steps."""
-    blocks = machine.sms * (4 if traffic.vector * traffic.itemsize >= 8 else 8)
+    threads = machine.sms * (1024 if traffic.vector * traffic.itemsize >= 8 else 2048)
     short = replace(short or tile, unroll=ceil_div(tile.unroll, 4))
-    small, large = (RowSchedule.split(each, traffic.rows, traffic.columns, blocks) for each in (short, tile))
+    small, large = (
+        RowSchedule.split(each, traffic.rows, traffic.columns, threads // each.threads) for each in (short, tile)
+    )
     if tile.transposed and is_symbolic(traffic.rows, traffic.columns):
         return large
     return up_to(traffic.rows * traffic.columns, machine.sms * tile.rows * tile.step >> tile.transposed, small, large)
@@ -159,6 +160,9 @@ def _height(traffic: Traffic, run_bytes: int) -> int:
     """The rows that make a run of about that many bytes, of whole vectors, and at most one for each lane of a warp."""
     vector, fold = traffic.vector, traffic.fold
     rows = power_of_two(ceil_div(min(run_bytes // traffic.itemsize, WARP * vector), fold))
+    run = _at_most(traffic.run)
+    if run * traffic.itemsize >= LINE_BYTES // 2:  # Then a block gains nothing from a second run.
+        rows = min(rows, power_of_two(ceil_div(run, fold)))
     return max(min(rows, power_of_two(_at_most(traffic.rows))), vector // math.gcd(vector, fold))
 
 
@@ -216,7 +220,11 @@ def _streamed_columns(
     if rows >= enough * height:
         return whole
     lanes = power_of_two(heights[0] * traffic.fold // traffic.vector)
-    split = _split(machine, traffic, _column_tile(traffic, heights[0], 256 // lanes, _unroll(traffic)))
+    split = _split(
+        machine,
+        traffic,
+        _column_tile(traffic, heights[0], max(256 // lanes, 16 if traffic.fold > 1 else 1), _unroll(traffic)),
+    )
     return up_to(columns, tile.step * (1 if passes > 1 else 2), whole, split)
 
 
@@ -225,7 +233,8 @@ def _across(machine: Machine, traffic: Traffic, work: Work) -> Schedules[RowSche
     columns = traffic.columns
 
     def rule(rows: int) -> Schedules[RowSchedule]:
-        is_large = isinstance(columns, int) and rows * columns * traffic.read_bytes > CACHED_BYTES
+        total = rows * columns * traffic.read_bytes if isinstance(columns, int) else 0
+        is_large = total > CACHED_BYTES
         heights = [_height(traffic, LINE_BYTES >> k) for k in range(2 if is_large else 3)]
         longest = LONGEST_RESIDENT_ROW // heights[-1] // max(traffic.read_bytes // traffic.itemsize - 1, 1)
 
@@ -235,7 +244,7 @@ def _across(machine: Machine, traffic: Traffic, work: Work) -> Schedules[RowSche
         def of_range(is_long: int) -> Schedules[RowSchedule]:
             if not is_long:
                 return by_class(columns, [each * traffic.fold for each in COLUMN_CLASSES], resident)
-            streamed = heights[: 3 - is_large - (is_large or work.writes_rows)]
+            streamed = heights[: 1 if is_large else 2 if work.writes_rows or total > CACHED_BYTES * 2 // 3 else 3]
             return _streamed_columns(machine, traffic, rows, streamed, work.passes)
 
         return table(columns, (longest if work.passes > 1 else 0,), of_range)

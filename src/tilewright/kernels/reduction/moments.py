@@ -17,7 +17,7 @@ from tilewright.ir.size import (
     Size,
     ceil_div,
     constant,
-    hint,
+    proves,
 )
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.combiners import State, Statistic, assign
@@ -28,7 +28,7 @@ from tilewright.kernels.core.partial_reductions import ColumnStates, PartialStat
 from tilewright.kernels.core.schedules import Schedules, up_to
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
-from tilewright.kernels.reduction.heuristics import LONGEST_RESIDENT_COLUMN
+from tilewright.kernels.reduction.tiling import LONGEST_RESIDENT_COLUMN
 
 WELFORD = Statistic("welford", first_value)
 LOADS_IN_FLIGHT = 4
@@ -42,8 +42,8 @@ def _most_pixels(channels: int) -> int:
 
 
 def is_small_group(pixels: Size, channels: Size) -> bool:
-    """Whether it is, or is likely to be. Hints are for images of 128 x 128, and most are half as wide."""
-    return (pixels if isinstance(pixels, int) else hint(pixels) // 4) <= _most_pixels(constant(channels))
+    """Whether it is known to be."""
+    return proves(pixels <= _most_pixels(constant(channels)))
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import tilewright.language as T
-from tilewright.ir.size import Size, ceil_div, constant, content, hint, maximum, minimum, product
+from tilewright.ir.size import Size, ceil_div, constant, content, hint, maximum, minimum, product, proves
 from tilewright.kernels.core.access import contiguous_runs
 from tilewright.kernels.core.device import power_of_two_up_to
 from tilewright.kernels.core.launch import Params, Signature, SizeParam, Traced, extent_of, index_type, start_of
 from tilewright.kernels.core.view import View
 
+LONGEST_RESIDENT_ROW, LONGEST_RESIDENT_COLUMN = 16384, 512
 MOST_SPLITS = 1024
-VECTOR_BYTES = 16
+VECTOR_BYTES, SECTOR_BYTES = 16, 32
+SHORTEST_RUN = 5  # Across fewer contiguous rows, strided accesses along each row are better.
 LONGEST_FOLD = 64
-SHORTEST_REALIGNED_ROW = 1024
+SHORTEST_REALIGNED_ROW = 4096
 
 
 @dataclass(frozen=True)
@@ -115,9 +117,9 @@ class Tiling:
 class Traffic:
     """How the tensors that have an element at every position lie in memory. The first of them leads.
 
-    It is contiguous along the `fast` axes, and a thread can move `vector` neighbours at once. `itemsize` is the
-    leader's, and `read_bytes` is of all that is loaded for one position. `transposed` and `fold` are as in a `Tile`.
-    `matrices` number the tensors that are read, and vary both ways.
+    It is contiguous for a `run` of elements along the `fast` axes, and a thread can move `vector` neighbours at once.
+    `itemsize` is the leader's. `matrices` number the tensors that are read and vary both ways, which have `read_bytes`
+    at each position. `transposed` and `fold` are as in a `Tile`, and `skew` is as in `realigned`.
     """
 
     rows: Size
@@ -131,6 +133,7 @@ class Traffic:
     read_bytes: int = 0
     matrices: tuple[int, ...] = ()
     skew: int = 0
+    run: Size = 1
 
     @staticmethod
     def of(
@@ -148,22 +151,37 @@ class Traffic:
         found = Traffic(product(shape[:first]), product(shape[first:]), columns, rows)
         if not (full := [*are_full(read), *are_full(written)]):
             return found
-        leader, run = full[0], _run(full[0], columns)
-        if _run(leader, rows) != 1 and (hint(found.rows) >= 8 or run == 1):
+        leader, run, across = full[0], _run(full[0], columns), _run(full[0], rows)
+        is_broken = across != found.rows and proves(across < SHORTEST_RUN) and hint(found.columns) >= 32
+        if across != 1 and not is_broken and (hint(found.rows) >= 8 or run == 1):
             found = replace(found, fast=rows, slow=columns, transposed=True)
         elif folds and len(columns) > 1 and _is_foldable(shape[columns[-1]]):
-            across, along, fold = (*rows, columns[-1]), columns[:-1], constant(shape[columns[-1]])
-            if _run(leader, across) not in (1, fold):
-                found = replace(found, fast=across, slow=along, transposed=True, fold=fold)
-            elif run == 1 and _run(leader, along) != 1:
-                found = replace(found, fast=along, slow=across, fold=fold)
+            found = found._folded(leader, full)
         vector = min((_widest(view, found.fast) for view in full if _run(view, found.fast) != 1), default=1)
         for view in (each for each in read if each.strides[found.fast[-1]] == 0 and _varies(each, found.fast)):
             same = content(product(shape[k] for k in contiguous_runs(found.fast, shape, view.strides)[-1]))
             vector = math.gcd(vector, same) if same % 4 == 0 else vector  # It then has one value for each vector.
         matrices = tuple(number for number, view in enumerate(read) if found._is_matrix(view))
         read_bytes = sum(read[number].itemsize for number in matrices)
-        return replace(found, vector=vector, itemsize=leader.itemsize, read_bytes=read_bytes, matrices=matrices)
+        return replace(
+            found,
+            vector=vector,
+            itemsize=leader.itemsize,
+            read_bytes=read_bytes,
+            matrices=matrices,
+            run=_run(leader, found.fast),
+        )
+
+    def _folded(self, leader: View, views: Sequence[View]) -> "Traffic":
+        """With the last axis as a fold, unless a short row is as well read in runs of that."""
+        across, along, fold = (*self.slow, self.fast[-1]), self.fast[:-1], constant(leader.shape[self.fast[-1]])
+        if _run(leader, across) not in (1, fold):
+            is_plain = fold * leader.itemsize >= SECTOR_BYTES and all(_run(view, along) == 1 for view in views)
+            if not (is_plain and proves(self.columns <= LONGEST_RESIDENT_ROW)):
+                return replace(self, fast=across, slow=along, transposed=True, fold=fold)
+        elif _run(leader, along) != 1:
+            return replace(self, fast=along, slow=across, fold=fold)
+        return self
 
     def realigned(self, views: Sequence[View]) -> "Traffic":
         """For long rows that start between two vectors, each by `skew` elements more than the last in all `views`.
@@ -196,7 +214,7 @@ class Traffic:
 
     def is_crossed(self, view: View) -> bool:
         """Whether a tensor is contiguous the other way, so that it is best moved through a transpose."""
-        return _run(view, self.slow) != 1 and _varies(view, self.fast)
+        return not proves(_run(view, self.slow) < SHORTEST_RUN) and _varies(view, self.fast)
 
 
 def _varies(view: View, axes: Sequence[int]) -> bool:
