@@ -93,7 +93,7 @@ def _plan(kernel: Kernel, variant: _Variant) -> _Plan:
         kernel, rank = run(split_loop, kernel, chip.shared_bytes, remarks)
 
     # Instruction selection and pipelining.
-    kernel, anchors = run(select_gemms, kernel, chip, remarks, options.insert_barriers and options.choice("bf16x6"))
+    kernel, anchors = run(select_gemms, kernel, chip, remarks, options.insert_barriers and options.choice("bf16x6") > 0)
     if use_subtiles:
         kernel = run(tma_store.skip_staging_buffers, kernel, unaligned)
     by_tma = choose_tma_loads(kernel, options, unaligned, remarks)

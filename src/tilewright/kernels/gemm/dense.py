@@ -305,7 +305,9 @@ class DenseGemm:
         boxes = [each.boxes(sizes) if machine.has(Feature.TMA) else {} for each, sizes in pairs]
         # Each epilogue's operands that go through shared memory: its vectors, and one matrix if a schedule has room.
         self.vectors = [[k for k, has_rows in each.items() if not has_rows] for each in boxes]
-        self.matrices = [k for k, has_rows in boxes[0].items() if has_rows][: len(segments) == 1]
+        # A matrix of wider elements than A's would cost more stages than it is worth.
+        narrow = [k for k, each in enumerate(self.epilogues[0].operands) if each.itemsize <= self.dtype.itemsize]
+        self.matrices = [k for k in narrow if boxes[0].get(k)][: len(segments) == 1]
         self.problem = self._problem(arguments.share)
         self._declared: dict[Hashable, _Parameters] = {}
 

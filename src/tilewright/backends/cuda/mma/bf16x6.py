@@ -8,6 +8,7 @@ which is like changing an operand by less than its last place. The tensor cores 
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tilewright.backends.cuda.chips import Chip
 from tilewright.backends.cuda.resources import SPARE_REGISTERS, consumer_register_limit
@@ -61,8 +62,9 @@ def shared_bytes(n: int, k: int) -> int:
     return 3 * n * k * BFLOAT16.bytes
 
 
-def chunk_for(chip: Chip, threads: int, m: int, n: int, k: int) -> int | None:
+def chunk_for(op: Gemm, chip: Chip, threads: int) -> int | None:
     """How much of K the tensor cores sum at a time, if the GEMM suits them."""
+    (m, n), k = op.dst.sizes, op.a.sizes[1]
     if threads % WARP or k % K_UNIT or not pays(chip):
         return None
     room, chunks = consumer_register_limit(chip, threads) - SPARE_REGISTERS, range(CHUNK, 0, -K_UNIT)
@@ -120,13 +122,15 @@ def expand(op: Gemm, chunk: int) -> tuple[Block, Buffer]:
     def update(tile: Region, value: Callable[[Sequence[Expr]], Expr]) -> Stmt:
         return over(tile.shape, lambda at: write(tile, at, value(at), span), span)
 
+    def promoted(adds: Expr, at: Sequence[Expr]) -> Expr:
+        return select(adds, read(op.dst, at) + read(part, at), read(part, at))
+
     for first in range(0, k, chunk):
-        adds = TRUE if first else op.accumulate
         after_each_level = (
             update(part, lambda at: read(part, at) * (1 / SCALE)),
             # The maximum drops a NaN. The high pieces alone then say what comes of an operand that is not finite.
             update(part, lambda at: maximum(read(part, at) * (1 / SCALE), -LARGEST)),
-            update(op.dst, lambda at, adds=adds: select(adds, read(op.dst, at) + read(part, at), read(part, at))),
+            update(op.dst, partial(promoted, TRUE if first else op.accumulate)),
         )
         body.append(_split(_along_k(op.a, 1, first, chunk), a, span))
         body += [] if first else [split_b]  # It waits for all warps, so it comes after what needs no barrier.

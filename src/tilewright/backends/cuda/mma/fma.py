@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from tilewright.backends.cuda.access import WIDEST_BYTES
 from tilewright.backends.cuda.mma.instruction import Fragments, cleared
 from tilewright.ir.expr import FALSE, Buffer, Expr, Load, cast, const
 from tilewright.ir.loops import over, read, write
@@ -11,6 +10,7 @@ from tilewright.ir.simplify import counter
 from tilewright.ir.stmt import Block, Fill, For, Gemm, Region, Stmt, Store
 from tilewright.layouts.blocked import for_outer_products
 from tilewright.layouts.registers import Digit, Layout
+from tilewright.passes.vector_width import WIDEST_BYTES
 
 MOST_STEP_K = 4
 MOST_APART = 32  # Registers for a second accumulator.

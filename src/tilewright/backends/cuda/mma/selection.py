@@ -36,7 +36,7 @@ def select_gemms(
     def select(op: Stmt) -> Stmt | Block:
         if not isinstance(op, Gemm):
             return op
-        if op.exact and may_split and (chunk := bf16x6.chunk_for(chip, kernel.threads, *op.dst.sizes, op.a.sizes[1])):
+        if op.exact and may_split and (chunk := bf16x6.chunk_for(op, chip, kernel.threads)):
             pieces, part = bf16x6.expand(op, chunk)
             selected = rewrite(pieces, select)
             fragments.claim(op.dst, fragments.anchors[part], FLOAT32)
