@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.export import Dim
 
-from tests.graph.helpers import check
+import tilewright as tw
+from tests.graph.helpers import Function, check
 from tilewright.compiler.kernel import JITKernel
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue
@@ -20,6 +22,11 @@ from tilewright.kernels.gemm.template import Gemm
 
 HOPPER = Machine.find("cuda -arch=sm_90a", torch.device("meta"))
 HALF, FLOAT = torch.float16, torch.float32
+
+
+class Pair(Function):
+    def forward(self, a, b):
+        return self.function(a, b)
 
 
 def arguments(a, b, out):
@@ -39,7 +46,7 @@ def columns(b):
         (FLOAT, GemmSchedule(16, 64, 64, split=2, transposed=True, one_wave=True)),
         (FLOAT, GemmSchedule(8, 32, 64, 64, split=4, one_wave=True, fma=True)),
         (FLOAT, GemmSchedule(64, 64, 64, one_wave=True, presplit=True)),
-        (FLOAT, GemmSchedule(64, 64, 64, split=2, transposed=True, one_wave=True, presplit=True)),
+        (FLOAT, GemmSchedule(64, 64, 64, transposed=True, one_wave=True, presplit=True)),
     ],
     ids=["narrow", "tall and transposed", "scattered sums", "bf16x6", "fma", "presplit B", "presplit A"],
 )
@@ -49,6 +56,24 @@ def test_each_kind_of_schedule_is_right_on_ragged_sizes(target, device, dtype, s
     machine = Machine.find(target, torch.device(device))
     Gemm(dtype, segments=columns(b)).emit(Queue(machine), arguments(a, b, out), schedule)
     check(out, a.double() @ b.double().T, dtype, {HALF: 1e-3, FLOAT: 1e-6}[dtype])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("target", ["sim", *["cuda"] * torch.cuda.is_available()])
+def test_the_rows_that_a_ragged_tile_fetches_in_place_of_zeros_reach_no_result(target, device, dynamic, monkeypatch):
+    schedule = GemmSchedule(128, 96, 64, 256)
+    monkeypatch.setattr("tilewright.kernels.gemm.dense.gemm_schedules", lambda *_: [schedule])
+    a, b = torch.randn(137, 64, dtype=HALF, device=device), torch.randn(104, 64, dtype=HALF, device=device)
+    a[0], b[1] = torch.nan, torch.inf
+
+    def sums(a, b):
+        product = a @ b.T
+        return product, product[:, 2:].sum(1), product[1:].sum(0)
+
+    shapes = {"dynamic_shapes": ({0: Dim("m", min=2)}, None)} if dynamic else {}
+    engine = tw.compile_model(Pair(sums), (a, b), target=target, **shapes)
+    for got, want in zip(engine(a, b), sums(a.float(), b.float()), strict=True):
+        torch.testing.assert_close(got.float(), want, equal_nan=True, rtol=2e-3, atol=0.2)
 
 
 class Reporter(Queue):

@@ -23,6 +23,7 @@ from tilewright.kernels.gemm.schedule import (
     ASKED_STAGES,
     LEAST_TRIMMED,
     LINE_BYTES,
+    SHORTEST_BOX,
     GemmProblem,
     GemmSchedule,
     is_trimmed,
@@ -48,6 +49,7 @@ LEAST_STEP_CYCLES = 202.0  # A consumer's barriers and descriptors, which only a
 LEAST_MMA_CYCLES = 31.4  # For each wgmma, however narrow.
 SHARED_L2 = 1.68  # What L2 delivers, against its usual rate, if blocks read the same rows at once.
 SPLIT_L2 = 0.694  # The same for the blocks of a split, which do not.
+SPLIT_WINDOW_L2 = 0.85  # The same in a convolution, whose taps overlap.
 MISSING_LINES = 0.0868  # How many lines beyond a tensor's end TMA fills in a cycle, for each SM. They share that.
 TENSOR_USE = 0.977  # The share of the tensor cores' peak that a mainloop reaches.
 LEAST_ROW_CYCLES = 1.75
@@ -75,7 +77,7 @@ RAGGED_STORE = 2.09  # The same for no whole number of half lines.
 TRANSPOSED_STORE = 2.23  # How much slower those of a transposed tile are.
 OPERAND_CYCLES = 0.00615  # For each element and operand of the epilogue.
 THREAD_POWER = 0.249  # How an epilogue slows as fewer threads share it.
-WAVE_CYCLES = 391.0  # To drain and refill the tensor cores between the tiles of a single consumer.
+WAVE_CYCLES = 616.0  # To drain and refill the tensor cores between the tiles of a single consumer.
 WINDOW_WAVE_CYCLES = 2980.0  # The same in a convolution, whose loads take longer to catch up.
 PING_PONG_EXPOSURE = 0.338  # The share of an epilogue that the other consumer's wgmma do not hide.
 SPLIT_CYCLES = 1500.0
@@ -160,8 +162,8 @@ def _finish_cycles(problem: GemmProblem, schedule: Any) -> Any:
 
 
 def _missing_rows(extent: Any, height: Any, trims: bool) -> Any:
-    """About what `first_box` leaves for TMA to fill in an operand's last tile."""
-    missing, unit = -extent % height, np.maximum(height // 2, 1) if np.ndim(extent) else SWIZZLE_ROWS
+    """About what `box_starts` leaves for TMA to fill in an operand's last tile."""
+    missing, unit = -extent % height, SHORTEST_BOX if np.ndim(extent) else SWIZZLE_ROWS
     return np.where(trims & (missing >= LEAST_TRIMMED) & (2 * extent > height), missing % unit, missing)
 
 
@@ -202,7 +204,8 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     is_small = 3 * ASKED_STAGES * step_bytes < machine.shared_bytes
     spared = np.where(is_small, ASKED_STAGES, np.where(shared > 0, shared, schedule.stages))
     stages = np.where((waves > 1) | (schedule.one_wave > 0), schedule.stages, np.minimum(schedule.stages, spared))
-    l2_bytes = rates.l2_bytes * machine.sms * np.where(split > 1, SPLIT_L2, SHARED_L2)
+    split_l2 = SPLIT_WINDOW_L2 if problem.is_convolution else SPLIT_L2
+    l2_bytes = rates.l2_bytes * machine.sms * np.where(split > 1, split_l2, SHARED_L2)
     from_l2 = np.minimum(tiles, slots) * split * step_bytes / l2_bytes
     step = _slowest(_step_cycles(problem, rates, schedule, stages, sharing), from_l2)
     run = problem.k_unit or k

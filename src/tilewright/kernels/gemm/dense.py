@@ -9,6 +9,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Protocol, TypeAlias
 
 import torch
@@ -31,11 +32,11 @@ from tilewright.kernels.core.template import Arguments, Operand, Result, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
 from tilewright.kernels.gemm.heuristics import gemm_schedules
-from tilewright.kernels.gemm.schedule import ASKED_STAGES, LINE_BYTES, GemmProblem, GemmSchedule, first_box, is_trimmed
+from tilewright.kernels.gemm.schedule import ASKED_STAGES, LINE_BYTES, GemmProblem, GemmSchedule, box_starts, is_trimmed
 
 Pair = tuple[int, int]
 MOST_GEMMS = 4
-PRELOADS = False
+MOST_PRELOADING_M = 384  # With more rows, fetching weights early takes nothing off the critical path.
 
 
 def is_k_major(view: View) -> bool:
@@ -49,7 +50,7 @@ class Matrix:
     """An operand over (batch, M or N, K) if it `is_k_major` in memory, and otherwise over (batch, K, M or N).
 
     TMA fills rows beyond a tensor's end several times more slowly than it fetches others. No result that is kept
-    depends on them, so one that `trims` fetches its tiles in two boxes, and a second box beyond the end from row 0.
+    depends on them, so one that `trims` fetches its tiles in several boxes, and those beyond the end from row 0.
     """
 
     access: Access
@@ -73,11 +74,14 @@ class Matrix:
         corner = (batch, start, step * width) if self.is_k_major else (batch, step * height, start)
         region = self.access.region(params, corner, {1: height, 2: width})
         extent = params[self.access.slot].shape[-2]
-        cut = first_box(extent if isinstance(extent, int) else None, height) if self.trims else height
-        if self.access.dtype == tile.dtype and cut < height:
-            rest = (batch, T.if_then_else(start + cut < extent, start + cut, 0), step * width)
-            T.copy(self.access.region(params, corner, {1: cut, 2: width}), tile[:cut, :])
-            T.copy(self.access.region(params, rest, {1: height - cut, 2: width}), tile[cut:, :])
+        cuts = box_starts(extent if isinstance(extent, int) else None, height) if self.trims else [0]
+        if self.access.dtype == tile.dtype and len(cuts) > 1:
+            for first, end in pairwise((*cuts, height)):
+                row = T.if_then_else(start + first < extent, start + first, 0) if first else start
+                T.copy(
+                    self.access.region(params, (batch, row, step * width), {1: end - first, 2: width}),
+                    tile[first:end, :],
+                )
         elif self.access.dtype == tile.dtype:
             T.copy(region, tile)
         else:  # Fetching the elements as they are keeps the load asynchronous.
@@ -396,6 +400,7 @@ class DenseGemm:
             problem.gemms,
             math.gcd(schedule.tile_n, problem.n_unit),
         )
-        preloads = PRELOADS and schedule.one_wave and all(b.is_weight for each in self.bs for b in each)
+        is_short = schedule.one_wave and hint(self.batches * self.m) <= MOST_PRELOADING_M
+        preloads = is_short and all(b.is_weight for each in self.bs for b in each)
         constants = tuple(b.access.slot for each in segments for b in each.bs if preloads)
         return signature, GemmTiles(a, segments, extents, *options, constants)

@@ -27,6 +27,7 @@ DEEP_GEMM, LARGE_TILE = 2048, 128 * 256
 LARGEST_SPLIT_TILE = 128 * 192
 LARGEST_TRANSPOSED_M = 1024  # Beyond it, the widths of plain tiles fill the SMs well enough.
 ROW_CYCLES = {128: 3.5, 64: 2.1, 32: 2.0}  # For TMA to fetch a row of so many bytes, with every SM at work.
+LARGE_WEIGHTS, LEAST_FILL = 2**25, 0.84
 LEAST_STEPS = 2  # For each block that shares a tile's K.
 
 BATCHES, ROWS = Scale(1, 4, (1, 1024), 2**12), Scale(64, 128, (64, 2**16), 2**20)
@@ -77,7 +78,7 @@ def _wgmma_tiles(least: GemmProblem, problem: GemmProblem) -> Iterator[GemmSched
         if tile_n * problem.gemms <= most:
             yield GemmSchedule(tile_m, tile_n, 0, threads, joined=problem.gemms > 1 and not problem.is_n_major)
     short = {max(power_of_two(m), 8) for m in range(least.m, min(problem.m, 32) + 1)}
-    if is_free and not problem.is_m_major and problem.m <= LARGEST_TRANSPOSED_M:
+    if is_free and not (problem.is_m_major or problem.is_n_major) and problem.m <= min(problem.n, LARGEST_TRANSPOSED_M):
         short |= _even_shares(problem.m, 8, 192)
     for tile_m, tile_n in product(sorted(short), (64, 128)) if problem.element_bytes == 2 else ():
         yield GemmSchedule(tile_m, tile_n, 0, 2 * tile_n if tile_m > 32 else 128, transposed=True)
@@ -131,6 +132,7 @@ def _in_one_wave(
         machine.has(Feature.CLUSTERS)
         and problem.aligned
         and problem.has_one_mainloop
+        and not tile.presplit
         and not (problem.converted_bytes or problem.is_grouped or problem.element_bytes == 8)
         and tile.tile_m * tile.tile_n * problem.gemms <= LARGEST_SPLIT_TILE
     )
@@ -170,8 +172,8 @@ def _candidates(least: GemmProblem, problem: GemmProblem, machine: Machine) -> I
         if _is_hopeless(problem, machine, tile, fewest):
             continue
         for tile_k in _tile_ks(problem, machine, tile):
-            # Rows that end within a sector are stored slowly, which only a single wave can afford.
-            is_even = tile.transposed or tile_n % 16 == 0 or across == 1
+            # Rows that end within a cache line are stored slowly, which only a single wave or a small N can afford.
+            is_even = tile.transposed or tile_n * problem.gemms % 32 == 0 or tile_n == 16 or across <= 4
             if is_even and problem.batches * down * across > machine.sms:
                 staged = problem.staged_bytes > 0 and (least == problem or not _is_deep(problem, tile_n))
                 found = replace(tile, tile_k=tile_k, raster_group=_raster_group(down, across), stages_matrix=staged)
@@ -236,6 +238,15 @@ def gemm_schedules(problem: GemmProblem, machine: Machine) -> Sequence[Schedules
         return GemmSchedule(tile_m, tile_n, power_of_two(tile_k), stages=0)
 
     return [by_class(problem.m, (96,), of_class)]
+
+
+def short_schedule(problem: GemmProblem, machine: Machine, m: int) -> GemmSchedule | None:
+    """For an M of at most `m`, unless the skinny kernel is better. Its many small tiles balance very large weights."""
+    problem = replace(problem.at(1, m, problem.n, problem.k), stores_boxes=False)
+    fills_sms = any(LEAST_FILL <= ceil_div(problem.n, tile_n) / machine.sms <= 1 for tile_n in (64, 128))
+    if not (fills_sms or problem.n * problem.k < LARGE_WEIGHTS):
+        return None
+    return cases(gemm_schedules(problem, machine)[0])[0]
 
 
 def pays_to_group(grouped: GemmProblem, parts: Sequence[GemmProblem], machine: Machine) -> bool:

@@ -1,5 +1,6 @@
 """A dense GEMM as its heuristics see it, a schedule for it, and what that needs of an SM."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,8 @@ from tilewright.layouts.shared import SWIZZLE_ROWS
 
 ASKED_STAGES = 3  # The tile compiler adds more only where no other block could use the shared memory.
 LINE_BYTES, SECTOR_BYTES = 128, 32
-LEAST_TRIMMED = 24  # Rows.
+LEAST_TRIMMED, SHORTEST_BOX = 16, 32  # Rows.
+MOST_BOXES = 4
 
 
 @dataclass(frozen=True)
@@ -112,11 +114,12 @@ def is_trimmed(machine: Machine, is_k_major: bool, pitch: int) -> bool:
     return machine.has(Feature.TMA) and is_k_major and pitch >= SECTOR_BYTES
 
 
-def first_box(extent: int | None, height: int) -> int:
-    """The rows that the last tile of a trimmed operand needs, or half of them if its `extent` varies."""
-    rows = round_up(height // 2 if extent is None else extent % height or height, SWIZZLE_ROWS)
-    is_worth_it = height - rows >= LEAST_TRIMMED and (extent is None or 2 * extent > height)
-    return rows if is_worth_it else height
+def box_starts(extent: int | None, height: int) -> Sequence[int]:
+    """Where a trimmed operand's tile is cut: after the rows that the last one needs, or evenly if `extent` varies."""
+    if extent is None:
+        return range(0, height, round_up(max(height // MOST_BOXES, SHORTEST_BOX), SWIZZLE_ROWS))
+    rows = round_up(extent % height or height, SWIZZLE_ROWS)
+    return (0, rows) if height - rows >= LEAST_TRIMMED and 2 * extent > height else (0,)
 
 
 def accumulator_shape(problem: GemmProblem, schedule: GemmSchedule) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from tilewright.backends.cuda.chips import Feature
 from tilewright.ir.size import Size, ceil_div, constant, hint, lower_bound, product, proves
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue
@@ -20,7 +21,7 @@ from tilewright.kernels.core.template import Arguments, Operand, Result, Templat
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
 from tilewright.kernels.gemm.dense import MOST_GEMMS, DenseGemm, Gather, is_k_major
-from tilewright.kernels.gemm.heuristics import pays_to_group
+from tilewright.kernels.gemm.heuristics import pays_to_group, short_schedule
 from tilewright.kernels.gemm.presplit import emit_presplit
 from tilewright.kernels.gemm.schedule import GemmSchedule
 from tilewright.kernels.gemm.skinny import emit_skinny_gemm, skinny_blocks
@@ -35,6 +36,7 @@ from tilewright.kernels.gemm.skinny_heuristics import (
 from tilewright.language.core.formats import Format
 
 MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one has no more rows than this.
+WGMMA_N = 8  # The least, so one kernel serves every M up to it.
 MOST_UNALIGNED_K = 128  # TMA cannot fetch misaligned rows. Beyond two steps, a padded copy costs less than that.
 LEAST_SKINNY_K, LEAST_SKINNY_N = 256, 64
 LEAST_SKINNY_SHARE, LARGE_WEIGHTS = 1 / 64, 2**23  # Either earns an M that may be small its skinny kernels.
@@ -137,16 +139,11 @@ class Gemm(Template[Schedule]):
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Schedule]]:
         operands, m = arguments.operands, arguments.operands[0].shape[-2]
 
-        def skinny(most: int) -> list[SkinnySchedule]:
-            n = sum(constant(each.n) for segment in self.segments for each in segment)
-            shape = most, n, constant(operands[0].shape[1])
-            return skinny_schedules(machine, shape, self.dtype, self.packing, longest_run(self.segments))
-
         def skinny_set() -> Schedules[Schedule]:
-            return by_class(m, M_CLASSES, lambda most: skinny(most)[0])
+            return by_class(m, M_CLASSES, lambda most: self._short_schedules(arguments, machine, most)[0])
 
         if self.is_skinny(operands, machine):
-            return skinny(m) if isinstance(m, int) else [skinny_set()]
+            return self._short_schedules(arguments, machine, m) if isinstance(m, int) else [skinny_set()]
         dense = self._dense_schedules(arguments, machine)
         axes = {each.axis for epilogue in arguments.epilogues for each in epilogue.reductions}
         shares_states = not axes or (axes == {"N"} and dense[0] != Ungrouped())
@@ -154,6 +151,17 @@ class Gemm(Template[Schedule]):
         if machine.is_cpu or not (shares_states and matters and self._may_be_skinny(operands, machine)):
             return dense
         return [up_to(m, LARGEST_SKINNY_M, skinny_set(), dense[0])]
+
+    def _short_schedules(self, arguments: Arguments, machine: Machine, most: int) -> list[Schedule]:
+        """For a skinny M of at `most` so many rows. A wgmma tile streams one weight in larger loads, and splits K."""
+        (m, k), n = arguments.operands[0].shape, sum(constant(each.n) for segment in self.segments for each in segment)
+        skinny = skinny_schedules(machine, (most, n, constant(k)), self.dtype, self.packing, longest_run(self.segments))
+        is_one_weight = self.packing is None and list(map(len, self.segments)) == [1]
+        if not (is_one_weight and most > 1 and machine.has(Feature.WGMMA)) or arguments.epilogues[0].reductions:
+            return [*skinny]
+        problem, rows = self._dense(arguments, machine).problem, most if isinstance(m, int) else max(most, WGMMA_N)
+        dense = short_schedule(problem, machine, rows) if problem.aligned else None
+        return [dense, *skinny] if dense else [*skinny]
 
     def _dense_schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Schedule]]:
         if len(self.segments) == 1:
