@@ -69,3 +69,8 @@ def test_rows_that_start_between_two_vectors(target, device, length):
     """Each row is far from its neighbours, so that any element of theirs would show."""
     x = torch.randn(5, length) + 1000 * torch.tensor([[1], [-1], [2], [0], [3]])
     agrees(lambda x: (x.log_softmax(1), x.var(1), x.argmin(1)), (x,), target, device)
+
+
+def test_an_output_too_large_to_transpose_in_shared_memory_is_stored_directly():
+    x = torch.randint(-99, 99, (16, 1024), dtype=torch.int16)
+    agrees(lambda x: (x - x.amax(1, keepdim=True)).long().T.contiguous(), (x,), "sim -arch=sm_86", kernels=ONE)

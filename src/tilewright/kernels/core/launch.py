@@ -16,7 +16,7 @@ from torch import Tensor
 import tilewright.language as T
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.targets import Target
-from tilewright.ir.size import Size, constant, is_narrow, proves
+from tilewright.ir.size import Size, ceil_div, constant, is_narrow, proves
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.view import View
 
@@ -55,7 +55,7 @@ def start_of(piece: Traced, pieces: SizeParam, size: int, index: str) -> Traced:
 
     The clamp changes nothing, given `index_type`. It proves that no position wraps, which spares the signed divisions.
     """
-    piece, most = T.cast(piece, index), 2 ** (T.dtype(index).bits - 2) // size
+    piece, most = T.cast(piece, index), ceil_div(2 ** (T.dtype(index).bits - 2), size)
     return (T.min(piece, most) if isinstance(pieces, Slot) else piece) * size
 
 

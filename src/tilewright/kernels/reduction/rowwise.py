@@ -88,7 +88,9 @@ class _Reduction:
 
         declared, tiling = self.epilogue.declare(signature, sizes, keep=(0,)), schedule.declare(signature, self.traffic)
         read, written = (tuple(declare(*each) for each in states.items()) for states in (given, stored or {}))
-        stage = Stage(read, tuple(computed), written, self.crossed * (tile.rows * tile.fold > 1))
+        staged_bytes = tile.rows * tile.step * sum(self.epilogue.outputs[number].itemsize for number in self.crossed)
+        transposes = tile.rows * tile.fold > 1 and staged_bytes <= queue.machine.shared_bytes * 3 // 4
+        stage = Stage(read, tuple(computed), written, self.crossed * transposes)
         queue.launch(reduction_kernel, signature, declared, self.statistics, tiling, stage)
 
 
@@ -111,11 +113,8 @@ def run_reduction(
     traffic = Traffic.of(shape, first, epilogue.operands, outputs, folds=folds)
     if folds and not epilogue.scatters:
         traffic = traffic.realigned((*epilogue.operands, *outputs))
-    wide = [
-        k
-        for k, view in enumerate(outputs)
-        if any(view.strides[a] != 0 and shape[a] != 1 for a in range(first, len(shape)))
-    ]
+    along = [axis for axis in range(first, len(shape)) if shape[axis] != 1]
+    wide = [k for k, view in enumerate(outputs) if any(view.strides[axis] != 0 for axis in along)]
     crossed = tuple(k for k in wide if traffic.is_crossed(outputs[k]) and not queue.machine.is_cpu)
     work = heuristics.Work(
         rounds=len({each.round for each in statistics}),

@@ -199,10 +199,10 @@ class Traffic:
             and content(view.offset) % vector == 0
             for view in wide
         )
-        skews = {view.strides[self.slow[-1]] % vector for view in wide}
-        [skew, *others] = skews
-        fits = is_plain and not others and isinstance(skew, int) and 2 * self.vector < vector
-        return replace(self, vector=vector, skew=skew) if fits else self
+        skew, *others = {view.strides[self.slow[-1]] % vector for view in wide}
+        if not is_plain or others or not isinstance(skew, int) or 2 * self.vector >= vector:
+            return self
+        return replace(self, vector=vector, skew=skew)
 
     @property
     def padded(self) -> "Traffic":
