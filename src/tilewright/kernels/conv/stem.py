@@ -60,7 +60,7 @@ def stem_conv_kernel(
                 weights[j, terms + k] = 0
             for k, i in T.Parallel(depth - terms, TILE_M):
                 patches[terms + k, i] = 0
-            for lap in T.serial(laps):
+            for lap in T.serial(laps) if laps > 1 else [0]:  # TMA does not store from a loop of one step.
                 first = start_of(block, blocks, laps * TILE_M, index) + lap * TILE_M
                 for i in T.Parallel(TILE_M):
                     for k in T.unroll(terms):
