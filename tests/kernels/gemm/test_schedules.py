@@ -34,7 +34,7 @@ def arguments(a, b, out):
 
 
 def columns(b):
-    return ((Columns(0, 0, (len(b),)),),)
+    return ((Columns(0, 0, (b.shape[-2],)),),)
 
 
 @pytest.mark.parametrize(
@@ -45,10 +45,8 @@ def columns(b):
         (HALF, GemmSchedule(64, 128, 64, split=4, one_wave=True)),
         (FLOAT, GemmSchedule(16, 64, 64, split=2, transposed=True, one_wave=True)),
         (FLOAT, GemmSchedule(8, 32, 64, 64, split=4, one_wave=True, fma=True)),
-        (FLOAT, GemmSchedule(64, 64, 64, one_wave=True, presplit=True)),
-        (FLOAT, GemmSchedule(64, 64, 64, transposed=True, one_wave=True, presplit=True)),
     ],
-    ids=["narrow", "tall and transposed", "scattered sums", "bf16x6", "fma", "presplit B", "presplit A"],
+    ids=["narrow", "tall and transposed", "scattered sums", "bf16x6", "fma"],
 )
 @pytest.mark.parametrize("target", ["sim", *["cuda"] * torch.cuda.is_available()])
 def test_each_kind_of_schedule_is_right_on_ragged_sizes(target, device, dtype, schedule):
@@ -56,6 +54,21 @@ def test_each_kind_of_schedule_is_right_on_ragged_sizes(target, device, dtype, s
     machine = Machine.find(target, torch.device(device))
     Gemm(dtype, segments=columns(b)).emit(Queue(machine), arguments(a, b, out), schedule)
     check(out, a.double() @ b.double().T, dtype, {HALF: 1e-3, FLOAT: 1e-6}[dtype])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("target", ["sim", *["cuda"] * torch.cuda.is_available()])
+def test_a_presplit_gemm_takes_any_strides_and_special_values(target, device, transposed):
+    a, b = torch.randn(2, 70, 21, device=device).mT, torch.randn(70, 13, device=device).T
+    a[0, 0, 0], a[1, 2, 3], b[6, 5], a[1, 4] = torch.inf, torch.nan, -torch.inf, a[1, 4] * 1e-37
+    b, out, want = b.expand(2, -1, -1), a.new_empty(2, 21, 13), (a.double() @ b.double().mT).float()
+    queue, schedule = (
+        Queue(Machine.find(target, a.device)),
+        GemmSchedule(64, 64, 64, transposed=transposed, presplit=True),
+    )
+    Gemm(FLOAT, segments=columns(b)).emit(queue, arguments(a, b, out), schedule)
+    torch.testing.assert_close(out, want, equal_nan=True, rtol=1e-6, atol=3e-6)
+    torch.testing.assert_close(out[1, 4], want[1, 4], rtol=1e-6, atol=3e-43)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
