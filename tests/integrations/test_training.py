@@ -496,3 +496,27 @@ def test_a_small_resnet_follows_pytorchs_loss_curve_and_running_statistics():
 
     config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1], num_labels=11)
     agree(transformers.ResNetForImageClassification(config), step, rtol=0.02, atol=0.02)
+
+
+class Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(72, 72) for _ in "qkv")
+
+    def forward(self, x):
+        q, k, v = (layer(x) for layer in self.layers)
+        return q * k.sigmoid() + v
+
+
+@slow
+def test_the_weight_gradients_of_one_input_share_their_a(target, device, monkeypatch):
+    monkeypatch.setattr(sums, "SHORTEST_SHARER", 2)
+    plain, x = Projections().bfloat16().double(), torch.randn(2, 75, 72).bfloat16().double()
+    fast = tw.accelerate(copy.deepcopy(plain).to(device, torch.float32), target=target)
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        found = fast(x.to(device).float())
+    for each in (found, plain(x)):
+        each.square().sum().backward()
+    for got, want in zip(gradients(fast), gradients(plain), strict=True):
+        check(got, want, tolerance=5e-2)
+    assert any("tilewright.swapped_mm" in call.operators for call in tw.engines(fast)[-1].report().kernels)

@@ -1,4 +1,4 @@
-"""An operator for a sum of GEMMs, which training's graphs are rewritten to."""
+"""Operators that training's graphs are rewritten to, so that several GEMMs are one launch."""
 
 from collections.abc import Sequence
 from operator import add
@@ -9,6 +9,7 @@ from torch import Tensor
 from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.elementwise import elementwise
+from tilewright.graph.ops.matmul import gemm
 from tilewright.graph.ops.registry import lowers
 from tilewright.graph.ops.scalars import tree
 from tilewright.kernels.gemm.summed import SummedGemm
@@ -37,3 +38,14 @@ def lowered(
     pairs = zip(map(scaled, lefts, scales), map(g.transposed, rights), strict=True)
     [total] = g.call(SummedGemm(lefts[0].stored), *(each for pair in pairs for each in pair))
     return elementwise(g, result, lambda *terms: tree(add, terms), g.reshape(total, result.shape), *addends)
+
+
+@torch.library.custom_op("tilewright::swapped_mm", mutates_args=())
+def swapped_mm(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, with `right` as the GEMM's A. GEMMs that share their A can be one launch."""
+    return left @ right
+
+
+@lowers("tilewright.swapped_mm")
+def swapped(g: Builder, result: Fake, left: Value, right: Value) -> Value:
+    return g.transposed(gemm(g, g.transposed(right), left))

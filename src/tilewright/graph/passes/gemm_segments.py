@@ -168,7 +168,8 @@ class _Rewriter:
         if len(values) > 1:
             reached = {columns: self._reached(value, LONGEST_CHAIN) for columns, value in values.items()}
             merge(lambda a, b: not reached[a].isdisjoint(reached[b]))
-            if not template.is_skinny(operands, self.machine):  # Plain ranges share a tile, and so its loads of A.
+            # Plain ranges share a tile, and so its loads of A. In a weight's gradient they would be too narrow for TMA.
+            if is_k_major(operands[0]) and not template.is_skinny(operands, self.machine):
                 merge(lambda a, _: len(a.extents) == 1)
         first, *further = (values[columns] for segment in segments for columns in segment)
         template = replace(template, segments=tuple(tuple(each) for each in segments if each))

@@ -25,7 +25,7 @@ from tilewright.graph.training.aten_graphs import (
 )
 
 _LONGEST_WAIT = 12  # GEMMs that a weight's gradient may be put off by. Its operands stay in memory meanwhile.
-_GEMMS = ("mm", "bmm", "convolution_backward", "summed_gemms")
+_GEMMS = ("mm", "bmm", "convolution_backward", "summed_gemms", "swapped_mm")
 _LINEAR = frozenset(
     (
         "add", "sub", "mul", "div", "neg", "_to_copy", "convert_element_type", "mm", "bmm", "sum", "mean", "cat",

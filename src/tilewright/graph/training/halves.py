@@ -25,7 +25,7 @@ from tilewright.graph.training import backward
 from tilewright.graph.training.aten_graphs import copied, drop_dead_code, is_of_backward, is_tangent
 from tilewright.graph.training.padded_rows import real_gradient
 from tilewright.graph.training.saved_results import mark_as_saved
-from tilewright.graph.training.sums import join_embeddings, join_gemms, scale_results
+from tilewright.graph.training.sums import join_embeddings, join_gemms, scale_results, share_right_operands
 from tilewright.graph.training.translation import Translated, can_carry, translate
 from tilewright.ir.locks import fork_safe
 from tilewright.kernels.core.device import Machine
@@ -207,6 +207,7 @@ class Half:
         if is_forward:
             calls = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
             return translate(module, graph, calls, arguments, visible=self._visible)
+        share_right_operands(graph)
         return translate(module, graph, backward.ordered(graph), arguments, recomputed=backward.recomputed(graph))
 
     def _device_of(self, arguments: Sequence[Any]) -> torch.device:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, fx
 
 from tilewright.graph.ops.gradients import add_embedding_gradient
-from tilewright.graph.ops.summed_gemms import summed_gemms
+from tilewright.graph.ops.summed_gemms import summed_gemms, swapped_mm
 from tilewright.graph.training.aten_graphs import elements, has_form_of, is_view, name_of, reached
 
 aten = torch.ops.aten
 MOST_TERMS = 6
 FEWEST_ELEMENTS = 2**19  # Of a result. A smaller one leaves SMs idle unless its K is split, which a sum's cannot be.
+SHORTEST_SHARER, LARGEST_SHARER = 256, 2**21  # A side of a result, and its elements.
 LONGEST_SCALED_K = 256  # A term's scale moves to its left operand, which must be small for that.
 
 
@@ -63,6 +64,21 @@ def join_gemms(graph: fx.Graph) -> None:
             lefts, rights = map(list, zip(*(each.operands for each in chosen), strict=True))
             root.target = summed_gemms._opoverload
             root.args = lefts, rights, [x.scale for x in chosen], [*biases, *(x for x in terms if x not in joined)]
+
+
+def share_right_operands(graph: fx.Graph) -> None:
+    """The weights' gradients of layers that read one input are each too small to fill the GPU, and together may."""
+    siblings: dict[Any, list[fx.Node]] = {}
+    for node in graph.find_nodes(op="call_function", target=aten.mm.default):
+        fake = node.meta["val"]
+        if (
+            fake.itemsize == 2
+            and all(isinstance(x, int) and x >= SHORTEST_SHARER for x in fake.shape)
+            and elements(node) <= LARGEST_SHARER
+        ):
+            siblings.setdefault(node.args[1], []).append(node)
+    for node in (node for family in siblings.values() if len(family) > 1 for node in family):
+        node.target = swapped_mm._opoverload
 
 
 def join_embeddings(graph: fx.Graph) -> None:
