@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ from tilewright.executor.stages import Stages
 from tilewright.ir.locks import fork_safe
 
 MOST_INSTANCE_BYTES = 4 << 20  # To make one again takes a quarter of the time of its launches.
-MOST_STAGED = 16  # Shapes that keep their stages, and so their CUDA graphs.
+MOST_STAGED = 32  # Kinds of shapes that keep their stages, and so their CUDA graphs.
 
 
 class Executor:
@@ -35,7 +35,7 @@ class Executor:
         self.dispatcher = Dispatcher(executable, device)
         self._updated = [k for k, view in enumerate(executable.inputs) if view.block in executable.updated]
         self._instances: OrderedDict[tuple[int, ...], Instance] = OrderedDict()
-        self._stages: dict[Instance, Stages] = {}
+        self._stages: dict[Hashable, Stages] = {}
         self._bytes = 0
         self._lock = fork_safe(threading.Lock())
 
@@ -100,13 +100,13 @@ class Executor:
         """
         instance = self.instance_at(sizes) or self.instance(tensors)
         with self._lock:
-            stages = self._stages.pop(instance, None) or Stages(instance)
-            self._stages = dict([*self._stages.items(), (instance, stages)][-MOST_STAGED:])
+            stages = self._stages.pop(kind := Stages.kind_of(instance), None) or Stages(instance)
+            self._stages = dict([*self._stages.items(), (kind, stages)][-MOST_STAGED:])
         inputs = tensors.copy() if conforms else conformed(tensors, instance.inputs, self.device)
         copies = [(tensors[k], inputs[k]) for k in self._updated if inputs[k] is not tensors[k]]
         tensors.clear()
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            results = stages.run(inputs, state)
+            results = stages.run(instance, inputs, state)
         for tensor, copy in copies:
             tensor.copy_(copy)
         return results

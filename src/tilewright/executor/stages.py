@@ -6,7 +6,7 @@ step, so a stage of many small kernels is replayed as a CUDA graph whenever its 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -18,7 +18,7 @@ from torch import Tensor
 from tilewright.executor.dispatch import Task
 from tilewright.executor.executable import Size, View, value_of
 from tilewright.executor.instance import Instance, State, on_tensors
-from tilewright.executor.memory_plan import pack, room_for
+from tilewright.executor.memory_plan import Stacking
 from tilewright.runtime import driver
 from tilewright.runtime.cuda_graph import CudaGraph
 from tilewright.torch_private import empty_strided_cpu, empty_strided_cuda
@@ -31,13 +31,17 @@ PRICE, MOST_GRAPHS, MOST_VISITORS = 3, 4, 32  # Addresses get a graph at that vi
 
 @dataclass
 class _Stage:
-    """Blocks go by their numbers. Those that no other stage touches are `local`, packed into one allocation."""
+    """Blocks go by their numbers, and sizes by their places in an instance's values.
+
+    Blocks that no other stage touches are `local`, and lie in one allocation as `stacking` says.
+    """
 
     tasks: list[Task] = field(default_factory=list)
-    born: list[tuple[int, Sequence[int], Sequence[int], torch.dtype]] = field(default_factory=list)
-    local: list[tuple[int, int]] = field(default_factory=list)
-    local_bytes: int = 0
-    inner: list[tuple[int, int, int]] = field(default_factory=list)
+    results: list[int] = field(default_factory=list)
+    born: list[tuple[int, int]] = field(default_factory=list)
+    local: list[int] = field(default_factory=list)
+    stacking: Stacking = field(default_factory=lambda: Stacking([], []))
+    inner: list[tuple[int, int, int, int]] = field(default_factory=list)
     touched: list[int] = field(default_factory=list)
     dead: list[int] = field(default_factory=list)
     is_replayed: bool = False
@@ -46,32 +50,35 @@ class _Stage:
 
 
 class Stages:
-    """The dispatcher's device must be current."""
+    """It is cut to suit one instance, and serves all that have the same `kind_of`. The device must be current."""
+
+    @staticmethod
+    def kind_of(instance: Instance) -> Hashable:
+        return tuple(map(id, instance.tasks)), instance.arena_bytes.bit_length() // 2
 
     def __init__(self, instance: Instance) -> None:
-        self.instance, dispatcher = instance, instance.dispatcher
+        dispatcher, self._tasks, self._values = instance.dispatcher, instance.tasks, instance.values
         executable, numbers = dispatcher.executable, dispatcher.numbers
-        self._first_result = len(executable.state) + len(executable.inputs)
-        self._results = range(self._first_result, self._first_result + len(executable.results))
-        self._empty = empty_strided_cuda if dispatcher.device.type == "cuda" else empty_strided_cpu
-        self._blank = [*(0 for _ in numbers), *instance.values, *(0 for _ in dispatcher.inner)]
-        self._forms = dict(zip(self._results, instance.results, strict=True))
-        self._room = [int(room_for(value_of(block.bytes, instance.sizes))) for block in numbers]
-        self._touched = [[*dict.fromkeys(numbers[x.block] for x in task.step.views)] for task in instance.tasks]
-        self._lives: dict[int, range] = {}
+        first = len(executable.state) + len(executable.inputs)
+        self._results = range(first, first + len(executable.results))
+        ends = (form.bytes for form in (*dispatcher.inputs, *dispatcher.results))
+        self._sizes = dict(enumerate((*ends, *dispatcher.memory_plan.sizes.values()), len(executable.state)))
+        self._room = Counter({number: self._values[size] for number, size in self._sizes.items()})
+        self._touched = [[*dict.fromkeys(numbers[x.block] for x in task.step.views)] for task in self._tasks]
+        self._lives: dict[Any, range] = {}
         for time, blocks in enumerate(self._touched):
             for number in blocks:
-                start = -1 if number < self._first_result else self._lives.get(number, range(time, 0)).start
-                self._lives[number] = range(start, len(self._touched) + 1 if number in self._forms else time + 1)
-        self._inner: dict[int, list[tuple[int, int, int]]] = {}
-        for position, (number, offset, width) in enumerate(dispatcher.inner, -len(dispatcher.inner)):
-            self._inner.setdefault(number, []).append((position, number, instance.values[offset] * width))
-        untouched = [(number, *form) for number, form in self._forms.items() if number not in self._lives]
-        self._stages = [*map(self._stage, self._cut()), _Stage(born=untouched)]
+                start = -1 if number < first else self._lives.get(number, range(time, 0)).start
+                self._lives[number] = range(start, len(self._tasks) + 1 if number in self._results else time + 1)
+        self._inner: dict[int, list[tuple[int, int, int, int]]] = {}
+        for position, inner in enumerate(dispatcher.inner, -len(dispatcher.inner)):
+            self._inner.setdefault(inner[0], []).append((position, *inner))
+        untouched = [number for number in self._results if number not in self._lives]
+        self._stages = [*map(self._stage, self._cut()), _Stage(results=untouched)]
 
     def _cut(self) -> Iterator[range]:
         """A stage may take as much memory as the call needs at its peak. A step that takes tensors is one by itself."""
-        tasks, born, dead = self.instance.tasks, Counter[int](), Counter[int]()
+        tasks, born, dead = self._tasks, Counter[int](), Counter[int]()
         for number, life in self._lives.items():
             born[life.start] += self._room[number]
             dead[life.stop] += self._room[number]
@@ -87,68 +94,73 @@ class Stages:
         yield from [range(start, len(tasks))] * bool(tasks)
 
     def _stage(self, times: range) -> _Stage:
-        stage = _Stage(self.instance.tasks[times.start : times.stop])
+        stage = _Stage(self._tasks[times.start : times.stop])
         stage.touched = list(dict.fromkeys(number for time in times for number in self._touched[time]))
-        local: dict[Any, int] = {}
         for number in stage.touched:
-            life, room = self._lives[number], self._room[number]
+            life = self._lives[number]
             stage.inner += self._inner.get(number, ())
             if life.start in times and life.stop <= times.stop and stage.tasks[0].arguments:
-                local[number] = room
+                stage.local.append(number)
                 continue
-            if life.start in times:
-                stage.born.append((number, *self._forms.get(number, ((room,), (1,), torch.uint8))))
+            if life.start in times and number in self._results:
+                stage.results.append(number)
+            elif life.start in times:
+                stage.born.append((number, self._sizes[number]))
             stage.dead += [number] * (life.stop <= times.stop)
-        lives: Any = self._lives
-        arena: Any = pack(lives, local)
-        stage.local, stage.local_bytes = list(arena.offsets.items()), arena.bytes
+        sizes: Any = {number: self._sizes[number] for number in stage.local}
+        stage.stacking = Stacking.of(self._lives, sizes, self._values)
         is_short = sum(self._room[x] for time in times for x in self._touched[time]) < len(times) * LONG_LAUNCH_BYTES
         stage.is_replayed = len(times) >= FEWEST_LAUNCHES and is_short
         return stage
 
-    def run(self, inputs: list[Tensor], state: State) -> list[Tensor]:
+    def run(self, instance: Instance, inputs: list[Tensor], state: State) -> list[Tensor]:
         """Empties `inputs`, which must lie as the instance expects."""
-        dispatcher, empty, operands = self.instance.dispatcher, self._empty, self._blank.copy()
+        dispatcher, values, is_gpu = instance.dispatcher, instance.values, instance.dispatcher.device.type == "cuda"
         held: list[Any] = [*map(state.__getitem__, dispatcher.executable.state), *inputs]
         inputs.clear()
-        operands[: len(held)] = map(Tensor.data_ptr, held)
-        held += [None] * (len(dispatcher.numbers) - len(held))
-        functions = dispatcher.functions()
-        may_replay = dispatcher.device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+        others = len(dispatcher.numbers) - len(held)
+        operands = [*map(Tensor.data_ptr, held), *[0] * others, *values, *[0] * len(dispatcher.inner)]
+        held += [None] * others
+        functions, empty = dispatcher.functions(), empty_strided_cuda if is_gpu else empty_strided_cpu
+        may_replay = is_gpu and not torch.cuda.is_current_stream_capturing()
         if dispatcher.reads_ahead:
             torch.zeros(1, device=dispatcher.device)  # See `Instance.run`.
         for stage in self._stages:
-            for number, shape, strides, dtype in stage.born:
-                held[number] = empty(shape, strides, dtype)
+            for number in stage.results:
+                held[number] = empty(*instance.results[number - self._results.start])
                 operands[number] = held[number].data_ptr()
-            local = empty((stage.local_bytes,), (1,), torch.uint8) if stage.local else None
+            for number, size in stage.born:
+                held[number] = empty((values[size],), (1,), torch.uint8)
+                operands[number] = held[number].data_ptr()
+            offsets, size = stage.stacking.at(values)
+            local = empty((size,), (1,), torch.uint8) if offsets else None
             start = 0 if local is None else local.data_ptr()
-            for number, offset in stage.local:
+            for number, offset in zip(stage.local, offsets, strict=True):
                 operands[number] = start + offset
-            for position, number, offset in stage.inner:
-                operands[position] = operands[number] + offset
-            if may_replay and stage.is_replayed and (graph := _graph_for(stage, functions, operands)):
+            for position, number, offset, width in stage.inner:
+                operands[position] = operands[number] + values[offset] * width
+            if may_replay and stage.is_replayed and (graph := _graph_for(stage, instance, operands)):
                 graph()
             else:
                 for step, function, arguments in stage.tasks:
                     if arguments:
                         functions[function](*arguments(operands))
                     else:
-                        on_tensors(step, partial(self._argument, held))()
+                        on_tensors(step, partial(_argument, instance, held))()
             del local
             for number in stage.dead:
                 held[number] = None
         return held[self._results.start : self._results.stop]
 
-    def _argument(self, held: Sequence[Tensor], argument: View | Size) -> Any:
-        sizes, numbers = self.instance.sizes, self.instance.dispatcher.numbers
-        if not isinstance(argument, View):
-            return value_of(argument, sizes)
-        return argument.at(sizes).of({argument.block: held[numbers[argument.block]]})
+
+def _argument(instance: Instance, held: Sequence[Tensor], argument: View | Size) -> Any:
+    if not isinstance(argument, View):
+        return value_of(argument, instance.sizes)
+    return argument.at(instance.sizes).of({argument.block: held[instance.dispatcher.numbers[argument.block]]})
 
 
-def _graph_for(stage: _Stage, functions: dict[int, Callable[..., None]], operands: list[Any]) -> CudaGraph | None:
-    key = tuple([operands[number] for number in stage.touched])
+def _graph_for(stage: _Stage, instance: Instance, operands: list[Any]) -> CudaGraph | None:
+    key = *instance.sizes.values(), *map(operands.__getitem__, stage.touched)
     if (graph := stage.graphs.get(key)) is not None:
         return graph
     if len(stage.visits) == MOST_VISITORS:
@@ -157,6 +169,7 @@ def _graph_for(stage: _Stage, functions: dict[int, Callable[..., None]], operand
     if stage.visits[key] < PRICE * (1 if len(stage.graphs) < MOST_GRAPHS else MOST_GRAPHS):
         return None
     stage.visits.pop(key, None)
+    functions = instance.dispatcher.functions()
     launches = [partial(functions[x.function], *x.arguments(operands)) for x in stage.tasks if x.arguments]
     graph = CudaGraph(launches, driver.current_device())
     stage.graphs = dict([*stage.graphs.items(), (key, graph)][-MOST_GRAPHS:])
