@@ -118,9 +118,10 @@ def test_long_rows_with_a_large_mean(target, device, shape):
 
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=["nhwc", "nchw"])
 def test_group_norm_of_a_large_image_with_a_large_mean(target, device, layout):
-    x = (torch.randn(2, 30, 53, 51) + 100).contiguous(memory_format=layout)
-    module = randomised(nn.Sequential(nn.GroupNorm(3, 30), nn.SiLU()))
-    agrees(module, (x,), target, device, kernels=["partial_statistics", "moments", "pointwise"])
+    """The layout of a padded image is not known when the norm is lowered, so its moments get kernels of their own."""
+    x = (torch.randn(2, 30, 51, 49) + 100).contiguous(memory_format=layout)
+    module = randomised(nn.Sequential(nn.ReflectionPad2d(1), nn.GroupNorm(3, 30), nn.SiLU()))
+    agrees(module, (x,), target, device, kernels=["pointwise", "partial_statistics", "moments", "pointwise"])
 
 
 def test_pooling():

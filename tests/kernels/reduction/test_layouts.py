@@ -34,7 +34,7 @@ def test_softmax_over_channels_is_one_kernel(target, device, shape, last):
     ids=["odd pixels", "channels last", "long and channels last", "long and odd"],
 )
 def test_a_group_norm_of_an_input_needs_no_pass_for_its_moments(target, device, shape, groups, last):
-    engine = agrees(affine(nn.GroupNorm(groups, shape[1])), (images(*shape, last=last),), target, device)
+    engine = agrees(affine(nn.GroupNorm(groups, shape[1])), (images(*shape, last=last) + 100,), target, device)
     assert {each.name for each in engine.report().kernels} <= {*ONE, *SPLIT}
 
 

@@ -128,7 +128,7 @@ def _streamed_rows(machine: Machine, traffic: Traffic, passes: int, rows: int) -
         return Tile(rows, threads // rows * traffic.vector, threads, unroll=_unroll(traffic), vector=traffic.vector)
 
     row_bytes = traffic.columns * traffic.read_bytes * rows if isinstance(traffic.columns, int) else 2**16 + 1
-    if passes > 1 and row_bytes > 96 * 1024 and _at_most(traffic.rows) * row_bytes > CACHED_BYTES * rows:
+    if passes > 1 and row_bytes > 2**17 and _at_most(traffic.rows) * row_bytes > CACHED_BYTES * rows:
         chosen = replace(tile(2 * MOST_THREADS), unroll=min(_unroll(traffic), 8))
     else:
         is_busy = isinstance(traffic.rows, int) and traffic.rows >= 4 * machine.sms * rows and row_bytes <= 2**16
