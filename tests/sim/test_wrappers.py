@@ -157,6 +157,14 @@ def test_atomics(on):
     assert tickets.sort().values.tolist() == [list(range(64))] * 2
 
 
+def test_vector_atomics(on):
+    types = {"floats": torch.float32, "halves": torch.float16, "brains": torch.bfloat16}
+    sums = {name: torch.zeros(2 if name == "floats" else 3, 8, dtype=dtype) for name, dtype in types.items()}
+    run(warps(), "vector_atomics", sums, on=on)
+    wanted = [[32 * (k + 1) * (k < count) for k in range(8)] for count in (2, 4, 8)]
+    assert all(each.tolist() == wanted[: len(each)] for each in sums.values())
+
+
 def test_asynchronous_copies_fill_with_zeros(on):
     x, out = integers(128), integers(224)
     run(warps(), "copies", {"x": x, "out": out}, on=on, shared_bytes=896)

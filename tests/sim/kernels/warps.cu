@@ -70,6 +70,18 @@ TW_KERNEL(64, 1) atomics(int* ints, u64* longs, float* floats, double* doubles, 
   for (u64 old = 0, seen; (seen = tw::compare_and_swap(longs + 1, old, old + (1ULL << 33))) != old;) old = seen;
 }
 
+template <int COUNT, class T> TW_INLINE void add_counts(T* to) {
+  alignas(16) T terms[COUNT];
+  for (int k = 0; k < COUNT; ++k) terms[k] = T(float(k + 1));
+  tw::add_vector<COUNT>(to, terms);
+}
+
+TW_KERNEL(32, 1) vector_atomics(float* floats, f16* halves, bf16* brains) {
+  add_counts<2>(floats), add_counts<4>(floats + 8);
+  add_counts<2>(halves), add_counts<4>(halves + 8), add_counts<8>(halves + 16);
+  add_counts<2>(brains), add_counts<4>(brains + 8), add_counts<8>(brains + 16);
+}
+
 template <int BYTES> TW_INLINE void copy_rows(int* cells, const int* x) {
   const int lane = tw::thread_index();
   tw::copy_async<BYTES>(cells + lane * BYTES / 4, x + lane * BYTES / 4, lane % 3 != 0);

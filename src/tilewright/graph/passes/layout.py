@@ -91,7 +91,7 @@ def _as_view(node: Map, layouts: StridedLayouts, may_convert: bool) -> StridedLa
     if (converts and not (may_convert and source.stored.itemsize <= 4)) or (body is not node.body and not converts):
         return None
     found = indexing.as_strides(position(body, layouts), axes(node.output.sizes))
-    layout = found and StridedLayout(source, found[1], found[0])
+    layout = found and StridedLayout(layouts[source].owner, found[1], layouts[source].offset + found[0])
     return layout if layout and _suits(node, layout) else None
 
 
