@@ -11,6 +11,7 @@ import tilewright as tw
 from tests.graph.helpers import Function, agrees, build, check, reference
 from tilewright.kernels.conv import template
 from tilewright.kernels.conv.halo_heuristics import halo_candidates
+from tilewright.kernels.core.device import Machine
 
 GPU = ["cuda"] * torch.cuda.is_available()
 
@@ -87,6 +88,16 @@ def test_zeros_around_the_image_are_the_windows_own(default_target, value, is_fo
     with torch.no_grad():
         check(fast(x.to(device)), reference(module, [x]), x.dtype)
     assert len(tw.engines(fast)[0].report().kernels) == 2 - is_folded
+
+
+@pytest.mark.parametrize(
+    ("channels", "is_planar", "is_exact"), [(16, True, True), (16, False, False), (96, True, False)]
+)
+def test_only_a_light_planar_convolution_ignores_the_switch_for_tf32(channels, is_planar, is_exact, monkeypatch):
+    monkeypatch.setattr(Machine, "allows_tf32", lambda self, convolution=False: convolution)
+    layer, x = case(nn.Conv1d(channels, channels, 3), (2, 20), is_planar, torch.float32)
+    wanted = reference(layer, [x])
+    assert ((build(layer, [x], "sim", "cpu")(x) - wanted).norm() < 1e-5 * wanted.norm()) == is_exact
 
 
 HALOS = {

@@ -40,6 +40,7 @@ from tilewright.kernels.conv.window import Slide, Window
 MOST_WRITTEN_TERMS = 64
 SMALLEST_PLANE = 128  # Pixels, for a GEMM to each image.
 MOST_STEM_TERMS = 192
+MOST_EXACT_TERMS = 128  # For each element that is read or written.
 
 
 # ---- Without the tensor cores ----
@@ -149,8 +150,16 @@ def _by_tap(g: Builder, weight: Value, window: Window, groups: int) -> Value:
     )
 
 
+def _stays_exact(g: Builder, image: Value, weight: Value, window: Window) -> bool:
+    """Where arithmetic costs less than a change of format, cuDNN often does NCHW by FMAs, though TF32 is allowed.
+    We are never less accurate than that."""
+    moved = constant(image.sizes[-1]) + constant(weight.sizes[0]) * math.prod(window.phases)
+    is_light = constant(weight.elements) <= MOST_EXACT_TERMS * moved
+    return image.stored == torch.float32 and is_light and lies_in_planes(g, image)
+
+
 def _implicit(g: Builder, image: Value, weight: Value, window: Window, groups: int) -> Value:
-    patches, images, rank = Patches(window), image.sizes[0], len(window.axes)
+    patches, images, rank = Patches(window, _stays_exact(g, image, weight, window)), image.sizes[0], len(window.axes)
     [found] = g.call(Convolution(image.stored, patches), image, _by_tap(g, weight, window, groups))
     found = g.reshape(found, (groups, *window.phases, images, *patches.positions(image.sizes), found.sizes[-1]))
     pixels = (each for k in range(rank) for each in (rank + 2 + k, 1 + k))
@@ -174,7 +183,8 @@ def convolve(
         [found] = g.call(StemConv(window), image, g.reshape(weight, (weight.sizes[0], window.taps, inputs)))
         return g.reshape(found, (image.sizes[0], *window.positions(image.sizes[1:-1]), weight.sizes[0]))
     # Only a GEMM with a window follows cuDNN's switch for TF32, and not cuBLAS's.
-    is_plain = groups == 1 and (image.stored != torch.float32 or is_cpu)
+    is_exact = _stays_exact(g, image, weight, window) and not g.machine.allows_tf32()
+    is_plain = groups == 1 and (image.stored != torch.float32 or is_cpu or is_exact)
     if is_plain and _is_pointwise(window):
         return _pointwise(g, image, g.reshape(weight, (weight.sizes[0], inputs)), keeps_planes)
     if is_plain and all(x == Slide(stride=x.stride) for x in window.axes) and lies_in_planes(g, image):

@@ -77,6 +77,7 @@ class Patches:
     """
 
     window: Window
+    is_exact: bool = False
 
     def positions(self, image: Shape) -> list[Size]:
         """Those of one phase, along each axis."""
@@ -167,6 +168,7 @@ class PatchColumns:
     window: Window
     pitch: int
     splits: int
+    is_exact = False
 
     def sizes(self, a: Shape, b: Shape) -> tuple[Size, Size, Size]:
         return self.splits * b[0], self.window.taps * self.pitch, ceil_div(b[2], self.splits)

@@ -54,8 +54,9 @@ def stem_conv_kernel(
             )
             total = T.alloc_fragment((TILE_M, tile_n), "float32")
             for number in T.Parallel(tile_n * terms):
-                j, k = divmod(number, terms)
-                weights[j, k] = weight[column * tile_n + j, k // channels, k % channels]
+                j, k = divmod(number, terms)  # In the order of memory, so that the loads are vectors.
+                tap, channel = divmod(k, taps)[::-1] if weight.strides[1] == 1 else divmod(k, channels)
+                weights[j, tap * channels + channel] = weight[column * tile_n + j, tap, channel]
             for j, k in T.Parallel(tile_n, depth - terms):
                 weights[j, terms + k] = 0
             for k, i in T.Parallel(depth - terms, TILE_M):

@@ -109,6 +109,10 @@ class Gathered(Protocol):
 class Gather(Protocol):
     """How an implicit GEMM finds its A in a tensor, as a convolution does in an image. It is given both operands."""
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether float32 is not to be rounded to TF32, even where PyTorch's switch allows that."""
+
     def sizes(self, a: Sequence[Size], b: Sequence[Size]) -> tuple[Size, Size, Size]:
         """The batches, M, and about how long K is."""
 
@@ -336,11 +340,12 @@ class DenseGemm:
         parts, is_convolution = max(map(len, self.segments)), self.window is not None
         widths = [len(each) * each[0].n for each in self.segments]
         sizes = self.batches, self.m, ceil_div(sum(widths), parts), self.k
+        may_round = self.machine.allows_tf32(convolution=is_convolution) and not (self.window and self.window.is_exact)
         return GemmProblem(
             *sizes,
             gemms=parts,
             element_bytes=dtype.itemsize,
-            exact=dtype == torch.float32 and not self.machine.allows_tf32(convolution=is_convolution),
+            exact=dtype == torch.float32 and not may_round,
             k_unit=0 if self.window is None else self.window.k_unit(bs[0].shape),
             is_convolution=is_convolution,
             is_n_major=bs[0].strides[-2] == 1,
