@@ -146,6 +146,13 @@ def test_vectors(on):
         assert row[: 32 * count].equal(x[: 32 * count].view(32, count).flip(0).flatten())
 
 
+def test_masked_loads_give_zeros_and_touch_no_memory(on):
+    x, out = integers(5, 4, dtype=torch.int32) + 1, torch.ones(160, dtype=torch.int32)
+    run(warps(), "masked_loads", {"x": x, "out": out, "count": 5}, on=on)
+    padded = torch.nn.functional.pad(x, (0, 0, 0, 27))
+    assert out.equal(torch.cat([padded.flatten(), padded[:, 0]]))
+
+
 def test_atomics(on):
     types = {"ints": torch.int32, "longs": torch.int64, "floats": torch.float32, "doubles": torch.float64}
     sums = {name: torch.zeros(3, dtype=dtype) for name, dtype in (types | {"halves": torch.float16}).items()}

@@ -50,6 +50,14 @@ template <int COUNT> TW_INLINE void reverse_vectors(const u8* x, u8* out) {
   tw::load_vector<COUNT>(registers, cells + (31 - lane) * COUNT);
   tw::store_vector<COUNT>(out + lane * COUNT, registers);
 }
+// Only the first `count` lanes have anything to load.
+TW_KERNEL(32, 1) masked_loads(const int* x, int* out, int count) {
+  const int lane = tw::thread_index();
+  alignas(16) int registers[4] = {1, 2, 3, 4};
+  tw::load_vector_if<4>(registers, x + lane * 4, lane < count);
+  tw::store_vector<4>(out + lane * 4, registers);
+  tw::store(out + 128 + lane, tw::load_if(x + lane * 4, lane < count));
+}
 TW_KERNEL(32, 1) vectors(const u8* x, u8* out) {
   reverse_vectors<2>(x, out), reverse_vectors<4>(x, out + 512);
   reverse_vectors<8>(x, out + 1024), reverse_vectors<16>(x, out + 1536);
