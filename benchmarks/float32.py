@@ -1,10 +1,8 @@
-"""The error against float64 and the time of float32 GEMMs without TF32, beside cuBLAS. Needs a GPU."""
+"""The error against float64 of float32 GEMMs without TF32, beside cuBLAS. Needs a GPU."""
 
-from functools import partial
 from itertools import product
 
 import torch
-from tilewright.profiler import do_bench
 
 from tilewright import kernels
 
@@ -22,10 +20,7 @@ def main():
             exact = a.double() @ b.double()
             ours, theirs = ((each(a, b) - exact).norm() / exact.norm() for each in (kernels.matmul, torch.mm))
             cells.append(f"{draw.__name__} {ours:.1e} / {theirs:.1e}")
-        ours, theirs = (
-            1e3 * do_bench(partial(each, a, b), return_mode="median") for each in (kernels.matmul, torch.mm)
-        )
-        print(f"{rows}x{rows}x{k:<6}", *cells, f"{ours:.1f} / {theirs:.1f} us  (Tilewright / cuBLAS)", sep="   ")
+        print(f"{rows}x{rows}x{k:<6}", *cells, "(Tilewright / cuBLAS)", sep="   ")
 
 
 if __name__ == "__main__":
