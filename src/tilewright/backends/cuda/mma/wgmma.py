@@ -164,7 +164,8 @@ class Wgmma(MatrixInstruction):
         accumulates = binary("or", memory.flatten_expr(op.accumulate), k > 0)
         acc = registers_at(memory, op.dst, row, column)
         issue = invoke(form.function, acc, a, b_at(column, k * step_k), accumulates)
-        is_dead = op.accumulate is FALSE and op.dst.buffer.dtype == FLOAT32
+        # Block-scaled fp8 reuses one accumulator, to which ptxas would give new registers before the old are read.
+        is_dead = op.accumulate is FALSE and op.dst.buffer.dtype == FLOAT32 and op.a.buffer.dtype.bits > 8
         old = _pinned(memory, op.dst.buffer, how="discard" if is_dead else "pin")
         fence = *old, *_pinned(memory, op.a.buffer), invoke("wgmma_fence")
         return *lets, *fence, *looped([k, m, n], [issue]), invoke("wgmma_commit")
