@@ -179,3 +179,21 @@ def test_random_convolutions_and_their_gradients_at_several_sizes(target, device
         for got, wanted in zip(found, (want, *reference(function, args)), strict=True):
             check(got, wanted, x.dtype)
     assert [fallback for each in (fast, back) for x in tw.engines(each) for fallback in x.report().fallbacks] == []
+
+
+MERGED = {
+    "plain": (nn.Conv2d(48, 24, (2, 3), (2, 1), 1, groups=3), (2, 9, 12), torch.float16),
+    "phases": (nn.ConvTranspose1d(32, 64, 4, 6, 11, 2, groups=4, dilation=4), (2, 9), torch.bfloat16),
+    "float32": (nn.Conv1d(48, 48, 3, groups=3), (1, 70), torch.float32),
+    "halo": (nn.Conv2d(64, 64, 3, padding=1, groups=8), (2, 40, 40), torch.float16),
+}
+
+
+@pytest.mark.parametrize("name", ["plain", *(pytest.param(each, marks=pytest.mark.slow) for each in list(MERGED)[1:])])
+def test_an_infinity_stays_in_its_own_group(target, device, name, exact_inference):
+    layer, x = case(*MERGED[name][:2], is_planar=False, dtype=MERGED[name][2])
+    x[0, 1, 4], x[-1, -2, 7] = torch.inf, torch.nan
+    want = reference(layer, [x])
+    got = build(layer, [x], target, device)(x.to(device)).cpu()
+    assert torch.equal(got.isfinite(), want.isfinite())
+    check(got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0), x.dtype)

@@ -158,8 +158,9 @@ def _stays_exact(g: Builder, image: Value, weight: Value, window: Window) -> boo
     return image.stored == torch.float32 and is_light and lies_in_planes(g, image)
 
 
-def _implicit(g: Builder, image: Value, weight: Value, window: Window, groups: int) -> Value:
-    patches, images, rank = Patches(window, _stays_exact(g, image, weight, window)), image.sizes[0], len(window.axes)
+def _implicit(g: Builder, image: Value, weight: Value, window: Window, groups: int, merged: int = 1) -> Value:
+    patches = Patches(window, _stays_exact(g, image, weight, window), merged)
+    images, rank = image.sizes[0], len(window.axes)
     [found] = g.call(Convolution(image.stored, patches), image, _by_tap(g, weight, window, groups))
     found = g.reshape(found, (groups, *window.phases, images, *patches.positions(image.sizes), found.sizes[-1]))
     pixels = (each for k in range(rank) for each in (rank + 2 + k, 1 + k))
@@ -198,7 +199,7 @@ def convolve(
     if fold := Fold.needed(g, image, window, groups):
         return convolve(g, fold.image(g, image), fold.weight(g, weight), fold.rest)
     if not is_cpu and (merged := merged_groups(g, groups, inputs)) > 1:
-        return convolve(g, image, block_diagonal(g, weight, groups, merged), window, groups // merged)
+        return _implicit(g, image, block_diagonal(g, weight, groups, merged), window, groups // merged, merged)
     return _implicit(g, image, weight, window, groups)
 
 

@@ -5,7 +5,7 @@ reads them shifted, into registers, where those that belong to another row of th
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tilewright.language as T
 from tilewright.ir.size import ceil_div, constant
@@ -30,8 +30,9 @@ class HaloSchedule:
 
 @dataclass(frozen=True)
 class HaloTiles:
-    """`patches` has the window without its last axis, which is `slide`. There are `rows` tiles along M."""
+    """`patches` has the `whole` window without its last axis, which is `slide`. There are `rows` tiles along M."""
 
+    whole: DeclaredPatches
     patches: DeclaredPatches
     slide: Slide
     b: Matrix
@@ -87,6 +88,7 @@ def halo_conv_kernel(types: Params, tiles: HaloTiles) -> Traced:
                     tiles.b.fetch(params, b_tile, taps * slide.size + tap, column * tile_n, chunk)
                 for tap, b_tile in enumerate(b_tiles):
                     tiles.multiply(pixels, slide.source(0, tap), (xs, width), b_tile, total)
+            tiles.whole.mend(params, tiles.b, total, (group, start, column * tile_n))
             tiles.epilogue.store_tile(params, (group, start, column * tile_n), [total])
 
     return halo_conv
@@ -100,7 +102,7 @@ def reuses_pixels(window: Window) -> bool:
     return fits and is_plain and slide.size > 1 and slide.before + slide.after == slide.reach - 1
 
 
-def emit_halo_conv(queue: Queue, arguments: Arguments, window: Window, schedule: HaloSchedule) -> None:
+def emit_halo_conv(queue: Queue, arguments: Arguments, window: Window, merged: int, schedule: HaloSchedule) -> None:
     (a, b), [epilogue], signature = arguments.operands, arguments.epilogues, Signature()
     sizes = groups, m, n = constant(b.shape[0]), window.pixels(a.shape), constant(b.shape[2])
     outer = Window((*map(covering, window.axes[:-1]), Slide()))
@@ -110,5 +112,6 @@ def emit_halo_conv(queue: Queue, arguments: Arguments, window: Window, schedule:
     vectors = [k for k, has_rows in epilogue.boxes(sizes).items() if not has_rows]
     matrix, declared = Matrix.declare(signature, b), epilogue.declare(signature, sizes, keep=(1, 2), staged=vectors)
     rows = signature.size(ceil_div(m, schedule.tile_m))
-    tiles = HaloTiles(patches, window.axes[-1], matrix, declared, n, rows, dtype_name(a.dtype), schedule)
+    whole = replace(patches, window=window, merged=merged, outputs=n)
+    tiles = HaloTiles(whole, patches, window.axes[-1], matrix, declared, n, rows, dtype_name(a.dtype), schedule)
     queue.launch(halo_conv_kernel, signature, tiles)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 
 import torch
 
@@ -12,6 +14,7 @@ from tilewright.kernels.conv.window import Slide, Window
 from tilewright.kernels.core.launch import Params, Signature, SizeParam, Traced, extent_of
 from tilewright.kernels.core.template import Operand, Result, Type
 from tilewright.kernels.core.view import View
+from tilewright.kernels.gemm.dense import Matrix
 
 Shape = Sequence[Size]
 
@@ -74,10 +77,12 @@ class Patches:
     Or else B is (groups, 1, N, taps x channels), which wastes no step on padding, but only suits TMA if its tiles
     divide the channels. The batch counts the groups, and within each the phases of a transposed window. A phase is a
     dense convolution with some of the taps, so that no zeros are multiplied. All have the same number of positions.
+    Each group stands for so many `merged` ones of the module's, and then its B is block-diagonal.
     """
 
     window: Window
     is_exact: bool = False
+    merged: int = 1
 
     def positions(self, image: Shape) -> list[Size]:
         """Those of one phase, along each axis."""
@@ -100,17 +105,19 @@ class Patches:
     def declare(self, signature: Signature, a: View, b: View) -> "DeclaredPatches":
         groups, taps = constant(b.shape[0]), constant(b.shape[1])
         image = Image.declare(signature, a, Window(tuple(map(covering, self.window.axes))), groups)
-        return DeclaredPatches(image, self.window, groups, taps != self.window.taps)
+        return DeclaredPatches(image, self.window, groups, taps != self.window.taps, self.merged, constant(b.shape[2]))
 
 
 @dataclass(frozen=True)
 class DeclaredPatches:
-    """If it `joins_taps`, they all lie along B's K."""
+    """If it `joins_taps`, they all lie along B's K. A group has so many `outputs`."""
 
     image: Image
     window: Window
     groups: int
     joins_taps: bool
+    merged: int = 1
+    outputs: int = 0
     is_k_major = True
 
     def tile_shape(self, extent: int, k: int) -> tuple[int, int]:
@@ -152,6 +159,38 @@ class DeclaredPatches:
             return batch, step
         chunks = ceil_div(self.image.channels, tile_k)
         return self._group(batch) * self.window.taps + self._tap(batch, step // chunks)[1], step % chunks
+
+    @T.macro
+    def mend(self, params: Params, b: Matrix, total: Traced, corner: Params, transposed: bool = False) -> None:
+        """An infinity or a NaN times a block-diagonal B's zeros gives NaNs to the neighbouring groups too. So a tile
+        that has one is computed again, term by term."""
+        if self.merged > 1:
+            sums, whole = T.alloc_fragment(total.shape[:1], total.dtype), T.alloc_fragment((1,), total.dtype)
+            T.reduce_sum(total, sums, dim=1)
+            T.reduce_sum(sums, whole, dim=0)
+            if T.isnan(whole[0]):
+                T.clear(total)
+                for k in T.serial(self.window.taps * self.image.channels // self.merged):
+                    for i, j in T.Parallel(*total.shape):
+                        m, n = (j, i) if transposed else (i, j)
+                        total[i, j] += self._term(params, b, (corner[0], corner[1] + m, corner[2] + n), k, total.dtype)
+
+    def _term(self, params: Params, b: Matrix, place: Params, k: Traced, dtype: str) -> Traced:
+        """The `k`-th product of the result at `place`, among those of its own group of the module's."""
+        (batch, m, n), image, channels = place, params[self.image.slot], self.image.channels
+        tap, c = divmod(k, channels // self.merged)
+        c, group = c + n // (self.outputs // self.merged) * (channels // self.merged), self._group(batch)
+        pairs = zip(self.window.axes, image.shape[1:-1], strict=True)
+        counts = [T.max(T.ceildiv(slide.positions(extent), slide.phases), 1) for slide, extent in pairs]
+        positions, taps = T.index_to_coordinates(m, counts), T.index_to_coordinates(tap, self.window.size)
+        each = [
+            (x, p * x.phases + phase, t) for (x, phase), p, t in zip(self._phases(batch), positions, taps, strict=True)
+        ]
+        pixel = image[m // math.prod(counts), *(slide.source(o, t) for slide, o, t in each), group * channels + c]
+        b_batch, b_k = (group, tap * channels + c) if self.joins_taps else (group * self.window.taps + tap, c)
+        weight = b.access.load(params, (b_batch, n, b_k) if b.is_k_major else (b_batch, b_k, n))
+        meets = reduce(and_, (slide.meet(o, t) for slide, o, t in each))
+        return T.if_then_else(meets, T.cast(pixel, dtype) * T.cast(weight, dtype), 0)
 
 
 # ---- The gradient of the weights ----
@@ -210,3 +249,6 @@ class DeclaredColumns:
 
     def in_b(self, params: Params, batch: Traced, step: Traced, tile_k: int) -> tuple[Traced, Traced]:
         return batch % self.groups, batch // self.groups * self.steps(params, batch, tile_k) + step
+
+    def mend(self, params: Params, b: Matrix, total: Traced, corner: Params, transposed: bool = False) -> None:
+        """Each sum is of one channel and one output, so none spoils another."""

@@ -83,6 +83,7 @@ class Convolution(Gemm):
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: Any) -> None:
         if isinstance(schedule, HaloSchedule):
-            emit_halo_conv(queue, arguments, self._window, schedule)
+            assert isinstance(self.window, Patches)
+            emit_halo_conv(queue, arguments, self._window, self.window.merged, schedule)
         else:
             super().emit(queue, arguments, schedule)

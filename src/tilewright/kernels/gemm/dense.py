@@ -105,6 +105,9 @@ class Gathered(Protocol):
     def in_b(self, params: Params, batch: Traced, step: Traced, tile_k: int) -> tuple[Traced, Traced]:
         """The batch and the step at which B has what that step multiplies."""
 
+    def mend(self, params: Params, b: Matrix, total: Traced, corner: Params, transposed: bool = False) -> None:
+        """May change the finished sums of the tile at `corner`, before its epilogue."""
+
 
 class Gather(Protocol):
     """How an implicit GEMM finds its A in a tensor, as a convolution does in an image. It is given both operands."""
@@ -207,7 +210,11 @@ class GemmTiles:
         self.mainloop(params, buffers, batch, row, segment, column)
         for each in self.further:
             each.mainloop(params, buffers, batch, row, each.segments[0], column)
-        self.store(params, segment, buffers[2], (batch, row * self.schedule.tile_m, column * self.tile_n(segment)))
+        top, left = row * self.schedule.tile_m, column * self.tile_n(segment)
+        if not isinstance(self.a, Matrix):
+            [b], [total] = segment.bs, buffers[2]
+            self.a.mend(params, b, total, (batch, top, left), self.schedule.transposed)
+        self.store(params, segment, buffers[2], (batch, top, left))
 
     @T.macro
     def mainloop(
