@@ -8,11 +8,11 @@ from typing import Literal
 
 from tilewright.backends.cuda import reductions, scans
 from tilewright.backends.cuda.chips import Chip, Feature
+from tilewright.backends.cuda.hoist_divisions import hoist_divisions
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.mma.selection import instruction_of
 from tilewright.backends.cuda.mma.wgmma import WGMMA, form_of
 from tilewright.backends.cuda.mma.wgmma_header import WgmmaForm
-from tilewright.backends.cuda.passes.hoist_divisions import hoist_divisions
 from tilewright.backends.cuda.passes.tma_pipeline import producer_part
 from tilewright.backends.cuda.resources import SUM_VECTOR
 from tilewright.backends.cuda.rings import Ring

@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from tilewright.backends.cuda.access import Group, MemoryAccess, masked_load
+from tilewright.backends.cuda.hoist_divisions import hoist_divisions
 from tilewright.backends.cuda.memory import Memory
-from tilewright.backends.cuda.passes.hoist_divisions import hoist_divisions
 from tilewright.backends.cuda.thread_ir import invoke, looped, pointer, registers
 from tilewright.ir.expr import (
     TRUE,
