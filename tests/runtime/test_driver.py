@@ -86,7 +86,8 @@ def test_an_im2col_map_of_each_width_and_swizzle(gpu, compile_as, width, span):
     image = TensorMap(0, width, exprs((16, 2, 2, ROWS)), exprs((32, 64, 2**33)), (16, 128), span, mode)
     compile_as(replace(PLAIN, parameters=(image, 1, 2)))(half(5))
     seen = gpu.launches[0].parameters[0]
-    assert (seen["kind"], seen["modes"][1]) == (f"UINT{8 * width}", f"SWIZZLE_{span}B".replace("16B", "NONE"))
+    kind = "FLOAT32" if width == 4 else f"UINT{8 * width}"
+    assert (seen["kind"], seen["modes"][1]) == (kind, f"SWIZZLE_{span}B".replace("16B", "NONE"))
     assert (seen["sizes"], seen["strides"], seen["box"]) == ([16, 2, 2, 5], [32, 64, 2**33], [16, 128])
     assert (seen["lower"], seen["upper"], seen["steps"]) == ([-1, -2], [-3, 4], [1, 2, 3, 1])
 

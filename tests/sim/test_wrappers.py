@@ -313,6 +313,14 @@ def test_tma_store_clips_rows_exactly_and_columns_to_16_bytes(on):
     assert out.equal(torch.nn.functional.pad(box[:12, :40], (64, 24, 8, 4)))
 
 
+def test_tma_adds_a_box_to_the_elements_that_exist(on):
+    box, out = integers(16, 32, dtype=torch.float32), torch.ones(24, 64)
+    arguments = {"out": out, "image": swizzle(box, 128).view(torch.float32), "x": 32, "y": 8}
+    parameters = (tiled(0, out[:20, :52], (16, 32), 128), 1, 2, 3)
+    run(hopper(), "add_box", arguments, on=on, parameters=parameters, shared_bytes=2048)
+    assert out.equal(1 + torch.nn.functional.pad(box[:12, :20], (32, 12, 8, 4)))
+
+
 def stage(matrix, mn_major, span, address, first_row=0):
     """The image of an operand with rows along M or N, and its descriptor at each of four steps."""
     stored = (matrix.T if mn_major else matrix).contiguous().view(torch.uint8)

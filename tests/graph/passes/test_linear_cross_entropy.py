@@ -71,10 +71,13 @@ def test_gradients_are_found_a_chunk_at_a_time(options, is_lean):
         loss = each(given, labels)[0]
         saved = [tensor.numel() for tensor in getattr(loss.grad_fn, "saved_tensors", ())]
         found.append([loss, *torch.autograd.grad(loss.square().sum(), [given, *each.parameters()])])
-        assert each is exact or not is_lean or saved.count(ROWS * CLASSES) == module.returns_logits
+        assert (
+            each is exact or not is_lean or saved.count(ROWS * CLASSES) == (module.returns_logits or bool(module.cap))
+        )
     for got, want in zip(*found, strict=True):
         check(got, want)
-    assert not is_lean or max(map(scratch, tw.engines(fast))) < 0.5
+    forward, backward = map(scratch, tw.engines(fast))
+    assert not is_lean or (backward < 0.5 and (module.cap or forward < 0.5))
 
 
 @pytest.mark.slow

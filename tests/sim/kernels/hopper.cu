@@ -54,6 +54,13 @@ TW_KERNEL(32, 1) store_box(TW_PARAMETER tw::TensorMap map, const u8* image, int 
   if (tw::elect_one()) tw::tma_store(map, tw::shared<u8>(0), x, y), tw::tma_store_commit(), tw::tma_store_wait<0>();
 }
 
+TW_KERNEL(32, 1) add_box(TW_PARAMETER tw::TensorMap map, const float* image, int x, int y) {
+  for (int i = tw::thread_index(); i < 16 * 32; i += 32) tw::store(tw::shared<float>(4 * i), tw::load(image + i));
+  tw::fence_async_proxy();
+  tw::sync_warp();
+  if (tw::elect_one()) tw::tma_add(map, tw::shared<float>(0), x, y), tw::tma_store_commit(), tw::tma_store_wait<0>();
+}
+
 TW_KERNEL(32, 1) store_and_read(TW_PARAMETER tw::TensorMap map, int* out, int index) {
   tw::store(tw::shared<int>(4 * tw::thread_index()), 1);
   tw::fence_async_proxy();
@@ -79,6 +86,8 @@ TW_INLINE void multiply(const u32* image, const u64* descriptors, const u32* a, 
   for (int i = 0; i < N / 2; ++i) sums[i] = tw::load(c + (row + i / 2 % 2 * 8) * N + i / 4 * 8 + 2 * member + i % 2);
 #pragma unroll
   for (int j = 0; j < 16; ++j) words[j] = tw::load(a + (row + j % 2 * 8) * 32 + j / 2 * 4 + member);
+  if constexpr (D(0.5f) != D(0))
+    if (!accumulate) tw::discard<N / 2>(sums);
   tw::pin<N / 2>(sums), tw::pin<16>(words);
   tw::wgmma_fence();
 #pragma unroll

@@ -241,6 +241,9 @@ class _Rewrite:
             [found] = g.call(source.template, value_of(g, source.operands[0]), self._slice(source.operands[1], 0, span))
             # The row statistics are those of rounded logits. Near a probability of 1, others would not cancel.
             gradient = substitute(gradient, {logit: rounded(g.read(found, (row, column)), found.stored)})
+        # A row's factor has a division. Inlined, it would be done for each element, and take NVRTC minutes to compile.
+        factors = [x for x in loads_of(gradient) if column not in x.variables and g.opened(x) is not x]
+        gradient = substitute(gradient, {x: Load(g.operand(source_of(x), "strided"), x.indices) for x in factors})
         return g.map(sizes, stored, lambda _: gradient)
 
     def _read(self, reader: _Reader, chunk: Value, span: range) -> Value:

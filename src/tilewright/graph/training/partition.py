@@ -42,6 +42,7 @@ from tilewright.torch_private import (
 aten = torch.ops.aten
 _LAST_RESORT = 1000  # Times its bytes: the price of saving a view, or a tensor inside a checkpointed region.
 _MOST_SOURCES = 4  # Of a map that is done again. Each is a tensor that the backward's kernels must read.
+_AFFINE = frozenset(("_to_copy", "convert_element_type", "add", "sub", "mul"))
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
@@ -127,7 +128,8 @@ class _Cut:
             return [x for x in each.users if x not in self.backward] if each is node or is_map(each) else []
 
         found = reached([node], readers)
-        others = {name_of(x) or x.target for x in found if x is not node and not is_map(x)}
+        # More than a scale or a shift, such as a soft cap, would be too much for the GEMM's epilogue.
+        others = {name_of(x) or x.target for x in found if x is not node and not is_view(x)} - _AFFINE
         return others == {torch.ops.tilewright.softmax_statistics.default, "nll_loss_forward"}
 
     def _is_cast(self, node: fx.Node) -> bool:
