@@ -101,7 +101,8 @@ class _Fusion:
             is_all_but_n = result.elements == result.sizes[-1] * group.columns == product(sizes) and not others
             if axis == "M" and is_all_but_n and _are_equal(row, index[-1]):
                 # A member shares its way through shared memory with its own store. Other terms cost more than a pass.
-                if member is None:
+                # So does a sum beside two maps, such as an activation and its gradient: the registers would spill.
+                if member is None or len(epilogue.members) > len(epilogue.anchors[0].outputs) + 1:
                     continue
                 return epilogue, Partial(statistic.combiner, (epilogue.members[member].value,), axis, member.stored)
             if result.sizes[k] != group.columns or not proves(group.columns > LONGEST_RESIDENT_ROW):
