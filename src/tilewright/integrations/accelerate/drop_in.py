@@ -223,6 +223,8 @@ class Forward(Patch):
                 may_train = verdict.refusal is Refusal and self._may_need_gradients(args, kwargs)
                 if not (may_train or verdict.refusal is GradientsNeeded):
                     raise
+        if any(isinstance(x, Tensor) and x.layout != torch.strided for x in (*args, *kwargs.values())):
+            raise InPyTorch("an argument is not a dense tensor")  # Dynamo would skip the call without a word.
         if self._trainer is None:
             from tilewright.integrations.accelerate.trainer import Trainer  # Dynamo takes seconds to import.
 
