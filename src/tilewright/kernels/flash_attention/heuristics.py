@@ -171,6 +171,8 @@ def cycles(problem: AttentionProblem, machine: Machine, schedules: Sequence[Atte
     step = gemms + softmax - overlap * np.minimum(gemms, softmax) + STEP_CYCLES
     if is_split(problem, machine):
         step = split_cycles(rows, keys, problem.key_width + columns, warpgroups * together) + 4 * STEP_CYCLES / together
+        # Blocks that are all resident at once are not paired, so two long ones may share an SM.
+        steps = np.where((waves > 1) & (waves <= resident), np.ceil(problem.keys / keys), steps)
     is_short = problem.queries <= rows
     steps = np.where(splits > 1, np.ceil(np.where(is_short, np.ceil(problem.keys / keys), steps) / splits), steps)
     work = waves * (steps * step + (TILE_CYCLES + RANGE_CYCLES * problem.has_mask + rows * columns / 16) / together)
