@@ -7,21 +7,31 @@ reduction_kernel(f16* params0, const f16* params1, const f16* params2, const f16
   const int thread = tw::thread_index();
   tw::admit_next_kernel();
   tw::await_previous_kernel();
-  alignas(16) f16 tile[8];
-  alignas(16) f16 tile_1[8];
-  alignas(16) f16 tile_2[8];
+  alignas(16) f16 chunks[8];
+  alignas(16) f16 chunks_1[8];
+  alignas(16) f16 columns[8];
   alignas(16) float pairs010[8];
   alignas(16) float into0_reduced_parts[1];
   alignas(16) float into0_reduced[1];
   alignas(16) float into0[1];
-  const int tile_3 = block;
-  const int tile_4 = tile_3;
-  tw::load_vector<8>(tile, &params1[tile_4 * 1024 + thread * 8]);
-  tw::load_vector<8>(tile_1, &params2[tile_4 * 1024 + thread * 8]);
-  tw::load_vector<8>(tile_2, &params3[thread * 8]);
+  const int tile = block;
+  const int place1 = tile;
+  #pragma unroll
+  for (int k = 0; k < 1; ++k) {
+    tw::load_vector<8>(chunks, &params1[place1 * 1024 + thread * 8]);
+  }
+  #pragma unroll
+  for (int k_1 = 0; k_1 < 1; ++k_1) {
+    tw::load_vector<8>(chunks_1, &params2[place1 * 1024 + thread * 8]);
+  }
+  #pragma unroll
+  for (int k_2 = 0; k_2 < 1; ++k_2) {
+    tw::load_vector<8>(columns, &params3[thread * 8]);
+  }
   #pragma unroll
   for (int r = 0; r < 8; ++r) {
-    pairs010[r] = (float(tile[r]) + float(tile_1[r])) * (float(tile[r]) + float(tile_1[r]));
+    const float value = (float(chunks[r]) + float(chunks_1[r])) * (float(chunks[r]) + float(chunks_1[r]));
+    pairs010[r] = value;
   }
   alignas(16) float into0_reduced_parts_chains[1];
   into0_reduced_parts_chains[0] = 0.0f;
@@ -52,16 +62,11 @@ reduction_kernel(f16* params0, const f16* params1, const f16* params2, const f16
   into0[0] = into0_reduced[0];
   for (int step = 0; step < 1; ++step) {
     tw::sync_block();
-    alignas(16) float value[8];
+    alignas(16) f16 value_1[8];
     #pragma unroll
     for (int lane = 0; lane < 8; ++lane) {
-      value[lane] = (float(tile[lane]) + float(tile_1[lane])) * tw::coarse::rsqrt(into0[0] * 0.0009765625f + 9.999999974752427e-07f) * float(tile_2[lane]);
+      value_1[lane] = f16((float(chunks[lane]) + float(chunks_1[lane])) * tw::coarse::rsqrt(into0[0] * 0.0009765625f + 9.999999974752427e-07f) * float(columns[lane]));
     }
-    alignas(16) f16 params0_part[8];
-    #pragma unroll
-    for (int lane = 0; lane < 8; ++lane) {
-      params0_part[lane] = f16(value[lane]);
-    }
-    tw::store_vector<8>(&params0[tile_4 * 1024 + thread * 8], params0_part);
+    tw::store_vector<8>(&params0[place1 * 1024 + thread * 8], value_1);
   }
 }

@@ -50,9 +50,9 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
       u32 v_step = 4294967295u;
       int v_stage;
       const int run = block_count < 2048 ? 2 : 1;
-      const int rounds = tw::floor_div((run + 2047) / run + block_count - block - 1, block_count) * run;
+      const int rounds = tw::floor_div(int(u32(run + 2047) / u32(run)) + block_count - block - 1, block_count) * run;
       for (int round = 0; round < rounds; ++round) {
-        const int tile = (block + round / run * block_count) * run + round % run;
+        const int tile = (block + int(u32(round) / u32(run)) * block_count) * run + int(u32(round) % u32(run));
         const int paired_index = (tile & 31);
         const int row = (paired_index & 1) == 0 ? (paired_index >> 1) * -1 + 31 : (paired_index >> 1);
         const int h = ((tile >> 5) & 15);
@@ -116,9 +116,9 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
     u32 v_step = 4294967295u;
     int v_stage;
     const int run = block_count < 2048 ? 2 : 1;
-    const int rounds = tw::floor_div((run + 2047) / run + block_count - block - 1, block_count) * run;
+    const int rounds = tw::floor_div(int(u32(run + 2047) / u32(run)) + block_count - block - 1, block_count) * run;
     for (int round = 0; round < rounds; ++round) {
-      const int tile = (block + round / run * block_count) * run + round % run;
+      const int tile = (block + int(u32(round) / u32(run)) * block_count) * run + int(u32(round) % u32(run));
       const int paired_index = (tile & 31);
       const int row = (paired_index & 1) == 0 ? (paired_index >> 1) * -1 + 31 : (paired_index >> 1);
       const int h = ((tile >> 5) & 15);
