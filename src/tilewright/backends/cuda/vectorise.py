@@ -99,10 +99,10 @@ class _Distributor:
                 keep = Store(held.buffer, held.indices, var)
                 return declare, *looped(self.group.counters, guarded(active, [stmt, keep]))
             case Atomic(_, buffer, indices, value) if is_plain_add(stmt):
-                held, declare = registers(f"{buffer.name}_part", self.group.size, value.dtype)
-                if adds := self.access.add(Load(buffer, indices), held, active):
+                terms, declare = registers(f"{buffer.name}_part", self.group.size, value.dtype)
+                if adds := self.access.add(Load(buffer, indices), terms, active):
                     before, value = self.hoist(value, active)
-                    compute = guarded(active, [Store(held, (self.group.index,), value, span=stmt.span)])
+                    compute = guarded(active, [Store(terms, (self.group.index,), value, span=stmt.span)])
                     return *before, declare, *looped(self.group.counters, compute), *adds
         return looped(self.group.counters, guarded(active, [stmt]))
 

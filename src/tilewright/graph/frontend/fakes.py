@@ -101,7 +101,7 @@ class Fakes:
         """
         axis, length = int(args[-1]), Form.of(x).shape[int(args[-1])]
 
-        def resized(sequence: Tensor, length: Size) -> Tensor:
+        def resized(sequence: Tensor, length: Size) -> FakeTensor:
             form = Form.of(sequence)
             return self.like(form.dense((*form.shape[:axis], length, *form.shape[axis + 1 :])), sequence.device)
 

@@ -118,6 +118,11 @@ def _exp(z: Complex) -> Complex:
     return real, select(equal(z[1], number(0, real)), z[1], imaginary)  # Infinity times the sine would be NaN.
 
 
+def _where(test: Complex, a: Complex, b: Complex) -> Complex:
+    holds = binary("!=", *test)
+    return select(holds, a[0], b[0]), select(holds, a[1], b[1])
+
+
 def _conjugate(z: Complex) -> Complex:
     return z[0], call("neg", z[1])
 
@@ -138,7 +143,7 @@ _FUNCTIONS: dict[str, Callable[..., Complex | Expr]] = {
     "ne": lambda a, b: either(binary("!=", a[0], b[0]), binary("!=", a[1], b[1])),
     "complex": lambda a, b: (a[0], b[0]),
     "polar": lambda a, b: _polar(a[0], b[0]),
-    "where": lambda test, a, b: tuple(select(binary("!=", *test), *pair) for pair in zip(a, b, strict=True)),  # type: ignore[dict-item]
+    "where": _where,
 }
 
 

@@ -34,7 +34,8 @@ class Tiling:
     pitch: int = 0
 
     def vectors_in(self, columns: Size) -> Size:
-        return ceil_div(columns + (self.lanes - 1 if self.pitch else 0), self.lanes)
+        count: Size = ceil_div(columns + (self.lanes - 1 if self.pitch else 0), self.lanes)
+        return count
 
 
 def pointwise_kernel(
