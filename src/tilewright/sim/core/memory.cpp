@@ -162,7 +162,7 @@ void* atomic(void* to, int bytes, int line) {
   u8* const place = is_shared(to) ? write_shared(*self, shared_place(to, bytes, "an atomic"), bytes, Kind::ATOMIC)
                     : self->fiber.holds(to) ? (u8*)to : global_pointer(to, bytes, "updates");
   u64 value = 0;
-  memcpy(&value, place, bytes);
+  memcpy(&value, place, bytes < 8 ? bytes : 8);  // A vector may have more.
   watch_for_spinning((const u8*)to + value * 0x9e3779b97f4a7c15);
   return place;
 }
