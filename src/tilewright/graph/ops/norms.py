@@ -15,7 +15,7 @@ from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import divide, either, number, ratio
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, call, const, select
-from tilewright.ir.size import Size, SymbolicSize, constant, product
+from tilewright.ir.size import Size, SymbolicSize, constant, product, proves
 from tilewright.ir.visit import rewriter
 from tilewright.kernels.reduction.moments import Moments, is_small_group
 from tilewright.kernels.reduction.tiling import LONGEST_RESIDENT_COLUMN
@@ -147,7 +147,10 @@ def native_group_norm(
     images, channels, pixels = x.sizes[0], constant(x.sizes[1]), product(x.sizes[2:])
     each = channels // num_groups
     fastest, is_fixed = _contiguous_axis(g, x), not isinstance(pixels, SymbolicSize)
-    if fastest is None and not is_small_group(pixels, each) and x.dtype == FLOAT32:
+    # Three launches merge a few long groups of a channels-last image sooner than a split reduction does.
+    are_few = proves(images * num_groups <= 2 * g.machine.sms) and proves(pixels > LONGEST_RESIDENT_COLUMN)
+    suits_moments = fastest is None or (fastest == 1 and are_few and each >= 4 and not g.machine.is_cpu)
+    if suits_moments and not is_small_group(pixels, each) and x.dtype == FLOAT32:
         [moments] = g.call(Moments(num_groups, eps), g.transposed(g.reshape(x, (images, channels, pixels))))
 
         def statistic(which: int, image: Expr, channel: Expr) -> Expr:

@@ -413,6 +413,7 @@ class DenseGemm:
             math.gcd(schedule.tile_n, problem.n_unit),
         )
         is_short = schedule.one_wave and hint(self.batches * self.m) <= MOST_PRELOADING_M
-        preloads = is_short and all(b.is_weight for each in self.bs for b in each)
+        # It costs a plan one launch, which a lone GEMM cannot win back.
+        preloads = is_short and problem.share < 1 and all(b.is_weight for each in self.bs for b in each)
         constants = tuple(b.access.slot for each in segments for b in each.bs if preloads)
         return signature, GemmTiles(a, segments, extents, *options, constants)

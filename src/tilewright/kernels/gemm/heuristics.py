@@ -51,6 +51,8 @@ def _tile_ks(problem: GemmProblem, machine: Machine, tile: GemmSchedule) -> list
         exact = [each for each in (64, 32) if problem.k_unit % each == 0] or [bf16x6.K_UNIT]
         return exact if problem.exact else [tile_k_for(problem.k_unit, problem.element_bytes)]
     usual = max(min(full, power_of_two(problem.k)), full // 2 if problem.exact else full // 4)
+    if problem.is_n_major and tile.transposed and tile.tile_n > full:
+        return [usual]  # A row of B then lies in several boxes, which deeper steps would fetch further apart in time.
     most_rows = {2: 256, 4: 48} if problem.exact else {2: 160, 4: 96} if uses_wgmma(problem, machine) else {}
     return [
         usual,

@@ -22,6 +22,7 @@ from tilewright.layouts.tensor_core import K_BYTES, WarpGrid
 from tilewright.passes.machine import AsyncGemm, AwaitGemms
 
 LARGEST_N = 256
+MOST_PINNED = 176  # Registers of fragments, for each thread.
 
 
 def _is_mn_major(operand: Region, k_axis: int) -> bool:
@@ -166,7 +167,9 @@ class Wgmma(MatrixInstruction):
         issue = invoke(form.function, acc, a, b_at(column, k * step_k), accumulates)
         # Block-scaled fp8 reuses one accumulator, to which ptxas would give new registers before the old are read.
         is_dead = op.accumulate is FALSE and op.dst.buffer.dtype == FLOAT32 and op.a.buffer.dtype.bits > 8
-        old = _pinned(memory, op.dst.buffer, how="discard" if is_dead else "pin")
+        # Pinning also keeps the old values' readers ahead of the GEMM, so it is given up only for want of registers.
+        held = sum(layout.register_count * buffer.dtype.bytes // 4 for buffer, layout in memory.fragments.items())
+        old = _pinned(memory, op.dst.buffer, how="discard" if is_dead and held > MOST_PINNED else "pin")
         fence = *old, *_pinned(memory, op.a.buffer), invoke("wgmma_fence")
         return *lets, *fence, *looped([k, m, n], [issue]), invoke("wgmma_commit")
 
