@@ -49,6 +49,12 @@ class Executor:
         with self._lock:
             self.dispatcher, self._instances, self._bytes = dispatcher, OrderedDict(), 0
 
+    def load(self) -> None:
+        """Loads all its machine code, which the first call would otherwise wait for."""
+        if self.device.type == "cuda":
+            with torch.cuda.device(self.device):
+                self.dispatcher.functions()
+
     def instance_at(self, sizes: Sizes) -> Instance | None:
         """None if these sizes need a step that is not built. The latest instances are kept."""
         with self._lock:

@@ -77,6 +77,7 @@ class Regions:
 def build_whole(plan: Plan) -> None:
     if plan.machine.target.kind != "sim":  # Its kernels are slow to build, and it has no speed to gain.
         plan.build_all()
+        plan.executor.load()
 
 
 def build_ahead(

@@ -99,7 +99,8 @@ class DropInEngine(Engine):
         if not self.is_part:
             with suppress(Exception):  # Nobody has asked for those shapes yet.
                 for each in self._regions[key].add(plan, extents):
-                    self._plan_at(call, each)
+                    if sibling := self._plan_at(call, each):
+                        sibling.executor.load()
         return entry
 
     def _admit(self, call: Call, key: Hashable) -> None:
