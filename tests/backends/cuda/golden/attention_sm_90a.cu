@@ -143,7 +143,7 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
       tw::barrier_wait(&k_full[k_stage], int(k_step / 2u % 2u));
       const u64 q_descriptor = tw::descriptor<128, 16, 1024>(&q[q_stage * 16384 + (warp >> 2) * 4096]);
       const u64 k_descriptor = tw::descriptor<128, 16, 1024>(&k[k_stage * 16384]);
-      tw::discard<64>(scores);
+      tw::pin<64>(scores);
       tw::wgmma_fence();
       #pragma unroll
       for (int k_1 = 0; k_1 < 8; ++k_1) {
@@ -240,7 +240,7 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
         tw::sync_named((warp >> 2) + 3, 256);
         const u64 q_descriptor_1 = tw::descriptor<128, 16, 1024>(&q[q_stage * 16384 + (warp >> 2) * 4096]);
         const u64 k_descriptor_1 = tw::descriptor<128, 16, 1024>(&k[k_stage * 16384]);
-        tw::discard<64>(scores);
+        tw::pin<64>(scores);
         tw::wgmma_fence();
         #pragma unroll
         for (int k_2 = 0; k_2 < 8; ++k_2) {
