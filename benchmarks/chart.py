@@ -43,7 +43,7 @@ def draws(path):
     def place(ratio):
         return round(LEFT + 130 + 120 * math.log2(min(max(ratio, 0.5), 8)), 1)
 
-    yield from heading("Speed of random operators over the faster of PyTorch and Inductor, on an H100", bottom)
+    yield from heading("Speed of random operators over the faster of PyTorch and Inductor, on an H200", bottom)
     for ratio in (0.5, 1, 2, 4, 8):
         yield f'<path d="M{place(ratio)} {TOP - 4}V{bottom}" stroke="{"#555" if ratio == 1 else "#ddd"}"/>'
         yield f'<text x="{place(ratio)}" y="{bottom + 18}" font-size="12" text-anchor="middle">{ratio}x</text>'
