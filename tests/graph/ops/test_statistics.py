@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.graph.helpers import agrees
+import tilewright as tw
+from tests.graph.helpers import Function, agrees
 
 
 @pytest.mark.parametrize("length", [9, 30001])
@@ -98,3 +99,14 @@ def test_adaptive_maxima_and_distances(default_target):
         )
 
     agrees(model, (torch.randn(2, 7, 10),), *default_target)
+
+
+def test_evenly_spaced_integers_are_cut_as_in_pytorch(default_target):
+    def function(x):
+        return x + torch.linspace(0, 7, 50, dtype=torch.int64, device=x.device)
+
+    target, device = default_target
+    x = torch.zeros(50, dtype=torch.int64, device=device)
+    with pytest.warns(UserWarning, match="linspace"):
+        engine = tw.compile_model(Function(function), (x,), target=target)
+    assert torch.equal(engine(x), function(x))

@@ -11,7 +11,7 @@ from tilewright.graph.ir.builder import Builder, Operand, converted, rounded
 from tilewright.graph.ir.indexing import Index, axes
 from tilewright.graph.ir.nodes import Fake, Value, source_of, stored_type, working_type
 from tilewright.graph.ops import scalars, special
-from tilewright.graph.ops.registry import expect, lowers, require
+from tilewright.graph.ops.registry import expect, lowers, precondition, require
 from tilewright.graph.ops.scalars import divide, larger, number, plus, smaller, times
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64
 from tilewright.ir.expr import Expr, Load, Operator, binary, call, cast, const, equal, is_const, select
@@ -431,6 +431,12 @@ def logspace(
     g: Builder, result: Fake, start: Operand, end: Operand, steps: Size, base: float = 10, dtype: Any = None
 ) -> Value:
     return _evenly_spaced(g, result, start, end, base)
+
+
+@precondition("linspace", "logspace")
+def _spaced_floats(g: Builder, *_ends: Any, dtype: Any = None, **_options: Any) -> None:
+    """Which integer a point is cut down to depends on how PyTorch's own kernel rounds its step."""
+    require(dtype is None or dtype.is_floating_point or dtype.is_complex, f"its dtype is {dtype}")
 
 
 @lowers("prims.iota")
