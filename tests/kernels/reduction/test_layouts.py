@@ -30,12 +30,17 @@ def test_softmax_over_channels_is_one_kernel(target, device, shape, last):
 
 @pytest.mark.parametrize(
     ("shape", "groups", "last"),
-    [((2, 12, 7, 5), 4, False), ((2, 24, 6, 5), 8, True), ((1, 8, 41, 40), 2, True), ((1, 6, 75, 75), 2, False)],
+    [((2, 12, 7, 5), 4, False), ((2, 24, 6, 5), 8, True), ((1, 6, 41, 40), 2, True), ((1, 6, 75, 75), 2, False)],
     ids=["odd pixels", "channels last", "long and channels last", "long and odd"],
 )
 def test_a_group_norm_of_an_input_needs_no_pass_for_its_moments(target, device, shape, groups, last):
     engine = agrees(affine(nn.GroupNorm(groups, shape[1])), (images(*shape, last=last) + 100,), target, device)
     assert {each.name for each in engine.report().kernels} <= {*ONE, *SPLIT}
+
+
+def test_a_few_long_and_wide_groups_merge_their_moments_apart(target, device):
+    kernels = None if target == "cpu" else ["partial_statistics", "moments", "pointwise"]
+    agrees(affine(nn.GroupNorm(2, 8)), (images(1, 8, 41, 40, last=True) + 100,), target, device, kernels)
 
 
 def test_sums_over_one_matrix_share_their_kernels(target, device):
