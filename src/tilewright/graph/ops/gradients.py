@@ -18,6 +18,7 @@ from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.elementwise import elementwise, operand_element
 from tilewright.graph.ops.gathers import clamped
 from tilewright.graph.ops.movement import padded_read
+from tilewright.graph.ops.pooling import pixels_covered
 from tilewright.graph.ops.reductions import Along
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import both, divide, normal_logit, number, ratio, tree
@@ -335,9 +336,8 @@ def _average_pool_backward(
 
     def term(pixel: Index, window: Index) -> Expr:
         starts = [i * step - pad for i, step, pad in zip(window[-rank:], steps, pads, strict=True)]
-        parts = zip(starts, size, x.sizes[-rank:], pads if count_include_pad else [0] * rank, strict=True)
-        covered = (minimum(i + taps, extent + margin) - maximum(i, -margin) for i, taps, extent, margin in parts)
-        share = divide(g.read(gradient, window), cast(divisor_override or ir.product(covered), gradient.dtype))
+        covered = pixels_covered(starts, size, x.sizes[-rank:], pads if count_include_pad else [0] * rank)
+        share = divide(g.read(gradient, window), cast(divisor_override or covered, gradient.dtype))
         is_inside = all_of(i < start + taps for i, start, taps in zip(pixel, starts, size, strict=True))
         return select(is_inside, share, number(0, share))
 

@@ -100,6 +100,14 @@ def _max_pool(rank: int, g: Builder, result: Fake, *args: Any, **options: Any) -
     return _max_pool_with_indices(rank, g, [result], *args, **options)[0]
 
 
+def pixels_covered(
+    starts: Sequence[Expr], size: Sequence[Size], image: Sequence[Size], margins: Sequence[Size]
+) -> Expr:
+    """How much of a window lies within the image and its `margins`."""
+    parts = zip(starts, size, image, margins, strict=True)
+    return ir.product(minimum(i + taps, extent + margin) - maximum(i, -margin) for i, taps, extent, margin in parts)
+
+
 def _average_pool(
     rank: int,
     g: Builder,
@@ -121,10 +129,8 @@ def _average_pool(
         return padded_read(g, x, (*index[:-rank], *map(add, starts(index), tap)), 0)
 
     def count(index: Index) -> Expr:
-        margins = pads if count_include_pad else [0] * rank
-        parts = zip(starts(index), size, x.sizes[-rank:], margins, strict=True)
-        covered = (minimum(i + taps, extent + margin) - maximum(i, -margin) for i, taps, extent, margin in parts)
-        return cast(divisor_override or ir.product(covered), x.dtype)
+        covered = pixels_covered(starts(index), size, x.sizes[-rank:], pads if count_include_pad else [0] * rank)
+        return cast(divisor_override or covered, x.dtype)
 
     total = _over_window(g, result, size, term, sums=True)
     quotient = divide if x.dtype.is_float else truncated_quotient
