@@ -45,7 +45,7 @@ def _likely(rule: Rule, size: int, low: int) -> Rule:
 class Regions:
     """The regions that one kind of call has had plans for, in this process or an earlier one, each by a shape in it.
 
-    A trace cannot be skipped, so a restarted server traces them all before its first answer, and then never stalls.
+    A trace cannot be skipped, so a restarted server traces them all before its first answer, and none later.
     They `cover_traffic` once the shapes between many calls have been built for.
     """
 
