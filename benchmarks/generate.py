@@ -1,28 +1,62 @@
-"""Times generate() on transformers' 7B Llama with random weights, or measures what quantising costs a trained model.
+"""Times generate() on published architectures with random weights, or measures what quantising costs a trained model.
 
-python benchmarks/generate.py speed [--weights float16 int8 int4]     needs a GPU with 32 GB
-python benchmarks/generate.py batches [--weights ...] [--batches 4 16]
-python benchmarks/generate.py prefill                                 beside Inductor
+python benchmarks/generate.py steps NAME [--batches 1 64] [--weights none int4]    against the bandwidth limit
+                                   [--with eager static tilewright] [--layers N] [--prompts 2048] [--sample]
+python benchmarks/generate.py speed [--weights none int8 int4]                     a 7B Llama; needs a GPU with 32 GB
+python benchmarks/generate.py prefill                                              the same, beside Inductor
 python benchmarks/generate.py quality [--model NAME]
+
+`static` is transformers' own fast path: a static cache, Inductor and CUDA graphs. Host time is included.
 """
 
 import argparse
 import copy
 import gc
+import json
 import pydoc_data.topics
 import statistics
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 
 import torch
 import yardstick
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import tilewright as tw
 
 PROMPT, REPLY, LONG_PROMPT = 512, 256, 2048
-SHORT_PROMPT, SHORT_REPLY = 128, 64
+SHORT_PROMPT, SHORT_REPLY = 256, 65
+BANDWIDTH = {"H100": 3.12e12, "H200": 4.47e12}  # Measured on the H100: 93% of the datasheet's. The same for the H200.
+
+
+def decoder(kind, width, hidden, layers, heads, kv_heads, vocabulary, **others):
+    sizes = {"hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": layers, "vocab_size": vocabulary}
+    return partial(
+        AutoConfig.for_model, kind, num_attention_heads=heads, num_key_value_heads=kv_heads, **sizes, **others
+    )
+
+
+# The mixtures keep a quarter of their layers, unless `--layers` says otherwise.
+MODELS = {
+    "qwen3_0.6b": decoder("qwen3", 1024, 3072, 28, 16, 8, 151936, head_dim=128, tie_word_embeddings=True),
+    "llama_1b": decoder("llama", 2048, 8192, 16, 32, 8, 128256, tie_word_embeddings=True),
+    "llama_8b": decoder("llama", 4096, 14336, 32, 32, 8, 128256),
+    "qwen3_30b_a3b": decoder(
+        "qwen3_moe", 2048, 6144, 12, 32, 4, 151936,
+        head_dim=128, moe_intermediate_size=768, num_experts=128, num_experts_per_tok=8, norm_topk_prob=True,
+    ),
+    "gpt_oss_20b": decoder("gpt_oss", 2880, 2880, 6, 64, 8, 201088, num_local_experts=32, num_experts_per_tok=4),
+    "qwen3.5_2b": decoder(
+        "qwen3_5_text", 2048, 6144, 24, 8, 2, 248320, head_dim=256, linear_num_value_heads=16, tie_word_embeddings=True
+    ),
+}  # fmt: skip
+CONTENDERS = {
+    "eager": lambda model, weights: model.generate,
+    "static": lambda model, weights: partial(copy.copy(model).generate, cache_implementation="static"),
+    "tilewright": lambda model, weights: tw.accelerate(copy.copy(model), weights=weights).generate,
+}
 
 
 def seconds(work, repeats=1):
@@ -36,10 +70,11 @@ def seconds(work, repeats=1):
     return statistics.median(samples)
 
 
-def random_llama(layers):
+def random_model(architecture, layers, dtype):
     torch.manual_seed(0)
+    config = architecture(**({"num_hidden_layers": layers} if layers else {}))
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=layers), dtype=torch.float16)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.generation_config.eos_token_id = None
     return model.eval()
 
@@ -54,13 +89,13 @@ def relative_error(found, exact):
 
 def time_generation(model, weights):
     prompt, long_prompt = (torch.randint(3, 32000, (1, length), device="cuda") for length in (PROMPT, LONG_PROMPT))
-    tw.accelerate(model, weights=None if weights == "float16" else weights)
+    tw.accelerate(model, weights=weights)
     held = torch.cuda.memory_allocated()
 
     def run(tokens, count, repeats=1):
         return seconds(lambda: model.generate(tokens, max_new_tokens=count), repeats)
 
-    print(f"{weights}: the first call takes {run(prompt, 3):.1f} s", flush=True)
+    print(f"{weights or model.dtype}: the first call takes {run(prompt, 3):.1f} s", flush=True)
     with yardstick.alone():
         run(prompt, 3, repeats=2)
         whole, first, long_first = run(prompt, REPLY, 2), run(prompt, 1, 3), run(long_prompt, 1, 7)
@@ -77,15 +112,62 @@ def time_generation(model, weights):
     )
 
 
-def time_batches(model, weights, batches):
-    tw.accelerate(model, weights=None if weights == "float16" else weights)
-    for batch in batches:
-        prompts = torch.randint(3, 32000, (batch, SHORT_PROMPT), device="cuda")
-        work = [partial(model.generate, prompts, max_new_tokens=count) for count in (1, SHORT_REPLY)]
-        work[1]()
+def bytes_per_step(model, batch):
+    """The weights that a step uses, if tokens choose experts evenly, and the cache halfway through the reply."""
+    config, total = model.config, 0.0
+    for name, weight in model.named_parameters():
+        share = 1.0
+        if ".experts." in name:
+            share = 1 - (1 - config.num_experts_per_tok / len(weight)) ** batch
+        elif "embed_tokens" in name and not config.tie_word_embeddings:
+            share = 0.0
+        total += share * weight.nbytes
+    length = SHORT_PROMPT + SHORT_REPLY // 2
+    for kind in getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers:
+        if kind == "linear_attention":  # A float32 state is read and written.
+            state = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+            total += batch * 8 * state
+        else:
+            seen = min(length, config.sliding_window) if kind == "sliding_attention" else length
+            total += batch * 4 * seen * config.num_key_value_heads * config.head_dim
+    return total
+
+
+def time_reply(generate, batch, long_prompts):
+    """A step is the time of a whole reply, less that of its first token, over the number of the others."""
+
+    def reply(length, count):
+        prompt = torch.randint(3, 32000, (batch, length), device="cuda")
+        return partial(generate, prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        first_call = seconds(reply(SHORT_PROMPT, SHORT_REPLY))
+    fallbacks = sorted({str(each.message)[:200] for each in caught if "in PyTorch" in str(each.message)})
+    with yardstick.alone():
+        first, whole = (seconds(reply(SHORT_PROMPT, count), 3) for count in (1, SHORT_REPLY))
+    found = {"step_ms": round(1e3 * (whole - first) / (SHORT_REPLY - 1), 3), "first_token_ms": round(1e3 * first, 1)}
+    for length in long_prompts:
+        reply(length, 1)()
         with yardstick.alone():
-            first, whole = (seconds(each, 3) for each in work)
-        print(f"{weights}, {batch} sequences: {1e3 * (whole - first) / (SHORT_REPLY - 1):.2f} ms a step", flush=True)
+            found[f"prompt_{length}_ms"] = round(1e3 * seconds(reply(length, 1), 7), 1)
+    return found | {"first_call_s": round(first_call, 1), "fallbacks": fallbacks}
+
+
+def time_steps(args, weights):
+    """The limit is that of bfloat16 weights, so a share of it can pass 100% with quantised ones."""
+    model, gpu = random_model(MODELS[args.name], args.layers, torch.bfloat16), torch.cuda.get_device_name().split()[1]
+    limits = {batch: 1e3 * bytes_per_step(model, batch) / BANDWIDTH[gpu] for batch in args.batches}
+    for contender in sorted(args.contenders):  # Ours comes last, since it quantises the layers that all share.
+        generate = partial(CONTENDERS[contender](model, weights), do_sample=args.sample)
+        for batch, limit in limits.items():
+            found = time_reply(generate, batch, args.prompts if batch == 1 else ())
+            row = {"workload": args.name, "gpu": gpu, "weights": weights, "contender": contender, "batch": batch}
+            row |= {"limit_ms": round(limit, 3), "share": round(limit / found["step_ms"], 3), **found}
+            print(line := json.dumps(row | {"memory_gb": round(torch.cuda.memory_allocated() / 1e9, 2)}), flush=True)
+            if args.json:
+                with args.json.open("a") as out:
+                    print(line, file=out)
 
 
 class Prompt(torch.nn.Module):
@@ -136,22 +218,27 @@ def measure_quality(name):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("speed", "batches", "prefill", "quality"))
-    parser.add_argument("--weights", nargs="*", choices=("float16", "int8", "int4"), default=["float16"])
-    parser.add_argument("--batches", nargs="*", type=int, default=[4, 16])
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("what", choices=("steps", "speed", "prefill", "quality"))
+    parser.add_argument("name", nargs="?", choices=MODELS, default="llama_1b")
+    parser.add_argument("--weights", nargs="+", default=["none"], help="none, or a `weights=` of tw.accelerate")
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 64])
+    parser.add_argument("--with", dest="contenders", nargs="+", choices=CONTENDERS, default=["tilewright"])
+    parser.add_argument("--prompts", nargs="+", type=int, default=[], help="lengths of further prompts, for one row")
+    parser.add_argument("--sample", action="store_true", help="sample with transformers' defaults")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--json", type=Path, help="append each result to this file, as a line")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
     warnings.filterwarnings("error", ".*runs in PyTorch")
     if args.what == "quality":
         return measure_quality(args.model)
     if args.what == "prefill":
-        return race_prefill(random_llama(args.layers))
-    for weights in args.weights:
-        if args.what == "batches":
-            time_batches(random_llama(args.layers), weights, args.batches)
+        return race_prefill(random_model(LlamaConfig, args.layers, torch.float16))
+    for weights in (None if each == "none" else each for each in args.weights):
+        if args.what == "steps":
+            time_steps(args, weights)
         else:
-            time_generation(random_llama(args.layers), weights)
+            time_generation(random_model(LlamaConfig, args.layers, torch.float16), weights)
         gc.collect()  # An accelerated model refers to itself, and would count towards the next one's memory.
 
 
