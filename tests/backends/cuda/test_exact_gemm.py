@@ -7,6 +7,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as T
+from tests.kernels.gemm.extremes import assert_like_fmas, extreme_operands, one_by_one
 from tests.language.helpers import run
 
 M, N, K = 64, 48, 128
@@ -38,14 +39,6 @@ def error(found, a, b):
     return (found.double() - want).norm() / want.norm()
 
 
-def one_by_one(a, b):
-    """Fused multiply-adds in order, as cuBLAS does them."""
-    total = torch.zeros(len(a), len(b))
-    for k in range(a.shape[1]):
-        total = (total.double() + a[:, k, None].double() * b[:, k].double()).float()
-    return total
-
-
 @pytest.mark.parametrize("draw", [torch.randn, torch.rand])
 def test_the_error_is_no_larger_than_that_of_fmas(target, draw):
     a, b = draw(M, K), draw(N, K)
@@ -75,6 +68,12 @@ def test_infinities_and_nans_spread_as_in_ieee_arithmetic(target):
     a.view(torch.int32)[3, 8] = 0x7F800001  # A NaN whose upper half is an infinity.
     found, want = run(usual(), target, a, b)["C"], one_by_one(a, b)
     torch.testing.assert_close(found, want, equal_nan=True, rtol=0, atol=50)
+
+
+@pytest.mark.parametrize("m", [M, 21])
+def test_extreme_operands_give_what_fmas_do(target, m):
+    a, b = extreme_operands(m, N, K)
+    assert_like_fmas(run(usual() if m == M else product(m=m), target, a, b)["C"], a, b)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from torch.export import Dim
 
 import tilewright as tw
 from tests.graph.helpers import Function, check
+from tests.kernels.gemm.extremes import assert_like_fmas, extreme_operands
 from tilewright.compiler.kernel import JITKernel
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue
@@ -69,6 +70,15 @@ def test_a_presplit_gemm_takes_any_strides_and_special_values(target, device, tr
     Gemm(FLOAT, segments=columns(b)).emit(queue, arguments(a, b, out), schedule)
     torch.testing.assert_close(out, want, equal_nan=True, rtol=1e-6, atol=3e-6)
     torch.testing.assert_close(out[1, 4], want[1, 4], rtol=1e-6, atol=3e-43)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("target", ["sim", *["cuda"] * torch.cuda.is_available()])
+def test_a_presplit_gemm_gives_what_fmas_do_for_extreme_operands(target, device, transposed):
+    a, b = (each.to(device) for each in extreme_operands(21, 13, 72))
+    out, schedule = a.new_empty(21, 13), GemmSchedule(64, 64, 64, transposed=transposed, presplit=True)
+    Gemm(FLOAT, segments=columns(b)).emit(Queue(Machine.find(target, a.device)), arguments(a, b, out), schedule)
+    assert_like_fmas(out, a, b)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

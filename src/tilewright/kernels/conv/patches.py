@@ -14,7 +14,7 @@ from tilewright.kernels.conv.window import Slide, Window
 from tilewright.kernels.core.launch import Params, Signature, SizeParam, Traced, extent_of
 from tilewright.kernels.core.template import Operand, Result, Type
 from tilewright.kernels.core.view import View
-from tilewright.kernels.gemm.dense import Matrix
+from tilewright.kernels.gemm.dense import Matrix, sum_of
 
 Shape = Sequence[Size]
 
@@ -164,16 +164,12 @@ class DeclaredPatches:
     def mend(self, params: Params, b: Matrix, total: Traced, corner: Params, transposed: bool = False) -> None:
         """An infinity or a NaN times a block-diagonal B's zeros gives NaNs to the neighbouring groups too. So a tile
         that has one is computed again, term by term."""
-        if self.merged > 1:
-            sums, whole = T.alloc_fragment(total.shape[:1], total.dtype), T.alloc_fragment((1,), total.dtype)
-            T.reduce_sum(total, sums, dim=1)
-            T.reduce_sum(sums, whole, dim=0)
-            if T.isnan(whole[0]):
-                T.clear(total)
-                for k in T.serial(self.window.taps * self.image.channels // self.merged):
-                    for i, j in T.Parallel(*total.shape):
-                        m, n = (j, i) if transposed else (i, j)
-                        total[i, j] += self._term(params, b, (corner[0], corner[1] + m, corner[2] + n), k, total.dtype)
+        if self.merged > 1 and T.isnan(sum_of(total)):
+            T.clear(total)
+            for k in T.serial(self.window.taps * self.image.channels // self.merged):
+                for i, j in T.Parallel(*total.shape):
+                    m, n = (j, i) if transposed else (i, j)
+                    total[i, j] += self._term(params, b, (corner[0], corner[1] + m, corner[2] + n), k, total.dtype)
 
     def _term(self, params: Params, b: Matrix, place: Params, k: Traced, dtype: str) -> Traced:
         """The `k`-th product of the result at `place`, among those of its own group of the module's."""

@@ -69,6 +69,9 @@ class Matrix:
     def tile_shape(self, extent: int, k: int) -> Pair:
         return (extent, k) if self.is_k_major else (k, extent)
 
+    def at(self, params: Params, batch: Traced, index: Traced, k: Traced) -> Traced:
+        return self.access.load(params, (batch, index, k) if self.is_k_major else (batch, k, index))
+
     def fetch(self, params: Params, tile: Traced, batch: Traced, start: Traced, step: Traced) -> None:
         height, width = tile.shape
         corner = (batch, start, step * width) if self.is_k_major else (batch, step * height, start)
@@ -127,6 +130,14 @@ class Gather(Protocol):
         """See `GemmProblem`."""
 
     def declare(self, signature: Signature, a: View, b: View) -> Gathered: ...
+
+
+def sum_of(total: Traced) -> Traced:
+    """Of a whole accumulator. It shows every thread whether any element is infinite or NaN."""
+    sums, whole = T.alloc_fragment(total.shape[:1], total.dtype), T.alloc_fragment((1,), total.dtype)
+    T.reduce_sum(total, sums, dim=1)
+    T.reduce_sum(sums, whole, dim=0)
+    return whole[0]
 
 
 @dataclass(frozen=True)

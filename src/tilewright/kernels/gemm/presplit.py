@@ -11,14 +11,14 @@ from functools import partial
 import torch
 
 import tilewright.language as T
-from tilewright.backends.cuda.mma.bf16x6 import HIGH_BITS, LARGEST, LEVELS, ROUNDER, SCALE
+from tilewright.backends.cuda.mma.bf16x6 import HIGH_BITS, LEVELS, ROUNDER, SCALE
 from tilewright.ir.size import round_up
 from tilewright.kernels.core import tiles
 from tilewright.kernels.core.epilogue import Epilogue, Point
 from tilewright.kernels.core.launch import Params, Queue, Traced, extent_of
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.pointwise import run_pointwise
-from tilewright.kernels.gemm.dense import DenseGemm, GemmTiles, Matrix, gemm_kernel, is_k_major
+from tilewright.kernels.gemm.dense import DenseGemm, GemmTiles, Matrix, gemm_kernel, is_k_major, sum_of
 from tilewright.kernels.gemm.schedule import LINE_BYTES, GemmSchedule
 
 
@@ -78,15 +78,25 @@ class PresplitTiles(GemmTiles):
                 for held, value in zip(left, values, strict=True):
                     held[i, k] = value
             self.multiply(left, right, part, LEVELS[0])
-            for i, j in T.Parallel(tall, wide):
-                part[i, j] = part[i, j] * (1 / SCALE)
-            self.multiply(left, right, part, LEVELS[1])
-            for i, j in T.Parallel(tall, wide):
-                part[i, j] = T.max(part[i, j] * (1 / SCALE), -LARGEST)
-            self.multiply(left, right, part, LEVELS[2])
+            for level in LEVELS[1:]:
+                for i, j in T.Parallel(tall, wide):
+                    part[i, j] = part[i, j] * (1 / SCALE)
+                self.multiply(left, right, part, level)
             for i, j in T.Parallel(tall, wide):
                 total[i, j] += part[i, j]
+        self.redo_unless_finite(params, total, batch, starts)
         self.store(params, segment, [total], (batch, *corner))
+
+    @T.macro
+    def redo_unless_finite(self, params: Params, total: Traced, batch: Traced, starts: Params) -> None:
+        """A tile with a sum that is not finite is computed again, by FMAs on the operands themselves."""
+        assert isinstance(self.a, Matrix)
+        left, right = (self.a, self.segments[0].bs[0])[:: -1 if self.schedule.transposed else 1]
+        if not T.isfinite(sum_of(total)):
+            T.clear(total)
+            for k in T.serial(extent_of(params, self.extents.k)):
+                for i, j in T.Parallel(*total.shape):
+                    total[i, j] += left.at(params, batch, starts[0] + i, k) * right.at(params, batch, starts[1] + j, k)
 
     def multiply(self, left: Params, right: Params, part: Traced, pairs: Sequence[tuple[int, int]]) -> None:
         for i, j in pairs:

@@ -4,43 +4,50 @@ A float32 is exactly `high + middle / 2^8 + low / 2^16`, with three bfloat16 pie
 from underflowing, so denormals are split exactly too. Of the nine products of pieces, the three smallest are left out,
 which is like changing an operand by less than its last place. The tensor cores truncate their sums, so they add only
 `CHUNK` terms, smallest products first, and ordinary additions round those partial sums into the accumulator.
+
+The scaled pieces can overflow where the operands' own products do not, and an infinity turns its pieces into NaNs.
+Either leaves a sum that is not finite. So such a sum is never used: it is found again by float32 arithmetic.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import add
+from typing import NamedTuple
 
 from tilewright.backends.cuda.chips import Chip
 from tilewright.backends.cuda.resources import SPARE_REGISTERS, consumer_register_limit
 from tilewright.errors import Span
-from tilewright.ir.dtypes import BFLOAT16, FLOAT32, UINT32
+from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT32, UINT32
 from tilewright.ir.expr import (
     FALSE,
     TRUE,
     Bitcast,
     Buffer,
     Expr,
+    Extern,
     Scope,
     Var,
     binary,
     call,
+    cast,
     const,
+    equal,
     exprs,
-    maximum,
     on_chip,
     select,
 )
 from tilewright.ir.loops import over, read, write
 from tilewright.ir.program import WARP
-from tilewright.ir.simplify import simplify
-from tilewright.ir.stmt import Block, Gemm, Let, Region, Stmt
+from tilewright.ir.simplify import counter, negated, simplify
+from tilewright.ir.stmt import Block, For, Gemm, If, Let, Reduce, Region, Stmt, Store
 
 PRODUCTS = 6
 CHUNK = 64  # With more, the error of a short GEMM would exceed that of FMAs.
 K_UNIT = 16
 SCALE = 256.0
+PROBES = 4  # Independent sums of a thread's results, by which it sees whether all are finite.
 HIGH_BITS = 0xFFFF0000  # Those of a float32 that a bfloat16 has.
-LARGEST = 3.4028234663852886e38
 # Truncating a product with this rounds to about the nearest bfloat16, but never up to infinity.
 ROUNDER = 1 + 2**-8.5
 # Which pieces of A and of B multiply, by falling scale.
@@ -107,10 +114,49 @@ def _along_k(tile: Region, k_axis: int, first: int, length: int) -> Region:
     return replace(tile, starts=tuple(map(simplify, tile.element(corner))), shape=exprs(shape))
 
 
-def expand(op: Gemm, chunk: int) -> tuple[Block, Buffer]:
-    """Tile IR with only bfloat16 GEMMs, and their accumulator. A is split in registers, and B in shared memory."""
-    (m, k), span = op.a.sizes, op.span
-    part = Region.whole(on_chip(f"{op.dst.buffer.name}_part", op.dst.sizes, FLOAT32, "fragment", span))
+def _joined(pieces: Sequence[Region], position: Sequence[Expr]) -> Expr:
+    """The inverse of `_split`."""
+    high, middle, low = (cast(read(each, position), FLOAT32) for each in pieces)
+    return select(call("isfinite", high), high + (middle + low * (1 / SCALE)) * (1 / SCALE), high)
+
+
+def _redone_unless_finite(part: Region, a: Sequence[Region], b: Sequence[Region], terms: Region) -> Block:
+    """A warp holds whole rows of A, so it can redo its own sums, a column at a time, and waits for no other warp."""
+    (m, n), name, span = part.sizes, part.buffer.name, part.buffer.span
+    probes, column = on_chip(f"{name}_probes", (PROBES,), FLOAT32, "local", span), counter("column", n)
+    sums, slots = Region.whole(on_chip(f"{name}_column", (m,), FLOAT32, "fragment", span)), exprs(range(PROBES))
+
+    def probe(at: Sequence[Expr]) -> Block:
+        slot = at[0] // 8 % 2 * 2 + at[1] % 2
+        return (Store(probes, (slot,), probes[slot] + read(part, at), span=span),)
+
+    redo = (
+        over(terms.shape, lambda at: write(terms, at, _joined(a, at) * _joined(b, (at[1], column)), span), span),
+        Reduce(sums, terms, 1, "+", span=span),
+        over(part.shape, lambda at: write(part, at, select(equal(at[1], column), read(sums, at[:1]), read(part, at)))),
+    )
+    are_finite = Var("are_finite", BOOL)
+    vote = Extern("tw::all_lanes", (call("isfinite", reduce(add, (probes[slot] for slot in slots))),), BOOL)
+    return (
+        *(Store(probes, (slot,), const(0, FLOAT32), span=span) for slot in slots),
+        over(part.shape, probe, span),
+        Let(are_finite, vote, span=span),
+        If(negated(are_finite), (For(column, const(n), redo, span=span),), span=span),
+    )
+
+
+class Expansion(NamedTuple):
+    """Tile IR with only bfloat16 GEMMs. `alike` pairs a fragment with one of theirs, whose layout it needs."""
+
+    body: Block
+    alike: tuple[tuple[Region, Buffer], ...]
+
+
+def expand(op: Gemm, chunk: int) -> Expansion:
+    """A is split in registers, and B in shared memory."""
+    (m, k), span, name = op.a.sizes, op.span, op.dst.buffer.name
+    part = Region.whole(on_chip(f"{name}_part", op.dst.sizes, FLOAT32, "fragment", span))
+    terms = Region.whole(on_chip(f"{name}_terms", (m, chunk), FLOAT32, "fragment", span))
     a = _pieces_of(op.a, (m, chunk), "fragment", span)
     # The pieces of B lie as B does, so that both are accessed in vectors.
     is_k_major = op.b.axes[0] > op.b.axes[1]
@@ -126,17 +172,12 @@ def expand(op: Gemm, chunk: int) -> tuple[Block, Buffer]:
         return select(adds, read(op.dst, at) + read(part, at), read(part, at))
 
     for first in range(0, k, chunk):
-        after_each_level = (
-            update(part, lambda at: read(part, at) * (1 / SCALE)),
-            # The maximum drops a NaN. The high pieces alone then say what comes of an operand that is not finite.
-            update(part, lambda at: maximum(read(part, at) * (1 / SCALE), -LARGEST)),
-            update(op.dst, partial(promoted, TRUE if first else op.accumulate)),
-        )
+        own_b = [_along_k(each, 0, first, chunk) for each in b]
         body.append(_split(_along_k(op.a, 1, first, chunk), a, span))
         body += [] if first else [split_b]  # It waits for all warps, so it comes after what needs no barrier.
-        for level, after in zip(LEVELS, after_each_level, strict=True):
-            for i, j in level:
-                accumulate = FALSE if (i, j) == LEVELS[0][0] else TRUE
-                body.append(Gemm(part, a[i], _along_k(b[j], 0, first, chunk), accumulate, span=span))
-            body.append(after)
-    return tuple(body), part.buffer
+        for level in LEVELS:
+            body += [] if level is LEVELS[0] else [update(part, lambda at: read(part, at) * (1 / SCALE))]
+            body += [Gemm(part, a[i], own_b[j], FALSE if (i, j) == LEVELS[0][0] else TRUE, span=span) for i, j in level]
+        body += _redone_unless_finite(part, a, own_b, terms)
+        body.append(update(op.dst, partial(promoted, TRUE if first else op.accumulate)))
+    return Expansion(tuple(body), ((op.dst, part.buffer), (terms, a[0].buffer)))

@@ -31,18 +31,21 @@ def select_gemms(
 
     If it `may_split` exact float32 operands into bfloat16 pieces, the kernel needs more shared memory and barriers.
     """
-    fragments = Fragments(kernel)
+    fragments, available = Fragments(kernel), [each for each in INSTRUCTIONS if chip.has(each.needs)]
 
     def select(op: Stmt) -> Stmt | Block:
         if not isinstance(op, Gemm):
             return op
         if op.exact and may_split and (chunk := bf16x6.chunk_for(op, chip, kernel.threads)):
-            pieces, part = bf16x6.expand(op, chunk)
-            selected = rewrite(pieces, select)
-            fragments.claim(op.dst, fragments.anchors[part], FLOAT32)
-            return selected
+            pieces = bf16x6.expand(op, chunk)
+            first = next(each for each in pieces.body if isinstance(each, Gemm))
+            if not all(isinstance(each.grid(first, kernel), str) for each in available):
+                selected = rewrite(pieces.body, select)
+                for fragment, model in pieces.alike:
+                    fragments.claim(fragment, fragments.anchors[model], FLOAT32)
+                return selected
         refusals: dict[str, str] = {}
-        for instruction in (each for each in INSTRUCTIONS if chip.has(each.needs)):
+        for instruction in available:
             grid = instruction.grid(op, kernel)
             if not isinstance(grid, str):
                 for name, reason in refusals.items():

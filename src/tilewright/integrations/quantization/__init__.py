@@ -1,1 +1,0 @@
-"""Quantised weights in any module: rounding them, and the layers that hold them."""
