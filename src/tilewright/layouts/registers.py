@@ -90,6 +90,10 @@ class Layout:
     def register_count(self) -> int:
         return math.prod(digit.extent for digit in self.registers)
 
+    def words(self, element_bytes: int) -> int:
+        """The 32-bit registers that each thread's elements fill."""
+        return self.register_count * element_bytes // 4
+
     @property
     def replicas(self) -> int:
         """How many threads hold each element."""

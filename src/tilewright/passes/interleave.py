@@ -59,7 +59,7 @@ def _double_buffered(loop: For, gemm_loop: For, layouts: Layouts, registers: int
     gemm = next(stmt for stmt in gemm_loop.body if isinstance(stmt, WarpGemm))
     operands = gemm.a.buffer, gemm.b.buffer
     words = sum(
-        layouts[each].register_count * each.dtype.bytes // 4 for each in (gemm.dst.buffer, *operands, *operands)
+        layouts[each].words(each.dtype.bytes) for each in (gemm.dst.buffer, *operands, *operands)
     )
     is_fetched = effects_of(gemm_loop.body).writes.issuperset(operands)
     others = effects_of(splice(loop.body, {gemm: ()}))

@@ -37,7 +37,7 @@ LEAST_MULTICAST_BYTES = 768 << 10  # What an SM must load for multicast to repay
 def gemm_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -> int:
     """The registers that a thread needs to have these statements' GEMMs in flight together."""
     held = {b for stmt in stmts if isinstance(stmt, Gemm) for b in stmt.effects.touches if b.scope == "fragment"}
-    return SPARE_REGISTERS + sum(layouts[buffer].register_count * buffer.dtype.bytes // 4 for buffer in held)
+    return SPARE_REGISTERS + sum(layouts[buffer].words(buffer.dtype.bytes) for buffer in held)
 
 
 def _carried_registers(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> int:
@@ -45,7 +45,7 @@ def _carried_registers(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> int:
     own = {buffer for stmt in walk(kernel.body) if isinstance(stmt, Gemm) for buffer in stmt.effects.touches}
     loops = (stmt for stmt in walk(kernel.body) if isinstance(stmt, For) and stmt.stages)
     carried = {b for loop in loops for b in loop.effects.touches if b in layouts and not starts_afresh(loop.body, b)}
-    return sum(layouts[b].register_count * b.dtype.bytes // 4 for b in carried - own if len(b.shape) > 1)
+    return sum(layouts[b].words(b.dtype.bytes) for b in carried - own if len(b.shape) > 1)
 
 
 def _straddles_sectors(tensor: Buffer) -> bool:

@@ -40,9 +40,12 @@ template <class T> TW_INLINE T shuffle_among(u32 lanes, T value, int lane) {
 
 template <int SPAN, int LEADING, int STRIDE> TW_INLINE u64 descriptor(const void* start) {
   constexpr u64 MODE = SPAN == 128 ? 1 : SPAN == 64 ? 2 : SPAN == 32 ? 3 : 0;
-  u32 low = LEADING >> 4 << 16 | (shared_address(start) & 0x3FFFF) >> 4;
-  pin<1>(&low);  // Or NVRTC lifts a fixed tile's descriptor for each step along K out of the loop, into registers.
-  return MODE << 62 | u64(STRIDE >> 4) << 32 | low;
+  return MODE << 62 | u64(STRIDE >> 4) << 32 | (LEADING >> 4 << 16 | (shared_address(start) & 0x3FFFF) >> 4);
+}
+TW_INLINE u64 unhoisted(u64 descriptor) {
+  u32 low = u32(descriptor);
+  pin<1>(&low);
+  return descriptor >> 32 << 32 | low;
 }
 TW_INLINE u64 advance(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | (u32(descriptor) + (bytes >> 4)); }
 

@@ -75,6 +75,10 @@ def _rounding_obstacle(op: Gemm) -> str | None:
     return None
 
 
+def _is_crowded(memory: Memory) -> bool:
+    return sum(layout.words(buffer.dtype.bytes) for buffer, layout in memory.fragments.items()) > MOST_PINNED
+
+
 def _described(memory: Memory, operand: Region, k_axis: int, first: Expr) -> tuple[Let, Callable[[Expr, Expr], Expr]]:
     """A descriptor of the operand from row or column `first`, and a function that advances it along M or N, and K."""
     buffer, layout = operand.buffer, memory.shared[operand.buffer]
@@ -89,6 +93,8 @@ def _described(memory: Memory, operand: Region, k_axis: int, first: Expr) -> tup
 
     start = pointer(buffer, memory.stage_start(buffer) + origin(first, ZERO))
     descriptor = intrinsic(f"descriptor<{layout.span}, {leading}, {stride}>", start, dtype=UINT64)
+    # NVRTC lifts a fixed tile's descriptors out of the loop, so wgmmas issue back to back. That takes registers.
+    descriptor = intrinsic("unhoisted", descriptor, dtype=UINT64) if _is_crowded(memory) else descriptor
     let = Let(Var(f"{buffer.name}_descriptor", UINT64), descriptor)
 
     def advanced(along: Expr, k: Expr) -> Expr:
@@ -100,9 +106,7 @@ def _described(memory: Memory, operand: Region, k_axis: int, first: Expr) -> tup
 
 def _pinned(memory: Memory, *buffers: Buffer, how: str = "pin") -> list[Stmt]:
     fragments = (buffer for buffer in buffers if buffer.scope == "fragment")
-    return [
-        invoke(f"{how}<{memory.register_count(each) * each.dtype.bytes // 4}>", pointer(each)) for each in fragments
-    ]
+    return [invoke(f"{how}<{memory.fragments[each].words(each.dtype.bytes)}>", pointer(each)) for each in fragments]
 
 
 class Wgmma(MatrixInstruction):
@@ -168,8 +172,7 @@ class Wgmma(MatrixInstruction):
         # Block-scaled fp8 reuses one accumulator, to which ptxas would give new registers before the old are read.
         is_dead = op.accumulate is FALSE and op.dst.buffer.dtype == FLOAT32 and op.a.buffer.dtype.bits > 8
         # Pinning also keeps the old values' readers ahead of the GEMM, so it is given up only for want of registers.
-        held = sum(layout.register_count * buffer.dtype.bytes // 4 for buffer, layout in memory.fragments.items())
-        old = _pinned(memory, op.dst.buffer, how="discard" if is_dead and held > MOST_PINNED else "pin")
+        old = _pinned(memory, op.dst.buffer, how="discard" if is_dead and _is_crowded(memory) else "pin")
         fence = *old, *_pinned(memory, op.a.buffer), invoke("wgmma_fence")
         return *lets, *fence, *looped([k, m, n], [issue]), invoke("wgmma_commit")
 
