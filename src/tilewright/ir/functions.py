@@ -39,6 +39,8 @@ FUNCTIONS: dict[str, Function] = {
     **{name: Function(f"tw::{name}", gives_bool=True) for name in ("isnan", "isinf", "isfinite")},
     **{name: Function(f"tw::{name}", takes="integer") for name in ("popcount", "clz")},
     **{name: Function(f"tw::{name}", 2, takes="integer") for name in ("ipow", "gcd")},
+    # On the two 16-bit floats of each uint32 at once.
+    **{f"fma_{name}x2": Function(f"tw::fma_pairs<{name}>", 3, takes="integer") for name in ("f16", "bf16")},
     "philox": Function("tw::philox", 4, takes="integer"),
     "fast_sigmoid": Function("tw::sigmoid", coarse="coarse_sigmoid", is_approximate=True),
     "fast_exp": Function("tw::exp", coarse="coarse_exp", is_approximate=True),

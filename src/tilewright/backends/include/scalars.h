@@ -251,6 +251,24 @@ template <class T> TW_INLINE T rsqrt(T x) { return T(1) / sqrt(x); }
 
 TW_INLINE float fma(float a, float b, float c) { return TW_BUILTIN(fmaf)(a, b, c); }
 TW_INLINE double fma(double a, double b, double c) { return TW_BUILTIN(fma)(a, b, c); }
+
+// Each word is a pair of 16-bit floats.
+template <class T> TW_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  const auto one = [&](int bit) {
+    const auto half = [&](u32 pair) { return float(bitcast<T>(u16(pair >> bit))); };
+    return u32(T(fma(half(a), half(b), half(c))).bits) << bit;
+  };
+  return one(0) | one(16);
+}
+#ifdef __CUDACC_RTC__
+#define TW_FMA_PAIRS(T)                                                              \
+  template <> TW_INLINE u32 fma_pairs<T>(u32 a, u32 b, u32 c) {                      \
+    asm("fma.rn." #T "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));               \
+    return a;                                                                        \
+  }
+TW_FMA_PAIRS(f16) TW_FMA_PAIRS(bf16)
+#undef TW_FMA_PAIRS
+#endif
 TW_INLINE float scale_by_power(float x, int power) { return TW_BUILTIN(ldexpf)(x, power); }
 TW_INLINE double scale_by_power(double x, int power) { return TW_BUILTIN(ldexp)(x, power); }
 

@@ -220,7 +220,7 @@ class _Importer:
         if _reads_other_memory(node):
             raise Unsupported("its operand is not a whole, contiguous tensor")
         for dtype in dtypes:
-            if not is_supported(dtype):
+            if not (is_supported(dtype) or (dtype == torch.float8_e4m3fn and name.startswith("tilewright."))):
                 raise Unsupported(f"its dtype is {dtype}")
         options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
         try:

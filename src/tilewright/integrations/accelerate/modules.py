@@ -10,6 +10,7 @@ from tilewright.errors import ArgumentError
 from tilewright.graph.engine.engine import Engine
 from tilewright.integrations.accelerate.drop_in import Forward, require_module
 from tilewright.integrations.accelerate.patching import install
+from tilewright.integrations.quantization.quantize import quantize
 
 M = TypeVar("M")
 OLDEST_TRANSFORMERS = (5, 4)
@@ -23,7 +24,7 @@ def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M
     """Makes a module or a diffusers pipeline run on Tilewright's kernels from now on, and returns it.
 
     It is compiled when it is first called with a set of shapes. `del module.forward` undoes this.
-    A language model's `generate()` is served too, and its `weights` may be quantised to "int8" or "int4".
+    A language model's `generate()` is served too. `weights` quantises the model to "fp8", "int8" or "int4".
     """
     if weights is None and _is_from_diffusers(obj):
         from tilewright.integrations.diffusers.pipelines import accelerate_networks  # diffusers is optional.
@@ -42,10 +43,11 @@ def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M
 
         if accelerate_generator(obj, target, weights):
             return obj
-    if weights is not None:
-        raise ArgumentError(f"`weights` is for transformers' language models, and not for a {type(obj).__name__}")
     module = require_module(obj, "accelerate")
-    install(module, "forward", Forward(module, vars(module).get("forward"), target))
+    forward = Forward(module, vars(module).get("forward"), target)
+    if weights is not None:
+        quantize(module, weights)
+    install(module, "forward", forward)
     return obj
 
 

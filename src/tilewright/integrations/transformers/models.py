@@ -22,8 +22,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from tilewright.graph.engine.engine import Engine
 from tilewright.integrations.accelerate.drop_in import Forward, InPyTorch, Original
 from tilewright.integrations.accelerate.patching import Patch, install
+from tilewright.integrations.quantization.quantize import quantize
 from tilewright.integrations.transformers.decoder import Decoder, Unserved
-from tilewright.integrations.transformers.weights import quantise
 from tilewright.ir.locks import fork_safe
 from tilewright.torch_private import global_forward_hooks, global_forward_pre_hooks, pytree
 
@@ -183,7 +183,7 @@ def accelerate_generator(module: nn.Module, target: str, weights: str | None) ->
         return False
     forward = _CausalForward(model, model.forward, target)
     if weights is not None:
-        quantise(model, weights)
+        quantize(model, weights)
     install(model, "forward", forward)
     if not isinstance(model.generate, _Generate):
         install(model, "generate", _Generate(model, vars(model).get("generate")))

@@ -1,148 +1,195 @@
-"""Skinny GEMM with packed weights on the tensor cores, at less than one instruction for each weight.
-
-A masked word is a pair of denormal float16 numbers, so the codes are multiplied as they are, and a group's scale and
-zero point are applied to its sums. The codes land in the registers in an order of their own. A launch ahead of the GEMM
-*arranges* A to meet them: in that order, as float16, and scaled into its range.
-
-The weights are wgmma's first operand, whose M is 64. A tile is narrower, so several of its groups along K are *folded*
-into that operand, against as many groups of A. Only the blocks on the diagonal of the result are used.
-"""
-
-from dataclasses import dataclass
-
-import torch
+"""The mainloops of a skinny GEMM whose weights are packed. They dequantise in registers, as the tiles stream by."""
 
 import tilewright.language as T
-from tilewright.ir.size import ceil_div, constant
-from tilewright.kernels.core.launch import Params, Queue, Signature, Traced
-from tilewright.kernels.core.view import View
-from tilewright.kernels.gemm.skinny_heuristics import SkinnySchedule
-from tilewright.kernels.gemm.skinny_mainloops import FLOAT, Mainloop, Problem
-from tilewright.language.core.formats import Format
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Expr, as_expr
+from tilewright.ir.size import round_up
+from tilewright.kernels.core.launch import Traced
+from tilewright.kernels.gemm.skinny_heuristics import PARTS
+from tilewright.kernels.gemm.skinny_mainloops import FLOAT, Gemv, Mainloop
+from tilewright.language.core.formats import LANES, Block, Reader, WeightFormat
+from tilewright.language.types.values import Value, operand
 
-HALF = "float16"
-DENORMAL = 2.0**-24  # What the integer 1 is, read as float16.
-HIGHEST_EXPONENT = 14  # A row's largest element is scaled to at least 2^14, and less than twice that.
-BIAS, FRACTION_BITS = 127, 23  # Of float32.
-THREADS, CHUNK = 256, 2048
-
-
-@dataclass(frozen=True)
-class Arranged:
-    """The slots of the arranged rows and of their sums, by group and then row, and of what undoes each row's scale."""
-
-    elements: int
-    sums: int
-    scales: int
+# A masked word, read as a float, is its code times 2^-149 and a power of two for its place: that needs no conversion.
+# The row is scaled up by 2^64 to meet it, which is exact for activations between 2^-40 and 2^63.
+DENORMAL_BITS, DENORMAL_EXPONENT, ROW_EXPONENT = 24, -149, 64
+LARGEST_GROUP = 256
 
 
-def _source(packing: Format, k: Traced) -> tuple[Traced, Traced, Traced]:
-    """The code that stands at `k` in a group of the tall operand: its word, its byte of a half, and its bit there.
+def can_stream(format: WeightFormat) -> bool:
+    """Whether these mainloops take it: each word lies within a group, and a tile holds a few groups."""
+    return format.group % 32 == 0 and format.group <= LARGEST_GROUP
 
-    Of every eight columns a lane holds a pair (PTX ISA, "Matrix fragments for mma.m16n8k16"). So each lane takes a
-    run of whole words, and a pair is the same place in both halves of one. Any other order would only be slower.
+
+def reader(tile: Traced) -> Reader:
+    return lambda *index: _expr(tile[tuple(map(Value, index))])
+
+
+def _expr(value: Traced) -> Expr:
+    return as_expr(operand(value))
+
+
+class _Packed(Mainloop):
+    """Each part of a tile comes with as many rows of scales, from that of its first row on. Blocks need fewer."""
+
+    @property
+    def packing(self) -> WeightFormat:
+        assert self.problem.packing is not None
+        return self.problem.packing
+
+    def widths(self) -> list[int]:
+        self.starts: list[Traced] = [0] * PARTS
+        packing, scales = self.packing, self.params[next(filter(None, self.problem.weights))[1]]
+        groups = self.schedule.tile_k // packing.group if packing.group else 16 // (scales.dtype.bits // 8)
+        return [self.schedule.tile_k // packing.per_word, groups * (packing.per_group if packing.group else 1)]
+
+    def fetch(self, weight: int, row: Traced, part: int, step: Traced) -> None:
+        (codes, scales), n = (self.params[slot] for slot in self.problem.weights[weight]), self.schedule.part_n
+        column = step * self.tiles[1].shape[1] if self.packing.group else 0
+        T.copy(codes[row, step * self.tiles[0].shape[1]], self.tiles[0][part * n : (part + 1) * n, :])
+        T.copy(scales[row // self.packing.rows, column], self.tiles[1][part * n : (part + 1) * n, :])
+        self.starts[part] = row % self.packing.rows
+
+    def block(self, i: Traced, k: Traced) -> Block:
+        """Where the scale of an element of the tile is."""
+        n, packing = self.schedule.part_n, self.packing
+        start = T.if_then_else(i < n, *self.starts) if packing.rows > 1 else 0
+        row = i // n * n + (start + i % n) // packing.rows
+        return reader(self.tiles[1]), _expr(row), _expr(k // packing.group if packing.group else 0)
+
+    def weight(self, i: Traced, k: Traced) -> Traced:
+        codes = reader(self.tiles[0])
+        return Value(self.packing.widened(codes, _expr(i), _expr(k), self.block(i, k), DType(self.problem.dtype)))
+
+
+class PackedGemv(_Packed, Gemv):
+    """Multiplies the codes as they are, and applies the scale and the zero point once for each word."""
+
+    @property
+    def is_denormal(self) -> bool:
+        return self.packing.has_zeros and self.schedule.on_gpu  # CPUs are slow at denormal numbers.
+
+    def column(self, word: Traced, place: int) -> Traced:
+        """The inverse of `WeightFormat.place`."""
+        half, pair = divmod(place, max(self.packing.per_word // 2, 1))
+        if self.packing.per_word == 1:
+            return word
+        return word // LANES * self.packing.run + pair * 8 + word % LANES * 2 + half
+
+    def code(self, i: Traced, j: Traced, place: int) -> Traced:
+        """Times the row's `gain`, and then `unit`, it is the code's value."""
+        if not self.is_denormal:
+            return Value(self.packing.code(reader(self.tiles[0]), _expr(i), _expr(self.column(j, place))))
+        bits, start = self.packing.bits, place * self.packing.bits
+        low = start % DENORMAL_BITS
+        return T.reinterpret(self.tiles[0][i, j] >> (start - low) & ((2**bits - 1) << low), FLOAT)
+
+    def gain(self, place: int) -> float:
+        return 2.0 ** (ROW_EXPONENT - place * self.packing.bits % DENORMAL_BITS) if self.is_denormal else 1.0
+
+    @property
+    def unit(self) -> float:
+        return 2.0 ** -(DENORMAL_EXPONENT + ROW_EXPONENT) if self.is_denormal else 1.0
+
+    @T.macro
+    def keep_row(self) -> None:
+        """Keeps the elements for each place in a word together, and after them each word's sum."""
+        per_word = self.packing.per_word
+        self.places = [T.alloc_shared((self.length,), FLOAT) for _ in range(per_word + self.packing.has_zeros)]
+        pair = min(per_word, 2)
+        words = round_up(self.length, self.schedule.threads)
+        values = [T.alloc_fragment((words, pair), self.problem.dtype) for _ in range(per_word // pair)]
+        for word, half in T.Parallel(words, pair):
+            for place, each in enumerate(values):
+                each[word, half] = self.activation(self.column(word, place) + half)
+        for word in T.Parallel(words):
+            if word < self.length:
+                elements = [T.cast(each[word, half], FLOAT) for half in range(pair) for each in values]
+                for place, element in enumerate(elements):
+                    self.places[place][word] = element * self.gain(place)
+                if self.packing.has_zeros:
+                    self.places[per_word][word] = sum(elements[1:], elements[0]) * (1 / self.unit)
+
+    @T.macro
+    def multiply(self, step: Traced) -> None:
+        packing, words = self.packing, self.tiles[0].shape[1]
+        for i, j in T.Parallel(self.tile_n, words):
+            k, block = step * words + j, self.block(i, j * packing.per_word)
+            products = [self.code(i, j, place) * self.places[place][k] for place in range(packing.per_word)]
+            total = sum(products[1:], products[0])
+            if packing.has_zeros:
+                total = total - Value(packing.zero(*block)) * self.places[-1][k]
+            self.terms[i, j] += total * self.unit * Value(packing.scale(*block))
+
+
+class FoldedMainloop(_Packed):
+    """The weights are the tensor cores' first operand, whose M is 64 for wgmma. A tile is narrower, so several of its
+    ranges along K are *folded* into that operand, against as many of A. Only the result's diagonal blocks are used.
+
+    `a_tile` has a row for each fold and each of `m` rows of A.
     """
-    lane, pair, pairs = k // 2 % 4, k // 8, packing.per_word // 2
-    bit = pair % pairs * packing.bits
-    return lane * (packing.group // packing.per_word // 4) + pair // pairs, bit // 8, bit % 8
 
+    a_tile: Traced
 
-def _power_of_two(exponent: Traced) -> Traced:
-    return T.reinterpret((exponent + BIAS) << FRACTION_BITS, FLOAT)
-
-
-def arrange_kernel(types: Params, packing: Format, padded_m: int, problem_k: int) -> Traced:
-    """Each block finds its row's largest element for itself, and arranges one chunk."""
-    groups = CHUNK // packing.group
-
-    @T.prim_func
-    def arrange_rows(*params: list(types)) -> None:  # type: ignore[valid-type]
-        a, elements, sums, scales = params
-        with T.Kernel(ceil_div(problem_k, CHUNK), padded_m, threads=THREADS) as (chunk, row):
-            values, totals = T.alloc_fragment((groups, packing.group), FLOAT), T.alloc_fragment((groups,), FLOAT)
-            sizes, largest = T.alloc_fragment((1, CHUNK), FLOAT), T.alloc_fragment((1,), FLOAT)
-            for group, k in T.Parallel(groups, packing.group):
-                word, byte, bit = _source(packing, k)
-                place = (k % 2 * 16 + byte * 8 + bit) // packing.bits
-                values[group, k] = a[row, chunk * CHUNK + group * packing.group + word * packing.per_word + place]
-            T.clear(sizes)
-            for other in T.serial(ceil_div(problem_k, CHUNK)):
-                for k in T.Parallel(CHUNK):
-                    sizes[0, k] = T.max(sizes[0, k], T.abs(T.cast(a[row, other * CHUNK + k], FLOAT)))
-            T.reduce_max(sizes, largest, dim=1)
-            exponent = (T.reinterpret(largest[0], "int32") >> FRACTION_BITS) - BIAS - HIGHEST_EXPONENT
-            exponent = T.max(exponent, 1 - BIAS)
-            for group, k in T.Parallel(groups, packing.group):
-                values[group, k] *= _power_of_two(-exponent)
-                gain = _power_of_two(-_source(packing, k)[2])
-                elements[(chunk * groups + group) * padded_m + row, k] = values[group, k] * gain
-            T.reduce_sum(values, totals, dim=1)
-            for group in T.Parallel(groups):
-                sums[(chunk * groups + group) * padded_m + row] = totals[group] * DENORMAL
-            if chunk == 0:
-                scales[row] = _power_of_two(exponent)
-
-    return arrange_rows
-
-
-def arrange(queue: Queue, a: View, packing: Format, padded_m: int) -> tuple[View, ...]:
-    """The tensors that `Arranged` stands for."""
-    problem_k = constant(a.shape[1])
-    count = problem_k // packing.group * padded_m
-    results = (
-        queue.empty((count, packing.group), torch.float16),
-        queue.empty((count,), torch.float32),
-        queue.empty((padded_m,), torch.float32),
-    )
-    signature = Signature()
-    for each in (a, *results):
-        signature.tensor(each)
-    queue.launch(arrange_kernel, signature, packing, padded_m, problem_k)
-    return results
-
-
-class FoldedMainloop(Mainloop):
-    def __init__(self, params: Params, problem: Problem, schedule: SkinnySchedule, a: Arranged) -> None:
-        super().__init__(params, problem, schedule)
-        self.a, self.scales, self.folds = a, params[a.scales], schedule.folds
-        self.m, groups = int(self.scales.shape[0]), schedule.tile_k // self.packing.group
-        self.rounds, self.shape = groups // self.folds, (self.folds * self.tile_n, self.folds * self.m)
-        self.a_tile = T.alloc_shared((groups * self.m, self.packing.group), HALF)
-        self.a_sums = T.alloc_shared((groups * self.m,), FLOAT)
-        self.total = T.alloc_fragment(self.shape, FLOAT)
-        self.diagonal = T.alloc_shared((self.folds, self.tile_n, self.m), FLOAT)
-        self.sums = T.alloc_shared((self.tile_n, self.m), FLOAT)
-
-    def code(self, i: Traced, group: Traced, k: Traced) -> Traced:
-        packing = self.packing
-        word, byte, bit = _source(packing, k)
-        codes = T.cast(self.tiles[0][i, group * (packing.group // packing.per_word) + word], "uint32")
-        pair = (codes >> byte * 8) & ((2**packing.bits - 1) * 0x10001 << bit)
-        return T.reinterpret(T.cast(pair >> k % 2 * 16, "uint16"), HALF)
+    def allocate(self, m: int) -> None:
+        self.m, self.folds = m, self.schedule.folds
+        self.fold_k, self.shape = self.schedule.tile_k // self.folds, (self.folds * self.tile_n, self.folds * m)
+        self.total = T.alloc_fragment((self.shape[0], round_up(self.shape[1], 8)), FLOAT)
+        self.diagonal = T.alloc_shared((self.folds, self.tile_n, m), FLOAT)
+        self.sums = T.alloc_shared((self.tile_n, m), FLOAT)
 
     def start(self) -> None:
         T.clear(self.total)
 
     @T.macro
-    def multiply(self, step: Traced) -> None:
-        tall, wide = self.shape
-        T.copy(self.params[self.a.elements][step * self.rounds * wide, 0], self.a_tile)
-        T.copy(self.params[self.a.sums][step * self.rounds * wide], self.a_sums)
-        for lap in range(self.rounds):
-            codes, products = T.alloc_fragment((tall, self.packing.group), HALF), T.alloc_fragment(self.shape, FLOAT)
-            for i, k in T.Parallel(tall, self.packing.group):
-                codes[i, k] = self.code(i % self.tile_n, lap * self.folds + i // self.tile_n, k)
-            T.gemm(codes, self.a_tile[lap * wide : (lap + 1) * wide, :], products, transpose_B=True, clear_accum=True)
-            for i, j in T.Parallel(tall, wide):
-                scale, zero = self.scale_and_zero(i % self.tile_n, lap * self.folds + i // self.tile_n)
-                self.total[i, j] += products[i, j] * scale
-                self.total[i, j] += self.a_sums[lap * wide + j] * zero
+    def multiply_rows(self, first: Traced) -> None:
+        """Two operands take turns, so that one is dequantised while the tensor cores read the other."""
+        (tall, wide), dtype = self.total.shape, self.problem.dtype
+        for start in range(0, self.fold_k, self.schedule.round_k):
+            size = min(self.schedule.round_k, self.fold_k - start)
+            weights = T.alloc_fragment((tall, size), dtype)
+            for i, k in T.Parallel(tall, size):
+                weights[i, k] = self.weight(i % self.tile_n, i // self.tile_n * self.fold_k + start + k)
+            a = self.a_tile[first : first + wide, start : start + size]
+            T.gemm(weights, a, self.total, transpose_B=True, exact=dtype == FLOAT)
 
     @T.macro
     def finish(self) -> None:
-        for i, j in T.Parallel(*self.shape):
+        for i, j in T.Parallel(*self.total.shape):
             if i // self.tile_n == j // self.m:
                 self.diagonal[i // self.tile_n, i % self.tile_n, j % self.m] = self.total[i, j]
         for i, row in T.Parallel(self.tile_n, self.m):
             folds = [self.diagonal[fold, i, row] for fold in range(self.folds)]
-            self.sums[i, row] = sum(folds[1:], folds[0]) * (1 / DENORMAL) * self.scales[row]
+            self.sums[i, row] = sum(folds[1:], folds[0])
+
+
+class FoldedGemm(FoldedMainloop):
+    """A streams with the weights."""
+
+    def __init__(self, params: Traced, problem: Traced, schedule: Traced, a: tuple[int, int]) -> None:
+        super().__init__(params, problem, schedule)
+        self.a = params[a[0]]
+        self.allocate(a[1])
+        self.a_tile = T.alloc_shared((self.shape[1], self.fold_k), problem.dtype)
+
+    def multiply(self, step: Traced) -> None:
+        for fold in range(self.folds):
+            rows = self.a_tile[fold * self.m : (fold + 1) * self.m, :]
+            T.copy(self.a[0, step * self.schedule.tile_k + fold * self.fold_k], rows)
+        self.multiply_rows(0)
+
+
+class FoldedGemv(FoldedMainloop, Gemv):
+    """The one row of A is kept whole, and its ranges fill the least N of the tensor cores."""
+
+    def allocate_sums(self) -> None:
+        self.allocate(1)
+
+    @T.macro
+    def keep_row(self) -> None:
+        self.a_tile = T.alloc_shared((round_up(self.steps * self.folds, 8), self.fold_k), self.problem.dtype)
+        for row, k in T.Parallel(*self.a_tile.shape):
+            self.a_tile[row, k] = self.activation(row * self.fold_k + k)
+
+    def multiply(self, step: Traced) -> None:
+        self.multiply_rows(step * self.folds)

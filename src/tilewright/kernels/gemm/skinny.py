@@ -16,10 +16,10 @@ from tilewright.kernels.core.launch import Params, Queue, Signature, Traced, dty
 from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Segment
-from tilewright.kernels.gemm.dequant import Arranged, FoldedMainloop, arrange
+from tilewright.kernels.gemm.dequant import FoldedGemm, FoldedGemv, PackedGemv
 from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule
-from tilewright.kernels.gemm.skinny_mainloops import Gemv, Mainloop, PackedGemv, Problem, SwappedMainloop
-from tilewright.language.core.formats import Format
+from tilewright.kernels.gemm.skinny_mainloops import Gemv, Mainloop, Problem, SwappedMainloop
+from tilewright.language.core.formats import WeightFormat
 
 
 def _tile_n(segment: Segment, schedule: SkinnySchedule) -> int:
@@ -85,7 +85,7 @@ def emit_skinny_gemm(
     arguments: Arguments,
     weights: Sequence[Sequence[View]],
     segments: Sequence[Segment],
-    packing: Format | None,
+    packing: WeightFormat | None,
     schedule: SkinnySchedule,
 ) -> None:
     """Each weight is an (N, K) matrix, or the matrices of its `packing`. A segment has one accumulator or two."""
@@ -99,13 +99,10 @@ def emit_skinny_gemm(
     source: Traced
     if m == 1:
         prologue = arguments.prologues.get(0) or Prologue.loading(a)
-        kind = PackedGemv if packing else Gemv
+        kind = Gemv if packing is None else FoldedGemv if schedule.folds else PackedGemv
         source = prologue.elementwise.declare(signature, (1, k), keep=()), prologue.statistics, prologue.element
-    elif packing and schedule.folds:
-        arranged = arrange(queue, a, packing, schedule.m)
-        kind, source = FoldedMainloop, Arranged(*map(signature.tensor, arranged))
     else:
-        kind, source = SwappedMainloop, (signature.tensor(a), schedule.m)
+        kind, source = FoldedGemm if packing else SwappedMainloop, (signature.tensor(a), schedule.m)
     declared = tuple(
         (segment, epilogue.declare(signature, (m, segment[0].n), keep=()))
         for segment, epilogue in zip(segments, arguments.epilogues, strict=True)

@@ -12,7 +12,7 @@ from tilewright.ir.size import (
 )
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.gemm.columns import SHORTEST_RUN
-from tilewright.language.core.formats import Format
+from tilewright.language.core.formats import WeightFormat
 
 LARGEST_SKINNY_M = 16
 M_CLASSES = (2, 4, 8)  # An M that varies is masked to one of these, or to the largest.
@@ -32,6 +32,7 @@ class SkinnySchedule:
     on_gpu: bool
     m: int
     folds: int = 0
+    round_k: int = 128
 
 
 def is_skinny(m: Size, k: Size, machine: Machine) -> bool:
@@ -40,13 +41,13 @@ def is_skinny(m: Size, k: Size, machine: Machine) -> bool:
 
 
 def skinny_schedules(
-    machine: Machine, shape: tuple[int, int, int], dtype: torch.dtype, packing: Format | None, run: int
+    machine: Machine, shape: tuple[int, int, int], dtype: torch.dtype, packing: WeightFormat | None, run: int
 ) -> list[SkinnySchedule]:
     """Best first. `part_n` must divide `run`."""
-    m, n, k = shape
-    bits = packing.bits if packing else 8 * dtype.itemsize
-    # A row of a tile of scales and zero points must be a multiple of 16 bytes long.
-    unit = 4 * packing.group if packing else 64
+    m, _, k = shape
+    if packing:
+        return packed_schedules(machine, shape, dtype, packing, run)
+    bits, unit = 8 * dtype.itemsize, 64
     if machine.is_cpu:
         return [
             SkinnySchedule(
@@ -55,25 +56,46 @@ def skinny_schedules(
         ]
     # One block on each would leave half of the memory to the next kernel, but measures up to 6% slower.
     blocks = 2 * machine.sms
-    is_folded = packing is not None and m > 1 and dtype.itemsize == 2
     if m == 1:
         shapes = [(8, 8192 // bits, 256), (16, 4096 // bits, 256)]
-    elif is_folded:  # Each tile reads all of A again, so a wider one is better, if every block still gets one.
-        shapes = [(8, 1024, 128), (16, 512, 128)][:: -1 if m > 4 and n >= PARTS * 16 * blocks else 1]
-    elif packing:
-        shapes = [(32, unit, 128), (16, unit, 64)]
     else:
         shapes = [(8, 512, 64), (16, 256, 128)][:: -1 if m > 8 else 1]
     schedules = []
     for wanted, tile_k, threads in shapes:
         part_n, tile_k = math.gcd(wanted, run), round_up(min(tile_k, k), unit)
-        folds = WGMMA_M // (PARTS * part_n) * is_folded
         stage = tile_k * (PARTS * part_n * bits // 8 + round_up(m, 8) * dtype.itemsize * (m > 1))
         # With TMA the compiler adds stages by itself, as far as the block's half of the memory allows.
         stages = min(
             2 if machine.has(Feature.TMA) or machine.shared_bytes < 1 << 17 else 3,
             (machine.shared_bytes - (12 << 10)) // stage,
         )
-        padded = round_up(m, 8 // max(folds, 1))  # The Ms of all the folds make up an operand of the tensor cores.
+        schedules.append(SkinnySchedule(part_n, tile_k, threads, max(stages, 1), blocks, True, round_up(m, 8)))
+    return sorted(schedules, key=lambda each: each.stages == 1)
+
+
+def packed_schedules(
+    machine: Machine, shape: tuple[int, int, int], dtype: torch.dtype, packing: WeightFormat, run: int
+) -> list[SkinnySchedule]:
+    m, n, k = shape
+    # A row of a tile of scales must be a multiple of 16 bytes long.
+    unit, padded = packing.group * (16 if packing.kind == "mxfp4" else 4) or 128, round_up(m, 8)
+    if machine.is_cpu:
+        return [SkinnySchedule(SHORTEST_RUN, unit, 128, 0, machine.sms, False, padded, int(m > 1))]
+    blocks = 2 * machine.sms
+    if m == 1:
+        shapes = [(8, 8192 // packing.bits, 256), (16, 4096 // packing.bits, 256)]
+    elif dtype.itemsize == 2:  # Each tile reads all of A again, so a wider one is better, if most SMs still get one.
+        shapes = [(8, 512, 128), (16, 512, 128)][:: -1 if m > 4 or n >= PARTS * 16 * blocks else 1]
+    else:
+        shapes = [(32, unit, 128), (16, unit, 128)]
+    schedules = []
+    for wanted, tile_k, threads in shapes:
+        part_n, tile_k = math.gcd(wanted, run), round_up(min(tile_k, k), unit)
+        folds = WGMMA_M // (PARTS * part_n) * (m > 1)
+        stage = tile_k * (PARTS * part_n * packing.bits // 8 + padded * dtype.itemsize * (m > 1))
+        stages = min(
+            2 if machine.has(Feature.TMA) or machine.shared_bytes < 1 << 17 else 3,
+            (machine.shared_bytes - (12 << 10)) // stage,
+        )
         schedules.append(SkinnySchedule(part_n, tile_k, threads, max(stages, 1), blocks, True, padded, folds))
     return sorted(schedules, key=lambda each: each.stages == 1)

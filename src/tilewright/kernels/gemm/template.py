@@ -33,7 +33,7 @@ from tilewright.kernels.gemm.skinny_heuristics import (
     is_skinny,
     skinny_schedules,
 )
-from tilewright.language.core.formats import Format
+from tilewright.language.core.formats import WeightFormat
 
 MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one has no more rows than this.
 WGMMA_N = 8  # The least, so one kernel serves every M up to it.
@@ -62,7 +62,7 @@ class Gemm(Template[Schedule]):
 
     dtype: torch.dtype
     window: Gather | None = None
-    packing: Format | None = None
+    packing: WeightFormat | None = None
     segments: tuple[Segment, ...] = ()
 
     def operands(self, types: Sequence[Type]) -> Sequence[Operand]:

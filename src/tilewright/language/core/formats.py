@@ -1,30 +1,30 @@
 """The table of quantised formats: narrow codes that tensors store but that no arithmetic has.
 
-A row without a `group` is a dtype of the language, such as int4 or e2m1. Its values are held in a wider type that
-represents them exactly. A row with one is a format of weights, whose codes share scales and zero points.
+A `Format` is a dtype of the language, such as int4 or e2m1. Its values are held in a wider type that represents them
+exactly. A `WeightFormat` says how two matrices, of codes and of scales, make up a weight.
 """
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
-from tilewright.ir.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
-from tilewright.ir.expr import Bitcast, Buffer, Expr, binary, call, cast, const, equal, minimum, select, total
+from tilewright.ir.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16, UINT32, DType
+from tilewright.ir.expr import ZERO, Bitcast, Buffer, Expr, binary, call, cast, const, equal, minimum, select, total
 
+Index: TypeAlias = Any  # An integer, an expression or a tensor.
 Reader: TypeAlias = Callable[[Expr, Expr], Expr]
 """Gives an element of one of the matrices that a weight is stored as, wherever that lies: in a graph, or in a tile."""
+Block: TypeAlias = tuple[Reader, Expr, Expr]
+"""The scales, and the row and the group of one."""
 
 
 @dataclass(frozen=True)
 class Format:
-    """Each word of `storage` packs codes of `bits`, the first in the low bits. A code is an int32 here.
-
-    In a format of weights, `group` neighbouring codes along K share a scale, and `dequantizer` says how the stored
-    matrices make up the weight.
-    """
+    """Each word of `storage` packs codes of `bits`, the first in the low bits. A code is an int32 here."""
 
     name: str
     bits: int
@@ -33,8 +33,6 @@ class Format:
     limits: tuple[float, float]
     decode: Callable[[Expr], Expr] = field(repr=False)
     encode: Callable[[Expr], Expr] = field(repr=False)
-    group: int = 0
-    dequantizer: Callable[[Format, Sequence[Reader], Expr, Expr], Expr] | None = field(default=None, repr=False)
 
     @property
     def per_word(self) -> int:
@@ -46,22 +44,13 @@ class Format:
     def code(self, word: Expr, place: Expr) -> Expr:
         return binary("&", binary(">>", cast(word, INT32), place * self.bits), 2**self.bits - 1)
 
-    def dequantize(self, stored: Sequence[Reader], n: Expr, k: Expr) -> Expr:
-        """Element (n, k) of the (N, K) weight, as float32."""
-        assert self.dequantizer is not None, f"{self.name} is no format of weights"
-        return self.dequantizer(self, stored, n, k)
 
-
-def _unsigned(code: Expr) -> Expr:
+def _unchanged(code: Expr) -> Expr:
     return code
 
 
 def _signed_nibble(code: Expr) -> Expr:
     return binary("^", code, 8) - 8
-
-
-def _low_byte(value: Expr) -> Expr:
-    return binary("&", cast(value, INT32), 255)
 
 
 def _low_nibble(value: Expr) -> Expr:
@@ -93,29 +82,17 @@ def _encode_e8m0(value: Expr) -> Expr:
     return select(bits <= 1 << 22, 0, minimum((binary(">>", bits, 22) + 1) // 2, 255))
 
 
-def _affine(format: Format, stored: Sequence[Reader], n: Expr, k: Expr) -> Expr:
-    """`code * scale + zero`. The packed weights are (N, K / per_word). In the second matrix, row n has a scale and
-    then a zero point for each group. The zero point is a float: the value of code 0."""
-    packed, scales_and_zeros = stored
-    code = format.code(packed(n, k // format.per_word), k % format.per_word)
-    scale, zero = (cast(scales_and_zeros(n, k // format.group * 2 + part), FLOAT32) for part in range(2))
-    return cast(format.decode(code), FLOAT32) * scale + zero
-
-
-FORMATS = {
+DTYPE_FORMATS = {
     each.name: each
     for each in (
         Format("int4", 4, INT8, INT8, (-8, 7), _signed_nibble, _low_nibble),
-        Format("uint4", 4, UINT8, UINT8, (0, 15), _unsigned, _low_nibble),
+        Format("uint4", 4, UINT8, UINT8, (0, 15), _unchanged, _low_nibble),
         Format("float4_e2m1fn", 4, DType("float4_e2m1fn_x2"), FLOAT16, (-6, 6), _decode_e2m1, _encode_e2m1),
         Format(
             "float8_e8m0fnu", 8, DType("float8_e8m0fnu"), FLOAT32, (2.0**-127, 2.0**127), _decode_e8m0, _encode_e8m0
         ),
-        Format("affine_uint4", 4, INT32, UINT8, (0, 15), _unsigned, _low_nibble, 128, _affine),
-        Format("affine_uint8", 8, INT32, UINT8, (0, 255), _unsigned, _low_byte, 128, _affine),
     )
 }
-DTYPE_FORMATS = {name: each for name, each in FORMATS.items() if not each.group}
 
 # The buffers that were declared with a format. Each has that format's `value` type.
 DECLARED: WeakKeyDictionary[Buffer, Format] = WeakKeyDictionary()
@@ -125,6 +102,141 @@ def format_of(spelling: object) -> Format | None:
     return DTYPE_FORMATS.get(str(spelling).removeprefix("torch."))
 
 
-def affine_format(bits: int, group: int) -> Format:
-    """The format that `tw.accelerate(weights=...)` packs to."""
-    return replace(FORMATS[f"affine_uint{bits}"], group=group)
+def _small_integer(code: Expr) -> Expr:
+    """As float32. GPUs convert integers slowly, so it becomes the low bits of 2^23."""
+    return Bitcast(binary("|", code, 0x4B000000), FLOAT32) - 2.0**23
+
+
+class _Kind(NamedTuple):
+    bits: int
+    storage: DType
+    has_zeros: bool
+    decode: Callable[[Expr], Expr] = _small_integer
+    decode_scale: Callable[[Expr], Expr] = _unchanged
+
+
+WEIGHT_KINDS = {
+    "int8": _Kind(8, INT32, True),
+    "int4": _Kind(4, INT32, True),
+    "fp8": _Kind(8, FLOAT8_E4M3, False),
+    "mxfp4": _Kind(4, INT32, False, _decode_e2m1, lambda byte: _decode_e8m0(cast(byte, INT32))),
+}
+LANES = 4  # That share a row of an operand of the tensor cores (PTX ISA, "Matrix fragments for mma.m16n8k16").
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """An (N, K) weight is `(code - zero) * scale`. Both of its matrices may have leading axes, such as one of experts.
+
+    | kind       | codes                                 | a row of scales has, for each group                     |
+    | int8, int4 | unsigned, in int32 (N, K / per_word)  | a scale and a zero point: floats, whole if 16-bit       |
+    | fp8        | float8_e4m3fn (N, K)                  | a float32 scale                                         |
+    | mxfp4      | e2m1, in int32 (N, K / 8)             | a uint8 scale, which is 2^(byte - 127)                  |
+
+    A block of `rows` by `group` weights shares a scale. A `group` of 0 is all of K. The rows of both matrices are
+    padded to multiples of 16 bytes, as TMA needs.
+    With `fp8_activations`, a GEMM may round A to fp8 too.
+    """
+
+    kind: str
+    group: int = 0
+    rows: int = 1
+    fp8_activations: bool = False
+
+    def __str__(self) -> str:
+        """As operators take it."""
+        return f"{self.kind} {self.rows}x{self.group}" + " w8a8" * self.fp8_activations
+
+    @staticmethod
+    def parse(text: str) -> WeightFormat:
+        kind, block, *flags = text.split()
+        rows, group = map(int, block.split("x"))
+        return WeightFormat(kind, group, rows, bool(flags))
+
+    @property
+    def bits(self) -> int:
+        return WEIGHT_KINDS[self.kind].bits
+
+    @property
+    def storage(self) -> DType:
+        return WEIGHT_KINDS[self.kind].storage
+
+    @property
+    def has_zeros(self) -> bool:
+        return WEIGHT_KINDS[self.kind].has_zeros
+
+    @property
+    def per_word(self) -> int:
+        return self.storage.bits // self.bits
+
+    @property
+    def per_group(self) -> int:
+        """How many elements each group has in a row of scales."""
+        return 1 + self.has_zeros
+
+    @property
+    def run(self) -> int:
+        """How many codes along K are shuffled among themselves. They take 16 bytes."""
+        return 128 // self.bits
+
+    def place(self, k: Index) -> tuple[Index, Index]:
+        """The word of a row that holds code `k`, and its lowest bit there.
+
+        Words are in *fragment order*. Of every eight columns of a tensor core's operand, a lane holds a pair. So each
+        lane has one word of a run, and a pair lies at the same place in both of its halves, where one mask finds it.
+        """
+        return k // self.run * LANES + k // 2 % LANES, k % 2 * 16 + k % self.run // 8 * self.bits
+
+    def code(self, codes: Reader, n: Expr, k: Expr) -> Expr:
+        """The number that weight (n, k) has before its zero point and scale, as float32."""
+        if self.per_word == 1:
+            return cast(codes(n, k), FLOAT32)
+        word, bit = self.place(k)
+        return cast(
+            WEIGHT_KINDS[self.kind].decode(binary("&", binary(">>", codes(n, word), bit), 2**self.bits - 1)), FLOAT32
+        )
+
+    def scale(self, scales: Reader, row: Expr, group: Expr) -> Expr:
+        """As float32. `row` is one of the scales, so `n // rows`."""
+        return cast(WEIGHT_KINDS[self.kind].decode_scale(scales(row, group * self.per_group)), FLOAT32)
+
+    def zero(self, scales: Reader, row: Expr, group: Expr) -> Expr:
+        return cast(scales(row, 2 * group + 1), FLOAT32) if self.has_zeros else const(0, FLOAT32)
+
+    def dequantize(self, stored: Sequence[Reader], n: Expr, k: Expr) -> Expr:
+        """Element (n, k) of the weight, as float32."""
+        codes, scales = stored
+        return self._scaled(self.code(codes, n, k), (scales, n // self.rows, k // self.group if self.group else ZERO))
+
+    def _scaled(self, code: Expr, block: Block) -> Expr:
+        return (code - self.zero(*block) if self.has_zeros else code) * self.scale(*block)
+
+    def widened(self, codes: Reader, n: Expr, k: Expr, block: Block, dtype: DType) -> Expr:
+        """Element (n, k) for an operand of the tensor cores. Where it can, it works on a word's pair at once, at two
+        instructions for each weight. The scale is then rounded to `dtype` first."""
+        stored = block[0](ZERO, ZERO).dtype
+        fits = self.bits == 4 or (self.has_zeros and dtype == FLOAT16)  # A code must fit in the mantissa.
+        if not (fits and dtype.bits == 16 and stored.bits <= 16 and self.group % 2 == 0):
+            return cast(self._scaled(self.code(codes, n, k), block), dtype)
+
+        def fma(a: Expr, b: Expr | float, c: Expr | float = -0.0) -> Expr:
+            return call("fma_bf16x2" if dtype == BFLOAT16 else "fma_f16x2", a, _twice(b, dtype), _twice(c, dtype))
+
+        word, bit = self.place(k // 2 * 2)
+        pair = binary("&", binary(">>", cast(codes(n, word), UINT32), bit), (2**self.bits - 1) * 0x10001)
+        mantissa, bias = (7, 127) if dtype == BFLOAT16 else (10, 15)
+        if self.has_zeros:  # The code becomes the low bits of a float whose last place is 1.
+            offset = 2.0**mantissa
+            pair = fma(binary("|", pair, _twice(offset, dtype)), 1.0, -offset - self.zero(*block))
+        else:  # The bits of e2m1 move to their places in the wider type, which has another bias.
+            moved = binary("|", binary("<<", pair, mantissa - 1), binary("<<", pair, 12))
+            pair = fma(binary("&", moved, const((0x8000 | 7 << mantissa - 1) * 0x10001, UINT32)), 2.0 ** (bias - 1))
+        return Bitcast(cast(binary(">>", fma(pair, self.scale(*block)), k % 2 * 16), UINT16), dtype)
+
+
+def _twice(value: Expr | float, dtype: DType) -> Expr:
+    """A word with that 16-bit float in both halves."""
+    if isinstance(value, Expr):
+        return cast(Bitcast(cast(value, dtype), UINT16), UINT32) * 0x10001
+    bits = struct.pack("<f", value)[2:] if dtype == BFLOAT16 else struct.pack("<e", value)
+    return const(int.from_bytes(bits * 2, "little"), UINT32)

@@ -192,8 +192,9 @@ def _exactly_rounded(name: str, arity: int) -> Callable[..., Value]:
     return function
 
 
+_INTERNAL = ("neg", "invert", "not", "ipow", "fma_f16x2", "fma_bf16x2")
 MATH: dict[str, Callable[..., Any]] = {
-    **{name: _from_table(name) for name in FUNCTIONS if name not in ("neg", "invert", "not", "ipow")},
+    **{name: _from_table(name) for name in FUNCTIONS if name not in _INTERNAL},
     # The exact functions serve for their approximate forms.
     **{f"__{name}": _from_table(name) for name in ("exp", "exp10", "log", "log2", "log10", "sin", "cos", "tan")},
     **{f"ieee_{name}": _exactly_rounded(f"ieee_{name}", arity) for name, arity in ROUNDED_OPERATIONS.items()},

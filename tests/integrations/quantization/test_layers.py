@@ -12,7 +12,8 @@ import tilewright as tw
 
 transformers = pytest.importorskip("transformers")
 
-from tilewright.integrations.transformers.weights import PackedLayer, quantise  # noqa: E402
+from tilewright.integrations.quantization.layers import PackedLayer  # noqa: E402
+from tilewright.integrations.quantization.quantize import quantize  # noqa: E402
 
 TOKENS = torch.tensor([[5, 6, 7, 8]])
 pytestmark = pytest.mark.filterwarnings("ignore:a quantised layer's weight was changed", "ignore:fan_in_fan_out")
@@ -38,7 +39,7 @@ def packed(model):
 
 
 def quantised(model):
-    quantise(model, "int4")
+    quantize(model, "int4")
     return model
 
 
@@ -181,13 +182,17 @@ def test_checkpoints_come_back_whole(twins, build, tmp_path):
     assert model.load_state_dict({}, strict=False) == ordinary.load_state_dict({}, strict=False)
 
 
-def test_the_codes_in_a_state_dict_of_the_first_release_still_load(twins, build):
-    model, other = twins[0], quantised(build())
-    other.load_state_dict(dict(model.named_parameters(remove_duplicate=False)) | {
-        name: each for name, each in model.named_buffers() if name.endswith(("words", "ranges"))
-    })  # fmt: skip
-    assert_alike(other, model)
-    assert packed(other) == packed(model)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_codes_in_a_state_dict_of_the_first_release_still_load(bits):
+    layer, codes, ranges = nn.Linear(192, 5), torch.randint(2**bits, (5, 192)), torch.randn(5, 8).half()
+    ranges[:, ::2] = ranges[:, ::2].abs()
+    ranges[1, 2] = 0
+    words = (codes.view(5, -1, 32 // bits) << torch.arange(0, 32, bits)).sum(2).int()
+    quantize(layer, f"int{bits}")
+    layer.load_state_dict({"words": words, "ranges": ranges, "bias": torch.ones(5)})
+    scales, minima = ranges[:, :6].float().view(5, 3, 2).split(1, dim=2)
+    torch.testing.assert_close(layer.weight.clone(), (codes.view(5, 3, 64) * scales + minima).flatten(1))
+    assert packed(layer)
 
 
 @pytest.mark.parametrize("convert", [copy.deepcopy, lambda x: x.to(torch.float64), lambda x: x.type(torch.float64)])
@@ -202,7 +207,9 @@ def test_tied_weights_stay_tied_and_a_shared_layer_is_packed_once():
     attention, mlp = model.model.layers[0].self_attn, model.model.layers[0].mlp
     attention.k_proj, mlp.up_proj.weight = attention.q_proj, mlp.gate_proj.weight
     attention.v_proj.weight.data = model.model.embed_tokens.weight.data[3:35]
-    assert [name.split(".")[-1] for name in packed(quantised(model))] == ["q_proj", "o_proj", "down_proj"]
+    with pytest.warns(UserWarning, match="only 44% of LlamaForCausalLM's weights are quantised"):
+        quantised(model)
+    assert [name.split(".")[-1] for name in packed(model)] == ["q_proj", "o_proj", "down_proj"]
     assert attention.k_proj is attention.q_proj and mlp.up_proj.weight is mlp.gate_proj.weight
 
 
