@@ -9,6 +9,7 @@ from typing import Any
 _PATHS = {
     "foreach_zero_": "torch._foreach_zero_",
     "from_functional_tensor": "torch._from_functional_tensor",
+    "is_functional_tensor": "torch._is_functional_tensor",
     "reapply_views": "torch._functionalize_enable_reapply_views",
     "sync_functional_tensor": "torch._sync",
     "to_functional_tensor": "torch._to_functional_tensor",

@@ -8,6 +8,7 @@ from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.thread_ir import invoke, looped, pointer, unrolled
 from tilewright.ir.expr import (
     TRUE,
+    ZERO,
     Binary,
     Buffer,
     Const,
@@ -18,12 +19,13 @@ from tilewright.ir.expr import (
     Var,
     all_of,
     const,
+    is_const,
     parts_of,
     select,
 )
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import MOST_THREADS, WARP
-from tilewright.ir.simplify import bounds, counter, exact, is_index, is_multiple, simplify
+from tilewright.ir.simplify import bounds, counter, exact, is_index, is_multiple, linear, proves, simplify
 from tilewright.ir.stmt import Atomic, Block, If, Stmt, Store
 from tilewright.ir.visit import subexpressions, substitute
 from tilewright.passes.vector_width import WIDEST_BYTES
@@ -204,6 +206,24 @@ class MemoryAccess:
                 vector = invoke(f"load_vector<{vectors.width}>", pointer(held, vectors.at(index)), source)
                 return vectors.emit(whole, vector, (Store(held, (vectors.each(index),), rest),))
         return ()
+
+    def runs_around(self, load: Load, *conditions: Expr) -> list[Load]:
+        """The aligned run of a tensor that a chunk only shuffles, as `x[j // 2 * 2]` does. It is inside the tensor."""
+        lane, lanes, tensor, (offset,) = self.group.lane, self.group.lanes, load.buffer, load.indices
+        if (
+            lanes == 1
+            or tensor.scope != "global"
+            or lane not in offset.variables
+            or any(lane in simplify(x).variables for x in conditions)
+        ):
+            return []
+        start = simplify(substitute(offset, {lane: ZERO}))
+        start = simplify(start - linear(start).constant % lanes)
+        within = simplify(offset - start)
+        is_shuffle = within.variables == {lane} and not within.buffers and proves(all_of([within >= 0, within < lanes]))
+        steps = start, tensor.shape[-1], *tensor.strides[:-1]
+        is_inside = is_const(tensor.strides[-1], 1) and all(is_multiple(each, lanes) for each in steps)
+        return [Load(tensor, (simplify(start + lane),))] if is_shuffle and is_inside else []
 
     def add(self, target: Load, held: Buffer, active: Expr) -> Block:
         """Adds the registers of `held` atomically, where `active`."""

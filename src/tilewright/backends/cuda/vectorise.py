@@ -137,9 +137,11 @@ class _Distributor:
                     return done.setdefault(expr, buffer[place])
                 buffer, declare = registers(f"{load.buffer.name}_part", self.group.size, load.dtype)
                 is_safe = not lazy or all(each.scope != "shared" for each in expr.buffers)
-                if is_safe and (loads := self.access.load(buffer, ZERO, load, mask, active, self.converged)):
-                    before.extend((declare, *loads))
-                    done[expr] = buffer[self.group.index]
+                for run in (load, *self.access.runs_around(load, mask, active)) if is_safe else ():
+                    if loads := self.access.load(buffer, ZERO, run, mask, active, self.converged):
+                        before.extend((declare, *loads))
+                        shift = ZERO if run is load else load.indices[0] - run.indices[0]
+                        return done.setdefault(expr, buffer[simplify(self.group.index + shift)])
                 return done.get(expr, expr)
             eager = len(eager_operands(expr))
             return expr.with_operands([visit(each, lazy or n >= eager) for n, each in enumerate(expr.operands)])

@@ -34,7 +34,7 @@ def make_epilogue(
     digits, strided = Digits.of(order), []
     for load in loads_of(*bodies):
         is_plain = is_view(load) and indexing.is_inside(load.indices, source_of(load).sizes)
-        if is_plain and (finer := digits.straightened(position(load, layouts))):
+        if is_plain and (finer := digits.straightened(at := position(load, layouts))) and not _is_shuffle(at, finer):
             digits = finer
             strided.append(load)
     shape = tuple(map(indexing.extent, digits.order))
@@ -90,6 +90,18 @@ def make_epilogue(
         gathers=len(loads_of(*bodies)) - len(strided),
     )
     return epilogue, functions[len(stores) :]
+
+
+def _is_shuffle(place: Expr, digits: Digits) -> bool:
+    """Whether neighbours read the same one of their own few elements, as the pairs of a rotary embedding do.
+
+    A strided operand would be loaded an element at a time. A table is loaded in vectors, and shuffled in registers.
+    """
+    found, last = (
+        indexing.as_strides(digits(place), digits.order),
+        indexing.extent(digits.order[-1]) if digits.order else 0,
+    )
+    return found is not None and last in (2, 4) and found[1][-2:] == (last, 0)
 
 
 def _outermost_first(tensor: View) -> list[int]:

@@ -148,7 +148,8 @@ class _Lowering:
                 view = self.queue.allocate(value.name, value.sizes, layout.strides, value.stored)
                 self.tensors[value] = replace(view, is_weight=self.graph.is_weight(value))
             else:
-                self.tensors[value] = self.tensor(layout.owner).as_strided(value.sizes, layout.strides, layout.offset)
+                owner = self.tensor(layout.owner)
+                self.tensors[value] = owner.as_strided(value.sizes, layout.strides, owner.offset + layout.offset)
         return self.tensors[value]
 
     def _view(self, value: Value) -> BlockView:

@@ -22,6 +22,7 @@ from tilewright.torch_private import (
     DisableTorchFunction,
     OpOverload,
     from_functional_tensor,
+    is_functional_tensor,
     python_dispatcher,
     pytree,
     reapply_views,
@@ -79,6 +80,10 @@ def _plain(value: Any) -> Any:
     return from_functional_tensor(value)
 
 
+def _functional(tensor: Tensor) -> Any:
+    return tensor if is_functional_tensor(tensor) else to_functional_tensor(tensor)
+
+
 def _replay(node: fx.Node, values: dict[fx.Node, Any], tape: Tape) -> Any:
     """PyTorch is shown only the views and the writes, since it would take every composite operator apart."""
     target: Any = node.target
@@ -86,7 +91,8 @@ def _replay(node: fx.Node, values: dict[fx.Node, Any], tape: Tape) -> Any:
     is_operator, written = isinstance(target, OpOverload), written_nodes(node)
     may_alias = is_operator and any(each.alias_info for each in target._schema.arguments)
     if target is operator.getitem or (may_alias and (target.namespace == "aten" or not written)):
-        return target(*given[0], **given[1])
+        # A cast that copies gives a plain tensor.
+        return pytree.tree_map_only(Tensor, _functional, target(*given[0], **given[1]))
     args, kwargs = fx.node.map_aggregate(given, _plain)
     if written:
         _refuse_overlap([each.meta["val"] for each in written])

@@ -9,7 +9,7 @@ from functools import lru_cache
 from weakref import WeakValueDictionary
 
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import ZERO, Binary, Const, Expr, Extent, Invariant, Var, cast, const, total
+from tilewright.ir.expr import ZERO, Binary, Expr, Extent, Invariant, Var, cast, const, is_const, total
 from tilewright.ir.locks import fork_safe
 from tilewright.ir.simplify import bounds, counter, evaluate, linear, simplify
 from tilewright.ir.size import Size, divides, gcd, hint, is_narrow, product, proves, split
@@ -118,9 +118,12 @@ def is_inside(index: Sequence[Expr], sizes: Sequence[Size]) -> bool:
     return all(proves(bounds(i)[0] >= 0) and proves(bounds(i)[1] < size) for i, size in zip(index, sizes, strict=True))
 
 
+def are_equal(a: Expr, b: Expr) -> bool:
+    return simplify(a) is simplify(b) or is_const(simplify(a - b), 0)
+
+
 def is_same_element(a: Sequence[Expr], b: Sequence[Expr], sizes: Sequence[Size]) -> bool:
-    difference = ZERO if tuple(a) == tuple(b) else simplify(offset(a, sizes) - offset(b, sizes))
-    return isinstance(difference, Const) and difference.value == 0
+    return tuple(a) == tuple(b) or are_equal(offset(a, sizes), offset(b, sizes))
 
 
 def as_strides(position: Expr, index: Sequence[Expr]) -> tuple[Size, tuple[Size, ...]] | None:

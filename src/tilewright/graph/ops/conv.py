@@ -21,6 +21,7 @@ from tilewright.graph.ops.conv_operands import (
     merged_groups,
     pinned_weight,
     swapped,
+    without_idle_taps,
     without_padding,
 )
 from tilewright.graph.ops.elementwise import elementwise
@@ -249,6 +250,8 @@ def convolution(
     image = channels_last(g, g.reshape(x, (product(x.sizes[: -rank - 1]), *x.sizes[-rank - 1 :])))
     if transposed:
         weight, window = swapped(g, weight, groups), transposed_window(window, x.sizes[-rank:], result.shape[-rank:])
+    else:
+        weight, window = without_idle_taps(g, image, weight, window)
     found = g.reshape(channels_first(g, convolve(g, image, weight, window, groups)), result.shape)
     return found if bias is None else elementwise(g, result, add, found, g.reshape(bias, (*bias.sizes, *(1,) * rank)))
 

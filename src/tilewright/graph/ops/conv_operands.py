@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from operator import add, mul, sub
 
 from tilewright.backends.cuda.chips import Feature
-from tilewright.graph.ir.builder import Builder, is_view
+from tilewright.graph.ir.builder import Builder, is_view, replaced
 from tilewright.graph.ir.indexing import Index, at, axes, dense_strides, offset, slopes, unflatten, variables
 from tilewright.graph.ir.nodes import Map, Reduce, TemplateCall, Value, loads_of, source_of
 from tilewright.graph.ops.movement import padded_read
-from tilewright.ir.expr import ZERO, Const, Expr, Load, Select, const, equal, select
+from tilewright.ir.expr import ZERO, Binary, Expr, Invariant, Load, Select, const, equal, parts_of, select
 from tilewright.ir.simplify import simplify
-from tilewright.ir.size import constant, hint, round_up
+from tilewright.ir.size import Size, ceil_div, constant, hint, proves, round_up
 from tilewright.kernels.conv.window import Slide, Window
 
 FULL_WIDTH = 64  # Channels that fill a GEMM's step. Narrow groups are merged, and taps folded, up to so many.
@@ -60,20 +60,40 @@ def without_padding(g: Builder, x: Value, window: Window) -> tuple[Value, Window
     body = g.opened(g.read(x, index))
     if not (isinstance(body, Select) and body.otherwise is zero and isinstance(load := body.then, Load)):
         return x, window
-    first, extents = len(index) - len(window.axes), list(x.sizes)
-    befores = [0] * len(index)
-    for axis, own in enumerate(index[first:], first):
-        for read, extent in zip(load.indices, source_of(load).sizes, strict=True):
-            if own in read.variables and isinstance(before := simplify(own - read), Const):
-                befores[axis], extents[axis] = int(before.value), extent
+    first, befores, ends = len(index) - len(window.axes), list[Size]([0] * len(index)), list(x.sizes)
+    for test in parts_of(body.condition, "and"):
+        match test:
+            case Binary("<", Invariant(bound), own) if own in index[first:]:
+                befores[index.index(own)] = bound + 1
+            case Binary("<", own, Invariant(bound)) if own in index[first:]:
+                ends[index.index(own)] = bound
+    extents = list(map(sub, ends, befores))
     afters = [size - before - extent for size, before, extent in zip(x.sizes, befores, extents, strict=True)]
-    if not all(isinstance(each, int) and each >= 0 for each in (*befores, *afters)):
+    if not all(isinstance(each, int) and each >= 0 for each in (*befores, *afters)) or not all(
+        proves(each > 0) for each in extents
+    ):
         return x, window
     inner = g.map(extents, x.stored, lambda i: at(load, x.sizes, tuple(map(add, i, befores))))
     if simplify(padded_read(g, inner, list(map(sub, index, befores)), 0)) is not body:
         return x, window
     pads = zip(window.axes, befores[first:], afters[first:], strict=True)
-    return inner, Window(tuple(replace(s, before=s.before + a, after=s.after + constant(b)) for s, a, b in pads))
+    return inner, Window(
+        tuple(replace(s, before=s.before + constant(a), after=s.after + constant(b)) for s, a, b in pads)
+    )
+
+
+def without_idle_taps(g: Builder, image: Value, weight: Value, window: Window) -> tuple[Value, Window]:
+    """Drops the first taps of the outermost axis if they only ever meet padding, as a causal window's do at the start
+    of a video. What is left of the weights is still a view."""
+    slide, extent = window.axes[0], image.sizes[1]
+    if not isinstance(extent, int):
+        return weight, window
+    idle = min(ceil_div(slide.before - (slide.positions(extent) - 1) * slide.stride, slide.dilation), slide.size - 1)
+    if idle <= 0 or slide.before < idle * slide.dilation:
+        return weight, window
+    rest = replace(slide, size=slide.size - idle, before=slide.before - idle * slide.dilation)
+    kept = g.view(weight, replaced(weight.sizes, 1, rest.size), lambda index: replaced(index, 1, index[1] + idle))
+    return kept, Window((rest, *window.axes[1:]))
 
 
 @dataclass(frozen=True)

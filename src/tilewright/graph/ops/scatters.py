@@ -24,7 +24,9 @@ from tilewright.graph.ops.scans import running_count
 from tilewright.graph.ops.views import position_along, start_of_slice
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import ZERO, Expr, as_expr, cast, const, select
-from tilewright.ir.size import Size, ceil_div, equal, maximum, minimum
+from tilewright.ir.size import Size, ceil_div, constant, equal, maximum, minimum, proves
+
+MOST_INTERLEAVED = 4
 
 
 def _put_under_mask(g: Builder, x: Value, axis: int, mask: Value, values: Value, *, accumulate: bool) -> Value:
@@ -93,7 +95,19 @@ def slice_scatter(
     expect_shape(src.sizes, replaced(x.sizes, dim, ceil_div(maximum(last - first, 0), step)))
     if src.sizes == x.sizes:
         return src
+    if isinstance(step, int) and 1 < step <= MOST_INTERLEAVED and proves(equal(src.sizes[dim] * step, extent)):
+        return _interleaved(g, x, src, dim, constant(first), step)
     return g.scatter(x, src, lambda index: replaced(index, dim, index[dim] * step + first))
+
+
+def _interleaved(g: Builder, x: Value, src: Value, dim: int, first: int, step: int) -> Value:
+    """Strided writes would fill a part of each sector. As a map, all the slices are written by one kernel."""
+
+    def element(index: Index) -> Expr:
+        given = g.element(src, replaced(index, dim, index[dim] // step), x.dtype)
+        return select((index[dim] + (step - first)) % step < 1, given, g.read(x, index))
+
+    return g.map(x.sizes, x.stored, element)
 
 
 @lowers("select_scatter")

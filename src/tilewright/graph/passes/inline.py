@@ -18,11 +18,12 @@ from tilewright.graph.ir.nodes import (
     Graph,
     Map,
     Node,
+    Reduce,
     Value,
     epilogue_results,
     loads_of,
 )
-from tilewright.ir.expr import Binary, Call, Cast, Expr, Invariant, Load, Select, Var
+from tilewright.ir.expr import Binary, Call, Cast, Const, Expr, Invariant, Load, Select, Var
 from tilewright.ir.simplify import is_index, simplify
 from tilewright.ir.size import hint, product
 from tilewright.ir.visit import substitute
@@ -31,6 +32,7 @@ E = TypeVar("E", bound=Elementwise)
 
 CHEAP = 12  # A map that costs no more than this is computed again wherever it is needed.
 LARGEST_BODY = 160
+WIDE_BROADCAST, MANY_ELEMENTS = 16, 2**20
 _CHEAP_FUNCTIONS = ("neg", "abs", "not", "invert", "rsqrt", "isnan", "isinf")
 
 
@@ -65,6 +67,20 @@ def only_moves(body: Expr) -> bool:
     )
 
 
+def _summarised(graph: Graph) -> dict[Value, set[Value]]:
+    """For each statistic, such as a norm's scale, the values that it sums up. No epilogue of theirs can read it."""
+    found: dict[Value, set[Value]] = {}
+    maps = {node.output: node for node in graph.nodes if isinstance(node, Map)}
+    for node in graph.nodes:
+        if isinstance(node, Reduce):
+            terms = (x for each in node.inputs if each in maps for x in maps[each].inputs)
+            found[node.output] = {*node.inputs, *terms}
+        elif isinstance(node, Map):
+            statistics = [found[x] for x in node.inputs if x in found and x.elements == node.output.elements]
+            found.update({node.output: set().union(*statistics)} if statistics else {})
+    return found
+
+
 def _costs(graph: Graph) -> dict[Value, float]:
     """What it costs to compute an element again. Work that an epilogue could do once is never worth repeating.
 
@@ -73,11 +89,13 @@ def _costs(graph: Graph) -> dict[Value, float]:
     costs: dict[Value, float] = {}
     others = (x for x in graph.nodes if not (isinstance(x, Map) and x.constraint is None and is_view(x.body)))
     readers = Counter(value for node in (others if graph.recomputed else ()) for value in node.inputs)
+    summarised = _summarised(graph)
     for node in graph.nodes:
         costs.update(dict.fromkeys(epilogue_results(node), math.inf))
         if isinstance(node, Map):
             large = [each for each in node.inputs if hint(each.elements) >= hint(node.output.elements)]
             stored = [each for each in large if len(large) == 1 and readers[each] > 1 and costs.get(each) == math.inf]
+            stored += [x for each in node.inputs for x in summarised.get(each, ()) if costs.get(x) == math.inf]
             costs[node.output] = _own_cost(node.body) + sum(costs.get(x, 0) for x in node.inputs if x not in stored)
     return costs
 
@@ -107,6 +125,8 @@ def _share(body: Expr, load: Load) -> float:
             case Select(Binary("<", Var() as axis, Invariant(end)), a, b):
                 first = hint(end) / hint(indexing.extent(axis))
                 return first * of(a) + (1 - first) * of(b)
+            case Select(Binary("<", Binary("%", _, Const(period)), Const(end)) as test, a, b) if not test.buffers:
+                return end / period * of(a) + (1 - end / period) * of(b)
         return min(sum(map(of, expr.operands)), 1)
 
     return of(body)
@@ -127,6 +147,11 @@ def _should_inline(node: Map, readers: list[Elementwise], cost: float, is_partia
     if round(evaluations) <= hint(node.output.elements):
         return True
     must_be_stored = any(isinstance(r, Map) and r.constraint not in (None, "copy") and is_view(r.body) for r in readers)
+    written = sum(hint(each.output.elements) for each in readers)
+    if written >= WIDE_BROADCAST * hint(node.output.elements):
+        if written >= MANY_ELEMENTS and len(loads_of(node.body)) > 1 and only_moves(node.body):
+            return False  # A small concatenation costs little to store, and is then loaded in vectors.
+        cost = _own_cost(node.body) if is_partial else cost  # It is no epilogue, so it would take a launch.
     return not must_be_stored and (cost <= CHEAP or only_moves(node.body))
 
 

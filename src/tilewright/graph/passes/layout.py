@@ -120,7 +120,7 @@ def _own_strides(node: Map, layouts: StridedLayouts) -> tuple[Size, ...]:
     return dense_strides(padded, (*order, last))
 
 
-def _overwritten(node: Node | ExternCall) -> dict[Value, Value | None]:
+def overwritten(node: Node | ExternCall) -> dict[Value, Value | None]:
     """The outputs that may take over another value's memory."""
     if isinstance(node, Scatter):
         return {node.output: node.base}
@@ -151,7 +151,7 @@ def choose_layouts(graph: Graph, machine: Machine) -> Graph:
     updated = set(graph.updates)  # With the values that may be computed in their memory.
     results, finished = set(graph.results), set[Value]()  # No epilogue could store a finished value again.
     for node in graph.nodes:
-        heirs = [new for new, old in _overwritten(node).items() if old and layouts[old].owner in updated]
+        heirs = [new for new, old in overwritten(node).items() if old and layouts[old].owner in updated]
         updated.update(heirs)
         taken.update(heirs)
         finished.update(set(node.outputs).difference(epilogue_results(node)) if isinstance(node, TemplateCall) else ())

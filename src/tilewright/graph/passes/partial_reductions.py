@@ -12,8 +12,6 @@ from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import rounded
 from tilewright.graph.ir.nodes import Graph, Joined, Map, TemplateCall, Value, loads_of, source_of, values_in
 from tilewright.graph.passes.groups import Group, Partial, RowStatistic, placed_in
-from tilewright.ir.expr import Expr, is_const
-from tilewright.ir.simplify import simplify
 from tilewright.ir.size import Size, divides, hint, is_narrow, product, proves
 from tilewright.ir.visit import substitute
 from tilewright.kernels.core.combiners import CombinerName
@@ -99,7 +97,7 @@ class _Fusion:
             if len(index) < -k or not self._takes(epilogue, axis):
                 continue
             is_all_but_n = result.elements == result.sizes[-1] * group.columns == product(sizes) and not others
-            if axis == "M" and is_all_but_n and _are_equal(row, index[-1]):
+            if axis == "M" and is_all_but_n and indexing.are_equal(row, index[-1]):
                 # A member shares its way through shared memory with its own store. Other terms cost more than a pass.
                 # So does a sum beside two maps, such as an activation and its gradient: the registers would spill.
                 if member is None or len(epilogue.members) > len(epilogue.anchors[0].outputs) + 1:
@@ -109,7 +107,7 @@ class _Fusion:
                 continue
             kept = [each for each in range(len(index)) if each != k % len(index)]
             wanted = indexing.offset([index[each] for each in kept], [result.sizes[each] for each in kept])
-            if _are_equal(row, wanted) and _are_equal(column, index[k]):
+            if indexing.are_equal(row, wanted) and indexing.are_equal(column, index[k]):
                 terms = (node.body, *(indexing.at(each, sizes, position) for each in others))
                 return epilogue, Partial(statistic.combiner, terms, axis, term.dtype.as_torch())
         return None
@@ -146,14 +144,13 @@ class _Fusion:
         if not (is_dense and is_whole and pays and is_narrow(m)):
             return 0
         address = indexing.offset(epilogue.members[part].index, part.sizes, self.layouts[part].strides)
-        return n * (_are_equal(address % width, column) and _are_equal(address // dense[0], row // (m // segments)))
+        return n * (
+            indexing.are_equal(address % width, column)
+            and indexing.are_equal(address // dense[0], row // (m // segments))
+        )
 
 
 def _result(epilogue: Group) -> tuple[Value, indexing.Index]:
     """The first of the kernel's own results, whose last axes are M and N, and its index."""
     value, member = next(iter(epilogue.members.items()))
     return value, member.index
-
-
-def _are_equal(a: Expr, b: Expr) -> bool:
-    return simplify(a) is simplify(b) or is_const(simplify(a - b), 0)

@@ -124,7 +124,8 @@ class Attention(Scored[AttentionSchedule]):
 
     def results(self, types: Sequence[Type]) -> Sequence[Result]:
         query, _, value = types[:3]
-        attended = Result((*query.shape[:COLUMN], value.shape[COLUMN]), query.dtype, epilogue=0)
+        # A token's heads lie side by side, as the projection that follows reads them.
+        attended = Result((*query.shape[:COLUMN], value.shape[COLUMN]), query.dtype, (0, ROW, HEAD, COLUMN), epilogue=0)
         return [attended, Result((*query.shape[:COLUMN], 1), torch.float32)] if self.log_sum_exp else [attended]
 
     def _schedules(self, problem: AttentionProblem, machine: Machine) -> Sequence[Schedules[AttentionSchedule]]:
