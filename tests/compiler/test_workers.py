@@ -11,6 +11,7 @@ import pytest
 
 from tilewright.compiler.workers import pool
 from tilewright.ir.pickling import pickled
+from tilewright.runtime import cache
 
 
 @pytest.fixture
@@ -86,6 +87,7 @@ def test_an_unguarded_script_runs_once_and_leaves_nothing_even_if_it_is_killed(t
 import multiprocessing, os, signal, time
 from tilewright.compiler.workers import pool
 from tilewright.ir.pickling import pickled
+from tilewright.runtime import cache
 
 def occupy_a_worker():
     worker = pool.Worker()
@@ -101,3 +103,9 @@ os.kill(os.getpid(), signal.SIGKILL)
     printed = subprocess.run([sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE, timeout=120).stdout
     processes = list(map(int, printed.split()))
     assert len(set(processes)) == len(processes) == 4 and all(map(has_ended, processes))
+
+
+def test_a_worker_stores_nothing_while_the_cache_is_disabled(workers, empty_cache, monkeypatch):
+    assert workers.server().is_ready(60)
+    monkeypatch.setattr(cache, "_enabled", False)
+    assert pool.call(os.getpid) != os.getpid() and pool.call(cache.is_cache_enabled) is False

@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewright.backends.cpu import needs_threads
 from tilewright.backends.cuda.chips import CHIPS
-from tilewright.backends.cuda.module import CudaModule
+from tilewright.backends.cuda.module import CudaModule, CudaOptions
 from tilewright.compiler import modules
 from tilewright.compiler.options import Options
 from tilewright.compiler.targets import Target
@@ -42,15 +42,15 @@ class Builds:
 
     def module(self, target: Target, irregular: frozenset[int] = frozenset()) -> CudaModule | None:
         """The CUDA code that `target` runs, if it runs any."""
-        return self._module(self.program, target, irregular)
+        options = self._cuda_options(target, irregular)
+        return None if options is None else modules.lower(self.program, options)
 
-    def _module(self, program: Program, target: Target, irregular: frozenset[int]) -> CudaModule | None:
+    def _cuda_options(self, target: Target, irregular: frozenset[int]) -> CudaOptions | None:
         if sizes := self.program.on_chip_sizes:
             raise ArgumentError(f"`{self.program.name}` has no code until a call gives the size `{sizes[0].name}`")
         if target.kind == "cpu" and not self._needs_threads:
             return None
-        options = self.options.for_cuda(target.chip or _THREADS_ON_CPU, irregular | always_irregular(self.program))
-        return modules.lower(program, options)
+        return self.options.for_cuda(target.chip or _THREADS_ON_CPU, irregular | always_irregular(self.program))
 
     def takes_any_tensor(self, target: Target) -> bool:
         """Whether one variant serves regular and irregular tensors alike."""
@@ -70,13 +70,13 @@ class Builds:
     def _build(self, target: Target, irregular: frozenset[int]) -> Any:
         program = merge_aliases(self.program, irregular)
         program = program if target.kind == "cuda" else check_divisions(program)
-        module = self._module(program, target, irregular)
         try:
-            if module is None:
+            if (options := self._cuda_options(target, irregular)) is None:
                 return CpuExecutable.of(assume_regular(program, irregular, aligned=False))
             if target.kind == "cuda":
-                return CudaExecutable(self.program, module, nvrtc.build(module, self.options.flags, pool.call))
-            return SimExecutable(self.program, module)
+                compiled = pool.call(modules.compiled, program, options, self.options.flags, nvrtc.release())
+                return CudaExecutable(self.program, *compiled)
+            return SimExecutable(self.program, pool.call(modules.lower, program, options))
         except InternalError as error:
             if not self.program.sources:
                 raise

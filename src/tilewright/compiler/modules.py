@@ -11,7 +11,6 @@ from typing import Any
 
 from tilewright.backends.cuda import pipeline
 from tilewright.backends.cuda.module import Allocation, CudaModule, CudaOptions, Im2colMode, Launch, Remark, TensorMap
-from tilewright.compiler.workers import pool
 from tilewright.errors import Span
 from tilewright.ir import host
 from tilewright.ir.expr import Expr
@@ -20,6 +19,7 @@ from tilewright.ir.printer import text
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Assert
 from tilewright.ir.visit import walk
+from tilewright.runtime import nvrtc
 from tilewright.runtime.cache import cached, package_digest
 
 _CLASSES = {each.__name__: each for each in (CudaModule, Launch, TensorMap, Im2colMode, Allocation, Remark, Span)}
@@ -41,13 +41,20 @@ def lower(program: Program, options: CudaOptions) -> CudaModule:
         repr([buffer.name for kernel in program.kernels for buffer in kernel.buffers]),  # The text's are only ASCII.
         repr([stmt.span for stmt in statements if isinstance(stmt, Assert)]),  # An assertion prints its position.
     )
-    entry = cached(key, lambda: pool.call(_entry, program, options))
+    entry = cached(key, lambda: _entry(program, options, places))
     module: CudaModule = _decode(json.loads(entry), positions)
     return module
 
 
-def _entry(program: Program, options: CudaOptions) -> bytes:
-    places = {span: place for place, span in enumerate(_positions(program))}
+def compiled(
+    program: Program, options: CudaOptions, flags: Sequence[str], compiler: str
+) -> tuple[CudaModule, nvrtc.Binary]:
+    """One job for a worker, files included: a thread waits for the GIL after each system call that it makes itself."""
+    module = lower(program, options)
+    return module, nvrtc.build(module, flags, compiler)
+
+
+def _entry(program: Program, options: CudaOptions, places: Mapping[Span | None, int]) -> bytes:
     return json.dumps(_encode(pipeline.lower_for_cuda(program, options), places)).encode()
 
 

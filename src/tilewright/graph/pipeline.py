@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tilewright.compiler.workers import pool
 from tilewright.graph import shape_caches
 from tilewright.graph.codegen.autotune import Tuner
+from tilewright.graph.codegen.kernel_set import KernelSet
 from tilewright.graph.codegen.lowering import lower
 from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.codegen.plan_cache import PlanEntry
-from tilewright.graph.codegen.recorder import Recorder
+from tilewright.graph.codegen.recorder import Foresee, Recorder
 from tilewright.graph.codegen.steps import Steps
 from tilewright.graph.frontend.capture import Door
 from tilewright.graph.frontend.fingerprint import fingerprint
@@ -46,7 +46,7 @@ from tilewright.ir.size import product
 from tilewright.kernels.core.device import Machine
 from tilewright.torch_private import pytree
 
-_NODES_PER_KERNEL = 4  # A guess, which only decides whether the workers' server starts before it is needed.
+_NODES_PER_KERNEL = 4  # A guess, which only decides whether workers start before the kernels are known.
 _PLANS_AT_START, _plans_made = 4, itertools.count()
 _FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with a few hundred. More are the user's, and must stay frozen.
 
@@ -58,7 +58,7 @@ class Settings:
     door: Door = "engine"
 
 
-def schedule(graph: Graph, machine: Machine, settings: Settings) -> Steps:
+def schedule(graph: Graph, machine: Machine, settings: Settings, foresee: Foresee | None = None) -> Steps:
     run = PassRunner("graph", graph, (machine, settings), text, verify)
     graph = run(fuse_attention, graph, machine)
     graph = run(hoist_gemm_scales, graph, machine)
@@ -76,7 +76,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings) -> Steps:
     groups = run(fuse_partial_reductions, groups, graph, machine)
     groups = run(fuse_column_sums, groups, graph, machine)
     groups = run(batch_pointwise, groups, graph)
-    return run(lower, graph, groups, Recorder(machine, Tuner(machine) if settings.tune else None))
+    return run(lower, graph, groups, Recorder(machine, Tuner(machine) if settings.tune else None, foresee))
 
 
 def _age_new_objects() -> None:
@@ -105,17 +105,19 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _lowered(trace: Trace, machine: Machine, settings: Settings) -> tuple[Steps, Sequence[torch.device]]:
+def _lowered(
+    trace: Trace, machine: Machine, settings: Settings, foresee: Foresee | None
+) -> tuple[Steps, Sequence[torch.device]]:
     """A lowering that pins a size, such as a head's width, starts it all again with one symbol fewer."""
     if (env := trace.env) is None:
         imported = import_program(trace, Builder(machine))
-        return schedule(imported.graph, machine, settings), imported.result_devices
+        return schedule(imported.graph, machine, settings, foresee), imported.result_devices
     fakes = pytree.tree_leaves([node.meta.get("val") for node in trace.graph.nodes])
     env.choose_index_width(product(Form.of(each).shape) for each in fakes if isinstance(each, torch.Tensor))
     while True:
         with suppress(SizesChanged), env.settled():
             imported = import_program(trace, Builder(machine))
-            steps = schedule(imported.graph, machine, settings)
+            steps = schedule(imported.graph, machine, settings, foresee)
             return replace(steps, symbols=env.sources, guards=env.guards), imported.result_devices
 
 
@@ -124,9 +126,9 @@ def make_plan(trace: Trace, machine: Machine, settings: Settings) -> Plan:
     sizes = {} if trace.env is None else trace.env.examples
     key = fingerprint(trace, machine, settings, machine.allows_tf32(), machine.allows_tf32(convolution=True))
     entry = PlanEntry(key, sizes, [x for _, x in trace.state.values()], machine)
+    early = KernelSet(machine.target)
     if (plan := entry.load()) is None:
-        if machine.target.kind == "cuda":
-            pool.start_early(len(trace.graph.nodes) // _NODES_PER_KERNEL)
-        plan = entry.new(*_lowered(trace, machine, settings))
+        with early.building_early(len(trace.graph.nodes) // _NODES_PER_KERNEL) as foresee:
+            plan = entry.new(*_lowered(trace, machine, settings, foresee))
     plan.build_for(sizes)
     return plan

@@ -58,9 +58,7 @@ def _double_buffered(loop: For, gemm_loop: For, layouts: Layouts, registers: int
     """Double-buffers the operand registers: multiplies a step's while the next's load. The first are zeros."""
     gemm = next(stmt for stmt in gemm_loop.body if isinstance(stmt, WarpGemm))
     operands = gemm.a.buffer, gemm.b.buffer
-    words = sum(
-        layouts[each].words(each.dtype.bytes) for each in (gemm.dst.buffer, *operands, *operands)
-    )
+    words = sum(layouts[each].words(each.dtype.bytes) for each in (gemm.dst.buffer, *operands, *operands))
     is_fetched = effects_of(gemm_loop.body).writes.issuperset(operands)
     others = effects_of(splice(loop.body, {gemm: ()}))
     if not is_fetched or gemm.dst.buffer in others.touches or words + SPARE_REGISTERS > registers:

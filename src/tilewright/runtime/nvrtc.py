@@ -1,10 +1,9 @@
 """CUDA text to machine code through NVRTC, and what ptxas says of the result."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from operator import call
 from typing import Any, Literal
 
 from tilewright.backends.cuda.module import INCLUDE, CudaModule
@@ -134,15 +133,16 @@ def _refusal(module: CudaModule, flags: Sequence[str], status: str, log: str) ->
     )
 
 
-def build(module: CudaModule, flags: Sequence[str] = (), run: Callable[..., Any] = call) -> Binary:
-    """Compiles through the disk cache. On a miss, `run(function, *arguments)` may do so in another process."""
+def build(module: CudaModule, flags: Sequence[str] = (), compiler: str = "") -> Binary:
+    """Compiles through the disk cache. `compiler` is `release()`, for a process that has no PyTorch to ask."""
 
     def entry() -> bytes:
-        cubin, log = run(_compile, module, flags, "CUBIN")
+        cubin, log = _compile(module, flags, "CUBIN")
         return b"\0".join((log.encode(), cubin))
 
     texts = module.source, module.wgmma_header, *_headers().values()
-    log, _, cubin = cached(("cubin", release(), module.arch, *_FLAGS, *flags, *texts), entry).partition(b"\0")
+    key = "cubin", compiler or release(), module.arch, *_FLAGS, *flags, *texts
+    log, _, cubin = cached(key, entry).partition(b"\0")
     return Binary(cubin, log.decode())
 
 

@@ -10,10 +10,13 @@ from tilewright.backends.cuda import pipeline
 from tilewright.backends.cuda.module import CudaOptions
 from tilewright.compiler.workers import pool
 from tilewright.graph.codegen import build as building
+from tilewright.graph.codegen.kernel_set import KernelSet
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.ir.pickling import pickled
+from tilewright.ir.shape_env import ShapeEnv
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue
+from tilewright.kernels.core.launch import is_built
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.elementwise.pointwise import run_copy
 from tilewright.kernels.gemm.template import Gemm
@@ -52,3 +55,12 @@ def test_a_program_from_another_process_lowers_to_the_same_code():
     copy = pickle.loads(pickled(program))
     assert copy.params[0] is not program.params[0]
     assert pipeline.lower_for_cuda(copy, options) == pipeline.lower_for_cuda(program, options)
+
+
+def test_the_traced_sizes_kernels_are_built_during_lowering_and_no_others(empty_cache, monkeypatch):
+    monkeypatch.setattr(pool, "FEWEST_WORKERS", 1)
+    specs, early = copies(range(111, 114)), KernelSet(HOPPER.target)
+    with early.building_early(3) as foresee:
+        cases = [lambda queue, spec=spec: queue.run(spec, ()) for spec in specs]
+        Recorder(HOPPER, foresee=foresee).switch(ShapeEnv().symbol("n", 4, source=(0, 0)) % 3, cases)
+    assert [is_built(spec, HOPPER.target) for spec in specs] == [False, True, False]

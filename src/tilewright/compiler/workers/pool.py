@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 from tilewright.compiler.workers import server
 from tilewright.ir.pickling import pickled
-from tilewright.runtime.cache import package_digest
+from tilewright.runtime.cache import is_cache_enabled, package_digest
 
 Result = TypeVar("Result")
 FEWEST_WORKERS, MOST_WORKERS = 4, 32
@@ -46,7 +46,7 @@ class _Server:
         self.control.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
         theirs.setblocking(True)
         self._lock, self._numbers = threading.Lock(), itertools.count()
-        self._is_ready = self._has_forked = False
+        self.has_greeted = self._has_forked = False
         # NumPy's BLAS would start threads. In a session of its own, the server does not get the terminal's Ctrl-C.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
@@ -61,23 +61,23 @@ class _Server:
 
     @property
     def has_died(self) -> bool:
-        return self._is_ready and self.process.poll() is not None
+        return self.has_greeted and self.process.poll() is not None
 
     def is_ready(self, seconds: float) -> bool:
         """Raises `OSError` if it never will be."""
-        if not self._is_ready:
+        if not self.has_greeted:
             poll = select.poll()
             poll.register(self.control, select.POLLIN)
             if poll.poll(1000 * seconds):
                 with self._lock:
                     self._await_greeting()
-        return self._is_ready
+        return self.has_greeted
 
     def _await_greeting(self) -> None:
-        if not self._is_ready and self.control.recv(len(package_digest())) != package_digest().encode():
+        if not self.has_greeted and self.control.recv(len(package_digest())) != package_digest().encode():
             self.control.shutdown(socket.SHUT_RDWR)
             raise ConnectionError("the fork server did not start, or the source has changed since it was imported here")
-        self._is_ready = True
+        self.has_greeted = True
 
     def fork(self, channel: socket.socket) -> bytes:
         self._has_forked = True
@@ -111,7 +111,7 @@ class Worker:
             theirs.setblocking(True)
             self._number: bytes | None = self._server.fork(theirs)
             self._channel = Connection(ours.detach())
-        self._channel.send((dict(os.environ), sys.path))
+        self._channel.send((dict(os.environ), sys.path, is_cache_enabled()))
 
     def run(self, job: bytes, timeout: float | None = None) -> Any:
         """`job` is a pickled function and its arguments. After a crash or a `TimeoutError`, the worker is closed."""
@@ -177,6 +177,8 @@ class _Pool:
         return function(*arguments)
 
     def _is_ready(self) -> bool:
+        if self._server is not None and self._server.has_greeted:
+            return True
         with suppress(OSError):
             return self.server().is_ready(_POLL_SECONDS if self._working_here.locked() else 0)
         return True  # To fail at once.

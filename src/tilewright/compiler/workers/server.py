@@ -51,14 +51,16 @@ def _work(control: socket.socket, descriptor: int) -> NoReturn:
     try:
         control.close()
         channel = Connection(descriptor)
-        environment, sys.path[:] = channel.recv()
+        environment, sys.path[:], has_cache = channel.recv()
         os.environ.clear()
         os.environ.update(environment)
+        cache, pickling = import_module("tilewright.runtime.cache"), import_module("tilewright.ir.pickling")
+        (cache.enable_cache if has_cache else cache.disable_cache)()
         while True:
             job, answer = channel.recv_bytes(), b""
             with suppress(Exception):
                 function, arguments = pickle.loads(job)
-                answer = pickle.dumps(function(*arguments))
+                answer = pickling.pickled(function(*arguments))
             channel.send_bytes(answer)
     finally:
         os._exit(0)
@@ -69,6 +71,7 @@ def _preload() -> None:
     package.__path__ = [str(Path(__file__).parents[2])]
     sys.modules.setdefault("tilewright", package)
     import_module("tilewright.compiler.modules")
+    import_module("tilewright.ir.pickling")
     with suppress(Exception):  # The client says what is wrong, if it needs NVRTC.
         import_module("tilewright.runtime.nvrtc").version()
 

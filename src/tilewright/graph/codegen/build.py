@@ -1,12 +1,11 @@
 """Builds a plan's kernels side by side, behind a progress bar.
 
-Programs are traced here, so a kernel spec may hold any callable. Threads then take them through the disk cache, and
-hand what it lacks to the workers.
+Programs are traced here, so a kernel spec may hold any callable. Threads then hand them to the workers.
 """
 
-from collections.abc import Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -20,16 +19,49 @@ from tilewright.errors import TilewrightError
 from tilewright.kernels.core.launch import KernelSpec, build, is_built
 
 
+class Builder:
+    """Builds about `count` kernels side by side, and keeps them alive. Closing it drops those that have not begun."""
+
+    def __init__(self, target: Target, count: int) -> None:
+        self._target, self._stack = target, ExitStack()
+        self._stack.enter_context(pool.building(count))
+        self._threads = ThreadPoolExecutor(_thread_count(target, count))
+        self._jobs: dict[KernelSpec, Future[JITKernel]] = {}
+
+    def start(self, spec: KernelSpec) -> None:
+        if spec not in self._jobs:
+            traced = spec.program() if self._target.kind == "cuda" and not is_built(spec, self._target) else None
+            self._jobs[spec] = self._threads.submit(build, replace(spec, traced=traced), self._target)
+
+    def finish(self, specs: Sequence[KernelSpec], *, skip_failures: bool) -> dict[KernelSpec, JITKernel]:
+        """Builds these too, and gives all that were started."""
+        console = Console(stderr=True)
+        is_shown = console.is_terminal or console.is_jupyter
+        progress = partial(track, auto_refresh=False, console=console, transient=True, disable=not is_shown)
+        return dict(progress(self._outcomes(specs, skip_failures), "Building kernels", len({*specs, *self._jobs})))
+
+    def _outcomes(self, specs: Sequence[KernelSpec], skip_failures: bool) -> Iterator[tuple[KernelSpec, JITKernel]]:
+        skipping = suppress(*[TilewrightError] * skip_failures)
+        for spec in specs:
+            with skipping:
+                self.start(spec)
+        by_job = {job: spec for spec, job in self._jobs.items()}
+        for job in as_completed(by_job):
+            with skipping:
+                yield by_job[job], job.result()
+
+    def close(self) -> None:
+        with self._stack:
+            self._threads.shutdown(cancel_futures=True)
+
+
 def build_all(
     specs: Iterable[KernelSpec], target: Target, *, skip_failures: bool = False
 ) -> dict[KernelSpec, JITKernel]:
     if not (distinct := list(dict.fromkeys(specs))):
         return {}
-    console = Console(stderr=True)
-    is_shown = console.is_terminal or console.is_jupyter
-    progress = partial(track, auto_refresh=False, console=console, transient=True, disable=not is_shown)
-    with closing(_outcomes(distinct, target, skip_failures)) as outcomes:
-        return dict(progress(outcomes, "Building kernels", len(distinct)))
+    with closing(Builder(target, sum(not is_built(spec, target) for spec in distinct))) as builder:
+        return builder.finish(distinct, skip_failures=skip_failures)
 
 
 def build_variants(wanted: Sequence[tuple[JITKernel, frozenset[int]]], target: Target) -> list[bool]:
@@ -49,22 +81,3 @@ def build_variants(wanted: Sequence[tuple[JITKernel, frozenset[int]]], target: T
 def _thread_count(target: Target, jobs: int) -> int:
     """A thread that waits for a worker has its next job ready, so no worker waits for the GIL."""
     return pool.worker_count() * (2 if target.kind == "cuda" and pool.is_worth_workers(jobs) else 1)
-
-
-def _outcomes(
-    specs: Sequence[KernelSpec], target: Target, skip_failures: bool
-) -> Generator[tuple[KernelSpec, JITKernel], None, None]:
-    new = {spec for spec in specs if not is_built(spec, target)}
-    skipping = suppress(*[TilewrightError] * skip_failures)
-    with pool.building(len(new)), ThreadPoolExecutor(_thread_count(target, len(new))) as threads:
-        try:
-            jobs = {}
-            for spec in specs:  # One by one, so that the first is soon with a worker.
-                with skipping:
-                    traced = spec.program() if target.kind == "cuda" and spec in new else None
-                    jobs[threads.submit(build, replace(spec, traced=traced), target)] = spec
-            for job in as_completed(jobs):
-                with skipping:
-                    yield jobs[job], job.result()
-        finally:
-            threads.shutdown(cancel_futures=True)

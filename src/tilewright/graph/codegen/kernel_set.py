@@ -4,15 +4,19 @@ An entry has machine code and launch descriptions, so a kernel comes back with n
 """
 
 import pickle
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.targets import Target
+from tilewright.compiler.workers import pool
+from tilewright.errors import TilewrightError
 from tilewright.executor.executable import Kernel
-from tilewright.graph.codegen.build import build_all, build_variants
+from tilewright.graph.codegen.build import Builder, build_all, build_variants
+from tilewright.graph.codegen.recorder import Foresee
 from tilewright.graph.codegen.storing import is_storing, stored
 from tilewright.ir.expr import Buffer, Expr
 from tilewright.ir.memo import memoised
@@ -88,6 +92,29 @@ class KernelSet:
         for variant in (each for each in lacking if each in kept):
             self._add(*variant)
         return bool(wanted)
+
+    @contextmanager
+    def building_early(self, count: int) -> Iterator[Foresee | None]:
+        """Gives a function that starts one of about `count` kernels, so that workers build while a plan is lowered.
+
+        Other sets find them for as long as this one lives. One that fails is left for whoever needs it to report.
+        """
+        if not (self.target.kind == "cuda" and pool.is_worth_workers(count)):
+            yield None
+            return
+        pool.start_early(count)
+
+        def start(spec: KernelSpec) -> None:
+            if Variant(spec) not in self._tried:
+                self._tried.add(Variant(spec))
+                self._restore([spec])
+                with suppress(TilewrightError):
+                    if spec not in self.built:
+                        builder.start(spec)
+
+        with closing(Builder(self.target, count)) as builder:
+            yield start
+            self._objects |= builder.finish((), skip_failures=True)
 
     def _add(self, spec: KernelSpec, irregular: frozenset[int]) -> None:
         kernel = self[spec]

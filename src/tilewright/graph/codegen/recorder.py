@@ -10,26 +10,30 @@ from tilewright.executor.executable import Block, Choice, leaves
 from tilewright.executor.executable import View as BlockView
 from tilewright.graph.codegen.steps import Facts, Launch, Step
 from tilewright.ir.expr import Expr
-from tilewright.ir.size import Size, SymbolicSize, content, host_expr, lower_bound, resolved, upper_bound
+from tilewright.ir.size import Size, SymbolicSize, content, example, host_expr, lower_bound, resolved, upper_bound
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import KernelSpec, Queue, Schedule
 from tilewright.kernels.core.view import View, contiguous_strides
 
 Tuner: TypeAlias = Callable[[Sequence[Sequence[Launch]]], int]
+Foresee: TypeAlias = Callable[[KernelSpec], None]
 CANDIDATES = 6
 
 
 class Recorder(Queue):
-    """The queue that writes launches down, into `steps`. Its views lie in blocks of memory."""
+    """The queue that writes launches down, into `steps`. Its views lie in blocks of memory.
 
-    def __init__(self, machine: Machine, tuner: Tuner | None = None) -> None:
+    `foresee` hears at once of each kernel that the traced call will launch.
+    """
+
+    def __init__(self, machine: Machine, tuner: Tuner | None = None, foresee: Foresee | None = None) -> None:
         super().__init__(machine)
         self.steps: list[Step | Choice[Step]] = []
         self.operators: tuple[str, ...] = ()
         self._remembered: dict[Hashable, tuple[View, set[Hashable]]] = {}  # Each with its sources' blocks.
         self._facts: dict[Expr, Facts] = {}
         self._views: dict[View, BlockView] = {}  # The cases of a choice mostly have the same ones.
-        self._tuner = tuner
+        self._tuner, self._foresee = tuner, foresee
 
     def allocate(self, name: str, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype) -> View:
         reach = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -54,20 +58,28 @@ class Recorder(Queue):
     def run(self, spec: KernelSpec, arguments: Sequence[View | Size]) -> None:
         views = tuple(self.view(each) if isinstance(each, View) else self._size(each) for each in arguments)
         self.steps.append(Launch(spec, views, self.operators, self._facts))
+        if self._foresee is not None:
+            self._foresee(spec)
 
     def switch(self, selector: Size, cases: Sequence[Callable[[Queue], None]]) -> None:
         if not isinstance(selector := resolved(selector), SymbolicSize):
             return cases[selector](self)
         reachable = range(max(lower_bound(selector), 0), min(upper_bound(selector) + 1, len(cases)))
-        recorded = (self._apart(case, shares=True) if k in reachable else () for k, case in enumerate(cases))
+        taken = example(selector)
+        recorded = (
+            self._apart(case, shares=True, is_taken=k == taken) if k in reachable else ()
+            for k, case in enumerate(cases)
+        )
         return self.steps.append(Choice(selector.host_expr, tuple(recorded)))
 
-    def _apart(self, issue: Callable[[Queue], None], *, shares: bool) -> tuple[Step | Choice[Step], ...]:
+    def _apart(
+        self, issue: Callable[[Queue], None], *, shares: bool, is_taken: bool = False
+    ) -> tuple[Step | Choice[Step], ...]:
         """The steps of work that may not happen. It may use what was shared before, but nothing may use its own."""
-        steps, remembered, count = self.steps, self._remembered, len(self.steps)
-        self._remembered = dict(remembered) if shares else {}
+        steps, remembered, foresee, count = self.steps, self._remembered, self._foresee, len(self.steps)
+        self._remembered, self._foresee = dict(remembered) if shares else {}, foresee if is_taken else None
         issue(self)
-        recorded, self._remembered = tuple(steps[count:]), remembered
+        recorded, self._remembered, self._foresee = tuple(steps[count:]), remembered, foresee
         del steps[count:]
         return recorded
 
