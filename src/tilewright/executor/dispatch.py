@@ -5,7 +5,7 @@ addresses that lie inside a block. A launch only picks its arguments from that l
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -68,8 +68,9 @@ class Dispatcher:
     Launches of one kernel with the same sizes share a parameter block, so its tensor maps are encoded once a shape.
     """
 
-    def __init__(self, executable: Executable, device: torch.device) -> None:
+    def __init__(self, executable: Executable, device: torch.device, steady: Collection[Block] = ()) -> None:
         self.executable, self.device = executable, device
+        self.in_place = {*executable.updated, *steady}  # The inputs that a CUDA graph uses where they lie.
         self.ends = [view.block for view in (*executable.inputs, *executable.results)]
         self._sizes: dict[tuple[type, Size], int] = {}
         outside = {*executable.state, *self.ends}
@@ -130,7 +131,7 @@ class Dispatcher:
         lives |= {view.block: range(lives[view.block].stop) for view in executable.inputs if view.block in lives}
         lives |= {view.block: range(lives.get(view.block, range(end)).start, end) for view in executable.results}
         forms: dict[Block, Form] = dict(zip(self.ends, (*self.inputs, *self.results), strict=True))
-        staged = {block: x.bytes for block, x in forms.items() if block in lives and block not in executable.updated}
+        staged = {block: x.bytes for block, x in forms.items() if block in lives and block not in self.in_place}
         return MemoryPlan(lives, {**self.memory_plan.sizes, **staged})
 
     def functions(self) -> dict[int, Callable[..., None]]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -34,6 +34,7 @@ class Executor:
         self.device, self.sizes_for = device, shape_reader(executable)
         self.dispatcher = Dispatcher(executable, device)
         self._updated = [k for k, view in enumerate(executable.inputs) if view.block in executable.updated]
+        self._in_place = self._updated
         self._instances: OrderedDict[tuple[int, ...], Instance] = OrderedDict()
         self._stages: dict[Hashable, Stages] = {}
         self._bytes = 0
@@ -45,9 +46,17 @@ class Executor:
 
     def complete(self, steps: Sequence[Step | Choice[Step]]) -> None:
         """Takes the same steps with fewer of them unbuilt. Calls that are under way and CUDA graphs stay valid."""
-        dispatcher = Dispatcher(replace(self.executable, steps=tuple(steps)), self.device)
+        dispatcher = Dispatcher(replace(self.executable, steps=tuple(steps)), self.device, self.dispatcher.in_place)
         with self._lock:
             self.dispatcher, self._instances, self._bytes = dispatcher, OrderedDict(), 0
+
+    def read_in_place(self, positions: Collection[int]) -> None:
+        """Has CUDA graphs read these inputs where they lie, which suits large ones that seldom move."""
+        if not set(positions) <= set(self._in_place):
+            self._in_place = sorted({*self._in_place, *positions})
+            steady = [self.executable.inputs[position].block for position in self._in_place]
+            self.dispatcher = Dispatcher(self.executable, self.device, steady)
+            self._instances, self._bytes = OrderedDict(), 0
 
     def load(self) -> None:
         """Loads all its machine code, which the first call would otherwise wait for."""
@@ -124,6 +133,6 @@ class Executor:
             return instance.run(inputs, state)
         with torch.cuda.device(self.device):
             if replayer and instance.is_worth_replaying and not torch.cuda.is_current_stream_capturing():
-                key = self, *instance.sizes.values(), *[inputs[position].data_ptr() for position in self._updated]
+                key = self, *instance.sizes.values(), *[inputs[position].data_ptr() for position in self._in_place]
                 return replayer.run(key, instance, inputs, state)
             return instance.run(inputs, state)

@@ -57,7 +57,7 @@ class Instance:
         """Not if its kernels are long enough to keep ahead of the host. Its large arena is then not kept either."""
         dispatcher, launches = self.dispatcher, sum(task.function >= 0 for task in self.tasks)
         ends = zip(dispatcher.ends, (*dispatcher.inputs, *dispatcher.results), strict=True)
-        copied = sum(self.values[form.bytes] for block, form in ends if block not in dispatcher.executable.updated)
+        copied = sum(self.values[form.bytes] for block, form in ends if block not in dispatcher.in_place)
         is_small = max(copied, self.arena_bytes // 2) <= launches * BYTES_PER_LAUNCH
         return launches >= FEWEST_LAUNCHES and is_small and copied + self.arena_bytes <= MOST_ARENA_BYTES
 
@@ -77,11 +77,11 @@ class Instance:
         return Memory(self, [*map(state.__getitem__, self.dispatcher.executable.state), *ends], storage, self.offsets)
 
     def staged_memory(self, inputs: Sequence[Tensor], state: State, storage: Tensor) -> Memory:
-        """Of `inputs`, it uses only those that a call updates. The others and the results lie in `storage`."""
+        """Of `inputs`, it uses only those that are `in_place`. The others and the results lie in `storage`."""
         dispatcher, (offsets, _), count = self.dispatcher, self.staged, len(self.offsets)
         starts = dict(islice(zip(dispatcher.staged_plan.sizes, offsets, strict=True), count, None))
-        updated = dispatcher.executable.updated
-        ends = [inputs[k] if x in updated else storage[starts.get(x, 0) :] for k, x in enumerate(dispatcher.ends)]
+        kept = dispatcher.in_place
+        ends = [inputs[k] if x in kept else storage[starts.get(x, 0) :] for k, x in enumerate(dispatcher.ends)]
         return Memory(self, [*map(state.__getitem__, dispatcher.executable.state), *ends], storage, offsets[:count])
 
     def run(self, inputs: Sequence[Tensor], state: State, storage: Tensor | None = None) -> list[Tensor]:

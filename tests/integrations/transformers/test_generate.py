@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tilewright as tw
 from tilewright.graph.engine import engine as engine_module
-from tilewright.integrations.transformers import decoder, models
+from tilewright.integrations.transformers import decoder
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs in PyTorch")
 
@@ -55,12 +55,6 @@ def llama():
     return pair_of(CONFIGS["llama"]())
 
 
-@pytest.fixture(autouse=True)
-def looks_ahead(monkeypatch):
-    """As on a GPU, each step is started before `generate()` asks for it."""
-    monkeypatch.setattr(models, "LOOKS_AHEAD", ("cuda", "cpu"))
-
-
 def prompt(*lengths):
     mask = torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]
     return {"input_ids": torch.randint(3, VOCABULARY, mask.shape) * mask, "attention_mask": mask.long()}
@@ -95,9 +89,7 @@ def test_a_padded_batch_gets_the_same_tokens_and_logits(family):
     assert engine.report().kernels and not engine.report().fallbacks
 
 
-@pytest.mark.parametrize("devices", [(), ("cpu",)], ids=["in step", "ahead"])
-def test_a_new_prompt_or_output_length_compiles_nothing(llama, monkeypatch, devices):
-    monkeypatch.setattr(models, "LOOKS_AHEAD", devices)
+def test_a_new_prompt_or_output_length_compiles_nothing(llama, monkeypatch):
     assert_same(llama, prompt(1), max_new_tokens=1)
     plans, steps = count_calls(monkeypatch, engine_module, "make_plan"), []
     runs = count_calls(monkeypatch, decoder.Decoder, "_run")
@@ -127,7 +119,7 @@ def test_a_texts_capacity_does_not_depend_on_the_texts_before_it(monkeypatch):
     monkeypatch.setattr(decoder, "FIRST_CACHE_TOKENS", 32)
     monkeypatch.setattr(decoder, "SMALLEST_CAPACITY", 32)
     made, store, pair = [], decoder.Store, pair_of(CONFIGS["llama"]())
-    monkeypatch.setattr(decoder, "Store", lambda *args: made.append(args[2]) or store(*args))
+    monkeypatch.setattr(decoder, "Store", lambda *args: made.append(args[3]) or store(*args))
     for length in (9, 12, 70, 9, 20):
         assert_same(pair, prompt(length, 5), max_new_tokens=2)
     assert made == [32, 128, 32]
@@ -209,7 +201,7 @@ def test_a_mask_of_floats_is_served(llama):
 def test_a_model_that_finds_its_own_positions_is_left_to_do_so():
     config = transformers.OPTConfig(**COMMON, hidden_size=32, num_attention_heads=4, num_hidden_layers=1, init_std=0.2)
     inputs = prompt(5, 2)
-    with pytest.warns(UserWarning, match="position_ids"), torch.no_grad():
+    with torch.no_grad():
         outputs = [m(**inputs, past_key_values=transformers.DynamicCache(), logits_to_keep=1) for m in pair_of(config)]
     torch.testing.assert_close(*(each.logits for each in outputs))
 
@@ -282,23 +274,23 @@ def assert_falls_back(pair, inputs, reason, **options):
 
 
 @pytest.mark.parametrize(
-    ("options", "reason"),
+    "options",
     [
-        ({"output_hidden_states": True}, "output_hidden_states"),
-        ({"use_cache": False}, "use_cache"),
-        ({"is_causal": False}, "is_causal"),
-        ({"cache_implementation": "static"}, ""),
-        ({"prompt_lookup_num_tokens": 2}, ""),
-        ({"guidance_scale": 2.0}, ""),
+        {"cache_implementation": "static"},
+        {"prompt_lookup_num_tokens": 2},
+        pytest.param({"output_hidden_states": True}, marks=pytest.mark.slow),
+        pytest.param({"use_cache": False}, marks=pytest.mark.slow),
+        pytest.param({"is_causal": False}, marks=pytest.mark.slow),
+        pytest.param({"guidance_scale": 2.0}, marks=pytest.mark.slow),
     ],
-    ids=lambda each: next(iter(each)) if isinstance(each, dict) else "",
+    ids=lambda options: next(iter(options)),
 )
-def test_other_options_run_in_pytorch_with_one_warning(llama, options, reason):
-    assert_falls_back(llama, {"input_ids": torch.tensor([[5, 6, 7, 5, 6, 7, 5]])}, reason, **options)
+def test_other_options_are_compiled_too(llama, options):
+    assert_same(llama, {"input_ids": torch.tensor([[5, 6, 7, 5, 6, 7, 5]])}, **options)
 
 
-def test_embeddings_are_read_in_pytorch_and_the_rest_is_served(llama):
-    assert_falls_back(llama, {"inputs_embeds": torch.randn(1, 4, 32)}, "inputs_embeds")
+def test_a_prompt_of_embeddings_is_served(llama):
+    assert_same(llama, {"inputs_embeds": torch.randn(1, 4, 32)})
 
 
 def test_a_hook_and_training_mode_run_in_pytorch():
@@ -311,27 +303,19 @@ def test_a_hook_and_training_mode_run_in_pytorch():
 
 
 def test_a_model_that_cannot_be_traced_runs_in_pytorch():
-    rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 2.0}
-    config = transformers.LlamaConfig(**SIZES, **COMMON, num_hidden_layers=1, rope_parameters=rope)
-    assert_falls_back(pair_of(config), prompt(4), "tensor's values")
+    pair = pair_of(CONFIGS["gpt2"]())
+    for model in pair:
+        norm = model.transformer.ln_f
+        norm.forward = lambda x, norm=norm: torch.nn.LayerNorm.forward(norm, x if x.sum() > 0 else -x)
+    assert_falls_back(pair, prompt(4), "tensor's values")
 
 
-def test_a_window_that_only_the_cache_has_runs_in_pytorch():
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", [{"sliding_window": 3}, {"is_causal": False}], ids=lambda each: next(iter(each)))
+def test_attention_that_a_cache_of_fixed_size_would_change_keeps_pytorchs_cache(setting):
     config = CONFIGS["llama"]()
-    config.sliding_window = 3
-    assert_falls_back(pair_of(config), prompt(6), "sliding window")
-
-
-def test_attention_that_is_not_causal_runs_in_pytorch():
-    config = CONFIGS["llama"]()
-    config.is_causal = False
-    assert_falls_back(pair_of(config), prompt(6), "later ones")
-
-
-def test_an_encoder_decoder_runs_in_pytorch():
-    config = transformers.T5Config(vocab_size=VOCABULARY, d_model=16, d_ff=16, num_layers=1, decoder_start_token_id=0)
-    eager = transformers.T5ForConditionalGeneration(config).eval()
-    assert_falls_back((tw.accelerate(copy.deepcopy(eager)), eager), prompt(4), "")
+    vars(config).update(setting)
+    assert_same(pair_of(config), prompt(6))
 
 
 @pytest.mark.parametrize("tokens", [[[VOCABULARY]], [[3] * 129]], ids=["unknown token", "too long"])
@@ -347,6 +331,7 @@ def test_a_copy_is_accelerated_too_and_deleting_forward_undoes_it(llama):
     assert tw.engines(twin)
     del twin.forward
     assert_same((twin, llama[1]), prompt(3), output_hidden_states=True)
+    assert not tw.engines(twin)
 
 
 def test_sixteen_bits_are_as_close_to_float32_as_twice_eagers_error(target, device):
@@ -446,7 +431,8 @@ def test_a_forward_that_counts_its_steps_counts_them_all():
         norm = model.transformer.ln_f
         norm.register_buffer("steps", torch.zeros(()))
         norm.forward = lambda x, norm=norm: torch.nn.LayerNorm.forward(norm, x) * norm.steps.add_(1)
-    assert_falls_back(pair, prompt(5), "its own state")
+    assert_same(pair, prompt(5), max_new_tokens=3)
+    assert pair[0].transformer.ln_f.steps == 3
 
 
 def test_a_call_with_a_cache_has_gradients(llama):

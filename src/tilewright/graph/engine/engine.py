@@ -141,6 +141,10 @@ class Engine:
             self._entries.clear()
             self._refusals.clear()
 
+    def release_arena(self) -> None:
+        """Frees the memory of its CUDA graphs, and keeps the plans."""
+        self._replayer.release()
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file for `load_engine`: the module as it is now, for its declared ranges or the regions met."""
         with self._lock, torch.no_grad(), collector_paused():

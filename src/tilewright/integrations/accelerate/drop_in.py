@@ -238,15 +238,17 @@ class Forward(Patch):
 
     def _split(self) -> list["Forward"]:
         """Gives each submodule that has none a part, and returns the new ones."""
-        added = []
-        for child in _callable_children(self.module):
-            current = vars(child).get("forward")
-            if not (isinstance(current, Forward) and current._is_in_force()):
-                part = Forward(child, current, self.target)
-                part._root, part.engine.is_part = self._root or weakref.ref(self), True
-                install(child, "forward", part)
-                added.append(part)
-        return added
+        parts = (self._add_part(child, Forward) for child in callable_children(self.module))
+        return [part for part in parts if part is not None]
+
+    def _add_part(self, child: nn.Module, kind: "type[Forward]") -> "Forward | None":
+        current = vars(child).get("forward")
+        if isinstance(current, Forward) and current._is_in_force():
+            return None
+        part = kind(child, current, self.target)
+        part._root, part.engine.is_part = self._root or weakref.ref(self), True
+        install(child, "forward", part)
+        return part
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module gets an engine of its own."""
@@ -270,13 +272,13 @@ def _is_tracing() -> bool:
     return bool(len_torch_dispatch_stack()) and any(map(get_dispatch_mode, (keys.FAKE, keys.PROXY)))
 
 
-def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
+def callable_children(module: nn.Module) -> Iterator[nn.Module]:
     """Those that do enough work to gain. One of PyTorch's layers with no weight is a single launch already."""
     for child in module.children():
         if isinstance(child, torch.jit.ScriptModule) or type(child).__name__ == "OptimizedModule":
             continue
         if type(child).forward is nn.Module.forward:
-            yield from _callable_children(child)
+            yield from callable_children(child)
         elif child._modules or child._parameters or not type(child).__module__.startswith("torch."):
             yield child
 

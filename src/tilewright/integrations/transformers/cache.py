@@ -1,91 +1,77 @@
-"""A key-value cache that is written in place, behind the `DynamicCache` that transformers believes it is using.
+"""A cache that is written in place, behind the `DynamicCache` that transformers believes it is using.
 
-The tensors have a fixed capacity and the live length is an input, so one compiled step serves every length. After
+Keys and values have a fixed capacity and the live length is an input, so one compiled step serves every length. After
 each step the `DynamicCache` is given views of the live part. Whatever transformers then does to it, such as reordering
 beams, shows as a tensor that is not such a view, and is copied back in.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer
 
-from tilewright.errors import ProgramError
-from tilewright.torch_private import foreach_zero_
-
-
-@dataclass(frozen=True)
-class LayerShape:
-    """The heads and the width of a layer's keys and of its values. With a `window`, older keys are not attended to."""
-
-    keys: tuple[int, int]
-    values: tuple[int, int]
-    dtype: torch.dtype
-    window: int | None
-
-    @staticmethod
-    def of(layer: Any) -> "LayerShape":
-        keys, values = ((each.shape[1], each.shape[3]) for each in (layer.keys, layer.values))
-        return LayerShape(keys, values, layer.keys.dtype, getattr(layer, "sliding_window", None))
-
-    def matches(self, layer: Any, batch: int, length: int) -> bool:
-        """Whether a layer of a plain cache has such keys and values, for that many tokens."""
-        is_filled = layer.get_seq_length() == length and len(layer.keys) == batch
-        return is_filled and LayerShape.of(layer) in (self, replace(self, window=None))
-
-
-def is_plain(cache: Any) -> bool:
-    """Whether it does nothing but keep keys and values."""
-    if type(cache) is not DynamicCache or cache.offloading:
-        return False
-    layers: list[Any] = cache.layers
-    return all(
-        type(each) is DynamicLayer
-        or (type(each) is DynamicSlidingWindowLayer and not getattr(each, "record_past", False))
-        for each in layers
-    )
+from tilewright.integrations.transformers.cache_layout import Contents, Place, token_counters
+from tilewright.torch_private import foreach_zero_, pytree
 
 
 def _nobody() -> None:
     return None
 
 
-class Store:
-    """The keys and the values of every layer in turn, of which the first `length` positions are live.
+def form_of(context: dict[str, Any]) -> tuple[Any, ...]:
+    """Contexts of one form differ only in their tensors' values."""
+    leaves, structure = pytree.tree_flatten(context)
+    return structure, [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves]
 
-    `shown`, `start` and `count` are a step's inputs: the attention mask, the live length, and how many tokens it adds.
+
+def _tensors_in(context: dict[str, Any]) -> list[Tensor]:
+    return [each for each in pytree.tree_leaves(context) if isinstance(each, Tensor)]
+
+
+class Store:
+    """All that a step reads and writes, but its tokens and positions. Its `inputs` never move while it serves a text.
+
+    `tensors` are the cache's, in the order of its layout's `places`. The first `length` keys and values are live.
+    `shown` is the attention mask, `start` the live length, and `count` the number of tokens that a step adds.
+    `context` is a copy of the call's other arguments. If it `can_rewind`, a smaller `length` undoes the last steps.
     """
 
     @torch.inference_mode(False)
-    def __init__(self, shapes: Sequence[LayerShape], batch: int, capacity: int, device: torch.device) -> None:
-        self.shapes, self.batch, self.capacity, self.length = shapes, batch, capacity, 0
+    def __init__(
+        self, contents: Contents, context: dict[str, Any], batch: int, capacity: int, device: torch.device
+    ) -> None:
+        self.contents, self.batch, self.capacity, self.length = contents, batch, capacity, 0
+        self.layout, self.can_rewind = contents.layout, not contents.layout.has_states
         self.tensors = [
-            torch.zeros((batch, heads, capacity, width), dtype=shape.dtype, device=device)
-            for shape in shapes
-            for heads, width in (shape.keys, shape.values)
+            torch.zeros([batch, *(capacity if x is None else x for x in shape)], dtype=dtype, device=device)
+            for shape, dtype in contents.specs
         ]
         self.shown = torch.ones((batch, capacity), dtype=torch.bool, device=device)
         self.start, self.count = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
+        self.context = pytree.tree_map_only(Tensor, lambda x: x.new_empty(x.shape), context)
+        self.context_form, self._context = form_of(context), _tensors_in(self.context)
         self._owner: Callable[[], Any] = _nobody
         self._views: list[Tensor] = []
         self._lent: list[Tensor] = []
         self._written, self._count, self._is_masked = 0, 0, False
 
-    def show(self, mask: Tensor | None) -> None:
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.shown, self.start, self.count, *self._context, *self.tensors]
+
+    def show(self, mask: Tensor | None, context: dict[str, Any]) -> None:
         if self._is_masked:
             self.shown.fill_(True)
         self._is_masked = mask is not None
         if mask is not None:
             self.shown[:, : mask.shape[1]] = mask
-
-    def shows(self, mask: Tensor | None, length: int) -> bool:
-        return not self._is_masked if mask is None else torch.equal(self.shown[:, :length], mask.to(self.shown))
+        for own, given in zip(self._context, _tensors_in(context) if context else (), strict=True):
+            own.copy_(given)
 
     def aim(self, count: int) -> None:
         """Prepares a step that writes `count` tokens after the live ones."""
@@ -94,86 +80,83 @@ class Store:
             self.count.fill_(count)
         self._count, self._written = count, max(self._written, self.length + count)
 
+    def is_lent_to(self, cache: Any) -> bool:
+        return cache is not None and self._owner() is cache
+
     def is_behind(self, cache: Any) -> bool:
         """Whether `cache` is as `publish` left it."""
-        if cache is None or self._owner() is not cache or 2 * len(cache.layers) != len(self._views):
+        if not self.is_lent_to(cache) or len(self.layout.own(cache).layers) != len(self.layout.layers):
             return False
-        pairs = zip(cache.layers, self._views[::2], self._views[1::2], strict=True)
-        return all(layer.keys is keys and layer.values is values for layer, keys, values in pairs)
+        places = zip(self.layout.places(cache), self._views, strict=True)
+        return all(place.tensor is view and _is_live(place) for place, view in places)
 
-    def load(self, cache: Any, coming: int) -> None:
-        """The next step writes `coming` positions."""
-        self.release()
-        length = int(cache.get_seq_length())
+    def load(self, cache: Any, length: int, coming: int) -> None:
+        """`cache` has these `contents`, or is empty. The next step writes `coming` positions."""
+        places = [*self.layout.places(cache)] if length else []
+        in_place = (_is_in_place(place, own, length) for place, own in zip(places, self.tensors, strict=False))
+        if not (places and self.is_lent_to(cache) and all(in_place)):
+            self.release()
+            for place, own in zip(places, self.tensors, strict=False):
+                (own[:, :, length - place.tensor.shape[2] : length] if place.grows else own).copy_(place.tensor)
         if self._written > length + coming:
             # A hidden position has weight 0, which would not hide an infinite value that an earlier text left there.
-            foreach_zero_([values[:, :, length + coming : self._written] for values in self.tensors[1::2]])
+            grown = [x for x, spec in zip(self.tensors, self.contents.specs, strict=True) if None in spec.shape]
+            if grown:
+                foreach_zero_([values[:, :, length + coming : self._written] for values in grown[1::2]])
         self.length, self._written = length, length + coming
-        for number, layer in enumerate(cache.layers if length else ()):
-            for own, given in zip(self.tensors[2 * number :], (layer.keys, layer.values), strict=False):
-                own[:, :, length - given.shape[2] : length] = given
 
     def publish(self, cache: Any) -> None:
-        cache.layers.extend(DynamicLayer() for _ in self.shapes[len(cache.layers) :])
-        self._owner, self._views = weakref.ref(cache), []
+        layers = self.layout.own(cache).layers
+        layers.extend(DynamicLayer() for _ in self.layout.layers[len(layers) :])
+        self._owner, self._views, self._written = weakref.ref(cache), [], max(self._written, self.length)
         # The same memory under other storages, which live exactly as long as somebody has a view.
         self._lent = self._lent or [from_dlpack(to_dlpack(each)) for each in self.tensors]
-        for layer, keys, values in zip(cache.layers, self._lent[::2], self._lent[1::2], strict=True):
-            if not layer.is_initialized:
-                layer.lazy_initialization(keys, values)
-            kept = self.length
-            if layer.is_sliding:
-                layer.cumulative_length, kept = self.length, min(self.length, layer.sliding_window - 1)
-            layer.keys, layer.values = (each.narrow(2, self.length - kept, kept) for each in (keys, values))
-            self._views += layer.keys, layer.values
+        for (layer, table, key, grows), view in zip(self.layout.places(cache), self._lent, strict=True):
+            if grows:
+                if not layer.is_initialized:
+                    layer.lazy_initialization(view, view)
+                kept = self.length
+                if layer.is_sliding:
+                    held = layer.keys.shape[2] if layer.keys.dim() == 4 else 0
+                    recorded = held + self.length - layer.cumulative_length  # So that a draft can be taken back.
+                    kept = recorded if getattr(layer, "record_past", False) else min(kept, layer.sliding_window - 1)
+                    layer.cumulative_length = self.length
+                view = view.narrow(2, self.length - kept, kept)
+            table[key] = view
+            self._views.append(view)
+        if not self.can_rewind and (counters := token_counters(self.layout, cache)):
+            for layer, length in zip(counters, self.start.new_full([len(counters)], self.length), strict=True):
+                layer.cumulative_length_linear = length
 
     def release(self) -> None:
         """Gives the cache that has views of the tensors copies instead. Anyone else with a view keeps that tensor."""
         cache, self._owner, self._views = self._owner(), _nobody, []
         own = {each.untyped_storage().data_ptr() for each in self.tensors}
-        for layer in cache.layers if cache is not None else ():
-            layer.keys, layer.values = (
-                each.clone() if each is not None and each.untyped_storage().data_ptr() in own else each
-                for each in (layer.keys, layer.values)
-            )
+        for table in _tables(cache):
+            shared = [k for k, x in table.items() if isinstance(x, Tensor) and x.untyped_storage().data_ptr() in own]
+            table.update({key: table[key].clone() for key in shared})
         lent, self._lent = [StorageWeakRef(each.untyped_storage()) for each in self._lent], []
         for position in (position for position, storage in enumerate(lent) if not storage.expired()):
             with torch.inference_mode(False):
                 self.tensors[position] = torch.zeros_like(self.tensors[position])
 
 
-class _TracedLayer(DynamicLayer):  # type: ignore[misc]
-    is_compileable = True
-
-    def __init__(self, keys: Tensor, values: Tensor, start: Tensor, count: Tensor, window: int | None) -> None:
-        super().__init__()
-        self._tensors, self._start, self._count = (keys, values), start, count
-        self.is_initialized, self.is_sliding, self.is_written = True, window is not None, False
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        for given, own in zip((key_states, value_states), self._tensors, strict=True):
-            if self.is_written or (given.shape[:2], given.shape[3:], given.dtype) != (
-                own.shape[:2],
-                own.shape[3:],
-                own.dtype,
-            ):
-                raise ProgramError("it caches something other than a key and a value for each token")
-        self.is_written = True
-        offsets = torch.arange(key_states.shape[2], device=key_states.device)
-        if offsets.numel() > 1:  # The tokens that fill up a chunk must leave nothing infinite behind.
-            value_states = torch.where(offsets[:, None] < self._count, value_states, 0)
-        keys, values = self._tensors
-        slots = self._start + offsets
-        return keys.index_copy_(2, slots, key_states), values.index_copy_(2, slots, value_states)
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self._tensors[0].shape[2], 0
-
-    def get_seq_length(self) -> Any:
-        return self._start[0]
+def _is_live(place: Place) -> bool:
+    """A recurrent layer is reset, or starts to keep its past, without a new tensor."""
+    if isinstance(place.key, str):
+        return True
+    is_reset = place.table is place.layer.conv_states and not place.layer.has_previous_state[place.key]
+    return not (is_reset or place.layer.record_past)
 
 
-def traced_cache(tensors: Sequence[Tensor], start: Tensor, count: Tensor, windows: Sequence[int | None]) -> Cache:
-    """What the model sees while a step is traced: a cache that takes `count` tokens, from position `start`."""
-    layers = zip(tensors[::2], tensors[1::2], windows, strict=True)
-    return Cache(layers=[_TracedLayer(keys, values, start, count, window) for keys, values, window in layers])
+def _is_in_place(place: Place, own: Tensor, length: int) -> bool:
+    """Whether its tensor is already where it belongs in `own`, as after a rejected draft."""
+    skipped = (length - place.tensor.shape[2]) * own.stride(2) * own.itemsize if place.grows else 0
+    return bool(place.tensor.data_ptr() == own.data_ptr() + skipped and place.tensor.stride() == own.stride())
+
+
+def _tables(cache: Any) -> list[dict[Any, Any]]:
+    """All the dicts in which a cache keeps tensors, whatever has been done to it."""
+    halves = (getattr(cache, name, None) for name in ("self_attention_cache", "cross_attention_cache"))
+    found = [vars(layer) for each in (cache, *halves) for layer in getattr(each, "layers", ())]
+    return found + [each for table in found for each in table.values() if type(each) is dict]

@@ -1,54 +1,101 @@
 """`accelerate` for the models that have a `generate()`.
 
 Their own loop runs as ever, with its sampling, stopping and streaming, so it gives the same results. Only the calls
-that it makes to `forward` are replaced, and a call that the decoder cannot serve goes to the original.
+that it makes to `forward` are replaced. Each goes to the decoder, or else is compiled as a function of its cache, or
+else goes to the original.
 """
 
-import dataclasses
+import copy
 import inspect
-import math
+import logging
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import Cache
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from tilewright.graph.engine.engine import Engine
-from tilewright.integrations.accelerate.drop_in import Forward, InPyTorch, Original
+from tilewright.graph.pipeline import Settings
+from tilewright.integrations.accelerate.drop_in import DropInEngine, Forward, InPyTorch, Original, callable_children
 from tilewright.integrations.accelerate.patching import Patch, install
 from tilewright.integrations.quantization.quantize import quantize
-from tilewright.integrations.transformers.decoder import Decoder, Unserved
+from tilewright.integrations.transformers.decoder import Decoder
+from tilewright.integrations.transformers.functional import Functional
+from tilewright.integrations.transformers.request import Request, Unserved, cache_in, is_multimodal
+from tilewright.integrations.transformers.stand_ins import install_stand_ins, standing_in
 from tilewright.ir.locks import fork_safe
 from tilewright.torch_private import global_forward_hooks, global_forward_pre_hooks, pytree
 
-_CACHE_NAMES = ("cache", "past_key_values")
-_CACHE_FIELD = next(each.name for each in dataclasses.fields(CausalLMOutputWithPast) if each.name in _CACHE_NAMES)
-_SERVED = frozenset(
-    ("input_ids", "attention_mask", "position_ids", "logits_to_keep", "use_cache", "return_dict", *_CACHE_NAMES)
-)
 _PLAIN = (Tensor, int, float, str, type(None), GenerationConfig, Cache)
-LOOKS_AHEAD = ("cuda",)  # The devices that run beside the host.
+log = logging.getLogger("tilewright")
 
 
-class _CausalForward(Forward):
-    """Without a cache and outside `generate()`, a call is compiled like that of any module."""
+class _WithCache(Forward):
+    """Without a cache, a call is compiled like that of any module."""
 
+    def __init__(self, module: nn.Module, original: Callable[..., Any] | None, target: str) -> None:
+        super().__init__(module, original, target)
+        self.functional = Functional(module, self.plain, target)
+
+    def _new_engine(self, settings: Settings) -> DropInEngine:
+        return DropInEngine(self.module, self._with_stand_ins, self.__signature__, settings)
+
+    def _with_stand_ins(self, *args: Any, **kwargs: Any) -> Any:
+        with standing_in(rescales=False):
+            return self.plain(*args, **kwargs)
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [self.functional.engine, *super().engines] if self._is_in_force() else []
+
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs
+
+
+class _LanguageModel(_WithCache):
+    """The part of a multimodal model that has the cache."""
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given, root = self._named(args, kwargs), self._root and self._root()
+        if cache_in(given)[1] is None:
+            return super()._run(args, kwargs)
+        if not (isinstance(root, _CausalForward) and root.is_in_parts()):
+            raise InPyTorch()
+        return self.functional(given)
+
+
+class _CausalForward(_WithCache):
     def __init__(self, module: nn.Module, original: Callable[..., Any] | None, target: str) -> None:
         super().__init__(module, original, target)
         self._decoder = Decoder(module, self.plain, target)
         self._lock = fork_safe(threading.RLock())
         self._thread: int | None = None
-        self._depth, self._has_explained = 0, False
+        self._depth, self._has_explained, self._is_in_parts = 0, False, False
 
     @property
     def engines(self) -> list[Engine]:
-        return [*super().engines, self._decoder.engine]
+        return [self._decoder.engine, *super().engines]
+
+    def prepare_parts(self, modules: Sequence[nn.Module]) -> None:
+        """Encoders and towers are compiled on their own: they are called apart, or amid untraceable code."""
+        model: Any = self.module
+        install_stand_ins(modules)
+        if model.config.is_encoder_decoder:
+            self._add_part(model.get_encoder(), Forward)
+        elif is_multimodal(model) and (language := model.get_decoder()) is not model:
+            self._add_part(language, _LanguageModel)
+            for owner in (each for each in modules if each is not language and language in each.modules()):
+                for child in callable_children(owner):
+                    if language not in child.modules() and not isinstance(child, nn.Embedding):
+                        self._add_part(child, Forward)
+
+    def is_in_parts(self) -> bool:
+        return self._is_in_parts and self._thread == threading.get_ident()
 
     @contextmanager
     def generating(self, *, may_change: bool = True) -> Iterator[None]:
@@ -58,22 +105,22 @@ class _CausalForward(Forward):
             try:
                 if self._depth == 1:
                     self._thread, self._has_explained = threading.get_ident(), False
+                    self.prepare_parts(list(self.module.modules()))
                     self._decoder.open(may_change=may_change)
                 yield
+            except torch.OutOfMemoryError:
+                self._decoder.free()
+                raise
             finally:
                 self._depth -= 1
                 if not self._depth:
                     self._thread = None
                     self._decoder.close()
 
-    def anticipate(self, text: Tensor) -> None:
-        if self._depth == 1:
-            self._decoder.anticipate(text)
-
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._thread == threading.get_ident():
             return self._step(args, kwargs)
-        has_cache = any(kwargs.get(name) is not None for name in _CACHE_NAMES)
+        has_cache = cache_in(kwargs)[1] is not None
         if not (has_cache or any(isinstance(each, Cache) for each in (*args, *kwargs.values()))):
             return super()._run(args, kwargs)
         if not isinstance(kwargs.get("cache"), Cache | None):
@@ -82,58 +129,63 @@ class _CausalForward(Forward):
             return self._step(args, kwargs)
 
     def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given, reason = self._named(args, kwargs), ""
+        if torch.is_grad_enabled() and any(each.requires_grad for each in self.module.parameters()):
+            reason = "gradients are needed; for inference, call it under `torch.no_grad()`"
+        if self._depth > 1:
+            reason = "`generate()` was called from inside itself"
+        if not reason:
+            try:
+                with torch.no_grad():
+                    return self._decoder.advance(Request.of(self.module, self._decoder.keywords, given))
+            except Unserved as refusal:
+                reason = str(refusal)
+            if self._decoder.obstacle:
+                return self._in_pytorch(self._decoder.obstacle, args, kwargs)
+            log.debug("%s's cache is not written in place, because %s", type(self.module).__name__, reason)
+            if isinstance(vars(self.module.get_decoder()).get("forward"), _LanguageModel):
+                return self._in_parts(args, kwargs)
+            try:
+                return self.functional(given)
+            except InPyTorch as verdict:
+                reason = str(verdict) or reason
+        return self._in_pytorch(reason, args, kwargs)
+
+    def _in_parts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """PyTorch only puts the towers' features among the text's, which takes sizes that depend on the data."""
+        self._is_in_parts = True
         try:
-            return self._decode(dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs)
-        except Unserved as reason:
-            if not self._has_explained:
-                self._has_explained = True
-                warnings.warn(f"{type(self.module).__name__} runs in PyTorch, because {reason}", stacklevel=2)
+            return self.plain(*args, **kwargs)
+        finally:
+            self._is_in_parts = False
+
+    def _in_pytorch(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._has_explained:
+            self._has_explained = True
+            warnings.warn(f"{type(self.module).__name__} runs in PyTorch, because {reason}", stacklevel=3)
         return self.plain(*args, **kwargs)
 
-    def _decode(self, given: dict[str, Any]) -> Any:
-        config: Any = self.module.config
-        given = {name: getattr(config, name, None) for name in ("output_attentions", "output_hidden_states")} | given
-        if others := [name for name, each in given.items() if name not in _SERVED and not _is_unset(name, each)]:
-            raise Unserved(f"it is given `{others[0]}`")
-        if torch.is_grad_enabled() and any(each.requires_grad for each in self.module.parameters()):
-            raise Unserved("gradients are needed; for inference, call it under `torch.no_grad()`")
-        if self._depth > 1:
-            raise Unserved("`generate()` was called from inside itself")
-        if given.get("use_cache") is False or not given.get("return_dict", config.return_dict):
-            raise Unserved("`use_cache` or `return_dict` is off")
-        tokens, mask, positions = map(given.get, ("input_ids", "attention_mask", "position_ids"))
-        if tokens is None or not all(each is None or _is_matrix(each) for each in (tokens, mask, positions)):
-            raise Unserved("its tokens, positions or mask are not matrices")
-        if any(each is not None and each.is_floating_point() for each in (tokens, positions)):
-            raise Unserved("its tokens or positions are not integers")
-        kept = given.get("logits_to_keep", 0)
-        if not isinstance(kept, int) or (kept != 1 and tokens.shape[1] > 1):
-            raise Unserved("the logits of more than the last token are asked for")
-        cache = next((given[name] for name in _CACHE_NAMES if given.get(name) is not None), None)
-        with torch.no_grad():
-            logits = self._decoder.advance(cache, tokens, mask, positions)
-        return CausalLMOutputWithPast(logits=logits, **{_CACHE_FIELD: cache})
 
+def _without_inductor(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """With a static cache, transformers would hand `forward` to `torch.compile`. Our own cache is static already, so
+    one that the caller never sees may as well be dynamic."""
+    config = kwargs.get("generation_config") or model.generation_config
 
-def _is_matrix(given: Any) -> bool:
-    return isinstance(given, Tensor) and given.dim() == 2 and given.numel() > 0
+    def option(name: str) -> Any:
+        return next(
+            (x for x in (kwargs.get(name), getattr(config, name), getattr(model.generation_config, name)) if x), None
+        )
 
-
-def _is_unset(name: str, value: Any) -> bool:
-    return value is None or (value is False and name.startswith("output_"))
-
-
-class _Lookout(StoppingCriteria):  # type: ignore[misc]
-    """Stops nothing, but is the first to hear of each token. After the last of `count`, no step is needed."""
-
-    def __init__(self, forward: _CausalForward, count: int | None) -> None:
-        self._forward, self._left = forward, count or math.inf
-
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
-        self._left -= 1
-        if self._left > 0:
-            self._forward.anticipate(input_ids)
-        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+    is_static = option("cache_implementation") == "static"
+    if len(args) > 1 or not (is_static or getattr(cache_in(kwargs)[1], "is_compileable", False)):
+        return kwargs
+    changes: dict[str, Any] = {"disable_compile": True}
+    if is_static and not option("return_dict_in_generate") and cache_in(kwargs)[1] is None:
+        changes["cache_implementation"] = "dynamic"
+    if kwargs.get("generation_config") is None:
+        return kwargs | changes
+    vars(config := copy.deepcopy(config)).update(changes)
+    return {name: each for name, each in kwargs.items() if name not in changes} | {"generation_config": config}
 
 
 def _runs_other_code(model: Any, arguments: Any) -> bool:
@@ -162,14 +214,10 @@ class _Generate(Patch):
         if not isinstance(forward, _CausalForward):
             return self._plain(*args, **kwargs)
         may_change = self.original is not None or _runs_other_code(self._model, (args, kwargs))
-        is_unusual = len(args) > 1 or kwargs.get("custom_generate") or kwargs.get("cache_implementation")
-        takes_criteria = "stopping_criteria" in self.__signature__.parameters
-        if self._model.device.type in LOOKS_AHEAD and takes_criteria and not is_unusual:
-            config = kwargs.get("generation_config") or self._model.generation_config
-            lookout = _Lookout(forward, kwargs.get("max_new_tokens", config.max_new_tokens))
-            kwargs["stopping_criteria"] = StoppingCriteriaList([lookout, *(kwargs.get("stopping_criteria") or ())])
+        is_unusual = len(args) > 1 or kwargs.get("custom_generate")
         with forward.generating(may_change=may_change or bool(is_unusual)):
-            return self._plain(*args, **kwargs)
+            forward.functional.start_text()
+            return self._plain(*args, **_without_inductor(self._model, args, kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Generate, (self._model, self.original)
@@ -185,6 +233,7 @@ def accelerate_generator(module: nn.Module, target: str, weights: str | None) ->
     if weights is not None:
         quantize(model, weights)
     install(model, "forward", forward)
+    forward.prepare_parts(list(model.modules()))
     if not isinstance(model.generate, _Generate):
         install(model, "generate", _Generate(model, vars(model).get("generate")))
     return True
