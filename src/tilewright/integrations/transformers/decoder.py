@@ -226,7 +226,9 @@ class Decoder:
         model = self._model
         # Recurrent layers are why a hybrid is not declared to compile. Its attention is like any other model's.
         is_hybrid = _has_function(model, "create_recurrent_attention_mask")
-        if not (self.keywords.cache and (model._can_compile_fullgraph or is_hybrid)):
+        # What keeps a multimodal model from it is its prompt, which we leave out.
+        networks = (model, model.get_decoder()) if is_multimodal(model) else (model,)
+        if not (self.keywords.cache and (is_hybrid or any(getattr(x, "_can_compile_fullgraph", 0) for x in networks))):
             return "it cannot work with a cache of fixed size"
         attentions = () if model.config.is_encoder_decoder else model.get_decoder().modules()
         configs = model.config, model.config.get_text_config(decoder=True)

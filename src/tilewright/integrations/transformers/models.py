@@ -66,7 +66,10 @@ class _LanguageModel(_WithCache):
             return super()._run(args, kwargs)
         if not (isinstance(root, _CausalForward) and root.is_in_parts()):
             raise InPyTorch()
-        return self.functional(given)
+        try:
+            return self.functional(given)
+        except InPyTorch as verdict:
+            raise InPyTorch(str(verdict)) from None  # Its layers would be refused too, as they change the cache.
 
 
 class _CausalForward(_WithCache):
