@@ -15,6 +15,7 @@ from tilewright.ir.visit import is_loop, jumps_out, map_blocks, walk
 from tilewright.passes.machine import (
     AsyncGemm,
     AwaitPrefetches,
+    ClusterGather,
     ClusterSum,
     IssueLoad,
     ProxyFence,
@@ -77,6 +78,8 @@ class _Placer:
         match stmt:
             case Sync() | ClusterSum():
                 return _Summary(stmt, synchronises=True, exit=self.accesses(stmt))
+            case ClusterGather():
+                return _Summary(stmt, synchronises=True)
             case Receive():
                 return _Summary(stmt)
             case AwaitPrefetches():

@@ -70,6 +70,14 @@ def starts_afresh(block: Sequence[Stmt], buffer: Buffer) -> bool:
     )
 
 
+def is_dead_between_rounds(block: Block, buffer: Buffer) -> bool:
+    """As `starts_afresh`, but it also looks into a loop or a branch that is the buffer's only user."""
+    users = [stmt for stmt in block if buffer in stmt.effects.touches]
+    if len(users) == 1 and users[0].blocks and not isinstance(users[0], Parallel):
+        return all(is_dead_between_rounds(inner, buffer) for inner in users[0].blocks)
+    return starts_afresh(block, buffer)
+
+
 def backward_slice(block: Block, is_root: Callable[[Stmt], bool], wanted: Collection[Var] = ()) -> Block:
     """The roots, the control flow around them, and all that computes the names and local variables they use."""
     needed: set[Var | Buffer] = set(wanted)

@@ -138,6 +138,21 @@ class ClusterSum(Stmt):
         return self.fragment, *self.scratch
 
 
+@dataclass(frozen=True, eq=False)
+class ClusterGather(Stmt):
+    """Block `r` of a cluster has filled `buffer[r]` of each shared buffer. This leaves them whole in the first block."""
+
+    buffers: tuple[Buffer, ...]
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return self.buffers
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return self.buffers
+
+
 # ---- Synchronisation ----
 
 

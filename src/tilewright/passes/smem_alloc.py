@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tilewright.ir.expr import Buffer
 from tilewright.ir.stmt import Block, Parallel
 from tilewright.ir.visit import is_loop
-from tilewright.passes.dataflow import starts_afresh
+from tilewright.passes.dataflow import is_dead_between_rounds
 
 Path = tuple[float, ...]  # A statement's place: its index in each enclosing block. Paths sort in program order.
 Lifetime = tuple[Path, Path]
@@ -41,16 +41,9 @@ def lifetime(block: Block, buffer: Buffer, path: Path = ()) -> Lifetime:
     inner = [(n, each) for n, each in enumerate(stmt.blocks) if any(buffer in s.effects.touches for s in each)]
     if len(users) == 1 and len(inner) == 1 and not isinstance(stmt, Parallel):
         branch, body = inner[0]
-        if not is_loop(stmt) or _is_dead_between_rounds(body, buffer):
+        if not is_loop(stmt) or is_dead_between_rounds(body, buffer):
             return lifetime(body, buffer, (*path, users[0], branch))
     return (*path, users[0]), (*path, users[-1], *END)
-
-
-def _is_dead_between_rounds(block: Block, buffer: Buffer) -> bool:
-    users = [stmt for stmt in block if buffer in stmt.effects.touches]
-    if len(users) == 1 and users[0].blocks and not isinstance(users[0], Parallel):
-        return all(_is_dead_between_rounds(inner, buffer) for inner in users[0].blocks)
-    return starts_afresh(block, buffer)
 
 
 def pack(

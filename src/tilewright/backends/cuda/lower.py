@@ -138,6 +138,8 @@ class _Lowering:
                 return scans.lower_thread_scan(stmt, memory)
             case machine.ClusterSum():
                 return reductions.lower_cluster_sum(stmt, memory, self.place.rank)
+            case machine.ClusterGather():
+                return reductions.lower_cluster_gather(stmt, memory, self.place.rank)
             case machine.CommitPrefetches():
                 return (invoke("copy_async_commit"),)
             case machine.AwaitPrefetches(pending):

@@ -1,5 +1,7 @@
 """Lowers the parts of a reduction to thread IR: within a thread, across lanes, and across the blocks of a cluster."""
 
+import math
+
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.resources import SUM_VECTOR
 from tilewright.backends.cuda.thread_ir import intrinsic, invoke, pointer, registers, unrolled
@@ -8,7 +10,7 @@ from tilewright.ir.loops import combine, guarded, identity
 from tilewright.ir.simplify import simplify
 from tilewright.ir.stmt import Block, Let, Stmt, Store
 from tilewright.layouts.registers import weighted
-from tilewright.passes.machine import ClusterSum, LaneReduce, ThreadReduce
+from tilewright.passes.machine import ClusterGather, ClusterSum, LaneReduce, ThreadReduce
 
 CHAINS = 4  # Independent chains of steps that keep the arithmetic unit busy.
 
@@ -57,6 +59,26 @@ def lower_lane_reduce(op: LaneReduce, memory: Memory) -> Block:
         return tuple(steps)
 
     return unrolled("r", memory.register_count(result), exchange)
+
+
+def lower_cluster_gather(op: ClusterGather, memory: Memory, rank: Expr) -> Block:
+    """The first barrier tells the senders that the first block no longer uses the buffers' storage for another."""
+    threads, meet = int(memory.thread.high) + 1, invoke("sync_cluster")
+
+    def send(buffer: Buffer) -> Block:
+        sizes = buffer.sizes[1:]
+        count = math.prod(sizes) // SUM_VECTOR
+
+        def send_vector(lap: Expr) -> Block:
+            number, (vector, declare) = lap * threads + memory.thread, registers("part", SUM_VECTOR, buffer.dtype)
+            index = [number * SUM_VECTOR // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
+            place = pointer(buffer, memory.offset(buffer, [rank, *index]))
+            fetch = invoke(f"load_vector<{SUM_VECTOR}>", pointer(vector), place)
+            return guarded(number < count, [declare, fetch, invoke("store_in_block", place, 0, pointer(vector))])
+
+        return unrolled("lap", -(-count // threads), send_vector)
+
+    return meet, *guarded(rank > 0, [stmt for buffer in op.buffers for stmt in send(buffer)]), meet
 
 
 def lower_cluster_sum(op: ClusterSum, memory: Memory, rank: Expr) -> Block:

@@ -5,8 +5,6 @@ The softmax always tracks its row max. The speculative form, which does not, is 
 
 from dataclasses import dataclass
 
-import torch
-
 import tilewright.language as T
 from tilewright.ir.size import (
     ceil_div,
@@ -36,6 +34,8 @@ from tilewright.kernels.flash_attention.scores import (
     first_columns,
 )
 
+ROW_MAX, ROW_SUM = range(2)  # A split's statistics.
+
 
 @dataclass(frozen=True)
 class Results:
@@ -51,6 +51,27 @@ def _inverse_row_sum(scoring: Scoring, row_sum: Traced) -> Traced:
 def _log_sum_exp(scoring: Scoring, row_max: Traced, row_sum: Traced) -> Traced:
     """In base e. That of a query that sees nothing is minus infinity."""
     return row_max * (scoring.gain / LOG2_E) + T.log(row_sum)
+
+
+@T.macro
+def merge_splits(
+    params: Params, results: Results, scoring: Scoring, position: Params, sums: Traced, statistics: Traced
+) -> None:
+    """Stores one element of the result. The buffers are (splits, queries, n), after any batch and head."""
+    head, (row, column) = position[: len(sums.shape) - 3], position[ROW:]
+    row_max = T.alloc_var(FLOAT, -T.infinity(FLOAT))
+    row_sum = T.alloc_var(FLOAT, 0.0)
+    total = T.alloc_var(FLOAT, 0.0)
+    for split in T.unroll(sums.shape[-3]):
+        row_max = T.max(row_max, statistics[(*head, split, row, ROW_MAX)])
+    for split in T.unroll(sums.shape[-3]):
+        weight = T.exp2((statistics[(*head, split, row, ROW_MAX)] - row_max) * scoring.gain)
+        row_sum += weight * statistics[(*head, split, row, ROW_SUM)]
+        total += weight * sums[(*head, split, row, column)]
+    results.epilogue.store(params, position, [total * _inverse_row_sum(scoring, row_sum)])
+    if results.log_sum_exp is not None:  # noqa: SIM102
+        if column == 0:
+            results.log_sum_exp.store(params, (*position[:COLUMN], 0), _log_sum_exp(scoring, row_max, row_sum))
 
 
 @dataclass(frozen=True)
@@ -75,13 +96,20 @@ class AttentionTiles:
         """For each head."""
         return self.row_tiles(params) * self.column_tiles * self.schedule.splits
 
+    def steps(self, visible: Params, split: Traced) -> tuple[Traced, Traced]:
+        """The first of a split's tiles of keys, and how many it has."""
+        width, splits = self.schedule.keys, self.schedule.splits
+        first = visible[START] // width
+        steps = T.ceildiv(visible[END], width) - first
+        share = T.ceildiv(steps, splits)
+        return (first, steps) if splits == 1 else (first + split * share, T.min(share, steps - split * share))
+
     @T.macro
     def tile(self, params: Params, batch: Traced, head: Traced, tile: Traced) -> None:
         inputs, extents, scoring, schedule, result = self.inputs, self.extents, self.scoring, self.schedule, self.result
         height, width, splits, dtype = schedule.queries, schedule.keys, schedule.splits, inputs.query.dtype
         depth, columns, column_tiles = round_up(extents.key_width, 16), schedule.columns, self.column_tiles
         adjusted, gain, exact, by_rows = scoring.is_adjusted, scoring.gain, self.exact, T.GemmWarpPolicy.FullRow
-        lowest = torch.finfo(torch.float32).min if adjusted else -1e30
 
         query_tile = T.alloc_shared((height, padded(depth)), dtype)
         key_tile = T.alloc_shared((width, padded(depth)), dtype)
@@ -95,16 +123,12 @@ class AttentionTiles:
         split, corner = tile % splits, (batch, head, row_tile * height, tile // splits % column_tiles * columns)
         scores = Scores(params, inputs, extents, scoring, *corner[:COLUMN])
         visible = scores.visible(row_tile, height)
-        first = visible[START] // width
-        steps = T.ceildiv(visible[END], width) - first
-        if splits > 1:
-            share = T.ceildiv(steps, splits)
-            first, steps = first + split * share, T.min(share, steps - split * share)
+        first, steps = self.steps(visible, split)
 
         fetch(params, inputs.query, (batch, head, corner[ROW], 0), query_tile)
         T.clear(total)
         T.clear(row_sum)
-        T.fill(row_max, lowest)
+        T.fill(row_max, scoring.lowest)
         for step in T.Pipelined(steps, num_stages=schedule.stages):
             key = (first + step) * width
             fetch(params, inputs.key, (batch, head // extents.group, key, 0), key_tile)
@@ -149,8 +173,8 @@ class AttentionTiles:
                 sums[batch, head, split, corner[ROW] + i, corner[COLUMN] + j] = total[i, j]
             if corner[COLUMN] == 0:
                 for i in T.Parallel(height):
-                    statistics[batch, head, split, corner[ROW] + i, 0] = row_max[i]
-                    statistics[batch, head, split, corner[ROW] + i, 1] = row_sum[i]
+                    statistics[batch, head, split, corner[ROW] + i, ROW_MAX] = row_max[i]
+                    statistics[batch, head, split, corner[ROW] + i, ROW_SUM] = row_sum[i]
 
 
 def attention_kernel(types: Params, bodies: AttentionTiles) -> Traced:
@@ -172,7 +196,6 @@ def merge_kernel(
     types: Params, partials: tuple[int, int], results: Results, extents: Extents, scoring: Scoring
 ) -> Traced:
     """The second launch of split-KV. It joins the results of blocks that each took a share of the keys."""
-    gain = scoring.gain
 
     @T.prim_func
     def merge_attention(*params: list(types)) -> None:  # type: ignore[valid-type]
@@ -180,19 +203,6 @@ def merge_kernel(
         grid = extent_of(params, extents.queries), extent_of(params, extents.heads), extent_of(params, extents.batch)
         with T.Kernel(*grid, threads=128) as (row, head, batch):
             for j in T.Parallel(extents.value_width):
-                row_max = T.alloc_var(FLOAT, -T.infinity(FLOAT))
-                row_sum = T.alloc_var(FLOAT, 0.0)
-                total = T.alloc_var(FLOAT, 0.0)
-                for split in T.unroll(sums.shape[2]):
-                    row_max = T.max(row_max, statistics[batch, head, split, row, 0])
-                for split in T.unroll(sums.shape[2]):
-                    weight = T.exp2((statistics[batch, head, split, row, 0] - row_max) * gain)
-                    row_sum += weight * statistics[batch, head, split, row, 1]
-                    total += weight * sums[batch, head, split, row, j]
-                results.epilogue.store(params, (batch, head, row, j), [total * _inverse_row_sum(scoring, row_sum)])
-                if results.log_sum_exp is not None:  # noqa: SIM102
-                    if j == 0:
-                        found = _log_sum_exp(scoring, row_max, row_sum)
-                        results.log_sum_exp.store(params, (batch, head, row, 0), found)
+                merge_splits(params, results, scoring, (batch, head, row, j), sums, statistics)
 
     return merge_attention

@@ -17,7 +17,7 @@ from tilewright.ir.size import (
     upper_bound,
 )
 from tilewright.kernels.core.device import Machine, power_of_two
-from tilewright.kernels.core.schedules import Schedules, mapped, up_to
+from tilewright.kernels.core.schedules import Schedules, by_class, mapped, up_to
 from tilewright.kernels.core.selection import Grid, Numbers, Scale, columns_of, keyed, overlapped
 
 QUERY_READ = 7.12  # Each step reads the queries again, which takes as long as multiplying them by this many keys.
@@ -32,6 +32,9 @@ SPLIT_PRODUCT, SPLIT_A, SPLIT_B = 0.002, 0.11, 0.36  # For each product, and eac
 DIAGONAL_COST = 0.1  # The share that masking adds to a step.
 SPLIT_STALLS = 1.4  # The price of a lone warpgroup, or of a tile that is too short for wgmma.
 WIDEST_RESULT = 256
+MOST_DECODING_QUERIES, DECODING_KEYS, CLUSTERS = 16, 64, (8, 4, 2)
+FEWEST_HEADS, LONGEST_IN_CLUSTER = 4, 4096
+MOST_MERGED = 8192  # The sums that the first block of a cluster has room for.
 REGISTER_MARGIN = 5  # Near the limit of 255, an estimate of a thread's registers needs this much room to spare.
 HEADS, LENGTH = Scale(1, 4, (8, 1024), 2**12), Scale(64, 16, (32, 2**14), 2**16)
 
@@ -67,7 +70,8 @@ class AttentionSchedule:
     """A block takes `queries` by `keys` scores a step and `columns` of the result. `splits` is for split-KV.
 
     If it `has_ranges`, it skips the keys that the mask function hides: see `key_ranges.py`. Unless it
-    `is_staged`, the score function reads all its operands straight from memory.
+    `is_staged`, the score function reads all its operands straight from memory. If it `is_decoding`, it is for the
+    kernel in `decoding.py`.
     """
 
     queries: int
@@ -78,6 +82,7 @@ class AttentionSchedule:
     splits: int
     has_ranges: bool = False
     is_staged: bool = True
+    is_decoding: bool = False
 
     @property
     def rows(self) -> int:
@@ -215,7 +220,36 @@ def _best(family: AttentionProblem, grid: Grid, machine: Machine) -> Sequence[Sc
     return grid.best(candidates, lambda schedules, *sizes: cycles(family.at(*sizes), machine, schedules))[0]
 
 
-def attention_schedules(problem: AttentionProblem, machine: Machine) -> Sequence[Schedules[AttentionSchedule]]:
+def _is_decoding(problem: AttentionProblem, machine: Machine) -> bool:
+    are_few = isinstance(problem.queries, int) and problem.queries <= MOST_DECODING_QUERIES
+    fits = problem.element_bytes == 2 and max(problem.key_width, problem.value_width) <= WIDEST_RESULT
+    return are_few and fits and not problem.staged_bytes and machine.has(Feature.WGMMA | Feature.CLUSTERS)
+
+
+def _decoding_schedules(
+    problem: AttentionProblem, machine: Machine, general: Schedules[AttentionSchedule]
+) -> Schedules[AttentionSchedule]:
+    """No cost model can say how many keys a mask shows, so they are split until each SM has a block.
+
+    Very few heads with very many keys need more blocks than one cluster each, which is left to the `general` kernel.
+    """
+    queries, columns = round_up(problem.queries, 8), round_up(problem.value_width, 64)
+    clusters = [each for each in CLUSTERS if each * problem.queries * columns <= MOST_MERGED]
+
+    def split(count: int) -> AttentionSchedule:
+        return AttentionSchedule(queries, DECODING_KEYS, columns, 128, 2, count, is_decoding=True)
+
+    def of_class(heads: int) -> Schedules[AttentionSchedule]:
+        found = split(next((each for each in clusters if heads * each <= machine.sms), 1))
+        return up_to(problem.keys, LONGEST_IN_CLUSTER, found, general) if heads <= FEWEST_HEADS else found
+
+    by_heads = by_class(problem.heads, (FEWEST_HEADS, *(machine.sms // each for each in CLUSTERS)), of_class)
+    return up_to(problem.keys, 2 * DECODING_KEYS, split(1), by_heads)
+
+
+def attention_schedules(
+    problem: AttentionProblem, machine: Machine, *, may_decode: bool = True
+) -> Sequence[Schedules[AttentionSchedule]]:
     """The schedules that fit, best first, or for symbolic sizes one closed set."""
     sizes, found = (problem.heads, problem.queries, problem.keys), list[Schedules[AttentionSchedule]]()
     if machine.is_cpu:
@@ -225,6 +259,8 @@ def attention_schedules(problem: AttentionProblem, machine: Machine) -> Sequence
     else:
         grid = Grid.of(sizes, (HEADS, LENGTH, LENGTH), problem.share)
         found += [keyed(each, sizes) for each in _best(problem.at(0, 0, 0), grid, machine)]
+        if may_decode and _is_decoding(problem, machine):
+            found = [_decoding_schedules(problem, machine, found[0]), *(() if grid.axes else found)]
 
     def with_ranges(schedule: AttentionSchedule) -> Schedules[AttentionSchedule]:
         return up_to(problem.keys, schedule.keys, schedule, replace(schedule, has_ranges=True))

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 import tilewright.language as T
 from tilewright.ir.size import Size
 from tilewright.kernels.core.access import Access
@@ -46,6 +48,11 @@ class Scoring:
     def gain(self) -> float:
         """What turns a difference of scores into an exponent of 2."""
         return LOG2_E if self.is_adjusted else self.scale * LOG2_E
+
+    @property
+    def lowest(self) -> float:
+        """Where a running maximum starts. It is finite, so that a hidden score's distance from it is no NaN."""
+        return torch.finfo(torch.float32).min if self.is_adjusted else -1e30
 
     @property
     def kept_scale(self) -> float:

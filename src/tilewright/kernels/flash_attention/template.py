@@ -16,6 +16,7 @@ from tilewright.kernels.core.schedules import Schedules, cases, mapped, picked, 
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.flash_attention.backward_heuristics import GradientSchedule
+from tilewright.kernels.flash_attention.decoding import decoding_attention_kernel
 from tilewright.kernels.flash_attention.forward import AttentionTiles, Results, attention_kernel, merge_kernel
 from tilewright.kernels.flash_attention.heuristics import AttentionProblem, AttentionSchedule, attention_schedules
 from tilewright.kernels.flash_attention.key_ranges import key_ranges
@@ -129,7 +130,7 @@ class Attention(Scored[AttentionSchedule]):
         return [attended, Result((*query.shape[:COLUMN], 1), torch.float32)] if self.log_sum_exp else [attended]
 
     def _schedules(self, problem: AttentionProblem, machine: Machine) -> Sequence[Schedules[AttentionSchedule]]:
-        return attention_schedules(problem, machine)
+        return attention_schedules(problem, machine, may_decode=not self.scoring.dropout)
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: AttentionSchedule) -> None:
         (batch, heads, queries, _), width = scores_of(arguments), arguments.operands[2].shape[COLUMN]
@@ -141,8 +142,9 @@ class Attention(Scored[AttentionSchedule]):
         signature = Signature()
         inputs, extents, scoring, exact = self._declared(queue, signature, arguments, schedule)
         options = inputs, extents, scoring, exact, schedule
-        if schedule.splits == 1:
-            queue.launch(attention_kernel, signature, AttentionTiles(*options, results(signature)))
+        if schedule.splits == 1 or schedule.is_decoding:
+            kernel = decoding_attention_kernel if schedule.is_decoding else attention_kernel
+            queue.launch(kernel, signature, AttentionTiles(*options, results(signature)))
             return
         scratch = [queue.empty((batch, heads, schedule.splits, queries, n), torch.float32) for n in (width, 2)]
 

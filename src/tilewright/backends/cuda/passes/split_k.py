@@ -1,47 +1,87 @@
-"""Split-K: divides a mainloop among the blocks of a cluster, which reduce through distributed shared memory."""
+"""Divides a loop among the blocks of a cluster, which meet in distributed shared memory.
 
-from collections.abc import Mapping
+A loop may add GEMMs to accumulators, which is split-K. Or each of its steps may fill a slice of shared buffers, for the
+code after it to merge, as split-KV attention does.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from tilewright.backends.cuda.resources import cluster_scratch
+from tilewright.backends.cuda.resources import SUM_VECTOR, cluster_scratch
 from tilewright.errors import Remark
-from tilewright.ir.expr import TRUE, Buffer, Var, ceildiv, const, equal, maximum, minimum, on_chip
+from tilewright.ir.expr import TRUE, Buffer, Var, ceildiv, const, equal, is_const, maximum, minimum, on_chip
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import Kernel
 from tilewright.ir.simplify import counter, simplify
-from tilewright.ir.stmt import Fill, For, Gemm, Region, Stmt, effects_of
+from tilewright.ir.stmt import Block, Fill, For, Gemm, Region, Stmt, Store, effects_of
 from tilewright.ir.visit import is_loop, jumps_out, rewrite, substitute_in, walk, with_ancestors
 from tilewright.layouts.registers import Layout
-from tilewright.passes.dataflow import overwrites, starts_afresh
-from tilewright.passes.machine import ClusterSum
+from tilewright.passes.dataflow import is_dead_between_rounds, overwrites, starts_afresh
+from tilewright.passes.machine import ClusterGather, ClusterSum
 from tilewright.passes.multibuffering import is_transfer
 
 
-def _obstacle(kernel: Kernel, loop: For, sums: list[Buffer], shared_bytes: int) -> str | None:
+def _obstacle(kernel: Kernel, loop: For, results: Collection[Buffer]) -> str | None:
+    """Why the steps cannot run in different blocks, if only the `results` are brought together."""
     if loop not in kernel.body or jumps_out(loop.body):
         return "it is nested, or has a break or a continue"
     index = kernel.body.index(loop)
     before, after = effects_of(kernel.body[: index + 1]), kernel.body[index + 1 :]
     if any(buffer.scope == "global" for buffer in before.writes):
         return "global memory is written before its end"
-    for stmt in walk(loop.body):
-        adds = isinstance(stmt, Gemm) and stmt.accumulate is TRUE and not {stmt.a.buffer, stmt.b.buffer} & set(sums)
-        own = {*stmt.inputs, *stmt.outputs, *(buffer for expr in stmt.expressions for buffer in expr.buffers)}
-        if not adds and own & set(sums):
-            return "an accumulator is used other than by GEMMs that add to it"
-    for buffer in loop.effects.writes - set(sums):
+    for buffer in loop.effects.writes - set(results):
         later = next((stmt for stmt in after if buffer in stmt.effects.touches), None)
         is_left_over = later is not None and (buffer in later.effects.reads or not overwrites(later, buffer))
-        if is_left_over or not starts_afresh(loop.body, buffer):
+        if is_left_over or not is_dead_between_rounds(loop.body, buffer):
             return "it carries more than its accumulators from step to step"
     # The producer must be able to finish before the cluster barrier, which waits for it too.
     late = [(stmt.outputs[0], around) for stmt, around in with_ancestors(after) if is_transfer(stmt)]
     if len(dict(late)) < len(late) or any(b in before.touches or any(map(is_loop, around)) for b, around in late):
         return "a shared buffer is loaded again after it"
+    return None
+
+
+def _obstacle_to_sums(kernel: Kernel, loop: For, sums: list[Buffer], shared_bytes: int) -> str | None:
+    for stmt in walk(loop.body):
+        adds = isinstance(stmt, Gemm) and stmt.accumulate is TRUE and not {stmt.a.buffer, stmt.b.buffer} & set(sums)
+        own = {*stmt.inputs, *stmt.outputs, *(buffer for expr in stmt.expressions for buffer in expr.buffers)}
+        if not adds and own & set(sums):
+            return "an accumulator is used other than by GEMMs that add to it"
+    if reason := _obstacle(kernel, loop, sums):
+        return reason
     if not sums or any(buffer.dtype.bytes != 4 for buffer in sums):
         return "it has no 32-bit accumulator"
     needed = max(buffer.sizes[-2] * buffer.sizes[-1] * 8 for buffer in sums) + loop.split * kernel.threads * 16
     return "its partial sums would not fit in shared memory" if needed > shared_bytes else None
+
+
+def _sliced_by(loop: For) -> tuple[Buffer, ...]:
+    """If each block would get one step: the shared buffers of which step `s` only stores to `buffer[s]`."""
+
+    def is_sliced(buffer: Buffer) -> bool:
+        if buffer.scope != "shared" or buffer in loop.effects.reads or len(buffer.shape) < 2:
+            return False
+        writers = (stmt for stmt in walk(loop.body) if buffer in stmt.outputs)
+        has_vectors = buffer.dtype.bytes == 4 and buffer.sizes[-1] % SUM_VECTOR == 0 and buffer.sizes[0] == loop.split
+        return has_vectors and all(isinstance(stmt, Store) and stmt.indices[0] is loop.var for stmt in writers)
+
+    written = dict.fromkeys(buffer for stmt in walk(loop.body) for buffer in stmt.outputs)
+    return tuple(filter(is_sliced, written)) if is_const(loop.extent, loop.split) else ()
+
+
+def _cleared(buffers: Iterable[Buffer], loop: For) -> Block:
+    return tuple(Fill(Region.whole(buffer), const(0, buffer.dtype), span=loop.span) for buffer in buffers)
+
+
+def _summed(loop: For, sums: list[Buffer], rank: Var) -> Block:
+    share, span = ceildiv(maximum(loop.extent, 0), loop.split), loop.span
+    extent = simplify(minimum(share, loop.extent - rank * share))
+    step = counter(loop.var.name, extent)
+    return (
+        *guarded(rank > 0, _cleared(sums, loop), span),
+        replace(loop, var=step, extent=extent, split=1, body=substitute_in(loop.body, {loop.var: rank * share + step})),
+        *(ClusterSum(buffer, loop.split, span=span) for buffer in sums),
+    )
 
 
 def split_loop(kernel: Kernel, shared_bytes: int, remarks: list[Remark]) -> tuple[Kernel, Var | None]:
@@ -51,26 +91,20 @@ def split_loop(kernel: Kernel, shared_bytes: int, remarks: list[Remark]) -> tupl
             continue
         gemms = (stmt.dst.buffer for stmt in walk(loop.body) if isinstance(stmt, Gemm))
         sums = [buffer for buffer in dict.fromkeys(gemms) if not starts_afresh(loop.body, buffer)]
-        if reason := _obstacle(kernel, loop, sums, shared_bytes):
+        slices = _sliced_by(loop)
+        if reason := _obstacle(kernel, loop, slices) if slices else _obstacle_to_sums(kernel, loop, sums, shared_bytes):
             remarks.append(Remark(f"this loop is not split: {reason}", loop.span))
             continue
-        rank, index, span = counter("rank", loop.split), kernel.body.index(loop), loop.span
-        share = ceildiv(maximum(loop.extent, 0), loop.split)
-        extent = simplify(minimum(share, loop.extent - rank * share))
-        step = counter(loop.var.name, extent)
-        part = replace(
-            loop, var=step, extent=extent, split=1, body=substitute_in(loop.body, {loop.var: rank * share + step})
-        )
-        body = (
-            *kernel.body[:index],
-            *guarded(
-                rank > 0, [Fill(Region.whole(buffer), const(0, buffer.dtype), span=span) for buffer in sums], span
-            ),
-            part,
-            *(ClusterSum(buffer, loop.split, span=span) for buffer in sums),
-            *guarded(equal(rank, 0), kernel.body[index + 1 :], span),
-        )
-        return replace(kernel, body=body), rank
+        rank, index = counter("rank", loop.split), kernel.body.index(loop)
+        if slices:
+            # A step need not fill all of its slice, but all of that is sent.
+            unset = (each for each in slices if each not in effects_of(kernel.body[:index]).writes)
+            body = substitute_in(loop.body, {loop.var: rank})
+            part = *_cleared(unset, loop), *body, ClusterGather(slices, span=loop.span)
+        else:
+            part = _summed(loop, sums, rank)
+        rest = guarded(equal(rank, 0), kernel.body[index + 1 :], loop.span)
+        return replace(kernel, body=(*kernel.body[:index], *part, *rest)), rank
     return kernel, None
 
 
