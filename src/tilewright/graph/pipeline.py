@@ -36,7 +36,7 @@ from tilewright.graph.passes.horizontal_fusion import fuse_gemms_horizontally
 from tilewright.graph.passes.inline import inline_maps
 from tilewright.graph.passes.layout import choose_layouts
 from tilewright.graph.passes.linear_cross_entropy import fuse_linear_cross_entropy
-from tilewright.graph.passes.multi_tensor import batch_pointwise
+from tilewright.graph.passes.multi_tensor import batch_pointwise, pair_reductions
 from tilewright.graph.passes.partial_reductions import fuse_partial_reductions
 from tilewright.graph.passes.upsampled_conv import fold_upsampling_into_convs
 from tilewright.graph.passes.weight_layout import gather_weight_copies
@@ -76,6 +76,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings, foresee: Forese
     groups = run(fuse_partial_reductions, groups, graph, machine)
     groups = run(fuse_column_sums, groups, graph, machine)
     groups = run(batch_pointwise, groups, graph)
+    groups = run(pair_reductions, groups, graph)
     return run(lower, graph, groups, Recorder(machine, Tuner(machine) if settings.tune else None, foresee))
 
 

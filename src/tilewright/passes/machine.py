@@ -140,7 +140,7 @@ class ClusterSum(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class ClusterGather(Stmt):
-    """Block `r` of a cluster has filled `buffer[r]` of each shared buffer. This leaves them whole in the first block."""
+    """Block `r` of a cluster has filled `buffer[r]` of each shared buffer. Afterwards the first block has them all."""
 
     buffers: tuple[Buffer, ...]
 

@@ -39,7 +39,7 @@ from tilewright.kernels.elementwise.assertions import Assertion, run_assertions
 from tilewright.kernels.elementwise.multi_tensor import is_flat, run_multi_tensor
 from tilewright.kernels.elementwise.pointwise import copying, run_copy, run_pointwise
 from tilewright.kernels.reduction.column_sums import run_with_column_sums
-from tilewright.kernels.reduction.rowwise import run_reduction
+from tilewright.kernels.reduction.rowwise import run_reduction, run_sibling_reductions
 
 
 def lower(graph: Graph, groups: Sequence[Group], recorder: Recorder) -> Steps:
@@ -222,6 +222,8 @@ class _Lowering:
         match group.anchors:
             case [] if not self.last_reader.keys().isdisjoint(group.partials):
                 run_with_column_sums(queue, *self._epilogue(group)[:2], constant(group.columns))
+            case [] if group.statistics and group.further_epilogues:
+                run_sibling_reductions(queue, [self._epilogue(each)[:2] for each in group.epilogues], group.columns)
             case [] if group.statistics:
                 epilogue, statistics, _ = self._epilogue(group)
                 rows = indexing.elements(group.order[: len(group.order) - len(group.column_axes)])

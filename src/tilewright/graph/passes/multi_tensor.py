@@ -1,4 +1,4 @@
-"""Gathers pointwise groups that do the same work on different tensors, so that they can share launches."""
+"""Gathers groups that do the same work on different tensors, so that they can share launches."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from tilewright.graph.ir.nodes import Graph, Joined, Value, loads_of, source_of
 from tilewright.graph.passes.groups import Group
 from tilewright.ir.size import is_symbolic
 
-FEWEST_TENSORS = 4
+FEWEST_TENSORS, LONGEST_PAIRED_ROW = 4, 512
 
 
 def batch_pointwise(groups: Sequence[Group], graph: Graph) -> list[Group]:
@@ -31,6 +31,30 @@ def batch_pointwise(groups: Sequence[Group], graph: Graph) -> list[Group]:
     if all(len(batch) < FEWEST_TENSORS for batch in batches):
         return list(groups)
     return [replace(first, further_epilogues=others) if others else first for first, *others in batches]
+
+
+def pair_reductions(groups: Sequence[Group], graph: Graph) -> list[Group]:
+    """Two reductions of equally short rows that run one after the other, as the norms of query and key heads do,
+    become one group if the second does not need the first. It is then the first's further epilogue."""
+
+    def are_siblings(first: Group, second: Group) -> bool:
+        pair = first, second
+        if any(x.anchors or x.merges or x.partials or x.further_epilogues or not x.statistics for x in pair):
+            return False
+        bases = (each.base for each in second.scatters if each.base)
+        read = {graph.layouts[each].owner for each in (*second.reads(second.outputs), *bases)}
+        written = {graph.layouts[each].owner for each in first.outputs} | joined
+        is_short = isinstance(first.columns, int) and first.columns <= LONGEST_PAIRED_ROW
+        return is_short and first.columns == second.columns and read.isdisjoint(written)
+
+    joined = {node.output for node in graph.nodes if isinstance(node, Joined)}
+    paired: list[Group] = []
+    for group in groups:
+        if paired and are_siblings(paired[-1], group):
+            paired[-1] = replace(paired[-1], further_epilogues=[group], names=[*paired[-1].names, *group.names])
+        else:
+            paired.append(group)
+    return paired
 
 
 def _may_move(group: Group, wanted: set[Value]) -> bool:

@@ -13,7 +13,7 @@ from tilewright.kernels.core.launch import Traced
 
 @dataclass(frozen=True)
 class Tiles:
-    """`body(tile)` is to run for each tile from 0 up to `count`, which only a lone body may have at run time."""
+    """`body(tile)` is to run for each tile from 0 up to `count`, which `round_robin` needs as a constant."""
 
     count: int
     body: Callable[[Traced], None]
@@ -28,7 +28,7 @@ def dispatch(work: Sequence[Tiles], tile: Traced, first: int = 0) -> None:
     """Runs one of all the tiles, found by bisection. The grid counts them, and the compiler may make it persistent."""
     half = len(work) // 2
     if not half:
-        work[0].body(T.max(tile - first, 0) if first else tile)
+        work[0].body(tile if isinstance(first, int) and not first else T.max(tile - first, 0))
     elif tile < first + total(work[:half]):
         dispatch(work[:half], tile, first)
     else:

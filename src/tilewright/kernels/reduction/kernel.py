@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import tilewright.language as T
 from tilewright.kernels.core.access import Access
 from tilewright.kernels.core.combiners import State, Statistic, assign
 from tilewright.kernels.core.epilogue import Declared, Function, Point, ScatterAccess
 from tilewright.kernels.core.launch import Params, Traced, extent_of
+from tilewright.kernels.core.tiles import Tiles, dispatch, total
 from tilewright.kernels.reduction.tiling import Tiling
 
 MOST_HELD_VECTORS = 2
@@ -262,26 +264,53 @@ class Block:
             output.store(self.params, self.position(step, 0, i, j), staged[slot(i, j)])
 
 
-def reduction_kernel(
-    types: Params, epilogue: Declared, statistics: Sequence[Statistic], tiling: Tiling, stage: Stage
-) -> Traced:
-    rounds = sorted({statistics[number].round for number in stage.computed})
-    writes_rows = not stage.stored and any(output.axes_in(1) for output in epilogue.outputs)
+@dataclass(frozen=True)
+class ReductionTiles:
+    """The tile body of one reduction's launch."""
 
+    epilogue: Declared
+    statistics: tuple[Statistic, ...]
+    tiling: Tiling
+    stage: Stage
+
+    def tile(self, params: Params, place: Params) -> None:
+        statistics, stage = self.statistics, self.stage
+        rounds = sorted({statistics[number].round for number in stage.computed})
+        writes_rows = not stage.stored and any(output.axes_in(1) for output in self.epilogue.outputs)
+        block = Block(params, self.epilogue, statistics, self.tiling, place)
+        if block.is_resident and (rounds or writes_rows):
+            block.hold(0)
+            block.hold_rows()
+        for stored in stage.given:
+            block.gather(stored)
+        for current in rounds:
+            block.compute([number for number in stage.computed if statistics[number].round == current])
+        for stored in stage.stored:
+            block.store(stored)
+        if not stage.stored:
+            block.write(stage.crossed)
+
+
+def reduction_kernel(types: Params, body: ReductionTiles) -> Traced:
     def reduction(*params: list(types)) -> None:  # type: ignore[valid-type]
-        with T.Kernel(*tiling.grid(params), threads=tiling.tile.threads) as place:
-            block = Block(params, epilogue, statistics, tiling, place)
-            if block.is_resident and (rounds or writes_rows):
-                block.hold(0)
-                block.hold_rows()
-            for stored in stage.given:
-                block.gather(stored)
-            for current in rounds:
-                block.compute([number for number in stage.computed if statistics[number].round == current])
-            for stored in stage.stored:
-                block.store(stored)
-            if not stage.stored:
-                block.write(stage.crossed)
+        with T.Kernel(*body.tiling.grid(params), threads=body.tiling.tile.threads) as place:
+            body.tile(params, place)
 
-    reduction.__name__ = "split_reduction" if stage.given or stage.stored else "reduction"
+    reduction.__name__ = "split_reduction" if body.stage.given or body.stage.stored else "reduction"
     return T.prim_func(reduction)
+
+
+def sibling_reductions_kernel(types: Params, bodies: Sequence[ReductionTiles]) -> Traced:
+    """They have one tile, and are not split."""
+    tile = bodies[0].tiling.tile
+
+    def run(params: Params, body: ReductionTiles, number: Traced) -> None:
+        body.tile(params, tile.order(0, number))
+
+    @T.prim_func
+    def sibling_reductions(*params: list(types)) -> None:  # type: ignore[valid-type]
+        work = [Tiles(tile.order(*each.tiling.grid(params))[1], partial(run, params, each)) for each in bodies]
+        with T.Kernel(total(work), threads=tile.threads) as block:
+            dispatch(work, block)
+
+    return sibling_reductions

@@ -24,7 +24,7 @@ from tilewright.kernels.core.schedules import Schedules
 from tilewright.kernels.core.template import Arguments, Operand, Prologue, Result, Template, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.reduction import heuristics
-from tilewright.kernels.reduction.kernel import Stage, StoredStates, reduction_kernel
+from tilewright.kernels.reduction.kernel import ReductionTiles, Stage, StoredStates, reduction_kernel
 from tilewright.kernels.reduction.tiling import RowSchedule, Tile, Tiling, Traffic
 
 
@@ -156,7 +156,7 @@ class Scan(Template[RowSchedule]):
             scratch = scratch.mT if schedule.tile.transposed else scratch
             totals = Space(signature, scratch.shape, scratch.shape).access(scratch, keep=(0, 1))
             stage = Stage(computed=(0,), stored=(StoredStates(0, (totals,)),))
-            queue.launch(reduction_kernel, signature, reads, (terms,), tiling, stage)
+            queue.launch(reduction_kernel, signature, ReductionTiles(reads, (terms,), tiling, stage))
         queue.launch(
             scan_kernel, signature, reads, terms, totals, tiling, epilogue.declare(signature, sizes, keep=(0, 1))
         )
