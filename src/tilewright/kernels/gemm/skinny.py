@@ -6,6 +6,7 @@ epilogue, so projections of unequal widths share a launch.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import tilewright.language as T
@@ -20,6 +21,8 @@ from tilewright.kernels.gemm.dequant import FoldedGemm, FoldedGemv, PackedGemv
 from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule
 from tilewright.kernels.gemm.skinny_mainloops import Gemv, Mainloop, Problem, SwappedMainloop
 from tilewright.language.core.formats import WeightFormat
+
+MOST_EARLY_BYTES = 16 << 10  # Of a prologue's own weights, which take shared memory from the stages.
 
 
 def _tile_n(segment: Segment, schedule: SkinnySchedule) -> int:
@@ -100,7 +103,12 @@ def emit_skinny_gemm(
     if m == 1:
         prologue = arguments.prologues.get(0) or Prologue.loading(a)
         kind = Gemv if packing is None else FoldedGemv if schedule.folds else PackedGemv
-        source = prologue.elementwise.declare(signature, (1, k), keep=()), prologue.statistics, prologue.element
+        elementwise = prologue.elementwise.declare(signature, (1, k), keep=())
+        source = elementwise, prologue.statistics, prologue.element
+        pairs = zip(elementwise.operands, prologue.elementwise.operands, strict=True)
+        early = [access.slot for access, view in pairs if view.is_weight and not queue.machine.is_cpu]
+        if constants and len(early) * k * a.itemsize <= MOST_EARLY_BYTES:
+            problem = replace(problem, constants=(*constants, *early))
     else:
         kind, source = FoldedGemm if packing else SwappedMainloop, (signature.tensor(a), schedule.m)
     declared = tuple(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import tilewright.language as T
 from tilewright.ir.size import ceil_div
+from tilewright.kernels.core.access import Access
 from tilewright.kernels.core.combiners import Statistic, assign
 from tilewright.kernels.core.epilogue import Declared, Function, Point
 from tilewright.kernels.core.launch import Params, SizeParam, Traced
@@ -71,6 +72,8 @@ class Gemv(Mainloop):
         self.results = [each.fragments((1,)) for each in self.statistics]
         self.allocate_sums()
         self.length = self.steps * self.tiles[0].shape[1]
+        operands = enumerate(self.elementwise.operands)
+        self.early = {n: self.fetch_early(x) for n, x in operands if x.slot in problem.constants and x.axes_in(1)}
         for statistic, result in zip(self.statistics, self.results, strict=True):
             self.reduce(statistic, result)
         self.keep_row()
@@ -81,7 +84,17 @@ class Gemv(Mainloop):
         self.sums = T.alloc_shared((self.tile_n, 1), FLOAT)
 
     def point(self, k: Traced) -> Point:
-        return self.elementwise.point(self.params, (0, k), [field[0] for result in self.results for field in result])
+        operands = enumerate(self.elementwise.operands)
+        loaded = [self.early[n][k] if n in self.early else x.load(self.params, (0, k)) for n, x in operands]
+        return self.elementwise.point(self.params, (0, k), [x[0] for result in self.results for x in result], loaded)
+
+    @T.macro
+    def fetch_early(self, operand: Access) -> Traced:
+        """A norm's weights come from DRAM, so they are loaded while the kernel before is still running."""
+        held = T.alloc_shared((self.problem.k,), operand.dtype)
+        for k in T.Parallel(self.problem.k):
+            held[k] = operand.load(self.params, (0, k))
+        return held
 
     def activation(self, k: Traced) -> Traced:
         value = T.cast(self.element(self.point(k)), self.problem.dtype)
