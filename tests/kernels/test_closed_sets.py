@@ -70,12 +70,12 @@ def test_a_gemms_set_loses_little_by_the_cost_model(machine, n, k):
 def test_attentions_set_loses_little_and_splits_a_long_cache():
     env, r = ShapeEnv(), random.Random(0)
     step = attention.AttentionProblem(8 * env.symbol("b", 2), 1, env.symbol("n", 2), 96, 96, 2, 0, False, False)
-    [schedules] = attention.attention_schedules(step, HOPPER)
+    [schedules] = attention.attention_schedules(step, HOPPER, may_decode=False)
     assert chosen(schedules, b=2, n=30000).splits > 1 and chosen(schedules, b=200, n=300).splits == 1
 
     def loss(b, n):
         problem = step.at(8 * b, 1, n)
-        both = [chosen(schedules, b=b, n=n), attention.attention_schedules(problem, HOPPER)[0]]
+        both = [chosen(schedules, b=b, n=n), attention.attention_schedules(problem, HOPPER, may_decode=False)[0]]
         ours, best = attention.cycles(problem, HOPPER, both)[:, 0]
         return ours / best - 1
 

@@ -119,6 +119,31 @@ def test_a_split_loop_counts_the_first_value_and_the_epilogue_once(hopper, split
     check_linear(hopper, 70, 40, 352, [f"clusters of {split}"], tile=tile, split=split)
 
 
+def sliced(carries):
+    @T.prim_func
+    def main(X: T.Tensor((3, 5, 40), "float32"), Out: T.Tensor((3, 38), "float32")):
+        with T.Kernel(3, threads=64) as row:
+            own, parts = T.alloc_fragment((38,), "float32"), T.alloc_shared((5, 40), "float32")
+            T.clear(own)
+            for step in T.Pipelined(5, split=5):
+                for j in T.Parallel(38):
+                    own[j] = X[row, step, j] + own[j] if carries else X[row, step, j]
+                for j in T.Parallel(38):
+                    parts[step, j] = own[j]
+            for j in T.Parallel(38):
+                Out[row, j] = sum(parts[step, 37 - j] * 7**step for step in range(5))
+
+    return main
+
+
+@pytest.mark.parametrize("carries", [False, True])
+def test_steps_that_fill_their_own_slices_run_in_a_cluster_unless_they_carry_a_value(hopper, carries):
+    x = whole(3, 5, 40, dtype=torch.float32)
+    found = run(sliced(carries), hopper, [x], ["is not split" if carries else "clusters of 5"])
+    parts = (x.cumsum(1) if carries else x)[:, :, :38].flip(2)
+    assert torch.equal(found, (parts * 7 ** torch.arange(5)[:, None]).sum(1))
+
+
 @pytest.mark.parametrize("stages, steps", [(2, 1), (2, 5), (4, 2), (3, 7)])
 def test_the_cp_async_pipeline_is_right_for_any_trip_count(target, stages, steps):
     check_linear(target, 64, 64, 32 * steps - 4, ["cp.async"] * (target != "cpu"), stages=stages)

@@ -210,3 +210,21 @@ def test_float32_splits_the_keys_of_many_queries(is_causal):
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal)
 
     assert agrees(model, args, "sim -arch=sm_90a").report().kernels[-1].name == "merge_attention"
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "queries", "width"), [(2, 6, 2, 1, 40), (1, 2, 2, 11, 128), (70, 1, 1, 1, 16)]
+)
+def test_a_decoding_step_is_one_launch_whatever_keys_it_sees(target, device, batch, heads, kv_heads, queries, width):
+    def model(q, k, v, keep, slopes):
+        bias = (slopes[:, None, None] * torch.arange(k.shape[2], device=q.device)).to(q.dtype)
+        return F.scaled_dot_product_attention(q, k, v, bias.masked_fill(~keep, -math.inf), enable_gqa=True)
+
+    keys = 600 if batch < 3 else 130
+    shapes = (batch, heads, queries, width), (batch, kv_heads, keys, width), (batch, kv_heads, keys, width)
+    start, end = torch.randint(0, 70, (batch, 1, 1, 1)), torch.randint(keys // 2 + 8, keys, (batch, 1, queries, 1))
+    keep = (start <= torch.arange(keys)) & (torch.arange(keys) < end) & (torch.arange(keys) != 71)
+    inputs = *(torch.randn(shape).half() for shape in shapes), keep, torch.rand(heads) / 500
+    launched = names(agrees(model, inputs, target, device))
+    if target == "sim":
+        assert launched[-1] == "decoding_attention"

@@ -179,3 +179,15 @@ def test_rope_is_the_epilogue_of_a_split_k_gemm(monkeypatch):
 
     engine = agrees(model, [each.half() for each in args], "sim -arch=sm_90a", kernels=["gemm"])
     assert "clusters of 3 blocks" in str(engine.report().kernels[0].kernel.report())
+
+
+@pytest.mark.parametrize("length", [1, 9])
+def test_the_norms_and_rotations_of_query_and_key_heads_are_one_launch(target, device, length):
+    def model(q, k, gains, cos, sin, cache, slots):
+        pairs = zip((q, k), gains, strict=True)
+        q, k = (rotated(F.rms_norm(x, (32,), gain, 1e-6).transpose(1, 2), cos, sin) for x, gain in pairs)
+        return q, cache.index_copy(2, slots, k)
+
+    shapes = (3, length, 6, 32), (3, length, 2, 32), (2, 32), (length, 32), (length, 32), (3, 2, 20, 32)
+    engine = agrees(model, (*map(torch.randn, shapes), torch.randperm(20)[:length]), target, device)
+    assert [name for name in names(engine) if "reduction" in name] == ["sibling_reductions"]

@@ -223,7 +223,7 @@ def _best(family: AttentionProblem, grid: Grid, machine: Machine) -> Sequence[Sc
 def _is_decoding(problem: AttentionProblem, machine: Machine) -> bool:
     are_few = isinstance(problem.queries, int) and problem.queries <= MOST_DECODING_QUERIES
     fits = problem.element_bytes == 2 and max(problem.key_width, problem.value_width) <= WIDEST_RESULT
-    return are_few and fits and not problem.staged_bytes and machine.has(Feature.WGMMA | Feature.CLUSTERS)
+    return are_few and fits and machine.has(Feature.WGMMA | Feature.CLUSTERS)
 
 
 def _decoding_schedules(
