@@ -1,6 +1,7 @@
 """A `forward` that can replace any module's: what it cannot compile, it compiles in parts or leaves to PyTorch."""
 
 import inspect
+import sys
 import warnings
 import weakref
 from collections import Counter, defaultdict
@@ -257,8 +258,9 @@ class Forward(Patch):
 
 def _is_data_parallel(module: nn.Module) -> bool:
     """DDP and FSDP change state in C++, which a trace could not undo. So even their evaluation goes through Dynamo."""
-    names = ("DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel")
-    return any(base.__name__ in names for kind in set(map(type, module.modules())) for base in kind.__mro__)
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # It takes a second to import, and its users already have.
+    kinds = nn.parallel.DistributedDataParallel, *((fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ())
+    return any(isinstance(each, kinds) for each in module.modules())
 
 
 def _is_inside_function() -> bool:

@@ -62,10 +62,14 @@ class SummedGemm(Template[GemmSchedule]):
     def emit(self, queue: Queue, arguments: Arguments, schedule: GemmSchedule) -> None:
         signature, first = self._first(arguments, queue.machine).declared(schedule)
 
+        def like(model: Any, view: View) -> Matrix:
+            """One TMA pipeline serves all the mainloops only if they cut a tile into the same boxes."""
+            return replace(Matrix.declare(signature, view), trims=model.trims)
+
         def further(a: View, b: View) -> GemmTiles:
-            segment = replace(first.segments[0], bs=(Matrix.declare(signature, b),))
+            segment = replace(first.segments[0], bs=(like(first.segments[0].bs[0], b),))
             extents = replace(first.extents, k=signature.size(a.shape[1]))
-            return replace(first, a=Matrix.declare(signature, a), segments=(segment,), extents=extents)
+            return replace(first, a=like(first.a, a), segments=(segment,), extents=extents)
 
         others = tuple(map(further, arguments.operands[2::2], arguments.operands[3::2]))
         queue.launch(gemm_kernel, signature, replace(first, further=others))
