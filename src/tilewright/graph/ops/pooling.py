@@ -13,7 +13,7 @@ from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.registry import expect_shape, lowers, require
-from tilewright.graph.ops.scalars import both, divide, larger, tree, truncated_quotient
+from tilewright.graph.ops.scalars import both, divide, either, larger, tree, truncated_quotient
 from tilewright.ir import expr as ir
 from tilewright.ir import size as sizes
 from tilewright.ir.dtypes import FLOAT32, INT32, INT64
@@ -29,10 +29,22 @@ def _per_axis(values: Size | Sequence[Size], rank: int) -> list[Size]:
     return listed * rank if len(listed) == 1 else listed
 
 
+def _unrolled(size: Sequence[Size]) -> list[Index]:
+    """A small window's taps."""
+    is_small = not is_symbolic(*size) and sizes.product(size) <= MOST_UNROLLED_TAPS
+    return [exprs(tap) for tap in product(*(range(sizes.constant(each)) for each in size))] if is_small else []
+
+
+def _better(a: tuple[Expr, Expr], b: tuple[Expr, Expr], best: Expr | None = None) -> tuple[Expr, Expr]:
+    """Of two elements with their positions. The comparison is the one that finds the maximum anyway."""
+    wins = a[0] < (b[0] if best is None else best)
+    wins = either(wins, call("isnan", b[0])) if b[0].dtype.is_float else wins
+    return select(wins, b[0], a[0]), select(wins, b[1], a[1])
+
+
 def _over_window(g: Builder, result: Fake, size: Sequence[Size], term: Term, *, sums: bool) -> Callable[[Index], Expr]:
     """The sum or the maximum of `term(index, tap)` over a window. Small windows are written out, and so fuse freely."""
-    if not is_symbolic(*size) and sizes.product(size) <= MOST_UNROLLED_TAPS:
-        taps = [exprs(tap) for tap in product(*(range(sizes.constant(each)) for each in size))]
+    if taps := _unrolled(size):
         return lambda index: tree(add if sums else larger, [term(index, tap) for tap in taps])
     found = g.reduce("sum" if sums else "max", result.shape, size, term)
     if sums or not found.dtype.is_float:
@@ -42,7 +54,13 @@ def _over_window(g: Builder, result: Fake, size: Sequence[Size], term: Term, *, 
 
 
 def _maxima(
-    g: Builder, results: Sequence[Fake], x: Value, size: Sequence[Size], source: Callable[[Index, Index], Index]
+    g: Builder,
+    results: Sequence[Fake],
+    x: Value,
+    size: Sequence[Size],
+    source: Callable[[Index, Index], Index],
+    *,
+    is_padded: bool = False,
 ) -> list[Value]:
     """The maxima, and if there is a second result, where each lies in its image: the last NaN, or else the first."""
     result, rank, image = results[0], len(size), x.sizes[-len(size) :]
@@ -56,6 +74,19 @@ def _maxima(
 
     # Floats count exactly this far. As integers these would be an index, too long to share the maxima's kernel.
     counter = FLOAT32 if sizes.proves(sizes.product(image) < 2**24) else INT64
+
+    def candidate(index: Index, tap: Index) -> tuple[Expr, Expr]:
+        position = indexing.offset(source(index, tap)[-rank:], image)
+        return rounded(term(index, tap), x.stored), cast(position, counter)
+
+    def by_tournament(index: Index) -> Expr:
+        """Its final is judged by the maximum, and so it joins the maximum's kernel."""
+        halves = taps[: len(taps) // 2], taps[len(taps) // 2 :]
+        first, second = (tree(_better, [candidate(index, tap) for tap in half]) for half in halves)
+        return _better(first, second, g.exact(found[0], index))[1]
+
+    if not is_padded and len(taps := _unrolled(size)) > 1:
+        return [*found, g.map(result.shape, results[1].dtype, by_tournament)]
 
     def priority(index: Index, tap: Index) -> Expr:
         """A NaN's position, or the complement of a maximum's. No other pixel has more."""
@@ -93,7 +124,7 @@ def _max_pool_with_indices(
             pixel = [minimum(maximum(i, 0), extent - 1) for i, extent in zip(pixel, image, strict=True)]
         return *index[:-rank], *pixel
 
-    return _maxima(g, results, x, size, source)
+    return _maxima(g, results, x, size, source, is_padded=set(gaps) != {1})
 
 
 def _max_pool(rank: int, g: Builder, result: Fake, *args: Any, **options: Any) -> Value:

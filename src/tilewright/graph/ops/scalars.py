@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from tilewright.ir.dtypes import BOOL, INT32, DType
 from tilewright.ir.expr import FALSE, Const, Expr, binary, call, cast, const, equal, is_const, minimum, select
@@ -10,6 +11,7 @@ from tilewright.ir.size import Size
 from tilewright.ir.stmt import Combiner
 from tilewright.kernels.core.combiners import COMBINERS, CombinerName
 
+T = TypeVar("T")
 _OPERATORS: dict[str, Combiner] = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
 # The logit of the normal distribution function is x times this polynomial in x * x. The fit errs by 4e-6 in GELU.
 _NORMAL_LOGIT = (1.5956563, 7.2937582e-2, -2.4972314e-4, -6.1162041e-5, 2.2381661e-6)
@@ -76,7 +78,7 @@ def _extreme(a: Expr, b: Expr, loses: Callable[[Expr, Expr], Expr]) -> Expr:
     return select(loses(a, b) if never_nan else either(loses(a, b), call("isnan", b)), b, a)
 
 
-def tree(combine: Callable[[Expr, Expr], Expr], terms: Sequence[Expr]) -> Expr:
+def tree(combine: Callable[[T, T], T], terms: Sequence[T]) -> T:
     """The terms combined pairwise, which keeps the expression shallow."""
     half = len(terms) // 2
     return combine(tree(combine, terms[:half]), tree(combine, terms[half:])) if half else terms[0]

@@ -21,6 +21,7 @@ from tilewright.graph.ir.nodes import (
 )
 from tilewright.graph.passes import groups
 from tilewright.graph.passes.groups import Group
+from tilewright.graph.passes.inline import is_stencil
 from tilewright.graph.passes.layout import in_memory_order
 from tilewright.ir.expr import TRUE
 from tilewright.ir.size import product, proves
@@ -37,6 +38,8 @@ def fuse(graph: Graph, machine: Machine) -> list[Group]:
         _Fusion(graph.layouts, adopts=bool(graph.recomputed or graph.many_updates())),
     )
     fusion.kept_apart = _too_heavy_for_epilogues(graph, prologues.readers)
+    # In a norm's backward, such a map would be computed for each pass, with too many registers for either.
+    fusion.kept_apart |= {node.outputs[0] for node in graph.nodes if graph.recomputed and is_stencil(node)}
     for node in graph.nodes:
         if node in prologues.lone_maps:
             # An epilogue computes an element once, and a prologue once in every block that needs it.

@@ -81,6 +81,11 @@ def _summarised(graph: Graph) -> dict[Value, set[Value]]:
     return found
 
 
+def is_stencil(node: Node | ExternCall) -> bool:
+    """Whether it is a map that reads its inputs at several places each, as a pooling's gradient does."""
+    return isinstance(node, Map) and len(loads_of(node.body)) > 3 * len(node.inputs)
+
+
 def _costs(graph: Graph) -> dict[Value, float]:
     """What it costs to compute an element again. Work that an epilogue could do once is never worth repeating.
 
@@ -97,6 +102,8 @@ def _costs(graph: Graph) -> dict[Value, float]:
             stored = [each for each in large if len(large) == 1 and readers[each] > 1 and costs.get(each) == math.inf]
             stored += [x for each in node.inputs for x in summarised.get(each, ()) if costs.get(x) == math.inf]
             costs[node.output] = _own_cost(node.body) + sum(costs.get(x, 0) for x in node.inputs if x not in stored)
+            if graph.recomputed and is_stencil(node):
+                costs[node.output] += CHEAP
     return costs
 
 

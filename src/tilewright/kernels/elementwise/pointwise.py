@@ -107,6 +107,8 @@ def _tilings(machine: Machine, epilogue: Epilogue, first: int) -> Schedules[Tili
             return Tiling(lanes := min(lanes, share), THREADS * share // lanes)
     pitch = _ragged_pitch(epilogue, first)
     small, large = (Tiling(lanes, laps * THREADS * (LANES // lanes), pitch) for laps in (1, 2))
+    if epilogue.gathers > FEW_GATHERS:  # A second lap would double the many registers of its loads.
+        return small
     return up_to(rows * columns, 32 * machine.sms * THREADS * LANES - 1, small, large)
 
 
