@@ -44,6 +44,7 @@ _PATHS = {
     "dynamo_config": "torch._dynamo.config",
     "RestartAnalysis": "torch._dynamo.exc.RestartAnalysis",
     "GlobalStateSource": "torch._dynamo.source.GlobalStateSource",
+    "TensorifyState": "torch._dynamo.symbolic_convert.TensorifyState",
     "compiling_state_context": "torch._export.utils._compiling_state_context",
     "AliasCheckMode": "torch._functorch._aot_autograd.runtime_wrappers._AnalyzeCustomOpInputOutputMode",
     "fx_graph_cse": "torch._functorch.compile_utils.fx_graph_cse",

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import warnings
 import weakref
 from functools import partial
@@ -22,6 +23,7 @@ from tests.integrations.ranks import assert_ranks_pass
 from tilewright.graph.engine import engine
 from tilewright.graph.passes import column_sums
 from tilewright.graph.training import sums
+from tilewright.graph.training.gelu import fold_gelus
 from tilewright.integrations.dynamo import backend
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -355,6 +357,8 @@ def test_a_sum_of_gemms_is_one_launch(target, device, monkeypatch):
         check(got, want, torch.bfloat16)
     forward, backward = (sum(call.name == "gemm" for call in each.report().kernels) for each in tw.engines(fast))
     assert forward <= 3 and backward <= 6
+    calls = (call for each in tw.engines(fast) for call in each.report().kernels if call.name == "gemm")
+    assert not any("not loaded by TMA" in str(call.kernel.report()) for call in calls)
 
 
 @pytest.mark.parametrize(
@@ -520,3 +524,53 @@ def test_the_weight_gradients_of_one_input_share_their_a(target, device, monkeyp
     for got, want in zip(gradients(fast), gradients(plain), strict=True):
         check(got, want, tolerance=5e-2)
     assert any("tilewright.swapped_mm" in call.operators for call in tw.engines(fast)[-1].report().kernels)
+
+
+def cubed(x):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+def factored(x):
+    x = x * 2 + 1
+    return ((x * 0.7978845608 * (1 + 0.044715 * x * x)).tanh() + 1) * x * 0.5 * 3
+
+
+def with_another_slope(x):
+    return 0.5 * x * (1.0 + torch.tanh(0.8 * (x + 0.044715 * x**3)))
+
+
+def with_its_tanh_returned(x):
+    gate = torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+    return 0.5 * x * (1 + gate) + gate
+
+
+@pytest.mark.parametrize("function", [cubed, factored, with_another_slope, with_its_tanh_returned])
+def test_a_written_out_gelu_becomes_one_operator(function):
+    def folding(graph, _):
+        fold_gelus(graph)
+        assert any(node.target is F.gelu for node in graph.graph.nodes) == (function in (cubed, factored))
+        graph.recompile()
+        return graph
+
+    x = randn(50).requires_grad_()
+    results = torch.compile(function, backend=folding, fullgraph=True)(x), function(x)
+    assert_close(*((each, torch.autograd.grad(each.sum(), x)) for each in results))
+
+
+class WithFloats(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.dropout, self.gain = nn.LayerNorm(8), nn.Dropout(0.0), 2.0
+
+    def forward(self, x):
+        return self.dropout(self.norm(x)) * self.gain
+
+
+@slow
+def test_a_dynamic_graph_is_traced_once_and_follows_its_floats():
+    plain, graphs = WithFloats().to(DEVICE), []
+    fast = torch.compile(plain, backend=lambda *args: graphs.append(args[0]) or backend(*args), dynamic=True)
+    for eps, gain, traces in ((1e-5, 2.0, 1), (1e-5, 3.0, 1), (0.5, 3.0, 2)):
+        plain.norm.eps, plain.gain, x = eps, gain, randn(5, 8).requires_grad_()
+        assert_close(*(torch.autograd.grad(each(x).sin().sum(), x) for each in (fast, plain)))
+        assert len(graphs) == traces

@@ -15,6 +15,8 @@ from tilewright.errors import ProgramError
 from tilewright.graph.frontend import differentiable
 from tilewright.graph.pipeline import Settings
 from tilewright.graph.training.aten_graphs import descendants, is_mutation, is_random, reached, results_of
+from tilewright.graph.training.floats import specialise_pinned_floats
+from tilewright.graph.training.gelu import fold_gelus
 from tilewright.graph.training.halves import Half
 from tilewright.graph.training.padded_rows import gains_from_padding, pass_padded_gradients
 from tilewright.graph.training.partition import partition
@@ -51,6 +53,8 @@ class TrainedGraph:
         self._visible: int | None = None
         self._unrepeatable = ""  # Why the forward cannot be run a second time.
         self._compiled: Callable[..., Any] | None = None
+        specialise_pinned_floats(graph)
+        fold_gelus(graph)
         differentiable.substitute(graph)
         compile_both = aot_autograd(
             fw_compiler=partial(self._half, is_forward=True),

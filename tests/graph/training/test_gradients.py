@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.graph.random_graphs import RandomProjections
+from tests.graph.training.architectures import faults
 from tests.graph.training.random_graphs import check_gradients
 
 pytestmark = pytest.mark.slow
@@ -26,6 +28,13 @@ def test_random_graphs(seed, target, device):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_projections(seed):
     check_gradients(seed, "cpu", kind=RandomProjections)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "t5", "convnext", "torch_layers"])
+def test_architectures(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    assert faults(name, device, device) == ([], [])
 
 
 @pytest.mark.parametrize("options", [f"--only {OPERATORS}", "--every 10"], ids=["our backwards", "a slice"])

@@ -152,20 +152,6 @@ def batch_norm_backward(
 # ---- Activations ----
 
 
-@torch.library.custom_op("tilewright::fast_sigmoid", mutates_args=(), tags=(torch.Tag.pointwise,))
-def fast_sigmoid(x: Tensor) -> Tensor:
-    """On a GPU it errs by a few roundings of float32, and takes a fifth of the instructions."""
-    return x.sigmoid()
-
-
-fast_sigmoid.register_fake(lambda x: torch.empty_like(x))
-
-
-@lowers("tilewright.fast_sigmoid")
-def lowered_sigmoid(g: Builder, result: Fake, x: Value) -> Value:
-    return elementwise(g, result, partial(call, "fast_sigmoid"), x)
-
-
 @lowers("gelu_backward")
 def gelu_backward(g: Builder, result: Fake, gradient: Value, x: Value, approximate: str = "none") -> Value:
     def exact(dy: Expr, a: Expr) -> Expr:
@@ -296,7 +282,8 @@ def _last_windows(steps: Sequence[int], pads: Sequence[int], pixel: Index) -> In
 
 
 def _if_chosen(g: Builder, gradient: Value, indices: Value, image: Sequence[Size], pixel: Index, window: Index) -> Expr:
-    is_chosen = equal(g.read(indices, window), cast(indexing.offset(pixel, image), INT64))
+    dtype = INT32 if is_narrow(product(image)) else INT64
+    is_chosen = equal(cast(g.read(indices, window), dtype), cast(indexing.offset(pixel, image), dtype))
     return select(is_chosen, g.read(gradient, window), const(0, gradient.dtype))
 
 

@@ -6,14 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tilewright.graph.ops.gradients import fast_sigmoid
 from tilewright.graph.ops.losses import softmax_statistics
 from tilewright.graph.training.aten_graphs import (
-    has_form_of,
     inserted,
     is_of_backward,
     name_of,
-    reached,
     results_of,
     shape_of,
 )
@@ -56,8 +53,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 def rewrite(graph: fx.Graph, count: int) -> None:
     """The graph's first `count` results are the forward's. The fake mode must be on."""
     _read_results_in_place([each for each in results_of(graph)[:count] if isinstance(each, fx.Node)])
-    for node in graph.find_nodes(op="call_function", target=aten.tanh.default):
-        _as_sigmoid(node)
     for node in [node for node in graph.nodes if is_of_backward(node)]:
         name = name_of(node)
         if name == "convolution_backward":
@@ -79,23 +74,6 @@ def _read_results_in_place(results: Sequence[fx.Node]) -> None:
             same = inserted(first := result.next, aten.view.default, result, shape_of(base, first))
             for user in later:
                 user.replace_input_with(base, same)
-
-
-def _as_sigmoid(tanh: fx.Node) -> None:
-    """A written-out GELU has `1 + tanh(u)`, which is `2 * sigmoid(2 * u)`: cheaper, and with no cancellation."""
-    same = reached([tanh], lambda node: (x for x in node.users if name_of(x) in ("detach", "alias")))
-    users = [user for node in same for user in node.users if user not in same]
-    sums = [x for x in users if x.target is aten.add.Tensor and x.args[1] == 1 and not x.kwargs]
-    slopes = [x for x in users if x.target is aten.tanh_backward.default and x.args[0] not in same]
-    if not sums or len(sums) + len(slopes) < len(users) or not has_form_of(tanh, tanh.all_input_nodes[0]):
-        return
-    doubled = inserted(tanh, aten.mul.Tensor, tanh.args[0], 2)
-    doubled.meta = tanh.meta | doubled.meta
-    tanh.target, tanh.args = fast_sigmoid._opoverload, (doubled,)
-    for node in sums:
-        node.target, node.args = aten.mul.Tensor, (node.args[0], 2)
-    for node in slopes:
-        node.target, node.args = aten.mul.Tensor, (inserted(node, aten.sigmoid_backward.default, *node.args), 4)
 
 
 def _forget_elements(node: fx.Node, position: int) -> None:
