@@ -14,6 +14,7 @@ from tilewright.errors import ProgramError, Span, TilewrightError
 from tilewright.executor.arguments import Argument, Call, Returned, parts_of
 from tilewright.graph.frontend import ambient
 from tilewright.graph.frontend.aliases import fake_memory, find_sources, may_be_an_input, memory_of, written_memory
+from tilewright.graph.frontend.experts_lookup import install_experts_lookup
 from tilewright.graph.frontend.functionalize import functionalized
 from tilewright.graph.frontend.fx_graph import Trace
 from tilewright.graph.frontend.layouts import Form
@@ -142,6 +143,7 @@ def capture(
 def _captured(owner: object, call: Call, new_tracer: Callable[[Collection[int]], "_Tracer"]) -> Capture:
     shared: set[int] = set()
     with TRACING_LOCK:
+        install_experts_lookup()
         for _ in range(_ATTEMPTS):
             tracer = new_tracer(shared)
             try:

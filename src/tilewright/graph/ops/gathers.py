@@ -7,13 +7,24 @@ from tilewright.executor.executable import RangeCheck
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, broadcast, is_view, replaced, rounded
 from tilewright.graph.ir.indexing import Index
-from tilewright.graph.ir.nodes import ExternCall, Fake, Value
+from tilewright.graph.ir.nodes import ExternCall, Fake, TemplateCall, Value, source_of
 from tilewright.graph.ops.registry import expect_shape, lowers, require
 from tilewright.graph.ops.scalars import both
 from tilewright.ir.dtypes import INT32, INT64
-from tilewright.ir.expr import Expr, cast, const, maximum, minimum, select
+from tilewright.ir.expr import Expr, Load, cast, const, maximum, minimum, select
 from tilewright.ir.simplify import simplify
-from tilewright.ir.size import Size, is_narrow, is_symbolic
+from tilewright.ir.size import Size, is_narrow, is_symbolic, proves
+from tilewright.kernels.sorting.sort import Sort
+from tilewright.kernels.sorting.topk import TopK
+
+
+def are_ranks_below(g: Builder, indices: Value, size: Size) -> bool:
+    """Whether they are the indices that a sort or a top-k gives, for rows of at most `size`."""
+    element = g.read(indices, indexing.axes(indices.sizes))
+    node = g.definitions.get(source_of(element)) if isinstance(element, Load) else None
+    if not (isinstance(node, TemplateCall) and isinstance(node.template, Sort | TopK)):
+        return False
+    return node.outputs[1] in element.buffers and is_view(element) and proves(node.operands[0].sizes[-1] <= size)
 
 
 def check_indices(g: Builder, indices: Value, low: Size, size: Size) -> None:
@@ -23,6 +34,8 @@ def check_indices(g: Builder, indices: Value, low: Size, size: Size) -> None:
         found = cast(g.read(indices, index), INT64)
         return both(found >= low, found < size)
 
+    if proves(low <= 0) and are_ranks_below(g, indices, size):
+        return
     element = g.read(indices, indexing.axes(indices.sizes))
     if g.machine.is_cpu and is_view(element) and element.buffers <= set(g.graph.inputs):
         checked = g.operand(indices, "strided")

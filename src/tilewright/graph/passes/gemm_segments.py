@@ -31,6 +31,7 @@ from tilewright.ir.size import constant, hint, is_symbolic, product
 from tilewright.ir.visit import subexpressions, substitute
 from tilewright.kernels.core.access import contiguous_runs
 from tilewright.kernels.core.device import Machine
+from tilewright.kernels.experts.template import ExpertGemm
 from tilewright.kernels.gemm.columns import SHORTEST_RUN, Columns
 from tilewright.kernels.gemm.dense import is_k_major
 from tilewright.kernels.gemm.template import Gemm
@@ -47,6 +48,8 @@ def form_gemm_segments(graph: Graph, machine: Machine) -> Graph:
     for position, node in enumerate(graph.nodes):
         if isinstance(node, TemplateCall) and isinstance(node.template, Gemm) and node.template.window is None:
             rewriter.form_segments(position, node, node.template)
+        elif isinstance(node, TemplateCall) and isinstance(node.template, ExpertGemm):
+            rewriter.form_gated_segment(position, node, node.template)
     return replace(rewriter.graph, nodes=[node for node in rewriter.nodes if node is not None])
 
 
@@ -97,7 +100,7 @@ def _columns_read(reader: Reader, value: Value, weight: int) -> dict[Load, Colum
     extents, strides = tuple(product(sizes[k] for k in run) for run in runs), tuple(steps[run[-1]] for run in runs)
     is_nested = all(outer >= n * inner for (outer, inner), n in zip(pairwise(strides), extents[1:], strict=True))
     is_once = product(reader.domain) == product((*value.sizes[:-1], *extents))
-    if strides[-1:] != (1,) or not (is_nested and is_once):
+    if (strides[-1:] != (1,) and strides != (2,)) or not (is_nested and is_once):
         return None
     if extents[-1] < SHORTEST_RUN or (len(extents) > 1 and extents[-1] % SHORTEST_RUN):
         return None
@@ -106,8 +109,8 @@ def _columns_read(reader: Reader, value: Value, weight: int) -> dict[Load, Colum
 
 def _are_disjoint(pieces: Sequence[Columns]) -> bool:
     """So that no column is computed twice."""
-    starts = ((each, k) for each in pieces for k in range(0, constant(each.n), constant(each.extents[-1])))
-    runs = sorted((each.at(k), each.extents[-1]) for each, k in starts)
+    lengths = ((each, constant(each.extents[-1]) if each.strides[-1] == 1 else 1) for each in pieces)
+    runs = sorted((each.at(k), length) for each, length in lengths for k in range(0, constant(each.n), length))
     return all(start + length <= following for (start, length), (following, _) in pairwise(runs))
 
 
@@ -151,7 +154,8 @@ class _Rewriter:
         kinds = [(b.dtype, is_k_major(b)) for b, *_ in weights]
 
         def fits(pieces: set[Columns]) -> bool:
-            return len(pieces) <= most and all(kinds[each.weight][1] or len(each.extents) == 1 for each in pieces)
+            are_runs = all(x.strides[-1] == 1 and (kinds[x.weight][1] or len(x.extents) == 1) for x in pieces)
+            return len(pieces) <= most and are_runs
 
         values: dict[Columns, Value] = {}
         for (whole,), value in zip(template.segments_of(operands), node.outputs, strict=True):
@@ -174,6 +178,15 @@ class _Rewriter:
         first, *further = (values[columns] for segment in segments for columns in segment)
         template = replace(template, segments=tuple(tuple(each) for each in segments if each))
         self._put(position, TemplateCall(first, template, node.operands, tuple(further)))
+
+    def form_gated_segment(self, position: int, node: TemplateCall, template: ExpertGemm) -> None:
+        """The experts' GEMM pairs only the two halves of its columns, or the even ones with the odd."""
+        n = constant(node.output.sizes[-1])
+        pairs = [{Columns(0, k * step, (n // 2,), (stride,)) for k in (0, 1)} for step, stride in ((n // 2, 1), (1, 2))]
+        if n % 2 == 0 and (values := self._cut(node.output, Columns(0, 0, (n,)), pairs.__contains__)):
+            first, *further = values.values()
+            paired = replace(template, segment=tuple(values))
+            self._put(position, TemplateCall(first, paired, node.operands, tuple(further)))
 
     def _reached(self, value: Value, depth: int) -> set[int]:
         """The maps and scatters that could be in the value's epilogue."""

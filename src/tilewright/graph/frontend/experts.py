@@ -1,0 +1,28 @@
+"""What is traced in place of the experts of a transformers model. It is model code, so guards follow what it reads."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _project(module: Any, x: Tensor, chosen: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    matrices = weight.mT if module.is_transposed else weight
+    found: Tensor = torch.ops.tilewright.expert_linear(x.to(weight.dtype), matrices, chosen)
+    return found if bias is None else found + bias[chosen.clamp(0, bias.shape[0] - 1)]
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    (tokens, width), k, chosen = hidden_states.shape, top_k_index.shape[-1], top_k_index.reshape(-1)
+    x, has_bias = hidden_states[:, None].expand(tokens, k, width).reshape(tokens * k, width), module.has_bias
+    if module.has_gate:
+        x = _project(module, x, chosen, module.gate_up_proj, module.gate_up_proj_bias if has_bias else None)
+        x = module._apply_gate(x)
+    else:
+        x = module.act_fn(_project(module, x, chosen, module.up_proj, module.up_proj_bias if has_bias else None))
+    x = _project(module, x, chosen, module.down_proj, module.down_proj_bias if has_bias else None)
+    if getattr(module, "has_post_expert_norm", False):
+        x = module._apply_post_expert_norm(x, chosen.clamp(0, module.num_experts - 1))
+    results = x.view(tokens, k, x.shape[1])
+    found: Tensor = torch.ops.tilewright.combine_experts(results, top_k_weights, top_k_index, module.num_experts)
+    return found.to(hidden_states.dtype)

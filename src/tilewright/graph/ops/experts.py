@@ -1,0 +1,170 @@
+"""Mixtures of experts: a linear layer in which each row has its own weight, and PyTorch's grouped GEMM.
+
+The GEMM's result lies in the routing's slots, and the operator's is a gather of it. When the next layer reads that
+with the same routing, the gather and the routing cancel. So what stands between the two, such as a bias and a gate,
+is computed on the slots, where it can be the first GEMM's epilogue.
+"""
+
+from dataclasses import dataclass
+from functools import cache, partial
+from operator import add
+
+import torch
+from torch import Tensor
+
+from tilewright.graph.ir import indexing
+from tilewright.graph.ir.builder import Builder
+from tilewright.graph.ir.indexing import Index, axes
+from tilewright.graph.ir.nodes import Fake, Map, TemplateCall, Value, source_of
+from tilewright.graph.ops.gathers import are_ranks_below, check_indices, clamped
+from tilewright.graph.ops.registry import expect, expect_shape, lowers, require
+from tilewright.graph.ops.scalars import tree
+from tilewright.ir.dtypes import FLOAT32, INT32
+from tilewright.ir.expr import Expr, Load, cast, const, select
+from tilewright.ir.simplify import simplify
+from tilewright.ir.size import Size, constant, is_narrow
+from tilewright.ir.visit import substitute
+from tilewright.kernels.experts.heuristics import STREAMED, tile_height
+from tilewright.kernels.experts.routing import MOST_EXPERTS, Routing
+from tilewright.kernels.experts.template import ExpertGemm
+
+MOST_UNROLLED = 12  # Choices of a token whose sum is written out, so that it fuses with what reads it.
+DEEPEST_SEARCH = 16  # Maps between two of the experts' GEMMs.
+
+
+@torch.library.custom_op("tilewright::expert_linear", mutates_args=())
+def expert_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
+    """Each row of `x`, (rows, K), times the (N, K) weight of its expert. An expert that does not exist is clamped."""
+    out, experts = x.new_empty((len(x), weight.shape[1])), experts.clamp(0, len(weight) - 1)
+    for expert in experts.unique().tolist():
+        out[experts == expert] = x[experts == expert] @ weight[expert].T
+    return out
+
+
+@expert_linear.register_fake
+def _result(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[1]))
+
+
+@torch.library.custom_op("tilewright::combine_experts", mutates_args=())
+def combine_experts(results: Tensor, weights: Tensor, chosen: Tensor, count: int) -> Tensor:
+    """Sums each token's `results`, (tokens, k, width), by their weights. Choosing expert `count` means choosing none."""
+    terms = torch.where(chosen[..., None] < count, results.float() * weights[..., None], 0)
+    return terms.sum(1).to(results.dtype)
+
+
+@combine_experts.register_fake
+def _combined(results: Tensor, weights: Tensor, chosen: Tensor, count: int) -> Tensor:
+    return results.new_empty((results.shape[0], results.shape[2]))
+
+
+@dataclass(frozen=True)
+class _Slots:
+    """Each slot's expert and row, and each row's slot. Where rows are streamed, they are the slots."""
+
+    height: Size
+    experts: Value
+    rows: Value | None = None
+    slots: Value | None = None
+
+    @staticmethod
+    def of(g: Builder, chosen: Value, count: int, element_bytes: int) -> "_Slots":
+        height = tile_height(chosen.sizes[0], count, element_bytes, g.machine)
+        if isinstance(height, int) and height == STREAMED:
+            return _Slots(height, chosen)
+        rows, experts, slots = g.call(Routing(count, height), chosen)
+        return _Slots(height, experts, rows, slots)
+
+    def row_of(self, g: Builder, slot: Expr) -> Expr:
+        """Padding stands for the first row."""
+        return (
+            slot if self.rows is None or self.slots is None else clamped(g.read(self.rows, [slot]), *self.slots.sizes)
+        )
+
+    def slot_of(self, g: Builder, row: Expr) -> Expr:
+        return row if self.slots is None else simplify(clamped(g.read(self.slots, [row]), *self.experts.sizes))
+
+
+def _in_slots(g: Builder, x: Value, routed: _Slots) -> Value | None:
+    """`x` with a row for each slot, if it is an elementwise function of results that lie in those slots."""
+    if routed.slots is None:
+        return None
+    index, own = axes(x.sizes), axes((*routed.experts.sizes, x.sizes[1]))
+    slot = routed.slot_of(g, index[0])
+
+    @cache
+    def traced(expr: Expr, depth: int) -> Expr:
+        if not isinstance(expr, Load):
+            return expr.with_operands(tuple(traced(each, depth) for each in expr.operands)) if expr.buffers else expr
+        if isinstance(g.definitions.get(source_of(expr)), Map) and depth < DEEPEST_SEARCH:
+            opened = traced(g.opened(expr), depth + 1)
+            return opened if marker in opened.variables else expr
+        node = g.definitions.get(source_of(expr))
+        is_result = isinstance(node, TemplateCall) and isinstance(node.template, ExpertGemm)
+        return Load(expr.buffer, (marker, *expr.indices[1:])) if is_result and expr.indices[0] is slot else expr
+
+    [marker] = indexing.variables(axes(routed.experts.sizes, "slot"))
+    body = traced(g.read(x, index), 0)
+    if marker not in body.variables or not indexing.is_compact(body):
+        return None
+    body = substitute(body, {marker: own[0], index[0]: cast(routed.row_of(g, own[0]), index[0].dtype)})
+    return g.map((*routed.experts.sizes, x.sizes[1]), x.stored, lambda _: body)
+
+
+def _as_gather(g: Builder, x: Value, routed: _Slots) -> tuple[Value, Value]:
+    """A matrix, and each slot's row of it. Rows of `x` that are only repeated or picked are read where they lie."""
+    (row, k), matrix = axes(x.sizes), x
+    match g.opened(g.read(x, (row, k))):
+        case Load(Value() as source, (*outer, column)) if (
+            column is k
+            and source.sizes[-1] == x.sizes[1]
+            and (source.stored == x.stored and all(k not in each.variables for each in outer))
+        ):
+            row = indexing.offset(outer, source.sizes[:-1])
+            matrix = g.reshape(source, (source.elements // x.sizes[1], x.sizes[1]))
+
+    def element(index: Index) -> Expr:
+        found = cast(indexing.at(row, x.sizes[:1], (routed.row_of(g, index[0]),)), INT32)
+        return found if routed.rows is None else select(g.read(routed.rows, index) < 0, const(-1, INT32), found)
+
+    return matrix, g.map(routed.experts.sizes, torch.int32, element)
+
+
+def routed_gemm(g: Builder, x: Value, weight: Value, chosen: Value) -> Value:
+    """As `expert_linear`."""
+    count, n, k = map(constant, weight.sizes)
+    require(x.dtype == FLOAT32 and x.stored == weight.stored, f"its operands are a {x.stored} and a {weight.stored}")
+    require(0 < count <= MOST_EXPERTS and k, f"it has {count} experts of {k} inputs")
+    require(is_narrow(x.sizes[0]), "it has too many rows")
+    routed = _Slots.of(g, chosen, count, x.stored.itemsize)
+    if (slots := _in_slots(g, x, routed)) is not None:
+        [found] = g.call(ExpertGemm(routed.height, gathers=False), slots, weight, routed.experts)
+    else:
+        matrix, rows = _as_gather(g, x, routed)
+        [found] = g.call(ExpertGemm(routed.height, gathers=True), matrix, weight, routed.experts, rows)
+    return g.map((x.sizes[0], n), x.stored, lambda index: g.read(found, (routed.slot_of(g, index[0]), index[1])))
+
+
+@lowers("tilewright.expert_linear")
+def lower_expert_linear(g: Builder, result: Fake, x: Value, weight: Value, experts: Value) -> Value:
+    expect(experts.dtype.kind == "int")
+    expect_shape(x.sizes, (*experts.sizes, weight.sizes[2]))
+    return routed_gemm(g, x, weight, experts)
+
+
+@lowers("tilewright.combine_experts")
+def lower_combine(g: Builder, result: Fake, results: Value, weights: Value, chosen: Value, count: int) -> Value:
+    """Each token gathers its own results, so there are no atomics, and the order of the sum is fixed."""
+    require(results.dtype == FLOAT32 and results.elements, f"its results are empty or a {results.stored}")
+    expect_shape(weights.sizes, chosen.sizes)
+    check_indices(g, chosen, 0, count + 1)
+    all_exist, k = are_ranks_below(g, chosen, count), constant(results.sizes[1])
+
+    def term(index: Index, place: Index) -> Expr:
+        choice = index[0], *place
+        found = g.read(results, (*choice, index[1])) * cast(g.read(weights, choice), FLOAT32)
+        return found if all_exist else select(g.read(chosen, choice) < count, found, const(0, FLOAT32))
+
+    if k > MOST_UNROLLED:
+        return g.map(result.shape, result.dtype, partial(g.read, g.reduce("sum", result.shape, (k,), term)))
+    return g.map(result.shape, result.dtype, lambda index: tree(add, [term(index, (const(j),)) for j in range(k)]))

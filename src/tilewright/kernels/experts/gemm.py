@@ -1,0 +1,131 @@
+"""The experts' grouped GEMM: each tile of slots looks up its expert, and multiplies by that one's weight.
+
+The grid covers the most tiles that any routing can need, and those past the last have no steps. With few rows, nothing
+is routed: each row streams its expert's weight through a tile of its own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tilewright.language as T
+from tilewright.kernels.core.epilogue import Declared
+from tilewright.kernels.core.launch import Params, Traced
+from tilewright.kernels.experts.heuristics import STREAMED, ExpertSchedule
+from tilewright.kernels.experts.routing import clamped_expert
+from tilewright.kernels.gemm.dense import Matrix
+
+GATHER_ROWS, GATHER_THREADS = 16, 256
+
+
+@dataclass(frozen=True)
+class ExpertTiles:
+    """`a`, `sources` and `experts` are the slots of those parameters. Each of `bs` is over (expert, N, K).
+
+    Each B has an accumulator, whose columns are `n`. If they are `interleaved`, the one B has twice as many, and the
+    even and the odd ones are the epilogue's two values.
+    """
+
+    a: int
+    sources: int | None
+    experts: int
+    bs: tuple[Matrix, ...]
+    interleaved: bool
+    epilogue: Declared
+    count: int
+    n: int
+    k: int
+    exact: bool
+    schedule: ExpertSchedule
+
+    @property
+    def width(self) -> int:
+        return self.schedule.tile_n * (1 + self.interleaved)
+
+    @T.macro
+    def fetch_a(self, params: Params, tile: Traced, top: Traced, step: Traced) -> None:
+        a, (height, tile_k) = params[self.a], tile.shape
+        if self.sources is None:
+            T.copy(a[top, step * tile_k], tile)
+        elif self.schedule.height == STREAMED:  # The rows after the first are multiplied too, and dropped.
+            T.copy(a[params[self.sources][top], step * tile_k], tile)
+        else:
+            for i, j in T.Parallel(height, tile_k):
+                tile[i, j] = a[params[self.sources][top + i], step * tile_k + j]
+
+    @T.macro
+    def tile(self, params: Params, row: Traced, column: Traced) -> None:
+        schedule, dtype, is_k_major = self.schedule, params[self.a].dtype, self.bs[0].is_k_major
+        m, top = schedule.tile_m, row * schedule.height
+        a_tile = T.alloc_shared((m, schedule.tile_k), dtype)
+        b_tiles = [T.alloc_shared(b.tile_shape(self.width, schedule.tile_k), dtype) for b in self.bs]
+        shape = (self.width, m) if schedule.transposed else (m, self.width)
+        totals = [T.alloc_fragment(shape, "float32") for _ in self.bs]
+        found = params[self.experts][top]
+        expert, is_used = clamped_expert(found, self.count), schedule.height == STREAMED or found >= 0
+        for total in totals:
+            T.clear(total)
+        steps = T.ceildiv(self.k, schedule.tile_k)
+        for step in T.Pipelined(steps if is_used else 0, num_stages=schedule.stages, split=schedule.split):
+            self.fetch_a(params, a_tile, top, step)
+            for b, b_tile in zip(self.bs, b_tiles, strict=True):
+                b.fetch(params, b_tile, expert, column * self.width, step)
+            for b_tile, total in zip(b_tiles, totals, strict=True):
+                if schedule.transposed:
+                    T.gemm(b_tile, a_tile, total, not is_k_major, True, exact=self.exact)
+                else:
+                    T.gemm(a_tile, b_tile, total, False, is_k_major, exact=self.exact)
+        if is_used:
+            self.store(params, totals, top, column * schedule.tile_n)
+
+    @T.macro
+    def store(self, params: Params, totals: Sequence[Traced], top: Traced, left: Traced) -> None:
+        schedule = self.schedule
+        if schedule.transposed:
+            turned = [T.alloc_shared((schedule.tile_m, self.width), "float32") for _ in totals]
+            for total, each in zip(totals, turned, strict=True):
+                T.transpose(total, each)
+            for i, j in T.Parallel(schedule.height, schedule.tile_n):
+                if left + j < self.n:
+                    self.epilogue.store(params, (top + i, left + j), self.values(turned, i, j))
+        elif self.interleaved:
+            halves = [T.alloc_fragment((schedule.tile_m, schedule.tile_n), "float32") for _ in range(2)]
+            for i, j in T.Parallel(schedule.tile_m, schedule.tile_n):
+                for half, value in zip(halves, self.values(totals, i, j), strict=True):
+                    half[i, j] = value
+            self.epilogue.store_tile(params, (top, left), halves)
+        else:
+            self.epilogue.store_tile(params, (top, left), totals)
+
+    def values(self, totals: Sequence[Traced], i: Traced, j: Traced) -> list[Traced]:
+        return [totals[0][i, 2 * j + k] for k in range(2)] if self.interleaved else [each[i, j] for each in totals]
+
+
+def expert_gemm_kernel(types: Params, tiles: ExpertTiles) -> Traced:
+    schedule = tiles.schedule
+
+    @T.prim_func
+    def expert_gemm(*params: list(types)) -> None:  # type: ignore[valid-type]
+        grid = T.ceildiv(tiles.n, schedule.tile_n), params[tiles.experts].shape[0] // schedule.height
+        with T.Kernel(*grid, threads=schedule.threads) as (column, row):
+            T.annotate_pass_configs({"tw.schedule": {"persistent": int(schedule.persistent), "pair": 0}})
+            if schedule.blocks > 1:
+                T.annotate_min_blocks_per_sm(schedule.blocks)
+            tiles.tile(params, row, column)
+
+    return expert_gemm
+
+
+def gather_kernel(types: Params, width: int) -> Traced:
+    """Copies A's rows into their slots. The padding gets zeros, which cost the tensor cores the least power."""
+
+    @T.prim_func
+    def gather_rows(*params: list(types)) -> None:  # type: ignore[valid-type]
+        a, sources, experts, out = params
+        grid = T.ceildiv(out.shape[0], GATHER_ROWS), T.ceildiv(out.shape[1], width)
+        with T.Kernel(*grid, threads=GATHER_THREADS) as (row, column):
+            if experts[row * GATHER_ROWS] >= 0:
+                for i, j in T.Parallel(GATHER_ROWS, width):
+                    slot = row * GATHER_ROWS + i
+                    out[slot, column * width + j] = a[sources[slot], column * width + j]
+
+    return gather_rows

@@ -1,0 +1,79 @@
+"""Picks the tiles of an experts' GEMM."""
+
+from dataclasses import dataclass, replace
+
+from tilewright.backends.cuda.chips import Feature
+from tilewright.ir.size import Size, ceil_div, lookup, proves, round_up
+from tilewright.kernels.core.device import Machine
+
+STREAMED = 1  # The height at which each row is a tile of its own, and needs no routing.
+HEIGHTS = (STREAMED, 16, 64, 128)
+WGMMA_M, WGMMA_N = 64, 8
+LINE_BYTES = 128
+
+
+@dataclass(frozen=True)
+class ExpertSchedule:
+    """A tile has `height` slots, and `tile_n` columns for each accumulator. `blocks` of them share an SM.
+
+    One that is `transposed` makes the weight wgmma's first operand, whose M is 64, and the slots its N.
+    Unless it `gathers` A's rows as it loads them, a launch ahead of it copies them into their slots, for TMA to fetch.
+    """
+
+    height: int
+    tile_n: int
+    tile_k: int
+    threads: int
+    stages: int
+    blocks: int = 1
+    transposed: bool = False
+    gathers: bool = True
+    persistent: bool = False
+    split: int = 1
+
+    @property
+    def tile_m(self) -> int:
+        return max(self.height, WGMMA_N) if self.transposed else self.height
+
+
+@dataclass(frozen=True)
+class ExpertProblem:
+    """Each of the `parts` accumulators has `n` columns. There are about `tiles` rows of tiles."""
+
+    n: int
+    k: int
+    parts: int
+    element_bytes: int
+    tiles: int
+
+
+def tile_height(rows: Size, experts: int, element_bytes: int, machine: Machine) -> Size:
+    """Streaming reads an expert again for each row that chose it, which is rare while rows are few.
+
+    Otherwise a tile should hold all of a typical expert's rows, so that its weight is read once.
+    """
+    if proves(rows <= max(experts // 4, WGMMA_N)):
+        return STREAMED
+    if machine.is_cpu or element_bytes > 2:
+        return lookup(rows, (8 * experts,), HEIGHTS[1:3])
+    return lookup(rows, (8 * experts, 40 * experts), HEIGHTS[1:])
+
+
+def expert_schedules(problem: ExpertProblem, height: int, machine: Machine) -> list[ExpertSchedule]:
+    """Best first."""
+    parts, line = problem.parts, LINE_BYTES // problem.element_bytes
+    if machine.is_cpu:
+        return [ExpertSchedule(height, 64, min(problem.k, 128), 128, 0)]
+    is_hopper = machine.has(Feature.TMA | Feature.WGMMA)
+    if problem.element_bytes > 2:
+        return [ExpertSchedule(height, WGMMA_M, line, 128, 2, transposed=height < WGMMA_M)]
+    if height < WGMMA_M:
+        tile_k = min(2 * line // parts, round_up(problem.k, line))
+        return [ExpertSchedule(height, WGMMA_M, tile_k, 128, 4, blocks=2 if is_hopper else 1, transposed=True)]
+    if height == WGMMA_M:
+        return [ExpertSchedule(height, 128 // parts, line, 128, 4, blocks=2 if is_hopper else 1)]
+    if not is_hopper:
+        return [ExpertSchedule(height, 128 // parts, line, 256, 3)]
+    tile_n = ceil_div(problem.n, ceil_div(problem.n, 256 // parts))
+    wide = ExpertSchedule(height, round_up(tile_n, 64), line, 256, 4, gathers=False, persistent=True)
+    return [wide, replace(wide, gathers=True)]

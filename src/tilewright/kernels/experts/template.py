@@ -1,0 +1,98 @@
+"""The template of the experts' GEMM."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from tilewright.ir.size import Size, ceil_div, constant, hint, round_up
+from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.launch import Queue, Signature
+from tilewright.kernels.core.schedules import Schedules, table
+from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.core.view import View
+from tilewright.kernels.experts.gemm import ExpertTiles, expert_gemm_kernel, gather_kernel
+from tilewright.kernels.experts.heuristics import HEIGHTS, STREAMED, ExpertProblem, ExpertSchedule, expert_schedules
+from tilewright.kernels.gemm.columns import Columns, Segment
+from tilewright.kernels.gemm.dense import Matrix, is_k_major
+
+LARGEST_GATHER = 512  # Columns that one block copies.
+
+
+@dataclass(frozen=True)
+class ExpertGemm(Template[ExpertSchedule]):
+    """Each slot's row of A times the weight of the slot's expert. `routing.py` explains slots, and the tiles' `height`.
+
+    The operands are A, of (rows, K), the weight, of (experts, N, K), and each slot's expert. If it `gathers`, a fourth
+    has each slot's row, or -1. Otherwise A's rows are the slots. The slots past the last tile are left unwritten.
+
+    There is a result of (slots, N), or one for each accumulator of `segment`: a gate's columns, and those that it gates.
+    """
+
+    height: Size
+    gathers: bool
+    segment: Segment = ()
+
+    def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
+        matrices = Operand("rows", worth_aligning=True), Operand("matrix")
+        return [*matrices, *(Operand("strided") for _ in types[2:])]
+
+    def results(self, types: Sequence[Type]) -> Sequence[Result]:
+        a, weight, experts = types[:3]
+        return [Result((*experts.shape, each.n), a.dtype, epilogue=0) for each in self._segment(weight)]
+
+    def _segment(self, weight: Type | View) -> Segment:
+        return self.segment or (Columns(0, 0, (weight.shape[1],)),)
+
+    def _problem(self, arguments: Arguments, height: int) -> ExpertProblem:
+        a, weight, experts = arguments.operands[:3]
+        segment, tiles = self._segment(weight), ceil_div(hint(experts.shape[0]), height)
+        return ExpertProblem(constant(segment[0].n), constant(a.shape[1]), len(segment), a.itemsize, tiles)
+
+    def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[ExpertSchedule]]:
+        def candidates(height: int) -> list[ExpertSchedule]:
+            found = expert_schedules(self._problem(arguments, height), height, machine)
+            return list(dict.fromkeys(each if self.gathers else replace(each, gathers=True) for each in found))
+
+        if isinstance(self.height, int):
+            return candidates(self.height)
+        return [table(self.height, HEIGHTS[:-1], lambda k: candidates(HEIGHTS[k])[0])]
+
+    def emit(self, queue: Queue, arguments: Arguments, schedule: ExpertSchedule) -> None:
+        (a, weight, experts, *sources), [epilogue] = arguments.operands, arguments.epilogues
+        if sources and not schedule.gathers and schedule.height != STREAMED:
+            a, sources = _gathered(queue, a, sources[0], experts), []
+        segment, problem, signature = self._segment(weight), self._problem(arguments, schedule.height), Signature()
+        # Alternate rows of a K-major weight are a matrix too, but no copy can fetch alternate elements.
+        interleaved = segment[0].strides != (1,) and not is_k_major(weight)
+        bs = [weight] if interleaved else [_part(weight, each) for each in segment]
+        declared = epilogue.declare(signature, (experts.shape[0], problem.n), keep=(0, 1))
+        tiles = ExpertTiles(
+            signature.tensor(a),
+            signature.tensor(sources[0]) if sources else None,
+            signature.tensor(experts),
+            tuple(Matrix.declare(signature, each) for each in bs),
+            interleaved,
+            replace(declared, coalesces=not queue.machine.is_cpu),
+            constant(weight.shape[0]),
+            problem.n,
+            problem.k,
+            a.dtype == torch.float32 and not queue.machine.allows_tf32(),
+            schedule,
+        )
+        queue.launch(expert_gemm_kernel, signature, tiles)
+
+
+def _part(weight: View, columns: Columns) -> View:
+    (count, _, k), (outer, row, inner) = weight.shape, weight.strides
+    strides = outer, row * columns.strides[0], inner
+    return weight.as_strided((count, columns.n, k), strides, weight.offset + columns.first * row)
+
+
+def _gathered(queue: Queue, a: View, sources: View, experts: View) -> View:
+    k, signature = constant(a.shape[1]), Signature()
+    out = queue.empty((experts.shape[0], round_up(k, 16 // a.itemsize)), a.dtype).narrow(1, 0, k)
+    for each in (a, sources, experts, out):
+        signature.tensor(each)
+    queue.launch(gather_kernel, signature, round_up(ceil_div(k, ceil_div(k, LARGEST_GATHER)), 128))
+    return out
