@@ -30,6 +30,7 @@ from tilewright.graph.passes.column_sums import fuse_column_sums
 from tilewright.graph.passes.concat import join_in_place
 from tilewright.graph.passes.draws import merge_reservations
 from tilewright.graph.passes.fusion import fuse
+from tilewright.graph.passes.gathered_weights import route_gathered_weights
 from tilewright.graph.passes.gemm_scales import hoist_gemm_scales
 from tilewright.graph.passes.gemm_segments import form_gemm_segments
 from tilewright.graph.passes.horizontal_fusion import fuse_gemms_horizontally
@@ -61,6 +62,7 @@ class Settings:
 def schedule(graph: Graph, machine: Machine, settings: Settings, foresee: Foresee | None = None) -> Steps:
     run = PassRunner("graph", graph, (machine, settings), text, verify)
     graph = run(fuse_attention, graph, machine)
+    graph = run(route_gathered_weights, graph, machine)
     graph = run(hoist_gemm_scales, graph, machine)
     graph = run(fold_upsampling_into_convs, graph, machine)
     graph = run(fuse_gemms_horizontally, graph)

@@ -48,7 +48,7 @@ def _result(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
 
 @torch.library.custom_op("tilewright::combine_experts", mutates_args=())
 def combine_experts(results: Tensor, weights: Tensor, chosen: Tensor, count: int) -> Tensor:
-    """Sums each token's `results`, (tokens, k, width), by their weights. Choosing expert `count` means choosing none."""
+    """Sums each token's `results`, (tokens, k, width), by their weights. Expert `count` stands for none."""
     terms = torch.where(chosen[..., None] < count, results.float() * weights[..., None], 0)
     return terms.sum(1).to(results.dtype)
 
@@ -130,12 +130,15 @@ def _as_gather(g: Builder, x: Value, routed: _Slots) -> tuple[Value, Value]:
     return matrix, g.map(routed.experts.sizes, torch.int32, element)
 
 
+def can_route(x: Value, weight: Value) -> bool:
+    are_floats = x.dtype == FLOAT32 and x.stored == weight.stored
+    return bool(are_floats and weight.elements and weight.sizes[0] <= MOST_EXPERTS and is_narrow(x.sizes[0], 2**28))
+
+
 def routed_gemm(g: Builder, x: Value, weight: Value, chosen: Value) -> Value:
     """As `expert_linear`."""
-    count, n, k = map(constant, weight.sizes)
-    require(x.dtype == FLOAT32 and x.stored == weight.stored, f"its operands are a {x.stored} and a {weight.stored}")
-    require(0 < count <= MOST_EXPERTS and k, f"it has {count} experts of {k} inputs")
-    require(is_narrow(x.sizes[0]), "it has too many rows")
+    count, n, _ = map(constant, weight.sizes)
+    require(can_route(x, weight), f"of its sizes, or its dtype, {x.stored}")
     routed = _Slots.of(g, chosen, count, x.stored.itemsize)
     if (slots := _in_slots(g, x, routed)) is not None:
         [found] = g.call(ExpertGemm(routed.height, gathers=False), slots, weight, routed.experts)

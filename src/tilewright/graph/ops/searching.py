@@ -88,7 +88,7 @@ def is_in(
     return g.map(x.sizes, result.dtype, element)
 
 
-def _owners(g: Builder, ends: Value, count: Size) -> Value:
+def owners(g: Builder, ends: Value, count: Size) -> Value:
     """Of `count` places, which run each lies in, given where the runs end."""
     return places_in(g, ends, g.map((count,), ends.stored, lambda index: index[0]), right=True)
 
@@ -100,7 +100,7 @@ def runs(g: Builder, result: Fake, repeats: Value, output_size: Any = None) -> V
     total = g.read(ends, [as_expr(repeats.elements - 1)])
     message = f"the repeats of `{g.name}` must add up to its output_size, and none may be negative"
     g.check(repeats.sizes, lambda index: both(g.read(repeats, index) >= 0, equal(total, result.shape[0])), message)
-    return g.map(result.shape, result.dtype, partial(g.read, _owners(g, ends, result.shape[0])))
+    return g.map(result.shape, result.dtype, partial(g.read, owners(g, ends, result.shape[0])))
 
 
 @lowers("nonzero_static")
@@ -108,7 +108,7 @@ def first_nonzeros(g: Builder, result: Fake, x: Value, size: Size, fill_value: i
     if not x.elements:
         return full(g, result, result.shape, fill_value)
     mask = g.map(x.sizes, torch.bool, partial(g.exact, x))
-    places = _owners(g, running_count(g, g.reshape(mask, (x.elements,))), size)
+    places = owners(g, running_count(g, g.reshape(mask, (x.elements,))), size)
 
     def element(index: Index) -> Expr:
         place, found = g.read(places, index[:1]), cast(fill_value, INT64)

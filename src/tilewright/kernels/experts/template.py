@@ -26,7 +26,7 @@ class ExpertGemm(Template[ExpertSchedule]):
     The operands are A, of (rows, K), the weight, of (experts, N, K), and each slot's expert. If it `gathers`, a fourth
     has each slot's row, or -1. Otherwise A's rows are the slots. The slots past the last tile are left unwritten.
 
-    There is a result of (slots, N), or one for each accumulator of `segment`: a gate's columns, and those that it gates.
+    There is a result of (slots, N), or one for each accumulator of `segment`: the gates, and what they gate.
     """
 
     height: Size
