@@ -6,9 +6,22 @@ import torch
 from torch import Tensor
 
 
-def _project(module: Any, x: Tensor, chosen: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    matrices = weight.mT if module.is_transposed else weight
-    found: Tensor = torch.ops.tilewright.expert_linear(x.to(weight.dtype), matrices, chosen)
+def _project(module: Any, name: str, x: Tensor, chosen: Tensor, bias: Tensor | None) -> Tensor:
+    found: Tensor
+    if name in getattr(module, "packings", ()):  # The attribute would unpack all the experts.
+        packing, codes, scales = (
+            module.packings[name],
+            module._buffers[f"{name}_codes"],
+            module._buffers[f"{name}_scales"],
+        )
+        if x.shape[1] != packing.k:
+            raise ValueError(f"the experts take rows of {packing.k}, not of {x.shape[1]}")
+        found = torch.ops.tilewright.quantized_expert_linear(x, codes, scales, str(packing.format), chosen)
+    else:
+        weight = getattr(module, name)
+        found = torch.ops.tilewright.expert_linear(
+            x.to(weight.dtype), weight.mT if module.is_transposed else weight, chosen
+        )
     return found if bias is None else found + bias[chosen.clamp(0, bias.shape[0] - 1)]
 
 
@@ -16,11 +29,11 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     (tokens, width), k, chosen = hidden_states.shape, top_k_index.shape[-1], top_k_index.reshape(-1)
     x, has_bias = hidden_states[:, None].expand(tokens, k, width).reshape(tokens * k, width), module.has_bias
     if module.has_gate:
-        x = _project(module, x, chosen, module.gate_up_proj, module.gate_up_proj_bias if has_bias else None)
+        x = _project(module, "gate_up_proj", x, chosen, module.gate_up_proj_bias if has_bias else None)
         x = module._apply_gate(x)
     else:
-        x = module.act_fn(_project(module, x, chosen, module.up_proj, module.up_proj_bias if has_bias else None))
-    x = _project(module, x, chosen, module.down_proj, module.down_proj_bias if has_bias else None)
+        x = module.act_fn(_project(module, "up_proj", x, chosen, module.up_proj_bias if has_bias else None))
+    x = _project(module, "down_proj", x, chosen, module.down_proj_bias if has_bias else None)
     if getattr(module, "has_post_expert_norm", False):
         x = module._apply_post_expert_norm(x, chosen.clamp(0, module.num_experts - 1))
     results = x.view(tokens, k, x.shape[1])

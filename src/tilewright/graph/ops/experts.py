@@ -17,16 +17,19 @@ from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.indexing import Index, axes
 from tilewright.graph.ir.nodes import Fake, Map, TemplateCall, Value, source_of
 from tilewright.graph.ops.gathers import are_ranks_below, check_indices, clamped
+from tilewright.graph.ops.quantized import dequantize, dequantized
 from tilewright.graph.ops.registry import expect, expect_shape, lowers, require
 from tilewright.graph.ops.scalars import tree
 from tilewright.ir.dtypes import FLOAT32, INT32
 from tilewright.ir.expr import Expr, Load, cast, const, select
 from tilewright.ir.simplify import simplify
-from tilewright.ir.size import Size, constant, is_narrow
+from tilewright.ir.size import Size, constant, is_narrow, product
 from tilewright.ir.visit import substitute
 from tilewright.kernels.experts.heuristics import STREAMED, tile_height
 from tilewright.kernels.experts.routing import MOST_EXPERTS, Routing
 from tilewright.kernels.experts.template import ExpertGemm
+from tilewright.kernels.experts.weights import can_dequantize
+from tilewright.language.core.formats import WeightFormat
 
 MOST_UNROLLED = 12  # Choices of a token whose sum is written out, so that it fuses with what reads it.
 DEEPEST_SEARCH = 16  # Maps between two of the experts' GEMMs.
@@ -44,6 +47,17 @@ def expert_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
 @expert_linear.register_fake
 def _result(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[1]))
+
+
+@torch.library.custom_op("tilewright::quantized_expert_linear", mutates_args=())
+def quantized_expert_linear(x: Tensor, codes: Tensor, scales: Tensor, format: str, experts: Tensor) -> Tensor:
+    found: Tensor = expert_linear(x, dequantize(codes, scales, format, x.shape[1], x.dtype), experts)
+    return found
+
+
+@quantized_expert_linear.register_fake
+def _quantized_result(x: Tensor, codes: Tensor, scales: Tensor, format: str, experts: Tensor) -> Tensor:
+    return x.new_empty((x.shape[0], codes.shape[1]))
 
 
 @torch.library.custom_op("tilewright::combine_experts", mutates_args=())
@@ -89,70 +103,87 @@ def _in_slots(g: Builder, x: Value, routed: _Slots) -> Value | None:
     """`x` with a row for each slot, if it is an elementwise function of results that lie in those slots."""
     if routed.slots is None:
         return None
-    index, own = axes(x.sizes), axes((*routed.experts.sizes, x.sizes[1]))
-    slot = routed.slot_of(g, index[0])
+    index, sizes = axes(x.sizes), (*routed.experts.sizes, x.sizes[1])
+    slot_of_row, [slot], names = routed.slot_of(g, index[0]), indexing.variables(axes(sizes[:1], "slot")), list[str]()
 
     @cache
     def traced(expr: Expr, depth: int) -> Expr:
         if not isinstance(expr, Load):
             return expr.with_operands(tuple(traced(each, depth) for each in expr.operands)) if expr.buffers else expr
-        if isinstance(g.definitions.get(source_of(expr)), Map) and depth < DEEPEST_SEARCH:
-            opened = traced(g.opened(expr), depth + 1)
-            return opened if marker in opened.variables else expr
         node = g.definitions.get(source_of(expr))
+        if isinstance(node, Map) and depth < DEEPEST_SEARCH:
+            opened = traced(g.opened(expr), depth + 1)
+            if slot in opened.variables or set(index) <= expr.variables:  # Or it has rows, as a gathered bias does.
+                names.append(node.output.name)
+                return opened
         is_result = isinstance(node, TemplateCall) and isinstance(node.template, ExpertGemm)
-        return Load(expr.buffer, (marker, *expr.indices[1:])) if is_result and expr.indices[0] is slot else expr
+        return Load(expr.buffer, (slot, *expr.indices[1:])) if is_result and expr.indices[0] is slot_of_row else expr
 
-    [marker] = indexing.variables(axes(routed.experts.sizes, "slot"))
-    body = traced(g.read(x, index), 0)
-    if marker not in body.variables or not indexing.is_compact(body):
+    body, own = traced(g.read(x, index), 0), axes(sizes)[0]
+    if slot not in body.variables or not indexing.is_compact(body):
         return None
-    body = substitute(body, {marker: own[0], index[0]: cast(routed.row_of(g, own[0]), index[0].dtype)})
-    return g.map((*routed.experts.sizes, x.sizes[1]), x.stored, lambda _: body)
+    body = substitute(body, {slot: own, index[0]: cast(routed.row_of(g, own), index[0].dtype)})
+    found = g.map(sizes, x.stored, lambda _: body)
+    if isinstance(node := g.definitions[found], Map):
+        node.inlined = tuple(dict.fromkeys(names))
+    return found
+
+
+def _picks_rows(element: Load, x: Value) -> bool:
+    source, k = source_of(element), axes(x.sizes)[1]
+    is_row = element.indices[-1:] == (k,) and all(k not in each.variables for each in element.indices[:-1])
+    return is_row and (source.sizes[-1], source.stored) == (x.sizes[1], x.stored)
 
 
 def _as_gather(g: Builder, x: Value, routed: _Slots) -> tuple[Value, Value]:
     """A matrix, and each slot's row of it. Rows of `x` that are only repeated or picked are read where they lie."""
     (row, k), matrix = axes(x.sizes), x
-    match g.opened(g.read(x, (row, k))):
-        case Load(Value() as source, (*outer, column)) if (
-            column is k
-            and source.sizes[-1] == x.sizes[1]
-            and (source.stored == x.stored and all(k not in each.variables for each in outer))
-        ):
-            row = indexing.offset(outer, source.sizes[:-1])
-            matrix = g.reshape(source, (source.elements // x.sizes[1], x.sizes[1]))
+    for element in (read := g.read(x, (row, k)), g.opened(read)):
+        if isinstance(element, Load) and _picks_rows(element, x):
+            source = source_of(element)
+            row = indexing.offset(element.indices[:-1], source.sizes[:-1])
+            matrix = g.reshape(source, (product(source.sizes[:-1]), x.sizes[1]))
 
-    def element(index: Index) -> Expr:
+    def row_in_matrix(index: Index) -> Expr:
         found = cast(indexing.at(row, x.sizes[:1], (routed.row_of(g, index[0]),)), INT32)
         return found if routed.rows is None else select(g.read(routed.rows, index) < 0, const(-1, INT32), found)
 
-    return matrix, g.map(routed.experts.sizes, torch.int32, element)
+    return matrix, g.map(routed.experts.sizes, torch.int32, row_in_matrix)
 
 
 def can_route(x: Value, weight: Value) -> bool:
-    are_floats = x.dtype == FLOAT32 and x.stored == weight.stored
-    return bool(are_floats and weight.elements and weight.sizes[0] <= MOST_EXPERTS and is_narrow(x.sizes[0], 2**28))
+    are_floats = x.dtype == FLOAT32 and x.stored.itemsize > 1
+    return bool(are_floats and weight.elements and weight.sizes[0] <= MOST_EXPERTS and is_narrow(x.sizes[0]))
 
 
-def routed_gemm(g: Builder, x: Value, weight: Value, chosen: Value) -> Value:
-    """As `expert_linear`."""
-    count, n, _ = map(constant, weight.sizes)
-    require(can_route(x, weight), f"of its sizes, or its dtype, {x.stored}")
+def routed_gemm(g: Builder, x: Value, chosen: Value, *weight: Value, packing: WeightFormat | None = None) -> Value:
+    """As `expert_linear`. The weight is one tensor, or the two of its `packing`."""
+    count, n, _ = map(constant, weight[0].sizes)
+    require(can_route(x, weight[0]), f"of its sizes, or its dtype, {x.stored}")
+    expect(chosen.dtype.kind == "int" and (packing or x.stored == weight[0].stored))
     routed = _Slots.of(g, chosen, count, x.stored.itemsize)
     if (slots := _in_slots(g, x, routed)) is not None:
-        [found] = g.call(ExpertGemm(routed.height, gathers=False), slots, weight, routed.experts)
+        [found] = g.call(ExpertGemm(routed.height, False, packing), slots, routed.experts, *weight)
     else:
         matrix, rows = _as_gather(g, x, routed)
-        [found] = g.call(ExpertGemm(routed.height, gathers=True), matrix, weight, routed.experts, rows)
+        [found] = g.call(ExpertGemm(routed.height, True, packing), matrix, routed.experts, *weight, rows)
     return g.map((x.sizes[0], n), x.stored, lambda index: g.read(found, (routed.slot_of(g, index[0]), index[1])))
 
 
 @lowers("tilewright.expert_linear")
 def lower_expert_linear(g: Builder, result: Fake, x: Value, weight: Value, experts: Value) -> Value:
-    expect(experts.dtype.kind == "int")
     expect_shape(x.sizes, (*experts.sizes, weight.sizes[2]))
-    return routed_gemm(g, x, weight, experts)
+    return routed_gemm(g, x, experts, weight)
+
+
+@lowers("tilewright.quantized_expert_linear")
+def lower_quantized(
+    g: Builder, result: Fake, x: Value, codes: Value, scales: Value, format: str, experts: Value
+) -> Value:
+    expect_shape(x.sizes[:1], experts.sizes)
+    if can_dequantize(packing := WeightFormat.parse(format)):
+        return routed_gemm(g, x, experts, codes, scales, packing=packing)
+    return routed_gemm(g, x, experts, dequantized(g, packing, codes, scales, x.sizes[1], x.stored))
 
 
 @lowers("tilewright.combine_experts")

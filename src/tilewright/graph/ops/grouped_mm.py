@@ -18,7 +18,7 @@ from tilewright.kernels.experts.weight_gradient import ExpertWeightGradient
 def _by_rows(g: Builder, x: Value, weight: Value, ends: Value) -> Value:
     """Each run of rows of `x` times its own (N, K) weight. PyTorch leaves the rows after the last run undefined."""
     expect(ends.sizes == weight.sizes[:1] and x.sizes[1] == weight.sizes[2])
-    return routed_gemm(g, x, weight, owners(g, ends, x.sizes[0]))
+    return routed_gemm(g, x, owners(g, ends, x.sizes[0]), weight)
 
 
 def _by_runs_of_k(g: Builder, a: Value, b: Value, ends: Value) -> Value:

@@ -8,38 +8,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tilewright.language as T
-from tilewright.kernels.core.epilogue import Declared
+from tilewright.kernels.core.epilogue import LEAST_TURNED_ROWS, Declared
 from tilewright.kernels.core.launch import Params, Traced
 from tilewright.kernels.experts.heuristics import STREAMED, ExpertSchedule
 from tilewright.kernels.experts.routing import clamped_expert
-from tilewright.kernels.gemm.dense import Matrix
+from tilewright.kernels.experts.weights import PackedWeights, PlainWeights
 
 GATHER_ROWS, GATHER_THREADS = 16, 256
 
 
 @dataclass(frozen=True)
 class ExpertTiles:
-    """`a`, `sources` and `experts` are the slots of those parameters. Each of `bs` is over (expert, N, K).
-
-    Each B has an accumulator, whose columns are `n`. If they are `interleaved`, the one B has twice as many, and the
-    even and the odd ones are the epilogue's two values.
-    """
+    """`a`, `sources` and `experts` are the positions of those parameters. There are `count` experts, and each of the
+    epilogue's values has `n` columns."""
 
     a: int
     sources: int | None
     experts: int
-    bs: tuple[Matrix, ...]
-    interleaved: bool
+    weights: PlainWeights | PackedWeights
     epilogue: Declared
     count: int
     n: int
     k: int
-    exact: bool
     schedule: ExpertSchedule
-
-    @property
-    def width(self) -> int:
-        return self.schedule.tile_n * (1 + self.interleaved)
 
     @T.macro
     def fetch_a(self, params: Params, tile: Traced, top: Traced, step: Traced) -> None:
@@ -54,12 +45,10 @@ class ExpertTiles:
 
     @T.macro
     def tile(self, params: Params, row: Traced, column: Traced) -> None:
-        schedule, dtype, is_k_major = self.schedule, params[self.a].dtype, self.bs[0].is_k_major
-        m, top = schedule.tile_m, row * schedule.height
-        a_tile = T.alloc_shared((m, schedule.tile_k), dtype)
-        b_tiles = [T.alloc_shared(b.tile_shape(self.width, schedule.tile_k), dtype) for b in self.bs]
-        shape = (self.width, m) if schedule.transposed else (m, self.width)
-        totals = [T.alloc_fragment(shape, "float32") for _ in self.bs]
+        schedule, top = self.schedule, row * self.schedule.height
+        a_tile = T.alloc_shared((schedule.tile_m, schedule.tile_k), params[self.a].dtype)
+        shape = (schedule.tile_m, schedule.tile_n * (1 + self.weights.interleaved))[:: -1 if schedule.transposed else 1]
+        totals = [T.alloc_fragment(shape, "float32") for _ in range(self.weights.accumulators)]
         found = params[self.experts][top]
         expert, is_used = clamped_expert(found, self.count), schedule.height == STREAMED or found >= 0
         for total in totals:
@@ -67,37 +56,33 @@ class ExpertTiles:
         steps = T.ceildiv(self.k, schedule.tile_k)
         for step in T.Pipelined(steps if is_used else 0, num_stages=schedule.stages, split=schedule.split):
             self.fetch_a(params, a_tile, top, step)
-            for b, b_tile in zip(self.bs, b_tiles, strict=True):
-                b.fetch(params, b_tile, expert, column * self.width, step)
-            for b_tile, total in zip(b_tiles, totals, strict=True):
-                if schedule.transposed:
-                    T.gemm(b_tile, a_tile, total, not is_k_major, True, exact=self.exact)
-                else:
-                    T.gemm(a_tile, b_tile, total, False, is_k_major, exact=self.exact)
+            self.weights.step(params, schedule, a_tile, totals, expert, column, step)
         if is_used:
             self.store(params, totals, top, column * schedule.tile_n)
 
     @T.macro
     def store(self, params: Params, totals: Sequence[Traced], top: Traced, left: Traced) -> None:
         schedule = self.schedule
-        if schedule.transposed:
-            turned = [T.alloc_shared((schedule.tile_m, self.width), "float32") for _ in totals]
+        if schedule.transposed and schedule.height < LEAST_TURNED_ROWS:
+            turned = [T.alloc_shared(each.shape[::-1], "float32") for each in totals]
             for total, each in zip(totals, turned, strict=True):
                 T.transpose(total, each)
             for i, j in T.Parallel(schedule.height, schedule.tile_n):
                 if left + j < self.n:
                     self.epilogue.store(params, (top + i, left + j), self.values(turned, i, j))
-        elif self.interleaved:
+        elif self.weights.interleaved:
             halves = [T.alloc_fragment((schedule.tile_m, schedule.tile_n), "float32") for _ in range(2)]
             for i, j in T.Parallel(schedule.tile_m, schedule.tile_n):
                 for half, value in zip(halves, self.values(totals, i, j), strict=True):
                     half[i, j] = value
             self.epilogue.store_tile(params, (top, left), halves)
         else:
-            self.epilogue.store_tile(params, (top, left), totals)
+            self.epilogue.store_tile(params, (top, left), totals, schedule.transposed)
 
     def values(self, totals: Sequence[Traced], i: Traced, j: Traced) -> list[Traced]:
-        return [totals[0][i, 2 * j + k] for k in range(2)] if self.interleaved else [each[i, j] for each in totals]
+        if self.weights.interleaved:
+            return [totals[0][i, 2 * j + k] for k in range(2)]
+        return [each[i, j] for each in totals]
 
 
 def expert_gemm_kernel(types: Params, tiles: ExpertTiles) -> Traced:

@@ -38,12 +38,16 @@ class ExpertSchedule:
 
 @dataclass(frozen=True)
 class ExpertProblem:
-    """Each of the `parts` accumulators has `n` columns. There are about `tiles` rows of tiles."""
+    """Each of the `parts` accumulators has `n` columns. There are about `tiles` rows of tiles.
+
+    Packed weights have `code_bits`, and others 0.
+    """
 
     n: int
     k: int
     parts: int
     element_bytes: int
+    code_bits: int
     tiles: int
 
 
@@ -62,6 +66,8 @@ def tile_height(rows: Size, experts: int, element_bytes: int, machine: Machine) 
 def expert_schedules(problem: ExpertProblem, height: int, machine: Machine) -> list[ExpertSchedule]:
     """Best first."""
     parts, line = problem.parts, LINE_BYTES // problem.element_bytes
+    if problem.code_bits:
+        return [_packed_schedule(problem, height, machine)]
     if machine.is_cpu:
         return [ExpertSchedule(height, 64, min(problem.k, 128), 128, 0)]
     is_hopper = machine.has(Feature.TMA | Feature.WGMMA)
@@ -77,3 +83,16 @@ def expert_schedules(problem: ExpertProblem, height: int, machine: Machine) -> l
     tile_n = ceil_div(problem.n, ceil_div(problem.n, 256 // parts))
     wide = ExpertSchedule(height, round_up(tile_n, 64), line, 256, 4, gathers=False, persistent=True)
     return [wide, replace(wide, gathers=True)]
+
+
+def _packed_schedule(problem: ExpertProblem, height: int, machine: Machine) -> ExpertSchedule:
+    """A row of a short tile's codes is a cache line. A tall one has no room for so much of A."""
+    is_hopper = machine.has(Feature.TMA | Feature.WGMMA)
+    if machine.is_cpu or problem.element_bytes > 2:
+        return ExpertSchedule(height, WGMMA_M, 64, 128, 0 if machine.is_cpu else 2, transposed=True)
+    if height < WGMMA_M:
+        tile_k = 8 * LINE_BYTES // problem.code_bits
+        return ExpertSchedule(height, WGMMA_M, tile_k, 128, 3, blocks=2 if is_hopper else 1, transposed=True)
+    if not is_hopper:
+        return ExpertSchedule(height, WGMMA_M, 64, 128, 3, transposed=True)
+    return ExpertSchedule(height, 2 * WGMMA_M, 128, 256, 2, transposed=True, gathers=False, persistent=True)

@@ -12,9 +12,10 @@ from tilewright.kernels.core.schedules import Schedules, table
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.experts.gemm import ExpertTiles, expert_gemm_kernel, gather_kernel
-from tilewright.kernels.experts.heuristics import HEIGHTS, STREAMED, ExpertProblem, ExpertSchedule, expert_schedules
+from tilewright.kernels.experts.heuristics import HEIGHTS, ExpertProblem, ExpertSchedule, expert_schedules
+from tilewright.kernels.experts.weights import PackedWeights, PlainWeights
 from tilewright.kernels.gemm.columns import Columns, Segment
-from tilewright.kernels.gemm.dense import Matrix, is_k_major
+from tilewright.language.core.formats import WeightFormat
 
 LARGEST_GATHER = 512  # Columns that one block copies.
 
@@ -23,31 +24,34 @@ LARGEST_GATHER = 512  # Columns that one block copies.
 class ExpertGemm(Template[ExpertSchedule]):
     """Each slot's row of A times the weight of the slot's expert. `routing.py` explains slots, and the tiles' `height`.
 
-    The operands are A, of (rows, K), the weight, of (experts, N, K), and each slot's expert. If it `gathers`, a fourth
-    has each slot's row, or -1. Otherwise A's rows are the slots. The slots past the last tile are left unwritten.
+    The operands are A, of (rows, K), each slot's expert, and the weight: of (experts, N, K), or the two matrices of
+    its `packing`. If it `gathers`, the last has each slot's row, or -1. Otherwise A's rows are the slots. The slots
+    past the last tile are left unwritten.
 
     There is a result of (slots, N), or one for each accumulator of `segment`: the gates, and what they gate.
     """
 
     height: Size
     gathers: bool
+    packing: WeightFormat | None = None
     segment: Segment = ()
 
     def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
-        matrices = Operand("rows", worth_aligning=True), Operand("matrix")
-        return [*matrices, *(Operand("strided") for _ in types[2:])]
+        weight = [Operand("rows")] * 2 if self.packing else [Operand("matrix")]
+        return [Operand("rows", worth_aligning=True), Operand("strided"), *weight, *[Operand("strided")] * self.gathers]
 
     def results(self, types: Sequence[Type]) -> Sequence[Result]:
-        a, weight, experts = types[:3]
+        a, experts, weight = types[:3]
         return [Result((*experts.shape, each.n), a.dtype, epilogue=0) for each in self._segment(weight)]
 
     def _segment(self, weight: Type | View) -> Segment:
         return self.segment or (Columns(0, 0, (weight.shape[1],)),)
 
     def _problem(self, arguments: Arguments, height: int) -> ExpertProblem:
-        a, weight, experts = arguments.operands[:3]
+        a, experts, weight = arguments.operands[:3]
         segment, tiles = self._segment(weight), ceil_div(hint(experts.shape[0]), height)
-        return ExpertProblem(constant(segment[0].n), constant(a.shape[1]), len(segment), a.itemsize, tiles)
+        bits = self.packing.bits if self.packing else 0
+        return ExpertProblem(constant(segment[0].n), constant(a.shape[1]), len(segment), a.itemsize, bits, tiles)
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[ExpertSchedule]]:
         def candidates(height: int) -> list[ExpertSchedule]:
@@ -59,34 +63,30 @@ class ExpertGemm(Template[ExpertSchedule]):
         return [table(self.height, HEIGHTS[:-1], lambda k: candidates(HEIGHTS[k])[0])]
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: ExpertSchedule) -> None:
-        (a, weight, experts, *sources), [epilogue] = arguments.operands, arguments.epilogues
-        if sources and not schedule.gathers and schedule.height != STREAMED:
-            a, sources = _gathered(queue, a, sources[0], experts), []
-        segment, problem, signature = self._segment(weight), self._problem(arguments, schedule.height), Signature()
-        # Alternate rows of a K-major weight are a matrix too, but no copy can fetch alternate elements.
-        interleaved = segment[0].strides != (1,) and not is_k_major(weight)
-        bs = [weight] if interleaved else [_part(weight, each) for each in segment]
+        (a, experts, weight, *others), [epilogue], signature = arguments.operands, arguments.epilogues, Signature()
+        sources = others[-1] if self.gathers else None
+        if sources is not None and not schedule.gathers:
+            a, sources = _gathered(queue, a, sources, experts), None
+        segment, problem = self._segment(weight), self._problem(arguments, schedule.height)
+        exact = a.dtype == torch.float32 and not queue.machine.allows_tf32()
+        weights: PlainWeights | PackedWeights
+        if self.packing:
+            weights = PackedWeights(signature.tensor(weight), signature.tensor(others[0]), self.packing, segment, exact)
+        else:
+            weights = PlainWeights.declare(signature, weight, segment, exact=exact)
         declared = epilogue.declare(signature, (experts.shape[0], problem.n), keep=(0, 1))
         tiles = ExpertTiles(
             signature.tensor(a),
-            signature.tensor(sources[0]) if sources else None,
+            None if sources is None else signature.tensor(sources),
             signature.tensor(experts),
-            tuple(Matrix.declare(signature, each) for each in bs),
-            interleaved,
+            weights,
             replace(declared, coalesces=not queue.machine.is_cpu),
             constant(weight.shape[0]),
             problem.n,
             problem.k,
-            a.dtype == torch.float32 and not queue.machine.allows_tf32(),
             schedule,
         )
         queue.launch(expert_gemm_kernel, signature, tiles)
-
-
-def _part(weight: View, columns: Columns) -> View:
-    (count, _, k), (outer, row, inner) = weight.shape, weight.strides
-    strides = outer, row * columns.strides[0], inner
-    return weight.as_strided((count, columns.n, k), strides, weight.offset + columns.first * row)
 
 
 def _gathered(queue: Queue, a: View, sources: View, experts: View) -> View:
