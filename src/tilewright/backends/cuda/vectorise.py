@@ -12,6 +12,7 @@ from tilewright.backends.cuda.access import Group, MemoryAccess, masked_load
 from tilewright.backends.cuda.hoist_divisions import hoist_divisions
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.thread_ir import invoke, looped, pointer, registers
+from tilewright.ir.dtypes import FLOAT8_E4M3, FLOAT32
 from tilewright.ir.expr import (
     TRUE,
     ZERO,
@@ -144,7 +145,15 @@ class _Distributor:
                         return done.setdefault(expr, buffer[simplify(self.group.index + shift)])
                 return done.get(expr, expr)
             eager = len(eager_operands(expr))
-            return expr.with_operands([visit(each, lazy or n >= eager) for n, each in enumerate(expr.operands)])
+            found = expr.with_operands([visit(each, lazy or n >= eager) for n, each in enumerate(expr.operands)])
+            match found:  # One instruction converts a pair of e4m3.
+                case Cast(Load() as codes, "float32") if codes.dtype == FLOAT8_E4M3 and self.group.size % 2 == 0:
+                    if (start := self.group_start(codes)) is not None:
+                        wide, declare = registers("widened", self.group.size, FLOAT32)
+                        widen = invoke(f"widen<{self.group.size}>", pointer(wide), pointer(codes.buffer, start))
+                        before.extend((declare, widen))
+                        return done.setdefault(expr, wide[self.group.index])
+            return found
 
         value = visit(value, False)
         return tuple(before), value

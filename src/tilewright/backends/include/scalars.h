@@ -89,15 +89,17 @@ TW_INLINE u8 saturated_e5m2(float value) {
   asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
   return pair;
 }
-TW_INLINE float decode_e4m3(u8 bits) {
+TW_INLINE u32 decode_e4m3_pair(u16 bits) {  // To a pair of float16.
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bits)));
-  return decode_f16(pair);
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bits));
+  return pair;
 }
+TW_INLINE float decode_e4m3(u8 bits) { return decode_f16(decode_e4m3_pair(bits)); }
 #else
 TW_INLINE u8 encode_e4m3(float value) { return FormatE4M3::encode(value); }
 TW_INLINE u8 saturated_e5m2(float value) { return FormatE5M2::encode(value); }
 TW_INLINE float decode_e4m3(u8 bits) { return FormatE4M3::decode(bits); }
+TW_INLINE u32 decode_e4m3_pair(u16 bits) { return encode_f16(decode_e4m3(bits)) | u32(encode_f16(decode_e4m3(bits >> 8))) << 16; }
 #endif
 // The code after the greatest finite one is infinity.
 TW_INLINE u8 encode_e5m2(float value) { return saturated_e5m2(value) + (bitcast<u32>(value) << 1 == 0xff000000); }

@@ -58,8 +58,9 @@ class _Packed(Mainloop):
         return reader(self.tiles[1]), _expr(row), _expr(k // packing.group if packing.group else 0)
 
     def weight(self, i: Traced, k: Traced) -> Traced:
-        codes = reader(self.tiles[0])
-        return Value(self.packing.widened(codes, _expr(i), _expr(k), self.block(i, k), DType(self.problem.dtype)))
+        """A CPU is slow at the denormal numbers that `widened` passes through."""
+        dtype = DType(self.problem.dtype if self.schedule.on_gpu else FLOAT)
+        return Value(self.packing.widened(reader(self.tiles[0]), _expr(i), _expr(k), self.block(i, k), dtype))
 
 
 class PackedGemv(_Packed, Gemv):
@@ -143,7 +144,6 @@ class FoldedMainloop(_Packed):
 
     @T.macro
     def multiply_rows(self, first: Traced) -> None:
-        """Two operands take turns, so that one is dequantised while the tensor cores read the other."""
         (tall, wide), dtype = self.total.shape, self.problem.dtype
         for start in range(0, self.fold_k, self.schedule.round_k):
             size = min(self.schedule.round_k, self.fold_k - start)

@@ -83,7 +83,7 @@ def packed_schedules(
         return [SkinnySchedule(SHORTEST_RUN, unit, 128, 0, machine.sms, False, padded, int(m > 1))]
     blocks = 2 * machine.sms
     if m == 1:
-        shapes = [(8, 8192 // packing.bits, 256), (16, 4096 // packing.bits, 256)]
+        shapes = [(8, 256 * max(packing.per_word, 2), 256), (16, 128 * max(packing.per_word, 2), 256)]
     elif dtype.itemsize == 2:  # Each tile reads all of A again, so a wider one is better, if most SMs still get one.
         shapes = [(8, 512, 128), (16, 512, 128)][:: -1 if m > 4 or n >= PARTS * 16 * blocks else 1]
     else:

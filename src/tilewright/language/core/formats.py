@@ -212,31 +212,45 @@ class WeightFormat:
         return (code - self.zero(*block) if self.has_zeros else code) * self.scale(*block)
 
     def widened(self, codes: Reader, n: Expr, k: Expr, block: Block, dtype: DType) -> Expr:
-        """Element (n, k) for an operand of the tensor cores. Where it can, it works on a word's pair at once, at two
-        instructions for each weight. The scale is then rounded to `dtype` first."""
-        stored = block[0](ZERO, ZERO).dtype
-        fits = self.bits == 4 or (self.has_zeros and dtype == FLOAT16)  # A code must fit in the mantissa.
-        if not (fits and dtype.bits == 16 and stored.bits <= 16 and self.group % 2 == 0):
+        """Element (n, k) for an operand of a GPU's tensor cores. Where it can, it works on both codes of a pair at
+        once, at under two instructions for each weight. The scale is then rounded to `dtype` first."""
+        scales, row, group = block
+        scale, zero = (scales(row, group * self.per_group + part) for part in (0, self.per_group - 1))
+        if self.per_word == 1 or dtype.bits != 16 or scale.dtype.bits > 16 or self.group % 2:
             return cast(self._scaled(self.code(codes, n, k), block), dtype)
+        is_brain = dtype == BFLOAT16
+        mantissa, bias = (7, 127) if is_brain else (10, 15)
 
         def fma(a: Expr, b: Expr | float, c: Expr | float = -0.0) -> Expr:
-            return call("fma_bf16x2" if dtype == BFLOAT16 else "fma_f16x2", a, _twice(b, dtype), _twice(c, dtype))
+            return call("fma_bf16x2" if is_brain else "fma_f16x2", *(_twice(each, dtype) for each in (a, b, c)))
 
         word, bit = self.place(k // 2 * 2)
-        pair = binary("&", binary(">>", cast(codes(n, word), UINT32), bit), (2**self.bits - 1) * 0x10001)
-        mantissa, bias = (7, 127) if dtype == BFLOAT16 else (10, 15)
-        if self.has_zeros:  # The code becomes the low bits of a float whose last place is 1.
-            offset = 2.0**mantissa
-            pair = fma(binary("|", pair, _twice(offset, dtype)), 1.0, -offset - self.zero(*block))
-        else:  # The bits of e2m1 move to their places in the wider type, which has another bias.
-            moved = binary("|", binary("<<", pair, mantissa - 1), binary("<<", pair, 12))
+        low = cast(bit % 8, UINT32)  # The upper nibble of a byte stays where it is, which saves a shift.
+        mask = binary("<<", const((2**self.bits - 1) * 0x10001, UINT32), low)
+        pair = binary("&", binary(">>", cast(codes(n, word), UINT32), bit // 8 * 8), mask)
+
+        def lowered(power_of_two: float) -> Expr:
+            """Divided by 2^`low`."""
+            return _twice(power_of_two, dtype) - low * (0x10001 << mantissa)
+
+        if not self.has_zeros:  # The bits of e2m1 move to their places in the wider type, which has another bias.
+            size, sign = (binary("<<", pair, shift - low) for shift in (mantissa - 1, 12))
+            moved = pair * binary(">>", const(0x1040, UINT32), low) if is_brain else binary("|", size, sign)
             pair = fma(binary("&", moved, const((0x8000 | 7 << mantissa - 1) * 0x10001, UINT32)), 2.0 ** (bias - 1))
-        return Bitcast(cast(binary(">>", fma(pair, self.scale(*block)), k % 2 * 16), UINT16), dtype)
+            exponent = cast(scale, UINT32)
+            scale = exponent * (0x10001 << mantissa) if is_brain else Bitcast(binary("<<", exponent, 23), FLOAT32)
+        elif is_brain:  # Read as a float, a byte is that many times 2^-133.
+            pair = fma(pair, lowered(2.0**127), fma(zero, -(2.0**-6)))
+            scale = fma(scale, 2.0**6)
+        else:  # A byte becomes the low bits of 1024.
+            offset = fma(zero, -1.0, lowered(-1024.0))
+            pair = fma(binary("|", pair, _twice(1024.0, dtype)), lowered(1.0), offset)
+        return Bitcast(cast(binary(">>", fma(pair, scale), k % 2 * 16), UINT16), dtype)
 
 
 def _twice(value: Expr | float, dtype: DType) -> Expr:
-    """A word with that 16-bit float in both halves."""
+    """A word with that 16-bit float in both halves, unless it is a word already."""
     if isinstance(value, Expr):
-        return cast(Bitcast(cast(value, dtype), UINT16), UINT32) * 0x10001
+        return value if value.dtype == UINT32 else cast(Bitcast(cast(value, dtype), UINT16), UINT32) * 0x10001
     bits = struct.pack("<f", value)[2:] if dtype == BFLOAT16 else struct.pack("<e", value)
     return const(int.from_bytes(bits * 2, "little"), UINT32)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 
-from tilewright.ir.expr import Binary, Const, Expr, Load, Var
+from tilewright.ir.expr import Binary, Bitcast, Cast, Const, Expr, Load, Var
 from tilewright.ir.simplify import bounds, simplify, variable_for
 from tilewright.ir.stmt import Let
 from tilewright.ir.visit import eager_operands, subexpressions
@@ -120,6 +120,7 @@ def compact(expr: Expr) -> Expr:
     nodes = list(subexpressions(expr))
     uses = Counter(operand for node in nodes for operand in node.operands)
     always = set(subexpressions(expr, eager=True))
+    halves = {part for node in nodes for part in _taking_half_a_word(node)}
     done: dict[Expr, Expr] = {}
     pending = [expr]
     while pending:  # Operands first, without recursion: the expression may be deeper than Python's stack.
@@ -129,9 +130,17 @@ def compact(expr: Expr) -> Expr:
         elif pending.pop() not in done:
             new = node.with_operands([done[operand] for operand in node.operands])
             is_repeated = uses[node] > 1 and not (_stays_inline(new) or isinstance(new, Load))
-            wants_a_name = is_repeated or (node is not expr and _is_large(new))
+            wants_a_name = is_repeated or (node is not expr and node not in halves and _is_large(new))
             done[node] = _let(trace, new) if wants_a_name and (node in always or _is_harmless(new)) else new
     return done[expr]
+
+
+def _taking_half_a_word(expr: Expr) -> tuple[Expr, ...]:
+    """The steps that do so. They stay together, since the vectoriser keeps a word whole if it sees all of them."""
+    match expr:
+        case Bitcast(Cast(Binary(">>") as shifted, half) as narrowed) if half.bits == 16:
+            return narrowed, shifted
+    return ()
 
 
 def _is_harmless(expr: Expr) -> bool:

@@ -19,6 +19,14 @@ template <class... Tests> TW_INLINE bool all(Tests... tests) { return (tests & .
 // Sets two 16-bit registers at once.
 TW_INLINE void set_word(void* registers, u32 word) { *(u32*)registers = word; }
 
+template <int COUNT> TW_INLINE void widen(float* to, const e4m3* from) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i += 2) {
+    const u32 pair = decode_e4m3_pair(*(const u16*)(from + i));
+    to[i] = decode_f16(pair), to[i + 1] = decode_f16(pair >> 16);
+  }
+}
+
 // Passes each 32-bit word of a value through `exchange`.
 template <class T, class Exchange> TW_INLINE T by_words(T value, Exchange exchange) {
   if constexpr (sizeof(T) == 8) {
