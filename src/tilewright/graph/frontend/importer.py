@@ -38,6 +38,17 @@ from tilewright.ir.expr import ZERO, Load, const
 from tilewright.ir.size import Size, SymbolicSize, example, resolved
 from tilewright.torch_private import OpOverload, pytree
 
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_TAKE_FP8 = (
+    "_scaled_mm",
+    "t",
+    "transpose",
+    "permute",
+    "view",
+    "reshape",
+    "_unsafe_view",
+    "detach",
+)  # None rounds to it.
 _PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format", "requires_grad"))
 _SETTLED_BY_TRACING = frozenset(("_assert_tensor_metadata", "sym_constrain_range_for_size"))
 _INDEX_ARGUMENTS = frozenset(("index", "indices", "target", "offsets"))
@@ -220,7 +231,7 @@ class _Importer:
         if _reads_other_memory(node):
             raise Unsupported("its operand is not a whole, contiguous tensor")
         for dtype in dtypes:
-            if not (is_supported(dtype) or (dtype == torch.float8_e4m3fn and name.startswith("tilewright."))):
+            if not (is_supported(dtype) or (dtype in _FP8 and (name.startswith("tilewright.") or name in _TAKE_FP8))):
                 raise Unsupported(f"its dtype is {dtype}")
         options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
         try:

@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewright.backends.cuda.chips import Feature
 from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.matmul import gemm
 from tilewright.graph.ops.registry import lowers, require
+from tilewright.graph.ops.scaled_gemm import fp8_linear, takes_fp8
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr
 from tilewright.ir.size import Size, product
@@ -19,6 +21,7 @@ from tilewright.kernels.gemm.skinny_heuristics import is_skinny
 from tilewright.kernels.gemm.template import Gemm
 from tilewright.language.core.formats import LANES, Reader, WeightFormat
 
+MOST_WIDENED_ROWS = 128  # Up to here reading the weights takes longer than multiplying them in 16 bits.
 ROW_BYTES = 16  # TMA needs rows that start at multiples of this.
 
 
@@ -135,10 +138,12 @@ def lower_dequantize(
 
 @lowers("tilewright.quantized_linear")
 def lower(g: Builder, result: Fake, x: Value, codes: Value, scales: Value, format: str, k: int) -> Value:
-    """A skinny GEMM dequantises the weight as it multiplies. A large M repays dequantising it first, in the arena."""
+    """The GEMM dequantises the weight as it multiplies. On a CPU, a large M repays doing that first, in the arena."""
     require(x.dtype == FLOAT32 and x.stored.itemsize > 1 and x.elements, f"its input is empty or a {x.stored}")
     packing, m = WeightFormat.parse(format), product(x.sizes[:-1])
     left = g.reshape(x, (m, k))
-    if can_stream(packing) and is_skinny(m, k, g.machine):
+    if takes_fp8(packing) and g.machine.has(Feature.FP8_MMA) and m > MOST_WIDENED_ROWS:
+        return g.reshape(fp8_linear(g, left, packing, codes, scales), result.shape)
+    if not g.machine.is_cpu or (can_stream(packing) and is_skinny(m, k, g.machine)):
         return g.reshape(g.call(Gemm(x.stored, packing=packing), left, codes, scales)[0], result.shape)
     return g.reshape(gemm(g, left, dequantized(g, packing, codes, scales, k, x.stored)), result.shape)

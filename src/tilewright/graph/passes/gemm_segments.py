@@ -151,11 +151,11 @@ class _Rewriter:
     def form_segments(self, position: int, node: TemplateCall, template: Gemm) -> None:
         operands = list(map(self.graph.view, node.operands))
         most, weights = template.most_accumulators(operands, self.machine), template.weights(operands)
-        kinds = [(b.dtype, is_k_major(b)) for b, *_ in weights]
+        kinds = [(tuple(each.dtype for each in b), is_k_major(b[0])) for b in weights]
 
         def fits(pieces: set[Columns]) -> bool:
             are_runs = all(x.strides[-1] == 1 and (kinds[x.weight][1] or len(x.extents) == 1) for x in pieces)
-            return len(pieces) <= most and are_runs
+            return len(pieces) <= most and are_runs and all(map(template.can_multiply, pieces))
 
         values: dict[Columns, Value] = {}
         for (whole,), value in zip(template.segments_of(operands), node.outputs, strict=True):

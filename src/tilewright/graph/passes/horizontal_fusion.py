@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tilewright.graph.ir.indexing import axes
 from tilewright.graph.ir.nodes import ExternCall, Graph, Map, Node, TemplateCall, Value, source_of
-from tilewright.graph.passes.rewriting import live_nodes
+from tilewright.graph.passes.rewriting import is_plain_gemm, live_nodes
 from tilewright.ir.expr import Load
 from tilewright.ir.simplify import simplify
 from tilewright.ir.size import ceil_div, constant, guard, proves
@@ -39,6 +39,11 @@ def fuse_gemms_horizontally(graph: Graph) -> Graph:
     return replace(graph, nodes=list(nodes))
 
 
+def _count_of_a(node: TemplateCall) -> int:
+    assert isinstance(node.template, Gemm)
+    return node.template.operands_of_a
+
+
 class _Siblings:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -50,7 +55,7 @@ class _Siblings:
         found: dict[Hashable, list[TemplateCall]] = {}
         for node in self.calls:
             if isinstance(node.template, Gemm) and node.template.window is None and not node.further_outputs:
-                found.setdefault((node.operands[0], node.template), []).append(node)
+                found.setdefault((node.operands[: _count_of_a(node)], node.template), []).append(node)
         families = [family for family in found.values() if len(family) > 1]
         live = set(live_nodes(self.graph)) if families else set()
         return [[node for node in family if node in live] for family in families]
@@ -88,12 +93,14 @@ class _Siblings:
 
     def with_epilogues(self, calls: Sequence[TemplateCall]) -> Changes:
         leader, *others = calls
-        operands = (*leader.operands, *(value for node in others for value in node.operands[1:]))
+        operands = (*leader.operands, *(value for node in others for value in node.operands[_count_of_a(node) :]))
         merged = replace(leader, operands=operands, further_outputs=tuple(node.output for node in others))
         return {leader: [*(self._maps_behind(operands, leader) or ()), merged]} | {node: [] for node in others}
 
     def weight_of(self, node: TemplateCall) -> Value | None:
         """The row-major weight that B is the whole of."""
+        if not is_plain_gemm(node):
+            return None
         b, definition = node.operands[1], self.definitions[node.operands[1]]
         body = definition.body if isinstance(definition, Map) else None
         if len(b.sizes) != 2 or not isinstance(body, Load) or body.indices != axes(b.sizes):

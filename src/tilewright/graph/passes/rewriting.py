@@ -55,7 +55,7 @@ def is_plain_gemm(node: object) -> bool:
     """The rewrites compute in float32, so a float64 GEMM is none."""
     if not (isinstance(node, TemplateCall) and isinstance(node.template, Gemm)):
         return False
-    return len(node.operands) == 2 and node.template.dtype.itemsize <= 4
+    return len(node.operands) == 2 and node.template.dtype.itemsize <= 4 and node.template.scaling is None
 
 
 def window_of(node: TemplateCall) -> Gather | None:

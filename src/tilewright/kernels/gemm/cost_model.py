@@ -30,6 +30,7 @@ from tilewright.kernels.gemm.schedule import (
     ping_pong_stages,
     resident_blocks,
     staged_bytes,
+    weight_bytes,
 )
 from tilewright.layouts.shared import SWIZZLE_ROWS
 
@@ -66,6 +67,11 @@ OPERAND_INSTRUCTIONS = 0.86  # What FMAs pay for each operand that a thread load
 LONE_WARP_CYCLES = 0.355  # For an instruction, if no other warp hides its latency.
 FMA_STEP_CYCLES = 56.6
 PRESPLIT_BYTES = 9.0  # What splitting an element beforehand moves over the bus; not fitted.
+
+# A step on packed weights, or in fp8.
+WIDEN_INSTRUCTIONS = 4.0  # For each weight.
+PROMOTE_CYCLES = 0.012  # For each element of an fp8 tile's accumulator.
+EXPOSED_ARITHMETIC = 0.7  # The share of either that the tensor cores wait for, if one warpgroup has its SM to itself.
 
 # A tile.
 LAUNCH_CYCLES = 4000.0
@@ -106,6 +112,11 @@ def _load_cycles(problem: GemmProblem, rates: Rates, schedule: Any) -> Any:
     fetched = tile_m * (WINDOW_ROW if problem.is_convolution else a_row)
     fetched += width * np.where(problem.is_n_major & (tile_n % 64 > 0), UNEVEN_ROW, b_row)
     load = fetched * schedule.tile_k * problem.element_bytes / rates.load_bytes
+    if problem.code_bits:
+        boxes = np.ceil(schedule.tile_k * problem.code_bits / 8 / LINE_BYTES) + (problem.scale_bytes > 0)
+        load = (
+            tile_m * a_row * schedule.tile_k * problem.element_bytes + width * boxes * LINE_BYTES
+        ) / rates.load_bytes
     if problem.k_unit * problem.element_bytes % LINE_BYTES:
         load = np.maximum(load, (tile_m + width) * row_cycles(problem, schedule.tile_k * problem.element_bytes))
     if problem.n_unit:
@@ -136,7 +147,7 @@ def _step_cycles(problem: GemmProblem, rates: Rates, schedule: Any, stages: Any,
     if problem.exact:
         compute = _exact_cycles(rates, schedule, tall, wide, sharing)
     else:
-        read = np.ceil(tall / 64) * (64 + wide)
+        read = np.ceil(tall / 64) * (wide + (64 * problem.code_bits / 16 if problem.code_bits else 64))
         tensor = (
             tall
             * np.ceil(wide / 16)
@@ -146,6 +157,11 @@ def _step_cycles(problem: GemmProblem, rates: Rates, schedule: Any, stages: Any,
         )
         compute = sharing * np.maximum(tensor, (read + tile_m + width) / rates.smem_bytes) * k_bytes
         compute = np.maximum(compute, LEAST_MMA_CYCLES * k_bytes / 32)
+        if problem.code_bits or problem.is_fp8:
+            each = schedule.tile_k * WIDEN_INSTRUCTIONS / WARPGROUP if problem.code_bits else wide * PROMOTE_CYCLES
+            arithmetic, warpgroups = sharing * tall * each, sharing * schedule.threads / WARPGROUP
+            exposed = EXPOSED_ARITHMETIC / warpgroups**2
+            compute = np.maximum(compute, arithmetic) + exposed * np.minimum(compute, arithmetic)
     load = sharing * _load_cycles(problem, rates, schedule)
     return _slowest(compute, load, rates.load_latency / (stages - 1), LEAST_STEP_CYCLES) + STEP_CYCLES
 
@@ -192,15 +208,15 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     tile_m, width, split = schedule.tile_m, schedule.tile_n * problem.gemms, schedule.split
     tiles = batches * np.ceil(m / tile_m) * problem.tiles_along_n(schedule.tile_n)
     sms = machine.sms * np.array([[CLUSTER_USE[each.split]] for each in schedules])
-    # Blocks that share an SM are its slots. With 16 bits they are priced as ping-pong consumers instead.
-    room = np.array([[resident_blocks(problem, machine, x)] for x in schedules]) if problem.exact else 1
+    # Blocks that share an SM are its slots. If they do no arithmetic, they are priced as ping-pong consumers instead.
+    room = np.array([[resident_blocks(problem, machine, x)] for x in schedules]) if problem.does_arithmetic else 1
     sharing = np.minimum(np.ceil(tiles * split / sms), np.where(schedule.one_wave, schedule.blocks, room))
     slots = np.maximum(sms * sharing // split, 1)
     waves = np.ceil(tiles / slots)
 
     # A kernel for many waves leaves shared memory to a second consumer or to further blocks, even if there is one wave.
     shared = np.array([[ping_pong_stages(problem, machine, each)] for each in schedules])
-    step_bytes = (tile_m + width) * schedule.tile_k * problem.element_bytes
+    step_bytes = tile_m * schedule.tile_k * problem.element_bytes + width * weight_bytes(problem, schedule.tile_k)
     is_small = 3 * ASKED_STAGES * step_bytes < machine.shared_bytes
     spared = np.where(is_small, ASKED_STAGES, np.where(shared > 0, shared, schedule.stages))
     stages = np.where((waves > 1) | (schedule.one_wave > 0), schedule.stages, np.minimum(schedule.stages, spared))

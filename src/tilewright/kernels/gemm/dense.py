@@ -193,8 +193,8 @@ class GemmTiles:
         return T.ceildiv(extent_of(params, segment.n), self.tile_n(segment))
 
     @T.macro
-    def work(self, params: Params, batch: Traced, row: Traced) -> list[tiles.Tiles]:
-        """The tiles of one row of the grid. This allocates their buffers."""
+    def allocate(self, params: Params) -> Params:
+        """The tile of A, those of the Bs, and the accumulators."""
         schedule, joined = self.schedule, self.parts if self.schedule.joined else 1
         m, n, k = schedule.tile_m, schedule.tile_n * joined, schedule.tile_k
         a_tile = T.alloc_shared(self.a.tile_shape(m, k), self.dtype)
@@ -203,14 +203,31 @@ class GemmTiles:
         ]
         wide = "float64" if self.dtype == "float64" else "float32"
         totals = [T.alloc_fragment((n, m) if schedule.transposed else (m, n), wide) for _ in b_tiles]
-        body = partial(self.tile, params, (a_tile, b_tiles, totals), batch, row)
+        return a_tile, b_tiles, totals
+
+    def work(self, params: Params, batch: Traced, row: Traced) -> list[tiles.Tiles]:
+        """The tiles of one row of the grid. This allocates their buffers."""
+        body = partial(self.tile, params, self.allocate(params), batch, row)
         return [tiles.Tiles(self.count(params, each), partial(body, each)) for each in self.segments]
 
+    def place(self, segment: DeclaredSegment, column: Traced, start: int, offset: Traced = 0) -> tuple[int, Traced]:
+        """Counting through all the parts of a tile: which B has the column at `start + offset`, and where."""
+        own, start = divmod(start, self.tile_n(segment))
+        return own, segment.columns.at(column * self.tile_n(segment) + start + offset)
+
+    def runs(self, segment: DeclaredSegment, column: Traced, buffers: Params) -> list[tuple[int, Traced, Traced]]:
+        """The `place` of each run, and its piece of `buffers`, which between them hold all the parts."""
+        starts = range(0, self.parts * self.schedule.tile_n, self.run)
+        pairs = zip(starts, _pieces(buffers, len(starts) // len(buffers), axis=0), strict=True)
+        return [(*self.place(segment, column, start), piece) for start, piece in pairs]
+
     def fetch_bs(self, params: Params, segment: DeclaredSegment, b_tiles: Params, *where: Traced) -> None:
-        (batch, column, step), tile_n = where, self.tile_n(segment)
-        runs = [(b, start) for b in segment.bs for start in range(0, tile_n, self.run)]
-        for (b, start), piece in zip(runs, _pieces(b_tiles, len(runs) // len(b_tiles), axis=0), strict=True):
-            b.fetch(params, piece, batch, segment.columns.at(column * tile_n + start), step)
+        batch, column, step = where
+        for own, start, piece in self.runs(segment, column, b_tiles):
+            segment.bs[own].fetch(params, piece, batch, start, step)
+
+    def steps(self, count: Traced) -> Traced:
+        return T.Pipelined(count, num_stages=min(self.schedule.stages, ASKED_STAGES), split=self.schedule.split)
 
     @T.macro
     def tile(
@@ -234,7 +251,7 @@ class GemmTiles:
         (a_tile, b_tiles, totals), a, b, schedule = buffers, self.a, segment.bs[0], self.schedule
         k, tile_k = extent_of(params, self.extents.k), schedule.tile_k
         steps = T.ceildiv(k, tile_k) if isinstance(a, Matrix) else a.steps(params, batch, tile_k)
-        for step in T.Pipelined(steps, num_stages=min(schedule.stages, ASKED_STAGES), split=schedule.split):
+        for step in self.steps(steps):
             a.fetch(params, a_tile, batch, row * schedule.tile_m if isinstance(a, Matrix) else row, step)
             b_batch, b_step = (batch, step) if isinstance(a, Matrix) else a.in_b(params, batch, step, tile_k)
             self.fetch_bs(params, segment, b_tiles, b_batch, column, b_step)
@@ -324,7 +341,7 @@ class DenseGemm:
         # Two 16-bit operands that were both widened multiply exactly as they are.
         are_narrow = a.dtype.is_floating_point and a.itemsize == 2 and a.dtype == b.dtype
         self.dtype = a.dtype if are_narrow and dtype == torch.float32 else dtype
-        plain = product(b.shape[:-2]), a.shape[-2], b.shape[-1]
+        plain = product(b.shape[:-2]), a.shape[-2], a.shape[-1]
         self.batches, self.m, self.k = plain if window is None else window.sizes(a.shape, b.shape)
         self.sizes = [(self.batches, self.m, segment[0].n) for segment in segments]
         pairs = zip(arguments.epilogues, self.sizes, strict=True)
@@ -332,7 +349,9 @@ class DenseGemm:
         # Each epilogue's operands that go through shared memory: its vectors, and one matrix if a schedule has room.
         self.vectors = [[k for k, has_rows in each.items() if not has_rows] for each in boxes]
         # A matrix of wider elements than A's would cost more stages than it is worth.
-        narrow = [k for k, each in enumerate(self.epilogues[0].operands) if each.itemsize <= self.dtype.itemsize]
+        narrow = [
+            k for k, each in enumerate(self.epilogues[0].operands) if each.itemsize <= max(self.dtype.itemsize, 2)
+        ]
         self.matrices = [k for k in narrow if boxes[0].get(k)][: len(segments) == 1]
         self.problem = self._problem(arguments.share)
         self._declared: dict[Hashable, _Parameters] = {}

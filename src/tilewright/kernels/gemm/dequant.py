@@ -22,10 +22,10 @@ def can_stream(format: WeightFormat) -> bool:
 
 
 def reader(tile: Traced) -> Reader:
-    return lambda *index: _expr(tile[tuple(map(Value, index))])
+    return lambda *index: as_index(tile[tuple(map(Value, index))])
 
 
-def _expr(value: Traced) -> Expr:
+def as_index(value: Traced) -> Expr:
     return as_expr(operand(value))
 
 
@@ -55,12 +55,12 @@ class _Packed(Mainloop):
         n, packing = self.schedule.part_n, self.packing
         start = T.if_then_else(i < n, *self.starts) if packing.rows > 1 else 0
         row = i // n * n + (start + i % n) // packing.rows
-        return reader(self.tiles[1]), _expr(row), _expr(k // packing.group if packing.group else 0)
+        return reader(self.tiles[1]), as_index(row), as_index(k // packing.group if packing.group else 0)
 
     def weight(self, i: Traced, k: Traced) -> Traced:
         """A CPU is slow at the denormal numbers that `widened` passes through."""
         dtype = DType(self.problem.dtype if self.schedule.on_gpu else FLOAT)
-        return Value(self.packing.widened(reader(self.tiles[0]), _expr(i), _expr(k), self.block(i, k), dtype))
+        return Value(self.packing.widened(reader(self.tiles[0]), as_index(i), as_index(k), self.block(i, k), dtype))
 
 
 class PackedGemv(_Packed, Gemv):
@@ -80,7 +80,7 @@ class PackedGemv(_Packed, Gemv):
     def code(self, i: Traced, j: Traced, place: int) -> Traced:
         """Times the row's `gain`, and then `unit`, it is the code's value."""
         if not self.is_denormal:
-            return Value(self.packing.code(reader(self.tiles[0]), _expr(i), _expr(self.column(j, place))))
+            return Value(self.packing.code(reader(self.tiles[0]), as_index(i), as_index(self.column(j, place))))
         bits, start = self.packing.bits, place * self.packing.bits
         low = start % DENORMAL_BITS
         return T.reinterpret(self.tiles[0][i, j] >> (start - low) & ((2**bits - 1) << low), FLOAT)

@@ -15,6 +15,8 @@ from tilewright.kernels.core.schedules import Schedules, by_class, cases
 from tilewright.kernels.core.selection import Grid, Numbers, Scale, columns_of, keyed
 from tilewright.kernels.gemm.cost_model import CLUSTER_USE, LAUNCH_CYCLES, cycles
 from tilewright.kernels.gemm.schedule import (
+    ROUND_K,
+    SCALED_BLOCK,
     GemmProblem,
     GemmSchedule,
     has_room_to_split,
@@ -25,6 +27,7 @@ from tilewright.kernels.gemm.schedule import (
 
 DEEP_GEMM, LARGE_TILE = 2048, 128 * 256
 LARGEST_SPLIT_TILE = 128 * 192
+LARGEST_PACKED_STEP = 128 * 128  # Elements of A.
 LARGEST_TRANSPOSED_M = 1024  # Beyond it, the widths of plain tiles fill the SMs well enough.
 ROW_CYCLES = {128: 3.5, 64: 2.1, 32: 2.0}  # For TMA to fetch a row of so many bytes, with every SM at work.
 LARGE_WEIGHTS, LEAST_FILL = 2**25, 0.84
@@ -47,6 +50,11 @@ def _tile_ks(problem: GemmProblem, machine: Machine, tile: GemmSchedule) -> list
     full, rows = 128 // problem.element_bytes, tile.tile_m + tile.tile_n * problem.gemms
     if tile.presplit:
         return [bf16x6.CHUNK]
+    if problem.is_fp8:
+        return [SCALED_BLOCK]
+    if problem.code_bits:
+        deep = [each for each in (2 * ROUND_K, 4 * ROUND_K) if tile.tile_m * each <= LARGEST_PACKED_STEP]
+        return [ROUND_K] * (problem.exact or len(deep) < 2) + deep * (not problem.exact)
     if problem.is_convolution:
         exact = [each for each in (64, 32) if problem.k_unit % each == 0] or [bf16x6.K_UNIT]
         return exact if problem.exact else [tile_k_for(problem.k_unit, problem.element_bytes)]
@@ -107,9 +115,29 @@ def _exact_tiles(least: GemmProblem, problem: GemmProblem, machine: Machine) -> 
     yield from (GemmSchedule(tile_m, tile_n, 0, threads, fma=True) for tile_m, tile_n, threads in by_fma)
 
 
+def _packed_tiles(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
+    """A thread widens the same weights however tall its tile is, so a tile takes as much of M as it can."""
+    is_roomy = machine.has(Feature.WGMMA) and not problem.exact
+    heights = _even_shares(problem.m, 8, 256) if least.m == problem.m <= 1024 else {32, 64, 96, 128, 192, 256}
+    for tile_m, (tile_n, threads) in product(sorted({32, *heights}), ((64, 128), (128, 128), (128, 256), (256, 256))):
+        fits = tile_m * tile_n * problem.gemms <= (128 if is_roomy else 64) * threads
+        if fits and tile_m >= min(problem.m, 32) and (is_roomy or tile_n < threads):
+            yield GemmSchedule(tile_m, tile_n, 0, threads, transposed=True)
+
+
+def _fp8_tiles(problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
+    for tile_m, tile_n in product((64, 128), (32, 64, 96, 128, 192, 256)):
+        if tile_n * problem.gemms <= (256 if machine.has(Feature.WGMMA) else 128):
+            yield GemmSchedule(tile_m, tile_n, 0, 2 * tile_m)
+
+
 def _tiles(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
     """Each has only a tile and its threads. The accumulators must leave a thread registers for the epilogue."""
-    if problem.exact or problem.element_bytes == 8:
+    if problem.code_bits:
+        yield from _packed_tiles(least, problem, machine)
+    elif problem.is_fp8:
+        yield from _fp8_tiles(problem, machine)
+    elif problem.exact or problem.element_bytes == 8:
         shapes = [(16, 16, 64), (16, 32, 128), (32, 32, 128), (64, 64, 128), (128, 64, 256), (128, 128, 256)]
         found = (
             _exact_tiles(least, problem, machine) if problem.exact else (GemmSchedule(m, n, 0, t) for m, n, t in shapes)
@@ -134,7 +162,7 @@ def _in_one_wave(
         machine.has(Feature.CLUSTERS)
         and problem.aligned
         and problem.has_one_mainloop
-        and not tile.presplit
+        and not (tile.presplit or problem.is_fp8)
         and not (problem.converted_bytes or problem.is_grouped or problem.element_bytes == 8)
         and tile.tile_m * tile.tile_n * problem.gemms <= LARGEST_SPLIT_TILE
     )
@@ -143,7 +171,7 @@ def _in_one_wave(
     ]
     for split, blocks in product(splits, (1, 2)):
         slots, most = int(machine.sms * CLUSTER_USE[split]) * blocks // split, problem.batches * down * across
-        is_crowded = split > 1 and most > slots // 2 and (problem.exact or split > 2)
+        is_crowded = split > 1 and most > slots // 2 and (problem.exact or problem.code_bits or split > 2)
         leaves_sms_idle = split > 1 and 4 * most <= slots and 2 * split in splits
         if fewest > slots or (blocks > 1 and not is_crowded) or leaves_sms_idle:
             continue
@@ -159,7 +187,7 @@ def _is_hopeless(problem: GemmProblem, machine: Machine, tile: GemmSchedule, few
     """Whether a tile cannot win, if there are at least the `fewest` of them. Leaving those out saves planning time."""
     tile_m, tile_n, width = tile.tile_m, tile.tile_n, tile.tile_n * problem.gemms
     # An epilogue that pairs columns stages them, which spills beside many accumulators unless threads are many too.
-    spills = problem.n_unit and tile_m * width > 96 * tile.threads and tile.threads < 2 * tile_m
+    spills = problem.n_unit and not tile.transposed and tile_m * width > 96 * tile.threads and tile.threads < 2 * tile_m
     overhangs = tile_m - 64 >= problem.m or (tile_n - 64 >= problem.n and not tile.transposed)
     is_small = tile_m * width < 64 * 64 and tile_m < problem.m and tile_n < problem.n
     return bool(spills or overhangs or (is_small and fewest > 4 * machine.sms and problem.gemms == 1))
@@ -191,7 +219,7 @@ def _suited_cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[G
     """A schedule that is not meant for the sizes takes forever. A table cannot follow the waves of short tiles."""
     schedule = columns_of(schedules)
     suits = (schedule.split == 1) | (problem.k >= LEAST_STEPS * schedule.tile_k * schedule.split)
-    if np.ndim(problem.m) or not machine.has(Feature.WGMMA):
+    if (np.ndim(problem.m) or not machine.has(Feature.WGMMA)) and not problem.code_bits:
         suits = suits & ((schedule.tile_m >= ROWS.step) | (problem.m <= 4 * schedule.tile_m))
     return np.where(suits, cycles(problem, machine, schedules), np.inf)
 
@@ -237,6 +265,8 @@ def gemm_schedules(problem: GemmProblem, machine: Machine) -> Sequence[Schedules
 
     def of_class(m: int) -> GemmSchedule:
         tile_m = max(power_of_two(min(m, 128)), 4) if isinstance(problem.m, int) else 16 if m <= 96 else 128
+        if problem.code_bits or problem.is_fp8:
+            return GemmSchedule(tile_m, 64, SCALED_BLOCK, stages=0, transposed=problem.code_bits > 0)
         return GemmSchedule(tile_m, tile_n, power_of_two(tile_k), stages=0)
 
     return [by_class(problem.m, (96,), of_class)]

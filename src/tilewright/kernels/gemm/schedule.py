@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from tilewright.backends.cuda import resources
 from tilewright.backends.cuda.chips import Feature
 from tilewright.backends.cuda.mma import bf16x6
@@ -16,6 +18,8 @@ ASKED_STAGES = 3  # The tile compiler adds more only where no other block could 
 LINE_BYTES, SECTOR_BYTES = 128, 32
 LEAST_TRIMMED, SHORTEST_BOX = 16, 32  # Rows.
 MOST_BOXES = 4
+ROUND_K = 64  # How much of K a thread widens packed weights for at a time.
+SCALED_BLOCK = 128  # What shares a scale in fp8, and how much of K the tensor cores then sum at a time.
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class GemmProblem:
     The byte counts are per element. `traffic` is what must be read and written for each of A, of B and of the result.
     `pitches` has what divides the distance between rows of A, and of the Bs, in bytes and up to a cache line.
     The epilogue `stores_boxes` if all it does is store aligned rows, which TMA can do for a tile of any width.
-    `share` is as in `Arguments`.
+    `share` is as in `Arguments`. Packed weights have codes of `code_bits`, and stream `scale_bytes` with each.
     """
 
     batches: Any
@@ -55,6 +59,17 @@ class GemmProblem:
     is_m_major: bool = False
     stores_boxes: bool = True
     has_one_mainloop: bool = True
+    code_bits: int = 0
+    scale_bytes: float = 0
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.element_bytes == 1
+
+    @property
+    def does_arithmetic(self) -> bool:
+        """Whether the mainloop's threads do more than issue GEMMs."""
+        return self.exact or self.is_fp8 or self.code_bits > 0
 
     @property
     def is_grouped(self) -> bool:
@@ -128,6 +143,18 @@ def accumulator_shape(problem: GemmProblem, schedule: GemmSchedule) -> tuple[int
     return (width, schedule.tile_m) if schedule.transposed else (schedule.tile_m, width)
 
 
+def promoted_width(width: int) -> int:
+    """How many of an fp8 tile's columns are multiplied at a time. Their product takes registers beside the totals."""
+    return width if width <= SCALED_BLOCK else width // 2
+
+
+def weight_bytes(problem: GemmProblem, tile_k: Any) -> Any:
+    """What a step fetches for each column."""
+    if not problem.code_bits:
+        return tile_k * problem.element_bytes
+    return tile_k * problem.code_bits / 8 + np.ceil(tile_k * problem.scale_bytes / 16) * 16
+
+
 def staged_bytes(problem: GemmProblem, schedule: Any) -> Any:
     """For each position of a tile."""
     return problem.staged_bytes * schedule.stages_matrix
@@ -135,6 +162,8 @@ def staged_bytes(problem: GemmProblem, schedule: Any) -> Any:
 
 def _stage_bytes(problem: GemmProblem, schedule: GemmSchedule) -> int:
     tall, wide = accumulator_shape(problem, schedule)
+    if problem.code_bits:
+        return wide * schedule.tile_k * problem.element_bytes + tall * int(weight_bytes(problem, schedule.tile_k))
     rows = tall + wide + wide // 2 * schedule.presplit
     return rows * schedule.tile_k * (problem.element_bytes + problem.converted_bytes)
 
@@ -147,7 +176,7 @@ def _held_bytes(problem: GemmProblem, schedule: GemmSchedule) -> int:
 
 
 def _subtile_bytes(problem: GemmProblem, schedule: GemmSchedule) -> int:
-    area, size = schedule.tile_m * schedule.tile_n, min(max(problem.output_bytes, 1), problem.element_bytes)
+    area, size = schedule.tile_m * schedule.tile_n, min(max(problem.output_bytes, 1), max(problem.element_bytes, 2))
     if schedule.transposed:
         return area * problem.output_bytes
     width = next(iter(resources.subtile_widths(schedule.tile_n, size)), schedule.tile_n)
@@ -173,7 +202,7 @@ def has_room_to_split(problem: GemmProblem, machine: Machine, schedule: GemmSche
 
 def ping_pong_stages(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> int:
     """The stages left if the tile compiler uses ping-pong consumers, or 0 if it will not."""
-    if schedule.one_wave or problem.is_grouped or problem.exact or not uses_wgmma(problem, machine):
+    if schedule.one_wave or problem.is_grouped or problem.does_arithmetic or not uses_wgmma(problem, machine):
         return 0
     accumulators = schedule.tile_m * schedule.tile_n * problem.gemms // schedule.threads
     at_launch = resources.wgmma_registers(schedule.tile_n * (problem.gemms if schedule.joined else 1))
@@ -189,6 +218,8 @@ def resident_blocks(problem: GemmProblem, machine: Machine, schedule: GemmSchedu
     registers = tall * wide // threads * max(problem.element_bytes // 4, 1)
     if problem.exact and not schedule.fma:
         registers = bf16x6.registers(threads, tall, wide, min(schedule.tile_k, bf16x6.CHUNK))
+    registers += schedule.tile_n * ROUND_K // threads if problem.code_bits else 0
+    registers += tall * promoted_width(wide) // threads if problem.is_fp8 else 0
     registers += resources.SPARE_REGISTERS + resources.EPILOGUE_REGISTERS
     shared = min(schedule.stages, ASKED_STAGES) * _stage_bytes(problem, schedule) + _held_bytes(problem, schedule)
     shared += _subtile_bytes(problem, schedule) * (not schedule.one_wave) + resources.BARRIER_BYTES

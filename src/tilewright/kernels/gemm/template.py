@@ -21,8 +21,11 @@ from tilewright.kernels.core.template import Arguments, Operand, Result, Templat
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
 from tilewright.kernels.gemm.dense import MOST_GEMMS, DenseGemm, Gather, is_k_major
+from tilewright.kernels.gemm.dequant import can_stream
 from tilewright.kernels.gemm.heuristics import pays_to_group, short_schedule
+from tilewright.kernels.gemm.packed import PackedGemm
 from tilewright.kernels.gemm.presplit import emit_presplit
+from tilewright.kernels.gemm.scaled import LEAST_SPAN, ScaledGemm, Scaling
 from tilewright.kernels.gemm.schedule import GemmSchedule
 from tilewright.kernels.gemm.skinny import emit_skinny_gemm, skinny_blocks
 from tilewright.kernels.gemm.skinny_heuristics import (
@@ -57,20 +60,23 @@ class Gemm(Template[Schedule]):
     There is a result for each accumulator of each of `segments`, and an epilogue for each segment. By default each
     B is a segment. With a `window`, A is a channels-last image of that dtype, and the window says what B is.
     With a `packing`, each B is two operands, packed weights and their scales and zero points, and dequantising is its
-    prologue. Only the skinny schedules have that prologue, so A must then be one that `is_skinny`.
+    prologue. With a `scaling`, A and the Bs are fp8, and `dtype` is only that of the results.
     """
 
     dtype: torch.dtype
     window: Gather | None = None
     packing: WeightFormat | None = None
     segments: tuple[Segment, ...] = ()
+    scaling: Scaling | None = None
 
     def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
         a, *bs = types
         if self.window is not None:
             return [Operand("rows"), self.window.b_needs(self.dtype)]
         if self.packing is not None:
-            return [Operand("rows") for _ in types]
+            return [Operand("rows", worth_aligning=x is a and hint(a.shape[0]) > LARGEST_SKINNY_M) for x in types]
+        if self.scaling is not None:
+            return [Operand("rows", worth_aligning=True) if x.dtype.itemsize == 1 else Operand() for x in types]
 
         def operand(others: Sequence[Type]) -> Operand:
             rows = max(hint(each.shape[-2]) for each in others)
@@ -87,33 +93,45 @@ class Gemm(Template[Schedule]):
         return [Result((*a.shape[:-1], x.n), self.dtype, epilogue=number) for number, each in segments for x in each]
 
     def segments_of(self, operands: Sequence[Type | View]) -> tuple[Segment, ...]:
-        bs = enumerate(operands[1 :: self._operands_per_b])
+        bs = enumerate(operands[self.operands_of_a :: self._operands_per_b])
         return self.segments or tuple((Columns(number, 0, (b.shape[-2],)),) for number, b in bs)
 
     @property
+    def operands_of_a(self) -> int:
+        return 2 if self.scaling and self.scaling.of_a else 1
+
+    @property
     def _operands_per_b(self) -> int:
-        return 1 if self.packing is None else 2
+        return 2 if self.packing or (self.scaling and self.scaling.of_b) else 1
+
+    def can_multiply(self, columns: Columns) -> bool:
+        """Whether an accumulator may be those columns. In fp8, enough neighbours must share each scale."""
+        starts = columns.first, *columns.strides[:-1], *columns.extents[1:][-1:]
+        return not (self.scaling and self.scaling.of_b) or all(each % LEAST_SPAN == 0 for each in starts)
 
     def weights(self, operands: Sequence[View]) -> list[Sequence[View]]:
         """The operands that make up each B."""
         step = self._operands_per_b
-        return [operands[start : start + step] for start in range(1, len(operands), step)]
+        return [operands[start : start + step] for start in range(self.operands_of_a, len(operands), step)]
 
     def is_skinny(self, operands: Sequence[View], machine: Machine) -> bool:
         """Whether every launch takes the skinny kernel. It never guards: where M may be larger, the launch decides."""
-        is_short = self.packing is not None or proves(operands[0].shape[-2] <= LARGEST_SKINNY_M)
-        return is_short and self._may_be_skinny(operands, machine)
+        return proves(operands[0].shape[-2] <= LARGEST_SKINNY_M) and self._may_be_skinny(operands, machine)
 
     def _may_be_skinny(self, operands: Sequence[View], machine: Machine) -> bool:
         """Whether at the least M, reading the weights is all that takes time, and the skinny kernel can read them."""
         a, *bs = operands
-        if self.packing is not None or self.window is not None or a.dim() != 2:
-            return self.packing is not None
+        if self.scaling is not None or self.window is not None or a.dim() != 2:
+            return False
         (m, k), segments = a.shape, self.segments_of(operands)
         if self.dtype.itemsize > 4 or not all(isinstance(size, int) for b in bs for size in b.shape):
             return False
         m, k = m if isinstance(m, int) else max(lower_bound(m), 2), constant(k)
-        if not is_skinny(m, k, machine) or (m > 1 and self.dtype.itemsize != 2) or max(map(len, segments)) > PARTS:
+        if not is_skinny(m, k, machine) or max(map(len, segments)) > PARTS:
+            return False
+        if self.packing is not None:
+            return can_stream(self.packing)
+        if m > 1 and self.dtype.itemsize != 2:
             return False
         used = [bs[columns.weight] for segment in segments for columns in segment]
         is_plain = all(each.strides[1] == 1 and each.dtype == self.dtype for each in (a, *used))
@@ -174,7 +192,7 @@ class Gemm(Template[Schedule]):
 
     def prepare(self, queue: Queue, arguments: Arguments, schedules: Schedules[Schedule]) -> None:
         """Allocates the partial states. How many there are depends on the tiles, which the launch may pick."""
-        a, b = arguments.operands[:2]
+        a, b = arguments.operands[0], arguments.operands[self.operands_of_a]
         plain = product(b.shape[:-2]), a.shape[-2]
         batches, m = plain if self.window is None else self.window.sizes(a.shape, b.shape)[:2]
 
@@ -202,7 +220,12 @@ class Gemm(Template[Schedule]):
 
     def _dense(self, arguments: Arguments, machine: Machine) -> DenseGemm:
         if (key := (self, machine)) not in arguments.memo:
-            arguments.memo[key] = DenseGemm(arguments, self.segments, self.dtype, self.window, machine)
+            if self.packing is not None:
+                arguments.memo[key] = PackedGemm(arguments, self.segments, self.dtype, self.packing, machine)
+            elif self.scaling is not None:
+                arguments.memo[key] = ScaledGemm(arguments, self.segments, self.scaling, machine)
+            else:
+                arguments.memo[key] = DenseGemm(arguments, self.segments, self.dtype, self.window, machine)
         found: DenseGemm = arguments.memo[key]
         return found
 
@@ -214,11 +237,12 @@ class Gemm(Template[Schedule]):
         """Whether all segments can use the same tiles, and none has a better kernel of its own."""
         if len(self.segments) == 1:
             return True
-        bs = [arguments.operands[1 + columns.weight] for segment in self.segments for columns in segment]
+        weights = self.weights(arguments.operands)
+        bs = [weights[columns.weight] for segment in self.segments for columns in segment]
         most = max(map(len, self.segments))
         return (
             all(isinstance(segment[0].n, int) for segment in self.segments)
-            and len({(b.dtype, is_k_major(b)) for b in bs}) == 1
+            and len({(is_k_major(b[0]), *(each.dtype for each in b)) for b in bs}) == 1
             and all(most % len(segment) == 0 for segment in self.segments)
             and not any(part.is_skinny(own.operands, machine) for part, own in self._parts(arguments))
         )
