@@ -1,6 +1,6 @@
 """A module compiled for one region of shapes: its recorded steps, their kernels, and the executor that runs them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -72,7 +72,9 @@ class Plan:
 
     def build_all(self) -> None:
         """Every case. Only the variants of kernels for empty or huge tensors are still built when they are needed."""
-        self.executor.complete(self._built(self._skews, self.sizes, likely=True))
+        steps = self.executor.executable.steps
+        if self.sizes is None or any(_likely(steps)):
+            self.executor.complete(self._built(self._skews, self.sizes, likely=True))
 
     def executable(self, kernels: KernelSet) -> Executable:
         """With every variant that can be reached, for weights that are aligned."""
@@ -83,8 +85,9 @@ class Plan:
         steps: list[Step | Choice[Step]] = [*self.steps.setup, *self.steps.run]
         while True:
             linked = link(steps, self.kernels, skews)
-            hoped = (x.variant for x in leaves(linked if likely else ()) if isinstance(x, Wanted) and not x.is_rare)
-            if not self.kernels.build([] if sizes is None else _wanted(linked, sizes), hoped):
+            if not self.kernels.build(
+                [] if sizes is None else _wanted(linked, sizes), _likely(linked if likely else ())
+            ):
                 return linked[len(self.steps.setup) :]
 
     def _executable(self, linked: Sequence[Linked]) -> Executable:
@@ -116,6 +119,10 @@ class Plan:
         if self.steps.setup:
             state, linked = self.residents(), _whole(self.steps.setup, self.kernels, self._skews)
             Executor(Executable(linked, state=tuple(state)), self.machine.device).run((), state)
+
+
+def _likely(linked: Sequence[Linked]) -> Iterator[Variant]:
+    return (each.variant for each in leaves(linked) if isinstance(each, Wanted) and not each.is_rare)
 
 
 def _wanted(linked: Sequence[Linked], sizes: Sizes | None) -> list[Variant]:

@@ -269,9 +269,11 @@ class Engine:
             if entry.sizes_for(blanks) is not None:
                 return entry.plan
         try:
-            return self._keep(call, key, *self._compile(call, self._settings.door, extents), extents).plan
+            entry = self._keep(call, key, *self._compile(call, self._settings.door, extents), extents)
         except Refusal:
             return None
+        entry.guards.match(call.objects)  # The first match is slow, and would be some later call's.
+        return entry.plan
 
     def _admit(self, call: Call, key: Hashable) -> None:
         """Raises if no plan is to be made for this call."""
