@@ -15,9 +15,6 @@ from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.conv_operands import (
     Fold,
     block_diagonal,
-    channels_first,
-    channels_last,
-    lies_in_planes,
     merged_groups,
     pinned_weight,
     swapped,
@@ -26,6 +23,7 @@ from tilewright.graph.ops.conv_operands import (
 )
 from tilewright.graph.ops.elementwise import elementwise
 from tilewright.graph.ops.matmul import gemm, require_multipliable, summed
+from tilewright.graph.ops.memory_format import channels_first, channels_last, lies_in_planes
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import tree

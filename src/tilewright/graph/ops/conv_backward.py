@@ -13,13 +13,12 @@ from tilewright.graph.ops.conv import convolve, transposed_window, window_of
 from tilewright.graph.ops.conv_operands import (
     FULL_WIDTH,
     Fold,
-    channels_first,
-    channels_last,
     merged_groups,
     pinned_weight,
     swapped,
 )
 from tilewright.graph.ops.matmul import require_multipliable, summed
+from tilewright.graph.ops.memory_format import channels_first, channels_last
 from tilewright.graph.ops.registry import expect_shape, lowers, require
 from tilewright.graph.ops.scalars import tree
 from tilewright.ir.expr import Expr, exprs

@@ -9,49 +9,18 @@ from dataclasses import dataclass, replace
 from operator import add, mul, sub
 
 from tilewright.backends.cuda.chips import Feature
-from tilewright.graph.ir.builder import Builder, is_view, replaced
-from tilewright.graph.ir.indexing import Index, at, axes, dense_strides, offset, slopes, unflatten, variables
-from tilewright.graph.ir.nodes import Map, Reduce, TemplateCall, Value, loads_of, source_of
+from tilewright.graph.ir.builder import Builder, replaced
+from tilewright.graph.ir.indexing import Index, at, axes, offset, unflatten
+from tilewright.graph.ir.nodes import Value
+from tilewright.graph.ops.memory_format import channels_last, lies_in_planes
 from tilewright.graph.ops.movement import padded_read
 from tilewright.ir.expr import ZERO, Binary, Expr, Invariant, Load, Select, const, equal, parts_of, select
 from tilewright.ir.simplify import simplify
-from tilewright.ir.size import Size, ceil_div, constant, hint, proves, round_up
+from tilewright.ir.size import Size, ceil_div, constant, proves, round_up
 from tilewright.kernels.conv.window import Slide, Window
 
 FULL_WIDTH = 64  # Channels that fill a GEMM's step. Narrow groups are merged, and taps folded, up to so many.
 ALIGNED_BYTES, SECTOR_BYTES, LONGEST_TMA_STRIDE, NARROWEST_PIXEL = 16, 32, 8, 16
-
-
-def channels_last(g: Builder, x: Value) -> Value:
-    return g.permute(x, (0, *range(2, len(x.sizes)), 1))
-
-
-def channels_first(g: Builder, x: Value) -> Value:
-    return g.permute(x, (0, len(x.sizes) - 1, *range(1, len(x.sizes) - 1)))
-
-
-def lies_in_planes(g: Builder, image: Value) -> bool:
-    """Whether each channel's pixels will lie together, as in NCHW. A wrong guess costs only time.
-
-    Layouts are chosen later, but each value follows the largest one that it reads, so this walks back along those.
-    """
-    index = axes(image.sizes)
-    pair, body = [*variables(index[1:-1])[-1:], *variables(index[-1:])], g.read(image, index)
-    while len(pair) == 2 and (loads := [x for x in loads_of(body) if is_view(x) and x.variables >= set(pair)]):
-        load = max(loads, key=lambda each: hint(source_of(each).elements))
-        source = source_of(load)
-        node = None if source in g.graph.strides else g.definitions.get(source)
-        if isinstance(node, Map | Reduce):
-            body = at(node.body, node.domain, (*load.indices, *(ZERO for _ in node.domain[len(load.indices) :])))
-            continue
-        result = node.results.get(source) if isinstance(node, TemplateCall) else None
-        strides = g.graph.strides.get(source) or dense_strides(source.sizes, result.order if result else None)
-        try:
-            pixel, channel = slopes(offset(load.indices, source.sizes, strides), pair)
-        except LookupError:
-            break
-        return pixel < channel
-    return False
 
 
 def without_padding(g: Builder, x: Value, window: Window) -> tuple[Value, Window]:

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from tilewright.graph.ir.builder import DEEPEST_PROOF, Builder
-from tilewright.graph.ir.indexing import Index, as_strides, axes, offset
-from tilewright.graph.ir.nodes import Fake, Value, loads_of, source_of
+from tilewright.graph.ir.builder import Builder
+from tilewright.graph.ir.indexing import Index
+from tilewright.graph.ir.nodes import Fake, Value
+from tilewright.graph.ops.memory_format import channels_last, guess_format
 from tilewright.graph.ops.reductions import Along, Dims, sum_terms
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import divide, either, number, ratio
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, call, const, select
 from tilewright.ir.size import Size, SymbolicSize, constant, product, proves
-from tilewright.ir.visit import rewriter
 from tilewright.kernels.reduction.moments import Moments, is_small_group
 from tilewright.kernels.reduction.tiling import LONGEST_RESIDENT_COLUMN
 
@@ -117,20 +117,6 @@ def rms_norm(
     return fused_rms_norm(g, [result], x, shape, weight, eps)[0]
 
 
-def _contiguous_axis(g: Builder, x: Value) -> int | None:
-    """That of a tensor that is computed elementwise from one whose strides are given, as an input's are."""
-    index = axes(x.sizes)
-    body = g.read(x, index)
-    for _ in range(DEEPEST_PROOF):
-        body = rewriter(g.opened)(body)
-    for load in loads_of(body):
-        source = source_of(load)
-        if source.elements == x.elements and source in g.graph.strides and source not in g.definitions:
-            found = as_strides(offset(load.indices, source.sizes, g.graph.strides[source]), index)
-            return found[1].index(1) if found and 1 in found[1] else None
-    return None
-
-
 @lowers("native_group_norm")
 def native_group_norm(
     g: Builder,
@@ -146,10 +132,10 @@ def native_group_norm(
 ) -> list[Value]:
     images, channels, pixels = x.sizes[0], constant(x.sizes[1]), product(x.sizes[2:])
     each = channels // num_groups
-    fastest, is_fixed = _contiguous_axis(g, x), not isinstance(pixels, SymbolicSize)
+    (is_planar, is_given), is_fixed = guess_format(g, channels_last(g, x)), not isinstance(pixels, SymbolicSize)
     # Three launches merge a few long groups of a channels-last image sooner than a split reduction does.
     are_few = proves(images * num_groups <= 2 * g.machine.sms) and proves(pixels > LONGEST_RESIDENT_COLUMN)
-    suits_moments = fastest is None or (fastest == 1 and are_few and each >= 4 and not g.machine.is_cpu)
+    suits_moments = not is_given or (not is_planar and are_few and each >= 4 and not g.machine.is_cpu)
     if suits_moments and not is_small_group(pixels, each) and x.dtype == FLOAT32:
         [moments] = g.call(Moments(num_groups, eps), g.transposed(g.reshape(x, (images, channels, pixels))))
 
@@ -158,7 +144,7 @@ def native_group_norm(
 
     else:
         grouped = g.reshape(x, (images, num_groups, each, *x.sizes[2:]))
-        longest = 0 if not is_fixed else LONGEST_RESIDENT_COLUMN * each if fastest == 1 else None
+        longest = 0 if not is_fixed else LONGEST_RESIDENT_COLUMN * each if is_given and not is_planar else None
         of_groups = _statistics(g, grouped, range(2, len(grouped.sizes)), eps, longest)
 
         def statistic(which: int, image: Expr, channel: Expr) -> Expr:

@@ -85,6 +85,7 @@ OPERAND_CYCLES = 0.00615  # For each element and operand of the epilogue.
 THREAD_POWER = 0.249  # How an epilogue slows as fewer threads share it.
 WAVE_CYCLES = 616.0  # To drain and refill the tensor cores between the tiles of a single consumer.
 WINDOW_WAVE_CYCLES = 2980.0  # The same in a convolution, whose loads take longer to catch up.
+IDLE_PERSISTENCE = 3000.0  # A persistent kernel's loss in one wave. It also leaves the next kernel no room to start.
 PING_PONG_EXPOSURE = 0.338  # The share of an epilogue that the other consumer's wgmma do not hide.
 SPLIT_CYCLES = 1500.0
 RANK_CYCLES = 54.5  # For each block of a split.
@@ -233,6 +234,7 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     if not problem.exact:
         energy = FETCH_ENERGY * np.maximum(1 / tile_m + 1 / width - 3 / 256, 0)
         work *= 1 + energy * (batches * m * n * problem.gemms * k > LONG_GEMM)
+    work += IDLE_PERSISTENCE * ((waves == 1) & (schedule.one_wave == 0))
     memory = _memory_cycles(problem, machine, schedule)
     total = START_CYCLES + overlapped(work, memory)
     total += _presplit_cycles(problem, machine, schedule) if problem.exact else 0

@@ -17,7 +17,7 @@ from tilewright.ir.size import (
     Size,
     ceil_div,
     constant,
-    proves,
+    hint,
 )
 from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.combiners import State, Statistic, assign
@@ -34,6 +34,7 @@ WELFORD = Statistic("welford", first_value)
 LOADS_IN_FLIGHT = 4
 LARGEST_SINGLE_PASS_GROUP = 12288
 THREADS = 512
+HINT_SLACK = 4
 
 
 def _most_pixels(channels: int) -> int:
@@ -42,8 +43,10 @@ def _most_pixels(channels: int) -> int:
 
 
 def is_small_group(pixels: Size, channels: Size) -> bool:
-    """Whether it is known to be."""
-    return proves(pixels <= _most_pixels(constant(channels)))
+    """Whether it is, or is likely to be. Latent images are mostly smaller than the hint."""
+
+    slack = 1 if isinstance(pixels, int) else HINT_SLACK
+    return hint(pixels) <= slack * _most_pixels(constant(channels))
 
 
 @dataclass(frozen=True)
