@@ -16,6 +16,7 @@ import time
 
 import diffusers
 import torch
+import transformers
 import workloads
 import yardstick
 from yardstick import alone
@@ -161,14 +162,16 @@ def sdxl():
     print(f"SDXL UNet 1024x1024: first call {seconds:.1f} s; {times}; {errors}", flush=True)
 
 
-def image():
-    import transformers
-
+def tokenizer():
     words = [*string.ascii_lowercase, *(f"{x}</w>" for x in string.ascii_lowercase), "<|startoftext|>", "<|endoftext|>"]
+    return transformers.CLIPTokenizer(vocab={w: k for k, w in enumerate(words)}, merges=[], model_max_length=77)
+
+
+def image():
     plain = diffusers.StableDiffusionPipeline(
         vae=made(diffusers.AutoencoderKL, **VAE),
         text_encoder=made(transformers.CLIPTextModel, transformers.CLIPTextConfig(**CLIP)),
-        tokenizer=transformers.CLIPTokenizer(vocab={w: k for k, w in enumerate(words)}, merges=[], model_max_length=77),
+        tokenizer=tokenizer(),
         unet=made(diffusers.UNet2DConditionModel, **UNET),
         scheduler=diffusers.EulerDiscreteScheduler(beta_start=0.00085, beta_end=0.012, steps_offset=1),
         safety_checker=None,

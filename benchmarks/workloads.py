@@ -260,6 +260,10 @@ def build(name: str, device: str = "cuda", dtype: torch.dtype = torch.float16) -
     with torch.device(device):
         module, inputs = (OPS | MODELS | ARCHITECTURES)[name]()
     module = module.eval().requires_grad_(False).to(dtype)
-    if any(isinstance(part, nn.Conv2d) for part in module.modules()):
+    kinds = set(map(type, module.modules()))
+    if any(issubclass(each, nn.Conv3d) for each in kinds):
+        for part in (part for part in module.modules() if isinstance(part, nn.Conv2d | nn.Conv3d)):
+            part.to(memory_format=torch.channels_last if part.weight.dim() == 4 else torch.channels_last_3d)
+    elif any(issubclass(each, nn.Conv2d) for each in kinds):
         module = module.to(memory_format=torch.channels_last)
     return module, tuple(x.to(dtype) if x.is_floating_point() else x for x in inputs)

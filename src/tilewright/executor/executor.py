@@ -1,5 +1,6 @@
 """Runs an executable, for live and loaded engines alike."""
 
+import copy
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Sequence
@@ -43,6 +44,12 @@ class Executor:
     @property
     def executable(self) -> Executable:
         return self.dispatcher.executable
+
+    def twin(self) -> "Executor":
+        """One for other state, and so with CUDA graphs of its own."""
+        found = copy.copy(self)
+        found._instances, found._stages, found._bytes = OrderedDict(), {}, 0
+        return found
 
     def complete(self, steps: Sequence[Step | Choice[Step]]) -> None:
         """Takes the same steps with fewer of them unbuilt. Calls that are under way and CUDA graphs stay valid."""

@@ -4,15 +4,17 @@ A model has tens of thousands of such values. So their addresses are first compa
 an object that fails that is matched against its part, where an equal value or a tensor of the same form will do.
 """
 
+import copy
 import heapq
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from enum import Enum
 from operator import itemgetter
 from typing import Any, TypeAlias
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tilewright.guards.addresses import IMMUTABLE, Group
 from tilewright.guards.objects import ABSENT, MEMOISED, cached_results, content_of, form_of, is_same
@@ -45,6 +47,13 @@ def _is_at_rest(part: Part) -> bool:
 
 def _has_form(tensor: Tensor, part: Part) -> bool:
     return part.form is not None and form_of(tensor)[: len(part.form)] == part.form
+
+
+def _tells_modules_apart(part: Part) -> bool:
+    """Whether it is a table with modules among its keys, which are not followed."""
+    keys = cached_results(part.value, with_keys=True) if part.cls is MEMOISED else part.items
+    found = (x for key in keys for x in (key if type(key) is tuple else [key() if type(key) is weakref.ref else key]))
+    return any(isinstance(each, nn.Module) for each in found)
 
 
 def _closure(roots: Iterable[Part]) -> dict[Part, None]:
@@ -133,6 +142,27 @@ class Guards:
             part.value, part.held = part.value if part in roots or self._is_fixed(part) else None, []
         self._steady, self._restless, self._forms, self._formed_values = None, Group(), None, []
         self._by_id = {id(part.value): part for part in self._order if part.value is not None}
+
+    def twin(self, replaced: Mapping[int, object]) -> "tuple[Guards, dict[Part, Part]] | None":
+        """Released guards that expect the same of other roots, and their part for each of these.
+
+        `replaced` has the roots and leaves that differ, by the identity of ours.
+        """
+        if any(map(_tells_modules_apart, self._order)):
+            return None
+        twins = {part: copy.copy(part) for part in (*self._order, *self._passing)}
+
+        def own(expected: Any) -> Any:
+            return twins[expected] if type(expected) is Part else replaced.get(id(expected), expected)
+
+        for part, twin in twins.items():
+            twin.attributes = {name: own(expected) for name, expected in part.attributes.items()}
+            twin.items, twin.referrers = [*map(own, part.items)], [twins[x] for x in part.referrers if x in twins]
+            twin.value, twin.parent = own(part.value), part.parent and twins.get(part.parent)
+        roots, arguments = [*map(own, self._roots)], [*map(own, self._arguments)]
+        found = Guards(roots, arguments, self._names, self._probes, by_identity=self._by_identity)
+        found.release()
+        return found, twins
 
     def holds(self) -> bool:
         """For a trace that had no arguments. Any thread may ask."""

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.integrations.diffusers.tiny_pipelines import WIDTH, Twins, controlnet, lora, picture, pipeline, unet
+from tests.integrations.diffusers.tiny_pipelines import WIDTH, Twins, controlnet, differ, lora, picture, pipeline, unet
 from tilewright.executor.instance import Instance
 from tilewright.kernels.core.launch import build
 
@@ -38,10 +38,6 @@ def no_new_plan(pipe):
     before = [list(each._entries) for each in tw.engines(pipe)]
     yield
     assert list(map(set, before)) == [set(each._entries) for each in tw.engines(pipe)]
-
-
-def differ(a, b):
-    return (a - b).abs().max() > 0.01
 
 
 def assert_compiled(pipe, count):
@@ -212,7 +208,7 @@ def test_a_network_follows_a_change_of_dtype(default_target):
 def test_a_copy_has_engines_of_its_own_that_share_one_arena(twins):
     pipe = twins(pipeline("sd15")).fast
     again = copy.deepcopy(pipe)
-    arenas = [{each.forward.replayer for each in (p.unet, p.text_encoder, p.vae.decoder)} for p in (pipe, again)]
+    arenas = [{each.forward.shared for each in (p.unet, p.text_encoder, p.vae.decoder)} for p in (pipe, again)]
     assert [len(each) for each in arenas] == [1, 1] and arenas[0] != arenas[1]
     assert again.unet.forward.module is again.unet
     forward = pipe.unet.forward
@@ -243,14 +239,11 @@ def test_running_out_of_memory_is_a_clear_error_and_the_next_call_works(twins, m
 
 def test_what_cannot_be_accelerated_is_refused_and_left_alone():
     pipe = pipeline("sd15")
-    pipe.vae.decoder._hf_hook = object()
-    with pytest.raises(tw.TilewrightError, match="offloaded"):
-        tw.accelerate(pipe)
-    assert "forward" not in vars(pipe.unet)
-    with pytest.raises(tw.TilewrightError, match="`unet`"):
+    with pytest.raises(tw.TilewrightError, match="or a diffusers pipeline"):
         tw.accelerate(pipe.scheduler)
-    with pytest.raises(tw.TilewrightError, match="language models"):
-        tw.accelerate(pipe, weights="int8")
+    with pytest.raises(tw.TilewrightError, match="weights must be"):
+        tw.accelerate(pipe, weights="int7")
+    assert "forward" not in vars(pipe.unet)
 
 
 def test_a_network_that_was_made_in_inference_mode(default_target):

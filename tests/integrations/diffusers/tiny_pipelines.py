@@ -105,6 +105,10 @@ def lora(pipe, seed):
     return weights
 
 
+def differ(a, b, by=0.01):
+    return (a - b).abs().max() > by
+
+
 class Twins:
     """A pipeline as it is, and an accelerated copy. Whatever is done to one is done to the other."""
 
@@ -121,7 +125,7 @@ class Twins:
         images = []
         for pipe in (self.fast, self.plain):
             pipe.set_progress_bar_config(disable=True)
-            images.append(pipe(prompt, generator=torch.Generator().manual_seed(1), **options).images.float())
+            images.append(pipe(prompt, generator=torch.Generator().manual_seed(1), **options)[0].float())
         assert images[1].std() > 0.02
         torch.testing.assert_close(*images, rtol=0, atol=tolerance)
         return images[0]

@@ -1,6 +1,8 @@
 """A module compiled for one region of shapes: its recorded steps, their kernels, and the executor that runs them."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -44,6 +46,12 @@ class Plan:
         self._state = tuple(block for block in (*steps.given, *kept) if block in used)
         self._skews = self._find_skews()
         self.executor = Executor(self._executable((Unbuilt(),)), machine.device)
+
+    def twin(self) -> "Plan":
+        """The same kernels and constants, for other weights."""
+        found = copy.copy(self)
+        found.steps, found.executor = replace(self.steps, given=dict(self.steps.given)), self.executor.twin()
+        return found
 
     def serves(self, tensors: Sequence[Tensor]) -> dict[str, int] | None:
         """The values of the symbols, if inputs like these lie in the plan's region."""

@@ -95,13 +95,17 @@ class Engine:
             with torch.no_grad():
                 return self._prepare(call).run()
         except torch.OutOfMemoryError as error:
-            reason = ". ".join(str(error).split(". ")[:3])
+            message = str(error)
         # Raised out here, the error keeps no frame alive that holds the failed call's tensors.
+        raise self.out_of_memory(message, args, kwargs)
+
+    def out_of_memory(self, message: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OutOfMemoryError:
+        """Gives back the arena, and explains PyTorch's `message`."""
         self._replayer.release()
         shapes = ", ".join(str(tuple(x.shape)) for x in Call.of(self._signature, args, kwargs).tensors if x.dim() > 1)
-        raise OutOfMemoryError(
+        return OutOfMemoryError(
             f"the GPU ran out of memory in {type(self._module).__name__}, on inputs of shape {shapes}",
-            note=reason,
+            note=". ".join(message.split(". ")[:3]),
             help="use a smaller batch or size; the module is unharmed, and the engine has given back its arena",
         )
 
@@ -144,6 +148,11 @@ class Engine:
     def release_arena(self) -> None:
         """Frees the memory of its CUDA graphs, and keeps the plans."""
         self._replayer.release()
+
+    def release_weights(self) -> None:
+        """Keeps the plans, but none of the module's tensors alive."""
+        with self._lock:
+            self._release_stale(None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file for `load_engine`: the module as it is now, for its declared ranges or the regions met."""
@@ -217,10 +226,10 @@ class Engine:
                 raise refusal.bare()
         return None
 
-    def _release_stale(self, current: Entry) -> None:
+    def _release_stale(self, current: Entry | None) -> None:
         """Plans for other states must not keep alive the weights that the module has dropped."""
         for entry in self._entries:
-            if entry is not current and not entry.holds_only(current):
+            if current is None or (entry is not current and not entry.holds_only(current)):
                 entry.release()
         for _, guards, _ in self._refusals:
             guards.release()

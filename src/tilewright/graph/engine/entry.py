@@ -1,6 +1,8 @@
 """A plan, with all that ties it to the Python that it was traced from."""
 
-from collections.abc import Hashable, Sequence
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,6 +51,20 @@ class Entry:
         self.footprints: list[Footprint] = []
         self._is_set_up = False
 
+    def twin(self, key: Hashable, replaced: Mapping[int, object]) -> "Entry | None":
+        """For another module, which its guards have yet to match. See `Guards.twin`."""
+        contract = self.contract
+        keeps_parts = contract.outline.has_parts or any(isinstance(x.base, Part) for x in contract.sources or ())
+        if contract.has_effects or keeps_parts or (twinned := self.guards.twin(replaced)) is None:
+            return None
+        found, (guards, parts) = copy.copy(self), twinned
+        carried, shared = [parts[x] for x in contract.carried], [x and parts[x] for x in contract.shared]
+        found.key, found.is_met, found.plan, found.guards = key, False, self.plan.twin(), guards
+        found.contract = replace(contract, guards=guards, carried=carried, shared=shared)
+        found._weights = {block: parts[part] for block, part in self._weights.items()}
+        found._drop_weights()
+        return found
+
     def sizes_for(self, tensors: Sequence[Tensor]) -> Sizes | None:
         return self.plan.serves([*tensors, *self._carried] if self._carried else tensors)
 
@@ -94,6 +110,9 @@ class Entry:
         """Lets go of the weights, but stays ready for their return."""
         self.forget_graphs()
         self.guards.release()
+        self._drop_weights()
+
+    def _drop_weights(self) -> None:
         self.plan.steps.given.update(dict.fromkeys(self._weights, _GONE))
         self._generation, self._tensors, self._addresses, self.residents, self.footprints = None, [], None, {}, []
 

@@ -61,11 +61,11 @@ def find_sources(
     return list(results), None if is_plain else sources
 
 
-def may_be_an_input(graph: fx.Graph, inputs: Sequence[fx.Node], memory: Collection[int]) -> bool:
-    """Whether any of `memory` could be an input's under other strides, as a result of `reshape` can."""
-    aliases = set(inputs)
+def may_be_an_input(graph: fx.Graph, inputs: Sequence[fx.Node], memory: Collection[int], *, or_copy: bool) -> bool:
+    """Whether any of `memory` is an input's. With `or_copy`, if it could be under other strides, as `reshape`'s can."""
+    aliases, names = set(inputs), ("view", "clone") if or_copy else ("view",)
     for node in graph.nodes:
-        is_view = getattr(node.target, "is_view", False) or getattr(node.target, "_opname", "clone") == "clone"
+        is_view = getattr(node.target, "is_view", False) or getattr(node.target, "_opname", "view") in names
         if is_view and aliases.intersection(node.all_input_nodes[:1]):
             aliases.add(node)
     return any(not memory_of(node).isdisjoint(memory) for node in aliases)

@@ -326,8 +326,10 @@ class _Tracer:
         held = (part.value for part in recorder.state.values())
         if reads.reads_offsets and any(each.storage_offset() for each in (*tensors, *held)):
             run.watch.stop("it works with the offset of a tensor that does not start where its memory does")
-        shown = written_memory(recorder.graph).union(fake_memory(run.tensors) if keeps_aliases else ())
-        if not (reads.reads_strides or may_be_an_input(recorder.graph, run.inputs, shown)):
+        may_be = partial(may_be_an_input, recorder.graph, run.inputs)
+        # A drop-in plan serves one order of the axes, so other strides only add gaps, which spare no copy.
+        is_shown = keeps_aliases and may_be(fake_memory(run.tensors), or_copy=self._door != "drop-in")
+        if not (reads.reads_strides or is_shown or may_be(written_memory(recorder.graph), or_copy=True)):
             return None
         if self._env is None and self._shapes == [each.shape for each in tensors]:
             return [each.stride() for each in tensors]

@@ -99,6 +99,10 @@ class Outline:
         Writer(stream).dump(value)
         self._bytes = stream.getvalue()
 
+    @property
+    def has_parts(self) -> bool:
+        return any(type(each) is Part for each in self._kept)
+
     def filled(
         self,
         tensors: Sequence[Tensor],

@@ -25,7 +25,8 @@ from tilewright.graph.engine.shapes import Extents
 from tilewright.graph.frontend import ambient
 from tilewright.graph.frontend.capture import Capture, GradientsNeeded, Refusal
 from tilewright.graph.pipeline import Settings, collector_paused
-from tilewright.integrations.accelerate.patching import Patch, install
+from tilewright.integrations.accelerate.hooks import innermost_forward
+from tilewright.integrations.accelerate.patching import Patch, install_innermost
 from tilewright.torch_private import (
     TorchDispatchModeKey,
     get_dispatch_mode,
@@ -182,7 +183,7 @@ class Forward(Patch):
 
     def _is_in_force(self) -> bool:
         root = self if self._root is None else self._root()
-        return root is self or (root is not None and vars(root.module).get("forward") is root)
+        return root is self or (root is not None and innermost_forward(root.module) is root)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Whoever is tracing an outer module wants to see the operators.
@@ -242,13 +243,13 @@ class Forward(Patch):
         parts = (self._add_part(child, Forward) for child in callable_children(self.module))
         return [part for part in parts if part is not None]
 
-    def _add_part(self, child: nn.Module, kind: "type[Forward]") -> "Forward | None":
-        current = vars(child).get("forward")
+    def _add_part(self, child: nn.Module, kind: "Callable[..., Forward]") -> "Forward | None":
+        current = innermost_forward(child)
         if isinstance(current, Forward) and current._is_in_force():
             return None
         part = kind(child, current, self.target)
         part._root, part.engine.is_part = self._root or weakref.ref(self), True
-        install(child, "forward", part)
+        install_innermost(child, part)
         return part
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from torch import nn
 from tilewright.errors import ArgumentError
 from tilewright.graph.engine.engine import Engine
 from tilewright.integrations.accelerate.drop_in import Forward, require_module
+from tilewright.integrations.accelerate.hooks import innermost_forward
 from tilewright.integrations.accelerate.patching import install
 from tilewright.integrations.quantization.quantize import quantize
 
@@ -26,10 +27,10 @@ def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M
     It is compiled when it is first called with a set of shapes. `del module.forward` undoes this.
     A language model's `generate()` is served too. `weights` quantises the model to "fp8", "int8" or "int4".
     """
-    if weights is None and _is_from_diffusers(obj):
+    if _is_from_diffusers(obj):
         from tilewright.integrations.diffusers.pipelines import accelerate_networks  # diffusers is optional.
 
-        accelerate_networks(obj, target)
+        accelerate_networks(obj, target, weights)
         return obj
     if "transformers" in sys.modules and isinstance(obj, nn.Module) and hasattr(obj, "generate"):
         version = sys.modules["transformers"].__version__
@@ -55,5 +56,5 @@ def engines(obj: object) -> list[Engine]:
     """The engines that have been built for an accelerated module and its submodules, or for a pipeline's."""
     if _is_from_diffusers(obj) and isinstance(components := getattr(obj, "components", None), dict):
         return [engine for each in components.values() if isinstance(each, nn.Module) for engine in engines(each)]
-    forwards = (vars(module).get("forward") for module in require_module(obj, "engines").modules())
+    forwards = map(innermost_forward, require_module(obj, "engines").modules())
     return [engine for each in forwards if isinstance(each, Forward) for engine in each.engines if engine.has_run]

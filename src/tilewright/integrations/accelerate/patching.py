@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from tilewright.integrations.accelerate.hooks import innermost_slot
+
 
 class Patch:
     """An attribute of a module that hides a method. `original` is the attribute that was there before, if any."""
@@ -23,13 +25,21 @@ class Patch:
         )
 
     def remove(self, module: nn.Module, name: str) -> None:
-        if vars(module).get(name) is self:
-            del vars(module)[name]
-            vars(module).update({} if self.original is None else {name: self.original})
+        table, key = innermost_slot(module, name)
+        if table.get(key) is self:
+            del table[key]
+            if self.original is not None or key != name or table is not vars(module):
+                table[key] = self.original or getattr(type(module), name).__get__(module)
 
 
 def install(module: nn.Module, name: str, patch: Patch) -> None:
     vars(module)[name] = patch
+
+
+def install_innermost(module: nn.Module, patch: Patch) -> None:
+    """As the `forward` that the module's hooks wrap."""
+    table, key = innermost_slot(module)
+    table[key] = patch
 
 
 def _without_patches(attributes: dict[str, Any], is_kept: Callable[[Patch], bool]) -> dict[str, Any]:
