@@ -129,8 +129,8 @@ class Executor:
         tensors.clear()
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             results = stages.run(instance, inputs, state)
-        for tensor, copy in copies:
-            tensor.copy_(copy)
+        for tensor, updated in copies:
+            tensor.copy_(updated)
         return results
 
     def _run(

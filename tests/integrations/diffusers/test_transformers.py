@@ -89,7 +89,7 @@ def test_a_denoiser_takes_any_size_and_any_offloading_with_one_trace_of_each_blo
     both = twins(family, blocks=3)
     with compiled(both.fast):
         both.draw()
-    assert len(traces) == {"flux": 2, "sd3": 2}.get(family, 1)
+    assert len(traces) == (1 if family == "wan" else 2)  # The others have two kinds of block, or of input.
     other = {"width": 32, "height": 16} | ({"num_frames": 5} if family == "wan" else {})
     with compiled(both.fast, traces):
         both.draw(**other)
@@ -263,9 +263,9 @@ def test_running_out_of_memory_between_the_blocks_is_a_clear_error_too(twins):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9.00 GiB")
 
     both = twins("flux")
-    with both.fast.transformer.proj_out.register_forward_hook(fail):
-        with pytest.raises(tw.TilewrightError, match=r"(?s)memory in FluxTransformer2DModel.*9.00 GiB") as caught:
-            both.draw()
+    hook = both.fast.transformer.proj_out.register_forward_hook(fail)
+    with hook, pytest.raises(tw.TilewrightError, match=r"(?s)memory in FluxTransformer2DModel.*9.00 GiB") as caught:
+        both.draw()
     assert isinstance(caught.value, torch.OutOfMemoryError)
     both.draw()
 

@@ -1,4 +1,4 @@
-"""Diffusion transformers' pipelines in miniature, with random weights. They share their widths, and so their kernels."""
+"""Diffusion transformers' pipelines in miniature, with random weights. They share widths, and so kernels."""
 
 import diffusers
 import torch

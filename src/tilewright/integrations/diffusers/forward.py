@@ -62,7 +62,8 @@ class NetworkForward(Forward):
         if torch.compiler.is_dynamo_compiling():
             return self.plain(*args, **kwargs)
         try:
-            return super().__call__(*args, **kwargs)
+            with lora.scaled(self.module, kwargs) as rest:
+                return super().__call__(*args, **rest)
         except torch.OutOfMemoryError as error:
             if isinstance(error, TilewrightError):
                 raise
@@ -101,7 +102,7 @@ class NetworkForward(Forward):
         named = zip(self.__signature__.parameters, args, strict=False)
         args = (*(_dialled(name, each, device) for name, each in named), *args[len(self.__signature__.parameters) :])
         kwargs = {name: _dialled(name, each, device) for name, each in kwargs.items()}
-        with hooks.hidden([self.module, *inner]), lora.scaled(self.module, kwargs) as kwargs:
+        with hooks.hidden([self.module, *inner]):
             return super()._run(args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
