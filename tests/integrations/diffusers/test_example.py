@@ -7,11 +7,12 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.integrations.diffusers import tiny_transformers
 from tests.integrations.diffusers.tiny_pipelines import pipeline
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
 
-EXAMPLE = str(Path(__file__).parents[3] / "examples" / "stable_diffusion.py")
+EXAMPLE = str(Path(__file__).parents[3] / "examples" / "diffusion.py")
 
 
 @pytest.fixture
@@ -32,13 +33,25 @@ def test_the_example_loads_a_folder_and_writes_the_picture_that_eager_draws(run,
     want = pipe("a cat", 40, 24, 2, generator=torch.Generator().manual_seed(0)).images[0]
     with Image.open(tmp_path / "image.png") as got:
         assert (got.format, got.size) == ("PNG", (24, 40))
-        if not torch.cuda.is_available():  # There the example draws its noise in float16.
+        if not torch.cuda.is_available():  # There the example draws its noise in bfloat16.
             assert np.abs(np.asarray(got, int) - np.asarray(want, int)).max() <= 1
+
+
+@pytest.mark.slow
+def test_the_example_writes_a_video(run, tmp_path, capsys):
+    tiny_transformers.pipeline("wan")[0].save_pretrained(tmp_path / "wan")
+    arguments = "wan", "a cat", "--width", "16", "--height", "48", "--frames", "7", "--steps", "2", "--output"
+    with pytest.raises(SystemExit):
+        run(*arguments, "a.png")
+    assert "must end in" in capsys.readouterr().err
+    run(*arguments, "a.gif")
+    with Image.open(tmp_path / "a.gif") as got:
+        assert (got.size, got.n_frames) == ((16, 48), 7)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "cannot load"), (["--width", "100"], "multiple of 8"), (["--output", "missing/a.png"], "no folder")],
+    [([], "cannot load"), (["--width", "0"], "not positive"), (["--output", "missing/a.png"], "no folder")],
 )
 def test_the_example_refuses_bad_arguments(run, tmp_path, capsys, arguments, message):
     with pytest.raises(SystemExit):

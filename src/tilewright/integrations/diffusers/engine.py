@@ -30,7 +30,7 @@ class Hooked(InPyTorch):
     """Some submodule has hooks."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Shared:
     """What the engines of one pipeline have in common. `lenders` are those of each class that last got a plan."""
 
