@@ -353,14 +353,6 @@ def test_sixteen_bits_are_as_close_to_float32_as_twice_eagers_error(target, devi
     assert names.count("skinny_gemm") == 5 and names[-4:] == ["skinny_gemm"] * 4
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_steps_that_run_on_a_second_stream_give_the_same_samples():
-    eager = pair_of(CONFIGS["qwen2"]())[1].cuda()
-    pair = tw.accelerate(copy.deepcopy(eager)), eager
-    for options in ({"do_sample": True}, {"eos_token_id": list(range(10))}, {"do_sample": True, "top_k": 5}):
-        assert_same(pair, {name: x.cuda() for name, x in prompt(9, 3).items()}, max_new_tokens=40, **options)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_pretrained_models_give_the_same_greedy_tokens(name):

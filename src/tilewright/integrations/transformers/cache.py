@@ -16,6 +16,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 from transformers.cache_utils import DynamicLayer
 
 from tilewright.integrations.transformers.cache_layout import Contents, Place, token_counters
+from tilewright.integrations.transformers.cursor import Cursor
 from tilewright.torch_private import foreach_zero_, pytree
 
 
@@ -55,6 +56,7 @@ class Store:
         self.start, self.count = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
         self.context = pytree.tree_map_only(Tensor, lambda x: x.new_empty(x.shape), context)
         self.context_form, self._context = form_of(context), _tensors_in(self.context)
+        self.cursor = Cursor(batch, capacity, device)
         self._owner: Callable[[], Any] = _nobody
         self._views: list[Tensor] = []
         self._lent: list[Tensor] = []
@@ -79,6 +81,9 @@ class Store:
         if count != self._count:
             self.count.fill_(count)
         self._count, self._written = count, max(self._written, self.length + count)
+
+    def rewind(self, length: int) -> None:
+        self.length, self._written = length, max(self._written, self.length)
 
     def is_lent_to(self, cache: Any) -> bool:
         return cache is not None and self._owner() is cache

@@ -8,6 +8,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ from tilewright.graph.frontend.capture import Refusal
 from tilewright.graph.pipeline import Settings
 from tilewright.integrations.transformers.cache import Store, form_of
 from tilewright.integrations.transformers.cache_layout import WRONG_SHAPES, Contents, Layer, Layout, Spec, TracedCache
+from tilewright.integrations.transformers.cursor import follow
+from tilewright.integrations.transformers.lease import Lease
 from tilewright.integrations.transformers.obstacles import obstacle_in
 from tilewright.integrations.transformers.request import Keywords, Request, Unserved, is_multimodal
 from tilewright.integrations.transformers.rotary import Rescaling
@@ -68,14 +71,15 @@ class _Step:
 
 class _StepEngine(Engine):
     def pinned(self, tokens: Tensor, positions: Tensor | None, store: Store) -> _Step:
-        state = store.shown, store.start, store.count, store.context, store.tensors, store.layout
+        cursor = store.cursor.state if tokens.shape[1] == 1 else []
+        state = store.shown, store.start, store.count, store.context, store.tensors, cursor, store.layout
         bound = self._prepare(call := Call.of(self._signature, (tokens, positions, *state), {}))
         steps, count = bound.entry.plan.steps, len(call.tensors)
         given = {view.block for view in steps.inputs[:count]}
         # Steps are padded, and are started before they are asked for.
         if bound.entry.contract.has_effects or steps.updated - given:
             raise Unserved(_HAS_EFFECTS)
-        bound.entry.plan.executor.read_in_place(range(count - len(store.inputs), count))
+        bound.entry.plan.executor.read_in_place(range(0 if cursor else count - len(store.inputs), count))
         return _Step(bound.entry, bound.residents, bound.sizes)
 
     def _symbolic_shapes(self, call: Call, extents: Extents) -> Sequence[Sequence[Size]]:
@@ -96,7 +100,9 @@ class _StepEngine(Engine):
                 sources[extent] = env.symbol(f"source{len(sources)}", extent, source=(number, axis))
             shapes[number][axis] = sources.get(extent, extent)
 
-        number = len(shapes) - len(given["cached"])
+        number = len(shapes) - len(given["cached"]) - len(given["cursor"])
+        if given["cursor"]:
+            shapes[-3:-1] = [batch, 1], [batch, capacity]
         for other in (other for other in range(first + 3, number) if len(shapes[other]) > 1):
             vary_source(other, 1)
             if shapes[other][0] == rows:
@@ -163,6 +169,8 @@ class Decoder:
         self._steps: dict[int, _Step] = {}
         self._position_axes: tuple[int, ...] | None = None  # Those of the steps' positions, before the batch.
         self._may_change = True
+        self._latest: Request | None = None
+        self._lease: Lease | None = None
 
     @memoised
     def keywords(self) -> Keywords:
@@ -177,6 +185,7 @@ class Decoder:
         count: Tensor,
         context: dict[str, Any],
         cached: Sequence[Tensor],
+        cursor: Sequence[Tensor],
         layout: Layout,
     ) -> Any:
         """The logits after the first `count` tokens, or after each of a draft's. The rest is for `_Step.output`."""
@@ -195,6 +204,8 @@ class Decoder:
         cache_field = next((name for name, each in others.items() if each is traced.cache), None)
         if cache_field is None or any(isinstance(each, FakeTensor) for each in pytree.tree_leaves(others)):
             raise ProgramError("it returns something other than its logits and its cache")
+        if cursor:
+            follow(output.logits, tokens, positions, start, cursor)
         return output.logits, type(output), cache_field, repeated
 
     def open(self, *, may_change: bool) -> None:
@@ -208,6 +219,7 @@ class Decoder:
         self._refusal = self.obstacle or self._misfit()
 
     def close(self) -> None:
+        self.end_lease()
         self._steps = {}
         try:
             if self._store is not None:
@@ -217,7 +229,7 @@ class Decoder:
 
     def free(self) -> None:
         """Gives back all the memory that it can."""
-        self._steps, self._store = {}, None
+        self._steps, self._store, self._latest, self._lease = {}, None, None, None
         self.engine.release_arena()
 
     # ---- What can be served ----
@@ -242,10 +254,10 @@ class Decoder:
         limit = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
         return math.inf if limit is None or hasattr(config, "rope_parameters") else limit
 
-    def horizon(self) -> int:
-        """The length up to which the step for one token may follow the last `advance`, with no work of the host."""
+    def steady_for(self) -> float:
+        """For how many tokens after the last `advance` the model stays as it is, and has positions."""
         assert self._store is not None
-        return int(min(self._store.capacity, self._longest(), self._store.length + self._rescaling.steady_for))
+        return min(self._longest() - self._store.length, self._rescaling.steady_for)
 
     def _inspect(self, request: Request) -> tuple[Contents, int]:
         """What the cache holds or will, and for how many tokens. A call that is wrong is left to raise its error."""
@@ -326,7 +338,45 @@ class Decoder:
             raise Unserved(self._refusal) from error
 
     def _run(self, store: Store, tokens: Tensor, positions: Tensor | None) -> Tensor:
-        return self._steps[tokens.shape[1]]([tokens, *([] if positions is None else [positions]), *store.inputs])
+        given = [tokens, *([] if positions is None else [positions])]
+        if tokens.shape[1] > 1:
+            return self._steps[tokens.shape[1]]([*given, *store.inputs])
+        inputs = self._cursor_inputs(store)
+        for own, each in zip(inputs, given, strict=False):
+            own.copy_(each)
+        return self._steps[1](inputs)
+
+    def _cursor_inputs(self, store: Store) -> list[Tensor]:
+        """Those of the step for one token."""
+        cursor, axes = store.cursor, self._position_axes
+        return [cursor.tokens, *([] if axes is None else [cursor.positions(axes)]), *store.inputs, *cursor.state]
+
+    def lease(self) -> Lease | None:
+        """For the steps that follow the last `advance`, until the next. There is none if they cannot be compiled."""
+        store, request = self._store, self._latest
+        if store is None or request is None or not store.is_behind(request.cache):
+            return None
+        try:
+            self._compile(store, [1])
+        except Unserved:
+            return None
+        step, inputs = self._steps[1], self._cursor_inputs(store)
+        room = min(store.capacity - store.length, self.steady_for())
+        if request.positions is not None:
+            inputs[1].copy_(last := request.positions[..., -1:] + 1)
+            if self._longest() < math.inf:
+                room = min(room, self._longest() - int(last.max()))
+        store.aim(1)
+        self._lease = Lease(
+            store, request.cache, int(room), partial(step, inputs), partial(self.engine.is_current, step)
+        )
+        return self._lease
+
+    def end_lease(self) -> None:
+        """Brings the cache up to date, and lets go of it."""
+        lease, self._lease, self._latest = self._lease, None, None
+        if lease is not None:
+            lease.end()
 
     def _follow_changes(self, request: Request) -> None:
         """Forgets the steps that do not fit the model or the call any longer, as after a switch of adapters."""
@@ -341,6 +391,7 @@ class Decoder:
 
     def advance(self, request: Request) -> Any:
         """Adds the tokens to the cache, and gives the model's output. If it raises `Unserved`, it has not."""
+        self.end_lease()
         self._follow_changes(request)
         if self._refusal:
             raise Unserved(self._refusal)
@@ -378,5 +429,6 @@ class Decoder:
             store.length = past
             raise
         store.publish(cache)
+        self._latest = request
         kept = logits[-1] if request.kept == 1 else torch.cat(logits, dim=1)[:, -request.kept :]
         return self._steps[pieces[-1][0]].output(kept, request)

@@ -1,8 +1,7 @@
 """`accelerate` for the models that have a `generate()`.
 
-Their own loop runs as ever, with its sampling, stopping and streaming, so it gives the same results. Only the calls
-that it makes to `forward` are replaced. Each goes to the decoder, or else is compiled as a function of its cache, or
-else goes to the original.
+Each call that their loop makes to `forward` goes to the decoder, or else is compiled as a function of its cache, or
+else goes to the original. Where the decoder serves a greedy search or sampling, `loop.py` takes the loop over.
 """
 
 import copy
@@ -12,6 +11,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from tilewright.integrations.accelerate.patching import Patch, install
 from tilewright.integrations.quantization.quantize import quantize
 from tilewright.integrations.transformers.decoder import Decoder
 from tilewright.integrations.transformers.functional import Functional
+from tilewright.integrations.transformers.loop import Generation, Options
 from tilewright.integrations.transformers.request import Request, Unserved, cache_in, is_multimodal
 from tilewright.integrations.transformers.stand_ins import install_stand_ins, standing_in
 from tilewright.ir.locks import fork_safe
@@ -75,14 +76,15 @@ class _LanguageModel(_WithCache):
 class _CausalForward(_WithCache):
     def __init__(self, module: nn.Module, original: Callable[..., Any] | None, target: str) -> None:
         super().__init__(module, original, target)
-        self._decoder = Decoder(module, self.plain, target)
+        self.decoder = Decoder(module, self.plain, target)
+        self.served: dict[str, Any] | None = None
         self._lock = fork_safe(threading.RLock())
         self._thread: int | None = None
         self._depth, self._has_explained, self._is_in_parts = 0, False, False
 
     @property
     def engines(self) -> list[Engine]:
-        return [self._decoder.engine, *super().engines]
+        return [self.decoder.engine, *super().engines]
 
     def prepare_parts(self, modules: Sequence[nn.Module]) -> None:
         """Encoders and towers are compiled on their own: they are called apart, or amid untraceable code."""
@@ -97,6 +99,9 @@ class _CausalForward(_WithCache):
                     if language not in child.modules() and not isinstance(child, nn.Embedding):
                         self._add_part(child, Forward)
 
+    def is_generating(self) -> bool:
+        return self._thread == threading.get_ident() and self._depth == 1
+
     def is_in_parts(self) -> bool:
         return self._is_in_parts and self._thread == threading.get_ident()
 
@@ -109,16 +114,16 @@ class _CausalForward(_WithCache):
                 if self._depth == 1:
                     self._thread, self._has_explained = threading.get_ident(), False
                     self.prepare_parts(list(self.module.modules()))
-                    self._decoder.open(may_change=may_change)
+                    self.decoder.open(may_change=may_change)
                 yield
             except torch.OutOfMemoryError:
-                self._decoder.free()
+                self.decoder.free()
                 raise
             finally:
                 self._depth -= 1
                 if not self._depth:
-                    self._thread = None
-                    self._decoder.close()
+                    self._thread, self.served = None, None
+                    self.decoder.close()
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._thread == threading.get_ident():
@@ -132,7 +137,7 @@ class _CausalForward(_WithCache):
             return self._step(args, kwargs)
 
     def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given, reason = self._named(args, kwargs), ""
+        given, reason, self.served = self._named(args, kwargs), "", None
         if torch.is_grad_enabled() and any(each.requires_grad for each in self.module.parameters()):
             reason = "gradients are needed; for inference, call it under `torch.no_grad()`"
         if self._depth > 1:
@@ -140,11 +145,13 @@ class _CausalForward(_WithCache):
         if not reason:
             try:
                 with torch.no_grad():
-                    return self._decoder.advance(Request.of(self.module, self._decoder.keywords, given))
+                    output = self.decoder.advance(Request.of(self.module, self.decoder.keywords, given))
+                self.served = given
+                return output
             except Unserved as refusal:
                 reason = str(refusal)
-            if self._decoder.obstacle:
-                return self._in_pytorch(self._decoder.obstacle, args, kwargs)
+            if self.decoder.obstacle:
+                return self._in_pytorch(self.decoder.obstacle, args, kwargs)
             log.debug("%s's cache is not written in place, because %s", type(self.module).__name__, reason)
             if isinstance(vars(self.module.get_decoder()).get("forward"), _LanguageModel):
                 return self._in_parts(args, kwargs)
@@ -216,6 +223,7 @@ class _Generate(Patch):
         forward = vars(self._model).get("forward")
         if not isinstance(forward, _CausalForward):
             return self._plain(*args, **kwargs)
+        _hook_the_loop()
         may_change = self.original is not None or _runs_other_code(self._model, (args, kwargs))
         is_unusual = len(args) > 1 or kwargs.get("custom_generate")
         with forward.generating(may_change=may_change or bool(is_unusual)):
@@ -224,6 +232,31 @@ class _Generate(Patch):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Generate, (self._model, self.original)
+
+
+@cache
+def _hook_the_loop() -> None:
+    """`generate()` looks its loop up in the model's class, so no attribute of one model can replace that."""
+    original = GenerationMixin._sample
+    if not original.__module__.startswith("transformers."):
+        return
+
+    @wraps(original)
+    def sample(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        forward = vars(model).get("forward")
+        if args or kwargs.get("synced_gpus") or not (isinstance(forward, _CausalForward) and forward.is_generating()):
+            return original(model, input_ids, *args, **kwargs)
+        rest = dict(kwargs)
+        names = "logits_processor", "stopping_criteria", "generation_config", "streamer"
+        processors, criteria, config, streamer = (rest.pop(name, None) for name in names)
+
+        def start(criteria: Any, streamer: Any) -> Any:
+            return original(model, input_ids, **kwargs | {"stopping_criteria": criteria, "streamer": streamer})
+
+        options = Options(processors, criteria, config, streamer, rest)
+        return Generation(model, forward, options, input_ids).run(start)
+
+    GenerationMixin._sample = sample  # type: ignore[method-assign]
 
 
 def accelerate_generator(module: nn.Module, target: str, weights: str | None) -> bool:
