@@ -92,7 +92,7 @@ def test_a_padded_batch_gets_the_same_tokens_and_logits(family):
 def test_a_new_prompt_or_output_length_compiles_nothing(llama, monkeypatch):
     assert_same(llama, prompt(1), max_new_tokens=1)
     plans, steps = count_calls(monkeypatch, engine_module, "make_plan"), []
-    runs = count_calls(monkeypatch, decoder.Decoder, "_run")
+    runs = count_calls(monkeypatch, decoder._Step, "__call__")
     for length, new in [(100, 3), (2, 20), (64, 2), (65, 2)]:
         assert_same(llama, prompt(length), max_new_tokens=new)
         steps.append(-(-length // 64) + new - 1)
@@ -350,7 +350,7 @@ def test_sixteen_bits_are_as_close_to_float32_as_twice_eagers_error(target, devi
         narrow, exact = (each(reply.sequences[:, :-1]).logits[0, 6:] for each in (eager, copy.deepcopy(eager).float()))
     assert (torch.cat(reply.logits) - exact).norm() <= 2 * (narrow - exact).norm()
     names = [call.name for call in tw.engines(model)[0].report().kernels]
-    assert names.count("skinny_gemm") == 5 and names[-4:] == ["skinny_gemm"] * 4
+    assert names.count("skinny_gemm") == 5 and "skinny_gemm " * 4 in " ".join(names)
 
 
 @pytest.mark.slow
