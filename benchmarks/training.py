@@ -1,7 +1,8 @@
 """Time a forward and backward pass through torch.compile: training.py NAME --with eager,inductor,tilewright
 
 The error is that of all gradients together against the same step in float32, so dropout is off. Memory is the step's
-peak beyond the weights. `graphs` is Inductor with CUDA graphs, whose pool is not counted. Host time is included.
+peak beyond the weights. `graphs` is Inductor with CUDA graphs, whose pool is not counted. Host time is included,
+and `host_ms` is how long the host takes to issue one step to an idle GPU.
 Several copies may run at once: they compile together and time in turn.
 """
 
@@ -9,6 +10,7 @@ import argparse
 import copy
 import fcntl
 import json
+import signal
 import statistics
 import tempfile
 import time
@@ -112,7 +114,8 @@ def gradients(model: nn.Module) -> list[Tensor]:
 def exact_gradients(model: nn.Module, inputs: dict[str, Tensor]) -> list[Tensor]:
     model.zero_grad()
     wide = copy.deepcopy(model).float()
-    step(wide, {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}, autocast=False)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        step(wide, {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}, autocast=False)
     return gradients(wide)
 
 
@@ -130,11 +133,13 @@ def warm_up(model: nn.Module, inputs: dict[str, Tensor]) -> dict:
 def measure(model: nn.Module, inputs: dict[str, Tensor], exact: list[Tensor]) -> dict:
     model.zero_grad()
     torch.cuda.reset_peak_memory_stats()
-    held, samples = torch.cuda.memory_allocated(), []
+    held, samples, issued = torch.cuda.memory_allocated(), [], []
     for _ in range(5):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(4):
+        step(model, inputs)
+        issued.append(time.perf_counter() - start)
+        for _ in range(3):
             step(model, inputs)
         torch.cuda.synchronize()
         samples.append((time.perf_counter() - start) / 4)
@@ -143,6 +148,7 @@ def measure(model: nn.Module, inputs: dict[str, Tensor], exact: list[Tensor]) ->
     error = (wrong / sum(right.square().sum() for right in exact)).sqrt()
     return {
         "ms": round(1e3 * statistics.median(samples), 2),
+        "host_ms": round(1e3 * statistics.median(issued), 2),
         "gib": round(memory / 2**30, 2),
         "error": float(f"{error:.1e}"),
     }
@@ -155,7 +161,10 @@ def main() -> None:
         "--with", dest="contenders", default="eager,tilewright", help="eager, graphs, or back ends of torch.compile"
     )
     parser.add_argument("--json", type=Path, help="append one line to this file")
+    parser.add_argument("--patience", type=int, default=0, help="seconds after which it times what has compiled")
     args = parser.parse_args()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(args.patience)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
     with open(Path(tempfile.gettempdir()) / "yardstick.lock", "w") as lock:
@@ -171,6 +180,10 @@ def main() -> None:
                 ready[contender] = runner, warm_up(runner, inputs)
             except Exception as error:  # One contender's failure must not cost the others' figures.
                 print(f"{args.name} {contender} FAILED: {error!r:.400}", flush=True)
+            except KeyboardInterrupt:
+                print(f"{args.name} {contender} was still compiling", flush=True)
+                break
+        signal.alarm(0)
         fcntl.flock(lock, fcntl.LOCK_EX)
         exact = exact_gradients(model, inputs)
         results = {name: measure(runner, inputs, exact) | facts for name, (runner, facts) in ready.items()}
@@ -179,6 +192,8 @@ def main() -> None:
         if args.json:
             with args.json.open("a") as out:
                 print(row, file=out)
+        del exact
+        model.zero_grad()
         torch.cuda.empty_cache()
 
 

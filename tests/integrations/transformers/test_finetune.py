@@ -36,3 +36,17 @@ def test_the_example_learns_the_adapter_that_pytorch_does(tmp_path, monkeypatch)
         for x in ({k: ours[k] - eager[k] for k in ours}, eager)
     )
     assert difference < (0.1 if torch.cuda.is_available() else 1e-4) * change
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*runs in PyTorch")
+def test_a_pretrained_model_follows_pytorchs_loss_curve(tmp_path, monkeypatch):
+    losses = []
+    monkeypatch.setattr(transformers.Trainer, "log", lambda _, logs, *__: losses.extend([logs.get("loss")]))
+    for options in ((), ("--eager",)):
+        given = "HuggingFaceTB/SmolLM2-135M-Instruct", __file__, "--batch", 1, "--length", 32, "--output", tmp_path
+        monkeypatch.setattr(sys, "argv", ["finetune.py", *map(str, given), *options])
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    ours, eager = torch.tensor([each for each in losses if each is not None]).view(2, 10)
+    assert ours[-1] < 0.7 * ours[0]
+    torch.testing.assert_close(ours, eager, rtol=0.05 if torch.cuda.is_available() else 2e-3, atol=0)
