@@ -31,7 +31,7 @@ from tilewright.ir.visit import substitute
 E = TypeVar("E", bound=Elementwise)
 
 CHEAP = 12  # A map that costs no more than this is computed again wherever it is needed.
-LARGEST_BODY = 160
+LARGEST_BODY, MOST_TAPS = 160, 4
 WIDE_BROADCAST, MANY_ELEMENTS = 16, 2**20
 _CHEAP_FUNCTIONS = ("neg", "abs", "not", "invert", "rsqrt", "isnan", "isinf")
 
@@ -159,7 +159,9 @@ def _should_inline(node: Map, readers: list[Elementwise], cost: float, is_partia
         if written >= MANY_ELEMENTS and len(loads_of(node.body)) > 1 and only_moves(node.body):
             return False  # A small concatenation costs little to store, and is then loaded in vectors.
         cost = _own_cost(node.body) if is_partial else cost  # It is no epilogue, so it would take a launch.
-    return not must_be_stored and (cost <= CHEAP or only_moves(node.body))
+    # A wide window would repeat the work for each tap, until its body is full and a float32 intermediate is stored.
+    most = CHEAP if max(map(len, loads), default=0) <= MOST_TAPS else 1
+    return not must_be_stored and (cost <= most or only_moves(node.body))
 
 
 def _reads_nothing_new(node: Map, readers: list[Elementwise], graph: Graph) -> bool:

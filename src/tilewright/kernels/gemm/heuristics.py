@@ -188,6 +188,10 @@ def _is_hopeless(problem: GemmProblem, machine: Machine, tile: GemmSchedule, few
     tile_m, tile_n, width = tile.tile_m, tile.tile_n, tile.tile_n * problem.gemms
     # An epilogue that pairs columns stages them, which spills beside many accumulators unless threads are many too.
     spills = problem.n_unit and not tile.transposed and tile_m * width > 96 * tile.threads and tile.threads < 2 * tile_m
+    # So does one that loads operands, and has more to store than a plain result.
+    spills = spills or (
+        problem.operands and problem.output_bytes > 2 * problem.gemms and tile_m * width > 128 * tile.threads
+    )
     overhangs = tile_m - 64 >= problem.m or (tile_n - 64 >= problem.n and not tile.transposed)
     is_small = tile_m * width < 64 * 64 and tile_m < problem.m and tile_n < problem.n
     return bool(spills or overhangs or (is_small and fewest > 4 * machine.sms and problem.gemms == 1))
@@ -239,7 +243,7 @@ def _best(family: GemmProblem, grid: Grid, machine: Machine) -> tuple[Sequence[S
     """See `Grid.best`. For one shape, the epilogue's matrix is not staged if the best tile without it `_is_deep`."""
     problem = family.at(*grid.samples)
     is_large = not grid.axes and problem.k >= DEEP_GEMM and problem.m * problem.n >= LARGE_TILE * machine.sms
-    if is_large and problem.staged_bytes:
+    if is_large and problem.staged_bytes and problem.output_bytes <= problem.element_bytes * problem.gemms:
         unstaged = _best(replace(family, staged_bytes=0), grid, machine)
         if _is_deep(problem, cases(unstaged[0][0])[0].tile_n):
             return unstaged
