@@ -33,7 +33,8 @@ PRICE, MOST_GRAPHS, MOST_VISITORS = 3, 4, 32  # Addresses get a graph at that vi
 class _Stage:
     """Blocks go by their numbers, and sizes by their places in an instance's values.
 
-    Blocks that no other stage touches are `local`, and lie in one allocation as `stacking` says.
+    Blocks that no other stage touches are `local`, and lie in one allocation as `stacking` says. `stacked`
+    has the latest values, with their offsets and bytes.
     """
 
     tasks: list[Task] = field(default_factory=list)
@@ -41,6 +42,7 @@ class _Stage:
     born: list[tuple[int, int]] = field(default_factory=list)
     local: list[int] = field(default_factory=list)
     stacking: Stacking = field(default_factory=lambda: Stacking([], []))
+    stacked: tuple[object, list[int], int] = field(default=(None, [], 0))
     inner: list[tuple[int, int, int, int]] = field(default_factory=list)
     touched: list[int] = field(default_factory=list)
     dead: list[int] = field(default_factory=list)
@@ -122,17 +124,20 @@ class Stages:
         operands = [*map(Tensor.data_ptr, held), *[0] * others, *values, *[0] * len(dispatcher.inner)]
         held += [None] * others
         functions, empty = dispatcher.functions(), empty_strided_cuda if is_gpu else empty_strided_cpu
+        forms, first = instance.results, self._results.start
         may_replay = is_gpu and not torch.cuda.is_current_stream_capturing()
         if dispatcher.reads_ahead:
             torch.zeros(1, device=dispatcher.device)  # See `Instance.run`.
         for stage in self._stages:
             for number in stage.results:
-                held[number] = empty(*instance.results[number - self._results.start])
-                operands[number] = held[number].data_ptr()
+                tensor = held[number] = empty(*forms[number - first])
+                operands[number] = tensor.data_ptr()
             for number, size in stage.born:
                 held[number] = empty((values[size],), (1,), torch.uint8)
                 operands[number] = held[number].data_ptr()
-            offsets, size = stage.stacking.at(values)
+            if (stacked := stage.stacked)[0] is not values:
+                stacked = stage.stacked = values, *stage.stacking.at(values)
+            _, offsets, size = stacked
             local = empty((size,), (1,), torch.uint8) if offsets else None
             start = 0 if local is None else local.data_ptr()
             for number, offset in zip(stage.local, offsets, strict=True):

@@ -107,7 +107,7 @@ class TrainedGraph:
                     x.is_contiguous() and gains_from_padding(x.shape, x.dtype) for x in tensors if x.grad_fn is node
                 ):
                     pass_padded_gradients(node)
-            node.register_hook(_SecondOrder(self, node, arguments, versions, results))
+            node.register_hook(_SecondOrder(self, node, arguments, inputs, versions, results))
         return results
 
     def leave_to_pytorch(self) -> None:
@@ -126,7 +126,10 @@ def _copied(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [0 if each.is_inference() else each._version for each in tensors]
+    try:
+        return [each._version for each in tensors]
+    except RuntimeError:  # An inference tensor has none, but to ask each tensor first would double the time.
+        return [0 if each.is_inference() else each._version for each in tensors]
 
 
 def _compiled_node(tensors: Sequence[Any], start: int) -> Any:
@@ -147,9 +150,14 @@ class _SecondOrder:
     in PyTorch, and gives those gradients in their place."""
 
     def __init__(
-        self, owner: TrainedGraph, node: Any, arguments: Sequence[Any], before: Sequence[int], results: Sequence[Any]
+        self,
+        owner: TrainedGraph,
+        node: Any,
+        arguments: Sequence[Any],
+        inputs: Sequence[Tensor],
+        before: Sequence[int],
+        results: Sequence[Any],
     ) -> None:
-        inputs = [each for each in arguments if isinstance(each, Tensor)]
         self._owner, self._versions, self._reason = owner, _versions(inputs), owner._unrepeatable
         self._updated = [k for k, (old, new) in enumerate(zip(before, self._versions, strict=True)) if old != new]
         if any(inputs[position].requires_grad for position in self._updated):

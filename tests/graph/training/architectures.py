@@ -149,6 +149,7 @@ def without_dropout(model):
 
 def outcome(function, model, inputs, autocast):
     """Each gradient, or None, and each buffer of floats."""
+    model.zero_grad()
     with torch.autocast(next(model.parameters()).device.type, torch.bfloat16, enabled=autocast):
         loss = function(**inputs)["loss"]
     loss.backward()
@@ -156,8 +157,8 @@ def outcome(function, model, inputs, autocast):
     return found | {name: each for name, each in model.named_buffers() if each.is_floating_point()}
 
 
-def faults(name, target, device, *, autocast=False, rows=24):
-    """The tensors that err by over twice eager's error and a few roundings, and what ran in PyTorch."""
+def faults(name, target, device, *, autocast=False, deterministic=False, rows=24):
+    """The tensors that err by over twice eager's error and a few roundings or do not repeat, and what ran in PyTorch."""
     torch.manual_seed(0)
     torch.compiler.reset()
     make, make_inputs = MODELS[name]
@@ -169,10 +170,18 @@ def faults(name, target, device, *, autocast=False, rows=24):
     eager = outcome(twin, twin, inputs, autocast)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        found = outcome(torch.compile(model, backend=backend, options={"target": target}), model, inputs, autocast)
+        step = partial(outcome, torch.compile(model, backend=backend, options={"target": target}), model, inputs)
+        torch.use_deterministic_algorithms(deterministic)
+        try:
+            found = copy.deepcopy(step(autocast))
+            repeats = [step(autocast) for _ in range(5 * deterministic)]
+        finally:
+            torch.use_deterministic_algorithms(False)
     wrong = [f"{key} is missing or spurious" for key in wanted if (found[key] is None) != (wanted[key] is None)]
     given = {key: want for key, want in wanted.items() if want is not None and found[key] is not None}
     typical = torch.stack([each.square().mean().sqrt() for each in given.values()]).median()
+    for key in (key for key, _ in model.named_parameters() if key in given):
+        wrong += [f"{key} does not repeat"] * any(not torch.equal(each[key], found[key]) for each in repeats)
     for key, want in given.items():
         # Some gradients are nothing but rounding, as that of a key's bias is.
         scale = max(want.norm(), 0.1 * typical * want.numel() ** 0.5)
@@ -187,15 +196,17 @@ def main():
     parser.add_argument("names", nargs="*", default=MODELS, help=" ".join(MODELS))
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--autocast", action="store_true", help="to bfloat16")
+    parser.add_argument("--deterministic", action="store_true", help="also checks that each gradient repeats")
     parser.add_argument("--rows", type=int, default=24, help="about how large a batch is")
     options = parser.parse_args()
     hf.logging.set_verbosity_error()
     torch.backends.cudnn.allow_tf32 = False
     device = "cuda" if options.target.startswith("cuda") else "cpu"
+    how = {key: vars(options)[key] for key in ("autocast", "deterministic", "rows")}
     for name in options.names:
         start = time.perf_counter()
         try:
-            wrong, fallbacks = faults(name, options.target, device, autocast=options.autocast, rows=options.rows)
+            wrong, fallbacks = faults(name, options.target, device, **how)
         except Exception as error:
             wrong, fallbacks = [f"raised {error!r:.500}"], []
         print(name, f"{time.perf_counter() - start:.0f} s", f"{len(wrong)} wrong", *wrong[:4], *fallbacks, flush=True)

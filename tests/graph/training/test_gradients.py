@@ -34,7 +34,7 @@ def test_random_projections(seed):
 def test_architectures(name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    assert faults(name, device, device) == ([], [])
+    assert faults(name, device, device, deterministic=True) == ([], [])
 
 
 @pytest.mark.parametrize("options", [f"--only {OPERATORS}", "--every 10"], ids=["our backwards", "a slice"])
