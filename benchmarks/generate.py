@@ -205,7 +205,7 @@ def measure_quality(name):
     text = "\n".join(topic for _, topic in sorted(pydoc_data.topics.topics.items()))[:40000]
     tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids[:4096]).view(8, 512)
     exact = None
-    for weights in (None, "int8", "int4"):
+    for weights in (None, "int8", "fp8", "int4"):
         model = tw.accelerate(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), weights=weights)
         found = torch.cat([logits_in_pytorch(model, row[None])[0, :-1].log_softmax(-1) for row in tokens])
         exact = found if exact is None else exact

@@ -20,6 +20,7 @@ if _TYPE_CHECKING:
     from tilewright.graph.engine.engine import compile_model
     from tilewright.integrations.accelerate.modules import accelerate, engines
     from tilewright.integrations.tilelang.math import cdiv, next_power_of_2
+    from tilewright.integrations.transformers.checkpoints import from_pretrained
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "disable_cache",
     "enable_cache",
     "engines",
+    "from_pretrained",
     "is_cache_enabled",
     "jit",
     "language",
@@ -49,6 +51,7 @@ _LAZY = {
     "accelerate": "tilewright.integrations.accelerate.modules",
     "compile_model": "tilewright.graph.engine.engine",
     "engines": "tilewright.integrations.accelerate.modules",
+    "from_pretrained": "tilewright.integrations.transformers.checkpoints",
     "load_engine": "tilewright.executor.saved.engine",
     "cdiv": "tilewright.math",
     "next_power_of_2": "tilewright.math",

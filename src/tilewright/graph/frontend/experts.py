@@ -16,6 +16,8 @@ def _project(module: Any, name: str, x: Tensor, chosen: Tensor, bias: Tensor | N
         )
         if x.shape[1] != packing.k:
             raise ValueError(f"the experts take rows of {packing.k}, not of {x.shape[1]}")
+        if (order := module._buffers[f"{name}_order"]) is not None:
+            x = x.gather(1, order[chosen.clamp(0, len(order) - 1)].long() % packing.k)
         found = torch.ops.tilewright.quantized_expert_linear(x, codes, scales, str(packing.format), chosen)
     else:
         weight = getattr(module, name)

@@ -27,12 +27,16 @@ ROW_BYTES = 16  # TMA needs rows that start at multiples of this.
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A weight of (..., N, `k`), as `WeightFormat` describes it."""
+    """A weight of (..., N, `k`), as `WeightFormat` describes it.
+
+    If its groups are not runs of inputs, its columns are sorted by group, and `order` has the input of each.
+    """
 
     codes: Tensor
     scales: Tensor
     format: WeightFormat
     k: int
+    order: Tensor | None = None
 
     @staticmethod
     def of(format: WeightFormat, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> "PackedWeight":
@@ -44,7 +48,7 @@ class PackedWeight:
         else:  # The axes of a run are a pair's place in its word, the lane, and the half of the word.
             pairs = codes.to(torch.uint8).unflatten(-1, (-1, format.per_word // 2, LANES, 2)).movedim(-3, -1)
             pairs = pairs[..., ::2] | pairs[..., 1::2] << 4 if format.bits == 4 else pairs
-            codes = pairs.flatten(-4).contiguous().view(torch.int32)
+            codes = reinterpreted(pairs.flatten(-4), torch.int32)
         if zeros is not None:
             scales = torch.stack([scales, zeros.to(scales.dtype)], dim=-1).flatten(-2)
         return PackedWeight(codes, _padded(scales, ROW_BYTES // scales.itemsize), format, k)
@@ -53,7 +57,7 @@ class PackedWeight:
         """The inverse of `of`."""
         format, codes = self.format, self.codes
         if format.per_word > 1:
-            pairs = codes.contiguous().view(torch.uint8).unflatten(-1, (-1, LANES, 2, 2))
+            pairs = reinterpreted(codes, torch.uint8).unflatten(-1, (-1, LANES, 2, 2))
             pairs = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2) if format.bits == 4 else pairs
             codes = pairs.movedim(-1, -3).flatten(-4)
         scales = self.scales[..., : format.per_group * -(-self.k // (format.group or self.k))]
@@ -61,7 +65,7 @@ class PackedWeight:
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
         found: Tensor = dequantize(self.codes, self.scales, str(self.format), self.k, dtype)
-        return found
+        return found if self.order is None else found.take_along_dim(self.order.argsort().unsqueeze(-2), -1)
 
     def _values(self, dtype: torch.dtype) -> Tensor:
         if self.codes.dim() > 2:  # One at a time, since float32 would take several times the memory of the result.
@@ -84,11 +88,19 @@ class PackedWeight:
         return ((values if zeros is None else values - spread(zeros)) * spread(scales)).to(dtype)
 
     def __getitem__(self, expert: int | Tensor) -> "PackedWeight":
-        return replace(self, codes=self.codes[expert], scales=self.scales[expert])
+        order = None if self.order is None else self.order[expert]
+        return replace(self, codes=self.codes[expert], scales=self.scales[expert], order=order)
 
     def linear(self, x: Tensor) -> Tensor:
+        if self.order is not None and x.shape[-1] == self.k:
+            x = x.index_select(-1, self.order % self.k)  # The remainder proves them good, so no launch checks them.
         found: Tensor = quantized_linear(x, self.codes, self.scales, str(self.format), self.k)
         return found
+
+
+def reinterpreted(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """The bytes of each row, whatever the strides."""
+    return matrix.contiguous().view(-1).view(dtype).view(*matrix.shape[:-1], -1)
 
 
 def _padded(matrix: Tensor, multiple: int) -> Tensor:

@@ -17,8 +17,14 @@ M = TypeVar("M")
 OLDEST_TRANSFORMERS = (5, 4)
 
 
-def _is_from_diffusers(obj: object) -> bool:
-    return any(each.__module__.startswith("diffusers.") for each in type(obj).__mro__)
+def _is_from(library: str, obj: object) -> bool:
+    return any(each.__module__.startswith(f"{library}.") for each in type(obj).__mro__)
+
+
+def _unfit_transformers() -> str:
+    version = sys.modules["transformers"].__version__
+    is_old = tuple(map(int, version.split(".")[:2])) < OLDEST_TRANSFORMERS
+    return "it needs transformers {}.{} or later, and this is {}".format(*OLDEST_TRANSFORMERS, version) * is_old
 
 
 def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M:
@@ -27,15 +33,13 @@ def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M
     It is compiled when it is first called with a set of shapes. `del module.forward` undoes this.
     A language model's `generate()` is served too. `weights` quantises the model to "fp8", "int8" or "int4".
     """
-    if _is_from_diffusers(obj):
+    if _is_from("diffusers", obj):
         from tilewright.integrations.diffusers.pipelines import accelerate_networks  # diffusers is optional.
 
         accelerate_networks(obj, target, weights)
         return obj
     if "transformers" in sys.modules and isinstance(obj, nn.Module) and hasattr(obj, "generate"):
-        version = sys.modules["transformers"].__version__
-        if tuple(map(int, version.split(".")[:2])) < OLDEST_TRANSFORMERS:
-            reason = "it needs transformers {}.{} or later, and this is {}".format(*OLDEST_TRANSFORMERS, version)
+        if reason := _unfit_transformers():
             if weights is not None:
                 raise ArgumentError(f"{type(obj).__name__} cannot be quantised, because {reason}")
             warnings.warn(f"{type(obj).__name__} runs in PyTorch, because {reason}", stacklevel=2)
@@ -46,7 +50,11 @@ def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M
             return obj
     module = require_module(obj, "accelerate")
     forward = Forward(module, vars(module).get("forward"), target)
-    if weights is not None:
+    if any(_is_from("transformers", each) for each in module.modules()) and not _unfit_transformers():
+        from tilewright.integrations.transformers.weights import settle_weights
+
+        settle_weights(module, weights)
+    elif weights is not None:
         quantize(module, weights)
     install(module, "forward", forward)
     return obj
@@ -54,7 +62,7 @@ def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M
 
 def engines(obj: object) -> list[Engine]:
     """The engines that have been built for an accelerated module and its submodules, or for a pipeline's."""
-    if _is_from_diffusers(obj) and isinstance(components := getattr(obj, "components", None), dict):
+    if _is_from("diffusers", obj) and isinstance(components := getattr(obj, "components", None), dict):
         return [engine for each in components.values() if isinstance(each, nn.Module) for engine in engines(each)]
     forwards = map(innermost_forward, require_module(obj, "engines").modules())
     return [engine for each in forwards if isinstance(each, Forward) for engine in each.engines if engine.has_run]

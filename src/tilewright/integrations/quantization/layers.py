@@ -5,8 +5,10 @@ A layer is packed in place, by changing its class. So its hooks, adapters and ot
 
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -20,6 +22,8 @@ from tilewright.language.core.formats import WeightFormat
 from tilewright.torch_private import TorchDispatchModeKey, get_dispatch_mode
 
 EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+_PARTS = ("codes", "scales", "order")
+_skips_packed = ContextVar("skips_packed", default=False)
 
 
 def _save_for_gradient(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -63,6 +67,26 @@ def packed_weight(layer: nn.Module, name: str) -> PackedWeight | None:
     return layer.packed(name) if isinstance(layer, PackedLayer) and name in layer.packings else None
 
 
+@contextmanager
+def without_packed_weights() -> Iterator[None]:
+    """State dicts leave them out meanwhile, and so unpack nothing."""
+    token = _skips_packed.set(True)
+    try:
+        yield
+    finally:
+        _skips_packed.reset(token)
+
+
+def share_orders(model: nn.Module) -> None:
+    """Siblings that sort their inputs alike get one tensor for that, so a plan gathers once and merges their GEMMs."""
+    for parent in model.modules():
+        seen: list[Tensor] = []
+        for layer in parent.children():
+            if (order := layer._buffers.get("weight_order")) is not None:
+                seen.append(next((x for x in seen if x.device == order.device and torch.equal(x, order)), order))
+                layer._buffers["weight_order"] = seen[-1]
+
+
 @dataclass(frozen=True)
 class _Packing:
     format: WeightFormat
@@ -84,7 +108,6 @@ class PackedLayer(nn.Module):
     ordinary: type[nn.Module]
     packings: dict[str, _Packing]
     unpacked_dtype: torch.dtype
-    input_order: Tensor | None  # The input that each column of codes is for, if a checkpoint has sorted them by group.
 
     @staticmethod
     def convert(layer: nn.Module, weights: Mapping[str, PackedWeight], dtype: torch.dtype) -> "PackedLayer":
@@ -94,7 +117,6 @@ class PackedLayer(nn.Module):
         layer.__class__ = _packed_class(type(layer), tuple(weights))
         assert isinstance(layer, PackedLayer)
         layer.packings, layer.unpacked_dtype = {}, dtype
-        layer.register_buffer("input_order", None, persistent=False)
         for name, weight in weights.items():
             layer._hold(name, weight)
         return layer
@@ -102,12 +124,13 @@ class PackedLayer(nn.Module):
     def _hold(self, name: str, weight: PackedWeight) -> None:
         _copies.pop(self, None)
         self.packings = self.packings | {name: _Packing(weight.format, weight.k)}
-        self.register_buffer(f"{name}_codes", weight.codes, persistent=False)
-        self.register_buffer(f"{name}_scales", weight.scales, persistent=False)
+        for part in _PARTS:
+            self.register_buffer(f"{name}_{part}", getattr(weight, part), persistent=False)
 
     def packed(self, name: str) -> PackedWeight:
-        packing = self.packings[name]
-        return PackedWeight(self._buffers[f"{name}_codes"], self._buffers[f"{name}_scales"], packing.format, packing.k)  # type: ignore[arg-type]
+        packing, (codes, scales, order) = self.packings[name], (self._buffers[f"{name}_{part}"] for part in _PARTS)
+        assert codes is not None and scales is not None
+        return PackedWeight(codes, scales, packing.format, packing.k, order)
 
     def extra_repr(self) -> str:
         formats = (f"{name}={packing.format}" for name, packing in self.packings.items())
@@ -118,8 +141,6 @@ class PackedLayer(nn.Module):
 
     def _unpacked(self, name: str) -> Tensor:
         weight = self.packed(name).unpack(self.unpacked_dtype)
-        if self.input_order is not None:
-            weight = weight[..., self.input_order.argsort()]
         return weight.mT.contiguous() if is_transposed(self) else weight
 
     def _held_copy(self, name: str) -> Unpacked | None:
@@ -154,9 +175,9 @@ class PackedLayer(nn.Module):
             copy.is_written = True
         weights = {name: given[name] if name in given else copies[name].parameter for name in self.packings}
         _copies.pop(self, None)
-        for name in (f"{name}_{part}" for name in self.packings for part in ("codes", "scales")):
+        for name in (f"{name}_{part}" for name in self.packings for part in _PARTS):
             delattr(self, name)
-        del self.packings, self.unpacked_dtype, self.input_order
+        del self.packings, self.unpacked_dtype
         self.__class__ = self.ordinary  # type: ignore[assignment]
         self._parameters = weights | self._parameters
         warnings.warn(
@@ -183,10 +204,10 @@ class PackedLayer(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Codes and scales follow the layer to a device, but keep their dtypes."""
-        own = [each for name in self.packings for each in (self.packed(name).codes, self.packed(name).scales)]
+        own = [x for name in self.packings for part in _PARTS if (x := self._buffers[f"{name}_{part}"]) is not None]
 
         def keep_dtype(tensor: Tensor) -> Tensor:
-            if not any(tensor is each for each in (*own, self.input_order)):
+            if not any(tensor is each for each in own):
                 return fn(tensor)
             probe = fn(tensor.new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
@@ -200,7 +221,7 @@ class PackedLayer(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """A state dict is that of an ordinary layer, so any library can load it."""
-        for name in self.packings:
+        for name in () if _skips_packed.get() else self.packings:
             destination[prefix + name] = self._watched(name) if keep_vars else self._watched(name).detach()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -221,18 +242,18 @@ class PackedLayer(nn.Module):
     def _take_packed(self, state_dict: dict[str, Any], prefix: str, name: str) -> PackedWeight | None:
         own, given = self.packed(name), state_dict.get(prefix + name)
         words, ranges = (state_dict.get(prefix + each) for each in ("words", "ranges"))
-        if isinstance(given, UnpackedWeight) and (source := _source(given)) and source[0].input_order is None:
+        if isinstance(given, UnpackedWeight) and (source := _source(given)):
             found, keys = source[0].packed(source[1]), [name]
         elif words is not None and ranges is not None and words.shape == own.codes.shape:
             found, keys = _from_first_release(words, ranges, own), ["words", "ranges"]
         else:
             return None
-        if (found.codes.shape, found.k) != (own.codes.shape, own.k) or self.input_order is not None:
+        if (found.codes.shape, found.k) != (own.codes.shape, own.k):
             return None
         for key in keys:
             del state_dict[prefix + key]
-        codes, scales = (each.to(own.codes.device, copy=True) for each in (found.codes, found.scales))
-        return PackedWeight(codes, scales, found.format, found.k)
+        parts = {part: each for part in _PARTS if (each := getattr(found, part)) is not None}
+        return replace(found, **{part: each.to(own.codes.device, copy=True) for part, each in parts.items()})
 
 
 def _from_first_release(words: Tensor, ranges: Tensor, like: PackedWeight) -> PackedWeight:
@@ -261,8 +282,6 @@ class PackedLinear(PackedLayer):
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_autocast_enabled(device := input.device.type):
             input = input.to(torch.get_autocast_dtype(device))
-        if self.input_order is not None:  # The remainder proves the indices good, so no launch checks them.
-            input = input.index_select(-1, self.input_order % self.packings["weight"].k)
         found = self.packed("weight").linear(input)
         return found if self.bias is None else found + self.bias.to(found.dtype)
 

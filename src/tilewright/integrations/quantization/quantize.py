@@ -2,8 +2,8 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -12,24 +12,32 @@ from tilewright.errors import ArgumentError
 from tilewright.graph.ir import indexing
 from tilewright.integrations.quantization.layers import PackedLayer, is_transposed, weight_names
 from tilewright.integrations.quantization.rounding import pack
+from tilewright.integrations.quantization.schemes import FLOATS
 from tilewright.language.core.formats import WeightFormat
 
 KINDS = ("fp8", "int8", "int4")
-GROUPS = (128, 64, 32)
+GROUPS, GROUPS_ACROSS = (128, 64, 32), 32
+Probe: TypeAlias = Callable[[Collection[nn.Module]], Mapping[nn.Module, Tensor]]
 
 
-def choose_format(kind: str, k: int) -> WeightFormat:
+def choose_format(kind: str, k: int, width: int) -> WeightFormat:
+    """For a layer of `k` inputs, in a model most of whose layers have `width`.
+
+    A narrow model loses more to int4, and its step waits less for its weights. So it gets smaller groups.
+    """
     if kind == "fp8":
         return WeightFormat(kind, fp8_activations=True)
-    return WeightFormat(kind, next(size for size in GROUPS if k % size == 0))
+    largest = max(width // GROUPS_ACROSS, GROUPS[-1]) if kind == "int4" else GROUPS[0]
+    return WeightFormat(kind, next(size for size in GROUPS if k % size == 0 and size <= largest))
 
 
-@torch.no_grad()
 @torch.inference_mode(False)
-def quantize(model: nn.Module, weights: str, spared: Iterable[nn.Module] = ()) -> None:
+@torch.no_grad()
+def quantize(model: nn.Module, weights: str, spared: Iterable[nn.Module] = (), probe: Probe | None = None) -> None:
     """Packs the linear layers and the experts, one by one so that each frees its memory.
 
     The output layer and the routers are too sensitive. They stay as they are, and so do the modules that are `spared`.
+    `probe` may tell the mean square of each input of some layers, so that int4 spares the columns of large ones.
     """
     if weights not in KINDS:
         raise ArgumentError(f'weights must be "fp8", "int8", "int4" or None, not {weights!r}')
@@ -53,11 +61,13 @@ def quantize(model: nn.Module, weights: str, spared: Iterable[nn.Module] = ()) -
     if not layers and not packed:
         raise ArgumentError(f"the model has no linear layer whose input is a multiple of {GROUPS[-1]} wide to quantise")
     for name, layer in layers.items():
-        for weight in _weights(layer).values():
-            _check_weight(name, weight)
+        _check_weights(name, layer)
+    widths = Counter(x.k for each in model.modules() if isinstance(each, PackedLayer) for x in each.packings.values())
+    widths.update(x.shape[-1] for layer in layers.values() for x in _weights(layer).values())
+    inputs = probe(layers.values()) if probe and layers and weights == "int4" else {}
     for number, layer in enumerate(layers.values()):
         try:
-            _pack_layer(layer, weights)
+            _pack_layer(layer, weights, max(widths, key=lambda k: (widths[k], k)), inputs.get(layer))
         except torch.OutOfMemoryError as error:
             error.add_note(
                 f"{number} of {len(layers)} layers are quantised, and the others are as they were, so the model works. "
@@ -73,21 +83,28 @@ def _weights(layer: nn.Module) -> dict[str, Tensor]:
     return {name: each.mT if is_transposed(layer) else each for name, each in weights.items()}
 
 
-def _pack_layer(layer: nn.Module, kind: str) -> None:
-    weights = _weights(layer)
-    packed = {name: pack(each, choose_format(kind, each.shape[-1])) for name, each in weights.items()}
+def _importance(mean_squares: Tensor | None) -> Tensor | None:
+    """An input that the probe found small may not be so in real text."""
+    if mean_squares is None or not (mean_squares.isfinite().all() and mean_squares.any()):
+        return None
+    shares = mean_squares / mean_squares.amax()
+    return shares + (0.1 * shares.median()).clamp(min=1e-8)
+
+
+def _pack_layer(layer: nn.Module, kind: str, width: int, mean_squares: Tensor | None) -> None:
+    weights, packed = _weights(layer), {}
+    for name, weight in weights.items():
+        k, is_first = weight.shape[-1], name != "down_proj"  # The layer's input is not that of its second GEMM.
+        packed[name] = pack(weight, choose_format(kind, k, width), _importance(mean_squares) if is_first else None)
     PackedLayer.convert(layer, packed, next(iter(weights.values())).dtype)
 
 
-def _check_weight(name: str, weight: Tensor) -> None:
-    if (
-        type(weight) is not Tensor
-        or weight.is_meta
-        or weight.dtype not in (torch.float16, torch.bfloat16, torch.float32)
-    ):
-        raise ArgumentError(f"`{name}` cannot be quantised: its weight is not a plain tensor of 16- or 32-bit floats")
-    if not (weight.amin().isfinite() and weight.amax().isfinite()):
-        raise ArgumentError(f"`{name}` cannot be quantised: its weight is not finite")
+def _check_weights(name: str, layer: nn.Module) -> None:
+    for weight in _weights(layer).values():
+        if type(weight) is not Tensor or weight.is_meta or weight.dtype not in FLOATS:
+            raise ArgumentError(f"`{name}` cannot be quantised: its weight is no plain tensor of 16- or 32-bit floats")
+        if not (weight.amin().isfinite() and weight.amax().isfinite()):
+            raise ArgumentError(f"`{name}` cannot be quantised: its weight is not finite")
 
 
 def _warn_if_most_is_left(model: nn.Module, spared: set[nn.Module]) -> None:

@@ -23,12 +23,12 @@ from tilewright.graph.engine.engine import Engine
 from tilewright.graph.pipeline import Settings
 from tilewright.integrations.accelerate.drop_in import DropInEngine, Forward, InPyTorch, Original, callable_children
 from tilewright.integrations.accelerate.patching import Patch, install
-from tilewright.integrations.quantization.quantize import quantize
 from tilewright.integrations.transformers.decoder import Decoder
 from tilewright.integrations.transformers.functional import Functional
 from tilewright.integrations.transformers.loop import Generation, Options
 from tilewright.integrations.transformers.request import Request, Unserved, cache_in, is_multimodal
 from tilewright.integrations.transformers.stand_ins import install_stand_ins, standing_in
+from tilewright.integrations.transformers.weights import settle_weights
 from tilewright.ir.locks import fork_safe
 from tilewright.torch_private import global_forward_hooks, global_forward_pre_hooks, pytree
 
@@ -266,8 +266,7 @@ def accelerate_generator(module: nn.Module, target: str, weights: str | None) ->
     if model is None:
         return False
     forward = _CausalForward(model, model.forward, target)
-    if weights is not None:
-        quantize(model, weights)
+    settle_weights(model, weights)
     install(model, "forward", forward)
     forward.prepare_parts(list(model.modules()))
     if not isinstance(model.generate, _Generate):

@@ -1,0 +1,223 @@
+"""Loads a quantised checkpoint into packed layers, with no library of its format.
+
+transformers builds the model and loads all that is not quantised. Our quantiser takes the other parameters out of the
+model before that, and then reads them from the files itself, one matrix at a time.
+"""
+
+import copy
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import load_state_dict
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from tilewright.errors import ArgumentError
+from tilewright.graph.ops.quantized import PackedWeight
+from tilewright.integrations.quantization.layers import PackedLayer, is_transposed, share_orders, weight_names
+from tilewright.integrations.quantization.schemes import Scheme, schemes_of
+from tilewright.integrations.transformers.quantized_weights import StoredWeight, by_layer, find_weights, stem_and_part
+from tilewright.integrations.transformers.saving import save_packed
+
+_METHOD = "tilewright"
+_HUB_OPTIONS = (
+    "cache_dir", "code_revision", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token",
+    "trust_remote_code",
+)  # fmt: skip
+# Activations are scaled as they come, or not at all, and the cache stays 16-bit.
+_UNUSED = r"\.(input|output|activation|k|v|kv)_(scale|zero_point)$"
+_PLACEHOLDER = "packed_bytes"
+
+
+def from_pretrained(model_class: Any, name: Any, **options: Any) -> Any:
+    """`model_class.from_pretrained(name, **options)`, but the weights of a quantised checkpoint stay packed.
+
+    It reads fp8, compressed-tensors, GPTQ, AWQ and MXFP4. Any other quantised checkpoint is refused.
+    """
+    if not (isinstance(model_class, type) and hasattr(model_class, "from_pretrained")):
+        raise ArgumentError(
+            f"`from_pretrained` takes one of transformers' classes first, not {model_class!r}",
+            help="tw.from_pretrained(AutoModelForCausalLM, name)",
+        )
+    config = _own_config(model_class, name, options)
+    holders = [x for x in (config, config.get_text_config(decoder=True)) if getattr(x, "quantization_config", None)]
+    if holders:
+        published = dict(holders[0].quantization_config)
+        schemes_of(published)  # An unknown format is refused before its weights are downloaded.
+        vars(holders[-1]).pop("quantization_config")
+        config.quantization_config = {"quant_method": _METHOD, "published": published}
+    wants_report = options.pop("output_loading_info", False)
+    try:
+        model, report = model_class.from_pretrained(name, config=config, output_loading_info=True, **options)
+    except (SafetensorError, FileNotFoundError) as error:
+        raise ArgumentError(f"a file of {name} is damaged or missing: {error}", help="download it again") from error
+    _check_report(model, report, is_quantised=bool(holders))
+    return (model, report) if wants_report else model
+
+
+def _own_config(model_class: Any, name: Any, options: dict[str, Any]) -> Any:
+    """Takes the options that `from_pretrained` would give to a config that it loaded itself."""
+    given = options.pop("config", None)
+    if isinstance(given, PretrainedConfig):
+        return copy.deepcopy(given)
+    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    config = (getattr(model_class, "config_class", None) or AutoConfig).from_pretrained(given or name, **hub)
+    for key in [key for key in options if hasattr(config, key) and not key.endswith(("dtype", "quantization_config"))]:
+        setattr(config, key, options.pop(key))
+    return config
+
+
+def _check_report(model: Any, report: Mapping[str, Any], *, is_quantised: bool) -> None:
+    """transformers only warns, and goes on with random or unscaled weights. A new head may be missing, though."""
+    body = next(name for name, each in model.named_modules() if each is model.base_model)
+    missing = [key for key in report["missing_keys"] if key.startswith(body) and is_quantised]
+    if missing:
+        raise ArgumentError(f"the checkpoint is damaged: it has no `{min(missing)}`", help="download it again")
+    layers = dict(model.named_modules())
+    for key in sorted(report["unexpected_keys"]):
+        stem, part = stem_and_part(key)
+        if part and stem.endswith(("weight", "_proj")) and key.rpartition(".")[0] in layers:
+            raise ArgumentError(f"the checkpoint has `{key}`, which its `quantization_config` does not account for")
+
+
+@register_quantization_config(_METHOD)
+class _Config(QuantizationConfigMixin):  # type: ignore[misc]
+    def __init__(self, published: dict[str, Any], quant_method: str = _METHOD) -> None:
+        self.published, self.quant_method = published, quant_method
+
+
+@register_quantizer(_METHOD)
+class _Quantizer(HfQuantizer):  # type: ignore[misc]
+    is_trainable = True
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return False
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype if dtype.itemsize > 1 else torch.bfloat16  # It is guessed from the first tensor.
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
+        tensors = {key: each for file in checkpoint_files for key, each in load_state_dict(file).items()}  # Mapped.
+        schemes = schemes_of(self.quantization_config.published)
+        weights = find_weights(model, tensors, schemes, get_model_conversion_mapping(model))
+        if tied := weights.keys() & {name for pair in model.all_tied_weights_keys.items() for name in pair}:
+            raise ArgumentError(f"`{min(tied)}` is quantised, but the model ties it to another weight")
+        self.layers = [_Layer.of(model.get_submodule(name), own) for name, own in by_layer(model, weights).items()]
+        for layer in self.layers:
+            layer.make_room()
+        stems = {*weights, *(piece.stem for each in weights.values() for piece in each.pieces)}
+        modules = {re.sub(r"\d+", r"\\d+", re.escape(stem.rpartition(".")[0])) for stem in stems}
+        taken = {rf"{module}\.(?!.*bias$)" for module in modules}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _UNUSED, *taken}
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        for layer in vars(self).pop("layers"):
+            device = layer.module.get_buffer(_PLACEHOLDER).device
+            for name in (_PLACEHOLDER, *layer.weights):
+                delattr(layer.module, name)
+            layer.fill(layer.read(device))
+        _finish(model)
+        return model
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A module that is still on the meta device, and what it is to hold."""
+
+    module: nn.Module
+    weights: dict[str, StoredWeight]
+    can_pack: bool
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(module: nn.Module, weights: dict[str, StoredWeight]) -> "_Layer":
+        can_pack = weights.keys() <= set(weight_names(module))
+        return _Layer(module, weights, can_pack, module.get_parameter(next(iter(weights))).dtype)
+
+    def make_room(self) -> None:
+        """A buffer in place of the parameters tells `device_map` how much they need, and us which device they got."""
+        room = torch.empty(sum(each.nbytes for each in self.weights.values()), dtype=torch.uint8, device="meta")
+        for name in self.weights:  # The model's initialisation still looks for them.
+            vars(self.module)[name] = self.module._parameters.pop(name)
+        self.module.register_buffer(_PLACEHOLDER, room, persistent=False)
+
+    def read(self, device: torch.device) -> dict[str, PackedWeight]:
+        return {name: each.read(device) for name, each in self.weights.items()}
+
+    def fill(self, weights: dict[str, PackedWeight]) -> None:
+        if self.can_pack:
+            PackedLayer.convert(self.module, weights, self.dtype)
+            if "_old_forward" in vars(self.module):  # accelerate's hook has kept the method of the former class.
+                vars(self.module)["_old_forward"] = type(self.module).forward.__get__(self.module)
+            return
+        warnings.warn(f"a {type(self.module).__name__} cannot hold packed weights, so it is unpacked", stacklevel=1)
+        for name, weight in weights.items():
+            values = weight.unpack(self.dtype)
+            self.module.register_parameter(name, nn.Parameter(values.mT if is_transposed(self.module) else values))
+
+
+def _finish(model: Any) -> None:
+    """The model is now like any that `weights=` has quantised."""
+    for each in model.modules():
+        if isinstance(each, PreTrainedModel):
+            for name in ("quantization_config", "_is_quantized"):
+                vars(each.config).pop(name, None)
+    for name in ("hf_quantizer", "quantization_method", "is_quantized", "_weight_conversions"):
+        vars(model).pop(name, None)
+    share_orders(model)
+    save_packed(model)
+
+
+def adopt(model: Any) -> None:
+    """Takes over the packed weights of a model that transformers' own quantiser has loaded, or warns.
+
+    That of fp8 and that of compressed-tensors hold the checkpoint's tensors as they are. The kernels of the other
+    formats rearrange them, in ways of their own.
+    """
+    published = model.hf_quantizer.quantization_config.to_dict()
+    published["quant_method"] = getattr(published["quant_method"], "value", published["quant_method"])
+    try:
+        if published["quant_method"] not in ("fp8", "compressed-tensors"):
+            raise ArgumentError(f"the library of {published['quant_method']} has loaded it")
+        _replace_layers(model, schemes_of(published))
+    except ArgumentError as error:
+        warnings.warn(
+            f"{type(model).__name__}'s quantised layers run in PyTorch, because {error.message}; "
+            "`tw.from_pretrained` loads fp8, compressed-tensors, GPTQ, AWQ and MXFP4 for Tilewright's kernels",
+            stacklevel=3,
+        )
+        return
+    if hook := vars(model).pop("ct_decompress_hook", None):
+        hook.remove()
+    _finish(model)
+
+
+def _replace_layers(model: Any, schemes: list[Scheme]) -> None:
+    """Each layer stays the same object, with its hooks and its bias, but gets the class that it has unquantised."""
+    live = {name.replace(".base_layer", ""): each for name, each in model.named_modules()}  # peft wraps layers.
+    tensors = {key.replace(".base_layer", ""): each for key, each in model.state_dict().items()}
+    if any(each.is_meta for each in tensors.values()):
+        raise ArgumentError("it is offloaded")
+    with torch.device("meta"):
+        plain = type(model)(model.config).to(model.config.dtype or model.dtype)
+    try:
+        found = by_layer(plain, find_weights(plain, tensors, schemes))
+    except ArgumentError:
+        raise ArgumentError("its library has unpacked or rearranged its weights") from None
+    del tensors
+    while found:  # One by one, so that each frees its memory.
+        name, weights = found.popitem()
+        layer, target = _Layer.of(plain.get_submodule(name), weights), live[name]
+        packed = layer.read(next(iter(next(iter(weights.values())).pieces[0].parts.values())).device)
+        own = {key: getattr(target, key) for key in layer.module._parameters if key not in packed}
+        kept = {key: x for key, x in vars(target).items() if "hook" in key or key in ("training", "_modules")}
+        target.__class__, target.__dict__ = type(layer.module), vars(layer.module) | kept | {"_parameters": own}
+        replace(layer, module=target).fill(packed)
