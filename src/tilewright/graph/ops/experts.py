@@ -15,15 +15,15 @@ from torch import Tensor
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.indexing import Index, axes
-from tilewright.graph.ir.nodes import Fake, Map, TemplateCall, Value, source_of
+from tilewright.graph.ir.nodes import Fake, Map, Reduce, TemplateCall, Value, source_of
 from tilewright.graph.ops.gathers import are_ranks_below, check_indices, clamped
 from tilewright.graph.ops.quantized import dequantize, dequantized
 from tilewright.graph.ops.registry import expect, expect_shape, lowers, require
 from tilewright.graph.ops.scalars import tree
 from tilewright.ir.dtypes import FLOAT32, INT32
-from tilewright.ir.expr import Expr, Load, cast, const, select
+from tilewright.ir.expr import Expr, Load, cast, const, maximum, select
 from tilewright.ir.simplify import simplify
-from tilewright.ir.size import Size, constant, is_narrow, product
+from tilewright.ir.size import Size, constant, is_narrow, product, proves
 from tilewright.ir.visit import substitute
 from tilewright.kernels.experts.heuristics import STREAMED, tile_height
 from tilewright.kernels.experts.routing import MOST_EXPERTS, Routing
@@ -32,6 +32,8 @@ from tilewright.kernels.experts.weights import can_dequantize
 from tilewright.language.core.formats import WeightFormat
 
 MOST_UNROLLED = 12  # Choices of a token whose sum is written out, so that it fuses with what reads it.
+FEW_TOKENS = 16
+_COMBINING = {"sum": add, "max": maximum}
 DEEPEST_SEARCH = 16  # Maps between two of the experts' GEMMs.
 
 
@@ -186,17 +188,38 @@ def lower_quantized(
     return routed_gemm(g, x, experts, dequantized(g, packing, codes, scales, x.sizes[1], x.stored))
 
 
+def _written_out(g: Builder, element: Expr, k: int) -> Expr:
+    """An element of the routing weights, with the sums and maxima over a token's `k` choices as plain arithmetic."""
+
+    @cache
+    def of(expr: Expr, depth: int) -> Expr:
+        if not isinstance(expr, Load):
+            return expr.with_operands(tuple(of(each, depth) for each in expr.operands)) if expr.buffers else expr
+        node = g.definitions.get(source_of(expr)) if depth < DEEPEST_SEARCH else None
+        if isinstance(node, Reduce) and node.extents == (k,) and node.combiner in _COMBINING:
+            terms = (indexing.at(node.body, node.domain, (*expr.indices, const(j))) for j in range(k))
+            return tree(_COMBINING[node.combiner], [of(each, depth + 1) for each in terms])
+        return of(g.opened(expr), depth + 1) if isinstance(node, Map) and node.output.sizes[-1:] == (k,) else expr
+
+    return of(element, 0)
+
+
 @lowers("tilewright.combine_experts")
 def lower_combine(g: Builder, result: Fake, results: Value, weights: Value, chosen: Value, count: int) -> Value:
-    """Each token gathers its own results, so there are no atomics, and the order of the sum is fixed."""
+    """Each token gathers its own results, so there are no atomics, and the order of the sum is fixed.
+
+    For a few tokens, normalising their weights again for each column costs less than a launch that does it once.
+    """
     require(results.dtype == FLOAT32 and results.elements, f"its results are empty or a {results.stored}")
     expect_shape(weights.sizes, chosen.sizes)
     check_indices(g, chosen, 0, count + 1)
     all_exist, k = are_ranks_below(g, chosen, count), constant(results.sizes[1])
+    are_few = k <= MOST_UNROLLED and proves(results.sizes[0] <= FEW_TOKENS)
 
     def term(index: Index, place: Index) -> Expr:
         choice = index[0], *place
-        found = g.read(results, (*choice, index[1])) * cast(g.read(weights, choice), FLOAT32)
+        weight = _written_out(g, g.read(weights, choice), k) if are_few else g.read(weights, choice)
+        found = g.read(results, (*choice, index[1])) * cast(weight, FLOAT32)
         return found if all_exist else select(g.read(chosen, choice) < count, found, const(0, FLOAT32))
 
     if k > MOST_UNROLLED:

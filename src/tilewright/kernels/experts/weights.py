@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, product
 
 import tilewright.language as T
 from tilewright.ir.dtypes import DType
@@ -105,12 +106,13 @@ class PackedWeights:
             scale = reader(scale_tiles[tile]), block, group
             return Value(format.widened(reader(code_tiles[tile]), n, k, scale, DType(str(a_tile.dtype))))
 
-        for first in list(range(0, tile_k, ROUND_K)):
-            for part, total in enumerate(totals):
-                weights = T.alloc_fragment((tile_n, ROUND_K), a_tile.dtype)
-                for i, k in T.Parallel(tile_n, ROUND_K):
-                    weights[i, k] = weight(part, i, first + k)
-                T.gemm(weights, a_tile[:, first : first + ROUND_K], total, transpose_B=True, exact=self.exact)
+        # Two operands take turns, so that one is dequantised while the tensor cores read the other.
+        operands = [T.alloc_fragment((tile_n, ROUND_K), a_tile.dtype) for _ in range(2)]
+        rounds = product(range(0, tile_k, ROUND_K), enumerate(totals))
+        for (first, (part, total)), weights in zip(list(rounds), cycle(operands)):
+            for i, k in T.Parallel(tile_n, ROUND_K):
+                weights[i, k] = weight(part, i, first + k)
+            T.gemm(weights, a_tile[:, first : first + ROUND_K], total, transpose_B=True, exact=self.exact)
 
 
 def _exprs(*values: Traced) -> Sequence[Traced]:

@@ -11,6 +11,7 @@ from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
 from tilewright.kernels.core.schedules import Schedules
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.core.view import View
 from tilewright.kernels.reduction.heuristics import row_tile
 from tilewright.kernels.reduction.tiling import Tile, Traffic
 from tilewright.kernels.sorting.bitonic import BitonicTile, Tiling
@@ -24,6 +25,7 @@ from tilewright.kernels.sorting.entries import (
     capacities,
     precedes,
 )
+from tilewright.kernels.sorting.ranking import emit_ranking, is_ranked
 
 LARGEST_K = LARGEST_TILE // 4  # With more, a pass would discard too little to beat a sort.
 LARGEST_SELECTED_K, LONGEST_SELECTION = 16, 8192
@@ -131,10 +133,16 @@ class TopK(Template[int]):
         [(shape, dtype)] = types
         return [Result((*shape[:-1], self.k), each, epilogue=0) for each in (dtype, torch.int64)]
 
+    def takes_prologue(self, number: int, operands: Sequence[View], machine: Machine) -> bool:
+        return is_ranked(operands[0])
+
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[int]]:
         return [capacities(arguments.operands[0].shape[-1])]
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
+        if is_ranked(arguments.operands[0]):
+            emit_ranking(queue, arguments, self.k, self.largest)
+            return
         passes, most, is_last = Passes.of(queue, arguments, schedule, self.largest), schedule, False
         length = passes.x.shape[-1]
         kernel: Callable[..., Traced]
