@@ -12,6 +12,7 @@ from tilewright.graph.ir.builder import Builder, broadcast, replaced
 from tilewright.graph.ir.indexing import Index, axes
 from tilewright.graph.ir.nodes import Fake, Value
 from tilewright.graph.ops.attention_operators import SEEDS
+from tilewright.graph.ops.latent_attention import absorbed
 from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.random_numbers import integers
 from tilewright.graph.ops.registry import lowers, require
@@ -21,6 +22,7 @@ from tilewright.ir.expr import ZERO, Expr, Var, const, equal, select
 from tilewright.ir.simplify import counter, simplify
 from tilewright.ir.size import Size, constant, is_symbolic, product, proves
 from tilewright.ir.size import equal as equal_sizes
+from tilewright.ir.visit import substitute
 from tilewright.kernels.flash_attention.backward_template import AttentionGradients
 from tilewright.kernels.flash_attention.scores import WIDEST_HEAD, Scoring
 from tilewright.kernels.flash_attention.template import Attention
@@ -139,6 +141,13 @@ def _scaled_dot_product(
     if dropout and seed is None:
         seed = integers(g, Fake((1,), torch.int64, (1,), g.machine.device), 0, SEEDS)
     scoring = Scoring(scale, latest=0 if is_causal else None, dropout=dropout)
+    if not (dropout or log_sum_exp) and (found := absorbed(g, *operands)):
+
+        def score(index: Index) -> Expr:
+            further = found.further_scores and SCORE + g.read(found.further_scores, index) * scale
+            return substitute(_masked_score(g, mask, index), {SCORE: SCORE if further is None else further})
+
+        return [found.expanded(g, *attend(g, found.query, found.latent, found.latent, scoring, score))]
     return attend(g, *operands, scoring, partial(_masked_score, g, mask), log_sum_exp=log_sum_exp, seed=seed)
 
 
