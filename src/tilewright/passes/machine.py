@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilewright.ir.expr import Buffer, Expr, Var
-from tilewright.ir.stmt import Block, For, Gemm, Parallel, Reduce, Region, Scan, Stmt, Sync
+from tilewright.ir.stmt import Block, For, Gemm, Parallel, Reduce, Region, Scan, Stmt, Sync, TileOp
 from tilewright.layouts.registers import Layout
 from tilewright.layouts.tensor_core import WarpGrid
 
@@ -165,6 +165,18 @@ class TmaPipeline:
 
 
 @dataclass(frozen=True, eq=False)
+class GatherRows(TileOp):
+    """A copy of `src` whose row `i` is the tensor's row `rows[i]`. What lies outside either tensor reads 0."""
+
+    src: Region
+    rows: Region
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return self.src.buffer, self.rows.buffer
+
+
+@dataclass(frozen=True, eq=False)
 class Receive(Stmt):
     """The producer runs the loads in `body` into the pipeline's next stage; the other threads wait for it.
 
@@ -174,6 +186,10 @@ class Receive(Stmt):
     pipeline: TmaPipeline
     body: Block
     preloaded: frozenset[Buffer] = frozenset()
+
+    @property
+    def gathers(self) -> list[GatherRows]:
+        return [load for load in self.body if isinstance(load, GatherRows)]
 
     @property
     def blocks(self) -> tuple[Block, ...]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tilewright.ir.expr import Buffer
 from tilewright.ir.stmt import Block, Copy, Im2col, Parallel, Stmt
 from tilewright.ir.visit import jumps_out
+from tilewright.passes.machine import GatherRows
 
 
 @dataclass
@@ -44,4 +45,6 @@ def find_live_ranges(block: Block, buffer: Buffer, is_load: Callable[[Stmt], boo
 
 def is_transfer(stmt: Stmt) -> bool:
     """Whether this is a tile operation from global to shared memory."""
-    return isinstance(stmt, Copy | Im2col) and stmt.dst.buffer.scope == "shared" and stmt.inputs[0].scope == "global"
+    if not isinstance(stmt, Copy | Im2col | GatherRows):
+        return False
+    return stmt.dst.buffer.scope == "shared" and stmt.inputs[0].scope == "global"

@@ -78,7 +78,9 @@ class _Lowering:
     ) -> None:
         self.kernel, self.schedule, self.place, self.barrier = kernel, schedule, place, barrier
         self.cluster_size = Var("cluster_size", low=1, high=16)
-        self.rings = {pipeline: Ring(pipeline, schedule, self.cluster_size) for pipeline in schedule.stages}
+        gathering = {stmt.pipeline for stmt in walk(kernel.body) if isinstance(stmt, machine.Receive) and stmt.gathers}
+        self.rings = {each: Ring(each, schedule, self.cluster_size, each in gathering) for each in schedule.stages}
+        self.gatherer = counter("producer_thread", schedule.producer_threads) if gathering else None
         self.warp = counter("warp", math.ceil(kernel.threads / WARP))
         self.consumer = counter("consumer", schedule.consumers)
         stages: dict[Buffer, Expr] = dict.fromkeys(schedule.shared, self.consumer)
@@ -111,7 +113,7 @@ class _Lowering:
             case machine.Receive(pipeline):
                 ring = self.rings[pipeline]
                 if role == "producer":
-                    return ring.produce(stmt, memory, self.place.rank, self.map_of)
+                    return ring.produce(stmt, memory, self.place.rank, self.map_of, self.gatherer)
                 return ring.receive() if role == "consumer" else ring.advance()
             case machine.Preload(pipeline):
                 return self.rings[pipeline].preload(stmt, memory, self.place.rank, self.map_of)
@@ -178,7 +180,11 @@ class _Lowering:
     def role(self, body: Block, role: Part) -> Block:
         if self.kernel.constants and self.memory.chip.has(Feature.DEPENDENT_LAUNCH):
             mainloops = [each for each in self.rings if each.stages > 1 or len(self.rings) == 1]
-            if role == "producer" and len(mainloops) == 1 and not self.schedule.multicast:
+            if (
+                role == "producer"
+                and len(mainloops) == 1
+                and not (self.schedule.multicast or self.gatherer is not None)
+            ):
                 body = preload_constants(body, self.kernel.constants, mainloops[0], self.rings[mainloops[0]].depth)
             body = await_previous_kernel(body, self.kernel.constants, is_producer=role == "producer")
         declarations: list[Stmt] = []
@@ -206,7 +212,12 @@ class _Lowering:
         kernel, schedule = self.kernel, self.schedule
         warp, warps = counter("block_warp", MOST_THREADS // WARP), kernel.threads // WARP
         is_producer = all_of([equal(warp, warps * schedule.consumers), elected()])
-        producer: Block = (If(is_producer, hoist_divisions(self.role(producer_part(kernel.body), "producer"))),)
+        producer = hoist_divisions(self.role(producer_part(kernel.body), "producer"))
+        if self.gatherer is None:
+            producer = (If(is_producer, producer),)
+        else:
+            finish = invoke("copy_async_commit"), invoke("copy_async_wait<0>")
+            producer = Let(self.gatherer, simplify(THREAD_INDEX - schedule.consumer_threads)), *producer, *finish
         if schedule.registers:
             producer = (invoke(f"shrink_registers<{schedule.registers[0]}>"), *producer)
             consumers = (invoke(f"grow_registers<{schedule.registers[1]}>"), *consumers)

@@ -19,7 +19,7 @@ from tilewright.backends.cuda.passes.split_k import add_cluster_scratch, split_l
 from tilewright.backends.cuda.resources import consumer_register_limit, register_limit
 from tilewright.backends.cuda.schedule import Schedule, shortage, verify_schedule
 from tilewright.backends.cuda.text import LoweredKernel, write_module
-from tilewright.backends.cuda.tma_load import can_issue, choose_tma_loads
+from tilewright.backends.cuda.tma_load import can_issue, choose_tma_loads, hand_gathers_to_producer
 from tilewright.errors import Remark
 from tilewright.ir.expr import Buffer, Var
 from tilewright.ir.pass_runner import PassRunner
@@ -96,6 +96,8 @@ def _plan(kernel: Kernel, variant: _Variant) -> _Plan:
     kernel, anchors = run(select_gemms, kernel, chip, remarks, options.insert_barriers and options.choice("bf16x6") > 0)
     if use_subtiles:
         kernel = run(tma_store.skip_staging_buffers, kernel, unaligned)
+    if options.choice("gather"):
+        kernel = run(hand_gathers_to_producer, kernel, options, unaligned)
     by_tma = choose_tma_loads(kernel, options, unaligned, remarks)
     kernel = run(tma_pipeline.sink_loads, kernel, by_tma)
     if by_tma and options.choice("rotate"):

@@ -25,7 +25,7 @@ from tilewright.ir.stmt import Copy, For, Gemm, If, Let, Stmt, While
 from tilewright.ir.visit import walk
 from tilewright.layouts.registers import Layout
 from tilewright.passes.dataflow import derived_from, starts_afresh, uses
-from tilewright.passes.machine import AsyncGemm, SubtileStore, TmaPipeline
+from tilewright.passes.machine import AsyncGemm, GatherRows, SubtileStore, TmaPipeline
 from tilewright.passes.multibuffering import is_transfer
 from tilewright.passes.smem_alloc import END, START, Need, lifetime, pack
 from tilewright.passes.tile_scheduler import TileScheduler
@@ -218,7 +218,8 @@ class _Planner:
             schedule = once
         blocks = self.resident_blocks(schedule) if schedule.consumers == 1 else 1
         schedule = self.with_multicast(self.with_more_stages(schedule, blocks))
-        shares = resources.register_shares(self.chip, schedule.consumer_threads) if blocks == 1 else None
+        gathers = any(isinstance(load, GatherRows) for load in self.loads)
+        shares = resources.register_shares(self.chip, schedule.consumer_threads, gathers) if blocks == 1 else None
         return replace(schedule, producer_threads=WARPGROUP if shares else WARP, registers=shares, min_blocks=blocks)
 
 

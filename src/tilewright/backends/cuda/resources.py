@@ -19,6 +19,7 @@ BARRIER_BYTES = 256  # Room for the mbarriers of a GEMM's pipelines.
 
 # Registers of the producer and of each consumer after `setmaxnreg`, by the number of consumer threads.
 _REGISTER_SHARES = {256: (24, 240), 384: (32, 160), 512: (24, 112)}
+_GATHERING_SHARES = {256: (40, 232)}  # A producer that gathers rows holds their indices.
 
 
 def register_limit(threads: int, blocks: int = 1) -> int:
@@ -26,9 +27,10 @@ def register_limit(threads: int, blocks: int = 1) -> int:
     return min(255, 512 // math.ceil(math.ceil(threads / WARP) * blocks / 4) // 8 * 8)
 
 
-def register_shares(chip: Chip, consumer_threads: int) -> tuple[int, int] | None:
+def register_shares(chip: Chip, consumer_threads: int, gathers: bool = False) -> tuple[int, int] | None:
     """The registers of a producer thread and of a consumer thread, if `setmaxnreg` can move some to the consumers."""
-    return _REGISTER_SHARES.get(consumer_threads) if chip.has(Feature.SETMAXNREG) else None
+    shares = _REGISTER_SHARES | (_GATHERING_SHARES if gathers else {})
+    return shares.get(consumer_threads) if chip.has(Feature.SETMAXNREG) else None
 
 
 def consumer_register_limit(chip: Chip, consumer_threads: int) -> int:

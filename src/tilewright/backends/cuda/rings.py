@@ -4,16 +4,18 @@ Each role counts its own steps through a ring. Step `s` uses stage `s % depth`, 
 """
 
 from collections.abc import Sequence
+from itertools import chain
 
+from tilewright.backends.cuda.gather import lower_gather
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.schedule import Schedule
-from tilewright.backends.cuda.thread_ir import Declare, invoke, pointer, unrolled
+from tilewright.backends.cuda.thread_ir import Declare, elected, invoke, pointer, unrolled
 from tilewright.backends.cuda.tma import MapOf, boxes_of
 from tilewright.ir.dtypes import INT32, UINT32, UINT64
-from tilewright.ir.expr import TRUE, ZERO, Buffer, Expr, binary, cast, const, equal, on_chip
+from tilewright.ir.expr import TRUE, ZERO, Buffer, Expr, all_of, binary, cast, const, equal, on_chip
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import WARP
-from tilewright.ir.stmt import Block, Stmt, Store
+from tilewright.ir.stmt import Block, If, Stmt, Store
 from tilewright.passes.machine import Preload, Receive, TmaPipeline
 
 
@@ -22,11 +24,14 @@ def _unsigned(number: int) -> Expr:
 
 
 class Ring:
-    """Each of the `blocks` of a cluster loads some of the `parts` of the `multicast` buffers, for them all."""
+    """Each of the `blocks` of a cluster loads some of the `parts` of the `multicast` buffers, for them all.
 
-    def __init__(self, pipeline: TmaPipeline, schedule: Schedule, cluster_size: Expr) -> None:
+    If it `gathers` rows, every thread of the producer arrives at a full barrier too.
+    """
+
+    def __init__(self, pipeline: TmaPipeline, schedule: Schedule, cluster_size: Expr, gathers: bool) -> None:
         name = pipeline.buffers[0].name
-        self.depth = schedule.stages[pipeline]
+        self.depth, self.gatherers = schedule.stages[pipeline], schedule.producer_threads * gathers
         self.multicast = schedule.multicast.intersection(pipeline.buffers)
         self.parts = schedule.scheduler.cluster if self.multicast else 1
         self.blocks = cluster_size if self.multicast and schedule.may_halve else const(self.parts)
@@ -52,7 +57,7 @@ class Ring:
 
     def initialise(self, consumer_warps: int) -> Block:
         def both(stage: Expr) -> Block:
-            arrivals = ((self.full, 1), (self.empty, consumer_warps * self.blocks))
+            arrivals = ((self.full, 1 + self.gatherers), (self.empty, consumer_warps * self.blocks))
             return tuple(invoke("barrier_init", pointer(barriers, stage), count) for barriers, count in arrivals)
 
         return unrolled("stage", self.depth, both)
@@ -89,16 +94,26 @@ class Ring:
         stage = self._enter(memory.flatten_expr(stmt.stage))
         return *stage, *self._issue("barrier_add_bytes", stmt.body, memory, rank, map_of)
 
-    def produce(self, receive: Receive, memory: Memory, rank: Expr, map_of: MapOf) -> Block:
+    def produce(self, receive: Receive, memory: Memory, rank: Expr, map_of: MapOf, thread: Expr | None) -> Block:
+        """It is run by one thread, or in a kernel that gathers by each `thread` of the producer."""
         early = [load for load in receive.body if load.outputs[0] in receive.preloaded]
-        others = [load for load in receive.body if load not in early]
+        others = [load for load in receive.body if load not in (*early, *receive.gathers)]
         free = invoke("barrier_wait", pointer(self.empty, self.stage), binary("^", self._parity, 1))
         is_refill = self._step[0] >= _unsigned(self.depth)
         again = guarded(is_refill, self._issue("barrier_add_bytes", early, memory, rank, map_of)) if early else ()
-        return *self.advance(), free, *again, *self._issue("barrier_expect", others, memory, rank, map_of)
+        loads = *again, *self._issue("barrier_expect", others, memory, rank, map_of)
+        if thread is None:
+            return *self.advance(), free, *loads
+        is_first = all_of([thread < WARP, elected()])
+        if not self.gatherers:  # Any other thread could fall two phases behind.
+            return *self.advance(), If(is_first, (free, *loads))
+        indices, copies = zip(*(lower_gather(x, memory, thread, self.gatherers) for x in receive.gathers), strict=True)
+        done = invoke("barrier_arrive_after_copies", pointer(self.full, self.stage))
+        return *self.advance(), *chain(*indices), free, If(is_first, loads), *chain(*copies), done
 
     def receive(self) -> Block:
-        return *self.advance(), invoke("barrier_wait", pointer(self.full, self.stage), self._parity)
+        fence = [invoke("fence_async_proxy")] * bool(self.gatherers)  # cp.async writes through the generic proxy.
+        return *self.advance(), invoke("barrier_wait", pointer(self.full, self.stage), self._parity), *fence
 
     def release(self, lag: int, thread: Expr) -> Block:
         """One lane of each warp arrives, in every block that writes to the buffers."""

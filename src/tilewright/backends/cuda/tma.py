@@ -134,7 +134,8 @@ def _longest_part(extent: int, unit: int, parts: int = 1) -> int | None:
 
 def boxes_of(op: Stmt, layout: SharedLayout, unaligned: Collection[Buffer], parts: int = 1) -> list[Box] | str:
     """The instructions of a transfer to shared memory, in a multiple of `parts`, or why there are none."""
-    assert isinstance(op, Copy | Im2col)
+    if not isinstance(op, Copy | Im2col):
+        return "its rows are gathered"
     dst, rank, size = op.dst, len(op.dst.buffer.shape), op.dst.buffer.dtype.bytes
     if op.inputs[0].dtype != dst.buffer.dtype:
         return "the copy converts its elements"

@@ -82,7 +82,7 @@ def expert_schedules(problem: ExpertProblem, height: int, machine: Machine) -> l
         return [ExpertSchedule(height, 128 // parts, line, 256, 3)]
     tile_n = ceil_div(problem.n, ceil_div(problem.n, 256 // parts))
     wide = ExpertSchedule(height, round_up(tile_n, 64), line, 256, 4, gathers=False, persistent=True)
-    return [wide, replace(wide, gathers=True)]
+    return [replace(wide, gathers=True), wide]
 
 
 def _packed_schedule(problem: ExpertProblem, height: int, machine: Machine) -> ExpertSchedule:

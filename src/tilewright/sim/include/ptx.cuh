@@ -207,6 +207,13 @@ inline void barrier_init_fence(TW_LINE) { sim::core->barrier_init_fence(line); }
 inline void barrier_arrive(u64* barrier, bool arrives = true, TW_LINE) {
   if (arrives) sim::core->barrier_arrive(barrier, 0, line);
 }
+// Waiting at once is one of its executions. The simulator knows proxy fences only on the writer's side.
+inline void barrier_arrive_after_copies(u64* barrier, TW_LINE) {
+  sim::core->copy_async_commit(line);
+  sim::core->copy_async_wait(0, line);
+  sim::core->fence_async_proxy(line);
+  sim::core->barrier_arrive(barrier, 0, line);
+}
 inline void barrier_arrive_in_block(u64* barrier, int rank, bool arrives = true, TW_LINE) {
   if (arrives) sim::core->barrier_arrive_in_block(barrier, rank, line);
 }

@@ -237,6 +237,10 @@ TW_INLINE void barrier_arrive(u64* barrier, bool arrives = true) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
                ::"r"(shared_address(barrier)), "r"(int(arrives)) : "memory");
 }
+// "cp.async.mbarrier.arrive": the thread arrives once its earlier cp.async copies have finished.
+TW_INLINE void barrier_arrive_after_copies(u64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
 TW_INLINE void barrier_arrive_in_block(u64* barrier, int rank, bool arrives = true) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}"
                ::"r"(address_in_block(barrier, rank)), "r"(int(arrives)) : "memory");
