@@ -246,6 +246,12 @@ def test_blocks_of_a_cluster_reach_each_other(on, size):
     assert out.equal(expected)
 
 
+def test_a_barrier_waits_for_asynchronous_copies(on):
+    x, image = integers(32, 16, dtype=torch.uint8), torch.zeros(32, 16, dtype=torch.uint8)
+    run(hopper(), "signalled_copies", {"x": x, "image": image}, on=on, shared_bytes=BARRIER_END)
+    assert image.equal(x.flip(0))
+
+
 @pytest.mark.parametrize(
     ("dtype", "shape", "box", "start", "span"),
     [

@@ -149,6 +149,32 @@ def test_the_cp_async_pipeline_is_right_for_any_trip_count(target, stages, steps
     check_linear(target, 64, 64, 32 * steps - 4, ["cp.async"] * (target != "cpu"), stages=stages)
 
 
+@pytest.mark.parametrize(("rows", "k", "by_producer"), [(64, 136, True), (128, 64, True), (64, 132, False)])
+def test_the_producer_gathers_rows_that_are_whole_chunks(hopper, rows, k, by_producer):
+    @T.prim_func
+    def main(
+        X: T.Tensor((50, k), "float16"),
+        Picks: T.Tensor(300, "int32"),
+        W: T.Tensor((24, 136), "float16"),
+        Y: T.Tensor((300, 24)),
+    ):
+        with T.Kernel(T.ceildiv(300, rows), threads=2 * rows) as block:
+            x, w = T.alloc_shared((rows, 64), "float16"), T.alloc_shared((24, 64), "float16")
+            total = T.alloc_fragment((rows, 24), "float32")
+            T.clear(total)
+            for step in T.Pipelined(T.ceildiv(k, 64), num_stages=2):
+                for i, j in T.Parallel(rows, 64):
+                    x[i, j] = X[Picks[block * rows + i], step * 64 + j]
+                T.copy(W[0, step * 64], w)
+                T.gemm(x, w, total, transpose_B=True)
+            T.copy(total, Y[block * rows, 0])
+
+    x, w, picks = whole(50, k), whole(24, 136), torch.randint(-2, 53, (300,), dtype=torch.int32)
+    found = run(main, hopper, (x, picks, w), ["cp.async", *["x, w: ", "overlaps"] * by_producer], persistent=1)
+    exists = (picks >= 0) & (picks < 50)
+    assert torch.equal(found, (x[picks.clamp(0, 49)] * exists[:, None]).float() @ w[:, :k].float().T)
+
+
 def attention(length, causal, threads):
     rows, keys, width = threads // 2, 32, 32
 

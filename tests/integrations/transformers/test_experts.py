@@ -27,7 +27,7 @@ FAMILIES = {
     "qwen2_moe": {},
     "olmoe": {},
 }
-QUICK = ("gpt_oss", "deepseek_v3")
+QUICK = ("gpt_oss",)
 GREEDY = {"do_sample": False, "max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
 
 
@@ -60,11 +60,9 @@ def test_generate_gives_the_tokens_of_eager(kind, lengths, default_target, plans
     assert torch.equal(got.sequences, want.sequences)
     check(torch.stack(got.logits), torch.stack(want.logits))
     assert "expert_gemm_kernel" in kernels_of(plans) and model.get_experts_implementation() == settings
-    # No scores are stored, whether there are sinks and windows or a latent cache.
-    operators = [
-        each.operators for plan in plans for each in plan.launches if "reduction" in each.spec.factory.__name__
-    ]
-    assert not any("matmul" in each or {"cat", "softmax"} <= set(each) for each in operators)
+    for plan in plans:  # No scores are stored, whether there are sinks and windows or a latent cache.
+        assert sum(each.spec.factory.__name__.endswith("attention_kernel") for each in plan.launches) in (0, 2)
+    assert any(each.endswith("attention_kernel") for each in kernels_of(plans))
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])

@@ -52,7 +52,8 @@ def test_sort_is_stable(target, device, shape, dim, dtype, descending, merges):
     ("shape", "dim", "k", "dtype", "largest", "kernels"),
     [
         ((70, 60), 1, 4, torch.float32, True, ["topk"]),
-        ((33, 5), 0, 33, torch.int8, False, ["topk"]),
+        ((130, 60), 1, 4, torch.float32, True, ["topk"]),
+        ((33, 129), 0, 33, torch.int8, False, ["topk"]),
         ((2, 9001), 1, 50, torch.float64, False, ["topk"] * 2),
         ((2, 8195), 1, 6, torch.bfloat16, False, ["topk"] * 2),
         ((20000,), 0, 1000, torch.bfloat16, True, ["topk"] * 3),
@@ -67,6 +68,13 @@ def test_topk_is_the_start_of_a_stable_sort(target, device, shape, dim, k, dtype
     assert (
         launches(lambda x: tuple(x.topk(k, dim, largest)), reference, awkward(shape, dtype), target, device) == kernels
     )
+
+
+def test_a_few_short_rows_are_computed_by_their_topk(target, device):
+    def route(logits):
+        return logits.softmax(-1).topk(3)
+
+    agrees(route, (torch.randn(2, 3, 40),), target, device, kernels=["topk"])
 
 
 def test_a_vocabulary_is_sorted_and_sampled_from(default_target):

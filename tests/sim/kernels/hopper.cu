@@ -18,6 +18,17 @@ TW_INLINE void dump(u64* barrier, u8* image, int bytes) {
   for (int i = tw::thread_index(); i < bytes; i += 32) tw::store(image + i, tw::load(tw::shared<u8>(i)));
 }
 
+// Each lane copies 16 bytes that other lanes then read.
+TW_KERNEL(32, 1) signalled_copies(const u8* x, u8* image) {
+  u64* const barrier = tw::shared<u64>(BARRIER_AT);
+  const int lane = tw::thread_index();
+  if (lane == 0) tw::barrier_init(barrier, 32), tw::barrier_init_fence();
+  tw::sync_block();
+  tw::copy_async<16>(tw::shared<u8>(16 * lane), x + 16 * (31 - lane), true);
+  tw::barrier_arrive_after_copies(barrier);
+  dump(barrier, image, 512);
+}
+
 TW_KERNEL(32, 1) load_box(TW_PARAMETER tw::TensorMap map, u8* image, int bytes, int rank, int a, int b, int c, int d, int e) {
   u64* const barrier = expecting(bytes);
   u8* const box = tw::shared<u8>(0);
