@@ -27,9 +27,9 @@ from tilewright.graph.ir.nodes import (
     Graph,
     Map,
     Node,
-    Scatter,
     Value,
     is_supported,
+    overwritten,
     source_of,
 )
 from tilewright.graph.ops import LOWERINGS, PRECONDITIONS
@@ -83,7 +83,7 @@ def import_program(trace: Trace, builder: Builder) -> Imported:
     updates |= {values[node]: values[new] for node, new in trace.updates.items()}
     graph.results += [importer.stored.get(node) or importer.result(node) for node in trace.results]
     for target, value in updates.items():
-        in_place = _scatters_into(builder, value, target)
+        in_place = _is_written_into(builder, value, target)
         form = Form(target.sizes, graph.strides[target], 0, target.stored)
         graph.updates[target] = value if in_place else builder.copy(value, _result_strides(form))
     return Imported(graph, tuple(node.meta["val"].device for node in trace.results))
@@ -131,11 +131,11 @@ def _described(fake: Tensor) -> Fake:
     return Fake(form.shape, form.dtype, form.strides, fake.device)
 
 
-def _scatters_into(builder: Builder, value: Value, target: Value) -> bool:
-    """Whether `value` is `target` after one or more scatters."""
+def _is_written_into(builder: Builder, value: Value, target: Value) -> bool:
+    """Whether `value` is `target` after one or more scatters, or kernels that mutate it."""
     index = indexing.axes(value.sizes)
-    while isinstance(node := builder.definitions.get(value), Scatter) and node.base:
-        base = builder.opened(builder.read(node.base, index))
+    while (node := builder.definitions.get(value)) and (old := overwritten(node).get(value)):
+        base = builder.opened(builder.read(old, index))
         if not (isinstance(base, Load) and (source_of(base).sizes, base.indices) == (value.sizes, index)):
             return False
         if (value := source_of(base)) is target:

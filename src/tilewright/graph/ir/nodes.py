@@ -359,3 +359,10 @@ class Graph:
         """A value as a template would see it, once layouts are chosen."""
         layout, owner = self.layouts[value], self.layouts[value].owner
         return View(owner, owner.stored, value.sizes, layout.strides, layout.offset, self.is_weight(owner))
+
+
+def overwritten(node: Node | ExternCall) -> dict[Value, Value | None]:
+    """The outputs that may take over another value's memory."""
+    if isinstance(node, Scatter):
+        return {node.output: node.base}
+    return dict(node.mutations) if isinstance(node, TemplateCall) else {}

@@ -40,7 +40,7 @@ def _repeats(g: Builder, x: Value) -> int:
     return 1
 
 
-def _without_repeats(g: Builder, key: Value, value: Value) -> list[Value]:
+def without_repeats(g: Builder, key: Value, value: Value) -> list[Value]:
     group = math.gcd(_repeats(g, key), _repeats(g, value))
     heads = key.sizes[1] // group
     return [g.view(x, replaced(x.sizes, 1, heads), lambda i: replaced(i, 1, i[1] * group)) for x in (key, value)]
@@ -105,7 +105,7 @@ def attend(
         return g.reshape(spread, (product(outer), heads, *last))
 
     query, key, value = map(by_head, (query, key, value))
-    key, value = _without_repeats(g, key, value)
+    key, value = without_repeats(g, key, value)
     sizes, group = (*query.sizes[:3], key.sizes[2]), heads // key.sizes[1]
     body, conditions, scoring = _taken_apart(
         g, sizes, scoring, lambda i: score((*indexing.unflatten(i[0], outer), *i[1:]))
@@ -216,7 +216,7 @@ def differentiable_backward(
     # Few heads of keys would leave SMs idle. Each query head then gets blocks of its own, and a reduction adds them up.
     summed = sharers if g.machine.is_cpu or proves(batch * key_heads * keys >= 128 * g.machine.sms) else 1
     template = AttentionGradients(scoring, summed, of_mask, torch.are_deterministic_algorithms_enabled())
-    found = g.call(template, query, *_without_repeats(g, key, value), d_out, out, log_sum_exp, *tensors)
+    found = g.call(template, query, *without_repeats(g, key, value), d_out, out, log_sum_exp, *tensors)
 
     def total(x: Value, wanted: Fake) -> Value:
         count = sharers // summed

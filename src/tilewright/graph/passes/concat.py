@@ -15,9 +15,10 @@ from tilewright.graph.ir.nodes import (
     StridedLayout,
     Value,
     epilogue_results,
+    overwritten,
     source_of,
 )
-from tilewright.graph.passes.layout import overwritten, position
+from tilewright.graph.passes.layout import position
 from tilewright.ir.expr import Binary, Expr, Invariant, Load, Select, Var
 from tilewright.ir.size import Size, divides, hint, product, proves
 from tilewright.ir.visit import subexpressions

@@ -19,6 +19,7 @@ from tilewright.graph.ir.nodes import (
     Value,
     epilogue_results,
     loads_of,
+    overwritten,
     source_of,
 )
 from tilewright.ir.dtypes import FLOAT32
@@ -118,13 +119,6 @@ def _own_strides(node: Map, layouts: StridedLayouts) -> tuple[Size, ...]:
     unit *= 8 if unit > 1 and not divides(unit, sizes[last]) and hint(sizes[last]) > 64 * unit else 1  # Whole lines.
     padded = [round_up(size, unit) if axis == last else size for axis, size in enumerate(sizes)]
     return dense_strides(padded, (*order, last))
-
-
-def overwritten(node: Node | ExternCall) -> dict[Value, Value | None]:
-    """The outputs that may take over another value's memory."""
-    if isinstance(node, Scatter):
-        return {node.output: node.base}
-    return dict(node.mutations) if isinstance(node, TemplateCall) else {}
 
 
 def _in_place(result: Map, layouts: StridedLayouts, free: Set[Value]) -> StridedLayout | None:

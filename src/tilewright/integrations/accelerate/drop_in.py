@@ -240,8 +240,11 @@ class Forward(Patch):
 
     def _split(self) -> list["Forward"]:
         """Gives each submodule that has none a part, and returns the new ones."""
-        parts = (self._add_part(child, Forward) for child in callable_children(self.module))
+        parts = (self._add_part(child, self._kind_of_part()) for child in callable_children(self.module))
         return [part for part in parts if part is not None]
+
+    def _kind_of_part(self) -> "type[Forward]":
+        return Forward
 
     def _add_part(self, child: nn.Module, kind: "Callable[..., Forward]") -> "Forward | None":
         current = innermost_forward(child)

@@ -190,7 +190,9 @@ class Decoder:
     ) -> Any:
         """The logits after the first `count` tokens, or after each of a draft's. The rest is for `_Step.output`."""
         names, traced = self.keywords, TracedCache(layout, cached, start, count, shown.shape[1])
-        arguments = {names.tokens: tokens, names.mask: shown, names.cache: traced.cache, **context}
+        arguments = {names.tokens: tokens, names.cache: traced.cache, **context}
+        if any(each.attends for each in layout.layers):
+            arguments[names.mask] = shown
         if positions is not None:
             arguments[names.positions] = positions
         if names.keeps_logits:
@@ -202,7 +204,8 @@ class Decoder:
         repeated = {name: leaves[id(each)] for name, each in output.items() if id(each) in leaves}
         others = {name: each for name, each in output.items() if name != "logits" and name not in repeated}
         cache_field = next((name for name, each in others.items() if each is traced.cache), None)
-        if cache_field is None or any(isinstance(each, FakeTensor) for each in pytree.tree_leaves(others)):
+        has_logits = output.logits.shape[1] == (1 if tokens.shape[1] >= SHORTEST_CHUNK else tokens.shape[1])
+        if not (has_logits and cache_field) or any(isinstance(each, FakeTensor) for each in pytree.tree_leaves(others)):
             raise ProgramError("it returns something other than its logits and its cache")
         if cursor:
             follow(output.logits, tokens, positions, start, cursor)
@@ -237,7 +240,7 @@ class Decoder:
     def _misfit(self) -> str:
         model = self._model
         # Recurrent layers are why a hybrid is not declared to compile. Its attention is like any other model's.
-        is_hybrid = _has_function(model, "create_recurrent_attention_mask")
+        is_hybrid = _has_function(model, "causal_conv1d_update")
         # What keeps a multimodal model from it is its prompt, which we leave out.
         networks = (model, model.get_decoder()) if is_multimodal(model) else (model,)
         if not (self.keywords.cache and (is_hybrid or any(getattr(x, "_can_compile_fullgraph", 0) for x in networks))):

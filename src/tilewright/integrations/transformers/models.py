@@ -36,19 +36,37 @@ _PLAIN = (Tensor, int, float, str, type(None), GenerationConfig, Cache)
 log = logging.getLogger("tilewright")
 
 
-class _WithCache(Forward):
-    """Without a cache, a call is compiled like that of any module."""
-
-    def __init__(self, module: nn.Module, original: Callable[..., Any] | None, target: str) -> None:
-        super().__init__(module, original, target)
-        self.functional = Functional(module, self.plain, target)
-
+class _WithStandIns(Forward):
     def _new_engine(self, settings: Settings) -> DropInEngine:
         return DropInEngine(self.module, self._with_stand_ins, self.__signature__, settings)
 
     def _with_stand_ins(self, *args: Any, **kwargs: Any) -> Any:
         with standing_in(rescales=False):
             return self.plain(*args, **kwargs)
+
+
+class _Tower(_WithStandIns):
+    """It may work out its images' grids in Python, which is no fallback while its layers and attention are compiled."""
+
+    def _kind_of_part(self) -> type[Forward]:
+        return _Tower
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return super()._run(args, kwargs)
+        except InPyTorch as verdict:
+            is_glue = self.module._modules and "Attention" not in type(self.module).__name__
+            if verdict.splits and is_glue and "a tensor's values" in str(verdict):
+                raise InPyTorch(splits=True) from None
+            raise
+
+
+class _WithCache(_WithStandIns):
+    """Without a cache, a call is compiled like that of any module."""
+
+    def __init__(self, module: nn.Module, original: Callable[..., Any] | None, target: str) -> None:
+        super().__init__(module, original, target)
+        self.functional = Functional(module, self.plain, target)
 
     @property
     def engines(self) -> list[Engine]:
@@ -91,13 +109,13 @@ class _CausalForward(_WithCache):
         model: Any = self.module
         install_stand_ins(modules)
         if model.config.is_encoder_decoder:
-            self._add_part(model.get_encoder(), Forward)
+            self._add_part(model.get_encoder(), _Tower)
         elif is_multimodal(model) and (language := model.get_decoder()) is not model:
             self._add_part(language, _LanguageModel)
             for owner in (each for each in modules if each is not language and language in each.modules()):
                 for child in callable_children(owner):
                     if language not in child.modules() and not isinstance(child, nn.Embedding):
-                        self._add_part(child, Forward)
+                        self._add_part(child, _Tower)
 
     def is_generating(self) -> bool:
         return self._thread == threading.get_ident() and self._depth == 1

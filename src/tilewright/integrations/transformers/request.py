@@ -74,6 +74,8 @@ class Request:
             raise Unserved("the logits of chosen tokens are asked for")
         name, cache = cache_in(rest)
         rest.pop(name, None)
+        if positions is not None and _has_axes(kinds := rest.get("mm_token_type_ids"), 2):
+            rest["mm_token_type_ids"] = kinds[:, -tokens.shape[1] :]  # Older releases pass those of the whole text.
         takes_context = config.is_encoder_decoder or is_multimodal(model)
         if others := [x for x in rest if not takes_context or x.startswith(("output_", "is_causal", "labels"))]:
             raise Unserved(f"it is given `{others[0]}`")

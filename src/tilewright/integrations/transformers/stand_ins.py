@@ -4,7 +4,6 @@ transformers has no registry for these, as it has for attention. So each is wrap
 wrapper calls the original unless one of our own traces is running on its thread.
 """
 
-import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -15,10 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from tilewright.integrations.transformers.recurrences import RECURRENCES
 from tilewright.integrations.transformers.rotary import rescaled_kinds
+from tilewright.integrations.transformers.towers import attends_by_image, deepstack, with_one_attention
 
 Function = Callable[..., Any]
-FUNCTIONS: dict[str, Function] = {}
+FUNCTIONS: dict[str, Function] = {**RECURRENCES, "_deepstack_process": deepstack}
 _seen: set[type] = set()
 
 
@@ -40,17 +41,17 @@ def standing_in(*, rescales: bool) -> Iterator[None]:
 
 
 def _home_of(function: Any) -> str:
-    """The module whose code it is, whatever it wraps."""
-    return str(getattr(function, "__globals__", {}).get("__name__"))
+    """The module whose code it is, whatever it wraps. With the `kernels` package, a function may be an object."""
+    return str(getattr(function, "__globals__", {}).get("__name__", type(function).__module__))
 
 
 def _wrap(owner: Any, name: str, stand_in: Function, switch: str) -> None:
     """What a user or another library has put there stays."""
     original = vars(owner).get(name)
-    if not inspect.isfunction(original) or not _home_of(original).startswith(("transformers.", "torch.")):
+    if not _home_of(original).startswith(("transformers.", "torch.")):
         return
 
-    @wraps(original)
+    @wraps(original, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         is_active = not torch.compiler.is_dynamo_compiling() and getattr(_active, switch)
         return (stand_in if is_active else original)(*args, **kwargs)
@@ -74,6 +75,8 @@ def install_stand_ins(modules: Iterable[nn.Module]) -> None:
             _wrap(kind, "forward", plain, "rescales")
         if kind not in _seen and kind.__module__.startswith("transformers."):
             _seen.add(kind)
+            if attends_by_image(kind.forward):
+                _wrap(kind, "forward", with_one_attention(kind.forward), "functions")
             for owner in (kind, sys.modules[kind.__module__]):
                 for name in FUNCTIONS.keys() & vars(owner).keys():
                     _wrap(owner, name, FUNCTIONS[name], "functions")
