@@ -291,5 +291,7 @@ def callable_children(module: nn.Module) -> Iterator[nn.Module]:
 
 def require_module(obj: object, function: str) -> nn.Module:
     if not isinstance(obj, nn.Module):
-        raise ArgumentError(f"{function} takes a torch.nn.Module or a diffusers pipeline, not {type(obj).__name__}")
+        raise ArgumentError(
+            f"{function} takes a torch.nn.Module or a pipeline of diffusers or transformers, not {type(obj).__name__}"
+        )
     return obj

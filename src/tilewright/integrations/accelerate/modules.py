@@ -27,8 +27,15 @@ def _unfit_transformers() -> str:
     return "it needs transformers {}.{} or later, and this is {}".format(*OLDEST_TRANSFORMERS, version) * is_old
 
 
+def _models_of_pipeline(obj: object) -> list[nn.Module]:
+    """Those of one of transformers' pipelines: its model, and any assistant."""
+    if not any(each.__module__ == "transformers.pipelines.base" for each in type(obj).__mro__):
+        return []
+    return [each for name in ("model", "assistant_model") if isinstance(each := vars(obj).get(name), nn.Module)]
+
+
 def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M:
-    """Makes a module or a diffusers pipeline run on Tilewright's kernels from now on, and returns it.
+    """Makes a module, or a pipeline of diffusers or transformers, run on Tilewright's kernels from now on, and returns it.
 
     It is compiled when it is first called with a set of shapes. `del module.forward` undoes this.
     A language model's `generate()` is served too. `weights` quantises the model to "fp8", "int8" or "int4".
@@ -37,6 +44,10 @@ def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M
         from tilewright.integrations.diffusers.pipelines import accelerate_networks  # diffusers is optional.
 
         accelerate_networks(obj, target, weights)
+        return obj
+    if models := _models_of_pipeline(obj):
+        for model in models:
+            accelerate(model, target=target, weights=weights)
         return obj
     if "transformers" in sys.modules and isinstance(obj, nn.Module) and hasattr(obj, "generate"):
         if reason := _unfit_transformers():
@@ -64,5 +75,7 @@ def engines(obj: object) -> list[Engine]:
     """The engines that have been built for an accelerated module and its submodules, or for a pipeline's."""
     if _is_from("diffusers", obj) and isinstance(components := getattr(obj, "components", None), dict):
         return [engine for each in components.values() if isinstance(each, nn.Module) for engine in engines(each)]
+    if models := _models_of_pipeline(obj):
+        return [engine for model in models for engine in engines(model)]
     forwards = map(innermost_forward, require_module(obj, "engines").modules())
     return [engine for each in forwards if isinstance(each, Forward) for engine in each.engines if engine.has_run]
