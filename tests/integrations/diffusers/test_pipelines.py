@@ -239,7 +239,7 @@ def test_running_out_of_memory_is_a_clear_error_and_the_next_call_works(twins, m
 
 def test_what_cannot_be_accelerated_is_refused_and_left_alone():
     pipe = pipeline("sd15")
-    with pytest.raises(tw.TilewrightError, match="or a diffusers pipeline"):
+    with pytest.raises(tw.TilewrightError, match="or a pipeline of diffusers"):
         tw.accelerate(pipe.scheduler)
     with pytest.raises(tw.TilewrightError, match="weights must be"):
         tw.accelerate(pipe, weights="int7")

@@ -51,7 +51,13 @@ def test_a_family_is_compiled_whole_and_only_its_prompt_copies_the_cache(kind, m
 def test_a_hybrid_updates_its_states_in_place(hybrid):
     assert_same(hybrid, inputs_for(hybrid[1], 41, 19))
     assert {"chunk_inverse", "chunk_scan", "delta_scan", "convolution_step"} <= kernels_of(hybrid[0])
-    assert not any("update" in call.operators for call in tw.engines(hybrid[0])[0].report().kernels)
+    step = tw.engines(hybrid[0])[0]._entries.latest.plan
+    written = [
+        x.views[-2 if "step" in x.spec.factory.__name__ else 5]
+        for x in step.launches
+        if "tilewright" in str(x.operators)
+    ]
+    assert len(written) == 2 and {view.block for view in written} <= step.steps.updated
 
 
 def test_beams_reorder_recurrent_states(hybrid):

@@ -35,7 +35,7 @@ def _models_of_pipeline(obj: object) -> list[nn.Module]:
 
 
 def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M:
-    """Makes a module, or a pipeline of diffusers or transformers, run on Tilewright's kernels from now on, and returns it.
+    """Makes a module, or a pipeline of diffusers or transformers, run on Tilewright's kernels, and returns it.
 
     It is compiled when it is first called with a set of shapes. `del module.forward` undoes this.
     A language model's `generate()` is served too. `weights` quantises the model to "fp8", "int8" or "int4".
