@@ -70,10 +70,10 @@ def test_infinities_and_nans_spread_as_in_ieee_arithmetic(target):
     torch.testing.assert_close(found, want, equal_nan=True, rtol=0, atol=50)
 
 
-@pytest.mark.parametrize("m", [M, 21])
-def test_extreme_operands_give_what_fmas_do(target, m):
-    a, b = extreme_operands(m, N, K)
-    assert_like_fmas(run(usual() if m == M else product(m=m), target, a, b)["C"], a, b)
+@pytest.mark.parametrize("options", [{}, {"m": 21}, {"bf16x6": 2, "tile_k": 64}], ids=str)
+def test_extreme_operands_give_what_fmas_do(target, options):
+    a, b = extreme_operands(options.get("m", M), N, K)
+    assert_like_fmas(run(usual(**options), target, a, b)["C"], a, b)
 
 
 @pytest.mark.parametrize(

@@ -84,3 +84,13 @@ def test_scaled_mm_takes_scales_by_tensor_by_row_and_by_block(scales, a_dtype, t
     engine = tw.compile_model(ScaledMm(), (a, b, scale_a, scale_b, bias), target=target)
     assert error(engine(a, b, scale_a, scale_b, bias), wanted) < 2**-9 + SUM_ERROR
     assert [each.name for each in engine.report().kernels] == ["gemm"]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("target", GPUS)
+def test_few_tiles_split_k(target, device):
+    layer = packed_layer("fp8 128x128 w8a8", 72, 4096, torch.bfloat16).to(device, torch.bfloat16)
+    x = torch.randn(20, 4096, device=device, dtype=torch.bfloat16)
+    engine = tw.compile_model(layer, (x,), target=target)
+    assert "clusters of" in str(engine.report().kernels[-1].kernel.report())
+    assert error(engine(x), layer.float()(in_fp8(x))) < 2**-9 + SUM_ERROR

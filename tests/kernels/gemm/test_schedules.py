@@ -45,9 +45,10 @@ def columns(b):
         (HALF, GemmSchedule(56, 64, 64, split=3, transposed=True, one_wave=True, blocks=2)),
         (HALF, GemmSchedule(64, 128, 64, split=4, one_wave=True)),
         (FLOAT, GemmSchedule(16, 64, 64, split=2, transposed=True, one_wave=True)),
+        (FLOAT, GemmSchedule(64, 32, 128, split=2, one_wave=True, fine=True)),
         (FLOAT, GemmSchedule(8, 32, 64, 64, split=4, one_wave=True, fma=True)),
     ],
-    ids=["narrow", "tall and transposed", "scattered sums", "bf16x6", "fma"],
+    ids=["narrow", "tall and transposed", "scattered sums", "bf16x6", "fine", "fma"],
 )
 @pytest.mark.parametrize("target", ["sim", *["cuda"] * torch.cuda.is_available()])
 def test_each_kind_of_schedule_is_right_on_ragged_sizes(target, device, dtype, schedule):
@@ -55,6 +56,22 @@ def test_each_kind_of_schedule_is_right_on_ragged_sizes(target, device, dtype, s
     machine = Machine.find(target, torch.device(device))
     Gemm(dtype, segments=columns(b)).emit(Queue(machine), arguments(a, b, out), schedule)
     check(out, a.double() @ b.double().T, dtype, {HALF: 1e-3, FLOAT: 1e-6}[dtype])
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "ways"),
+    [
+        (8, 4096, 4096, {"fma"}),
+        (4096, 4096, 32, {"fma"}),
+        (4096, 4096, 128, {"fma", "fine"}),
+        (512, 512, 16384, {"fma", "fine"}),
+        (2048, 2048, 1024, {"fma", "fine", "coarse"}),
+    ],
+)
+def test_float32_is_split_only_where_cublas_is_no_more_accurate(m, n, k, ways):
+    a, b, out = (torch.empty(shape, device="meta") for shape in ((m, k), (n, k), (m, n)))
+    schedules = DenseGemm(arguments(a, b, out), columns(b), FLOAT, None, HOPPER).schedules
+    assert {"fma" if each.fma else "fine" if each.fine else "coarse" for each in schedules} == ways
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -17,11 +17,10 @@ from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr
 from tilewright.ir.size import Size, product
 from tilewright.kernels.gemm.dequant import can_stream
-from tilewright.kernels.gemm.skinny_heuristics import is_skinny
+from tilewright.kernels.gemm.skinny_heuristics import LARGEST_SKINNY_M, is_skinny
 from tilewright.kernels.gemm.template import Gemm
 from tilewright.language.core.formats import LANES, Reader, WeightFormat
 
-MOST_WIDENED_ROWS = 128  # Up to here reading the weights takes longer than multiplying them in 16 bits.
 ROW_BYTES = 16  # TMA needs rows that start at multiples of this.
 
 
@@ -154,7 +153,7 @@ def lower(g: Builder, result: Fake, x: Value, codes: Value, scales: Value, forma
     require(x.dtype == FLOAT32 and x.stored.itemsize > 1 and x.elements, f"its input is empty or a {x.stored}")
     packing, m = WeightFormat.parse(format), product(x.sizes[:-1])
     left = g.reshape(x, (m, k))
-    if takes_fp8(packing) and g.machine.has(Feature.FP8_MMA) and m > MOST_WIDENED_ROWS:
+    if takes_fp8(packing) and g.machine.has(Feature.FP8_MMA) and m > LARGEST_SKINNY_M:
         return g.reshape(fp8_linear(g, left, packing, codes, scales), result.shape)
     if not g.machine.is_cpu or (can_stream(packing) and is_skinny(m, k, g.machine)):
         return g.reshape(g.call(Gemm(x.stored, packing=packing), left, codes, scales)[0], result.shape)

@@ -25,19 +25,21 @@ def takes_fp8(format: WeightFormat) -> bool:
 
 
 def quantized_rows(g: Builder, x: Value) -> tuple[Value, Value]:
-    """A matrix's e4m3 codes, padded with zeros to whole blocks of columns, and a scale for each block of each row."""
+    """A matrix's e4m3 codes, padded with zeros to whole blocks of columns, and their scales by block and row."""
     (m, k), blocks = x.sizes, ceil_div(x.sizes[1], SCALED_BLOCK)
 
     def element(row: Expr, block: Expr, place: Expr) -> Expr:
         column = block * SCALED_BLOCK + place
         return select(column < k, g.read(x, (row, column)), const(0, FLOAT32))
 
-    def inverse(block: Index) -> Expr:
-        return divide(const(1.0), g.read(scales, block))
-
     largest = g.reduce("max", (m, blocks), (SCALED_BLOCK,), lambda i, at: call("abs", element(*i, *at)))
-    scales = g.map((m, blocks), torch.float32, lambda i: maximum(g.read(largest, i) * (1 / LARGEST_CODE), LEAST_SCALE))
-    codes = g.map((m, blocks, SCALED_BLOCK), torch.float8_e4m3fn, lambda i: element(*i) * inverse(i[:2]))
+
+    def scale(block: Index) -> Expr:
+        return maximum(g.read(largest, block) * (1 / LARGEST_CODE), LEAST_SCALE)
+
+    scales = g.map((blocks, m), torch.float32, lambda i: scale(i[::-1]))
+    sizes = m, blocks, SCALED_BLOCK
+    codes = g.map(sizes, torch.float8_e4m3fn, lambda i: element(*i) * divide(const(1.0), scale(i[:2])))
     return g.reshape(codes, (m, blocks * SCALED_BLOCK)), scales
 
 
@@ -76,7 +78,7 @@ def scaled_mm(
     else:
         are_blocks = scale_a.sizes == (m, blocks) and scale_b.sizes == (blocks, ceil_div(n, SCALED_BLOCK))
         require(are_blocks, "its blocks are not 1x128 of A and 128x128 of B")
-        operands += [scale_a, g.transposed(b), g.transposed(scale_b)]
+        operands += [g.transposed(scale_a), g.transposed(b), g.transposed(scale_b)]
     [sums] = g.call(Gemm(torch.float32, scaling=Scaling(not factors, not factors)), *operands)
     added = None if bias is None else g.reshape(bias, (n,))
 

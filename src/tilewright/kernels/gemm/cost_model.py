@@ -129,14 +129,14 @@ def _exact_cycles(rates: Rates, schedule: Any, tall: Any, wide: Any, sharing: An
     """A step of each of the blocks that are `sharing` an SM. One alone does arithmetic and products in turn."""
     k, threads, own = schedule.tile_k, schedule.threads, tall * wide / schedule.threads
     chunks = np.ceil(k / bf16x6.CHUNK)
-    splitting = (
-        k * (tall + wide * (1 - schedule.presplit)) / threads * SPLIT_INSTRUCTIONS + own * chunks * PROMOTE_INSTRUCTIONS
-    )
+    apart = schedule.fine * (k / bf16x6.K_UNIT - chunks)
+    splitting = k * (tall + wide * (1 - schedule.presplit)) / threads * SPLIT_INSTRUCTIONS
+    splitting = splitting + own * (chunks * PROMOTE_INSTRUCTIONS + apart)
     multiplying = k * (own * WARPGROUP / rates.scalar_multiply_adds + 2 * np.sqrt(own) * OPERAND_INSTRUCTIONS)
     instructions, warps = np.where(schedule.fma, multiplying, splitting), threads / WARPGROUP
     each = np.maximum(2 * tall * wide / rates.tensor_bytes, LEAST_MMA_CYCLES / bf16x6.K_UNIT)
     products = np.where(schedule.fma, 0, bf16x6.PRODUCTS * k * each)
-    waits = np.where(schedule.fma, FMA_STEP_CYCLES, chunks * CHUNK_CYCLES)
+    waits = np.where(schedule.fma, FMA_STEP_CYCLES, (chunks + apart / 2) * CHUNK_CYCLES)
     alone = instructions * np.hypot(warps, LONE_WARP_CYCLES) + products * EXPOSED_PRODUCTS + waits
     return _slowest(alone, sharing * (instructions * warps + products * SHARED_PRODUCTS))
 

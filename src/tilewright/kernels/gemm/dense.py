@@ -16,6 +16,7 @@ import torch
 
 import tilewright.language as T
 from tilewright.backends.cuda.chips import Feature
+from tilewright.backends.cuda.mma import bf16x6
 from tilewright.ir.size import (
     Size,
     ceil_div,
@@ -273,7 +274,7 @@ def gemm_kernel(types: Params, bodies: GemmTiles) -> Traced:
     extents, schedule = bodies.extents, bodies.schedule
     is_static = all(isinstance(each, int) for each in (extents.batches, extents.m, bodies.segments[0].n))
     settings = {"tiles": 1} if schedule.one_wave and not is_static else {}
-    settings |= {"bf16x6": 0} if schedule.fma else {}
+    settings |= {"bf16x6": bf16x6.NEVER if schedule.fma else bf16x6.FINE} if schedule.fma or schedule.fine else {}
     if len(bodies.segments) > 1:
         settings["pair"] = 0  # The branches look like tiles of different lengths, which the compiler would pair up.
 

@@ -13,6 +13,7 @@ from tilewright.ir.size import ceil_div, hint, round_up, upper_bound
 from tilewright.kernels.core.device import Machine, power_of_two
 from tilewright.kernels.core.schedules import Schedules, by_class, cases
 from tilewright.kernels.core.selection import Grid, Numbers, Scale, columns_of, keyed
+from tilewright.kernels.gemm.accuracy import is_as_accurate_as_cublas
 from tilewright.kernels.gemm.cost_model import CLUSTER_USE, LAUNCH_CYCLES, cycles
 from tilewright.kernels.gemm.schedule import (
     ROUND_K,
@@ -73,7 +74,7 @@ def _even_shares(extent: int, unit: int, most: int) -> set[int]:
     return {round_up(ceil_div(extent, ceil_div(extent, size)), unit) for size in range(unit, most + 1, unit)}
 
 
-def _wgmma_tiles(least: GemmProblem, problem: GemmProblem) -> Iterator[GemmSchedule]:
+def _wgmma_tiles(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
     """Waves are fullest if a tile's width can be any multiple of 8, and so can its height if it is transposed.
 
     Only one shape gets all those, since a closed set could keep few of them.
@@ -92,27 +93,42 @@ def _wgmma_tiles(least: GemmProblem, problem: GemmProblem) -> Iterator[GemmSched
         short |= _even_shares(problem.m, 8, 192)
     for tile_m, tile_n in product(sorted(short), (64, 128)) if problem.element_bytes == 2 else ():
         yield GemmSchedule(tile_m, tile_n, 0, 2 * tile_n if tile_m > 32 else 128, transposed=True)
+    # The width of an N-major B comes in whole boxes, so only a transposed tile can fit such a result to the SMs.
+    if is_free and problem.is_n_major and not problem.is_m_major and problem.element_bytes == 2:
+        for tile_n, most in ((128, 256), (192, 192)):
+            if down := machine.sms // (problem.batches * ceil_div(problem.n, tile_n)):
+                tile_m = round_up(ceil_div(problem.m, down), 8)
+                yield from [GemmSchedule(tile_m, tile_n, 0, 2 * tile_n, transposed=True)] * (128 < tile_m <= most)
 
 
-def _exact_tiles(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
-    """BF16x6 keeps two accumulators. FMAs do better where M is very small, and serve chips that it does not suit."""
-    by_fma = [(4, 32, 32), (8, 16, 32), (8, 32, 64), (16, 32, 64), (16, 32, 128), (16, 64, 128), (32, 64, 128)]
-    by_fma = [each for each in by_fma if least.m <= 4 * each[0]]
-    if not bf16x6.pays(machine.chip):
-        by_fma += [(64, 64, 128), (128, 64, 128), (128, 128, 256)]
-    elif machine.has(Feature.WGMMA):
+def _split_tiles(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
+    if machine.has(Feature.WGMMA):
         widths = (8, 16, 32, 64, 96, 128) if problem.n <= 8 else (16, 32, 64, 96, 128)
         yield from (GemmSchedule(tile_m, tile_n, 0, 2 * tile_m) for tile_m, tile_n in product((64, 128), widths))
         for tile_m, tile_n in product((16, 32), (64, 128)):
             yield from [GemmSchedule(tile_m, tile_n, 0, 2 * tile_n, transposed=True)] * (least.m <= 4 * tile_m)
-        if problem.is_plain and problem.has_one_mainloop and not problem.converted_bytes:
-            for wide, (tall, threads) in product((64, 96, 128), ((64, 128), (128, 256))):
-                yield GemmSchedule(tall, wide, 0, threads, presplit=True)
-                yield GemmSchedule(wide, tall, 0, threads, transposed=True, presplit=True)
     else:
         shapes = [(64, 16, 128), (64, 32, 128), (64, 64, 128), (128, 64, 256)]
         yield from (GemmSchedule(tile_m, tile_n, 0, threads) for tile_m, tile_n, threads in shapes)
+
+
+def _exact_tiles(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
+    """BF16x6 keeps two accumulators, or three if it is fine. FMAs serve the shapes and chips that it does not suit."""
+    by_fma = [(4, 32, 32), (8, 16, 32), (8, 32, 64), (16, 32, 64), (16, 32, 128), (16, 64, 128), (32, 64, 128)]
+    by_fma = [each for each in by_fma if least.m <= 4 * each[0] or least.n <= each[1]]
+    if not (bf16x6.pays(machine.chip) and problem.is_convolution):
+        by_fma += [(32, 32, 128), (64, 64, 128), (128, 64, 128), (128, 128, 256)]
     yield from (GemmSchedule(tile_m, tile_n, 0, threads, fma=True) for tile_m, tile_n, threads in by_fma)
+    if not bf16x6.pays(machine.chip):
+        return
+    for tile in _split_tiles(least, problem, machine):
+        yield tile
+        if tile.tile_m * tile.tile_n * problem.gemms <= 32 * tile.threads and not problem.is_convolution:
+            yield replace(tile, fine=True)
+    if machine.has(Feature.WGMMA) and problem.is_plain and problem.has_one_mainloop and not problem.converted_bytes:
+        for wide, (tall, threads) in product((64, 96, 128), ((64, 128), (128, 256))):
+            yield GemmSchedule(tall, wide, 0, threads, presplit=True)
+            yield GemmSchedule(wide, tall, 0, threads, transposed=True, presplit=True)
 
 
 def _packed_tiles(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
@@ -144,7 +160,7 @@ def _tiles(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterat
         )
         yield from (each for each in found if each.tile_m * each.tile_n * problem.gemms <= 64 * each.threads)
     elif machine.has(Feature.WGMMA):
-        yield from _wgmma_tiles(least, problem)
+        yield from _wgmma_tiles(least, problem, machine)
     else:
         for tile_m, tile_n in product((16, 32, 64, 128), (16, 32, 64, 128, 256)):
             area = tile_m * tile_n * problem.gemms
@@ -162,7 +178,7 @@ def _in_one_wave(
         machine.has(Feature.CLUSTERS)
         and problem.aligned
         and problem.has_one_mainloop
-        and not (tile.presplit or problem.is_fp8)
+        and not tile.presplit
         and not (problem.converted_bytes or problem.is_grouped or problem.element_bytes == 8)
         and tile.tile_m * tile.tile_n * problem.gemms <= LARGEST_SPLIT_TILE
     )
@@ -171,7 +187,7 @@ def _in_one_wave(
     ]
     for split, blocks in product(splits, (1, 2)):
         slots, most = int(machine.sms * CLUSTER_USE[split]) * blocks // split, problem.batches * down * across
-        is_crowded = split > 1 and most > slots // 2 and (problem.exact or problem.code_bits or split > 2)
+        is_crowded = split > 1 and most > slots // 2 and (problem.does_arithmetic or split > 2)
         leaves_sms_idle = split > 1 and 4 * most <= slots and 2 * split in splits
         if fewest > slots or (blocks > 1 and not is_crowded) or leaves_sms_idle:
             continue
@@ -225,6 +241,8 @@ def _suited_cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[G
     suits = (schedule.split == 1) | (problem.k >= LEAST_STEPS * schedule.tile_k * schedule.split)
     if (np.ndim(problem.m) or not machine.has(Feature.WGMMA)) and not problem.code_bits:
         suits = suits & ((schedule.tile_m >= ROWS.step) | (problem.m <= 4 * schedule.tile_m))
+    if problem.exact and not (problem.is_convolution or problem.code_bits):
+        suits = suits & ((schedule.fma > 0) | is_as_accurate_as_cublas(problem, schedule))
     return np.where(suits, cycles(problem, machine, schedules), np.inf)
 
 

@@ -23,7 +23,7 @@ LEAST_SPAN = 32  # Accumulators start at multiples of this many columns of a B t
 
 @dataclass(frozen=True)
 class Scaling:
-    """Which operands are followed by float32 scales. With blocks of `SCALED_BLOCK`, A's are (M, blocks along K), and a
+    """Which operands are followed by float32 scales. With blocks of `SCALED_BLOCK`, A's are (blocks along K, M), and a
     B's are (blocks along N, blocks along K)."""
 
     of_a: bool = False
@@ -47,40 +47,34 @@ class ScaledTiles(GemmTiles):
     def mainloop(
         self, params: Params, buffers: Params, batch: Traced, row: Traced, segment: DeclaredSegment, column: Traced
     ) -> None:
-        """A step's scales are loaded during the step before, so that nothing waits for them."""
         (a_tile, [b_tile], [total]), top = buffers, row * self.schedule.tile_m
         assert isinstance(self.a, Matrix)
         (tile_m, width), wide = total.shape, promoted_width(total.shape[1])
         span = gcd(wide, self.span) if self.b_scales else wide
-        part, of_a = T.alloc_fragment((tile_m, wide), "float32"), T.alloc_fragment((tile_m,), "float32")
-        of_b = T.alloc_local((width // span,), "float32")
+        part, of_a = T.alloc_fragment((tile_m, wide), "float32"), T.alloc_shared((tile_m,), "float32")
         scales = [T.alloc_fragment((tile_m,), "float32") for _ in range(0, width, span)]
-        self.load_scales(params, of_a, of_b, segment, (top, column, 0))
         for step in self.steps(T.ceildiv(extent_of(params, self.extents.k), SCALED_BLOCK)):
             self.a.fetch(params, a_tile, batch, top, step)
             self.fetch_bs(params, segment, [b_tile], batch, column, step)
-            for number, scale in enumerate(scales):
-                for i in T.Parallel(tile_m):
-                    scale[i] = of_a[i] * of_b[number]
-            self.load_scales(params, of_a, of_b, segment, (top, column, step + 1))
-            for first in range(0, width, wide):
+            if self.a_scales is not None:
+                T.copy(params[self.a_scales][step, top], of_a)
+            for first in list(range(0, width, wide)):
                 T.gemm(a_tile, b_tile[first : first + wide, :], part, transpose_B=True, clear_accum=True)
-                for start in range(first, first + wide, span):
+                for number, scale in enumerate(scales * (first == 0)):  # While the tensor cores work.
+                    of_b = self.b_scale(params, segment, column, number * span, step)
+                    for i in T.Parallel(tile_m):
+                        scale[i] = of_b if self.a_scales is None else of_a[i] * of_b
+                for start in list(range(first, first + wide, span)):
                     for i, j in T.Parallel(tile_m, span):
                         total[i, start + j] += part[i, start - first + j] * scales[start // span][i]
 
-    @T.macro
-    def load_scales(self, params: Params, of_a: Traced, of_b: Traced, segment: DeclaredSegment, where: Params) -> None:
-        (top, column, step), span = where, self.schedule.tile_n * self.parts // of_b.shape[0]
-        for i in T.Parallel(of_a.shape[0]):
-            of_a[i] = 1 if self.a_scales is None else params[self.a_scales][top + i, step]
-        for number in range(of_b.shape[0]):
-            if self.b_scales:
-                own, at = self.place(segment, column, number * span)
-                scales = self.b_scales[self.segments.index(segment)][own]
-                of_b[number] = params[scales.slot][scales.row(params, at), step]
-            else:
-                of_b[number] = 1
+    def b_scale(self, params: Params, segment: DeclaredSegment, column: Traced, start: int, step: Traced) -> Traced:
+        """They are so few that L1 keeps them."""
+        if not self.b_scales:
+            return 1.0
+        own, at = self.place(segment, column, start)
+        scales = self.b_scales[self.segments.index(segment)][own]
+        return params[scales.slot][scales.row(params, at), step]
 
 
 class ScaledGemm(DenseGemm):

@@ -99,7 +99,7 @@ class GemmSchedule:
     A `transposed` tile is computed with A and B swapped, since wgmma fixes M at 64 but allows N down to 8.
     `joined` accumulators share one tile of B and one wide instruction.
     Tiles are rasterised in groups of `raster_group` rows, unless that is 0. `one_wave` expects all blocks to run at
-    once, at most `blocks` on an SM. Exact float32 takes BF16x6 on the tensor cores, unless it is to use `fma`.
+    once, at most `blocks` on an SM. Exact float32 takes BF16x6, which may be `fine`, unless it is to use `fma`.
     With `presplit`, a launch before it splits the operand that wgmma reads from shared memory.
     If it `stages_matrix`, one of the epilogue's matrices goes through shared memory, as its vectors always do.
     """
@@ -118,6 +118,7 @@ class GemmSchedule:
     blocks: int = 1
     fma: bool = False
     presplit: bool = False
+    fine: bool = False
 
 
 def uses_wgmma(problem: GemmProblem, machine: Machine) -> bool:
@@ -164,6 +165,8 @@ def _stage_bytes(problem: GemmProblem, schedule: GemmSchedule) -> int:
     tall, wide = accumulator_shape(problem, schedule)
     if problem.code_bits:
         return wide * schedule.tile_k * problem.element_bytes + tall * int(weight_bytes(problem, schedule.tile_k))
+    if problem.is_fp8:
+        return (tall + wide) * schedule.tile_k + 4 * tall
     rows = tall + wide + wide // 2 * schedule.presplit
     return rows * schedule.tile_k * (problem.element_bytes + problem.converted_bytes)
 
@@ -217,7 +220,7 @@ def resident_blocks(problem: GemmProblem, machine: Machine, schedule: GemmSchedu
     (tall, wide), threads = accumulator_shape(problem, schedule), schedule.threads
     registers = tall * wide // threads * max(problem.element_bytes // 4, 1)
     if problem.exact and not schedule.fma:
-        registers = bf16x6.registers(threads, tall, wide, min(schedule.tile_k, bf16x6.CHUNK))
+        registers = bf16x6.registers(threads, tall, wide, min(schedule.tile_k, bf16x6.CHUNK), schedule.fine)
     registers += schedule.tile_n * ROUND_K // threads if problem.code_bits else 0
     registers += tall * promoted_width(wide) // threads if problem.is_fp8 else 0
     registers += resources.SPARE_REGISTERS + resources.EPILOGUE_REGISTERS

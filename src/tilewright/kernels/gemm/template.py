@@ -76,7 +76,8 @@ class Gemm(Template[Schedule]):
         if self.packing is not None:
             return [Operand("rows", worth_aligning=x is a and hint(a.shape[0]) > LARGEST_SKINNY_M) for x in types]
         if self.scaling is not None:
-            return [Operand("rows", worth_aligning=True) if x.dtype.itemsize == 1 else Operand() for x in types]
+            are_fetched = (x.dtype.itemsize == 1 or number < self.operands_of_a for number, x in enumerate(types))
+            return [Operand("rows", worth_aligning=True) if each else Operand() for each in are_fetched]
 
         def operand(others: Sequence[Type]) -> Operand:
             rows = max(hint(each.shape[-2]) for each in others)

@@ -5,6 +5,9 @@ from underflowing, so denormals are split exactly too. Of the nine products of p
 which is like changing an operand by less than its last place. The tensor cores truncate their sums, so they add only
 `CHUNK` terms, smallest products first, and ordinary additions round those partial sums into the accumulator.
 
+That is more accurate than one chain of FMAs over 256 terms or more. The *fine* form is for where cuBLAS has shorter
+chains: each instruction on the high pieces starts afresh, so that no sum is truncated twice.
+
 The scaled pieces can overflow where the operands' own products do not, and an infinity turns its pieces into NaNs.
 Either leaves a sum that is not finite. So such a sum is never used: it is found again by float32 arithmetic.
 """
@@ -42,6 +45,7 @@ from tilewright.ir.program import WARP
 from tilewright.ir.simplify import counter, negated, simplify
 from tilewright.ir.stmt import Block, For, Gemm, If, Let, Reduce, Region, Stmt, Store
 
+NEVER, COARSE, FINE = range(3)  # The values of the setting.
 PRODUCTS = 6
 CHUNK = 64  # With more, the error of a short GEMM would exceed that of FMAs.
 K_UNIT = 16
@@ -59,9 +63,9 @@ def pays(chip: Chip) -> bool:
     return chip.rates.tensor_bytes / BFLOAT16.bytes / PRODUCTS >= 2 * chip.rates.scalar_multiply_adds
 
 
-def registers(threads: int, m: int, n: int, chunk: int) -> int:
-    """A thread's share of two accumulators, and of the pieces of A."""
-    return (2 * m * n + 3 * m * chunk // 2) // threads
+def registers(threads: int, m: int, n: int, chunk: int, is_fine: bool = False) -> int:
+    """A thread's share of the accumulators, and of the pieces of A."""
+    return ((2 + is_fine) * m * n + 3 * m * chunk // 2) // threads
 
 
 def shared_bytes(n: int, k: int) -> int:
@@ -69,13 +73,13 @@ def shared_bytes(n: int, k: int) -> int:
     return 3 * n * k * BFLOAT16.bytes
 
 
-def chunk_for(op: Gemm, chip: Chip, threads: int) -> int | None:
+def chunk_for(op: Gemm, chip: Chip, threads: int, is_fine: bool) -> int | None:
     """How much of K the tensor cores sum at a time, if the GEMM suits them."""
     (m, n), k = op.dst.sizes, op.a.sizes[1]
     if threads % WARP or k % K_UNIT or not pays(chip):
         return None
     room, chunks = consumer_register_limit(chip, threads) - SPARE_REGISTERS, range(CHUNK, 0, -K_UNIT)
-    return next((each for each in chunks if k % each == 0 and registers(threads, m, n, each) <= room), None)
+    return next((each for each in chunks if k % each == 0 and registers(threads, m, n, each, is_fine) <= room), None)
 
 
 def _truncated(value: Expr) -> Expr:
@@ -152,10 +156,10 @@ class Expansion(NamedTuple):
     alike: tuple[tuple[Region, Buffer], ...]
 
 
-def expand(op: Gemm, chunk: int) -> Expansion:
+def expand(op: Gemm, chunk: int, is_fine: bool) -> Expansion:
     """A is split in registers, and B in shared memory."""
-    (m, k), span, name = op.a.sizes, op.span, op.dst.buffer.name
-    part = Region.whole(on_chip(f"{name}_part", op.dst.sizes, FLOAT32, "fragment", span))
+    (m, n), k, span, name = op.dst.sizes, op.a.sizes[1], op.span, op.dst.buffer.name
+    part, term = (Region.whole(on_chip(f"{name}_{x}", (m, n), FLOAT32, "fragment", span)) for x in ("part", "term"))
     terms = Region.whole(on_chip(f"{name}_terms", (m, chunk), FLOAT32, "fragment", span))
     a = _pieces_of(op.a, (m, chunk), "fragment", span)
     # The pieces of B lie as B does, so that both are accessed in vectors.
@@ -175,9 +179,13 @@ def expand(op: Gemm, chunk: int) -> Expansion:
         own_b = [_along_k(each, 0, first, chunk) for each in b]
         body.append(_split(_along_k(op.a, 1, first, chunk), a, span))
         body += [] if first else [split_b]  # It waits for all warps, so it comes after what needs no barrier.
-        for level in LEVELS:
-            body += [] if level is LEVELS[0] else [update(part, lambda at: read(part, at) * (1 / SCALE))]
+        for level in LEVELS[:-1]:
             body += [Gemm(part, a[i], own_b[j], FALSE if (i, j) == LEVELS[0][0] else TRUE, span=span) for i, j in level]
+            body.append(update(part, lambda at: read(part, at) * (1 / SCALE)))
+        for start in range(0, chunk, length := K_UNIT if is_fine else chunk):
+            high = _along_k(a[0], 1, start, length), _along_k(own_b[0], 0, start, length)
+            body.append(Gemm(term, *high, FALSE, span=span) if start else Gemm(part, *high, TRUE, span=span))
+            body += [update(part, lambda at: read(part, at) + read(term, at))] if start else []
         body += _redone_unless_finite(part, a, own_b, terms)
         body.append(update(op.dst, partial(promoted, TRUE if first else op.accumulate)))
     return Expansion(tuple(body), ((op.dst, part.buffer), (terms, a[0].buffer)))

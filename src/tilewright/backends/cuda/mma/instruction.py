@@ -7,7 +7,7 @@ from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.thread_ir import pointer
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, DType
-from tilewright.ir.expr import Buffer, Expr, Var, const, on_chip
+from tilewright.ir.expr import Buffer, Const, Expr, Var, const, is_const, on_chip, static
 from tilewright.ir.loops import guarded, over, read, write
 from tilewright.ir.program import Kernel
 from tilewright.ir.simplify import negated
@@ -46,6 +46,16 @@ class Fragments:
             return (), op.dst, ()
         acc = self.new(f"{op.dst.buffer.name}_acc", layout, dtype, op)
         return guarded(op.accumulate, [Copy(acc, op.dst, span=op.span)]), acc, (Copy(op.dst, acc, span=op.span),)
+
+    def holds_columns(self, a: Region, grid: WarpGrid) -> bool:
+        """Whether A is whole instructions' worth of the columns of a fragment that already lies as an operand does."""
+        buffer = a.buffer
+        if a.axes != (0, 1) or len(buffer.shape) != 2 or buffer.dtype == FLOAT32 or not isinstance(a.starts[1], Const):
+            return False
+        first, (m, k) = static(a.starts[1]), buffer.sizes
+        is_inside = is_const(a.starts[0], 0) and a.sizes[0] == m and 0 <= first <= k - a.sizes[1]
+        is_aligned = first * buffer.dtype.bytes % K_BYTES == k * buffer.dtype.bytes % K_BYTES == 0
+        return is_inside and is_aligned and self.anchors.get(buffer) == grid.a_operand(k, buffer.dtype.bytes)
 
     def a_operand(self, op: Gemm, layout: Layout) -> tuple[Block, Region]:
         """The whole of A in registers as the tensor cores take it, and what makes it so if it is not `op.a` itself."""

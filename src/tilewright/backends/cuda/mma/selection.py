@@ -25,19 +25,20 @@ def instruction_of(op: Gemm) -> MatrixInstruction:
 
 
 def select_gemms(
-    kernel: Kernel, chip: Chip, remarks: list[Remark], may_split: bool = False
+    kernel: Kernel, chip: Chip, remarks: list[Remark], splitting: int = bf16x6.NEVER
 ) -> tuple[Kernel, dict[Buffer, Layout]]:
     """Leaves no plain `Gemm`. Returns the layouts that the chosen instructions fix.
 
-    If it `may_split` exact float32 operands into bfloat16 pieces, the kernel needs more shared memory and barriers.
+    With the `splitting` of exact float32 into bfloat16 pieces, the kernel needs more shared memory and barriers.
     """
     fragments, available = Fragments(kernel), [each for each in INSTRUCTIONS if chip.has(each.needs)]
 
     def select(op: Stmt) -> Stmt | Block:
         if not isinstance(op, Gemm):
             return op
-        if op.exact and may_split and (chunk := bf16x6.chunk_for(op, chip, kernel.threads)):
-            pieces = bf16x6.expand(op, chunk)
+        is_fine = splitting == bf16x6.FINE
+        if op.exact and splitting and (chunk := bf16x6.chunk_for(op, chip, kernel.threads, is_fine)):
+            pieces = bf16x6.expand(op, chunk, is_fine)
             first = next(each for each in pieces.body if isinstance(each, Gemm))
             if not all(isinstance(each.grid(first, kernel), str) for each in available):
                 selected = rewrite(pieces.body, select)

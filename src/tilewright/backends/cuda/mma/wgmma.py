@@ -148,7 +148,7 @@ class Wgmma(MatrixInstruction):
     def expand(self, op: Gemm, grid: WarpGrid, fragments: Fragments, chip: Chip) -> Block:
         before, acc, after = fragments.accumulator(op, grid.accumulator())
         a = op.a
-        if a.buffer.scope != "shared":
+        if a.buffer.scope != "shared" and not fragments.holds_columns(a, grid):
             prepare, a = fragments.a_operand(op, grid.a_operand(a.sizes[1], a.buffer.dtype.bytes))
             before += prepare
         n = _instruction_n(op, grid, fragments.kernel.all_threads)

@@ -4,12 +4,13 @@ A loop may add GEMMs to accumulators, which is split-K. Or each of its steps may
 code after it to merge, as split-KV attention does.
 """
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from tilewright.backends.cuda.resources import SUM_VECTOR, cluster_scratch
 from tilewright.errors import Remark
-from tilewright.ir.expr import TRUE, Buffer, Var, ceildiv, const, equal, is_const, maximum, minimum, on_chip
+from tilewright.ir.expr import TRUE, Binary, Buffer, Var, ceildiv, const, equal, is_const, maximum, minimum, on_chip
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import Kernel
 from tilewright.ir.simplify import counter, simplify
@@ -19,6 +20,17 @@ from tilewright.layouts.registers import Layout
 from tilewright.passes.dataflow import is_dead_between_rounds, overwrites, starts_afresh
 from tilewright.passes.machine import ClusterGather, ClusterSum
 from tilewright.passes.multibuffering import is_transfer
+
+
+def _only_adds(stmt: Stmt, sums: set[Buffer]) -> bool:
+    """Whether it adds to its result something that depends on none of the `sums`."""
+    match stmt:
+        case Gemm(a=a, b=b, accumulate=accumulate):
+            return accumulate is TRUE and sums.isdisjoint((a.buffer, b.buffer))
+        case Store(buffer, indices, Binary("+", a, b)) if buffer.scope == "fragment":
+            others = [each for each in (a, b) if each is not buffer[indices]]
+            return len(others) == 1 and all(sums.isdisjoint(each.buffers) for each in (*others, *indices))
+    return False
 
 
 def _obstacle(kernel: Kernel, loop: For, results: Collection[Buffer]) -> str | None:
@@ -43,15 +55,14 @@ def _obstacle(kernel: Kernel, loop: For, results: Collection[Buffer]) -> str | N
 
 def _obstacle_to_sums(kernel: Kernel, loop: For, sums: list[Buffer], shared_bytes: int) -> str | None:
     for stmt in walk(loop.body):
-        adds = isinstance(stmt, Gemm) and stmt.accumulate is TRUE and not {stmt.a.buffer, stmt.b.buffer} & set(sums)
         own = {*stmt.inputs, *stmt.outputs, *(buffer for expr in stmt.expressions for buffer in expr.buffers)}
-        if not adds and own & set(sums):
-            return "an accumulator is used other than by GEMMs that add to it"
+        if own & set(sums) and not _only_adds(stmt, set(sums)):
+            return "an accumulator is used other than by adding to it"
     if reason := _obstacle(kernel, loop, sums):
         return reason
     if not sums or any(buffer.dtype.bytes != 4 for buffer in sums):
         return "it has no 32-bit accumulator"
-    needed = max(buffer.sizes[-2] * buffer.sizes[-1] * 8 for buffer in sums) + loop.split * kernel.threads * 16
+    needed = max(math.prod(buffer.sizes[-2:]) * 8 for buffer in sums) + loop.split * kernel.threads * 16
     return "its partial sums would not fit in shared memory" if needed > shared_bytes else None
 
 
@@ -89,8 +100,11 @@ def split_loop(kernel: Kernel, shared_bytes: int, remarks: list[Remark]) -> tupl
     for loop in walk(kernel.body):
         if not isinstance(loop, For) or loop.split == 1:
             continue
-        gemms = (stmt.dst.buffer for stmt in walk(loop.body) if isinstance(stmt, Gemm))
-        sums = [buffer for buffer in dict.fromkeys(gemms) if not starts_afresh(loop.body, buffer)]
+        results = [stmt.dst.buffer for stmt in walk(loop.body) if isinstance(stmt, Gemm)]
+        # A GEMM's product may be scaled on its way to the sum, as fp8's is.
+        stores = (x for x in walk(loop.body) if isinstance(x, Store) and not x.value.buffers.isdisjoint(results))
+        results += [each.buffer for each in stores if _only_adds(each, {each.buffer})]
+        sums = [buffer for buffer in dict.fromkeys(results) if not starts_afresh(loop.body, buffer)]
         slices = _sliced_by(loop)
         if reason := _obstacle(kernel, loop, slices) if slices else _obstacle_to_sums(kernel, loop, sums, shared_bytes):
             remarks.append(Remark(f"this loop is not split: {reason}", loop.span))
