@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import tilewright as tw
+from tilewright.graph.ops.quantized import PackedWeight
 
 transformers = pytest.importorskip("transformers")
 
@@ -229,6 +230,13 @@ def test_an_adapter_is_trained_merged_and_unloaded(twins, build, is_adapted_firs
         for each in (model, ordinary):
             getattr(each, step)()
         assert_alike(model, ordinary)
+
+
+def test_saving_an_adapter_unpacks_no_weight(tmp_path, monkeypatch):
+    model = lora(quantised(llama()))
+    monkeypatch.setattr(PackedWeight, "unpack", lambda *_: pytest.fail("a weight was unpacked"))
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "adapter_model.safetensors").exists()
 
 
 def test_an_adapter_is_loaded_later(twins, build, tmp_path):

@@ -13,6 +13,7 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 MODELS = {
     "llama": {"attention_bias": True},
     "qwen3_moe": {"moe_intermediate_size": 32},
+    "qwen2_moe": {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
     "mixtral": {},
     "granitemoe": {},
     "gpt_oss": {"intermediate_size": 64, "layer_types": ["full_attention"]},

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 import tilewright as tw
 from tests.integrations.transformers.published import FORMATS, publish, rewrite, small_model
@@ -186,6 +187,18 @@ def test_transformers_unpacks_the_same_weights(kind, format, tmp_path):
     for folder in (tmp_path, tmp_path / "ours")[: 1 + (format == "mxfp4")]:
         rewrite(folder, config=lambda x: x["quantization_config"].update(dequantize=True))
         assert_same_weights(model, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16))
+
+
+def test_a_model_in_transformers_fp8_layers_is_taken_over(tmp_path, monkeypatch):
+    ordinary = publish("qwen3_moe", "fp8 by block", tmp_path)
+    # Without a GPU it would unpack the weights.
+    monkeypatch.setattr(AUTO_QUANTIZER_MAPPING["fp8"], "validate_environment", lambda *_, **__: None)
+    model, calls = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu"), []
+    model.model.layers[0].self_attn.o_proj.register_forward_hook(lambda *_: calls.append(1))
+    del tw.accelerate(model).forward
+    assert formats(model) == formats(load(tmp_path))
+    assert_alike(model, ordinary)
+    assert calls == [1]
 
 
 @pytest.mark.parametrize("format", ["fp8 by channel", "int8 by channel", "symmetric int4", "int4", "int8"])

@@ -17,12 +17,13 @@ from torch import Tensor, nn
 
 from tilewright.errors import ArgumentError, ProgramError
 from tilewright.graph.ops.quantized import PackedWeight, quantized_linear
-from tilewright.integrations.quantization.unpacked_weight import Unpacked, UnpackedWeight
+from tilewright.integrations.quantization.unpacked_weight import DeferredWeight, Unpacked, UnpackedWeight
 from tilewright.language.core.formats import WeightFormat
 from tilewright.torch_private import TorchDispatchModeKey, get_dispatch_mode
 
 EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 _PARTS = ("codes", "scales", "order")
+_PEFT_PREFIX = "base_model.model."
 _skips_packed = ContextVar("skips_packed", default=False)
 
 
@@ -60,11 +61,6 @@ def _is_conv1d(kind: type) -> bool:
 def is_transposed(layer: nn.Module) -> bool:
     """Whether its parameters are (..., K, N). Packed weights never are."""
     return any(map(_is_conv1d, type(layer).__mro__)) or getattr(layer, "is_transposed", False)
-
-
-def packed_weight(layer: nn.Module, name: str) -> PackedWeight | None:
-    """What the layer holds in place of that parameter, as (..., N, K), if it is packed."""
-    return layer.packed(name) if isinstance(layer, PackedLayer) and name in layer.packings else None
 
 
 @contextmanager
@@ -140,8 +136,7 @@ class PackedLayer(nn.Module):
         return _blank, (self.ordinary, tuple(self.packings)), self.__getstate__()
 
     def _unpacked(self, name: str) -> Tensor:
-        weight = self.packed(name).unpack(self.unpacked_dtype)
-        return weight.mT.contiguous() if is_transposed(self) else weight
+        return _as_parameter(self, self.packed(name), self.unpacked_dtype)
 
     def _held_copy(self, name: str) -> Unpacked | None:
         return _copies[self].get(name) if self in _copies else None
@@ -156,6 +151,17 @@ class PackedLayer(nn.Module):
                 copy = self._held_copy(name) or Unpacked(self._unpacked(name), partial(PackedLayer._adopt, self, name))
                 _copies.setdefault(self, weakref.WeakValueDictionary())[name] = copy
             return UnpackedWeight.of(copy.parameter, copy)
+
+    def _deferred(self, name: str) -> Tensor:
+        weight, like = self.packed(name), self.packed(name).scales.new_empty(0, dtype=self.unpacked_dtype)
+        *experts, n = weight.codes.shape[:-1]
+
+        def make() -> Tensor:
+            is_current = isinstance(self, PackedLayer) and self.packed(name).codes is weight.codes
+            values: Tensor = getattr(self, name).detach() if is_current else _as_parameter(self, weight, like.dtype)
+            return values
+
+        return DeferredWeight.of(make, (*experts, *((weight.k, n) if is_transposed(self) else (n, weight.k))), like)
 
     def _adopt(self, name: str, copy: Unpacked) -> None:
         if PackedLayer._held_copy(self, name) is not copy:
@@ -220,9 +226,15 @@ class PackedLayer(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """A state dict is that of an ordinary layer, so any library can load it."""
+        """A state dict is that of an ordinary layer, so any library can load it.
+
+        peft takes a whole one just to pick out its adapters, so there a weight is unpacked only if it is used.
+        """
         for name in () if _skips_packed.get() else self.packings:
-            destination[prefix + name] = self._watched(name) if keep_vars else self._watched(name).detach()
+            if prefix.startswith(_PEFT_PREFIX) and not keep_vars:
+                destination[prefix + name] = self._deferred(name)
+            else:
+                destination[prefix + name] = self._watched(name) if keep_vars else self._watched(name).detach()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -241,6 +253,7 @@ class PackedLayer(nn.Module):
 
     def _take_packed(self, state_dict: dict[str, Any], prefix: str, name: str) -> PackedWeight | None:
         own, given = self.packed(name), state_dict.get(prefix + name)
+        given = given.make() if isinstance(given, DeferredWeight) else given
         words, ranges = (state_dict.get(prefix + each) for each in ("words", "ranges"))
         if isinstance(given, UnpackedWeight) and (source := _source(given)):
             found, keys = source[0].packed(source[1]), [name]
@@ -254,6 +267,10 @@ class PackedLayer(nn.Module):
             del state_dict[prefix + key]
         parts = {part: each for part in _PARTS if (each := getattr(found, part)) is not None}
         return replace(found, **{part: each.to(own.codes.device, copy=True) for part, each in parts.items()})
+
+
+def _as_parameter(layer: nn.Module, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+    return weight.unpack(dtype).mT.contiguous() if is_transposed(layer) else weight.unpack(dtype)
 
 
 def _from_first_release(words: Tensor, ranges: Tensor, like: PackedWeight) -> PackedWeight:

@@ -1,6 +1,7 @@
 """What a quantised layer gives out as its `weight`: a full-width copy, through which no write is lost."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -72,6 +73,25 @@ class UnpackedWeight(Tensor):
             return tensor
 
         return pytree.tree_map_only(Tensor, watch, result)
+
+
+class DeferredWeight(Tensor):
+    """Stands for a weight that is unpacked only when some function is given it. Its own memory is one NaN."""
+
+    make: Callable[[], Tensor]
+
+    @staticmethod
+    def of(make: Callable[[], Tensor], shape: Sequence[int], like: Tensor) -> "DeferredWeight":
+        deferred = Tensor._make_subclass(DeferredWeight, like.new_full((), torch.nan).expand(shape))
+        deferred.make = cache(make)
+        return deferred
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = pytree.tree_map_only(cls, lambda each: each.make(), (args, kwargs or {}))
+        return func(*args, **kwargs or {})
 
 
 def _storage(tensor: Tensor) -> int:
