@@ -33,7 +33,7 @@ class TimedStreamer(TextStreamer):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--weights", choices=("int8", "int4"))
+    parser.add_argument("--weights", choices=("fp8", "int8", "int4"))
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--temperature", type=float, default=0.0, help="0 always takes the likeliest token")
     args = parser.parse_args()
@@ -41,7 +41,7 @@ def main():
     device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
     try:
         tokenizer = AutoTokenizer.from_pretrained(args.model)
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+        model = tw.from_pretrained(AutoModelForCausalLM, args.model, dtype=dtype)
         # Quantising first means that the GPU never has to hold the full weights.
         model = tw.accelerate(model, weights=args.weights).to(device)
     except (OSError, ValueError, tw.TilewrightError) as error:

@@ -174,6 +174,8 @@ def test_an_adapter_trains_on_a_published_checkpoint(tmp_path):
         loss = model(TOKENS, labels=TOKENS).loss
         gradients.append(torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad]))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    model.save_pretrained(tmp_path / "adapter")
+    assert_alike(load(tmp_path / "adapter"), model)
 
 
 # ---- Against the formats' own libraries ----

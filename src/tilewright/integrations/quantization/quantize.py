@@ -59,7 +59,7 @@ def quantize(model: nn.Module, weights: str, spared: Iterable[nn.Module] = (), p
         if (own := _weights(layer)) and all(x.numel() and x.shape[-1] % GROUPS[-1] == 0 for x in own.values())
     }
     if not layers and not packed:
-        raise ArgumentError(f"the model has no linear layer whose input is a multiple of {GROUPS[-1]} wide to quantise")
+        raise ArgumentError(f"the model has no plain `nn.Linear` to quantise whose input is a multiple of {GROUPS[-1]}")
     for name, layer in layers.items():
         _check_weights(name, layer)
     widths = Counter(x.k for each in model.modules() if isinstance(each, PackedLayer) for x in each.packings.values())

@@ -5,10 +5,12 @@ model before that, and then reads them from the files itself, one matrix at a ti
 """
 
 import copy
+import json
 import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import load_state_dict
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils import find_adapter_config_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tilewright.errors import ArgumentError
@@ -69,6 +72,9 @@ def _own_config(model_class: Any, name: Any, options: dict[str, Any]) -> Any:
     if isinstance(given, PretrainedConfig):
         return copy.deepcopy(given)
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    where = {key: each for key, each in hub.items() if key not in ("code_revision", "trust_remote_code")}
+    if not given and (adapter := find_adapter_config_file(name, **where)):
+        name = json.loads(Path(adapter).read_text(encoding="utf-8"))["base_model_name_or_path"]
     config = (getattr(model_class, "config_class", None) or AutoConfig).from_pretrained(given or name, **hub)
     for key in [key for key in options if hasattr(config, key) and not key.endswith(("dtype", "quantization_config"))]:
         setattr(config, key, options.pop(key))
