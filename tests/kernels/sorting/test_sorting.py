@@ -54,6 +54,7 @@ def test_sort_is_stable(target, device, shape, dim, dtype, descending, merges):
         ((70, 60), 1, 4, torch.float32, True, ["topk"]),
         ((130, 60), 1, 4, torch.float32, True, ["topk"]),
         ((33, 129), 0, 33, torch.int8, False, ["topk"]),
+        ((33, 5), 0, 33, torch.float16, False, ["topk"]),
         ((2, 9001), 1, 50, torch.float64, False, ["topk"] * 2),
         ((2, 8195), 1, 6, torch.bfloat16, False, ["topk"] * 2),
         ((20000,), 0, 1000, torch.bfloat16, True, ["topk"] * 3),
@@ -128,3 +129,11 @@ def test_a_threads_network_sorts_every_sequence_of_zeros_and_ones(count):
     for a, b in network(count):
         bits[a], bits[b] = bits[a] | bits[b], bits[a] & bits[b]
     assert torch.stack(bits).diff(dim=0).le(0).all()
+
+
+def test_tied_integers_give_pytorchs_indices(default_target):
+    target, device = default_target
+    x = torch.randint(4, (5, 10, 5), device=device)
+    with pytest.warns(UserWarning, match="topk"):
+        engine = tw.compile_model(Function(lambda x: x.topk(3, 1).indices), (x,), target=target)
+    assert torch.equal(engine(x), x.topk(3, 1).indices)

@@ -45,6 +45,8 @@ def sort(
 def topk(
     g: Builder, results: Sequence[Fake], x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Value]:
+    # Integers tie all the time, and only PyTorch's own kernel knows which of them it would pick.
+    require(x.dtype.is_float, f"its dtype is {x.stored}")
     return _along(
         g, TopK(k, largest) if isinstance(k, int) and k <= LARGEST_K else Sort(largest), results[0].shape, x, dim
     )
