@@ -2,6 +2,7 @@
 
 import linecache
 from dataclasses import dataclass
+from functools import cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,3 +67,9 @@ class KernelFault(TilewrightError):
 
 class InternalError(TilewrightError):
     """The compiler broke one of its own invariants. This is a bug in Tilewright."""
+
+
+@cache
+def also(ours: type[TilewrightError], builtin: type[Exception]) -> type[TilewrightError]:
+    """Our error, where TileLang's programs expect to catch one of Python's."""
+    return type(ours.__name__, (ours, builtin), {"__module__": __name__})

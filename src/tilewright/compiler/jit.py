@@ -22,6 +22,7 @@ from tilewright.errors import ArgumentError, ProgramError, Span, TilewrightError
 from tilewright.guards import Guards, Watch, depend_on
 from tilewright.ir.expr import Buffer
 from tilewright.ir.memo import memoised
+from tilewright.ir.symbols import readings
 from tilewright.language import PrimFunc, StridedTensor, Tensor, Value
 from tilewright.language.frontend.functions import Body, is_run_time
 from tilewright.runtime.arguments import as_tensor, is_array
@@ -99,15 +100,17 @@ class _Roles:
 
 @dataclass(frozen=True)
 class _Place:
-    """A size or stride of an argument."""
+    """A size or stride of an argument, which for a packed tensor counts `scale` elements."""
 
     position: int
     axis: int
     is_stride: bool
+    scale: int
 
     def of(self, values: Values) -> Any:
         value = values[self.position]
-        return value.stride(self.axis) if self.is_stride else value.shape[self.axis]
+        found = value.stride(self.axis) if self.is_stride else value.shape[self.axis]
+        return found if self.scale == 1 or isinstance(value, Tensor) else found * self.scale
 
 
 @dataclass
@@ -363,12 +366,12 @@ class JITFunction:
         tensors = {k: param for k in roles.run_time for param in trace.params.get(self._names[k], ())}
         for name, placeholder in trace.placeholders.items():
             family.constants[name] = [
-                _Place(position, axis, is_stride)
+                _Place(position, each.axis, is_stride, each.scale)
                 for is_stride in (False, True)
                 for position, tensor in tensors.items()
                 if isinstance(tensor, Buffer)
-                for axis, size in enumerate(tensor.strides if is_stride else tensor.shape)
-                if size is placeholder
+                for each in readings(tensor)
+                if each.symbol is placeholder and each.is_bare and each.is_stride == is_stride
             ]
             if not family.constants[name]:
                 note = "it must stand by itself as a dimension or stride of some tensor argument"

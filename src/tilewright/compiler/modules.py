@@ -36,6 +36,7 @@ def lower(program: Program, options: CudaOptions) -> CudaModule:
         "module",
         _COMPILER,
         text(program),
+        repr([symbol.name for symbol in program.symbols]),
         repr((replace(options, irregular=frozenset()), sorted(options.irregular))),
         repr([span and places[span] for span in positions]),  # Which statements share a line.
         repr([buffer.name for kernel in program.kernels for buffer in kernel.buffers]),  # The text's are only ASCII.

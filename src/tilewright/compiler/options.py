@@ -30,13 +30,15 @@ class PassConfigKey(StrEnum):
     TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
     TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
     TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
+    TL_REDUCER_FORCE_BASELINE = "tl.reducer_force_baseline"
+    TL_ENABLE_VECTORIZE_PLANNER_VERBOSE = "tl.enable_vectorize_planner_verbose"
     TL_LAYOUT_VISUALIZATION_ENABLE = "tl.layout_visualization_enable"
     TL_LAYOUT_VISUALIZATION_FORMATS = "tl.layout_visualization_formats"
 
 
 _DISABLES = {PassConfigKey.TL_DISABLE_TMA_LOWER: Feature.TMA, PassConfigKey.TL_DISABLE_WGMMA: Feature.WGMMA}
 # nvcc's flags, without their dashes. NVRTC takes the first kind; the second asks for what is so anyway.
-_FORWARDED = ("use_fast_math", "ftz", "fmad", "prec-div", "prec-sqrt", "maxrregcount", "ptxas-options", "Xptxas")
+_FORWARDED = ("use_fast_math", "ftz", "fmad", "prec-div", "prec-sqrt", "maxrregcount")
 _NEEDLESS = ("O", "std", "expt-", "extended-lambda", "U__CUDA_NO_")
 
 
@@ -83,8 +85,10 @@ def _for_nvrtc(flags: Sequence[str]) -> Iterator[str]:
         name, equals, value = word.lstrip("-").partition("=")
         if name == "use_fast_math":
             yield "--use_fast_math"
+        elif name in ("ptxas-options", "Xptxas"):  # Unlike nvcc, NVRTC does not split these at commas.
+            yield from (f"--ptxas-options={piece}" for piece in (value if equals else next(words, "")).split(","))
         elif name in _FORWARDED:
-            yield f"--{name.replace('Xptxas', 'ptxas-options')}={value if equals else next(words, '')}"
+            yield f"--{name}={value if equals else next(words, '')}"
         elif word.startswith("-D") or word in ("-lineinfo", "--generate-line-info"):
             yield word
         elif not name.startswith(_NEEDLESS):

@@ -292,6 +292,7 @@ class Buffer:
     An `absolute` global buffer is no argument but all of memory: its one index is an address in bytes, and unchecked.
     Whatever writes a `tf32` buffer rounds to TF32, since only GEMMs read it.
     A counter that the compiler keeps in a buffer lies in `range(period)`.
+    A tensor that has two elements in each byte is the storage of its `unpacked` declaration.
     """
 
     name: str
@@ -305,6 +306,7 @@ class Buffer:
     authored: bool = False
     tf32: bool = False
     period: int | None = None
+    unpacked: Buffer | None = None
 
     @memoised
     def sizes(self) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from tilewright.ir.dtypes import INT32, INT64
 from tilewright.ir.expr import AddressParameter, Buffer, Expr, Var, const, maximum
 from tilewright.ir.memo import memoised
 from tilewright.ir.stmt import Block
+from tilewright.ir.symbols import readings
 from tilewright.ir.visit import buffers_in, relocate, substitute, substitute_in
 
 WARP, WARPGROUP, MOST_THREADS = 32, 128, 1024
@@ -79,10 +80,9 @@ class Program:
 
     @memoised
     def symbols(self) -> tuple[Var, ...]:
-        """The run-time sizes that are no parameters. Each stands bare in some parameter's shape or strides."""
-        tensors = (param for param in self.params if isinstance(param, Buffer))
-        sizes = (size for tensor in tensors for size in (*tensor.shape, *tensor.strides))
-        return tuple(dict.fromkeys(size for size in sizes if isinstance(size, Var) and size not in self.params))
+        """The run-time sizes that are no parameters. Each can be read from some parameter's shape or strides."""
+        found = (each.symbol for param in self.params if isinstance(param, Buffer) for each in readings(param))
+        return tuple(symbol for symbol in dict.fromkeys(found) if symbol not in self.params)
 
     @memoised
     def arguments(self) -> tuple[Buffer | Var, ...]:

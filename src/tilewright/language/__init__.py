@@ -1,5 +1,7 @@
 """The tile language, imported as `T`. docs/language.md is its reference."""
 
+from importlib import import_module as _import_module
+from pathlib import Path as _Path
 from typing import Any as _Any
 
 from tilewright.ir.dtypes import NAMES as _DTYPE_NAMES
@@ -11,6 +13,7 @@ from tilewright.language.lowering.grid_sync import sync_grid
 from tilewright.language.ops import (
     atomics,
     external,
+    generator,
     hints,
     reducers,
     scalars,
@@ -21,6 +24,7 @@ from tilewright.language.ops import (
     warps,
 )
 from tilewright.language.ops.aliases import Layout, annotate_layout, annotate_safe_value, reshape, view
+from tilewright.language.ops.casts import Cast, cast, infinity, max_value, min_value, reinterpret
 from tilewright.language.ops.debugging import device_assert
 from tilewright.language.ops.debugging import device_print as _print
 from tilewright.language.ops.hints import (
@@ -34,16 +38,10 @@ from tilewright.language.ops.hints import (
 from tilewright.language.ops.loops import Parallel, Persistent, Pipelined, grid, serial, unroll
 from tilewright.language.ops.pointers import make_tensor, ptr
 from tilewright.language.ops.scalars import (
-    Cast,
-    cast,
     ceildiv,
     clamp,
     if_then_else,
     index_to_coordinates,
-    infinity,
-    max_value,
-    min_value,
-    reinterpret,
     truncdiv,
     truncmod,
 )
@@ -76,6 +74,7 @@ from tilewright.language.types.declarations import (
     dynamic,
     empty,
 )
+from tilewright.language.types.declarations import Symbol as Var
 from tilewright.language.types.declarations import Unchecked as _Unchecked
 from tilewright.language.types.dtypes import ALIASES as _DTYPE_ALIASES
 from tilewright.language.types.tiles import Tile
@@ -95,6 +94,7 @@ __all__ = [
     "Tensor",
     "Tile",
     "Value",
+    "Var",
     "alloc_fragment",
     "alloc_global",
     "alloc_local",
@@ -169,6 +169,7 @@ _FROM_TABLES: dict[str, _Any] = {
     **tile_ops.REDUCTIONS,
     **atomics.ATOMICS,
     **scans.SCANS,
+    **generator.GENERATOR,
     **reducers.REDUCERS,
     **warps.WARP_LEVEL,
     **external.EXTERNAL,
@@ -178,8 +179,13 @@ _FROM_TABLES: dict[str, _Any] = {
 }
 __all__ += list(_FROM_TABLES)
 
+# TileLang's submodules are kept with its other module names.
+__path__.append(str(_Path(__file__).parents[1] / "integrations" / "tilelang" / "language"))
+
 
 def __getattr__(name: str) -> _Any:
+    if name in ("dtypes", "tir"):
+        return _import_module(f"{__name__}.{name}")
     return _FROM_TABLES[name] if name in _FROM_TABLES else unsupported.lookup(name)
 
 

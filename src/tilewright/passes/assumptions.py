@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilewright.ir.expr import Expr, Var
+from tilewright.ir.expr import Buffer, Expr, Var
 from tilewright.ir.program import Kernel, Program, ordinary_range
 from tilewright.ir.simplify import counter, simplify, variable_for
 from tilewright.ir.stmt import For, Let, Parallel
@@ -64,7 +64,11 @@ def assume_regular(program: Program, irregular: Collection[int], *, aligned: boo
     def known_sizes(sizes: tuple[Expr, ...]) -> tuple[Expr, ...]:
         return tuple(substitute(size, facts) for size in sizes)
 
-    tensors = {t: replace(t, shape=known_sizes(t.shape), strides=known_sizes(t.strides)) for t in program.tensors}
+    def known(tensor: Buffer) -> Buffer:
+        shape, strides = known_sizes(tensor.shape), known_sizes(tensor.strides)
+        return replace(tensor, shape=shape, strides=strides, unpacked=tensor.unpacked and known(tensor.unpacked))
+
+    tensors = {tensor: known(tensor) for tensor in program.tensors}
     kernels = []
     for kernel in program.kernels:
         own: dict[Any, Any] = _consequences(kernel, facts)

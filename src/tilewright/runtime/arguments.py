@@ -170,6 +170,9 @@ class Arguments:
         declared, note = self._declared(self._tensor(index).shape, shape)
         return self._error(index, f"would have a negative extent: its shape is {declared}", note=note)
 
+    def odd_size(self, index: int, size: int) -> ArgumentError:
+        return self._error(index, f"has two elements in each byte, so its rows cannot be {size} long or apart")
+
     def too_long(self, index: int) -> ArgumentError:
         help = 'declare its sizes with T.dynamic(name, "int64")'
         return self._error(index, "has an extent or a stride that does not fit int32", help=help)

@@ -12,11 +12,12 @@ from typing import Any, Literal
 import torch
 
 from tilewright.errors import ArgumentError
-from tilewright.ir.dtypes import INT32, STORED_NAMES, DType
-from tilewright.ir.expr import ZERO, AddressParameter, Binary, Buffer, Const, Expr, Var, call, dense_strides
+from tilewright.ir.dtypes import INT32, INT64, STORED_NAMES, DType
+from tilewright.ir.expr import ZERO, AddressParameter, Buffer, Const, Expr, Var, call, dense_strides
 from tilewright.ir.printer import python_text
 from tilewright.ir.program import Program, ordinary_range
 from tilewright.ir.stmt import Atomic, Evaluate, Let, Store, effects_of
+from tilewright.ir.symbols import Reading, even_sizes, readings
 from tilewright.ir.visit import variables_in, walk
 from tilewright.runtime import driver
 from tilewright.runtime.arguments import Arguments, is_array, limits
@@ -143,13 +144,11 @@ def _is_dense(tensor: Buffer) -> bool:
     return tensor.strides == dense_strides(tensor.shape)
 
 
-def _solve(size: Expr, var: Var, value: str) -> str | None:
-    """Python for the value of `var`, given that of `size`, if that is `var` shifted and scaled by constants."""
-    match size:
-        case Binary("+" | "-" | "*" as op, inner, Const(number)) | Binary("+" | "*" as op, Const(number), inner):
-            undo = {"+": "-", "-": "+", "*": "//"}[op]
-            return _solve(inner, var, f"({value} {undo} {number})")
-    return value if size is var else None
+def _solution(reading: Reading, index: int) -> str:
+    """Python for the value of its symbol, read from the argument at `index`."""
+    found = Var("found", INT64)
+    source = f"{'strides' if reading.is_stride else 'shape'}{index}[{reading.axis}]"
+    return python_text(reading.solved(found), {found: source})
 
 
 class _Writer:
@@ -228,7 +227,8 @@ class _Writer:
             yield from (f"if not a{i}.is_cuda: return elsewhere(given)", f"device = a{i}.get_device()")
         else:
             yield f"if not a{i}.is_cuda or a{i}.get_device() != device: return elsewhere(given)"
-        as_bytes = f" and a{i}.dtype not in (torch_int8, torch_uint8)" * (tensor.dtype == "float4_e2m1fn_x2")
+        is_packed = tensor.unpacked is not None or tensor.dtype == "float4_e2m1fn_x2"
+        as_bytes = f" and a{i}.dtype not in (torch_int8, torch_uint8, torch_float4_e2m1fn_x2)" * is_packed
         yield f"if a{i}.dtype is not torch_{tensor.dtype}{as_bytes}: raise arguments.wrong_dtype({i}, a{i})"
         yield f"p{i} = a{i}.data_ptr()"
         yield from self.read_layout(tensor)
@@ -262,17 +262,16 @@ class _Writer:
     def readings(self, var: Var) -> Iterator[tuple[Buffer, str, str]]:
         """The ways to learn a symbol from the inputs, best first: a tensor, the value, and when it holds."""
         extents, strides, fallbacks = [], [], []
-        for tensor in self.given:
+        found = [(tensor, each) for tensor in self.given for each in readings(tensor) if each.symbol is var]
+        for tensor, reading in sorted(found, key=lambda pair: (not pair[1].is_bare, self.is_optional(pair[0]))):
             i = self.index[tensor]
-            present = f"a{i} is not None" if self.is_optional(tensor) else ""
-            for axis, extent in enumerate(tensor.shape):
-                if value := _solve(extent, var, f"shape{i}[{axis}]"):
-                    extents.append((tensor, value, present))
-            for axis, stride in enumerate(() if _is_dense(tensor) else tensor.strides):
-                if value := _solve(stride, var, f"strides{i}[{axis}]"):
-                    meaningful = f"shape{i}[{axis}] > 1 and 0 not in shape{i}"
-                    strides.append((tensor, value, f"{present} and {meaningful}" if present else meaningful))
-                    fallbacks.append((tensor, value, present))
+            value, present = _solution(reading, i), f"a{i} is not None" if self.is_optional(tensor) else ""
+            if not reading.is_stride:
+                extents.append((tensor, value, present))
+            elif not _is_dense(tensor):
+                meaningful = f"shape{i}[{reading.axis}] > 1 and 0 not in shape{i}"
+                strides.append((tensor, value, f"{present} and {meaningful}" if present else meaningful))
+                fallbacks.append((tensor, value, present))
         yield from (*extents, *strides * (len(strides) > 1), *fallbacks)
 
     def is_needed(self, var: Var) -> bool:
@@ -326,6 +325,8 @@ class _Writer:
 
     def check_computed_sizes(self, tensor: Buffer) -> Iterator[str]:
         """A size such as `m * n` would wrap in the kernel."""
+        for text in map(self.text, even_sizes(tensor)):
+            yield f"if ({text}) % 2: raise arguments.odd_size({self.index[tensor]}, {text})"
         for size in dict.fromkeys((*tensor.shape, *tensor.strides)):
             if size.operands and size.dtype == INT32:
                 yield f"if {self.text(size)} >= {2**31}: raise arguments.too_long({self.index[tensor]})"

@@ -85,15 +85,14 @@ dtype 'float17' is not supported          :: T.alloc_shared(4, "float17") !
 dtype T.float6_e2m3fn is not supported    :: T.alloc_shared(4, T.float6_e2m3fn) !
 of one width                              :: V[0] = T.reinterpret(A[0, 0], "int32") !
 int32 cannot hold                         :: T.fill(V, float("inf")) !
-does not support `round=`                 :: V[0] = T.cast(n, "float16", round="rz") !
+has no rounding mode                      :: V[0] = T.cast(n, "float16", round="down") !
 split must be from 1 to 16                :: T.Pipelined(4, split=17) !
 value of T.dynamic.'m'.                   :: V[0] = T.dynamic("m") !
 inside another kernel                     :: with T.Kernel(1): !|  pass
 does not fit a dense `A`                  :: T.annotate_layout({A: T.Layout((64, 64), lambda i, j: [j, 2 * i])}) !
 tiles of one shape                        :: T.cumsum(f, s) !
 keeps the number of bits                  :: T.reshape(f, (64, 65)) !
-cannot be stored: it shares its storage   :: T.view(V, dtype="int8")[0] = 1 !
-it shares its storage                     :: for i, j in T.Parallel(4, 4):|  if i == j: T.view(V, 256, "int8")[j] = 1 !
+cannot be stored: it shares its storage   :: T.view(f, dtype="int8")[0, 0] = 1 !
 so it cannot be 0                         :: T.shfl_xor(n, 1, mask=0) !
 on both sides of T.sync_grid              :: row[0] = T.get_lane_idx()|T.sync_grid() !|V[0] = row[0]
 under run-time control flow               :: row[0] = T.get_lane_idx()|for i in T.serial(n):|  T.sync_grid() !

@@ -347,3 +347,60 @@ def test_a_tensor_of_4_bit_codes_may_have_strides(target, device):
     wanted = torch.cat([(a[:, 2:6] << 4 | a[:, 2:6] >> 4).flip(1), b[:, 4:]], 1)
     tw.compile(main, target=target)(a[:, 2:6], b[:, :4])
     assert torch.equal(b, wanted)
+
+
+@pytest.mark.parametrize("scope", ["global", "shared"])
+def test_single_nibbles_are_stored_by_any_thread_and_keep_their_bits(target, scope):
+    @T.prim_func
+    def main(X: T.Tensor(64, "float4_e2m1fn"), Places: T.Tensor(40, "int32"), Y: T.Tensor(64, "float4_e2m1fn")):
+        with T.Kernel(1, threads=64):
+            into = T.view(T.alloc_shared(32, "uint8"), 64, "float4_e2m1fn") if scope == "shared" else Y
+            if scope == "shared":
+                T.copy(Y, into)
+            for i in T.Parallel(40):
+                into[Places[i]] = X[i]
+            if scope == "shared":
+                T.copy(into, Y)
+
+    codes, old, places = torch.arange(64) % 16, torch.randint(16, (64,)), torch.randperm(64)[:40]
+    got = run(main, target, packed(codes), places.int(), packed(old))["Y"]
+    assert torch.equal(got, packed(old.index_put((places,), codes[:40])))
+
+
+def test_a_packed_tensors_run_time_sizes_are_twice_torchs(default_target):
+    target, device = default_target
+    length, pitch = T.dynamic("length, pitch")
+
+    @T.prim_func
+    def main(X: T.StridedTensor((3, length), (pitch, 1), "int4"), Y: T.Tensor((3, length), "int32")):
+        with T.Kernel(length) as j:
+            for i in T.Parallel(3):
+                Y[i, j] = X[i, j]
+
+    kernel, codes = tw.compile(main, out_idx=[1], target=target), torch.randint(-8, 8, (3, 20))
+    check(kernel(packed(codes).to(device)[:, :7]), codes[:, :14])
+
+
+def test_a_packed_tensor_refuses_an_odd_length_that_another_tensor_gives():
+    length = T.dynamic("length")
+
+    @T.prim_func
+    def main(Y: T.Tensor(length, "int32"), X: T.Tensor(length, "uint4")):
+        with T.Kernel(length) as j:
+            Y[j] = X[j]
+
+    with pytest.raises(tw.TilewrightError, match="cannot be 5 long"):
+        tw.compile(main, target="cpu")(torch.zeros(5, dtype=torch.int32), torch.zeros(2, dtype=torch.uint8))
+
+
+def test_a_constant_of_a_packed_tensor_counts_its_elements():
+    @tw.jit(target="cpu")
+    def unpack(X):
+        length = T.const("length")
+        X: T.Tensor(length, "uint4")
+        Y = T.empty(length, "int32")
+        with T.Kernel(1):
+            T.copy(X, Y)
+        return Y
+
+    check(unpack(packed(codes := torch.randint(16, (10,)))), codes)

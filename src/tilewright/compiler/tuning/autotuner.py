@@ -65,9 +65,21 @@ class AutoTuner:
         return self
 
     def run(
-        self, warmup: float | None = None, rep: float | None = None, timeout: float | None = None
+        self,
+        warmup: float | None = None,
+        rep: float | None = None,
+        timeout: float | None = None,
+        use_pipeline: bool = False,
+        enable_grouped_compile: bool = False,
+        group_compile_size: int = 2,
+        benchmark_devices: object = None,
+        benchmark_multi_gpu: bool = False,
+        early_stop: bool | None = None,
+        early_stop_factor: float | None = None,
     ) -> AutotuneResult:
+        """The five options after `timeout` are accepted for TileLang's sake, and change nothing."""
         budgets = {"warmup": warmup, "rep": rep, "timeout": timeout}
+        budgets |= {"early_stop": early_stop, "early_stop_factor": early_stop_factor}
         self.set_profile_args(**{name: value for name, value in budgets.items() if value is not None})
         return self._search(self._configs((), {}), (), {})
 
@@ -136,6 +148,8 @@ class TunedFunction:
 
     @opaque
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.pop("__return_kernel", False):
+            return self.compile(*args, **kwargs)
         if is_dynamo_tracing():
             from tilewright.compiler import under_dynamo
 

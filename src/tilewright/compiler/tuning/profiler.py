@@ -32,6 +32,10 @@ class Profiler:
     def __init__(self, kernel: _Kernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
         self.kernel, self.supply_type = kernel, supply_type
 
+    @property
+    def func(self) -> _Kernel:
+        return self.kernel
+
     def __call__(self, *arguments: Any) -> Any:
         return self.kernel(*arguments)
 

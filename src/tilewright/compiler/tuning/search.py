@@ -21,7 +21,7 @@ from tilewright.compiler.tuning.rehearsal import Rehearsal
 from tilewright.compiler.tuning.supply import TensorSupplyType, copies, make_inputs
 from tilewright.compiler.tuning.timing import do_bench
 from tilewright.compiler.workers import pool
-from tilewright.errors import TilewrightError
+from tilewright.errors import ArgumentError, TilewrightError, also
 from tilewright.language import PrimFunc
 from tilewright.runtime import cache
 
@@ -47,6 +47,10 @@ class Settings:
     early_stop: bool = False
     early_stop_factor: float = 2.0
     backend: str = "event"
+
+    def __post_init__(self) -> None:
+        if self.early_stop_factor < 1:
+            raise also(ArgumentError, ValueError)(f"early_stop_factor must be at least 1, not {self.early_stop_factor}")
 
 
 @dataclass(frozen=True)
@@ -235,7 +239,7 @@ class Search:
         call = partial(kernel, *copies(problem.inputs))
         times = [each.latency for each in self.alive if hasattr(each, "latency")]
         if settings.early_stop and times:
-            glimpse = self.time(call, _n_warmup=1, _n_repeat=3, return_mode="min")
+            glimpse = self.time(call, _n_warmup=1, _n_repeat=5, return_mode="min")
             if glimpse > settings.early_stop_factor * min(times):
                 candidate.latency = glimpse
                 return

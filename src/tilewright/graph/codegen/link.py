@@ -19,6 +19,7 @@ from tilewright.graph.codegen.steps import Facts, Launch, Step
 from tilewright.ir import host
 from tilewright.ir.expr import Binary, Buffer, Call, Const, Expr, Var, binary, select
 from tilewright.ir.program import ordinary_range
+from tilewright.ir.symbols import Reading, even_sizes, readings
 from tilewright.runtime.arguments import limits, span
 from tilewright.runtime.launcher import ALIGNMENT
 
@@ -106,30 +107,31 @@ class _Linker:
         values: dict[Any, Any] = dict(zip(program.params, given, strict=True))
         for param, view in zip(program.params, given, strict=True):
             if isinstance(param, Buffer):
-                self._read_sizes(param, view, values)
+                self._check_form(param, view)
+        found = [(each, values[x]) for x in program.params if isinstance(x, Buffer) for each in readings(x)]
+        for reading, view in sorted(found, key=_trust):
+            if reading.symbol not in values:
+                values[reading.symbol] = reading.solved(
+                    (view.strides if reading.is_stride else view.shape)[reading.axis]
+                )
         for tensor in (*program.results, *program.scratch):
             shape, strides = (tuple(_value(x, values) for x in sizes) for sizes in (tensor.shape, tensor.strides))
             block = Block(tensor.name, span(shape, strides) * tensor.dtype.bytes)
             values[tensor] = View(block, tensor.dtype.as_torch(), shape, strides, 0)
         return values
 
-    def _read_sizes(self, param: Buffer, view: View | Size, values: dict[Any, Any]) -> None:
+    def _check_form(self, param: Buffer, view: View | Size) -> None:
         if not isinstance(view, View) or (view.dtype.itemsize, len(view.shape)) != (
             param.dtype.bytes,
             len(param.shape),
         ):
             raise self._misfit(param, view)
-        for extent, stride, found, step in zip(param.shape, param.strides, view.shape, view.strides, strict=True):
-            if isinstance(extent, Var):
-                values.setdefault(extent, found)
-            # A stride means nothing along an extent of 1, so any other reading of its symbol wins.
-            is_symbol = isinstance(stride, Var) and stride not in self._program.params
-            if is_symbol and (found not in (0, 1) or stride not in values):
-                values[stride] = step
 
     # ---- Tests ----
 
     def _check_tensor(self, tensor: Buffer, view: View) -> None:
+        for size in even_sizes(tensor):
+            self._require_not(tensor, self._leaves(_value(size, self._values), 2))
         for extent, stride, found, step in zip(tensor.shape, tensor.strides, view.shape, view.strides, strict=True):
             self._require_not(tensor, _differ(_value(extent, self._values), found))
             if (
@@ -173,6 +175,12 @@ class _Linker:
 
     def _misfit(self, argument: Buffer | Var, value: object) -> InternalError:
         return InternalError(f"`{self._program.name}` cannot take {value} as `{argument.name}`", self._program.span)
+
+
+def _trust(found: tuple[Reading, View]) -> tuple[bool, ...]:
+    """The least is best. A stride means nothing along an extent of 1."""
+    reading, view = found
+    return reading.is_stride and view.shape[reading.axis] in (0, 1), reading.is_stride, not reading.is_bare
 
 
 def _value(size: Expr, values: Mapping[Var, Any]) -> Size:

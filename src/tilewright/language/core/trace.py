@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Literal, TypeVar
 
-from tilewright.errors import ProgramError, Span
+from tilewright.errors import ProgramError, Span, TilewrightError, also
 from tilewright.ir.expr import Buffer, Expr, Var
 from tilewright.ir.limits import DEEPEST_BLOCK, MOST_STATEMENTS, check_expression
 from tilewright.ir.program import Kernel, TileOrder
@@ -39,8 +39,8 @@ def here() -> Span:
     return Span(frame.f_code.co_filename, frame.f_lineno)
 
 
-def error(message: str, *, note: str = "", help: str = "") -> ProgramError:
-    return ProgramError(message, here(), note=note, help=help)
+def error(message: str, *, note: str = "", help: str = "", caught_as: type[Exception] | None = None) -> TilewrightError:
+    return (also(ProgramError, caught_as) if caught_as else ProgramError)(message, here(), note=note, help=help)
 
 
 class Unroll(BaseException):
@@ -89,6 +89,7 @@ class Launch:
     reducers: dict[Buffer, Combiner] = field(default_factory=dict)
     barriers: dict[Buffer, Block] = field(default_factory=dict)  # With the statements that initialise each.
     combiners: list[Callable[[Any, Any], Any]] = field(default_factory=list)
+    generator: Any = None  # The state of `T.rng_init`.
 
 
 @dataclass(eq=False)

@@ -13,10 +13,7 @@ from tilewright.ir.dtypes import INT32, INT64, DType
 from tilewright.ir.expr import Bitcast, Buffer, Expr, Var
 from tilewright.ir.loops import guarded, inside
 from tilewright.ir.simplify import bounds, simplify
-from tilewright.ir.stmt import (
-    Block,
-    Store,
-)
+from tilewright.ir.stmt import Atomic, Block, Store, Update
 from tilewright.language.core.formats import Format
 
 Indices = tuple[Expr, ...]
@@ -116,17 +113,28 @@ class View:
             else _as(ir.cast(value, self.buffer.dtype), unsigned)
         )
 
+    def _field(self, indices: Indices, value: Expr) -> tuple[Expr, Expr]:
+        """Of a word of `base`: a mask of the bits that are not the element's, and its code where that lies."""
+        width, code = self.base.dtype.bits, _unsigned(self.base.dtype.bits)
+        shift = ir.cast(self.number_of(indices) % (width // self.bits) * self.bits, code)
+        own, new = (ir.binary("<<", ir.cast(each, code), shift) for each in (2**self.bits - 1, self._code(value)))
+        return ir.call("invert", own), new
+
+    def store_atomically(self, indices: Indices, value: Expr, span: Span | None) -> Block:
+        """Stores an element whose word other threads may be writing. Threads that store one value do no harm."""
+        (others, new), place = self._field(indices, value), self.place(indices)
+        steps: list[tuple[Update, Expr]] = [("&", ir.binary("|", others, new)), ("|", new)]
+        updates = [Atomic(op, self.base, place, _as(simplify(bits), self.base.dtype), span=span) for op, bits in steps]
+        return guarded(self.exists(indices), updates, span)
+
     def store(self, indices: Indices, values: Sequence[Expr], span: Span | None) -> Block:
         """Stores consecutive elements that fill whole elements of `base`, or one that leaves the rest of its own."""
         width, code = self.base.dtype.bits, _unsigned(self.base.dtype.bits)
         if self.bits == width and not self.format:
             parts = [values[0]]
         elif self.bits * len(values) < width:
-            shift = ir.cast(self.number_of(indices) % (width // self.bits) * self.bits, code)
-            own, new = (
-                ir.binary("<<", ir.cast(each, code), shift) for each in (2**self.bits - 1, self._code(values[0]))
-            )
-            rest = ir.binary("&", _as(self.base[self.place(indices)], code), ir.call("invert", own))
+            others, new = self._field(indices, values[0])
+            rest = ir.binary("&", _as(self.base[self.place(indices)], code), others)
             parts = [simplify(ir.binary("|", rest, new))]
         elif self.bits <= width:
             parts = [_joined([ir.cast(self._code(value), code) for value in values], self.bits, code)]

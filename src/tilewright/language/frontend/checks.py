@@ -51,7 +51,7 @@ def check_program(program: Program) -> None:
 
 def _unbound(var: Var, span: Span | None) -> ProgramError:
     if is_symbol(var):
-        note = "a symbol must stand by itself in the shape or strides of a tensor argument, or name a scalar one"
+        note = "a symbol must be in a tensor argument's shape or strides, as `a * n + b`, or name a scalar argument"
         return ProgramError(f"no argument gives the value of T.dynamic({var.name!r})", span, note=note)
     message = f"`{var.name}` is used after the end of the run-time block that defined it"
     return ProgramError(message, span, help="carry the value in a T.alloc_var")

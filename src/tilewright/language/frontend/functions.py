@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
-from tilewright.errors import ProgramError, Span
+from tilewright.errors import ProgramError, Span, TilewrightError
 from tilewright.guards import paused
 from tilewright.ir.dtypes import INT64, NAMES
 from tilewright.ir.expr import AddressParameter, Buffer, Var
@@ -51,6 +51,21 @@ class PrimFunc:
         raise error(f"the program `{self.program.name}` must be compiled before it is called", help="use tw.compile")
 
 
+class _Kernelless(PrimFunc):
+    """A function that launches nothing may be defined, as in TileLang. What is wrong with it waits for its use."""
+
+    _problem: ProgramError
+
+    def __init__(self, problem: ProgramError) -> None:
+        object.__setattr__(self, "_problem", problem)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else self._problem
+
+    def __repr__(self) -> str:
+        return "a program with no kernel"
+
+
 def is_run_time(annotation: object) -> bool:
     """Whether a parameter with this annotation is an argument of the kernel."""
     if isinstance(annotation, tuple | list):
@@ -83,7 +98,7 @@ def _located(mistake: Exception, fallback: Span) -> Exception:
     """Our error, at the user's line, for a mistake that Python itself noticed. The user's own `raise` is kept."""
     frames = traceback.walk_tb(mistake.__traceback__)
     spans = [fallback, *(Span(frame.f_code.co_filename, line) for frame, line in frames if not is_ours(frame))]
-    if spans[-1].text.startswith("raise "):
+    if isinstance(mistake, TilewrightError) or spans[-1].text.startswith("raise "):
         return mistake
     return ProgramError(f"{type(mistake).__name__}: {mistake}", spans[-1]).with_traceback(mistake.__traceback__)
 
@@ -96,7 +111,7 @@ class Body:
             raise error(f"a tile program must be a Python function, not {function!r}")
         self.function, self.namespace = function, Namespace(function)
         self.signature = inspect.signature(function)
-        self.span = span_of(function.__code__)
+        self.span, self.has_launched = span_of(function.__code__), False
 
     @property
     def declared(self) -> tuple[str, ...]:
@@ -162,6 +177,7 @@ class Body:
         except _MISTAKES as mistake:
             raise _located(mistake, self.span) from None
         finally:
+            self.has_launched |= bool(trace.launch or trace.kernels)
             ACTIVE.reset(token)
 
     def _finish(self, trace: Trace, result: Any, values: Mapping[str, Any]) -> PrimFunc:
@@ -221,7 +237,12 @@ def prim_func(function: Callable[..., Any]) -> PrimFunc:
     types = {name: annotation for name, annotation in types.items() if is_run_time(annotation)}
     for name in (name for name in annotations if name not in types and name not in body.declared):
         raise body.untyped(name)
-    return body.trace({}, types, {})
+    try:
+        return body.trace({}, types, {})
+    except ProgramError as problem:
+        if body.has_launched or any(name.endswith("Kernel") for name in function.__code__.co_names):
+            raise
+        return _Kernelless(problem)
 
 
 def macro(function: F) -> F:

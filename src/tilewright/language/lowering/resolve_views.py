@@ -76,7 +76,10 @@ def _goes_through_runs(view: View, var: Var, extent: Expr, around: Sequence[Stmt
 
 
 def _in_whole_runs(body: Block, view: View) -> Block:
-    """Gives the single stores that share an element of the storage to one thread, which makes them in order."""
+    """Gives the single stores that share an element of the storage to one thread, which makes them in order.
+
+    Where no loop allows that, they are atomic.
+    """
     run = view.base.dtype.bits // view.bits
 
     def is_sequential(store: Store, around: Sequence[Stmt]) -> bool:
@@ -103,11 +106,24 @@ def _in_whole_runs(body: Block, view: View) -> Block:
                 return Parallel(tuple(variables), tuple(extents), (in_order,), span=loop.span)
         return loop
 
+    def atomic(store: Stmt) -> Stmt | Block:
+        if not (isinstance(store, Store) and store in lone):
+            return store
+        if view.base.scope == "fragment" or not view.base.dtype.is_integer:
+            message = f"a single element of `{view.buffer.name}` cannot be stored: it shares its storage with others"
+            raise ProgramError(message, store.span, help=f"store aligned runs of {run}, in one loop")
+        lets, indices = _settled(store)
+        return *lets, *view.store_atomically(indices, lets[0].var, store.span)
+
     body = rewrite(body, split)
-    for store, _ in exposed(body):
-        message = f"a single element of `{view.buffer.name}` cannot be stored: it shares its storage with others"
-        raise ProgramError(message, store.span, help=f"store runs of {run} that start at such a multiple, in one loop")
-    return body
+    lone = {store for store, _ in exposed(body)}
+    return rewrite(body, atomic) if lone else body
+
+
+def _settled(store: Store) -> tuple[list[Let], tuple[Expr, ...]]:
+    """For a store that takes several steps: names for its value and then its indices, and the indices to use."""
+    lets = [Let(variable_for("value", each), each, span=store.span) for each in (store.value, *store.indices)]
+    return lets, tuple(let.var if let.value.buffers else let.value for let in lets[1:])
 
 
 def _element_by_element(op: Stmt, buffer: Buffer) -> Stmt | Block:
@@ -161,9 +177,7 @@ def resolve(body: Block, view: View) -> Block:
         if isinstance(stmt, Store) and stmt.buffer is buffer:
             if view.bits <= view.base.dtype.bits:
                 return view.store(stmt.indices, [stmt.value], stmt.span)
-            # The parts are stored one by one, so what they are made of and where they go is settled first.
-            lets = [Let(variable_for("value", each), each, span=stmt.span) for each in (stmt.value, *stmt.indices)]
-            indices = tuple(let.var if let.value.buffers else let.value for let in lets[1:])
+            lets, indices = _settled(stmt)
             return *lets, *view.store(indices, [lets[0].var], stmt.span)
         if isinstance(stmt, Atomic) and stmt.buffer is buffer:
             if not same_width or view.base.dtype != buffer.dtype:

@@ -53,7 +53,7 @@ def _atomic(what: str, op: Update, dst: Any, value: Any, memory_order: str | Non
         trace.emit(Atomic(op, buffer, indices, converted(value, buffer.dtype), order, old, span=span))
         return None if old is None else Value(old)
     if return_prev:
-        raise error(f"{what} can return the old value of one element, not of a tile")
+        raise error(f"{what} can return the old value of one element, not of a tile", caught_as=NotImplementedError)
     src, target = paired(value, dst, what) if isinstance(value, Tile | Element) else (None, region_of(dst, what))
     scalar = without_loads(converted(value if src is None else 0, buffer.dtype))
 
@@ -83,16 +83,14 @@ def _atomic_function(name: str, op: Combiner) -> Callable[..., Any]:
     return function
 
 
-def _vector_add(count: int) -> Callable[..., None]:
-    def function(dst: Any, value: Any, return_prev: bool = False) -> None:
-        """Atomically adds consecutive elements, starting at the two that are named."""
+def _vector_add(count: int) -> Callable[..., Any]:
+    def function(dst: Any, value: Any, return_prev: bool = False) -> tuple[Value, ...] | None:
+        """Atomically adds consecutive elements, starting at the two that are named. A slice takes the old values."""
         what = f"T.atomic_addx{count}"
-        if return_prev:
-            raise error(f"{what} cannot return the old values, which would need a vector type")
         rows = [with_an_axis(keeping(region_of(each, what), ())) for each in (dst, value)]
-        for offset in range(count):
-            target, source = (Element(row.buffer, row.element([offset])) for row in rows)
-            _atomic(what, "+", target, source, None, False)
+        pairs = [[Element(row.buffer, row.element([offset])) for row in rows] for offset in range(count)]
+        old = tuple(_atomic(what, "+", target, source, None, return_prev) for target, source in pairs)
+        return old if return_prev else None
 
     return function
 

@@ -12,7 +12,7 @@ from tilewright.language.types.values import static_int
 IGNORED = (
     "assume", "disable_warp_group_reg_alloc", "no_set_max_nreg", "annotate_producer_reg_dealloc",
     "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio", "set_max_nreg", "inc_max_nreg", "dec_max_nreg",
-    "fence_proxy_async", "func_attr",
+    "fence_proxy_async", "func_attr", "pdl_trigger", "pdl_sync",
 )  # fmt: skip
 
 

@@ -1,77 +1,22 @@
-"""Scalar functions: casts, limits, integer division, selects and math."""
+"""Scalar functions: integer division, selects and math."""
 
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-import torch
-
 from tilewright.ir import expr as ir
-from tilewright.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64
+from tilewright.ir.dtypes import FLOAT32, UINT32, UINT64
 from tilewright.ir.functions import FUNCTIONS, ROUNDED_OPERATIONS, ROUNDING_MODES
 from tilewright.ir.simplify import bounds
-from tilewright.language.core.formats import DECLARED, format_of
 from tilewright.language.core.trace import error
+from tilewright.language.ops.casts import cast
 from tilewright.language.types import values
-from tilewright.language.types.dtypes import element_type, is_dtype
-from tilewright.language.types.tiles import Element
 from tilewright.language.types.values import Value, binary, call, condition, operand, promoted
 
 
 def _is_static(*args: object) -> bool:
     return not any(isinstance(operand(arg), ir.Expr) for arg in args)
-
-
-def cast(value: Any, dtype: Any, **rounding: Any) -> Value:
-    if any(setting is not None for setting in rounding.values()):
-        raise error(f"T.cast does not support {', '.join(f'`{name}=`' for name in rounding)}")
-    return values.dtype(dtype)(value)
-
-
-def Cast(dtype: Any, value: Any) -> Value:
-    return cast(value, dtype)
-
-
-def reinterpret(value: Any, dtype: Any) -> Value:
-    """The bits of `value` as another type of the same width. The arguments may come in either order."""
-    if isinstance(value, str) or is_dtype(value):
-        value, dtype = dtype, value
-    if dtype == "handle":  # An address.
-        return cast(value, INT64)
-    source, to = ir.as_expr(operand(value)), element_type(dtype)
-    if isinstance(value, Element) and value.buffer in DECLARED and to.is_integer and to.bits == 8:
-        source = ir.cast(DECLARED[value.buffer].encode(source), to)
-    if (format := format_of(dtype)) and source.dtype.is_integer:
-        return Value(ir.cast(format.decode(ir.cast(source, INT32) % 2**format.bits), to))
-    if source.dtype == to:
-        return Value(source)
-    if source.dtype.bits != to.bits or BOOL in (source.dtype, to):
-        raise error(f"T.reinterpret needs two numeric types of one width, not {source.dtype} and {to}")
-    return Value(ir.Bitcast(source, to))
-
-
-def infinity(dtype: Any) -> Value:
-    if not element_type(dtype).is_float:
-        raise error(f"{dtype} has no infinity", help="use T.max_value(dtype) or T.min_value(dtype)")
-    return cast(float("inf"), dtype)
-
-
-def _finite_limits(dtype: Any) -> tuple[float, float]:
-    to, format = element_type(dtype), format_of(dtype)
-    if format is not None:
-        return format.limits
-    return (torch.finfo(to.as_torch()).min, torch.finfo(to.as_torch()).max) if to.is_float else to.limits
-
-
-def min_value(dtype: Any) -> Value:
-    """The least finite value."""
-    return cast(_finite_limits(dtype)[0], element_type(dtype))
-
-
-def max_value(dtype: Any) -> Value:
-    """The greatest finite value."""
-    return cast(_finite_limits(dtype)[1], element_type(dtype))
 
 
 def if_then_else(cond: Any, then: Any, otherwise: Any) -> Value:
@@ -111,6 +56,10 @@ def ceildiv(a: Any, b: Any) -> Any:
     if _is_static(b) and b == 0:
         raise error("T.ceildiv divides by zero")
     return -(-a // b) if _is_static(a, b) else (a + (b - 1)) // b
+
+
+def align_up(x: Any, multiple: Any) -> Any:
+    return ceildiv(x, multiple) * multiple
 
 
 def truncdiv(a: Any, b: Any) -> Any:
@@ -200,7 +149,7 @@ MATH: dict[str, Callable[..., Any]] = {
     **{f"ieee_{name}": _exactly_rounded(f"ieee_{name}", arity) for name, arity in ROUNDED_OPERATIONS.items()},
     "ieee_frsqrt": _from_table("ieee_frsqrt"),
     "fast_rcp": lambda x: binary("/", 1, x),
-    "philox": philox,
+    "philox": philox, "align_up": align_up,
     "abs": absolute, "round": rounded, "ldexp": ldexp, "pow": values.power, "min": minimum, "max": maximum,
     "floordiv": operator.floordiv, "floormod": operator.mod, "shift_left": operator.lshift,
     "shift_right": operator.rshift, "bitwise_and": operator.and_, "bitwise_or": operator.or_,

@@ -15,7 +15,7 @@ from tilewright.language.core.formats import DECLARED, format_of
 from tilewright.language.core.trace import ACTIVE, current, error, here, launch
 from tilewright.language.core.views import View
 from tilewright.language.types.dtypes import element_type, is_dtype
-from tilewright.language.types.tiles import Tile, Variable, shape_text
+from tilewright.language.types.tiles import Element, Tile, Variable, shape_text
 from tilewright.language.types.values import Value, dtype, integer, is_scalar, shown, static_int
 
 _SYMBOLS: dict[tuple[str, DType], Var] = {}
@@ -82,17 +82,19 @@ class Tensor:
             shape, strides = self._shape, self._strides
             if run > 1:
                 halved = *shape[-1:], *strides[:-1]
-                if not (shape and ir.is_const(strides[-1], 1) and all(is_multiple(each, run) for each in halved)):
+                are_whole = all(each.variables or is_multiple(each, run) for each in halved)
+                if not (shape and ir.is_const(strides[-1], 1) and are_whole):
                     raise error(
-                        f"the rows of a tensor of {format.name} must be contiguous, and be whole bytes long and apart",
-                        help=f"write a run-time length or stride as {run} * T.dynamic(...)",
+                        f"the rows of a tensor of {format.name} must be contiguous, and be whole bytes long and apart"
                     )
                 length, *pitches = (_divided(each, run) for each in halved)
                 shape = *shape[:-1], length
                 strides = (
                     ir.dense_strides(shape) if strides == ir.dense_strides(self._shape) else (*pitches, strides[-1])
                 )
-            storage = replace(buffer, shape=shape, dtype=format.storage, strides=strides)
+            storage = replace(
+                buffer, shape=shape, dtype=format.storage, strides=strides, unpacked=buffer if run > 1 else None
+            )
             DECLARED[buffer], current().views[buffer] = format, View(buffer, storage, format=format)
         return Tile(buffer)
 
@@ -155,6 +157,18 @@ def dynamic(name: str, dtype: Any = "int32") -> Any:
         return _SYMBOLS.setdefault((name, to), Var(name, to, low=0))
 
     return _one_or_all([Value(symbol(each)) for each in _names(name)])
+
+
+class _IsName(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, Value) and not isinstance(value, Element) and isinstance(value.expr, Var)
+
+
+class Symbol(metaclass=_IsName):
+    """`T.Var`. Its instances are the values that are a name alone, and calling it makes one."""
+
+    def __new__(cls, name: str, dtype: Any = "int32") -> Any:
+        return dynamic(name, dtype) if is_index(element_type(dtype)) else Value(Var(name, element_type(dtype)))
 
 
 def const(name: str, dtype: Any = "int32") -> Any:
@@ -225,7 +239,7 @@ def view_of(source: Any, shape: Any, spelling: Any) -> Tile:
     )
     if proves(ours < theirs) or proves(theirs < ours):
         shapes = f"{source.dtype} {shape_text(base.shape)} as {to} {shape_text(sizes)}"
-        raise error(f"a view keeps the number of bits, so it cannot show {shapes}")
+        raise error(f"a view keeps the number of bits, so it cannot show {shapes}", caught_as=AssertionError)
     if base in DECLARED:
         if base not in trace.views:
             raise error(f"`{base.name}` is not packed on the chip, so it has no views")

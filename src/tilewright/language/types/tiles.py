@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import ZERO, Buffer, Const, Expr, Load, cast
+from tilewright.ir.expr import ZERO, Buffer, Const, Expr, Load, cast, const
 from tilewright.ir.printer import text
 from tilewright.ir.simplify import bounds, linear, simplify, without_wrapping
 from tilewright.ir.stmt import Region, Store
@@ -117,7 +117,7 @@ class Tile:
                 offsets.append(_position(each, extent))
                 continue
             if each.step is not None and (isinstance(each.step, Value) or each.step != 1):
-                raise error(f"a slice of `{self.name}` cannot have a step")
+                raise error(f"a slice of `{self.name}` cannot have a step", caught_as=RuntimeError)
             start = ZERO if each.start is None else _position(each.start, extent)
             length = _distance(start, extent if each.stop is None else _position(each.stop, extent))
             if bounds(length)[1] < 0:
@@ -130,9 +130,14 @@ class Tile:
 
     def __setitem__(self, key: Any, value: object) -> None:
         place = self[key]
-        if not isinstance(place, Element):
+        if isinstance(place, Element):
+            place.store(value)
+        elif type(value) is tuple and place.region.shape == (const(len(value)),):
+            place = Tile(pinned_region(place.region))
+            for position, each in enumerate(snapshot(value)):
+                place[position] = each
+        else:
             raise error(f"a slice of `{self.name}` cannot be assigned to", help="use T.copy or T.fill")
-        place.store(value)
 
     def _is_no_scalar(self, *_: object) -> NoReturn:
         raise error(f"`{self.name}` is a buffer, not a scalar", help="work on its elements in a T.Parallel loop")

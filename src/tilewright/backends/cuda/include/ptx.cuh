@@ -88,9 +88,18 @@ template <int COUNT, class T> TW_INLINE void store_vector(T* to, const T* regist
 }
 
 // "atom", relaxed, for the whole GPU. Each returns the old value. tile.cuh builds the other atomics from these.
-// atomic_add takes int, u32, u64, float and double; compare_and_swap takes u16, u32 and u64.
+// atomic_add takes int, u32, u64, float and double; compare_and_swap takes unsigned types.
 template <class T> TW_INLINE T atomic_add(T* to, T value) { return atomicAdd(to, value); }
 template <class T> TW_INLINE T compare_and_swap(T* to, T expected, T value) { return atomicCAS(to, expected, value); }
+TW_INLINE u8 compare_and_swap(u8* to, u8 expected, u8 value) {  // By way of the aligned word around it.
+  const int shift = u64(to) % 4 * 8;
+  u32* const word = (u32*)(to - shift / 8);
+  for (u32 guess = u32(expected) << shift;;) {
+    const u32 seen = atomicCAS(word, guess, guess ^ u32(expected ^ value) << shift);
+    if (seen == guess || u8(seen >> shift) != expected) return u8(seen >> shift);
+    guess = seen;
+  }
+}
 TW_INLINE f16 atomic_add(f16* to, f16 value) {
   asm volatile("atom.add.noftz.f16 %0, [%1], %0;" : "+h"(value.bits) : "l"(to) : "memory");
   return value;

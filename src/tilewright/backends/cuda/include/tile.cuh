@@ -59,27 +59,22 @@ TW_INLINE u64 advance(u64 descriptor, int bytes) { return descriptor >> 32 << 32
 
 // ---- Atomics. Each returns the old value. ----
 
-template <class T, class Update> TW_INLINE T atomic_update(T* to, Update update) {
-  if constexpr (sizeof(T) == 8) {
-    for (u64 guess = 0, seen;; guess = seen) {
-      seen = compare_and_swap((u64*)to, guess, bitcast<u64>(update(bitcast<T>(guess))));
-      if (seen == guess) return bitcast<T>(seen);
-    }
-  } else if constexpr (sizeof(T) == 4) {
-    for (u32 guess = 0, seen;; guess = seen) {
-      seen = compare_and_swap((u32*)to, guess, bitcast<u32>(update(bitcast<T>(guess))));
-      if (seen == guess) return bitcast<T>(seen);
-    }
-  } else {
-    for (u16 guess = 0, seen;; guess = seen) {
-      seen = compare_and_swap((u16*)to, guess, bitcast<u16>(T(update(float(bitcast<T>(guess))))));
-      if (seen == guess) return bitcast<T>(seen);
-    }
-  }
-}
 template <class T> TW_INLINE T widened(T value) { return value; }
 TW_INLINE float widened(f16 value) { return float(value); }
 TW_INLINE float widened(bf16 value) { return float(value); }
+
+template <class Bits, class T, class Update> TW_INLINE T atomic_update_as(T* to, Update update) {
+  for (Bits guess = 0, seen;; guess = seen) {
+    seen = compare_and_swap((Bits*)to, guess, bitcast<Bits>(T(update(widened(bitcast<T>(guess))))));
+    if (seen == guess) return bitcast<T>(seen);
+  }
+}
+template <class T, class Update> TW_INLINE T atomic_update(T* to, Update update) {
+  if constexpr (sizeof(T) == 8) return atomic_update_as<u64>(to, update);
+  else if constexpr (sizeof(T) == 4) return atomic_update_as<u32>(to, update);
+  else if constexpr (sizeof(T) == 2) return atomic_update_as<u16>(to, update);
+  else return atomic_update_as<u8>(to, update);
+}
 
 TW_INLINE i64 atomic_add(i64* to, i64 value) { return atomic_add((u64*)to, u64(value)); }
 TW_INLINE bf16 atomic_add(bf16* to, bf16 value) { return atomic_update(to, [=](float old) { return old + float(value); }); }

@@ -12,3 +12,4 @@ __getattr__ = all_the_rest(__name__)
 
 DataType = T.dtype
 tir = sys.modules[f"{__name__}.tir"] = tirx  # Its older name.
+sys.modules[f"{__name__}.tir.expr"] = tirx.expr

@@ -1,0 +1,1 @@
+"""TileLang's submodules of the language. This folder is on the path of `tilewright.language`."""

@@ -1,0 +1,5 @@
+"""TVM's script language, of which programs use one function."""
+
+from . import ir
+
+__all__ = ["ir"]

@@ -1,0 +1,123 @@
+"""The names and habits of TileLang's programs that only its own modules and tests show."""
+
+from importlib import import_module
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as T
+from tests.language.helpers import check, run, whole
+
+
+def test_submodules_have_their_names():
+    def name(path):
+        module, _, last = path.rpartition(".")
+        return getattr(import_module(f"tilewright.{module}"), last)
+
+    assert name("rocm.target.check_hip_availability")() is False
+    assert name("layout.swizzle.make_swizzled_layout")((8, 8)).shape == (8, 8)
+    assert name("language.tir.ir.cast") is T.cast and "rs" in T.tir.ir._VALID_CAST_ROUNDING_MODES
+    assert name("language.dtypes._TORCH_DTYPE_TO_STR")[torch.int8] == "int8"
+    assert name("tvm.tirx.expr.Var") is T.Var and name("transform.simplify.apply_simplify")(len) is len
+    assert name("tvm.testing.requires_package")("no_such_package").args == (True,)
+    assert name("cuda.intrinsics.sparse_layout.get_e_factor")("float16", "int16") == 16
+
+
+def test_only_a_name_alone_is_a_var():
+    n = T.dynamic("n")
+    assert [isinstance(each, T.Var) for each in (n, T.Var("x", "float32"), n + 1, 3)] == [True, True, False, False]
+
+
+def test_a_symbol_is_solved_from_an_extent_unless_it_stands_bare_elsewhere():
+    n, m = T.dynamic("n, m")
+
+    @T.prim_func
+    def main(A: T.Tensor((3 * n + 2, m + 1), "int32"), B: T.Tensor(m, "int32")):
+        with T.Kernel(1):
+            A[0, 0], A[0, 1] = n, T.align_up(-m, 4)
+
+    kernel = tw.compile(main, target="cpu")
+    kernel(a := torch.zeros(14, 8, dtype=torch.int32), b := torch.zeros(7, dtype=torch.int32))
+    assert a[0, :2].tolist() == [4, -4]
+    with pytest.raises(tw.TilewrightError, match=r"which is \(11, 8\) in this call"):
+        kernel(a[:13], b)
+    with pytest.raises(tw.TilewrightError, match="`m` is read from `B`"):
+        kernel(a, b[:6])
+
+
+def test_vector_atomics_take_slices_and_give_their_old_values(target):
+    @T.prim_func
+    def main(X: T.Tensor(32), Y: T.Tensor(32), Old: T.Tensor(32)):
+        with T.Kernel(1, threads=8):
+            T.pdl_sync()
+            first = T.get_thread_binding() * 4
+            added = X[first : first + 4]
+            Old[first : first + 4] = T.atomic_addx4(Y[first : first + 4], added, return_prev=True)
+            T.pdl_trigger()
+
+    got = run(main, target, x := whole(32), y := whole(32))
+    check(got["Y"], x + y), check(got["Old"], y)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind"),
+    [
+        (lambda X: T.reshape(X, (5,)), AssertionError),
+        (lambda X: X[::2], RuntimeError),
+        (lambda X: T.atomic_add(X, X, return_prev=True), NotImplementedError),
+        (lambda X: T.cast(X[0], "float16", "up"), ValueError),
+    ],
+)
+def test_some_mistakes_are_pythons_errors_too(mistake, kind):
+    with pytest.raises(kind) as caught:
+
+        @T.prim_func
+        def main(X: T.Tensor(4)):
+            with T.Kernel(1):
+                mistake(X)
+
+    assert isinstance(caught.value, tw.TilewrightError)
+
+
+def test_a_program_with_no_kernel_can_be_defined_but_not_compiled():
+    @T.prim_func
+    def scalar(x: T.float8_e4m3fnuz):
+        pass
+
+    @T.prim_func
+    def nothing(x: T.int32):
+        pass
+
+    for program, reason in ((scalar, "not supported"), (nothing, "launches no kernel")):
+        with pytest.raises(tw.TilewrightError, match=reason):
+            tw.compile(program, target="cpu")
+
+
+def copy(width=8):
+    @T.prim_func
+    def main(X: T.Tensor(8), Y: T.Tensor(8)):
+        with T.Kernel(8 // width) as block:
+            T.copy(X[block * width : (block + 1) * width], Y[block * width : (block + 1) * width])
+
+    return main
+
+
+def test_the_autotuner_and_the_profiler_take_their_options(default_target):
+    from tilewright.autotuner import AutoTuner
+    from tilewright.utils.tensor import get_tensor_supply
+
+    configs, options = [{"width": 4}, {"width": 8}], {"out_idx": [1], "target": default_target[0]}
+    tuner = AutoTuner.from_kernel(copy, configs).set_compile_args(**options)
+    with pytest.raises(ValueError, match="early_stop_factor"):
+        tuner.run(early_stop=True, early_stop_factor=0.5)
+    kernel = tuner.run(1, 1, use_pipeline=True, early_stop=True).kernel
+    x = get_tensor_supply()(kernel.params[0])
+    assert torch.equal(kernel.get_profiler().func(x), x)
+    tuned = tw.autotune(configs, warmup=1, rep=1)(tw.jit(copy, **options))
+    assert tuned(**{"__return_kernel": True}).config in configs
+
+
+def test_ptxas_options_are_split_at_commas():
+    flags = ["--ptxas-options=-v,--register-usage-level=10", "-DNDEBUG"]
+    assert tw.compile(copy(), target="cuda -arch=sm_90a", compile_flags=flags).report().kernels[0].registers
