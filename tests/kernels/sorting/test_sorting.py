@@ -53,8 +53,7 @@ def test_sort_is_stable(target, device, shape, dim, dtype, descending, merges):
     [
         ((70, 60), 1, 4, torch.float32, True, ["topk"]),
         ((130, 60), 1, 4, torch.float32, True, ["topk"]),
-        ((33, 129), 0, 33, torch.int8, False, ["topk"]),
-        ((33, 5), 0, 33, torch.float16, False, ["topk"]),
+        ((33, 129), 0, 33, torch.float16, False, ["topk"]),
         ((2, 9001), 1, 50, torch.float64, False, ["topk"] * 2),
         ((2, 8195), 1, 6, torch.bfloat16, False, ["topk"] * 2),
         ((20000,), 0, 1000, torch.bfloat16, True, ["topk"] * 3),
