@@ -20,6 +20,7 @@ from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.elementwise.pointwise import run_pointwise
 from tilewright.kernels.flash_attention import heuristics as attention
 from tilewright.kernels.gemm import heuristics as gemm
+from tilewright.kernels.gemm.accuracy import is_as_accurate_as_cublas
 from tilewright.kernels.gemm.cost_model import cycles
 from tilewright.kernels.gemm.schedule import GemmProblem
 from tilewright.kernels.gemm.template import Gemm
@@ -123,3 +124,13 @@ def test_a_pointwise_kernel_divides_by_its_sizes_without_signs(is_flat):
     for step in leaves(queue.steps):
         source = build(step.spec, HOPPER.target).get_kernel_source()
         assert "store_vector<8>" in source and "floor_" not in source and (" % " in source) != is_flat
+
+
+def test_a_float32_set_splits_its_operands_only_where_one_shape_would():
+    def exact(m):
+        return replace(linear(m, 1024, 4096), element_bytes=4, exact=True, output_bytes=4, traffic=(4, 4, 4))
+
+    [schedules] = gemm.gemm_schedules(exact(ShapeEnv().symbol("m", 2)), HOPPER)
+    picks = {m: chosen(schedules, m=m) for m in (2, 16, 17, 100, 513, 1000, 1025, 5000)}
+    assert all(each.fma or is_as_accurate_as_cublas(exact(m), each) for m, each in picks.items())
+    assert not picks[5000].fma

@@ -1,23 +1,19 @@
 """How a tile of the experts' GEMM fetches its weights, and multiplies by them: as they are, or dequantised."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle, product
+from functools import partial
 
 import tilewright.language as T
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import as_expr
 from tilewright.kernels.core.launch import Params, Signature, Traced
 from tilewright.kernels.core.view import View
 from tilewright.kernels.experts.heuristics import ExpertSchedule
 from tilewright.kernels.gemm.columns import Columns, Segment
 from tilewright.kernels.gemm.dense import Matrix, is_k_major
-from tilewright.kernels.gemm.dequant import reader
+from tilewright.kernels.gemm.dequant import as_index, reader
+from tilewright.kernels.gemm.packed import BOX_BYTES, multiply_packed
 from tilewright.language.core.formats import WeightFormat
-from tilewright.language.types.values import Value, operand
-
-BOX_BYTES = 16  # TMA's boxes start and end at multiples of this.
-ROUND_K = 64  # So much of a tile is dequantised at a time.
+from tilewright.language.types.values import Value
 
 
 @dataclass(frozen=True)
@@ -102,18 +98,8 @@ class PackedWeights:
         def weight(part: int, i: Traced, k: Traced) -> Traced:
             tile, row = part // stride, i * stride + part % stride
             group = first_group % groups + (k // format.group if format.group else 0)
-            n, k, block, group = _exprs(row, k, (starts[tile] % format.rows + row) // format.rows, group)
+            n, k, block, group = map(as_index, (row, k, (starts[tile] % format.rows + row) // format.rows, group))
             scale = reader(scale_tiles[tile]), block, group
             return Value(format.widened(reader(code_tiles[tile]), n, k, scale, DType(str(a_tile.dtype))))
 
-        # Two operands take turns, so that one is dequantised while the tensor cores read the other.
-        operands = [T.alloc_fragment((tile_n, ROUND_K), a_tile.dtype) for _ in range(2)]
-        rounds = product(range(0, tile_k, ROUND_K), enumerate(totals))
-        for (first, (part, total)), weights in zip(list(rounds), cycle(operands)):
-            for i, k in T.Parallel(tile_n, ROUND_K):
-                weights[i, k] = weight(part, i, first + k)
-            T.gemm(weights, a_tile[:, first : first + ROUND_K], total, transpose_B=True, exact=self.exact)
-
-
-def _exprs(*values: Traced) -> Sequence[Traced]:
-    return [as_expr(operand(each)) for each in values]
+        multiply_packed([partial(weight, part) for part in range(len(totals))], a_tile, totals, self.exact)

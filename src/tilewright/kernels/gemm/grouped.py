@@ -12,6 +12,7 @@ from itertools import accumulate
 import torch
 
 import tilewright.language as T
+from tilewright.backends.cuda.mma import bf16x6
 from tilewright.ir.size import (
     ceil_div,
     constant,
@@ -57,7 +58,8 @@ def grouped_gemm_kernel(types: Params, counts: Sequence[int], tile_m: int, exact
             total = T.alloc_fragment((TILE_N, tile_m), "float32")
             turned = T.alloc_shared((tile_m, TILE_N), out.dtype)
             # The branches look like tiles of different lengths, for which a persistent grid would pair them up.
-            T.annotate_pass_configs({"tw.schedule": {"persistent": 0}})
+            # The results are too small for BF16x6: see `accuracy.py`.
+            T.annotate_pass_configs({"tw.schedule": {"persistent": 0, "bf16x6": bf16x6.NEVER}})
             T.clear(total)
             bodies = [partial(_tile, a, each, row * tile_m, (a_tile, weight_tile, total), exact) for each in weights]
             tiles.dispatch(list(map(tiles.Tiles, counts, bodies)), column)

@@ -7,7 +7,7 @@ once for all the tile's rows of A, on its way from shared memory to the tensor c
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 from math import gcd
 
 import torch
@@ -100,10 +100,10 @@ def multiply_packed(
     tile_n, size = totals[0].shape[0], min(ROUND_K, a_tile.shape[1])
     rounds = list(product(range(0, a_tile.shape[1], size), zip(weights, totals, strict=True)))
     operands = [T.alloc_fragment((tile_n, size), a_tile.dtype) for _ in rounds[:2]]
-    for number, (start, (weight, total)) in enumerate(rounds):
+    for (start, (weight, total)), widened in zip(rounds, cycle(operands)):
         for i, k in T.Parallel(tile_n, size):
-            operands[number % 2][i, k] = weight(i, start + k)
-        T.gemm(operands[number % 2], a_tile[:, start : start + size], total, transpose_B=True, exact=exact)
+            widened[i, k] = weight(i, start + k)
+        T.gemm(widened, a_tile[:, start : start + size], total, transpose_B=True, exact=exact)
 
 
 @dataclass(frozen=True, kw_only=True)
