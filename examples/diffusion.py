@@ -79,8 +79,9 @@ def main():
     print("Each network is compiled when it first runs. Its kernels are kept on disk for the next time.")
     given = {"width": args.width, "height": args.height, "num_frames": args.frames, "num_inference_steps": args.steps}
     options = {name: value for name, value in given.items() if value}
+    generator = torch.Generator().manual_seed(args.seed)
     try:
-        results = pipe(prompt=args.prompt, generator=torch.Generator().manual_seed(args.seed), output_type="pil", **options)
+        results = pipe(prompt=args.prompt, generator=generator, output_type="pil", **options)
     except (ValueError, tw.TilewrightError) as error:
         parser.error(str(error))
     save(results[0][0], path)
