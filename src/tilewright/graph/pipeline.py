@@ -39,6 +39,7 @@ from tilewright.graph.passes.layout import choose_layouts
 from tilewright.graph.passes.linear_cross_entropy import fuse_linear_cross_entropy
 from tilewright.graph.passes.multi_tensor import batch_pointwise, pair_reductions
 from tilewright.graph.passes.partial_reductions import fuse_partial_reductions
+from tilewright.graph.passes.row_norms import fuse_row_norms
 from tilewright.graph.passes.upsampled_conv import fold_upsampling_into_convs
 from tilewright.graph.passes.weight_layout import gather_weight_copies
 from tilewright.ir.pass_runner import PassRunner
@@ -77,6 +78,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings, foresee: Forese
     groups = run(fuse, graph, machine)
     groups = run(fuse_partial_reductions, groups, graph, machine)
     groups = run(fuse_column_sums, groups, graph, machine)
+    groups = run(fuse_row_norms, groups, graph, machine)
     groups = run(batch_pointwise, groups, graph)
     groups = run(pair_reductions, groups, graph)
     return run(lower, graph, groups, Recorder(machine, Tuner(machine) if settings.tune else None, foresee))

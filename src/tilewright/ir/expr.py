@@ -16,7 +16,19 @@ from functools import lru_cache, reduce
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from tilewright.errors import Span
-from tilewright.ir.dtypes import BOOL, FLOAT8_E5M2, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, promote
+from tilewright.ir.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT8_E5M2,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT64,
+    DType,
+    promote,
+)
 from tilewright.ir.functions import function
 from tilewright.ir.locks import fork_safe
 from tilewright.ir.memo import memoised
@@ -396,6 +408,13 @@ def cast(value: ExprLike, dtype: DType) -> Expr:
         return value
     if isinstance(value, Const) and (math.isfinite(value.value) or not dtype.is_integer):
         return const(value.value, dtype)
+    if (
+        isinstance(value, Cast)
+        and value.dtype == FLOAT32
+        and value.value.dtype == dtype
+        and dtype in (FLOAT16, BFLOAT16)
+    ):
+        return value.value
     return Cast(value, dtype)
 
 

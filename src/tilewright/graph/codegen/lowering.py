@@ -11,7 +11,7 @@ from tilewright.graph.codegen.epilogue import make_epilogue
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.graph.codegen.steps import ExternStep, Launch, Step, Steps
 from tilewright.graph.ir import indexing
-from tilewright.graph.ir.expression import Expression
+from tilewright.graph.ir.expression import Expression, OfColumn
 from tilewright.graph.ir.nodes import (
     Check,
     ExternCall,
@@ -33,6 +33,7 @@ from tilewright.kernels.core.combiners import CombinerName, Statistic
 from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.core.epilogue import Scatter as ScatterStore
 from tilewright.kernels.core.partial_reductions import PartialReduction, PartialStates
+from tilewright.kernels.core.row_norms import Rows
 from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.assertions import Assertion, run_assertions
@@ -196,6 +197,7 @@ class _Lowering:
             *(x for each in partials.values() for x in each.terms),
             *(x for each in scatters for x in each.expressions),
         ]
+        others += [group.members[group.sequel.source].value] if group.sequel else []
         others += [] if element is None else [element]
         epilogue, found = make_epilogue(group.order, self._stores(group), others, self.layouts, self.tensor)
         functions = iter(found)
@@ -209,6 +211,11 @@ class _Lowering:
             for index, _ in each.writes:
                 value, *where = islice(functions, 1 + len(index))
                 stores.append(ScatterStore(self.tensor(each.output), tuple(where), value))
+        if sequel := group.sequel:
+            later, of_rows, _ = self._epilogue(sequel.group)
+            columns = tuple(map(OfColumn.of, sequel.columns))
+            rows = Rows(constant(sequel.group.columns), next(functions), tuple(of_rows), columns)
+            epilogue = replace(epilogue, sequel=(rows, later))
         return replace(epilogue, scatters=tuple(stores), reductions=reductions), statistics, list(functions)
 
     def _prologue(self, group: Group, operand: Value) -> Prologue:

@@ -1,13 +1,15 @@
 """Expressions of the tile IR as the functions that kernels take. They name no tensor, so layers share kernels."""
 
+from collections import Counter
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import tilewright.language as T
 from tilewright.ir.dtypes import INT32, DType
-from tilewright.ir.expr import Buffer, Expr, Extent, Load, Var, cast
+from tilewright.ir.expr import Buffer, Call, Expr, Extent, Load, Var, cast
 from tilewright.ir.size import Size
-from tilewright.ir.visit import rewriter
+from tilewright.ir.visit import rewriter, substitute
+from tilewright.kernels.core.combiners import named
 from tilewright.kernels.core.epilogue import Point
 from tilewright.language.types.values import operand
 
@@ -60,4 +62,38 @@ class Expression:
                 return element.expr
             return expr
 
-        return T.Value(rewriter(bind)(self.body))
+        values: dict[Expr, Expr] = {}
+        for each in _worth_naming(self.body):
+            values[each] = named([T.Value(rewriter(bind)(substitute(each, values)))])[0].expr
+        return T.Value(rewriter(bind)(substitute(self.body, values)))
+
+
+@lru_cache(maxsize=4096)
+def _worth_naming(body: Expr) -> tuple[Expr, ...]:
+    """The parts that take a square root and are used twice, innermost first. Under a select, as in a norm's clamp,
+    NVRTC would compute them again for each use and each element."""
+    uses, order = Counter[Expr](), dict[Expr, bool]()
+
+    def has_root(expr: Expr) -> bool:
+        if expr not in order:
+            uses.update(expr.operands)
+            inside = [has_root(each) for each in expr.operands]
+            order[expr] = any(inside) or (isinstance(expr, Call) and expr.name == "sqrt")
+        return order[expr]
+
+    has_root(body)
+    return tuple(x for x, found in order.items() if found and uses[x] > 1 and x.dtype.is_float and not x.buffers)
+
+
+@dataclass(frozen=True)
+class OfColumn:
+    """A function of a column, which is the first counter."""
+
+    expression: Expression
+
+    @staticmethod
+    def of(body: Expr) -> "OfColumn":
+        return OfColumn(Expression(substitute(body, {x: given("counters", 0, x.dtype) for x in body.variables})))
+
+    def __call__(self, column: T.Value | int) -> T.Value:
+        return self.expression(Point((), (), (), [column]))

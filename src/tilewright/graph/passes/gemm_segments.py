@@ -18,6 +18,7 @@ from tilewright.graph.ir.nodes import (
     Graph,
     Map,
     Node,
+    Reduce,
     Scatter,
     StridedLayout,
     TemplateCall,
@@ -174,7 +175,9 @@ class _Rewriter:
             merge(lambda a, b: not reached[a].isdisjoint(reached[b]))
             # Plain ranges share a tile, and so its loads of A. In a weight's gradient they would be too narrow for TMA.
             if is_k_major(operands[0]) and not template.is_skinny(operands, self.machine):
-                merge(lambda a, _: len(a.extents) == 1)
+                lengths = {length for value in values.values() for length in self._reduced_rows(value, LONGEST_CHAIN)}
+                if not any(template.takes_row_norms(each, operands, self.machine) for each in lengths):
+                    merge(lambda a, _: len(a.extents) == 1)
         first, *further = (values[columns] for segment in segments for columns in segment)
         template = replace(template, segments=tuple(tuple(each) for each in segments if each))
         self._put(position, TemplateCall(first, template, node.operands, tuple(further)))
@@ -195,6 +198,15 @@ class _Rewriter:
             if isinstance(node := self.nodes[position], Map | Scatter) and product(node.domain) == value.elements:
                 found |= {position, *(self._reached(node.output, depth - 1) if isinstance(node, Map) else ())}
         return found
+
+    def _reduced_rows(self, value: Value, depth: int) -> Iterator[int]:
+        """The lengths of the rows that the value's epilogue might reduce, for which it would need wide tiles."""
+        for position in self.readers.get(value, ()) if depth else ():
+            if isinstance(node := self.nodes[position], Map | Reduce) and product(node.domain) == value.elements:
+                if isinstance(node, Map):
+                    yield from self._reduced_rows(node.output, depth - 1)
+                elif isinstance(length := product(node.extents), int):
+                    yield length
 
     def _cut(self, value: Value, whole: Columns, fits: Callable[[set[Columns]], bool]) -> dict[Columns, Value]:
         """Has the readers read pieces of `value`, and gives those. It changes nothing if there are none."""

@@ -86,6 +86,15 @@ class Partial:
     segments: Size = 1
 
 
+@dataclass(frozen=True)
+class Sequel:
+    """A reduction of the rows of the member `source`, in the same kernel. See `kernels.core.row_norms.Rows`."""
+
+    source: Value
+    group: Group
+    columns: tuple[Expr, ...]
+
+
 @dataclass(eq=False)
 class Group:
     """With `statistics`, the last axes of `order`, which hold `columns` elements, are the ones that are reduced.
@@ -106,12 +115,16 @@ class Group:
     further_epilogues: list[Group] = field(default_factory=list)
     partials: dict[Value, Partial] = field(default_factory=dict)
     merges: list[Value] = field(default_factory=list)
+    sequel: Sequel | None = None
 
     @property
     def outputs(self) -> list[Value]:
         """All that it can store."""
         fused = ((*each.members, *(x.output for x in each.scatters), *each.partials) for each in self.epilogues)
-        return [value for values in (*fused, *(anchor.outputs for anchor in self.anchors)) for value in values]
+        sequels = (each.sequel.group.members for each in self.epilogues if each.sequel)
+        return [
+            value for values in (*fused, *sequels, *(anchor.outputs for anchor in self.anchors)) for value in values
+        ]
 
     @property
     def epilogues(self) -> list[Group]:
@@ -126,8 +139,9 @@ class Group:
 
     def reads(self, needed: Container[Value]) -> tuple[Value, ...]:
         """What its own expressions load, if it computes those of its outputs that are `needed`."""
-        return values_in(
-            *(member.value for value, member in self.members.items() if value in needed),
+        source, later = (self.sequel.source, self.sequel.group.reads(needed)) if self.sequel else (None, ())
+        return later + values_in(
+            *(member.value for value, member in self.members.items() if value in needed or value is source),
             *(each.terms[0] for each in self.statistics if not self.merges),
             *(each.terms[0] for states, each in self.partials.items() if states in needed),
             *(expr for each in self.scatters if each.output in needed for expr in each.expressions),

@@ -27,6 +27,8 @@ def halo_candidates(problem: GemmProblem, taps: int, machine: Machine) -> Iterat
     """A row of the window has so many `taps`. The pixels of up to three are in registers at once."""
     n, size = problem.n, problem.element_bytes
     tile_n = round_up(ceil_div(n, ceil_div(n, WIDEST_TILE)), 8 if n < 32 and not problem.is_n_major else 16)
+    if problem.row_length and tile_n % problem.row_length:
+        return
     widest = tile_k_for(problem.k_unit, size)
     for tile_m, choices in HEIGHTS.items():
         fit = (

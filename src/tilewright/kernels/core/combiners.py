@@ -76,7 +76,7 @@ class Combiner:
     def merge(self, parts: Sequence[State]) -> State:
         """Merging several parts at once saves work: online softmax then rescales its sum once for all of them."""
         merged: list[Traced] = []
-        parts = [_named(part) for part in parts] if any(field.contribution for field in self.fields) else parts
+        parts = [named(part) for part in parts] if any(field.contribution for field in self.fields) else parts
         for k, field in enumerate(self.fields):
             terms = [field.contribution(part, merged) if field.contribution else part[k] for part in parts]
             total = terms[0]
@@ -121,7 +121,7 @@ class Pivoted:
 
 
 @T.macro
-def _named(state: State) -> State:
+def named(state: State) -> State:
     """A state that is evaluated here, and not again for each field that reads it."""
     values = []
     for value in state:
@@ -167,11 +167,11 @@ def _welford_extended(state: State, elements: Sequence[tuple[Traced, Traced]]) -
     count, mean, m2 = state
     (has_first, first), (has_second, second) = elements[0], elements[:2][-1]  # A row may start after the first.
     pivot = T.if_then_else((count == 0.0) & (has_first | has_second), T.if_then_else(has_first, first, second), mean)
-    distances = _named([T.if_then_else(exists, value - pivot, 0.0) for exists, value in elements])
+    distances = named([T.if_then_else(exists, value - pivot, 0.0) for exists, value in elements])
     total = count + sum(T.cast(exists, count.dtype) for exists, _ in elements)
-    sums = _named([sum(distances[1:], distances[0]), sum((each * each for each in distances), 0.0)])
-    _, new_mean, added = _named(_welford_from_distances(sums, pivot, T.max(total, 1.0)))
-    return _named([total, new_mean, m2 + added])
+    sums = named([sum(distances[1:], distances[0]), sum((each * each for each in distances), 0.0)])
+    _, new_mean, added = named(_welford_from_distances(sums, pivot, T.max(total, 1.0)))
+    return named([total, new_mean, m2 + added])
 
 
 def _rescaled_sum(part: State, merged: State) -> Traced:
@@ -244,7 +244,7 @@ class Statistic:
 
     def terms(self, point: Traced) -> State:
         """They are evaluated before any mask, so that what a row's elements share is computed once."""
-        return _named([term(point) for term in (self.function, self.position) if term])
+        return named([term(point) for term in (self.function, self.position) if term])
 
     def fragments(self, shape: Sequence[int]) -> list[Traced]:
         return [T.alloc_fragment(shape, dtype) for dtype in self.dtypes]

@@ -13,6 +13,7 @@ from tilewright.kernels.core.access import Access, Digit, Space, is_aligned
 from tilewright.kernels.core.combiners import assign
 from tilewright.kernels.core.launch import Params, Signature, SizeParam, Slot, Traced, dtype_name, extent_of, value_of
 from tilewright.kernels.core.partial_reductions import AlongM, AlongN, PartialReduction
+from tilewright.kernels.core.row_norms import Rows, RowsOfTile
 from tilewright.kernels.core.view import View
 
 SUBTILE_COLUMNS, TMA_ROWS = 32, 16
@@ -63,7 +64,7 @@ class Epilogue:
     `outputs` and `operands` are views of that shape, with stride 0 where they are broadcast. `tables` are tensors that
     the functions index for themselves, `counted` the axes whose index they are told, and `sizes` scalars they read.
     They index the tables at `gathers` places. Kernels are looked up by their functions, so equal
-    functions should compare equal.
+    functions should compare equal. A `sequel` reduces rows of its values, and has an epilogue of its own for those.
     """
 
     shape: tuple[Size, ...]
@@ -76,6 +77,7 @@ class Epilogue:
     reductions: tuple[PartialReduction, ...] = ()
     sizes: tuple[Size, ...] = ()
     gathers: int = 0
+    sequel: "tuple[Rows, Epilogue] | None" = None
 
     @staticmethod
     def storing(output: View) -> "Epilogue":
@@ -84,11 +86,23 @@ class Epilogue:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.outputs or self.scatters or self.reductions)
+        return not (self.outputs or self.scatters or self.reductions or self.sequel)
+
+    @property
+    def row_length(self) -> int:
+        """What a tile's width must be a multiple of, if it has a sequel. Nor is it transposed or split."""
+        return self.sequel[0].length if self.sequel else 0
+
+    @property
+    def matrices(self) -> tuple[View, ...]:
+        """The outputs that have an element for each position, the sequel's too."""
+        return *self.outputs, *(
+            each for each in (self.sequel[1].outputs if self.sequel else ()) if each.strides[-1] != 0
+        )
 
     def permuted(self, order: Sequence[int]) -> "Epilogue":
         """The same work, counted through its axes in another order."""
-        assert not self.reductions
+        assert not (self.reductions or self.sequel)
         return replace(
             self,
             shape=tuple(self.shape[axis] for axis in order),
@@ -114,6 +128,7 @@ class Epilogue:
             tuple(map(signature.factor, self.sizes)),
             frozenset(staged),
             tuple(each.declare(signature, *sizes[-2:]) for each in self.reductions),
+            sequel=self.sequel and (self.sequel[0], self.sequel[1].declare(signature, sizes, keep=keep)),
         )
         if not self.scatters:
             return declared
@@ -249,6 +264,7 @@ class Declared:
     staged: frozenset[int]
     reductions: tuple[AlongM | AlongN, ...] = ()
     coalesces: bool = True  # Whether a tile's stores are worth reordering in shared memory, as they are on a GPU.
+    sequel: "tuple[Rows, Declared] | None" = None
 
     def point(
         self,
@@ -291,7 +307,7 @@ class Declared:
             operand.tile_reader(params, corner, (height, width), staged=k in self.staged)
             for k, operand in enumerate(self.operands)
         ]
-        if not transposed and self._gains_from_staging(len(corner) - 2, height, width):
+        if not (transposed or self.sequel) and self._gains_from_staging(len(corner) - 2, height, width):
             self._store_staged(params, corner, totals, readers)
             return
 
@@ -302,6 +318,9 @@ class Declared:
             values = [each[j, i] if transposed else each[i, j] for each in totals]
             return self.point(params, place(i, j), values, [read(i, j) for read in readers])
 
+        if self.sequel:
+            self._store_with_sequel(params, corner, totals[0], point)
+            return
         if not transposed and self._gains_from_one_pass(len(corner) - 2, totals):
             self._store_after_one_pass(params, corner, totals[0], point)
             return
@@ -367,8 +386,34 @@ class Declared:
             assign(held[::-1], (i, j), [T.cast(function(given), dtype) for function, dtype in kinds[::-1]])
         for fragment, (outputs, reductions) in zip(held, self._alike().values(), strict=True):
             sums = tuple(replace(x, statistic=replace(x.statistic, function=first_value)) for x in reductions)
-            plain = Declared((first_value,) * len(outputs), tuple(outputs), (), (), (), (), frozenset(), sums)
-            plain.store_tile(params, corner, [fragment])
+            _storing(outputs, sums).store_tile(params, corner, [fragment])
+
+    @T.macro
+    def _store_with_sequel(self, params: Params, corner: Params, total: Traced, point: Callable[..., Point]) -> None:
+        """The rows' elements take the accumulator's place."""
+        assert self.sequel is not None
+        (rows, later), kinds = self.sequel, self._alike()
+        held = {kind: total if kind[0] == rows.source else T.alloc_fragment(total.shape, kind[1]) for kind in kinds}
+        others = {kind: each for kind, each in held.items() if each is not total}
+        for i, j in T.Parallel(*total.shape):
+            given = point(i, j)
+            assign(
+                [*others.values(), total], (i, j), [*(function(given) for function, _ in others), rows.source(given)]
+            )
+        for kind, (outputs, _) in kinds.items():
+            _storing(outputs).store_tile(params, corner, [held[kind]])
+        tile, matrices = RowsOfTile(rows, params, corner, total, later.point), {}
+        tile.reduce()
+        for output, function in zip(later.outputs, later.functions, strict=True):
+            if isinstance(output, Access) and any(x.unit == 1 and x.part == len(corner) - 1 for x in output.repeats):
+                tile.store_for_each_row(output, function)
+            else:
+                matrices.setdefault((function, output.dtype), []).append(output)
+        fragments = [T.alloc_fragment(total.shape, dtype) for _, dtype in matrices]
+        if fragments:
+            tile.fill(fragments, [function for function, _ in matrices])
+        for fragment, outputs in zip(fragments, matrices.values(), strict=True):
+            _storing(outputs).store_tile(params, corner, [fragment])
 
     def _gains_from_staging(self, rows: int, height: int, width: int) -> bool:
         """Whether all outputs go through shared memory anyway, and matrices are read, as RoPE reads its angles."""
@@ -403,6 +448,10 @@ class Declared:
             if isinstance(each, AlongM):
                 found.setdefault((each.statistic.function, each.dtype), ([], []))[1].append(each)
         return found
+
+
+def _storing(outputs: Sequence[Access | ScatterAccess], reductions: tuple[AlongM, ...] = ()) -> Declared:
+    return Declared((first_value,) * len(outputs), tuple(outputs), (), (), (), (), frozenset(), reductions)
 
 
 class RunningEpilogue:

@@ -308,13 +308,13 @@ def _pitch(view: View) -> int:
 
 
 def _stores_boxes(epilogue: Epilogue) -> bool:
-    are_rows = all(each.strides[-1:] == (1,) and is_aligned(each) for each in epilogue.outputs)
-    return are_rows and not (epilogue.scatters or epilogue.reductions)
+    are_rows = all(each.strides[-1:] == (1,) and is_aligned(each) for each in epilogue.matrices)
+    return are_rows and not (epilogue.scatters or epilogue.reductions or epilogue.sequel)
 
 
 def _stored_bytes(epilogue: Epilogue) -> int:
     """For each position."""
-    return sum(each.itemsize for each in (*epilogue.outputs, *(each.destination for each in epilogue.scatters)))
+    return sum(each.itemsize for each in (*epilogue.matrices, *(each.destination for each in epilogue.scatters)))
 
 
 _Parameters: TypeAlias = tuple[Signature, Matrix | Gathered, tuple[DeclaredSegment, ...], Extents]
@@ -366,7 +366,7 @@ class DenseGemm:
         )
         pairs = zip(self.bs, self.segments, strict=True)
         weights = sum(_distinct_bytes(b.narrow(-2, 0, segment[0].n)) for bs, segment in pairs for b in bs)
-        fused = (view for each in epilogues for view in (*each.operands, *each.outputs))
+        fused = (view for each in epilogues for view in (*each.operands, *each.matrices))
         results = sum(_distinct_bytes(x) for x in fused if is_exact or _distinct_bytes(x) >= hint(x.numel()))
         results += sum(hint(product(each.shape)) * x.destination.itemsize for each in epilogues for x in each.scatters)
         found = _distinct_bytes(self.a) / (m * k), weights / (n * k), results / (m * n)
@@ -398,6 +398,7 @@ class DenseGemm:
             share=share,
             pitches=(LINE_BYTES if is_convolution else _pitch(a), min(map(_pitch, bs))),
             is_m_major=not is_convolution and not is_k_major(a),
+            row_length=max(each.row_length for each in epilogues),
             stores_boxes=all(map(_stores_boxes, epilogues)),
         )
 

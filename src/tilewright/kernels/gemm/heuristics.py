@@ -178,7 +178,7 @@ def _in_one_wave(
         machine.has(Feature.CLUSTERS)
         and problem.aligned
         and problem.has_one_mainloop
-        and not tile.presplit
+        and not (tile.presplit or problem.row_length)
         and not (problem.converted_bytes or problem.is_grouped or problem.element_bytes == 8)
         and tile.tile_m * tile.tile_n * problem.gemms <= LARGEST_SPLIT_TILE
     )
@@ -219,7 +219,8 @@ def _candidates(least: GemmProblem, problem: GemmProblem, machine: Machine) -> I
         tile_m, tile_n = tile.tile_m, tile.tile_n
         down, across = ceil_div(problem.m, tile_m), problem.tiles_along_n(tile_n)
         fewest = least.batches * least.tiles_along_n(tile_n) * ceil_div(least.m, tile_m)
-        if _is_hopeless(problem, machine, tile, fewest):
+        cuts_rows = problem.row_length and (tile.transposed or tile_n % problem.row_length)
+        if cuts_rows or _is_hopeless(problem, machine, tile, fewest):
             continue
         for tile_k in _tile_ks(problem, machine, tile):
             # Rows that end within a cache line are stored slowly, which only a single wave or a small N can afford.
@@ -261,7 +262,8 @@ def _best(family: GemmProblem, grid: Grid, machine: Machine) -> tuple[Sequence[S
     """See `Grid.best`. For one shape, the epilogue's matrix is not staged if the best tile without it `_is_deep`."""
     problem = family.at(*grid.samples)
     is_large = not grid.axes and problem.k >= DEEP_GEMM and problem.m * problem.n >= LARGE_TILE * machine.sms
-    if is_large and problem.staged_bytes and problem.output_bytes <= problem.element_bytes * problem.gemms:
+    is_light = problem.output_bytes <= problem.element_bytes * problem.gemms or problem.row_length
+    if is_large and problem.staged_bytes and is_light:
         unstaged = _best(replace(family, staged_bytes=0), grid, machine)
         if _is_deep(problem, cases(unstaged[0][0])[0].tile_n):
             return unstaged

@@ -33,7 +33,8 @@ class GemmProblem:
     The byte counts are per element. `traffic` is what must be read and written for each of A, of B and of the result.
     `pitches` has what divides the distance between rows of A, and of the Bs, in bytes and up to a cache line.
     The epilogue `stores_boxes` if all it does is store aligned rows, which TMA can do for a tile of any width.
-    `share` is as in `Arguments`. Packed weights have codes of `code_bits`, and stream `scale_bytes` with each.
+    `share` is as in `Arguments`, and `row_length` as in `Epilogue`.
+    Packed weights have codes of `code_bits`, and stream `scale_bytes` with each.
     """
 
     batches: Any
@@ -59,6 +60,7 @@ class GemmProblem:
     is_m_major: bool = False
     stores_boxes: bool = True
     has_one_mainloop: bool = True
+    row_length: int = 0
     code_bits: int = 0
     scale_bytes: float = 0
 

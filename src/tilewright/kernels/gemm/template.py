@@ -12,10 +12,11 @@ from typing import Any, TypeAlias
 import torch
 
 from tilewright.backends.cuda.chips import Feature
-from tilewright.ir.size import Size, ceil_div, constant, hint, lower_bound, product, proves
+from tilewright.ir.size import Size, ceil_div, constant, hint, lower_bound, product, proves, upper_bound
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue
 from tilewright.kernels.core.partial_reductions import Axis
+from tilewright.kernels.core.row_norms import ROW_LENGTHS
 from tilewright.kernels.core.schedules import Schedules, by_class, picked, up_to
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
@@ -41,6 +42,7 @@ from tilewright.language.core.formats import WeightFormat
 MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one has no more rows than this.
 WGMMA_N = 8  # The least, so one kernel serves every M up to it.
 MOST_UNALIGNED_K = 128  # TMA cannot fetch misaligned rows. Beyond two steps, a padded copy costs less than that.
+LEAST_M_FOR_ROW_NORMS = 512
 LEAST_SKINNY_K, LEAST_SKINNY_N = 256, 64
 LEAST_SKINNY_SHARE, LARGE_WEIGHTS = 1 / 64, 2**23  # Either earns an M that may be small its skinny kernels.
 
@@ -150,6 +152,13 @@ class Gemm(Template[Schedule]):
     def takes_partial_reductions(self, axis: Axis, operands: Sequence[View], machine: Machine) -> bool:
         return axis == "N" or not self.is_skinny(operands, machine)
 
+    def takes_row_norms(self, length: int, operands: Sequence[View], machine: Machine) -> bool:
+        """That rules out the tiles which suit a short M."""
+        a, b = operands[0], operands[self.operands_of_a]
+        m = a.shape[-2] if self.window is None else self.window.sizes(a.shape, b.shape)[1]
+        is_plain = self.packing is None and a.dtype == b.dtype and a.itemsize <= 2 and machine.has(Feature.WGMMA)
+        return is_plain and length in ROW_LENGTHS and upper_bound(m) >= LEAST_M_FOR_ROW_NORMS
+
     def run(self, queue: Queue, arguments: Arguments) -> None:
         pairs = zip(self.segments_of(arguments.operands), arguments.epilogues, strict=True)
         segments, epilogues = zip(*((x, each) for x, each in pairs if not each.is_empty), strict=True)
@@ -166,6 +175,7 @@ class Gemm(Template[Schedule]):
         dense = self._dense_schedules(arguments, machine)
         axes = {each.axis for epilogue in arguments.epilogues for each in epilogue.reductions}
         shares_states = not axes or (axes == {"N"} and dense[0] != Ungrouped())
+        shares_states &= not any(each.sequel for each in arguments.epilogues)
         matters = arguments.share >= LEAST_SKINNY_SHARE or sum(hint(b.numel()) for b in operands[1:]) >= LARGE_WEIGHTS
         if machine.is_cpu or not (shares_states and matters and self._may_be_skinny(operands, machine)):
             return dense
@@ -245,5 +255,6 @@ class Gemm(Template[Schedule]):
             all(isinstance(segment[0].n, int) for segment in self.segments)
             and len({(is_k_major(b[0]), *(each.dtype for each in b)) for b in bs}) == 1
             and all(most % len(segment) == 0 for segment in self.segments)
+            and len({each.row_length for each in arguments.epilogues} - {0}) <= 1
             and not any(part.is_skinny(own.operands, machine) for part, own in self._parts(arguments))
         )

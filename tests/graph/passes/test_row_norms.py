@@ -1,0 +1,75 @@
+"""Norms of short rows in the epilogues of Hopper's GEMMs and convolutions."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tilewright as tw
+from tests.graph.helpers import Function, build, check, randomised, reference
+from tests.graph.passes.test_joined_tokens import JointAttention, assigned, names, stacked, tokens
+from tilewright.kernels.gemm import template
+
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+pytestmark = [
+    pytest.mark.usefixtures("exact_inference", "any_height"),
+    pytest.mark.parametrize("target", ["sim -arch=sm_90a", *["cuda"] * HAS_HOPPER]),
+]
+
+
+@pytest.fixture
+def any_height(monkeypatch):
+    monkeypatch.setattr(template, "LEAST_M_FOR_ROW_NORMS", 17)
+
+
+def compared(module, args, target, device):
+    args = [each.half() for each in args]
+    wanted = reference(randomised(module).half(), args)
+    engine = build(module, args, target, device)
+    for got, want in zip(engine(*[each.to(device) for each in args]), wanted, strict=True):
+        check(got, want, torch.float16, 2e-2)
+    return names(engine)
+
+
+def test_q_and_k_are_normed_and_rotated_by_their_gemm(target, device):
+    module, args = JointAttention(stacked), tokens(1, 19, 45)
+    assert "reduction" not in "".join(compared(module, args, target, device))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rotated", [stacked, assigned])
+def test_at_any_lengths(target, device, rotated):
+    plain = randomised(JointAttention(rotated)).half()
+    fast = tw.accelerate(Function(plain.forward), target=target)
+    for sizes in ((2, 7, 33), (3, 70, 9)):
+        want = reference(plain, args := tokens(*sizes, torch.float16))
+        plain.to(device)
+        check(fast(*[each.to(device) for each in args]), want, torch.float16, 2e-2)
+    assert "reduction" not in "".join(names(tw.engines(fast)[0]))
+
+
+class Residual(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(channels, channels, 3, padding=1), nn.LayerNorm(channels)
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, x):
+        x = x + self.conv(x)
+        rows = x.permute(0, 2, 3, 1)
+        return x, F.silu(self.norm(rows)), rows.mean(-1)
+
+
+def test_a_convolution_stores_its_result_its_norm_and_a_statistic(target, device):
+    image = torch.randn(2, 96, 7, 9).to(memory_format=torch.channels_last)
+    assert compared(Residual(96), [image], target, device) in (["gemm"], ["halo_conv"])
+
+
+def test_rows_that_read_their_neighbours_or_a_later_result_stay_apart(target, device):
+    def function(x, w):
+        heads, later = (x @ w).unflatten(-1, (2, 32)), (x @ w.T).unflatten(-1, (2, 32))
+        return heads.roll(1, 1) * heads.square().mean(-1, keepdim=True), (later @ w[:32, :32]) * later.amax(-1, True)
+
+    assert "reduction" in "".join(
+        compared(Function(function), [torch.randn(40, 64), torch.randn(64, 64) / 8], target, device)
+    )
