@@ -3,11 +3,14 @@
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 from torch.nn import functional as F
 
 import tilewright as tw
 from tests.graph.helpers import Function, build, check, randomised, reference
 from tests.graph.passes.test_joined_tokens import JointAttention, assigned, names, stacked, tokens
+from tests.kernels.gemm.test_dequant import packed_layer
+from tests.kernels.gemm.test_scaled import error, in_fp8
 from tilewright.kernels.gemm import template
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -73,3 +76,26 @@ def test_rows_that_read_their_neighbours_or_a_later_result_stay_apart(target, de
     assert "reduction" in "".join(
         compared(Function(function), [torch.randn(40, 64), torch.randn(64, 64) / 8], target, device)
     )
+
+
+class Joined(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(64, 256), packed_layer("fp8 1x0 w8a8", 72, 384, torch.bfloat16)
+
+    def parts(self, x, other):
+        return torch.cat([other, F.gelu(self.up(x))], 1)
+
+    def forward(self, x, other):
+        return self.down(self.parts(x, other))
+
+
+def test_an_activation_is_rounded_to_fp8_by_its_gemm_even_inside_a_concatenation(target, device):
+    module = Joined().to(device, torch.bfloat16)
+    x, other = (torch.randn(131, width, device=device, dtype=torch.bfloat16) for width in (64, 128))
+    other *= 10
+    engine = build(module, [x, other], target, device, [{0: Dim.DYNAMIC}] * 2)
+    found, wide = engine(x, other), module.float()
+    assert sorted(names(engine)) == ["gemm", "gemm", "reduction"]
+    wanted = F.linear(in_fp8(wide.parts(x.float(), other.float())), wide.down.weight, wide.down.bias)
+    assert error(found, wanted) < 2**-8

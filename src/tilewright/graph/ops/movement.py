@@ -5,6 +5,8 @@ from dataclasses import replace
 from operator import add
 from typing import Any
 
+import torch
+
 from tilewright.graph.ir.builder import Builder, replaced, rounded
 from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Fake, Value
@@ -45,20 +47,26 @@ def repeat(g: Builder, result: Fake, x: Value, repeats: Sequence[Size]) -> Value
 
 @lowers("cat", "concat", "concatenate")
 def concatenate(g: Builder, result: Fake, tensors: Sequence[Value], dim: int = 0) -> Value:
+    if not (filled := [x for x in tensors if x.elements]):
+        return g.map(result.shape, result.dtype, lambda _: ZERO)
+    return concatenation(g, filled, dim, result.dtype)
+
+
+def concatenation(g: Builder, filled: Sequence[Value], dim: int, dtype: torch.dtype) -> Value:
+    """Of values that are not empty."""
+
     def element(index: Index, parts: Sequence[Value], start: Size) -> Expr:
         if len(parts) == 1:
             found = g.read(parts[0], replaced(index, dim, index[dim] - start))
-            return found if parts[0].stored == result.dtype else rounded(found, result.dtype)
+            return found if parts[0].stored == dtype else rounded(found, dtype)
         half = len(parts) // 2
         middle = start + sum(part.sizes[dim] for part in parts[:half])
         return select(index[dim] < middle, element(index, parts[:half], start), element(index, parts[half:], middle))
 
     def joined(parts: Sequence[Value]) -> Value:
-        shape = replaced(result.shape, dim, sum(part.sizes[dim] for part in parts))
-        return g.map(shape, result.dtype, lambda index: element(index, parts, 0))
+        shape = replaced(parts[0].sizes, dim, sum(part.sizes[dim] for part in parts))
+        return g.map(shape, dtype, lambda index: element(index, parts, 0))
 
-    if not (filled := [x for x in tensors if x.elements]):
-        return g.map(result.shape, result.dtype, lambda _: ZERO)
     if len(filled) <= MOST_FUSED_PARTS:
         return joined(filled)
     return g.join([joined(filled[k : k + PARTS_PER_LAUNCH]) for k in range(0, len(filled), PARTS_PER_LAUNCH)], dim)

@@ -3,12 +3,13 @@
 import torch
 
 from tilewright.graph.ir.builder import Builder
-from tilewright.graph.ir.indexing import Index
+from tilewright.graph.ir.indexing import Index, at, axes
 from tilewright.graph.ir.nodes import Fake, Value
+from tilewright.graph.ops.movement import concatenation
 from tilewright.graph.ops.registry import expect, lowers, require
 from tilewright.graph.ops.scalars import divide, tree
 from tilewright.ir.dtypes import FLOAT32
-from tilewright.ir.expr import ZERO, Expr, call, const, maximum, select
+from tilewright.ir.expr import ZERO, Binary, Const, Expr, Select, call, const, maximum, select
 from tilewright.ir.size import ceil_div
 from tilewright.kernels.gemm.scaled import Scaling
 from tilewright.kernels.gemm.schedule import SCALED_BLOCK
@@ -24,15 +25,30 @@ def takes_fp8(format: WeightFormat) -> bool:
     return format.fp8_activations and (format.rows, format.group) in ((1, 0), (SCALED_BLOCK, SCALED_BLOCK))
 
 
+def _halves(g: Builder, x: Value) -> list[Value]:
+    """Those of a concatenation of whole blocks of columns. Each can be quantised by the kernel that computes it."""
+    (m, k), index = x.sizes, axes(x.sizes)
+    match body := g.opened(g.read(x, index)):
+        case Select(Binary("<", column, Const(cut))) if column is index[1] and cut % SCALED_BLOCK == 0:
+            first = g.map((m, int(cut)), x.stored, lambda i: at(body, x.sizes, i))
+            return [first, g.map((m, k - int(cut)), x.stored, lambda i: at(body, x.sizes, (i[0], i[1] + int(cut))))]
+    return []
+
+
 def quantized_rows(g: Builder, x: Value) -> tuple[Value, Value]:
     """A matrix's e4m3 codes, padded with zeros to whole blocks of columns, and their scales by block and row."""
     (m, k), blocks = x.sizes, ceil_div(x.sizes[1], SCALED_BLOCK)
+    if halves := _halves(g, x):
+        each = [quantized_rows(g, half) for half in halves]
+        return concatenation(g, [x for x, _ in each], 1, torch.float8_e4m3fn), concatenation(
+            g, [x for _, x in each], 0, torch.float32
+        )
 
     def element(row: Expr, block: Expr, place: Expr) -> Expr:
         column = block * SCALED_BLOCK + place
         return select(column < k, g.read(x, (row, column)), const(0, FLOAT32))
 
-    largest = g.reduce("max", (m, blocks), (SCALED_BLOCK,), lambda i, at: call("abs", element(*i, *at)))
+    largest = g.reduce("max", (m, blocks), (SCALED_BLOCK,), lambda i, j: call("abs", element(*i, *j)))
 
     def scale(block: Index) -> Expr:
         return maximum(g.read(largest, block) * (1 / LARGEST_CODE), LEAST_SCALE)

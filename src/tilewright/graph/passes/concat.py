@@ -65,16 +65,19 @@ class _Joiner:
                     return self._joined(node.output, parts)
         if isinstance(node, Reduce):
             self.domains[node.output] = product(node.domain)
-        elif isinstance(node, Map) and node.constraint is None:
-            known = (each for each in node.inputs if each in self.domains)
-            for each in (each for each in known if node.output.elements in (each.elements, self.domains[each])):
-                self.domains[node.output] = self.domains[each]
+        elif isinstance(node, Map) and node.constraint is None and (domain := self._domain(node)) is not None:
+            self.domains[node.output] = domain
         self.domains.update({each: each.elements for each in epilogue_results(node)})
         self.movable.update(each for each in node.outputs if each in self.domains and each not in self.pinned)
         return [node]
 
+    def _domain(self, node: Map) -> Size | None:
+        """That of a kernel which could compute the map too, for each of its positions or each of its rows."""
+        known = ((each, self.domains[each]) for each in node.inputs if each in self.domains)
+        return next((domain for each, domain in known if node.output.elements in (each.elements, domain)), None)
+
     def _is_fusible(self, node: Map) -> bool:
-        return any(self.domains.get(each) == node.output.elements for each in node.inputs)
+        return self._domain(node) is not None
 
     def _parts(self, node: Map, axis: Var, bounds: set[Size]) -> dict[Map, Size]:
         """With their offsets."""
