@@ -57,7 +57,7 @@ def test_sort_is_stable(target, device, shape, dim, dtype, descending, merges):
         ((2, 9001), 1, 50, torch.float64, False, ["topk"] * 2),
         ((2, 8195), 1, 6, torch.bfloat16, False, ["topk"] * 2),
         ((20000,), 0, 1000, torch.bfloat16, True, ["topk"] * 3),
-        ((2, 2000), 1, 1025, torch.int32, True, ["sort", "pointwise", "pointwise"]),
+        ((2, 2000), 1, 1025, torch.float32, True, ["sort", "pointwise", "pointwise"]),
         ((5, 9), 1, 1, torch.float16, True, ["topk"]),
     ],
 )
