@@ -1,6 +1,8 @@
 """`bench` and `explain`, and the figures behind them."""
 
 import re
+import runpy
+from collections import OrderedDict
 from html.parser import HTMLParser
 
 import pytest
@@ -8,9 +10,11 @@ import torch
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.cli import roofline
+from tilewright.cli import bench, roofline, watching
+from tilewright.cli.bench import difference
 from tilewright.cli.page import page
-from tilewright.cli.subjects import Subject
+from tilewright.cli.runs import runs_of
+from tilewright.cli.subjects import Subject, of_kernel
 
 SCRIPT = """
 import sys, torch, tilewright as tw, tilewright.language as T
@@ -81,7 +85,7 @@ def test_work_is_counted_through_loops_that_differ_between_blocks(by_data, flops
 
 def test_a_kernels_page_sets_source_beside_cuda_and_keeps_names_as_text():
     kernel = triangle.with_options(target="cuda -arch=sm_90a")(3)
-    shown = Page(page("<img src=x>", [Subject(kernel, None, {})]))
+    shown = Page(page("<img src=x>", [of_kernel(kernel, None)]))
     assert '<script>alert("&")</script>' in shown.text and "<img src=x>" in shown.text
     assert not any(tag in ("script", "link") or "src" in attributes for tag, attributes in shown.tags)
     assert all(line in shown.text for line in kernel.get_kernel_source().splitlines())
@@ -101,6 +105,71 @@ def test_an_engines_page_shows_its_graph_and_memory(command, tmp_path):
     assert done.returncode == 0, done.stderr
     shown = Page((tmp_path / "out" / "page.html").read_text(encoding="utf-8"))
     assert (shown.count("circle"), shown.count("path"), shown.count("rect")) == (2, 1, 1)
-    assert "linear" in shown.text and shown.text.count("of the roofline") == 2
+    assert "linear" in shown.text and len(re.findall(r"% \((memory|compute)\)", shown.text)) == 2
     links = {attributes["href"] for tag, attributes in shown.tags if tag == "a"}
     assert links and links <= {f"#{attributes.get('id')}" for _, attributes in shown.tags}
+
+
+DOORS = """
+import torch, transformers, tilewright as tw
+from torch import nn
+
+def network():
+    return nn.Sequential(nn.Sequential(nn.Linear(8, 16), nn.ReLU()), nn.Linear(16, 8))
+
+with torch.no_grad():
+    torch.compile(compiled := network(), backend="tilewright")(torch.randn(4, 8))
+torch.compile(trained := network(), backend="tilewright")(torch.randn(5, 8)).sum().backward()
+assert [len(tw.engines(each)) for each in (compiled, trained)] == [1, 2]
+sizes = dict(vocab_size=32, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+model = tw.accelerate(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, eos_token_id=None)).eval())
+model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=5)
+"""
+
+
+def test_generate_training_and_torch_compile_are_timed_and_explained_with_their_layers(tmp_path, capsys, monkeypatch):
+    (script := tmp_path / "doors.py").write_text(DOORS)
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(bench, "BUDGET", 1)
+    monkeypatch.setattr(watching, "run_script", lambda *_, **__: runpy.run_path(str(script)))
+    subjects = watching.subjects_of(str(script), (), is_module=False)
+    bench.print_times(subjects)
+    rows = [re.split(r"\s{2,}", line.strip()) for line in capsys.readouterr().out.splitlines()[1:]]
+    assert [row[0] for row in rows] == ["a graph of torch.compile", "forward and backward", "LlamaForCausalLM.generate"]
+    assert max(float(row[-1]) for row in rows[:2]) < 1e-5 and rows[2][-1] == "0% of tokens"
+    assert all(float(row[3]) / float(row[2]) == pytest.approx(float(row[4][:-1]), rel=0.1, abs=0.01) for row in rows)
+    [inference], [forward, backward], steps = (runs_of(each.call) for each in subjects)
+    assert [step.layer for step in inference.steps] == [step.layer for step in forward.steps] == ["0.0", "1"]
+    assert {"0.0", "1"} <= {step.layer for step in backward.steps} and steps[-1].count >= 4
+    shown = Page(page("doors", subjects[2:], slowest_first=True))
+    times = re.findall(r"([\d.]+) µs", shown.text.partition("Plan 1 of")[2].partition("Memory plan")[0])
+    assert len(times) > 3 and [*map(float, times)] == sorted(map(float, times), reverse=True)
+    assert "model.layers.0.mlp.down_proj" in shown.text and "float32[16, 32]" in shown.text
+
+
+def test_bench_fails_on_results_that_are_far_from_pytorchs(monkeypatch):
+    monkeypatch.setattr(bench, "BUDGET", 1)
+    x = torch.tensor([1.0, float("inf"), float("nan")])
+    assert difference([x], [x]) == 0 and difference([x.flip(0)], [x]) > 1 and difference([x > 1], [x > 0]) == 1 / 3
+    with pytest.raises(tw.TilewrightError, match="results of halved are far"):
+        bench.print_times([Subject("halved", x, "cpu", lambda: x / 2, lambda: x)])
+
+
+def test_a_saved_engine_is_timed_at_its_examples_shape(tmp_path):
+    shapes = {"input": {0: torch.export.Dim("batch", max=64)}}
+    engine = tw.compile_model(torch.nn.Embedding(9, 4), (torch.ones(7, 3).long(),), dynamic_shapes=shapes, target="cpu")
+    engine.save(tmp_path / "model.engine")
+    [subject] = watching.subjects_of(str(tmp_path / "model.engine"), (), is_module=False)
+    assert subject.inputs == "int64[7, 3]" and subject.call().shape == (7, 3, 4)
+
+
+def test_launches_have_their_layers_names_in_pytorchs_profiler(default_target):
+    target, device = default_target
+    layers = {name: torch.nn.Linear(8, 8) for name in ("première", "second", "third", "fourth")}
+    model, x = tw.accelerate(torch.nn.Sequential(OrderedDict(layers)).to(device), target=target), torch.ones(3, 8)
+    with torch.no_grad():
+        for _ in range(3):
+            model(x.to(device))
+        with torch.profiler.profile() as profile:
+            model(x.to(device))
+    assert {f"{name}: linear" for name in layers} <= {event.name for event in profile.events()}

@@ -24,7 +24,9 @@ app = typer.Typer(
 _runs_a_script = app.command(context_settings={"allow_interspersed_args": False})
 
 Script = Annotated[str, typer.Argument(help="A Python file, or with -m a module.")]
-Subject = Annotated[str, typer.Argument(help="A Python file, with -m a module, or a .pt2 file from torch.export.")]
+Subject = Annotated[
+    str, typer.Argument(help="A Python file, with -m a module, a .pt2 file from torch.export, or a saved engine.")
+]
 Arguments = Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")]
 IsModule = Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")]
 TargetName = Annotated[str, typer.Option("--target", help='"cuda", "cpu" or "sim"; "sim -arch=sm_80" picks a chip.')]
@@ -70,9 +72,9 @@ def run(script: Script, arguments: Arguments = None, module: IsModule = False, t
 
 @_runs_a_script
 def bench(script: Subject, arguments: Arguments = None, module: IsModule = False, target: TargetName = "auto") -> None:
-    """Run a script, and then time each kernel and engine that it called."""
+    """Run a script, and then time each kernel and engine that it called, beside PyTorch."""
     from tilewright.cli.bench import print_times
-    from tilewright.cli.subjects import subjects_of
+    from tilewright.cli.watching import subjects_of
 
     scripts.choose_target(target)
     print_times(subjects_of(script, arguments or (), is_module=module))
@@ -85,17 +87,18 @@ def explain(
     module: IsModule = False,
     target: TargetName = "auto",
     output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, help="The page.")] = Path("explain.html"),
+    slowest_first: Annotated[bool, typer.Option("--slowest-first", help="Sort the launches by their time.")] = False,
 ) -> None:
     """Run a script, and then describe its kernels and engines in one HTML page."""
     from tilewright.cli.page import page
-    from tilewright.cli.subjects import subjects_of
+    from tilewright.cli.watching import subjects_of
 
     output = output.absolute()  # The script may change the working folder.
     _refuse_inputs(output, [script, *(word.rpartition("=")[2] for word in arguments or ()), *(arguments or ())])
     _refuse_all_but_a_page(output)
     output.parent.mkdir(parents=True, exist_ok=True)
     scripts.choose_target(target)
-    text = page(Path(script).name, subjects_of(script, arguments or (), is_module=module))
+    text = page(Path(script).name, subjects_of(script, arguments or (), is_module=module), slowest_first=slowest_first)
     with replacing(output) as file:
         file.write(text.encode())
     print(f"wrote {output}")

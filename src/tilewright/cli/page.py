@@ -1,6 +1,6 @@
 """The content of `explain`'s page. `page.html` lays it out, and escapes every name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, product
 from pathlib import Path
@@ -13,22 +13,18 @@ from tilewright.backends.cuda import pipeline
 from tilewright.backends.cuda.chips import CHIPS
 from tilewright.cli.bench import BUDGET
 from tilewright.cli.roofline import Cost, cost_of, time_of
+from tilewright.cli.runs import Row, Run, runs_of
 from tilewright.cli.subjects import Subject
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.report import Report
-from tilewright.errors import Span
-from tilewright.executor.arguments import Call
-from tilewright.executor.executable import Block, View, leaves, value_of
+from tilewright.errors import ArgumentError, Span
+from tilewright.executor.executable import value_of
 from tilewright.executor.instance import Instance
 from tilewright.executor.memory_plan import lifetimes
-from tilewright.graph.codegen.plan import Plan
-from tilewright.graph.codegen.steps import Launch, Step
-from tilewright.graph.engine.engine import Engine
 from tilewright.ir.expr import Buffer
 from tilewright.layouts.registers import Layout
-from tilewright.runtime.launcher import always_irregular, written_by
+from tilewright.runtime.launcher import always_irregular
 
-_STEP_BUDGET = 5  # Milliseconds of timing for each launch of an engine.
 _CORNER = 16, 16  # The rows and columns of a fragment that are drawn.
 
 
@@ -52,16 +48,6 @@ class KernelPart:
 
 
 @dataclass(frozen=True)
-class Row:
-    """A step of an engine. `sources` are the rows whose results it reads. Work left to PyTorch has no `kernel`."""
-
-    label: str
-    sources: list[int]
-    kernel: KernelPart | None = None
-    cost: Cost | None = None
-
-
-@dataclass(frozen=True)
 class Placed:
     """An intermediate in the arena, from the first row that touches it to the last."""
 
@@ -71,15 +57,22 @@ class Placed:
     life: range
 
 
+@dataclass(frozen=True)
+class PlanPart:
+    run: Run
+    rows: list[Row]
+    placed: list[Placed]
+
+
 @dataclass
 class Section:
+    """A kernel has a `cost`, and anything else `plans` and a `time`."""
+
     subject: Subject
-    kernels: list[KernelPart] = field(default_factory=list)
+    kernels: list[KernelPart]
     cost: Cost | None = None
-    plan: Plan | None = None
-    rows: list[Row] = field(default_factory=list)
+    plans: list[PlanPart] = field(default_factory=list)
     time: float | None = None
-    placed: list[Placed] = field(default_factory=list)
 
 
 def _corner(layout: Layout) -> list[list[tuple[int, int]]]:
@@ -108,29 +101,6 @@ def _kernel_part(kernel: JITKernel, number: int) -> KernelPart:
     return KernelPart(number, kernel.report(), pictures, listing)
 
 
-def _rows(plan: Plan, inputs: Sequence[torch.Tensor], parts: dict[JITKernel, KernelPart]) -> Iterator[Row]:
-    """Runs the steps in order, so that each is timed on what it really gets."""
-    instance = plan.instance
-    memory = instance.memory([*inputs, *instance.new_results()], plan.residents())
-    writers: dict[Block, set[int]] = {}
-    steps: Iterator[Step] = leaves(plan.steps.run, plan.sizes)
-    for number, (step, action) in enumerate(zip(steps, instance.actions(memory), strict=True)):
-        action()
-        if isinstance(step, Launch):
-            kernel = plan.kernels[step.spec]
-            pairs = zip(kernel.program.params, step.arguments, strict=True)
-            written = [view for param, view in pairs if isinstance(view, View) and param in written_by(kernel.program)]
-            arguments = [*map(memory.argument, step.arguments)]
-            label, part = ", ".join(step.operators), parts[kernel]
-            cost = cost_of(kernel, arguments, budget=_STEP_BUDGET)
-        else:
-            written, label, part, cost = list(step.outputs), f"{step.node.name} {step.node.reason}", None, None
-        sources = {row for view in step.views if view not in written for row in writers.get(view.block, ())}
-        yield Row(label, sorted(sources), part, cost)
-        for view in written:
-            writers.setdefault(view.block, set()).add(number)
-
-
 def _placed(instance: Instance) -> list[Placed]:
     lives = lifetimes(task.step for task in instance.tasks)
     offsets = zip(instance.dispatcher.memory_plan.sizes, instance.offsets, strict=True)
@@ -143,23 +113,21 @@ def _section(subject: Subject, parts: dict[JITKernel, KernelPart]) -> Section:
         new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in parts]
         return [parts.setdefault(kernel, _kernel_part(kernel, len(parts))) for kernel in new]
 
-    function = subject.function
-    if not isinstance(function, Engine):
-        cost = None if subject.args is None else cost_of(function, subject.args, budget=BUDGET)
-        return Section(subject, described([function]), cost)
-    call = Call.of(function._signature, subject.args or (), subject.kwargs)
-    with torch.inference_mode():
-        bound = function._prepare(call)
-        plan = bound.entry.plan
-        kernels = described([plan.kernels[step.spec] for step in plan.launches])
-        with torch.cuda.device_of(torch.empty(0, device=plan.machine.device)):
-            rows = list(_rows(plan, plan.executor.conformed(bound.tensors), parts))
-    kind = plan.machine.target.kind
-    time = None if kind == "sim" else time_of(subject.call, kind, BUDGET)
-    return Section(subject, kernels, None, plan, rows, time, _placed(plan.instance))
+    if (kernel := subject.kernel) is not None:
+        return Section(subject, described([kernel]), subject.call and cost_of(kernel, subject.arguments, budget=BUDGET))
+    assert subject.call is not None
+    plans = []
+    for run in runs_of(subject.call):
+        with torch.inference_mode(), torch.cuda.device_of(torch.empty(0, device=run.plan.machine.device)):
+            plans.append(PlanPart(run, list(run.rows()), _placed(run.instance)))
+    if not plans:
+        raise ArgumentError(f"{subject.name} holds only machine code", help="explain the script that saved it")
+    kernels = described([row.kernel for plan in plans for row in plan.rows if row.kernel])
+    time = None if subject.target == "sim" else time_of(subject.call, subject.target, BUDGET)
+    return Section(subject, kernels, None, plans, time)
 
 
-def page(title: str, subjects: Sequence[Subject]) -> str:
+def page(title: str, subjects: Sequence[Subject], *, slowest_first: bool = False) -> str:
     parts: dict[JITKernel, KernelPart] = {}
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -169,4 +137,5 @@ def page(title: str, subjects: Sequence[Subject]) -> str:
         lstrip_blocks=True,
     )
     sections = [_section(subject, parts) for subject in subjects]
-    return environment.get_template("page.html").render(title=title, version=tw.__version__, sections=sections)
+    content = {"sections": sections, "parts": parts, "slowest_first": slowest_first}
+    return environment.get_template("page.html").render(title=title, version=tw.__version__, **content)

@@ -1,94 +1,133 @@
-"""What `bench` and `explain` look at: the kernels and engines of a script, which is watched while it runs."""
+"""What `bench` and `explain` look at: a call that can be made again, and the same work in plain PyTorch."""
 
-import sys
-import threading
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial
+from inspect import BoundArguments
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tilewright.cli.exports import engine_of_export
-from tilewright.cli.scripts import run_script
 from tilewright.compiler.kernel import JITKernel
-from tilewright.compiler.torch_op import dispatch_modes, is_dynamo_tracing
-from tilewright.errors import ArgumentError
+from tilewright.compiler.tuning.supply import TensorSupplyType, random_tensor
+from tilewright.executor.saved import trees
+from tilewright.executor.saved.engine import load_engine
+from tilewright.executor.saved.signatures import names_of
 from tilewright.graph.engine.engine import Engine
-from tilewright.runtime.arguments import as_tensor
+from tilewright.graph.frontend import ambient
+from tilewright.integrations.accelerate.drop_in import Forward
 from tilewright.torch_private import pytree
-
-_OUR_OWN_CALLERS = ("tilewright.graph.", "tilewright.executor.", "tilewright.compiler.tuning.search")
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A kernel or an engine, and the arguments of its last call. `args` is None if it was only compiled."""
+    """`call` is None for a `kernel` that was only compiled. `target` is a kind: "cuda", "cpu" or "sim".
 
-    function: JITKernel | Engine
-    args: Sequence[Any] | None
-    kwargs: Mapping[str, Any]
+    The results of a call that `chooses_tokens` may part from PyTorch's for good, at a near tie.
+    """
 
-    @property
-    def name(self) -> str:
-        function = self.function
-        return function.program.name if isinstance(function, JITKernel) else type(function._module).__name__
+    name: str
+    arguments: Any
+    target: str
+    call: Callable[[], Any] | None
+    in_pytorch: Callable[[], Any] | None = None
+    kernel: JITKernel | None = None
+    chooses_tokens: bool = False
 
     @property
     def inputs(self) -> str:
-        tensors = (each for each in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(each, torch.Tensor))
-        return ", ".join(f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}" for each in tensors)
-
-    def call(self) -> Any:
-        with torch.inference_mode():  # It may write to tensors that were made in this mode.
-            return self.function(*self.args or (), **self.kwargs)
+        return shapes_text([each for each in pytree.tree_leaves(self.arguments) if isinstance(each, Tensor)])
 
 
-def _is_the_scripts_own() -> bool:
-    """The graph compiler and the autotuner also make and call kernels, partly on other threads."""
-    if threading.current_thread() is not threading.main_thread() or dispatch_modes():
-        return False
-    frames = traceback.walk_stack(sys._getframe())
-    return not any(str(frame.f_globals.get("__name__")).startswith(_OUR_OWN_CALLERS) for frame, _ in frames)
+def shapes_text(tensors: Sequence[Any], most: int = 6) -> str:
+    """For tensors or views."""
+    words = [f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}" for each in tensors]
+    return ", ".join(words[:most] + [f"and {len(words) - most} more"] * (len(words) > most))
 
 
 @contextmanager
-def _watched(
-    owner: type, method: str, note: Callable[[Any, Sequence[Any], Mapping[str, Any]], object]
-) -> Iterator[None]:
-    original = getattr(owner, method)
-
-    @wraps(original)
-    def watching(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
-        if not is_dynamo_tracing() and _is_the_scripts_own():
-            note(self, args, kwargs)
-        return result
-
-    setattr(owner, method, watching)
+def replaced(owner: type, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    original = vars(owner)[method]
+    setattr(owner, method, replacement)
     try:
         yield
     finally:
         setattr(owner, method, original)
 
 
-def subjects_of(script: str, arguments: Sequence[str], *, is_module: bool) -> list[Subject]:
-    if script.endswith(".pt2") and not is_module:
-        return [Subject(*engine_of_export(Path(script), keeps_ranges=False))]
-    found: dict[JITKernel | Engine, Subject] = {}
+def _inferring(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any]:
+    """It may write to tensors that were made in inference mode. Autocast is as it is now."""
+    autocast = ambient.autocast()
 
-    def note(function: JITKernel | Engine, args: Sequence[Any] | None, kwargs: Mapping[str, Any]) -> None:
-        found[function] = Subject(function, args, kwargs)
+    def call() -> Any:
+        with torch.inference_mode(), autocast():
+            return function(*args, **kwargs)
 
-    with (
-        _watched(JITKernel, "__init__", lambda kernel, *_: note(kernel, None, {})),
-        _watched(JITKernel, "__call__", lambda kernel, args, _: note(kernel, [*map(as_tensor, args)], {})),
-        _watched(Engine, "__call__", note),
-    ):
-        run_script(script, arguments, is_module=is_module)
-    if not found:
-        raise ArgumentError(f"{script} compiled no kernel and called no engine")
+    return call
+
+
+def _unaccelerated(call: Callable[[], Any]) -> Any:
+    with replaced(Forward, "__call__", lambda forward, *args, **kwargs: forward.plain(*args, **kwargs)):
+        return call()
+
+
+def _kind(target: str) -> str:
+    return target.split()[0]
+
+
+def of_kernel(kernel: JITKernel, args: Sequence[Any] | None) -> Subject:
+    call = None if args is None else _inferring(kernel, args, {})
+    return Subject(kernel.program.name, args, _kind(kernel.target), call, kernel=kernel)
+
+
+def of_engine(engine: Engine, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subject:
+    plain = partial(_unaccelerated, _inferring(engine._function, args, kwargs))
+    return Subject(engine.name, (args, kwargs), _kind(engine.report().target), _inferring(engine, args, kwargs), plain)
+
+
+def of_generation(generate: Any, args: Sequence[Any], kwargs: Mapping[str, Any], target: str) -> Subject:
+    """A streamer would print the text again on each call."""
+    kwargs = {name: each for name, each in kwargs.items() if name != "streamer"}
+    name, plain = f"{type(generate._model).__name__}.generate", _inferring(generate._plain, args, kwargs)
+    call = _inferring(generate, args, kwargs)
+    return Subject(name, (args, kwargs), _kind(target), call, partial(_unaccelerated, plain), chooses_tokens=True)
+
+
+def of_training(graph: Any, args: Sequence[Any]) -> Subject:
+    """One of Dynamo's graphs, forward and backward. It gives the gradients, of the loss if it has one."""
+    given = [x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in args]
+    wanted = [each for each in given if isinstance(each, Tensor) and each.requires_grad]
+    autocast, weights = ambient.autocast(), list[Tensor]()
+
+    def step(forward: Callable[..., Any]) -> Sequence[Any]:
+        with torch.enable_grad(), autocast():
+            results = [each for each in forward(*given) if isinstance(each, Tensor) and each.requires_grad]
+        results = [each for each in results if not each.dim()] or results
+        weights[:] = weights or map(torch.randn_like, results)
+        return torch.autograd.grad(results, wanted, weights, allow_unused=True, materialize_grads=True)
+
+    inputs = [each for each in args if not isinstance(each, torch.nn.Parameter)]
+    target = _kind(graph.engines[0].report().target)
+    return Subject("forward and backward", inputs, target, partial(step, graph.run), partial(step, graph._plain))
+
+
+def of_saved_engine(path: Path) -> list[Subject]:
+    """For the shapes of the calls that it was made from. Integers are 0, which is a valid index, and masks are 1."""
+    engine, found = load_engine(path), {}
+    for plan in engine._plans:
+        shapes = plan.example or [view.shape for view in plan.inputs]
+        tensors = []
+        for name, view, shape in zip(names_of(plan.arguments, len(shapes)), plan.inputs, shapes, strict=True):
+            supply = TensorSupplyType.Auto if view.dtype.is_floating_point else TensorSupplyType.Zero
+            tensors.append(
+                random_tensor(
+                    shape, view.dtype, TensorSupplyType.One if "mask" in name else supply, str(engine._device)
+                )
+            )
+        bound = BoundArguments(engine._signature, trees.decode(plan.arguments, tensors))
+        subject = Subject(path.name, tensors, engine._device.type, _inferring(engine, bound.args, bound.kwargs))
+        found[subject.inputs] = subject
     return list(found.values())

@@ -56,10 +56,14 @@ class View:
 
 @dataclass(frozen=True, slots=True)
 class KernelLaunch:
-    """`arguments` are all that the kernel is given, in the order of `Program.arguments`. None is checked."""
+    """`arguments` are all that the kernel is given, in the order of `Program.arguments`. None is checked.
+
+    PyTorch's profiler shows its `label`.
+    """
 
     kernel: Kernel
     arguments: tuple[View | Size, ...]
+    label: str = field(default="", compare=False)
 
     @property
     def views(self) -> list[View]:

@@ -14,7 +14,7 @@ from tilewright.errors import ArgumentError
 from tilewright.executor.boundary import conformed
 from tilewright.executor.dispatch import Dispatcher
 from tilewright.executor.executable import Choice, Executable, Sizes, Step
-from tilewright.executor.instance import Instance, State
+from tilewright.executor.instance import Instance, State, may_replay
 from tilewright.executor.replay import Replayer
 from tilewright.executor.size_code import shape_reader
 from tilewright.executor.stages import Stages
@@ -139,7 +139,7 @@ class Executor:
         if self.device.type != "cuda":
             return instance.run(inputs, state)
         with torch.cuda.device(self.device):
-            if replayer and instance.is_worth_replaying and not torch.cuda.is_current_stream_capturing():
+            if replayer and instance.is_worth_replaying and may_replay():
                 key = self, *instance.sizes.values(), *[inputs[position].data_ptr() for position in self._in_place]
                 return replayer.run(key, instance, inputs, state)
             return instance.run(inputs, state)

@@ -1,6 +1,7 @@
 """An executable at one shape: its sizes evaluated, its cases chosen, and its arena laid out."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ from torch import Tensor
 from tilewright.executor.dispatch import Dispatcher, Task
 from tilewright.executor.executable import Block, HostCall, KernelLaunch, Size, Sizes, Step, View, value_of
 from tilewright.ir.memo import memoised
+from tilewright.torch_private import is_profiling
 
 State: TypeAlias = Mapping[Block, Tensor]
 Action: TypeAlias = Callable[[], object]
@@ -91,12 +93,7 @@ class Instance:
         if self.dispatcher.reads_ahead:
             # An ordinary launch ends the overlap with earlier kernels, one of which may be writing a weight.
             torch.zeros(1, device=self.dispatcher.device)
-        operands = memory.operands
-        for step, function, arguments in self.tasks:
-            if arguments:
-                functions[function](*arguments(operands))
-            else:
-                on_tensors(step, memory.argument)()
+        run_tasks(self.tasks, functions, memory.operands, memory.argument)
         return results
 
     def actions(self, memory: Memory) -> Iterator[Action]:
@@ -108,6 +105,32 @@ class Instance:
                 if arguments
                 else on_tensors(step, memory.argument)
             )
+
+
+def run_tasks(
+    tasks: Iterable[Task],
+    functions: Mapping[int, Callable[..., None]],
+    operands: Sequence[Any],
+    given: Callable[[View | Size], Any],
+) -> None:
+    for step, function, arguments in _labelled(tasks) if is_profiling() else tasks:
+        if arguments:
+            functions[function](*arguments(operands))
+        else:
+            on_tensors(step, given)()
+
+
+def _labelled(tasks: Iterable[Task]) -> Iterator[Task]:
+    """Whatever is done with each is done under its name."""
+    for task in tasks:
+        label = task.step.label if isinstance(task.step, KernelLaunch) else ""
+        with torch.profiler.record_function(label) if label else nullcontext():
+            yield task
+
+
+def may_replay() -> bool:
+    """A CUDA graph's launches would have no names in PyTorch's profiler."""
+    return not (torch.cuda.is_current_stream_capturing() or is_profiling())
 
 
 def on_tensors(step: Step, given: Callable[[View | Size], Any]) -> Action:

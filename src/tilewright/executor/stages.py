@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tilewright.executor.dispatch import Task
 from tilewright.executor.executable import Size, View, value_of
-from tilewright.executor.instance import Instance, State, on_tensors
+from tilewright.executor.instance import Instance, State, may_replay, run_tasks
 from tilewright.executor.memory_plan import Stacking
 from tilewright.runtime import driver
 from tilewright.runtime.cuda_graph import CudaGraph
@@ -125,7 +125,7 @@ class Stages:
         held += [None] * others
         functions, empty = dispatcher.functions(), empty_strided_cuda if is_gpu else empty_strided_cpu
         forms, first = instance.results, self._results.start
-        may_replay = is_gpu and not torch.cuda.is_current_stream_capturing()
+        replays = is_gpu and may_replay()
         if dispatcher.reads_ahead:
             torch.zeros(1, device=dispatcher.device)  # See `Instance.run`.
         for stage in self._stages:
@@ -144,14 +144,10 @@ class Stages:
                 operands[number] = start + offset
             for position, number, offset, width in stage.inner:
                 operands[position] = operands[number] + values[offset] * width
-            if may_replay and stage.is_replayed and (graph := _graph_for(stage, instance, operands)):
+            if replays and stage.is_replayed and (graph := _graph_for(stage, instance, operands)):
                 graph()
             else:
-                for step, function, arguments in stage.tasks:
-                    if arguments:
-                        functions[function](*arguments(operands))
-                    else:
-                        on_tensors(step, partial(_argument, instance, held))()
+                run_tasks(stage.tasks, functions, operands, partial(_argument, instance, held))
             del local
             for number in stage.dead:
                 held[number] = None

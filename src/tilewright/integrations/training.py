@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor, fx
 from torch.autograd.function import BackwardCFunction
 
 from tilewright.errors import ProgramError
-from tilewright.graph.frontend import differentiable
+from tilewright.graph.frontend import ambient, differentiable
 from tilewright.graph.pipeline import Settings
 from tilewright.graph.training.aten_graphs import descendants, is_mutation, is_random, reached, results_of
 from tilewright.graph.training.floats import specialise_pinned_floats
@@ -45,10 +44,10 @@ def needs_gradients(graph: fx.GraphModule) -> bool:
 
 
 class TrainedGraph:
-    """Is called like Dynamo's graph. `halves` are its forward and, once that has been needed, its backward."""
+    """Is called like Dynamo's graph. Its `engines` are its forward and, once that has been needed, its backward."""
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], settings: Settings) -> None:
-        self.halves: list[Half] = []
+        self.engines: list[Half] = []
         self._plain, self._settings = _copied(graph), settings
         self._visible: int | None = None
         self._unrepeatable = ""  # Why the forward cannot be run a second time.
@@ -84,7 +83,7 @@ class TrainedGraph:
 
     def _half(self, graph: fx.GraphModule, _examples: Sequence[Any], *, is_forward: bool) -> Callable[..., Any]:
         visible = len(results_of(graph.graph)) if self._visible is None else self._visible
-        self.halves.append(half := Half(graph, self._settings, visible if is_forward else None))
+        self.engines.append(half := Half(graph, self._settings, visible if is_forward else None))
 
         def run(arguments: list[Any]) -> Sequence[Any]:
             return half(arguments)
@@ -164,7 +163,7 @@ class _SecondOrder:
             self._reason = "it updates tensors that it reads"
         self._arguments = None if self._reason else arguments
         self._slots = {x.output_nr: k for k, x in enumerate(results) if isinstance(x, Tensor) and x.grad_fn is node}
-        self._autocast = [(x, torch.get_autocast_dtype(x), torch.is_autocast_enabled(x)) for x in ("cuda", "cpu")]
+        self._autocast = ambient.autocast()
 
     def __call__(self, gradients: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...] | None:
         arguments = self._arguments
@@ -185,9 +184,7 @@ class _SecondOrder:
         # Through an alias, the gradient of one input leaves out its effect on another.
         own = [x.clone() if k in self._updated else x.view_as(x) for k, x in enumerate(inputs)]
         tensors, wanted = iter(own), [k for k, each in enumerate(gradients) if each is not None]
-        with ExitStack() as stack:
-            for kind, dtype, is_enabled in self._autocast:
-                stack.enter_context(torch.autocast(kind, dtype, enabled=is_enabled))
+        with self._autocast():
             results = self._owner._plain(*(next(tensors) if isinstance(x, Tensor) else x for x in arguments))
         outputs, weights = [results[self._slots[slot]] for slot in slots], [given[slot] for slot in slots]
         found = (

@@ -46,6 +46,7 @@ class _Plan:
     result: Json
     changes: Json
     to_host: list[bool]
+    example: Json
 
     @staticmethod
     def of(fields: Json, kernels: Sequence[Kernel], buffers: Mapping[str, Tensor], device: torch.device) -> "_Plan":
@@ -59,6 +60,7 @@ class _Plan:
             ArgumentGuards(**fields["guards"]),
             [view.block in executable.updated for view in executable.inputs],
             *(fields[name] for name in ("arguments", "result", "changes", "to_host")),
+            fields.get("example"),
         )
 
     @property

@@ -72,7 +72,7 @@ def signatures_of(manifest: Json) -> tuple[Signature, ...]:
     for plan in manifest["plans"]:
         executable, _ = decode_executable(plan["executable"] | {"steps": []}, ())
         declared = decode_declared(plan["declared"], executable)
-        names = _names(plan["arguments"], len(executable.inputs))
+        names = names_of(plan["arguments"], len(executable.inputs))
         forms, *limits = _of_region(executable, names) if declared is None else _of_ranges(declared, names)
         signature = Signature(trees.decode(plan["arguments"], forms), *limits)
         found[repr(signature)] = signature
@@ -85,7 +85,7 @@ def description_of(manifest: Json, signatures: Sequence[Signature]) -> str:
     return "\n  ".join((heading, *map(str, signatures)))
 
 
-def _names(arguments: Json, count: int) -> list[str]:
+def names_of(arguments: Json, count: int) -> list[str]:
     marks = [object() for _ in range(count)]
     paths = {id(part): path for path, part in trees.walk(trees.decode(arguments, marks))}
     return [first + "".join(f"[{key!r}]" for key in rest) for first, *rest in (paths[id(mark)] for mark in marks)]

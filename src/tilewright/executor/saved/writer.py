@@ -75,6 +75,7 @@ def save(path: Path, signature: inspect.Signature, chip: Chip | None, plans: Seq
         result = plan.returned.result if isinstance(plan.returned, Returned) else plan.returned
         return {
             "arguments": trees.encode(plan.call.arguments, plan.call.tensors),
+            "example": plan.call.shapes,
             "declared": encode_declared(plan.declared),
             "result": trees.encode(result, plan.results),
             "changes": changes.encode(plan.returned, plan.call, plan.results),

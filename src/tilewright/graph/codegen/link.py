@@ -87,7 +87,7 @@ class _Linker:
         def launch(irregular: Iterable[int], is_rare: bool = False) -> Linked:
             variant = Variant(self._launch.spec, always.union(irregular))
             kernel = self._variants.get(variant.irregular)
-            return Wanted(variant, is_rare) if kernel is None else KernelLaunch(kernel, arguments)
+            return Wanted(variant, is_rare) if kernel is None else KernelLaunch(kernel, arguments, self._launch.label)
 
         misaligned, extreme = (
             {position: test for position, test in each.items() if test is not False and position not in always}

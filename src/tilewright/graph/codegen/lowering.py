@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
 
 from tilewright.executor.executable import Choice
 from tilewright.executor.executable import View as BlockView
@@ -18,6 +18,7 @@ from tilewright.graph.ir.nodes import (
     Graph,
     Joined,
     Map,
+    Operator,
     Pairs,
     Scatter,
     TemplateCall,
@@ -67,6 +68,13 @@ def _has_symbols(step: Step | Choice[Step]) -> bool:
 def _statistic(combiner: CombinerName, round: int, value: Expression, position: Expression | None = None) -> Statistic:
     statistic = Statistic(combiner, value, round, value.body.dtype.as_torch())
     return replace(statistic, position=position, index=position.body.dtype.as_torch()) if position else statistic
+
+
+def _layer_of(group: Group) -> str:
+    """That which holds all of its anchors' work, or else that of its last operator."""
+    names = [value.name for anchor in group.anchors for value in anchor.outputs] or group.names[-1:]
+    paths = [name.layer.split(".") for name in names if isinstance(name, Operator)]
+    return ".".join(parts[0] for parts in takewhile(lambda parts: len({*parts}) == 1, zip(*paths, strict=False)))
 
 
 def _likeness(call: TemplateCall, group: Group) -> Hashable:
@@ -162,7 +170,7 @@ class _Lowering:
             written = {value for value in group.outputs if value in self.last_reader}
             is_setup = not group.has_effects and written.isdisjoint(self.outer) and read <= self.fixed
             self.queue.steps, count = steps.setup if is_setup else steps.run, len(steps.setup)
-            self.queue.operators = tuple(dict.fromkeys(group.names))
+            self.queue.operators, self.queue.layer = tuple(dict.fromkeys(map(str, group.names))), _layer_of(group)
             if not (outputs := group.outputs) or any(value.elements for value in outputs):
                 self._emit(group)
             if any(map(_has_symbols, steps.setup[count:])):
@@ -170,7 +178,7 @@ class _Lowering:
                 del steps.setup[count:]
             elif is_setup:
                 self.fixed |= written
-        self.queue.steps, self.queue.operators = steps.run, ("update",)
+        self.queue.steps, self.queue.operators, self.queue.layer = steps.run, ("update",), ""
         copies = [(self.tensor(value), self.tensor(target)) for target, value in graph.updates.items()]
         copies = [(source, destination) for source, destination in copies if source is not destination]
         if len(copies) >= FEWEST_TENSORS:

@@ -77,7 +77,7 @@ def _translated(steps: Steps, spec: Callable[[Any], Any], tensor: Callable[[Any]
         if isinstance(step, Choice):
             return Choice(step.selector, tuple(tuple(map(translated, case)) for case in step.cases))
         if isinstance(step, Launch):
-            return Launch(spec(step.spec), step.arguments, step.operators, step.facts)
+            return Launch(spec(step.spec), step.arguments, step.operators, step.facts, step.layer)
         return replace(step, node=replace(step.node, inputs=(), outputs=(), sizes=step.sizes))
 
     given = {block: tensor(each) for block, each in steps.given.items()}

@@ -30,6 +30,7 @@ class Recorder(Queue):
         super().__init__(machine)
         self.steps: list[Step | Choice[Step]] = []
         self.operators: tuple[str, ...] = ()
+        self.layer = ""
         self._remembered: dict[Hashable, tuple[View, set[Hashable]]] = {}  # Each with its sources' blocks.
         self._facts: dict[Expr, Facts] = {}
         self._views: dict[View, BlockView] = {}  # The cases of a choice mostly have the same ones.
@@ -57,7 +58,7 @@ class Recorder(Queue):
 
     def run(self, spec: KernelSpec, arguments: Sequence[View | Size]) -> None:
         views = tuple(self.view(each) if isinstance(each, View) else self._size(each) for each in arguments)
-        self.steps.append(Launch(spec, views, self.operators, self._facts))
+        self.steps.append(Launch(spec, views, self.operators, self._facts, self.layer))
         if self._foresee is not None:
             self._foresee(spec)
 

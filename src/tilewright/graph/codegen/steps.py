@@ -23,12 +23,17 @@ class Facts(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    """`operators` names the work of the module that the kernel does. `facts` has the arguments' symbolic sizes."""
+    """The kernel does the work of `operators`, in the submodule `layer`. `facts` has the arguments' symbolic sizes."""
 
     spec: KernelSpec
     arguments: tuple[View | Size, ...]
     operators: tuple[str, ...] = ()
     facts: Mapping[Expr, Facts] = field(default_factory=dict, compare=False, repr=False)
+    layer: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.layer}: " * bool(self.layer) + ", ".join(self.operators)
 
     @property
     def views(self) -> list[View]:

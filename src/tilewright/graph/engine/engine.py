@@ -126,6 +126,10 @@ class Engine:
             raise Unplanned(KernelFault(fault.message)) from fault
 
     @property
+    def name(self) -> str:
+        return type(self._module).__name__
+
+    @property
     def has_run(self) -> bool:
         return bool(self._entries) or self._last_report is not None
 

@@ -12,10 +12,11 @@ from tilewright.kernels.core.launch import KernelSpec, build
 
 @dataclass(frozen=True)
 class KernelCall:
-    """One launch. `operators` are the module's operators that it stands for, and `kernel.report()` tells the rest."""
+    """One launch. It stands for the `operators` of the submodule `layer`, and `kernel.report()` tells the rest."""
 
     name: str
     operators: tuple[str, ...]
+    layer: str
     spec: KernelSpec = field(repr=False)
     target: Target = field(repr=False)
 
@@ -43,7 +44,7 @@ class EngineReport:
         built, target = plan.kernels.built, plan.machine.target
         return EngineReport(
             str(target),
-            tuple(KernelCall(built[x.spec].program.name, x.operators, x.spec, target) for x in plan.launches),
+            tuple(KernelCall(built[x.spec].program.name, x.operators, x.layer, x.spec, target) for x in plan.launches),
             tuple(step.node.name for step in plan.steps.run if isinstance(step, ExternStep) and step.node.reason),
             tuple(plan.steps.derived),
             plan.instance.arena_bytes,
@@ -54,7 +55,10 @@ class EngineReport:
         lines = [
             f"{len(self.kernels)} launches of {distinct} kernels on {self.target}, {self.arena_bytes / 2**20:.1f} MiB"
         ]
-        lines += [f"  {call.name:16} {', '.join(call.operators)}" for call in self.kernels]
+        lines += [
+            f"  {call.name:16} {', '.join(call.operators)}" + f" in {call.layer}" * bool(call.layer)
+            for call in self.kernels
+        ]
         lines += [
             f"{label}: {', '.join(names)}"
             for label, names in (("in PyTorch", self.fallbacks), ("rearranges", self.derived))

@@ -1,7 +1,7 @@
 """PyTorch's global and thread-local switches, which decide how any module computes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
@@ -62,3 +62,18 @@ def observer() -> str:
     modes = function_mode_stack() if len_torch_function_stack() else ()
     others = (mode for mode in modes if not type(mode).__module__.startswith("tilewright."))
     return "" if all(isinstance(mode, DeviceContext) for mode in others) else "a torch function mode"
+
+
+def autocast() -> Callable[[], AbstractContextManager[None]]:
+    """A context that puts autocast back as it is now."""
+    states = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cuda", "cpu")]
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        with ExitStack() as stack:
+            for kind, dtype, is_enabled in states:
+                if is_enabled or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled=is_enabled))
+            yield
+
+    return again

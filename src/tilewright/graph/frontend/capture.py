@@ -177,7 +177,7 @@ class _Tracer:
         self._owner, self._function, self._call, self._device, self._door = owner, function, call, device, door
         self._opaque, self._shapes, self._shared = opaque, shapes, shared
         self._env: Any = next((x.env for shape in shapes for x in shape if isinstance(x, SymbolicSize)), None)
-        self._recorder = Recorder(sees_gradients=door == "drop-in")
+        self._recorder = Recorder(owner, sees_gradients=door == "drop-in")
 
     def refusal(self, error: BaseException) -> Refusal | NeedsConstants:
         # The watch has the first thing that went wrong, of which an error may be only the outcome.

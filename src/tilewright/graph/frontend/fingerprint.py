@@ -15,6 +15,7 @@ from tilewright.graph.codegen.storing import is_keyed, is_storing
 from tilewright.graph.frontend import ambient
 from tilewright.graph.frontend.fx_graph import Trace
 from tilewright.graph.frontend.importer import is_spelled_out
+from tilewright.graph.frontend.layers import layer_of
 from tilewright.graph.ops import LOWERINGS, PRECONDITIONS
 from tilewright.ir import host
 from tilewright.ir.expr import Expr
@@ -73,7 +74,8 @@ class _Writer:
         elif target is not operator.getitem and node.op not in ("placeholder", "output"):
             raise _Unknown
         name = target if node.op == "call_function" else ""
-        return f"{node.op} {name} {self.text((node, node.args, [*node.kwargs.items()], node.meta.get('val')))}"
+        parts = node, node.args, [*node.kwargs.items()], node.meta.get("val"), layer_of(node)
+        return f"{node.op} {name} {self.text(parts)}"
 
     def state(self, node: fx.Node, name: str, tensor: Tensor) -> str:
         """Only a literal's elements can enter a plan."""

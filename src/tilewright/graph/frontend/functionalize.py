@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from tilewright.graph.frontend.fx_graph import Trace, has_plain_updates, written_arguments, written_nodes
+from tilewright.graph.frontend.layers import layer_of
 from tilewright.graph.frontend.layouts import Form, view_of
 from tilewright.graph.frontend.symbols import replayed
 from tilewright.graph.frontend.tape import Tape
@@ -49,6 +50,7 @@ def functionalized(trace: Trace) -> Trace:
     ):
         values = {node: to_functional_tensor(fake) for node, fake in fakes.items()}
         for node in (node for node in trace.graph.nodes if node.op == "call_function"):
+            tape.layer = layer_of(node)
             values[node] = _replay(node, values, tape)
         latest = {
             node: tape.nodes(_plain(values[node]))

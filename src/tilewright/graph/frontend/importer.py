@@ -17,6 +17,7 @@ from tilewright.compiler.torch_op import NAMESPACE
 from tilewright.errors import ProgramError
 from tilewright.graph.frontend.decompositions import Decompositions
 from tilewright.graph.frontend.fx_graph import Trace, updated_placeholder, written_arguments
+from tilewright.graph.frontend.layers import layer_of
 from tilewright.graph.frontend.layouts import Form, owns_storage, padded_strides, strides_in_order
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, Invalid, Unsupported
@@ -27,6 +28,7 @@ from tilewright.graph.ir.nodes import (
     Graph,
     Map,
     Node,
+    Operator,
     Value,
     is_supported,
     overwritten,
@@ -200,7 +202,7 @@ class _Importer:
         if name in _SETTLED_BY_TRACING:
             return None
         if depth == 0:
-            self.builder.name = name
+            self.builder.name = Operator(name, layer_of(node))
         try:
             with self.builder.attempt():
                 return self._lower(node, args, kwargs)

@@ -18,6 +18,7 @@ from tilewright.compiler.torch_op import opaque
 from tilewright.graph.frontend.ambient import precision
 from tilewright.graph.frontend.fakes import Fakes
 from tilewright.graph.frontend.fx_graph import storages, written_arguments, written_nodes
+from tilewright.graph.frontend.layers import Layers
 from tilewright.graph.frontend.layouts import Form, as_extents, is_symbolic, view_of
 from tilewright.graph.frontend.symbols import mapped, recorded, with_ratio_as_tensor
 from tilewright.guards import Obstacle, Part, Watch, paused, resumed
@@ -83,9 +84,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
     watch: Watch
 
-    def __init__(self, *, sees_gradients: bool) -> None:
+    def __init__(self, owner: object, *, sees_gradients: bool) -> None:
         super().__init__()
-        self.fakes, self.graph = Fakes(), fx.Graph()
+        self.fakes, self.graph, self._layers = Fakes(), fx.Graph(), Layers(owner)
         self.inputs: dict[fx.Node, Tensor] = {}
         self.state: dict[fx.Node, Part] = {}
         self._uses_gpu = False
@@ -315,6 +316,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         )
         if written_arguments(operation) or not is_answer or "assert" in operation.__name__:
             node = self._holding(self.graph.call_function(operation, tuple(nodes[0]), dict(nodes[1])), result)
+            node.meta["layer"] = self._layers.current()
             for written in (each.meta["val"] for each in written_nodes(node)):
                 torch.autograd.graph.increment_version(written)
                 if not self._borrowed.isdisjoint(storages(written)):

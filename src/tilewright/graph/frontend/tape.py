@@ -19,7 +19,7 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.fakes, self.graph = fakes, fx.Graph()
         self._nodes: dict[int, fx.Node] = {}
-        self._is_muted = False
+        self._is_muted, self.layer = False, ""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -61,7 +61,7 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _hold(self, node: fx.Node, value: Any) -> None:
-        node.meta["val"] = value
+        node.meta.update(val=value, layer=self.layer)
         if isinstance(value, Tensor):
             self._nodes[id(value)] = node
         for number, part in enumerate(value if isinstance(value, tuple | list) else ()):

@@ -56,6 +56,17 @@ class Fake(Shaped):
         return self.dtype.is_floating_point
 
 
+class Operator(str):
+    """The name of the operator that a value comes of, which knows the `layer` that called it."""
+
+    layer: str
+
+    def __new__(cls, name: str, layer: str = "") -> Self:
+        self = super().__new__(cls, name)
+        self.layer = layer
+        return self
+
+
 @dataclass(frozen=True, eq=False)
 class Value(Buffer):
     """A tensor. Its `dtype` is the working type, and it is rounded to `stored` only if it ends up in memory."""

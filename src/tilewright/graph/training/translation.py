@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from tilewright.errors import ProgramError
 from tilewright.graph.frontend.fakes import Fakes
 from tilewright.graph.frontend.fx_graph import Trace, storages
+from tilewright.graph.frontend.layers import layer_of
 from tilewright.graph.frontend.layouts import Form, padded_strides
 from tilewright.graph.frontend.outline import HostSize, Source
 from tilewright.graph.frontend.symbols import SYMBOLIC
@@ -203,7 +204,7 @@ class _Translator:
             new = self.nodes[node] = self.graph.call_function(node.target, tuple(args), dict(kwargs))  # type: ignore[arg-type]
         if "as_strided" in name_of(node) and not self._owns_memory(node.all_input_nodes[0], in_order=True):
             raise ProgramError("`as_strided` is supported only on a whole, contiguous tensor")
-        new.meta["val"] = pytree.tree_map(self._fake, node.meta.get("val"))
+        new.meta.update(val=pytree.tree_map(self._fake, node.meta.get("val")), layer=layer_of(node))
 
     def _fake(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

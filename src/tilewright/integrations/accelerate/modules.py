@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from itertools import chain
 from typing import TypeVar
 
 from torch import nn
@@ -9,6 +10,7 @@ from torch import nn
 from tilewright.errors import ArgumentError
 from tilewright.graph.engine.engine import Engine
 from tilewright.integrations.accelerate.drop_in import Forward, require_module
+from tilewright.integrations.accelerate.held import engines_on
 from tilewright.integrations.accelerate.hooks import innermost_forward
 from tilewright.integrations.accelerate.patching import install
 from tilewright.integrations.quantization.quantize import quantize
@@ -72,10 +74,12 @@ def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M
 
 
 def engines(obj: object) -> list[Engine]:
-    """The engines that have been built for an accelerated module and its submodules, or for a pipeline's."""
+    """The engines that have been built for a module and its submodules, or a pipeline's, under either door."""
     if _is_from("diffusers", obj) and isinstance(components := getattr(obj, "components", None), dict):
         return [engine for each in components.values() if isinstance(each, nn.Module) for engine in engines(each)]
     if models := _models_of_pipeline(obj):
         return [engine for model in models for engine in engines(model)]
-    forwards = map(innermost_forward, require_module(obj, "engines").modules())
-    return [engine for each in forwards if isinstance(each, Forward) for engine in each.engines if engine.has_run]
+    module = require_module(obj, "engines")
+    forwards = (each for each in map(innermost_forward, module.modules()) if isinstance(each, Forward))
+    found = chain(*(each.engines for each in forwards), *map(engines_on, module.parameters()))
+    return [engine for engine in found if engine.has_run]

@@ -34,7 +34,7 @@ class Trainer:
 
     @property
     def halves(self) -> list[Half]:
-        return [half for graph in self._graphs for half in graph.halves]
+        return [half for graph in self._graphs for half in graph.engines]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with dynamo_config.patch(suppress_errors=True):  # What Dynamo cannot trace runs in PyTorch.

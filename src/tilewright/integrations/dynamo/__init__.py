@@ -2,9 +2,8 @@
 
 import inspect
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -16,6 +15,7 @@ from tilewright.graph.engine.engine import Engine
 from tilewright.graph.frontend import ambient
 from tilewright.graph.pipeline import Settings
 from tilewright.integrations.accelerate.drop_in import DropInEngine, InPyTorch, serve
+from tilewright.integrations.accelerate.held import Held
 from tilewright.integrations.dynamo.graphs import (
     carrier,
     placeholders,
@@ -52,23 +52,23 @@ class _GraphEngine(DropInEngine):
         super().__init__(module, module, inspect.signature(module.forward), settings)
         self._axes = axes
 
+    @property
+    def name(self) -> str:
+        return "a graph of torch.compile"
+
     def _varying(self, call: Call) -> list[tuple[bool, ...]]:
         return [axes for leaf, axes in zip(call.leaves, self._axes, strict=True) if isinstance(leaf, Tensor)]
 
 
-class _Engines(dict[Hashable, tuple[dict[int, Tensor], Engine]]):
-    """Engines, each with the weights that it holds by their positions among the graph's inputs."""
+class _Served(NamedTuple):
+    """An engine, and the weights that it holds by their positions among the graph's inputs."""
 
-    @staticmethod
-    def of(owner: object) -> "_Engines":
-        engines = vars(owner).get("_tilewright_engines")
-        if not isinstance(engines, _Engines):
-            engines = vars(owner)["_tilewright_engines"] = _Engines()
-        return engines
+    weights: dict[int, Tensor]
+    engine: Engine
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A weight that is copied or saved takes none along, nor any class that `torch.load` would refuse."""
-        return OrderedDict, ()
+    @property
+    def engines(self) -> list[Engine]:
+        return [self.engine]
 
 
 class _Runner:
@@ -90,16 +90,15 @@ class _Runner:
         ]
 
     def _engine_for(self, values: Sequence[Any]) -> tuple[dict[int, Tensor], Engine]:
-        # Dynamo keeps its graphs for good. So an engine is kept on a parameter, and is collected with the module.
         parameters = [values[k] for k in self._parameters]
-        engines, key = _Engines.of(next(iter(parameters), self)), (self, *map(id, parameters))
+        engines, key = Held.on(next(iter(parameters), self)), (self, *map(id, parameters))
         held, engine = engines.get(key) or ({k: values[k] for k in self._weights}, None)
         # A buffer that has been replaced may be replaced on every call, so from then on it is an input.
         weights = {k: tensor for k, tensor in held.items() if values[k] is tensor}
         if engine is None or len(weights) < len(held):
             axes = [each for k, each in enumerate(self._axes) if k not in weights]
             engine = _GraphEngine(_Bound(self._graph, weights), self._settings, axes)
-            engines[key] = weights, engine
+            engines[key] = _Served(weights, engine)
             for oldest in list(engines)[:-MOST_ENGINES]:
                 engines.pop(oldest, None)
         return weights, engine
@@ -145,6 +144,9 @@ def backend(
         )
     Target.parse(options["target"])
     settings = Settings(options["target"], options["tune"], door="drop-in")
-    if needs_gradients(graph):
-        return TrainedGraph(graph, examples, settings).run
-    return _Runner(graph, examples, settings).run
+    if not needs_gradients(graph):
+        return _Runner(graph, examples, settings).run
+    trained = TrainedGraph(graph, examples, settings)
+    if (parameter := next((each for each in examples if isinstance(each, nn.Parameter)), None)) is not None:
+        Held.on(parameter)[trained] = trained
+    return trained.run
