@@ -45,7 +45,7 @@ class _Plan:
     arguments: Json
     result: Json
     changes: Json
-    to_host: list[bool]
+    to_host: Json
     example: Json
 
     @staticmethod
@@ -59,8 +59,7 @@ class _Plan:
             decode_declared(fields["declared"], executable),
             ArgumentGuards(**fields["guards"]),
             [view.block in executable.updated for view in executable.inputs],
-            *(fields[name] for name in ("arguments", "result", "changes", "to_host")),
-            fields.get("example"),
+            *map(fields.get, ("arguments", "result", "changes", "to_host", "example")),
         )
 
     @property

@@ -39,7 +39,7 @@ def here() -> Span:
     return Span(frame.f_code.co_filename, frame.f_lineno)
 
 
-def error(message: str, *, note: str = "", help: str = "", caught_as: type[Exception] | None = None) -> TilewrightError:
+def error(message: str, *, note: str = "", help: str = "", caught_as: Any = None) -> TilewrightError:
     return (also(ProgramError, caught_as) if caught_as else ProgramError)(message, here(), note=note, help=help)
 
 
