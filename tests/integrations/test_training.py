@@ -104,6 +104,7 @@ def test_an_activation_is_computed_again_and_saved_tensors_are_freed():
     storage = weakref.ref(next(each for each in loss.grad_fn.saved_tensors if each.shape == (5, 16)).untyped_storage())
     loss.sum().backward()
     assert storage() is None
+    assert [x.name for x in tw.engines(module)[-1].report().kernels if "gelu_backward" in x.operators] == ["gemm"]
 
 
 class TwoHeads(nn.Module):
@@ -243,6 +244,30 @@ def test_custom_functions_hooks_and_frozen_layers():
         return seen
 
     agree(Hooked(), step)
+
+
+def test_a_hook_that_is_added_after_the_first_step_is_obeyed():
+    def step(module):
+        module(randn(5, 8)).sum().backward()
+        module[0].register_forward_hook(lambda _, __, result: result * 3)
+        module(randn(5, 8)).sum().backward()
+
+    agree(mlp(), step)
+
+
+@slow
+def test_a_module_that_dynamo_cannot_trace_says_so():
+    module = tw.accelerate(nn.LSTM(4, 8).to(DEVICE))
+    with pytest.warns(UserWarning, match="found no graph"):
+        module(randn(3, 2, 4))[0].sum().backward()
+    assert all(each is not None for each in gradients(module))
+
+
+@slow
+def test_weight_norm_along_either_end():
+    normed = nn.utils.parametrizations.weight_norm
+    module = nn.Sequential(normed(nn.Conv1d(4, 6, 3), dim=2), normed(nn.Linear(6, 5)))
+    agree(module, lambda m: m(randn(2, 4, 8)).sin().sum().backward(), rtol=1e-4, atol=1e-5)
 
 
 @tw.jit

@@ -158,7 +158,7 @@ def outcome(function, model, inputs, autocast):
 
 
 def faults(name, target, device, *, autocast=False, deterministic=False, rows=24):
-    """The tensors that err by over twice eager's error and a few roundings or do not repeat, and what ran in PyTorch."""
+    """The tensors that do not repeat, or err by over twice eager's error and a few roundings; and the fallbacks."""
     torch.manual_seed(0)
     torch.compiler.reset()
     make, make_inputs = MODELS[name]

@@ -45,9 +45,16 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
     return (wide - row_max - row_sum.log()).to(wide.dtype if half_to_float else x.dtype).contiguous()
 
 
+def _weight_norm_backward(gradient: Tensor, direction: Tensor, gain: Tensor, norms: Tensor, dim: int) -> Any:
+    unit, others = direction / norms, [axis for axis in range(direction.dim()) if axis != dim]
+    along = (gradient * unit).sum(others, keepdim=True) if others else gradient * unit
+    return ((gradient - unit * along) * (gain / norms)).to(direction.dtype).contiguous(), along.to(gain.dtype)
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """These split an operator into its statistics, which are small, and elementwise work, which can be done again."""
-    return {each: decomposition_table[each] for each in _NORMS} | {aten._log_softmax.default: _log_softmax}
+    own = {aten._log_softmax.default: _log_softmax, aten._weight_norm_interface_backward.default: _weight_norm_backward}
+    return {each: decomposition_table[each] for each in _NORMS} | own
 
 
 def rewrite(graph: fx.Graph, count: int) -> None:

@@ -2,6 +2,7 @@
 does not: a custom `Function`, a hook on a tensor, a checkpoint."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,11 +32,17 @@ class Trainer:
         # Dynamo keeps graphs, and counts them, for each code object. It remembers which sizes have varied by its name.
         run.__code__ = run.__code__.replace(co_name=f"accelerated{next(_SERIALS)}")
         self._compiled = torch.compile(run, backend=backend)
+        self._has_warned = False
 
     @property
     def halves(self) -> list[Half]:
         return [half for graph in self._graphs for half in graph.engines]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with dynamo_config.patch(suppress_errors=True):  # What Dynamo cannot trace runs in PyTorch.
-            return self._compiled(*args, **kwargs)
+        # What Dynamo cannot trace runs in PyTorch. By default it would never notice a hook that is added later.
+        with dynamo_config.patch(suppress_errors=True, skip_nnmodule_hook_guards=False):
+            result = self._compiled(*args, **kwargs)
+        if not (self._graphs or self._has_warned):
+            self._has_warned = True
+            warnings.warn("a module trains in PyTorch, because Dynamo found no graph in it", stacklevel=5)
+        return result
