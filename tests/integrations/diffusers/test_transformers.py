@@ -1,12 +1,14 @@
 """Small diffusion transformers against eager PyTorch. On the CPU, offloading moves weights to the meta device or
 nowhere, but runs the same hooks."""
 
+import copy
 import gc
 import weakref
 from contextlib import contextmanager
 from functools import partial
 
 import accelerate
+import diffusers
 import pytest
 import torch
 from diffusers.hooks import FirstBlockCacheConfig, PyramidAttentionBroadcastConfig
@@ -14,7 +16,7 @@ from peft import LoraConfig, get_peft_model_state_dict, inject_adapter_in_model
 
 import tilewright as tw
 from tests.integrations.diffusers.tiny_pipelines import Twins, differ
-from tests.integrations.diffusers.tiny_transformers import lora, pipeline
+from tests.integrations.diffusers.tiny_transformers import HEADS, lora, pipeline
 from tilewright.executor.instance import Instance
 from tilewright.graph.engine import engine
 from tilewright.integrations.diffusers import forward
@@ -127,6 +129,43 @@ def test_no_engine_keeps_an_offloaded_weight_alive(twins, default_target):
     assert tw.engines(block) and seen and not any(each() is not None for each in seen)
 
 
+def test_a_device_map_may_keep_some_blocks_on_disk(twins, traces, default_target, tmp_path):
+    both = twins("flux")
+    usual, network = both.draw(), both.fast.transformer
+    places = {name: default_target[1] for name, _ in network.named_children() if name != "transformer_blocks"}
+    places |= {"transformer_blocks.0": default_target[1], "transformer_blocks.1": "disk"}
+    accelerate.dispatch_model(network, places, main_device=default_target[1], offload_dir=tmp_path)
+    with compiled(both.fast, traces):
+        assert torch.equal(both.draw(), usual)
+    assert network.transformer_blocks[1].attn.to_q.weight.is_meta
+
+
+def test_a_block_follows_its_own_weights_and_a_copy_has_its_own(twins, traces):
+    both = twins("flux")
+    usual = both.draw()
+    both.do(lambda pipe: pipe.transformer.single_transformer_blocks[1].proj_out.weight.data.mul_(-4))
+    with compiled(both.fast, traces):
+        assert differ(changed := both.draw(), usual)
+    both.fast, first = copy.deepcopy(both.fast), both.fast
+    first.transformer.single_transformer_blocks[0].proj_out.weight.data.zero_()
+    with compiled(both.fast):
+        assert torch.equal(both.draw(), changed)
+
+
+@pytest.mark.slow
+def test_sizes_that_a_block_is_given_as_numbers_need_no_new_trace(default_target, traces, monkeypatch):
+    monkeypatch.setattr(forward, "LARGE_BLOCK_BYTES", 0)
+    (target, device), cross = default_target, {"num_cross_attention_heads": 2, "cross_attention_head_dim": 16}
+    sizes = {"num_layers": 2, "cross_attention_dim": 32, "caption_channels": 16, **cross, **HEADS}
+    plain = diffusers.SanaTransformer2DModel(**sizes).to(device).eval()
+    fast, counts = tw.accelerate(copy.deepcopy(plain), target=target), set()
+    for height, width in ((3, 5), (5, 3), (4, 7)):
+        inputs = [x.to(device) for x in (torch.randn(2, 32, height, width), torch.randn(2, 7, 16), torch.rand(2))]
+        torch.testing.assert_close(fast(*inputs).sample, plain(*inputs).sample, rtol=0, atol=1e-4)
+        counts.add(len(traces))
+    assert counts == {len(traces)} != {0}
+
+
 def test_blocks_that_differ_in_a_setting_do_not_share_a_plan(twins):
     both = twins("flux", blocks=3)
     usual = both.draw()
@@ -175,8 +214,8 @@ def test_every_step_of_working_with_loras_takes_effect(twins, traces, family, de
         both.do(lambda pipe: pipe.set_adapters("first", 0.3))
         weak = draw()
         assert differ(weak, loaded) and differ(weak, bare)
-    both.do(lambda pipe: pipe.load_lora_weights(dict(second), adapter_name="first", hotswap=True))
-    assert differ(swapped := draw(), weak)
+        both.do(lambda pipe: pipe.load_lora_weights(dict(second), adapter_name="first", hotswap=True))
+        assert differ(swapped := draw(), weak)
     layers = get_peft_model_state_dict(both.fast.transformer, adapter_name="first")
     type(both.fast).save_lora_weights(tmp_path / "lora", transformer_lora_layers=layers)
     both.do(lambda pipe: (pipe.fuse_lora(), pipe.unload_lora_weights()))
@@ -187,6 +226,19 @@ def test_every_step_of_working_with_loras_takes_effect(twins, traces, family, de
     both.do(lambda pipe: pipe.load_lora_weights(tmp_path / "lora", weight_name="pytorch_lora_weights.safetensors"))
     both.do(offloaded("sequential", default_target[1]))
     assert differ(draw(), swapped)
+
+
+def test_a_lora_that_is_prepared_for_hot_swapping_has_its_strength_followed(twins, traces):
+    """peft then keeps each strength in a tensor, and writes that in place."""
+    both = twins("flux")
+    first, second = (lora(both.plain, seed) for seed in range(2))
+    both.do(lambda pipe: pipe.enable_lora_hotswap(target_rank=4, check_compiled="ignore"))
+    both.do(lambda pipe: pipe.load_lora_weights(dict(first), adapter_name="first"))
+    loaded = both.draw()
+    with compiled(both.fast, traces):
+        assert differ(both.draw(joint_attention_kwargs={"scale": 0.25}), loaded)
+        both.do(lambda pipe: pipe.load_lora_weights(dict(second), adapter_name="first", hotswap=True))
+        assert differ(both.draw(), loaded)
 
 
 def test_an_adapter_of_pefts_own_is_followed(twins):

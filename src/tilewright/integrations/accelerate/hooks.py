@@ -89,7 +89,7 @@ def can_hoist(modules: Sequence[nn.Module], device: torch.device) -> bool:
 def hoisted(modules: Sequence[nn.Module]) -> Iterator[None]:
     """The weights of all these modules are ready inside. See `can_hoist`."""
     with ExitStack() as stack:
-        streams = set()
+        streams = set[Any]()
         for module in modules:
             for hook in hooks_of(module):
                 stack.callback(hook.post_forward, module, None)

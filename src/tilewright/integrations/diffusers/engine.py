@@ -2,13 +2,14 @@
 
 import inspect
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 from weakref import ref
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tilewright.executor.arguments import Call
 from tilewright.executor.replay import Replayer
@@ -19,6 +20,7 @@ from tilewright.graph.frontend.capture import Capture, Door
 from tilewright.graph.pipeline import Settings, collector_paused
 from tilewright.integrations.accelerate.drop_in import DropInEngine, InPyTorch, Original
 from tilewright.integrations.accelerate.hooks import hooked_inside
+from tilewright.integrations.diffusers.dials import Dials
 from tilewright.integrations.diffusers.lora import Strengths
 from tilewright.torch_private import storage_use_count
 
@@ -44,12 +46,22 @@ class Shared:
         return Shared, ()
 
 
+def device_among(arguments: Iterable[object]) -> torch.device:
+    """A tensor with no axes may be on the CPU whatever the others are on."""
+    return next((x.device for x in arguments if isinstance(x, Tensor) and x.dim()), torch.device("cpu"))
+
+
 class NetworkEngine(DropInEngine):
     may_lay_out = False  # Whether the weights' memory is the module's to change.
 
     def __init__(self, module: nn.Module, function: Original, settings: Settings, shared: Shared) -> None:
-        self._strengths, self._lenders = Strengths(function), shared.lenders[type(module)]
+        self._dials = Dials(function)
+        self._strengths, self._lenders = Strengths(self._dials), shared.lenders[type(module)]
         super().__init__(module, self._strengths, inspect.signature(function), settings, shared.replayer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._dials.lifted(args, kwargs, device_among((*args, *kwargs.values())))
+        return super().__call__(*args, **kwargs)
 
     def _prepare(self, call: Call) -> BoundCall:
         with self._lock:
@@ -92,7 +104,7 @@ class NetworkEngine(DropInEngine):
     @property
     def _belongings(self) -> list[object]:
         """What its guards know by identity."""
-        return [self._module, self._strengths, self._strengths.original, self._strengths.tensor, *self._opaque()]
+        return [self._module, self._strengths, self._strengths.tensor, *self._opaque()]
 
     def _find_strengths(self, call: Call) -> None:
         with torch.no_grad():

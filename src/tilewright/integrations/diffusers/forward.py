@@ -6,12 +6,10 @@ block's weights layer by layer all run around the block. Any others run where th
 
 from collections.abc import Callable
 from functools import partial
-from numbers import Integral
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tilewright.errors import TilewrightError
 from tilewright.graph.pipeline import Settings
@@ -19,12 +17,10 @@ from tilewright.integrations.accelerate import hooks
 from tilewright.integrations.accelerate.drop_in import Forward, InPyTorch, callable_children
 from tilewright.integrations.accelerate.patching import Patch, install
 from tilewright.integrations.diffusers import blocks, lora
-from tilewright.integrations.diffusers.engine import Hooked, NetworkEngine, Shared
+from tilewright.integrations.diffusers.engine import Hooked, NetworkEngine, Shared, device_among
 from tilewright.ir.memo import memoised
-from tilewright.torch_private import pytree
 
 LARGE_BLOCK_BYTES = 64 << 20  # A GPU takes longer over such a block than the host takes to call its engine.
-_DIALS = ("timestep", "conditioning_scale")
 
 
 class NetworkForward(Forward):
@@ -55,8 +51,9 @@ class NetworkForward(Forward):
 
     @memoised
     def _repeated_bytes(self) -> int:
-        """A text encoder's layers know their numbers, so they could not share a trace."""
-        return blocks.repeated_bytes(self.module) if self._is_diffusers_network else 0
+        """A text encoder's layers know their numbers, and a VAE's blocks differ in resolution, so they share little."""
+        is_denoiser = self._is_diffusers_network and not hasattr(self.component, "decode")
+        return blocks.repeated_bytes(self.module) if is_denoiser else 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -77,12 +74,12 @@ class NetworkForward(Forward):
         given = (*args, *kwargs.values())
         if any(hasattr(type(each), "get_seq_length") for each in given):  # A key-value cache: text is being generated.
             raise InPyTorch()
-        device = next((x.device for x in given if isinstance(x, Tensor) and x.dim()), torch.device("cpu"))
+        device = device_among(given)
         if self._repeated_bytes > (LARGE_BLOCK_BYTES if device.type == "cuda" else 0):
             raise InPyTorch(splits=True)
         if not self._had_hooks:  # A search for hooks takes longer than a call, and the guards notice new ones.
             try:
-                return self._run_whole([], device, args, kwargs)
+                return self._run_whole([], args, kwargs)
             except Hooked:
                 pass
         inner = hooks.hooked_inside(self.module)
@@ -91,32 +88,19 @@ class NetworkForward(Forward):
             raise InPyTorch(splits=True)
         try:
             with hooks.hoisted(inner):
-                return self._run_whole(inner, device, args, kwargs)
+                return self._run_whole(inner, args, kwargs)
         finally:
             if any(map(hooks.replaces_weights, inner)):
                 self.engine.release_weights()
 
-    def _run_whole(self, inner: list[nn.Module], device: torch.device, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_whole(self, inner: list[nn.Module], args: Any, kwargs: dict[str, Any]) -> Any:
         is_held = bool(inner) or hooks.holds_weights(self.module) or hooks.holds_weights(self.component)
         self.engine.may_lay_out = self._is_diffusers_network and not is_held
-        named = zip(self.__signature__.parameters, args, strict=False)
-        args = (*(_dialled(name, each, device) for name, each in named), *args[len(self.__signature__.parameters) :])
-        kwargs = {name: _dialled(name, each, device) for name, each in kwargs.items()}
         with hooks.hidden([self.module, *inner]):
             return super()._run(args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (*super().__reduce__()[1], self.shared, self.component)
-
-
-def _dialled(name: str, argument: Any, device: torch.device) -> Any:
-    """The numbers that people turn like dials reach the kernels as tensors, so that turning one needs no new plan."""
-
-    def lifted(number: Any) -> Tensor:
-        dtype = torch.int64 if name == "timestep" and isinstance(number, Integral) else torch.float32
-        return torch.full((), number, dtype=dtype, device=device)
-
-    return pytree.tree_map_only((int, float, np.number), lifted, argument) if name in _DIALS else argument
 
 
 def _release_weights(*modules: nn.Module) -> None:
@@ -136,4 +120,4 @@ class _Apply(Patch):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         _release_weights(self._module)
-        return type(self._module)._apply(self._module, *args, **kwargs)  # type: ignore[no-untyped-call]
+        return type(self._module)._apply(self._module, *args, **kwargs)

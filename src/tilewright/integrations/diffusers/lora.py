@@ -69,7 +69,12 @@ class Strengths:
         return [*self.tables, *(vars(layer)["kwargs"] for layer in self._layers if "kwargs" in vars(layer))]
 
     def send(self) -> None:
-        if (values := [value for table in self.tables for value in table.values()]) != self._sent:
+        values = [value for table in self.tables for value in table.values()]
+        if any(isinstance(each, Tensor) for each in values):  # For hot swapping, which writes them in place.
+            found = (torch.as_tensor(each, dtype=torch.float32, device=self.tensor.device) for each in values)
+            self.tensor.copy_(torch.stack([each.detach().view(()) for each in found]))
+            self._sent = None
+        elif values != self._sent:
             self.tensor.copy_(torch.tensor(values, dtype=torch.float32))
             self._sent = values
 

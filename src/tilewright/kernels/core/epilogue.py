@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import and_
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import tilewright.language as T
 from tilewright.ir.size import Size
@@ -402,7 +402,7 @@ class Declared:
             )
         for kind, (outputs, _) in kinds.items():
             _storing(outputs).store_tile(params, corner, [held[kind]])
-        tile, matrices = RowsOfTile(rows, params, corner, total, later.point), {}
+        tile, matrices = RowsOfTile(rows, params, corner, total, later.point), dict[Any, list[Any]]()
         tile.reduce()
         for output, function in zip(later.outputs, later.functions, strict=True):
             if isinstance(output, Access) and any(x.unit == 1 and x.part == len(corner) - 1 for x in output.repeats):
