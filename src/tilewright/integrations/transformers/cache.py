@@ -90,24 +90,25 @@ class Store:
 
     def is_behind(self, cache: Any) -> bool:
         """Whether `cache` is as `publish` left it."""
-        if not self.is_lent_to(cache) or len(self.layout.own(cache).layers) != len(self.layout.layers):
+        if not (self.is_lent_to(cache) and self.layout.describes(cache)):
             return False
-        places = zip(self.layout.places(cache), self._views, strict=True)
-        return all(place.tensor is view and _is_live(place) for place, view in places)
+        return all(place.tensor is view for place, view in zip(self.layout.places(cache), self._views, strict=True))
 
     def load(self, cache: Any, length: int, coming: int) -> None:
         """`cache` has these `contents`, or is empty. The next step writes `coming` positions."""
-        places = [*self.layout.places(cache)] if length else []
+        places, hidden = [*self.layout.places(cache)] if length else [], list[Tensor]()
         in_place = (_is_in_place(place, own, length) for place, own in zip(places, self.tensors, strict=False))
         if not (places and self.is_lent_to(cache) and all(in_place)):
             self.release()
             for place, own in zip(places, self.tensors, strict=False):
-                (own[:, :, length - place.tensor.shape[2] : length] if place.grows else own).copy_(place.tensor)
+                first = length - place.tensor.shape[2] if place.grows else 0
+                (own[:, :, first:length] if place.grows else own).copy_(place.tensor)
+                hidden += [own[:, :, :first]] if first else []
         if self._written > length + coming:
-            # A hidden position has weight 0, which would not hide an infinite value that an earlier text left there.
             grown = [x for x, spec in zip(self.tensors, self.contents.specs, strict=True) if None in spec.shape]
-            if grown:
-                foreach_zero_([values[:, :, length + coming : self._written] for values in grown[1::2]])
+            hidden += [values[:, :, length + coming : self._written] for values in grown[1::2]]
+        if hidden:  # Their weight is 0, which would not hide an infinite value that an earlier text left there.
+            foreach_zero_(hidden)
         self.length, self._written = length, length + coming
 
     def publish(self, cache: Any) -> None:
@@ -144,14 +145,6 @@ class Store:
         for position in (position for position, storage in enumerate(lent) if not storage.expired()):
             with torch.inference_mode(False):
                 self.tensors[position] = torch.zeros_like(self.tensors[position])
-
-
-def _is_live(place: Place) -> bool:
-    """A recurrent layer is reset, or starts to keep its past, without a new tensor."""
-    if isinstance(place.key, str):
-        return True
-    is_reset = place.table is place.layer.conv_states and not place.layer.has_previous_state[place.key]
-    return not (is_reset or place.layer.record_past)
 
 
 def _is_in_place(place: Place, own: Tensor, length: int) -> bool:

@@ -78,6 +78,12 @@ class Layout(NamedTuple):
             raise Unserved("its cache has keys of an encoder that it does not use")
         return Layout(_layers(cache.self_attention_cache), cross)
 
+    def describes(self, cache: Any) -> bool:
+        try:
+            return Layout.of(cache) == self
+        except Unserved:
+            return False
+
     @property
     def has_states(self) -> bool:
         return any(each.slots for each in self.layers)

@@ -231,9 +231,8 @@ class Decoder:
             self._store = None  # Whoever has views of it keeps them.
 
     def free(self) -> None:
-        """Gives back all the memory that it can."""
+        """Lets go of the store."""
         self._steps, self._store, self._latest, self._lease = {}, None, None, None
-        self.engine.release_arena()
 
     # ---- What can be served ----
 

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import Cache
 
+from tilewright.executor.arguments import Call
 from tilewright.graph.engine.engine import Engine
 from tilewright.graph.pipeline import Settings
 from tilewright.integrations.accelerate.drop_in import DropInEngine, Forward, InPyTorch, Original, callable_children
@@ -36,9 +37,18 @@ _PLAIN = (Tensor, int, float, str, type(None), GenerationConfig, Cache)
 log = logging.getLogger("tilewright")
 
 
+class _TowerEngine(DropInEngine):
+    def _varying(self, call: Call) -> list[tuple[bool, ...]]:
+        """Rows of features have one width. Were it symbolic, `view(-1, width)` would pin their number."""
+        pairs = zip(call.tensors, super()._varying(call), strict=True)
+        return [(axes[0], False) if x.dim() == 2 and x.is_floating_point() else axes for x, axes in pairs]
+
+
 class _WithStandIns(Forward):
+    _engine_kind = DropInEngine
+
     def _new_engine(self, settings: Settings) -> DropInEngine:
-        return DropInEngine(self.module, self._with_stand_ins, self.__signature__, settings)
+        return self._engine_kind(self.module, self._with_stand_ins, self.__signature__, settings)
 
     def _with_stand_ins(self, *args: Any, **kwargs: Any) -> Any:
         with standing_in(rescales=False):
@@ -47,6 +57,8 @@ class _WithStandIns(Forward):
 
 class _Tower(_WithStandIns):
     """It may work out its images' grids in Python, which is no fallback while its layers and attention are compiled."""
+
+    _engine_kind = _TowerEngine
 
     def _kind_of_part(self) -> type[Forward]:
         return _Tower
@@ -112,10 +124,16 @@ class _CausalForward(_WithCache):
             self._add_part(model.get_encoder(), _Tower)
         elif is_multimodal(model) and (language := model.get_decoder()) is not model:
             self._add_part(language, _LanguageModel)
-            for owner in (each for each in modules if each is not language and language in each.modules()):
-                for child in callable_children(owner):
-                    if language not in child.modules() and not isinstance(child, nn.Embedding):
-                        self._add_part(child, _Tower)
+            self._add_towers(model, language)
+
+    def _add_towers(self, owner: nn.Module, language: nn.Module) -> None:
+        for child in callable_children(owner):
+            if isinstance(vars(child).get("forward"), _Tower) or child is language or isinstance(child, nn.Embedding):
+                continue
+            if language in child.modules():
+                self._add_towers(child, language)
+            else:
+                self._add_part(child, _Tower)
 
     def is_generating(self) -> bool:
         return self._thread == threading.get_ident() and self._depth == 1
@@ -136,6 +154,9 @@ class _CausalForward(_WithCache):
                 yield
             except torch.OutOfMemoryError:
                 self.decoder.free()
+                for part in (vars(each).get("forward") for each in self.module.modules()):
+                    for engine in part.engines if isinstance(part, Forward) else ():
+                        engine.release_arena()
                 raise
             finally:
                 self._depth -= 1
