@@ -7,6 +7,7 @@ are symbolic and lengths are inputs, so none of them needs a new plan.
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -44,6 +45,7 @@ CHUNK_TOKENS = {"cuda": (2048, 512), "cpu": (64,)}
 SHORTEST_CHUNK = 32
 DRAFT, MOST_KEPT = 16, 32  # A step of `DRAFT` tokens gives the logits of all, and its GEMMs are still skinny.
 FIRST_CACHE_TOKENS, SMALLEST_CAPACITY = 4096, 512
+_WINDOWS = "sliding_window", "chunked"
 _HAS_EFFECTS = "its forward changes its own state"
 
 
@@ -128,6 +130,12 @@ class _StepEngine(Engine):
 
 def _has_function(model: Any, name: str) -> bool:
     return any(hasattr(inspect.getmodule(type(each)), name) for each in (model.base_model, model.get_decoder()))
+
+
+def _setting(config: Any, name: str) -> Any:
+    """None if it has none, or one for each layer, which raises an error of its own."""
+    with suppress(Exception):
+        return getattr(config, name)
 
 
 def _reason(error: TilewrightError) -> str:
@@ -248,13 +256,16 @@ class Decoder:
         configs = model.config, model.config.get_text_config(decoder=True)
         if any(vars(each).get("is_causal") is False for each in (*configs, *attentions)):
             return "its tokens attend to later ones too"
-        return ""
+        with suppress(AttributeError, NotImplementedError):
+            if isinstance(model.get_decoder().get_input_embeddings().weight, Tensor):
+                return ""
+        return "it has no single table of tokens"
 
     def _longest(self) -> float:
         """The length of the model's table of positions."""
         config = self._model.config.get_text_config(decoder=True)
         limit = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
-        return math.inf if limit is None or hasattr(config, "rope_parameters") else limit
+        return math.inf if limit is None or _setting(config, "rope_parameters") else limit
 
     def steady_for(self) -> float:
         """For how many tokens after the last `advance` the model stays as it is, and has positions."""
@@ -270,7 +281,7 @@ class Decoder:
         contents = contents if past else self._guess(contents.layout, table.dtype)
         # Our cache forgets nothing, so the model's own mask has to hide what a sliding cache would have dropped.
         has_window = any(each.window for each in contents.layout.layers)
-        if has_window and not _has_function(self._model, "create_sliding_window_causal_mask"):
+        if has_window and not any(_has_function(self._model, f"create_{x}_causal_mask") for x in _WINDOWS):
             raise Unserved("its cache has a sliding window that its attention does not")
         if tokens.device != table.device or ((tokens < 0) | (tokens >= len(table))).any():
             raise Unserved("a token is not in the vocabulary, or not on the model's device")
@@ -279,13 +290,13 @@ class Decoder:
     def _guess(self, empty: Layout, dtype: torch.dtype) -> Contents:
         """What the configuration suggests that an empty cache will hold. The first step's trace checks it."""
         config = self._model.config
-        queries, width = (getattr(config, name, None) for name in ("num_attention_heads", "hidden_size"))
+        queries, width = (_setting(config, name) for name in ("num_attention_heads", "hidden_size"))
         layers = empty.layers or [Layer(attends=True, has_keys=False)] * getattr(config, "num_hidden_layers", 0)
         is_plain = empty.cross is None and not empty.has_states and not is_multimodal(self._model)
         if self._guess_is_wrong or not (is_plain and layers and isinstance(queries, int) and width):
             raise Unserved("only its first call shows what it caches")
-        heads = getattr(config, "num_key_value_heads", None) or queries
-        spec = Spec((heads, None, getattr(config, "head_dim", None) or width // queries), dtype)
+        heads = _setting(config, "num_key_value_heads") or queries
+        spec = Spec((heads, None, _setting(config, "head_dim") or width // queries), dtype)
         layout = Layout(tuple(each._replace(has_keys=each.attends) for each in layers))
         return Contents(layout, (spec,) * len(layout.kinds()))
 

@@ -18,7 +18,7 @@ from tilewright.integrations.transformers.request import cache_in
 from tilewright.integrations.transformers.rotary import Rescaling
 from tilewright.integrations.transformers.stand_ins import standing_in
 
-MOST_NEW_PLANS = 8  # For one text. A model that needs more has a plan for each length.
+MOST_PLANS = 12  # For one text, or one form of call. A model that needs more has a plan for each length.
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, type)
 _LENGTHS = ("cumulative_length", "cumulative_length_int")
 
@@ -78,8 +78,9 @@ class _FunctionalEngine(DropInEngine):
     new_plans = 0
 
     def _admit(self, call: Call, key: Hashable) -> None:
-        if self.new_plans >= MOST_NEW_PLANS:
-            raise InPyTorch("it needs a new plan for each length of its cache")
+        others = sum(each.key == key and each.sizes_for(call.tensors) is None for each in self._entries)
+        if max(self.new_plans, others) >= MOST_PLANS:
+            raise InPyTorch("it needs a new plan for each length of its text")
         self.new_plans += 1
 
 

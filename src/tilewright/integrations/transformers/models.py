@@ -191,6 +191,8 @@ class _CausalForward(_WithCache):
                 reason = str(refusal)
             if self.decoder.obstacle:
                 return self._in_pytorch(self.decoder.obstacle, args, kwargs)
+            if not self.decoder.keywords.cache:
+                return self._in_pytorch("it keeps its state in none of transformers' caches", args, kwargs)
             log.debug("%s's cache is not written in place, because %s", type(self.module).__name__, reason)
             if isinstance(vars(self.module.get_decoder()).get("forward"), _LanguageModel):
                 return self._in_parts(args, kwargs)

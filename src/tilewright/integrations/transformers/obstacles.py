@@ -34,6 +34,6 @@ def obstacle_in(model: Any, modules: Sequence[Any]) -> str:
     hooks = (chain(each._forward_hooks.values(), each._forward_pre_hooks.values()) for each in modules[1:])
     if global_forward_hooks or global_forward_pre_hooks or any(map(_is_foreign, chain.from_iterable(hooks))):
         return "a submodule has a forward hook"
-    if not _has_own_attention(config := model.get_decoder().config):
+    if not _has_own_attention(config := getattr(model.get_decoder(), "config", model.config)):
         return f"its attention function, {config._attn_implementation!r}, is not transformers' sdpa or eager"
     return "autocast is on" if torch.is_autocast_enabled(model.device.type) else ""
