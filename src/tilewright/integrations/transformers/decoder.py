@@ -172,6 +172,7 @@ class Decoder:
         self.engine = _StepEngine(model, self._step, inspect.signature(self._step), Settings(target))
         self._config, self._weights = "", list[object]()
         self._refusal, self._guess_is_wrong = "", False
+        self._text_config: Any = None
         self._rescaling = Rescaling(())
         self._store: Store | None = None
         self._steps: dict[int, _Step] = {}
@@ -226,6 +227,7 @@ class Decoder:
         weights: list[object] = [(type(each), each.shape, each.dtype, each.device) for each in tensors]
         if (config, weights) != (self._config, self._weights):
             self._config, self._weights, self._guess_is_wrong, self._store = config, weights, False, None
+            self._text_config = self._model.config.get_text_config(decoder=True)
         self.obstacle, self._rescaling = obstacle_in(self._model, modules), Rescaling(modules)
         self._refusal = self.obstacle or self._misfit()
 
@@ -253,7 +255,7 @@ class Decoder:
         if not (self.keywords.cache and (is_hybrid or any(getattr(x, "_can_compile_fullgraph", 0) for x in networks))):
             return "it cannot work with a cache of fixed size"
         attentions = () if model.config.is_encoder_decoder else model.get_decoder().modules()
-        configs = model.config, model.config.get_text_config(decoder=True)
+        configs = model.config, self._text_config
         if any(vars(each).get("is_causal") is False for each in (*configs, *attentions)):
             return "its tokens attend to later ones too"
         with suppress(AttributeError, NotImplementedError):
@@ -263,7 +265,7 @@ class Decoder:
 
     def _longest(self) -> float:
         """The length of the model's table of positions."""
-        config = self._model.config.get_text_config(decoder=True)
+        config = self._text_config
         limit = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
         return math.inf if limit is None or _setting(config, "rope_parameters") else limit
 
@@ -311,7 +313,7 @@ class Decoder:
     def _make_room(self, request: Request, contents: Contents, past: int) -> tuple[Store, list[tuple[int, int]]]:
         """The store, and the `_pieces` of the tokens. It starts large, since growing takes new CUDA graphs."""
         (batch, count), device = request.tokens.shape, request.tokens.device
-        config = self._model.config.get_text_config(decoder=True)
+        config = self._text_config
         longest = min(getattr(config, "max_position_embeddings", None) or FIRST_CACHE_TOKENS, self._longest())
         usual = power_of_two(int(min(max(FIRST_CACHE_TOKENS // power_of_two(batch), SMALLEST_CAPACITY), longest)))
         usual = max(usual, SHORTEST_CHUNK)

@@ -107,7 +107,8 @@ class Functional:
         form = self._forms.setdefault(_taken_apart(cache, tensors, device), len(self._forms))
         if keyword and not any(each.dim() > 1 for each in tensors):
             self.start_text()
-        Rescaling(self._module.modules()).update(given.get("position_ids"))
+        if (positions := given.get("position_ids")) is not None:
+            Rescaling(self._module.modules()).update(positions)
         arguments = {name: each for name, each in given.items() if name != keyword}
         with torch.no_grad():
             output, filled = serve(self.engine, arguments, keyword, form, tensors)
