@@ -17,7 +17,7 @@ from tilewright.integrations.transformers.functional import Functional
 pytestmark = pytest.mark.filterwarnings("error:.*runs in PyTorch")
 slow = pytest.mark.slow
 CACHE = "cache" if "cache" in transformers.LlamaForCausalLM.forward.__annotations__ else "past_key_values"
-OTHERS = "qwen3_next mamba mamba2 bamba granitemoehybrid lfm2 falcon_h1 jamba whisper bart"
+OTHERS = "qwen3_next mamba mamba2 bamba granitemoehybrid lfm2 falcon_h1 jamba whisper bart olmo_hybrid"
 WITH_TOWERS = "idefics3 llava gemma3 qwen2_5_vl qwen3_vl qwen3_5"
 
 
@@ -123,6 +123,30 @@ def test_prompt_lookup_with_other_caches(kind):
     assert_same(
         pair_of(kind), {"input_ids": torch.tensor([[5, 6, 7] * 4])}, max_new_tokens=9, prompt_lookup_num_tokens=2
     )
+
+
+@slow
+def test_an_assistant_is_accelerated_too():
+    pair, assistants = pair_of("mistral", sliding_window=7), pair_of("mistral", sliding_window=7, num_hidden_layers=1)
+    prompt, texts = torch.tensor([[5, 6, 7, 8]]), []
+    for model, assistant in zip(pair, assistants, strict=True):
+        assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0)
+        texts.append(model.generate(prompt, assistant_model=assistant, max_new_tokens=25))
+    assert torch.equal(*texts) and len(tw.engines(assistants[0])) == 1
+
+
+@slow
+@pytest.mark.parametrize(("kind", "engines"), [("falcon", ["_StepEngine"]), ("mpt", ["_FunctionalEngine"])])
+def test_a_cache_that_the_configuration_does_not_describe(kind, engines):
+    pair = pair_of(kind, use_cache=True)
+    assert_same(pair, inputs_for(pair[1], 9, 4))
+    assert [type(each).__name__ for each in tw.engines(pair[0])] == engines
+
+
+def test_a_recurrence_that_would_be_unrolled_runs_in_pytorch():
+    pair = pair_of("rwkv")
+    with pytest.warns(UserWarning, match="recurrence"):
+        assert_same(pair, inputs_for(pair[1], 4))
 
 
 @slow

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import DynamicCache
 
 from tilewright.errors import ProgramError, TilewrightError
 from tilewright.executor.arguments import Call
@@ -23,14 +24,14 @@ from tilewright.executor.instance import State
 from tilewright.graph.engine.engine import Engine
 from tilewright.graph.engine.entry import Entry
 from tilewright.graph.engine.shapes import Extents
-from tilewright.graph.frontend.capture import Refusal
-from tilewright.graph.pipeline import Settings
+from tilewright.graph.frontend.capture import Refusal, capture
+from tilewright.graph.pipeline import Settings, collector_paused
 from tilewright.integrations.transformers.cache import Store, form_of
 from tilewright.integrations.transformers.cache_layout import WRONG_SHAPES, Contents, Layer, Layout, Spec, TracedCache
 from tilewright.integrations.transformers.cursor import follow
 from tilewright.integrations.transformers.lease import Lease
 from tilewright.integrations.transformers.obstacles import obstacle_in
-from tilewright.integrations.transformers.request import Keywords, Request, Unserved, is_multimodal
+from tilewright.integrations.transformers.request import Keywords, Request, Unserved, cache_in, is_multimodal
 from tilewright.integrations.transformers.rotary import Rescaling
 from tilewright.integrations.transformers.stand_ins import standing_in
 from tilewright.ir.memo import memoised
@@ -92,13 +93,13 @@ class _StepEngine(Engine):
         is_cut = rows > 1 and width >= SHORTEST_CHUNK
         tokens = batch, env.symbol("chunk", width, SHORTEST_CHUNK, source=(0, 1)) if is_cut else width
         capacity = env.symbol("capacity", room, source=(first, 1)) if (room := extents[first][1]) > 1 else room
-        shapes = [[*each] for each in extents]
+        shapes: list[list[Size]] = [[*each] for each in extents]
         shapes[:first], shapes[first] = [[*each[:-2], *tokens] for each in shapes[:first]], [batch, capacity]
         sources: dict[int, Size] = {}
 
         def vary_source(number: int, axis: int) -> None:
             """Lengths of an encoder's input that are equal here are taken to be one."""
-            if (extent := shapes[number][axis]) > 1 and extent not in sources:
+            if (extent := extents[number][axis]) > 1 and extent not in sources:
                 sources[extent] = env.symbol(f"source{len(sources)}", extent, source=(number, axis))
             shapes[number][axis] = sources.get(extent, extent)
 
@@ -107,7 +108,7 @@ class _StepEngine(Engine):
             shapes[-3:-1] = [batch, 1], [batch, capacity]
         for other in (other for other in range(first + 3, number) if len(shapes[other]) > 1):
             vary_source(other, 1)
-            if shapes[other][0] == rows:
+            if extents[other][0] == rows:
                 shapes[other][0] = batch
             else:
                 vary_source(other, 0)
@@ -130,6 +131,11 @@ class _StepEngine(Engine):
 
 def _has_function(model: Any, name: str) -> bool:
     return any(hasattr(inspect.getmodule(type(each)), name) for each in (model.base_model, model.get_decoder()))
+
+
+def _is_hybrid(model: Any) -> bool:
+    """Whether it has recurrent layers of the kinds that `recurrences.py` stands in for."""
+    return _has_function(model, "causal_conv1d_update")
 
 
 def _setting(config: Any, name: str) -> Any:
@@ -171,7 +177,8 @@ class Decoder:
         self.obstacle = ""  # To any compiling of calls with a cache.
         self.engine = _StepEngine(model, self._step, inspect.signature(self._step), Settings(target))
         self._config, self._weights = "", list[object]()
-        self._refusal, self._guess_is_wrong = "", False
+        self._refusal = ""
+        self._traced: Contents | None = None  # What a token puts in the cache, if the configuration misleads.
         self._text_config: Any = None
         self._rescaling = Rescaling(())
         self._store: Store | None = None
@@ -226,7 +233,7 @@ class Decoder:
         tensors = [each for module in modules for each in module._parameters.values() if each is not None]
         weights: list[object] = [(type(each), each.shape, each.dtype, each.device) for each in tensors]
         if (config, weights) != (self._config, self._weights):
-            self._config, self._weights, self._guess_is_wrong, self._store = config, weights, False, None
+            self._config, self._weights, self._traced, self._store = config, weights, None, None
             self._text_config = self._model.config.get_text_config(decoder=True)
         self.obstacle, self._rescaling = obstacle_in(self._model, modules), Rescaling(modules)
         self._refusal = self.obstacle or self._misfit()
@@ -249,7 +256,7 @@ class Decoder:
     def _misfit(self) -> str:
         model = self._model
         # Recurrent layers are why a hybrid is not declared to compile. Its attention is like any other model's.
-        is_hybrid = _has_function(model, "causal_conv1d_update")
+        is_hybrid = _is_hybrid(model)
         # What keeps a multimodal model from it is its prompt, which we leave out.
         networks = (model, model.get_decoder()) if is_multimodal(model) else (model,)
         if not (self.keywords.cache and (is_hybrid or any(getattr(x, "_can_compile_fullgraph", 0) for x in networks))):
@@ -262,6 +269,13 @@ class Decoder:
             if isinstance(model.get_decoder().get_input_embeddings().weight, Tensor):
                 return ""
         return "it has no single table of tokens"
+
+    def unrolls(self, given: dict[str, Any]) -> bool:
+        """Whether a trace of the call would follow a Python loop over its tokens, for which we have no stand-in."""
+        tokens, cache = given.get(self.keywords.tokens), cache_in(given)[1]
+        is_recurrent = getattr(self._model, "_is_stateful", False) or any(getattr(cache, "is_linear", ()))
+        is_step = isinstance(tokens, Tensor) and tokens.shape[-1:] == (1,)
+        return not self.keywords.cache or (is_recurrent and not (is_step or _is_hybrid(self._model)))
 
     def _longest(self) -> float:
         """The length of the model's table of positions."""
@@ -295,12 +309,35 @@ class Decoder:
         queries, width = (_setting(config, name) for name in ("num_attention_heads", "hidden_size"))
         layers = empty.layers or [Layer(attends=True, has_keys=False)] * getattr(config, "num_hidden_layers", 0)
         is_plain = empty.cross is None and not empty.has_states and not is_multimodal(self._model)
-        if self._guess_is_wrong or not (is_plain and layers and isinstance(queries, int) and width):
+        if not (is_plain and layers and isinstance(queries, int) and width):
             raise Unserved("only its first call shows what it caches")
+        if self._traced is not None:
+            pairs = zip(layers, self._traced.layout.layers, strict=False)
+            return Contents(Layout(tuple(x._replace(has_keys=y.has_keys) for x, y in pairs)), self._traced.specs)
         heads = _setting(config, "num_key_value_heads") or queries
         spec = Spec((heads, None, _setting(config, "head_dim") or width // queries), dtype)
         layout = Layout(tuple(each._replace(has_keys=each.attends) for each in layers))
         return Contents(layout, (spec,) * len(layout.kinds()))
+
+    @collector_paused()
+    def _trace_contents(self, device: torch.device) -> Contents:
+        """The configuration does not tell how a sharded model has divided its heads, or that they are latent."""
+
+        def first_step(tokens: Tensor) -> Any:
+            cache = DynamicCache(config=self._model.config)
+            with standing_in(rescales=True):
+                self._forward(input_ids=tokens, use_cache=True, **{self.keywords.cache: cache})
+            return cache
+
+        call = Call.of(inspect.signature(first_step), [torch.zeros((1, 1), dtype=torch.int64, device=device)], {})
+        try:
+            captured = capture(self._model, first_step, call, device, "engine")
+        except TilewrightError as error:
+            raise Unserved(_reason(error)) from error
+        if captured.contract.has_effects:
+            raise Unserved(_HAS_EFFECTS)
+        filled = captured.contract.outline.filled([node.meta["val"] for node in captured.trace.results])
+        return Contents.of(filled, 1, device)[0]
 
     def _check_cutting(self, request: Request, layout: Layout) -> None:
         if layout.has_states or request.context or request.positions is None or not self.keywords.keeps_logits:
@@ -335,9 +372,10 @@ class Decoder:
         except Unserved as refusal:
             self.close()
             self._store = None
-            if not past and str(refusal) == WRONG_SHAPES:
-                self._guess_is_wrong, self._refusal = True, ""
-            raise
+            if past or str(refusal) != WRONG_SHAPES or self._traced is not None:
+                raise
+            self._traced, self._refusal = self._trace_contents(device), ""
+            return self._make_room(request, self._inspect(request)[0], past)
         return self._store, pieces
 
     def _compile(self, store: Store, sizes: Sequence[int]) -> None:

@@ -28,7 +28,7 @@ def _is_part(value: object) -> bool:
     return hasattr(value, "reorder_cache") and not isinstance(value, type)
 
 
-def _taken_apart(value: Any, tensors: list[Tensor], device: torch.device, name: object = None) -> Hashable:
+def _taken_apart(value: Any, tensors: list[Tensor], device: torch.device, name: object = None) -> Any:
     """Appends the tensors, and gives all the rest. A length that grows becomes that of a blank tensor."""
     if isinstance(value, Tensor):
         tensors.append(value.contiguous() if value.dim() else value.to(device))

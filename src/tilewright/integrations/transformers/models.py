@@ -68,7 +68,8 @@ class _Tower(_WithStandIns):
             return super()._run(args, kwargs)
         except InPyTorch as verdict:
             is_glue = self.module._modules and "Attention" not in type(self.module).__name__
-            if verdict.splits and is_glue and "a tensor's values" in str(verdict):
+            has_blocks = any(isinstance(each, nn.ModuleList) for each in self.module.children())
+            if verdict.splits and is_glue and (has_blocks or "a tensor's values" in str(verdict)):
                 raise InPyTorch(splits=True) from None
             raise
 
@@ -191,10 +192,11 @@ class _CausalForward(_WithCache):
                 reason = str(refusal)
             if self.decoder.obstacle:
                 return self._in_pytorch(self.decoder.obstacle, args, kwargs)
-            if not self.decoder.keywords.cache:
-                return self._in_pytorch("it keeps its state in none of transformers' caches", args, kwargs)
+            if self.decoder.unrolls(given):
+                return self._in_pytorch("Tilewright has no kernel for its kind of recurrence", args, kwargs)
             log.debug("%s's cache is not written in place, because %s", type(self.module).__name__, reason)
-            if isinstance(vars(self.module.get_decoder()).get("forward"), _LanguageModel):
+            model: Any = self.module
+            if isinstance(vars(model.get_decoder()).get("forward"), _LanguageModel):
                 return self._in_parts(args, kwargs)
             try:
                 return self.functional(given)

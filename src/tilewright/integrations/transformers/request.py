@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 
@@ -64,7 +64,7 @@ class Request:
         if rest.pop("use_cache", True) is False or not rest.pop("return_dict", config.return_dict):
             raise Unserved("`use_cache` or `return_dict` is off")
         tokens, mask, positions = (rest.pop(x, None) for x in (keywords.tokens, keywords.mask, keywords.positions))
-        if not (_has_axes(tokens, 2) and (mask is None or _has_axes(mask, 2))):
+        if not _has_axes(tokens, 2) or not (mask is None or _has_axes(mask, 2)):
             raise Unserved("its tokens or its mask are not matrices")
         if positions is not None and not (_has_axes(positions, 2, 3) and positions.shape[-1] == tokens.shape[1]):
             raise Unserved("it does not have a position for each token")
@@ -74,7 +74,8 @@ class Request:
             raise Unserved("the logits of chosen tokens are asked for")
         name, cache = cache_in(rest)
         rest.pop(name, None)
-        if positions is not None and _has_axes(kinds := rest.get("mm_token_type_ids"), 2):
+        kinds = rest.get("mm_token_type_ids")
+        if positions is not None and _has_axes(kinds, 2):
             rest["mm_token_type_ids"] = kinds[:, -tokens.shape[1] :]  # Older releases pass those of the whole text.
         takes_context = config.is_encoder_decoder or is_multimodal(model)
         if others := [x for x in rest if not takes_context or x.startswith(("output_", "is_causal", "labels"))]:
@@ -82,7 +83,7 @@ class Request:
         return Request(tokens, mask, positions, cache, min(kept or tokens.shape[1], tokens.shape[1]), rest)
 
 
-def _has_axes(given: Any, *counts: int) -> bool:
+def _has_axes(given: Any, *counts: int) -> TypeGuard[Tensor]:
     return isinstance(given, Tensor) and given.dim() in counts and given.numel() > 0
 
 
