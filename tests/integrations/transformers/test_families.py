@@ -136,9 +136,9 @@ def test_an_assistant_is_accelerated_too():
 
 
 @slow
-@pytest.mark.parametrize(("kind", "engines"), [("falcon", ["_StepEngine"]), ("mpt", ["_FunctionalEngine"])])
+@pytest.mark.parametrize(("kind", "engines"), [("falcon", ["_StepEngine"]), ("doge", ["_FunctionalEngine"])])
 def test_a_cache_that_the_configuration_does_not_describe(kind, engines):
-    pair = pair_of(kind, use_cache=True)
+    pair = pair_of(kind)
     assert_same(pair, inputs_for(pair[1], 9, 4))
     assert [type(each).__name__ for each in tw.engines(pair[0])] == engines
 
