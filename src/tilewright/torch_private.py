@@ -44,6 +44,7 @@ _PATHS = {
     "aot_autograd": "torch._dynamo.backends.common.aot_autograd",
     "dynamo_config": "torch._dynamo.config",
     "RestartAnalysis": "torch._dynamo.exc.RestartAnalysis",
+    "GuardBuilder": "torch._dynamo.guards.GuardBuilder",
     "GlobalStateSource": "torch._dynamo.source.GlobalStateSource",
     "TensorifyState": "torch._dynamo.symbolic_convert.TensorifyState",
     "compiling_state_context": "torch._export.utils._compiling_state_context",

@@ -253,6 +253,11 @@ def test_a_hook_that_is_added_after_the_first_step_is_obeyed():
         module(randn(5, 8)).sum().backward()
 
     agree(mlp(), step)
+    module, x = TwoHeads().to(DEVICE), randn(5, 8)
+    compiled = torch.compile(module, backend=backend)
+    for _ in range(2):
+        assert_close(compiled(x), module(x))
+        module.left.register_forward_pre_hook(lambda _, given: given[0] + 1)
 
 
 @slow

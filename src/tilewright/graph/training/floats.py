@@ -16,6 +16,6 @@ def specialise_pinned_floats(module: fx.GraphModule) -> None:
             continue
         symbol, value = number.node._expr, number.node.expr
         if symbol.is_Symbol and number.node.hint is not None and (value.is_number or not node.users):
-            node.replace_all_uses_with(float(number.node.hint))  # type: ignore[arg-type]
+            node.replace_all_uses_with(float(number.node.hint))
             module.graph.erase_node(node)
             TensorifyState.specialize(symbol.name)

@@ -59,7 +59,8 @@ def _try_to_fold(x: fx.Node, tanh: fx.Node) -> bool:
             return {(0, 0): term} if isinstance(term, int | float) else None
         if term < x or not _is_arithmetic(term):
             return None
-        if (a := polynomial(term.args[0])) is None or (b := polynomial(term.args[1])) is None:
+        a, b = map(polynomial, term.args)  # type: ignore[arg-type]
+        if a is None or b is None:
             return None
         if _name(term) == "pow":
             return _times(a, a) if term.args[1] == 2 else _times(a, _times(a, a)) if term.args[1] == 3 else None

@@ -53,8 +53,11 @@ def _weight_norm_backward(gradient: Tensor, direction: Tensor, gain: Tensor, nor
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """These split an operator into its statistics, which are small, and elementwise work, which can be done again."""
-    own = {aten._log_softmax.default: _log_softmax, aten._weight_norm_interface_backward.default: _weight_norm_backward}
-    return {each: decomposition_table[each] for each in _NORMS} | own
+    own: Any = {
+        aten._log_softmax.default: _log_softmax,
+        aten._weight_norm_interface_backward.default: _weight_norm_backward,
+    }
+    return {**{each: decomposition_table[each] for each in _NORMS}, **own}
 
 
 def rewrite(graph: fx.Graph, count: int) -> None:

@@ -11,6 +11,7 @@ from torch import fx
 
 from tilewright.graph.pipeline import Settings
 from tilewright.graph.training.halves import Half
+from tilewright.integrations.module_hooks import guard_absent_hooks
 from tilewright.integrations.training import TrainedGraph
 from tilewright.torch_private import dynamo_config
 
@@ -23,6 +24,7 @@ class Trainer:
 
         def backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
             """Dynamo keeps it for good, so it must not hold the module."""
+            guard_absent_hooks()
             graphs.append(trained := TrainedGraph(graph, examples, Settings(target, door="drop-in")))
             return trained.run
 
@@ -39,8 +41,7 @@ class Trainer:
         return [half for graph in self._graphs for half in graph.engines]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # What Dynamo cannot trace runs in PyTorch. By default it would never notice a hook that is added later.
-        with dynamo_config.patch(suppress_errors=True, skip_nnmodule_hook_guards=False):
+        with dynamo_config.patch(suppress_errors=True):  # What Dynamo cannot trace runs in PyTorch.
             result = self._compiled(*args, **kwargs)
         if not (self._graphs or self._has_warned):
             self._has_warned = True
