@@ -194,6 +194,13 @@ def _cell(dtype: DType | None) -> Any:
     return getattr(ctypes, f"c_uint{dtype.bits}")()
 
 
+def scalar_bits(value: float, dtype: DType) -> int:
+    """What a kernel is passed for a scalar."""
+    cell = _cell(dtype)
+    cell.value = _bits_of(value, dtype) if dtype.is_narrow_float else value
+    return int.from_bytes(bytes(cell), "little")
+
+
 def _bits_of(value: float, name: str) -> int:
     dtype = DType(name)
     rounded = torch.tensor(const(value, dtype).value, dtype=dtype.as_torch(), device="cpu")

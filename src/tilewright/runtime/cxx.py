@@ -18,7 +18,7 @@ from tilewright.runtime.cache import cached
 # Generic tuning keeps GCC from using gather instructions. GCC 12 gives one a wrong mask, so that it loads nothing,
 # when the load's condition is the same for the whole loop.
 _PROCESSOR = ("-march=native", "-mtune=generic")
-_FLAGS = ("-std=c++17", "-O2", *_PROCESSOR, "-fPIC", "-fno-strict-aliasing", "-fno-math-errno", "-pipe", "-w")
+FLAGS = ("-std=c++17", "-O2", *_PROCESSOR, "-fPIC", "-fno-strict-aliasing", "-fno-math-errno", "-pipe", "-w")
 _HELP = "install g++ or clang++, or set CXX to the compiler's path"
 
 
@@ -43,7 +43,7 @@ def _run(command: Sequence[str], source: str) -> subprocess.CompletedProcess[str
 @cache
 def _identity(compiler: tuple[str, ...]) -> str:
     """The predefined macros, which give the compiler's version and every feature of this processor that it uses."""
-    result = _run([*compiler, *_FLAGS, "-x", "c++", "-E", "-dM", "-"], "")
+    result = _run([*compiler, *FLAGS, "-x", "c++", "-E", "-dM", "-"], "")
     if result.returncode or "__cplusplus" not in result.stdout:
         raise ToolchainError(f"`{shlex.join(compiler)}` does not compile C++17", note=result.stderr.strip(), help=_HELP)
     return "\n".join(sorted(result.stdout.splitlines()))
@@ -52,7 +52,7 @@ def _identity(compiler: tuple[str, ...]) -> str:
 def _compile(compiler: Sequence[str], source: str, flags: Sequence[str]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
         output = Path(folder) / "library.so"
-        command = [*compiler, *_FLAGS, "-shared", "-o", str(output), "-x", "c++", "-", "-x", "none"]
+        command = [*compiler, *FLAGS, "-shared", "-o", str(output), "-x", "c++", "-", "-x", "none"]
         result = _run([*command, *flags], source)
         if result.returncode == 0:
             return output.read_bytes()
@@ -84,7 +84,7 @@ def library_image(source: str, *, include: Sequence[Path] = (), flags: Sequence[
     compiler = find_compiler()
     headers = [path for folder in include for path in sorted(folder.iterdir()) if path.is_file()]
     texts = [text for path in headers for text in (path.name, path.read_text(encoding="utf-8"))]
-    key = ["c++", _identity(compiler), shlex.join([*compiler[1:], *_FLAGS, *flags]), *texts, source]
+    key = ["c++", _identity(compiler), shlex.join([*compiler[1:], *FLAGS, *flags]), *texts, source]
     return cached(key, lambda: _compile(compiler, source, [*(f"-I{folder}" for folder in include), *flags]))
 
 

@@ -218,13 +218,19 @@ def resident_blocks(function: c_void_p, launch: Launch, device: int) -> int:
     return multiprocessors(device) * _query("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, *resources)
 
 
+def tensor_map_codes(description: TensorMap) -> tuple[int, int]:
+    """Its CUtensorMapDataType and its CUtensorMapSwizzle."""
+    kind = _TFLOAT32 if description.tf32 else _TYPE_BY_WIDTH[description.element_bytes]
+    return kind, _SWIZZLE_BY_SPAN[description.swizzle]
+
+
 class TensorMapSlot:
     """The 128 bytes of a CUtensorMap, at `pointer`."""
 
     def __init__(self, description: TensorMap) -> None:
         self._storage = ctypes.create_string_buffer(256)
         self.pointer = c_void_p((ctypes.addressof(self._storage) + 127) // 128 * 128)
-        self._kind = _TFLOAT32 if description.tf32 else _TYPE_BY_WIDTH[description.element_bytes]
+        self._kind, swizzle = tensor_map_codes(description)
         rank = len(description.sizes)
         self._sizes, self._strides = _array(c_uint64, [0] * rank), _array(c_uint64, [0] * rank)
         shape: tuple[object, ...]
@@ -234,7 +240,6 @@ class TensorMapSlot:
         else:
             self._encoder = "cuTensorMapEncodeTiled"
             shape = _array(c_uint, description.box), _array(c_uint, [1] * rank)
-        swizzle = _SWIZZLE_BY_SPAN[description.swizzle]
         self._rest = *shape, _NO_INTERLEAVE, swizzle, _PROMOTE_128_BYTES, _FILL_WITH_ZERO
 
     def encode(self, address: int, sizes: Sequence[int], strides: Sequence[int]) -> None:

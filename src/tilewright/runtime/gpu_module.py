@@ -36,6 +36,12 @@ def destroy_retired(device: int) -> None:
             driver.call(*_retired[device].popleft()[:2])
 
 
+def release_of(cubin: bytes) -> int:
+    """The major version of CUDA that ptxas notes, or 0. The cubin loads under any driver of that or a later one."""
+    release = re.search(rb"Cuda compilation tools, release (\d+)\.", cubin)
+    return int(release[1]) if release else 0
+
+
 def check_fit(cubin: bytes, launches: Sequence[Launch], device: int) -> None:
     """Code that suits the GPU's compute capability may still ask too much of its shared memory or its driver."""
     for launch in launches:
@@ -45,11 +51,10 @@ def check_fit(cubin: bytes, launches: Sequence[Launch], device: int) -> None:
                 f"{driver.shared_bytes(device)}",
                 help="compile it for this GPU",
             )
-    # ptxas notes its release in the cubin, which then loads under any driver of that major version or a later one.
-    release, supported = re.search(rb"Cuda compilation tools, release (\d+)\.", cubin), driver.version() // 1000
-    if release and int(release[1]) > supported:
+    release, supported = release_of(cubin), driver.version() // 1000
+    if release > supported:
         raise ToolchainError(
-            f"the code was compiled by CUDA {int(release[1])}, but the NVIDIA driver is for CUDA {supported}",
+            f"the code was compiled by CUDA {release}, but the NVIDIA driver is for CUDA {supported}",
             help=f"upgrade the driver, or compile with the NVRTC of CUDA {supported}",
         )
 

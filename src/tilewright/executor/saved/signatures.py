@@ -73,7 +73,7 @@ def signatures_of(manifest: Json) -> tuple[Signature, ...]:
         executable, _ = decode_executable(plan["executable"] | {"steps": []}, ())
         declared = decode_declared(plan["declared"], executable)
         names = names_of(plan["arguments"], len(executable.inputs))
-        forms, *limits = _of_region(executable, names) if declared is None else _of_ranges(declared, names)
+        forms, *limits = region_of(executable, names) if declared is None else _of_ranges(declared, names)
         signature = Signature(trees.decode(plan["arguments"], forms), *limits)
         found[repr(signature)] = signature
     return tuple(found.values())
@@ -107,7 +107,8 @@ def _of_ranges(inputs: Sequence[Declared], names: Sequence[str]) -> tuple[Any, .
     return forms, ranges
 
 
-def _of_region(executable: Executable, names: Sequence[str]) -> tuple[Any, ...]:
+def region_of(executable: Executable, names: Sequence[str]) -> tuple[Any, ...]:
+    """The form of each input, and the `ranges` and `conditions` of a `Signature`."""
     symbols = {place: host.symbol(name) for name, place in executable.symbols.items()}
     labels: dict[Any, str] = {symbol: f"{names[number]}.shape[{axis}]" for (number, axis), symbol in symbols.items()}
     shapes: list[list[Any]] = [

@@ -29,11 +29,13 @@ class SavedPlan:
     """`call` has distinct tensors, and `returned` is what it gives, with `results` for the executable's results.
 
     `constants` are the blocks of the state that nothing ever writes, so that equal ones need be stored only once.
+    `written` are all that a call may change.
     """
 
     executable: Executable
     state: Mapping[Block, Tensor]
     constants: Collection[Block]
+    written: Collection[Block]
     call: Call
     declared: Sequence[Declared] | None
     guards: ArgumentGuards
@@ -47,13 +49,14 @@ def refuse_pytorch(executable: Executable) -> None:
     if names := sorted({step.name for step in calls if not isinstance(step.function, RangeCheck)}):
         raise ArgumentError(
             f"the engine cannot be saved, because it calls PyTorch for {', '.join(f'`{name}`' for name in names)}",
-            note="a saved engine holds only launches of the graph compiler's kernels",
+            note="a saved engine or a C library holds only launches of Tilewright's kernels",
             help="move that work out of the module, and save the rest",
         )
 
 
-def _bytes_of(tensor: Tensor, block: Block) -> Tensor:
-    stretch = tensor.detach().as_strided([block.bytes // tensor.itemsize], [1])
+def bytes_of(tensor: Tensor, count: int) -> Tensor:
+    """A copy, on the host, of the memory that starts where the tensor does."""
+    stretch = tensor.detach().as_strided([count // tensor.itemsize], [1])
     return stretch.to("cpu", copy=True).view(torch.uint8)
 
 
@@ -65,10 +68,10 @@ def save(path: Path, signature: inspect.Signature, chip: Chip | None, plans: Seq
         tensor = plan.state[block]
         identity: Hashable = tensor.device, tensor.data_ptr(), block.bytes
         if block in plan.constants and len(plans) > 1:
-            identity = hashlib.sha256(_bytes_of(tensor, block).numpy().data).digest()
+            identity = hashlib.sha256(bytes_of(tensor, block.bytes).numpy().data).digest()
         if identity not in names:
             names[identity] = f"{file.STATE}{len(state)}/{block.name}"
-            state[names[identity]] = _bytes_of(tensor, block)
+            state[names[identity]] = bytes_of(tensor, block.bytes)
         return names[identity]
 
     def encoded(plan: SavedPlan) -> Json:

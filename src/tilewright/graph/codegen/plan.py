@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tilewright.compiler.targets import Target
 from tilewright.errors import InternalError
 from tilewright.executor.executable import Block, Choice, Executable, Sizes, Unbuilt, leaves
 from tilewright.executor.executor import Executor
@@ -124,8 +125,10 @@ class Plan:
         return {block: x if x.device == device else x.detach().to(device) for block, x in given} | self.kept
 
     def set_up(self) -> None:
+        """For a GPU that is not there, the simulator does it."""
         if self.steps.setup:
-            state, linked = self.residents(), _whole(self.steps.setup, self.kernels, self._skews)
+            kernels = KernelSet(Target("sim", self.machine.chip)) if self.machine.is_cross else self.kernels
+            state, linked = self.residents(), _whole(self.steps.setup, kernels, self._skews)
             Executor(Executable(linked, state=tuple(state)), self.machine.device).run((), state)
 
 

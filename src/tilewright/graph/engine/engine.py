@@ -8,6 +8,7 @@ import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,10 +17,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from tilewright.backends.cuda.chips import Chip
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError, KernelFault, ProgramError, ResourceError, TilewrightError
 from tilewright.executor.arguments import Call
 from tilewright.executor.boundary import OverlapError, check_placement, refuse_gradients
+from tilewright.executor.library import writer as library
 from tilewright.executor.ranges import Varying
 from tilewright.executor.replay import Replayer
 from tilewright.executor.saved import writer
@@ -161,20 +164,34 @@ class Engine:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file for `load_engine`: the module as it is now, for its declared ranges or the regions met."""
         with self._lock, torch.no_grad(), collector_paused():
-            if not self._examples:
-                raise ArgumentError("the engine cannot be saved, because it has not been called")
-            device = self._device_of(next(reversed(self._examples.values())).call())
-            examples = [each for each in self._examples.values() if self._device_of(each.call()) == device]
+            writer.save(Path(path), self._signature, *self._saved_plans())
 
-            def trace(call: Call, shapes: Sequence[Sequence[Size]]) -> Capture:
-                return capture(self._module, self._function, call, device, "file", self._opaque(), shapes)
+    def export_library(self, folder: str | os.PathLike[str], name: str | None = None) -> None:
+        """Writes what `save` would as a C library: `NAME.h`, `libNAME.so`, `NAME.safetensors` and `NAME_source/`.
 
-            declared = None if self._settings.tune else self._shapes
-            saver = Saver(self._plan_to_save, Tracer(self._symbolic_shapes, trace), declared)
-            for example in examples:
-                saver.add(example)
-            chip = Machine.find(self._settings.target, device).target.chip
-            writer.save(Path(path), self._signature, chip, saver.plans)
+        Its functions' names begin with `name`, which by default is the folder's.
+        """
+        name = library.library_name(Path(folder), name)
+        with self._lock, torch.no_grad(), collector_paused():
+            named = dict(self._module.named_parameters(remove_duplicate=False))
+            buffers = dict(self._module.named_buffers(remove_duplicate=False))
+            library.export(Path(folder), name, *self._saved_plans(), {**named, **buffers})
+
+    def _saved_plans(self) -> tuple[Chip | None, list[writer.SavedPlan]]:
+        """With the chip that they are for."""
+        if not self._examples:
+            raise ArgumentError("the engine cannot be saved, because it has not been called")
+        device = self._device_of(next(reversed(self._examples.values())).call())
+        examples = [each for each in self._examples.values() if self._device_of(each.call()) == device]
+
+        def trace(call: Call, shapes: Sequence[Sequence[Size]]) -> Capture:
+            return capture(self._module, self._function, call, device, "file", self._opaque(), shapes)
+
+        declared = None if self._settings.tune else self._shapes
+        saver = Saver(self._plan_to_save, Tracer(self._symbolic_shapes, trace), declared)
+        for example in examples:
+            saver.add(example)
+        return self._machine(device).target.chip, saver.plans
 
     def _plan_to_save(self, call: Call, extents: Extents) -> tuple[Plan, Contract]:
         if extents == call.shapes and (found := self._find(call, self._key(call))):
@@ -318,12 +335,20 @@ class Engine:
         on_gpu = Target.parse(self._settings.target).kind == "cuda" if found is None else False
         return found or (torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
 
+    def _machine(self, device: torch.device) -> Machine:
+        """With its tensors on the host, an engine may be built for a named chip, to be saved but not called."""
+        target = Target.parse(self._settings.target)
+        is_cross = device.type == "cpu" and target.kind == "cuda" and target.chip and self._settings.door == "engine"
+        if not is_cross or self._settings.tune:
+            return Machine.find(self._settings.target, device)
+        return replace(Machine.find(self._settings.target, torch.device("meta")), device=device)
+
     def _compile(self, call: Call, door: Door, extents: Extents | None = None) -> tuple[Plan, Capture]:
         """For the region that the call's shapes lie in, or else `extents`."""
         device = self._device_of(call)
         if device.type == "meta":
             raise ArgumentError("meta tensors hold no data, so an engine cannot run on them")
-        machine = Machine.find(self._settings.target, device)
+        machine = self._machine(device)
         for position in range(len(call.tensors)):
             check_placement(call, position, device)
         shapes = self._symbolic_shapes(call, extents or call.shapes)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.errors import ArgumentError
 from tilewright.executor.arguments import Argument, Call, Returned, parts_of
 from tilewright.executor.boundary import Footprint, OverlapError, refuse_overlap
 from tilewright.executor.executable import Sizes, leaves
@@ -137,6 +138,11 @@ class BoundCall:
     def run(self) -> Any:
         entry, given = self.entry, self.tensors
         plan, contract = entry.plan, entry.contract
+        if plan.machine.is_cross:
+            raise ArgumentError(
+                f'the tensors are on device cpu, but target "{plan.machine.target}" takes cuda tensors',
+                help="this engine can be saved or exported; to call it, move the module and its inputs to the GPU",
+            )
         if contract.outline.has_changes:
             containers = self._call.containers
             if len(set(map(id, containers))) < len(containers) or any(map(entry.guards.find, containers)):

@@ -111,10 +111,12 @@ class Saver:
         needed = tuple(step for step, idle in zip(executable.steps, is_idle, strict=True) if not idle)
         refuse_pytorch(executable := replace(executable, steps=needed))
         results = [torch.empty(0, device="meta") for _ in steps.results]
+        written = {*_written(plan, kernels), *steps.updated}
         return SavedPlan(
             executable,
             plan.residents(),
-            plan.kept.keys() - set(_written(plan, kernels)),
+            plan.kept.keys() - written,
+            written,
             call,
             None if self._shapes is None else [self._shapes.declared[name] for name in call.tensor_names],
             guards,

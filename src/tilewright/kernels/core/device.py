@@ -38,6 +38,11 @@ class Machine:
         return self.target.chip is None
 
     @property
+    def is_cross(self) -> bool:
+        """Whether the tensors are on the host, and the kernels for a GPU that need not be there."""
+        return self.target.kind == "cuda" and self.device.type == "cpu"
+
+    @property
     def chip(self) -> Chip:
         """The GPU's description. The CPU has none."""
         assert self.target.chip is not None
@@ -49,7 +54,7 @@ class Machine:
     def allows_tf32(self, *, convolution: bool = False) -> bool:
         """Whether PyTorch itself would multiply float32 as TF32 here."""
         switch = torch.backends.cudnn.conv if convolution else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-        return self.device.type == "cuda" and switch.fp32_precision == "tf32"
+        return (self.device.type == "cuda" or self.is_cross) and switch.fp32_precision == "tf32"
 
 
 def _rates_of(device: torch.device, typical: Rates) -> Rates:
