@@ -41,7 +41,9 @@ def resnet50():
 
 def sd15_unet():
     module, (latents, *others) = workloads.build("sd15_unet_640x384")
-    cases = [(workloads.image(2, 4, h // 8, w // 8).to(latents), *others) for w, h in ((640, 384), (512, 512), (768, 512))]
+    cases = [
+        (workloads.image(2, 4, h // 8, w // 8).to(latents), *others) for w, h in ((640, 384), (512, 512), (768, 512))
+    ]
     sizes = {2: 8 * Dim("height", min=6, max=12), 3: 8 * Dim("width", min=6, max=12)}
     return module, cases, ((sizes, None, None),)
 

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import tilewright as tw
 from tilewright.cli.main import app
 from tilewright.runtime import cache
+from tilewright.torch_private import pytree
 
 
 def invoke(*words):
@@ -77,6 +78,34 @@ def test_an_export_keeps_its_ranges(tmp_path, monkeypatch):
     assert takes in invoke("show", str(tmp_path / "model.engine")).output
     x, bias = (torch.randn(shape, device="cuda" if torch.cuda.is_available() else "cpu") for shape in ((50, 22), 11))
     assert torch.equal(tw.load_engine(tmp_path / "model.engine")(x, more={"bias": bias}), x[:, ::2] + bias)
+
+
+@pytest.mark.parametrize(
+    ("home", "name", "field"),
+    [("transformers.modeling_outputs", "BaseModelOutput", "last_hidden_state"), ("diffusers.models.modeling_outputs", "Transformer2DModelOutput", "sample")],
+)
+def test_an_export_compiles_where_its_output_class_is_unknown(home, name, field, tmp_path, monkeypatch):
+    kind = getattr(pytest.importorskip(home), name)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return kind(x + 1)
+
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "")
+    x = torch.randn(3, device="cuda" if torch.cuda.is_available() else "cpu")
+    torch.export.save(torch.export.export(Model(), (x,)), tmp_path / "model.pt2")
+    monkeypatch.delitem(pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE, f"{home}.{name}")
+    invoke("compile", str(tmp_path / "model.pt2"))
+    assert torch.equal(getattr(tw.load_engine(tmp_path / "model.engine")(x), field), x + 1)
+
+
+def test_a_machine_builds_for_a_chip_that_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "")
+    monkeypatch.chdir(tmp_path)
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.randn(3),)), "model.pt2")
+    output = invoke("compile", "model.pt2", "--library", "out", "--name", "relu", "-o", "engine", "--target", "cuda -arch=sm_89").output
+    assert "An engine for sm_89" in output and b"sm_89" in (tmp_path / "out" / "librelu.so").read_bytes()
+    assert sorted(os.listdir("out")) == ["librelu.so", "relu.h", "relu.safetensors", "relu_source"]
 
 
 def test_an_export_that_takes_keywords_is_compiled(tmp_path, monkeypatch):

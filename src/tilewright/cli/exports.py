@@ -1,8 +1,9 @@
 """Engines for the files that `torch.export.save` writes."""
 
 import inspect
+import json
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch.export.passes import move_to_device_pass
 
 from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError
+from tilewright.executor.saved.trees import Record
 from tilewright.graph.engine.engine import Engine, compile_model
+from tilewright.runtime import driver
 from tilewright.torch_private import pytree
 
 
@@ -24,6 +27,7 @@ def engine_of_export(path: Path, *, keeps_ranges: bool) -> tuple[Engine, Sequenc
             f"{path} is not a whole file from torch.export.save" if path.exists() else f"there is no file {path}"
         )
     try:
+        _stand_in_for_classes(path)
         program = torch.export.load(path)
     except RuntimeError:
         raise ArgumentError(f"PyTorch cannot load {path}, for the reason that it logged above") from None
@@ -31,7 +35,7 @@ def engine_of_export(path: Path, *, keeps_ranges: bool) -> tuple[Engine, Sequenc
         raise ArgumentError(f"PyTorch cannot load {path}", note=f"{type(error).__name__}: {error}") from None
     if program.example_inputs is None:
         raise ArgumentError(f"{path} holds no example inputs, so its shapes are not known")
-    device = "cuda" if Target.parse("auto").resolve().kind == "cuda" else "cpu"
+    device = _device_for(Target.parse("auto").resolve())
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().to(device), program.example_inputs)
     rules = _rules(program) if keeps_ranges and program.range_constraints else None
     module, dynamic_shapes = move_to_device_pass(program, device).module(), None
@@ -39,6 +43,40 @@ def engine_of_export(path: Path, *, keeps_ranges: bool) -> tuple[Engine, Sequenc
         for_args, for_kwargs = pytree.tree_unflatten(rules, program.call_spec.in_spec)
         dynamic_shapes = inspect.signature(module.forward).bind(*for_args, **for_kwargs).arguments
     return compile_model(module, args, kwargs, dynamic_shapes=dynamic_shapes), args, kwargs
+
+
+def _stand_in_for_classes(path: Path) -> None:
+    """Makes a record of each output class that the file names and PyTorch does not know, such as transformers' own.
+
+    Importing its module instead would need that library, and would run whatever the file names.
+    """
+    with zipfile.ZipFile(path) as archive:
+        models = [json.loads(archive.read(name)) for name in archive.namelist() if name.endswith("/models/model.json")]
+    calls = (call["signature"] for model in models for call in model["graph_module"]["module_call_graph"])
+    specs = [json.loads(call["out_spec"])[1] for call in calls if call]
+    for spec in specs:  # It grows.
+        specs += spec["children_spec"]
+        if spec["type"] and spec["type"] not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+            _stand_in_for(spec["type"])
+
+
+def _stand_in_for(name: str) -> None:
+    """Its context lists the fields, or for a dataclass those that are set and then the others."""
+
+    class StandIn(Record):
+        pass
+
+    def made(values: Iterable[Any], fields: Any) -> Record:
+        return Record(zip(fields[0] if fields and isinstance(fields[0], list) else fields, values, strict=True))
+
+    pytree.register_pytree_node(StandIn, lambda x: ([*dict.values(x)], [*x]), made, serialized_type_name=name)
+
+
+def _device_for(target: Target) -> str:
+    """For a chip that is not here, the tensors stay on the host."""
+    if target.kind != "cuda" or not driver.has_gpu() or target.chip is None:
+        return "cpu"
+    return "cuda" if driver.runs_code_for(target.chip.capability, driver.current_device()) else "cpu"
 
 
 def _rules(program: ExportedProgram) -> list[dict[int, Any] | None]:

@@ -29,7 +29,7 @@ Subject = Annotated[
 ]
 Arguments = Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")]
 IsModule = Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")]
-TargetName = Annotated[str, typer.Option("--target", help='"cuda", "cpu" or "sim"; "sim -arch=sm_80" picks a chip.')]
+TargetName = Annotated[str, typer.Option("--target", help='"cuda", "cpu" or "sim"; "cuda -arch=sm_80" picks a chip.')]
 
 # Each command imports what only it needs, for the sake of start-up time.
 
@@ -108,21 +108,34 @@ def explain(
 def compile_export(
     export: Annotated[Path, typer.Argument(help="A .pt2 file from torch.export.save.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="By default, EXPORT ending in .engine.")] = None,
+    library: Annotated[Path | None, typer.Option(help="Write a C library into this folder.")] = None,
+    name: Annotated[str | None, typer.Option(help="The library's name. By default, its folder's.")] = None,
     target: TargetName = "auto",
 ) -> None:
-    """Compile an exported model for all the shapes that it takes, and save the engine."""
+    """Compile an exported model for all the shapes that it takes, as a saved engine or a C library."""
     from tilewright.cli.exports import engine_of_export
+    from tilewright.executor.library.writer import library_name
     from tilewright.executor.saved.engine import describe
 
-    output = output or export.parent / f"{export.stem}.engine"
-    _refuse_inputs(output, [export])
+    if library is not None:
+        name = library_name(library, name)
+    elif name is not None:
+        raise ArgumentError("--name names a C library", help="add --library FOLDER")
+    else:
+        output = output or export.parent / f"{export.stem}.engine"
+    if output is not None:
+        _refuse_inputs(output, [export])
     scripts.choose_target(target)
     engine, _, _ = engine_of_export(export, keeps_ranges=True)
-    report = engine.report()
-    engine.save(output)
-    print(f"wrote {output}: {str(report).splitlines()[0]}")
-    if output.is_file():
-        print(describe(output))
+    summary = str(engine.report()).splitlines()[0]
+    if library is not None:
+        engine.export_library(library, name)
+        print(f"wrote {name}.h, lib{name}.so, {name}.safetensors and {name}_source in {library}: {summary}")
+    if output is not None:
+        engine.save(output)
+        print(f"wrote {output}: {summary}")
+        if output.is_file():
+            print(describe(output))
 
 
 @app.command()

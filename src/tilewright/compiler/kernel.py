@@ -23,6 +23,7 @@ from tilewright.compiler.options import Options
 from tilewright.compiler.report import KernelReport, Report
 from tilewright.compiler.targets import Target, TargetLike
 from tilewright.compiler.torch_op import (
+    Definition,
     as_operator,
     dispatch_modes,
     enrol,
@@ -101,7 +102,10 @@ class JITKernel:
         self.prim_func, self.program = func, func.program
         self.out_idx = _outputs(self.program, out_idx)
         flags = [compile_flags] if isinstance(compile_flags, str) else compile_flags or ()
-        options = Options.parse({**func.pass_configs, **(pass_configs or {})}, [*func.compile_flags, *flags])
+        self._configured = PrimFunc(
+            self.program, {**func.pass_configs, **(pass_configs or {})}, [*func.compile_flags, *flags]
+        )
+        options = Options.parse(self._configured.pass_configs, self._configured.compile_flags)
         self._builds = Builds(self.program, options)
         self._builds_for = cache(lambda *sizes: Builds(self.program.with_sizes(sizes), options))
         self._requested = Target.parse(target)
@@ -129,8 +133,9 @@ class JITKernel:
 
     @memoised
     def _operator(self) -> Callable[..., Any]:
-        launcher = self._launcher(self.device_kind)
-        return as_operator(self.program, self.out_idx, launcher, self._builds.options, self._requested)
+        return as_operator(
+            Definition(self._configured, self.out_idx, self._requested), self._launcher(self.device_kind)
+        )
 
     def __deepcopy__(self, memo: object) -> JITKernel:
         """Like a function, a kernel is shared by the copies of a module that holds it."""

@@ -5,16 +5,18 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
 
+from tilewright.compiler.targets import Target
 from tilewright.errors import ProgramError
 from tilewright.ir.expr import Buffer, Var
 from tilewright.ir.locks import fork_safe
 from tilewright.ir.printer import Names, text
 from tilewright.ir.program import Program
+from tilewright.language import PrimFunc
 from tilewright.runtime.launcher import Launcher, describer, used_by, written_by
 from tilewright.torch_private import eval_frame, is_jit_tracing, len_torch_dispatch_stack
 
@@ -29,6 +31,17 @@ _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 _DEFINING = fork_safe(threading.Lock())
 _SERIALS = itertools.count()
 ENROLLED: WeakValueDictionary[str, Callable[..., Any]] = WeakValueDictionary()
+
+
+class Definition(NamedTuple):
+    """A kernel's program with all its options, the parameters that it returns, and the target that was asked for."""
+
+    function: PrimFunc
+    outputs: Sequence[int]
+    target: Target
+
+
+DEFINITIONS: dict[str, Definition] = {}  # By the operator's name.
 
 
 def enrol(function: Callable[..., Any]) -> str:
@@ -58,16 +71,19 @@ def specialised(value: Any) -> Any:
     return value
 
 
-def as_operator(program: Program, outputs: Sequence[int], launcher: Launcher, *settings: object) -> Callable[..., Any]:
-    """PyTorch's caches know an operator only by its name, so that follows from the program and its `settings`."""
+def as_operator(definition: Definition, launcher: Launcher) -> Callable[..., Any]:
+    """PyTorch's caches know an operator only by its name, so that follows from the definition."""
+    function, outputs, target = definition
+    program = function.program
     if any(buffer.absolute for buffer in written_by(program)):
         message = f"`{program.name}` writes through T.make_tensor, which PyTorch cannot follow while it traces"
         raise ProgramError(message, program.span, help="take the tensors that it writes as T.Tensor parameters")
-    identity = repr((text(program), outputs, *settings))
+    identity = repr((text(program), program.sources, outputs, function.pass_configs, function.compile_flags, target))
     name = f"{Names().fresh(program.name)}_{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
     with _DEFINING:
         if not hasattr(getattr(torch.ops, NAMESPACE), name):
             _define(name, program, outputs, launcher)
+            DEFINITIONS[f"{NAMESPACE}::{name}"] = definition
     operator = getattr(getattr(torch.ops, NAMESPACE), name).default
 
     def call(*arguments: Any) -> Any:

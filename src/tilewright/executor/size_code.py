@@ -19,7 +19,8 @@ class _Code:
     def name(self, size: Size) -> str:
         """A literal, or a variable that the lines so far have set."""
         if not isinstance(size, Expr) or isinstance(size, Const):
-            return f"({size.value if isinstance(size, Const) else size!r})"
+            value = size.value if isinstance(size, Const) else size
+            return f"float('{value}')" if isinstance(value, float) else f"({value!r})"
         if size not in self._names:
             text = _text(size, [*map(self.name, size.operands)])
             self._names[size] = f"v{len(self._names)}"

@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 
 Status = enum.IntEnum(
-    "Status", "OK INVALID_ARGUMENT INVALID_WEIGHTS NO_DRIVER WRONG_DEVICE OUT_OF_MEMORY KERNEL_FAULT DRIVER_ERROR", start=0
+    "Status",
+    "OK INVALID_ARGUMENT INVALID_WEIGHTS NO_DRIVER WRONG_DEVICE OUT_OF_MEMORY KERNEL_FAULT DRIVER_ERROR",
+    start=0,
 )
 CPU, CUDA = 1, 2
 
@@ -115,7 +117,9 @@ class Library:
         return [torch.empty_strided(*layout, dtype=dtype, device=device) for *layout, dtype in layouts], size.value
 
     def run(self, inputs, outputs, *, context=None, workspace=None, stream=0):
-        room = (None, c_size_t(0)) if workspace is None else (c_void_p(workspace.data_ptr()), c_size_t(workspace.nbytes))
+        room = (
+            (None, c_size_t(0)) if workspace is None else (c_void_p(workspace.data_ptr()), c_size_t(workspace.nbytes))
+        )
         self.call("run", context or self.context, *self._array(inputs), *self._array(outputs), *room, c_void_p(stream))
         return outputs
 
@@ -123,4 +127,6 @@ class Library:
         return self.run(inputs, self.prepare(*inputs, device=inputs[0].device)[0], **options)
 
     def set_weight(self, name, value):
-        self.call("set_weight", self.model, name.encode(), byref(value if isinstance(value, DLTensor) else dl_tensor(value)))
+        self.call(
+            "set_weight", self.model, name.encode(), byref(value if isinstance(value, DLTensor) else dl_tensor(value))
+        )

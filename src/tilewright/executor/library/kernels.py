@@ -29,7 +29,8 @@ class Kernels(ABC, Generic[Own]):
     """
 
     def __init__(self, name: str, kind: type[Own]) -> None:
-        self.files, self.flags, self.limits, self.code = dict[str, bytes](), dict[str, Sequence[str]](), {"TW_CUDA": 0}, ""
+        self.files, self.flags = dict[str, bytes](), dict[str, Sequence[str]]()
+        self.limits, self.code = {"TW_CUDA": 0}, ""
         self.numbers: dict[Own, int] = {}
         self._name = name
         self._kind: type[Own] = kind

@@ -55,7 +55,9 @@ class TensorInfo:
 
     def text(self) -> str:
         axes = (braced(string(x.name), x.low, integer(x.high), x.step) for x in self.axes)
-        return braced(string(self.name), dtype_text(self.dtype), len(self.axes), array("tw_axis", axes), self.is_updated)
+        return braced(
+            string(self.name), dtype_text(self.dtype), len(self.axes), array("tw_axis", axes), self.is_updated
+        )
 
 
 def plans_for_c(plans: Sequence[SavedPlan]) -> list[SavedPlan]:
@@ -121,7 +123,9 @@ def inputs_of(plans: Sequence[SavedPlan]) -> list[TensorInfo]:
     axes = _met_axes(plans, names) if declared is None else [*map(_declared_axes, names, declared)]
     executables = [plan.executable for plan in plans]
     return [
-        TensorInfo(name, executables[0].inputs[k].dtype, axes[k], any(x.inputs[k].block in x.updated for x in executables))
+        TensorInfo(
+            name, executables[0].inputs[k].dtype, axes[k], any(x.inputs[k].block in x.updated for x in executables)
+        )
         for k, name in enumerate(names)
     ]
 

@@ -37,7 +37,9 @@ def array(element: str, items: Iterable[object]) -> str:
 
 
 def table(element: str, name: str, rows: Iterable[str]) -> str:
-    return "\n    ".join((f"static const {element} {name}[] = {{", *(f"{row}," for row in [*rows] or ["{0}"]))) + "\n};\n"
+    return (
+        "\n    ".join((f"static const {element} {name}[] = {{", *(f"{row}," for row in [*rows] or ["{0}"]))) + "\n};\n"
+    )
 
 
 def function(heading: str, lines: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ Each operator is lowered if we know it, else broken into operators that we know,
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -16,9 +16,11 @@ from torch import Tensor, fx
 from tilewright.compiler.torch_op import NAMESPACE
 from tilewright.errors import ProgramError
 from tilewright.graph.frontend.decompositions import Decompositions
+from tilewright.graph.frontend.functionalize import on_copies
 from tilewright.graph.frontend.fx_graph import Trace, updated_placeholder, written_arguments
 from tilewright.graph.frontend.layers import layer_of
 from tilewright.graph.frontend.layouts import Form, owns_storage, padded_strides, strides_in_order
+from tilewright.graph.frontend.tile_kernels import definition_of, lower_tile_kernel
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder, Invalid, Unsupported
 from tilewright.graph.ir.nodes import (
@@ -133,6 +135,10 @@ def _described(fake: Tensor) -> Fake:
     return Fake(form.shape, form.dtype, form.strides, fake.device)
 
 
+def _without_gaps(fake: Tensor) -> Fake:
+    return replace(_described(fake), strides=_result_strides(Form.of(fake)))
+
+
 def _is_written_into(builder: Builder, value: Value, target: Value) -> bool:
     """Whether `value` is `target` after one or more scatters, or kernels that mutate it."""
     index = indexing.axes(value.sizes)
@@ -218,6 +224,11 @@ class _Importer:
                 return self._fall_back(node, args, kwargs, str(verdict))
 
     def _lower(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if definition := definition_of(node):
+            traced = fx.node.map_arg(node.args, lambda each: each.meta.get("val")), node.meta.get("val")
+            fakes, result = pytree.tree_map_only(Tensor, _without_gaps, traced)
+            first = int(node.target is on_copies)
+            return lower_tile_kernel(self.builder, definition, args[first:], fakes[first:], result)
         name = _name(node.target)
         lowering = LOWERINGS.get(f"{name}.{getattr(node.target, '_overloadname', '')}") or LOWERINGS.get(name)
         result = pytree.tree_map_only(Tensor, _described, node.meta.get("val"))
@@ -269,7 +280,8 @@ class _Importer:
         used = _used_results(node)
         outputs = tuple(each for each in pytree.tree_leaves(used(shaped)) if isinstance(each, Value))
         function = _in_pytorch(node.target, leaves, structure, [fake for _, fake in given], used)
-        label = str(node.target).removesuffix(".default") if isinstance(node.target, OpOverload) else name
+        called = node.args[0] if node.target is on_copies else node.target
+        label = str(called).removesuffix(".default") if isinstance(called, OpOverload) else name
         is_a_tile_kernel = any(isinstance(x, OpOverload) and x.namespace == NAMESPACE for x in (node.target, *leaves))
         reason = "" if is_a_tile_kernel else reason
         sizes = tuple(each for each in leaves if isinstance(each, SymbolicSize))

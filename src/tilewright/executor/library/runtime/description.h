@@ -1,6 +1,7 @@
 // What the generated model.c gives the runtime, and the vocabulary that it is written in.
 #pragma once
 #include <stdbool.h>
+#pragma GCC diagnostic ignored "-Wunused-parameter"  // Signatures are shared by all shapes and both devices.
 
 #include "../config.h"
 #pragma GCC visibility push(default)

@@ -3,7 +3,6 @@
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
-#pragma GCC diagnostic ignored "-Wunused-parameter"  // The CPU needs few of a device's.
 
 #include "description.h"
 #if TW_CUDA
@@ -83,7 +82,8 @@ static tw_status fill_weights(tw_model *model, const char *path, int file) {
 static tw_status load_from(const char *path, int file, int ordinal, tw_model **loaded) {
   tw_model *model = calloc(1, sizeof *model);
   if (!model) return no_host_memory();
-  model->owners = 1, model->place = (DLDevice){SIGNATURE.device_type, ordinal};
+  model->owners = 1;
+  model->place = (DLDevice){SIGNATURE.device_type, ordinal};
   pthread_rwlockattr_t fairness;
   pthread_rwlockattr_init(&fairness);
 #ifdef __GLIBC__  // Otherwise runs that overlap would keep a new weight waiting for ever.
