@@ -82,7 +82,10 @@ def test_an_export_keeps_its_ranges(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("home", "name", "field"),
-    [("transformers.modeling_outputs", "BaseModelOutput", "last_hidden_state"), ("diffusers.models.modeling_outputs", "Transformer2DModelOutput", "sample")],
+    [
+        ("transformers.modeling_outputs", "BaseModelOutput", "last_hidden_state"),
+        ("diffusers.models.modeling_outputs", "Transformer2DModelOutput", "sample"),
+    ],
 )
 def test_an_export_compiles_where_its_output_class_is_unknown(home, name, field, tmp_path, monkeypatch):
     kind = getattr(pytest.importorskip(home), name)
@@ -103,7 +106,9 @@ def test_a_machine_builds_for_a_chip_that_it_lacks(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_TARGET", "")
     monkeypatch.chdir(tmp_path)
     torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.randn(3),)), "model.pt2")
-    output = invoke("compile", "model.pt2", "--library", "out", "--name", "relu", "-o", "engine", "--target", "cuda -arch=sm_89").output
+    output = invoke(
+        "compile", "model.pt2", "--library", "out", "--name", "relu", "-o", "engine", "--target", "cuda -arch=sm_89"
+    ).output
     assert "An engine for sm_89" in output and b"sm_89" in (tmp_path / "out" / "librelu.so").read_bytes()
     assert sorted(os.listdir("out")) == ["librelu.so", "relu.h", "relu.safetensors", "relu_source"]
 

@@ -1,6 +1,7 @@
 """A tile kernel is an operator to whatever traces PyTorch code, and takes other libraries' arrays."""
 
 import copy
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -165,6 +166,54 @@ def test_an_engine_tells_what_a_kernel_writes_from_what_it_returns():
     module, first, second = Delay(), randn(8), randn(8)
     engine = tw.compile_model(module, (first,))
     torch.testing.assert_close((engine(first), engine(second), module.state), (first * 0, first, second))
+
+
+@torch.no_grad()
+def test_a_saved_engine_holds_the_kernel(tmp_path, target, device):
+    """Its operand is a slice, its rows vary, and its scalar is infinite."""
+
+    class Sliced(nn.Module):
+        def forward(self, x):
+            return scale(x[:, 1:9].abs() + 1, -math.inf), scale(x[:, ::2].contiguous(), 0.5, power=2)
+
+    sizes = ({0: torch.export.Dim("rows", min=2, max=9)},)
+    engine = tw.compile_model(Sliced(), (torch.randn(3, 16, device=device),), target=target, dynamic_shapes=sizes)
+    engine.save(tmp_path / "engine")
+    x, callers = torch.randn(7, 16, device=device), [engine]
+    for caller in callers if target.startswith("sim") else [*callers, tw.load_engine(tmp_path / "engine")]:
+        torch.testing.assert_close(caller(x), (torch.full_like(x[:, :8], -math.inf), x[:, ::2] ** 2 / 2))
+
+
+@torch.no_grad()
+def test_a_saved_kernel_may_lack_a_tensor_and_solve_for_a_size(tmp_path):
+    n, m = T.dynamic("n"), T.dynamic("m")
+
+    @T.prim_func
+    def differences(
+        x: T.Tensor((n + 1,), "float32"), unused: T.Tensor((m,), "float32"), k: T.int32, y: T.Tensor((n,), "float32")
+    ):
+        with T.Kernel(n, threads=32) as i:
+            y[i] = x[i + 1] - x[i] + k
+
+    kernel = tw.compile(differences, out_idx=[3])
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return kernel(x, None, x.shape[0])
+
+    sizes = ({0: torch.export.Dim("n", min=3, max=20)},)
+    tw.compile_model(Model(), (randn(5),), dynamic_shapes=sizes).save(tmp_path / "engine")
+    x = randn(17)
+    torch.testing.assert_close(tw.load_engine(tmp_path / "engine")(x), x.diff() + 17)
+
+
+def test_a_call_in_an_engine_that_does_not_fit_gets_the_kernels_own_error():
+    class Misfit(nn.Module):
+        def forward(self, total, x):
+            return accumulator(8)(total, x)
+
+    with pytest.raises(tw.TilewrightError, match="`x`"):
+        tw.compile_model(Misfit(), (randn(8), randn(9)))(randn(8), randn(9))
 
 
 class Square(torch.autograd.Function):

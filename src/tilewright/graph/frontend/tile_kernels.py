@@ -3,10 +3,11 @@
 A call that does not plainly fit the kernel's signature is left to the kernel's launcher, whose errors say why.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
+import torch
 from torch import fx
 
 from tilewright.compiler.targets import Target
@@ -17,15 +18,20 @@ from tilewright.graph.ir.nodes import Fake, Value, is_supported
 from tilewright.graph.ops.registry import require
 from tilewright.ir import host
 from tilewright.ir.expr import AddressParameter, Buffer, Expr, Var
+from tilewright.ir.program import Program
 from tilewright.ir.size import Size, SymbolicSize, constant, equal
+from tilewright.ir.symbols import even_sizes, readings
+from tilewright.ir.visit import variables_in
 from tilewright.kernels.core.launch import KernelSpec, Params, Queue
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.pointwise import run_copy
 from tilewright.language import PrimFunc
 from tilewright.runtime.arguments import limits
-from tilewright.runtime.launcher import written_by
+from tilewright.runtime.launcher import used_by, written_by
 from tilewright.torch_private import OpOverload, pytree
+
+_Values: TypeAlias = dict[Buffer | Var, Any]  # A tensor's layout, or a scalar.
 
 
 def definition_of(node: fx.Node) -> Definition | None:
@@ -33,10 +39,11 @@ def definition_of(node: fx.Node) -> Definition | None:
     return DEFINITIONS.get(operator.name()) if isinstance(operator, OpOverload) else None
 
 
-def _users_program(_: Params, function: PrimFunc, on_chip_sizes: tuple[int, ...]) -> PrimFunc:
-    """Its results become parameters, since the plan allocates them."""
+def _users_program(_: Params, function: PrimFunc, passed: tuple[int, ...], on_chip_sizes: tuple[int, ...]) -> PrimFunc:
+    """Its parameters become the arguments at `passed`, since the plan allocates the results and knows the symbols."""
     program = function.program.with_sizes(on_chip_sizes) if on_chip_sizes else function.program
-    return replace(function, program=replace(program, params=(*program.params, *program.results), results=()))
+    params = tuple(program.arguments[position] for position in passed)
+    return replace(function, program=replace(program, params=params, results=()))
 
 
 @dataclass(frozen=True)
@@ -83,29 +90,37 @@ def lower_tile_kernel(
 ) -> Any:
     """`fakes` are the arguments as they were traced, and `traced` the node's value. Their tensors have no gaps."""
     program = definition.function.program
-    declared, writes = (*program.params, *program.results), written_by(program)
-    inputs = [k for k in range(len(program.params)) if k not in definition.outputs]
-    returned = (*definition.outputs, *range(len(program.params), len(declared)))
-    written = [k for k in inputs if declared[k] in writes]
+    inputs = [each for k, each in enumerate(program.params) if k not in definition.outputs]
+    returned = [*(program.params[k] for k in definition.outputs), *program.results]
+    written = written_by(program).intersection(inputs)
+    results = [each for each in pytree.tree_leaves(traced) if isinstance(each, Fake)]
     require(_allows(definition.target, g.machine.target), "it has another target")
     require(not any(x.absolute for kernel in program.kernels for x in kernel.buffers), "it follows pointers")
-    results = [each for each in pytree.tree_leaves(traced) if isinstance(each, Fake)]
     require(results and len(results) == len(returned) + len(written), "its effects are not among its results")
-    passed = (fake if isinstance(arg, Value) else arg for arg, fake in zip(args, fakes, strict=True))
-    found = dict(zip((*inputs, *returned), (*passed, *results), strict=False))
-    parameters = tuple(_checked(each, found[k]) for k, each in enumerate(declared))
-    values = _symbols(declared, parameters)
-    require(values.keys() >= {*program.symbols}, "a size must be solved for")
-    for each, parameter in zip(declared, parameters, strict=True):
-        if isinstance(each, Buffer):
-            _check_layout(each, parameter, values)
-    on_chip_sizes = tuple(constant(values[var]) for var in program.on_chip_sizes)
-    operands = {k: each for k, each in zip(inputs, args, strict=True) if isinstance(each, Value)}
-    spec = KernelSpec(_users_program, (), (definition.function, on_chip_sizes))
-    template = TileKernel(spec, parameters, tuple(operands), returned, frozenset(written))
+    operands = {each: arg for each, arg in zip(inputs, args, strict=True) if isinstance(arg, Value)}
+    values = {each: fake if each in operands else arg for each, arg, fake in zip(inputs, args, fakes, strict=True)}
+    values |= zip(returned, results, strict=False)
+    absent = {each for each in inputs if isinstance(each, Buffer) and values[each] is None} - {*used_by(program)}
+    values = _with_symbols({each: _checked(each, value) for each, value in values.items() if each not in absent})
+    needed = [x for x in program.symbols if x not in values and x in _variables_outside(absent, program)]
+    require(not needed, "a size is read from a tensor that is absent")
+    for tensor in (each for each in values if isinstance(each, Buffer)):
+        _check_layout(tensor, values)
+
+    passed = [each for each in program.arguments if each in values]
+    options = tuple(map(program.arguments.index, passed)), tuple(constant(values[x]) for x in program.on_chip_sizes)
+    given, outputs, mutated = (tuple(map(passed.index, each)) for each in (operands, returned, written))
+    spec = KernelSpec(_users_program, (), (definition.function, *options))
     g.name = program.name
-    outputs = iter(g.call(template, *operands.values()))
-    return pytree.tree_map_only(Fake, lambda _: next(outputs), traced)
+    template = TileKernel(spec, tuple(values[each] for each in passed), given, outputs, frozenset(mutated))
+    found = iter(g.call(template, *operands.values()))
+    return pytree.tree_map_only(Fake, lambda _: next(found), traced)
+
+
+def _variables_outside(absent: Collection[Buffer], program: Program) -> set[Var]:
+    sizes = [size for tensor in program.tensors if tensor not in absent for size in (*tensor.shape, *tensor.strides)]
+    sizes += [extent for kernel in program.kernels for extent in kernel.grid]
+    return set[Var]().union(*(size.variables for size in sizes), *(variables_in(x.body) for x in program.kernels))
 
 
 def _allows(asked: Target, actual: Target) -> bool:
@@ -116,11 +131,10 @@ def _allows(asked: Target, actual: Target) -> bool:
 
 def _checked(parameter: Buffer | Var, value: Any) -> Any:
     if isinstance(parameter, Buffer):
-        fits = isinstance(value, Fake) and (value.dtype, value.dim()) == (
-            parameter.dtype.as_torch(),
-            len(parameter.shape),
-        )
-        require(fits and is_supported(value.dtype) and parameter.unpacked is None, "a tensor is absent, or has another dtype")
+        require(isinstance(value, Fake) and value.dim() == len(parameter.shape), "a tensor is absent")
+        dtypes = (torch.int8, torch.uint8) if parameter.unpacked else (parameter.dtype.as_torch(),)
+        is_movable = is_supported(value.dtype) or value.dtype == torch.float8_e4m3fn
+        require(value.dtype in dtypes and is_movable, "a tensor has another dtype")
         return value
     require(not isinstance(parameter, AddressParameter), "it takes an address")
     if parameter.dtype.is_float:  # Launches are told apart by ==.
@@ -130,29 +144,32 @@ def _checked(parameter: Buffer | Var, value: Any) -> Any:
     return value
 
 
-def _symbols(declared: Sequence[Buffer | Var], parameters: Sequence[Any]) -> dict[Var, Any]:
-    """The value of each integer that the kernel is passed."""
-    pairs = [*zip(declared, parameters, strict=True)]
-    values = {var: value for var, value in pairs if isinstance(var, Var) and var.dtype.is_integer}
-    for tensor, layout in ((a, b) for a, b in pairs if isinstance(a, Buffer)):
-        for size, value in zip((*tensor.shape, *tensor.strides), (*layout.shape, *layout.strides), strict=True):
-            if isinstance(size, Var):
-                values.setdefault(size, value)
+def _with_symbols(given: _Values) -> _Values:
+    """A stride means nothing along an extent of 1, so any other reading of its symbol wins."""
+    found = [(x, layout) for tensor, layout in given.items() if isinstance(tensor, Buffer) for x in readings(tensor)]
+    values = dict(given)
+    for reading, layout in sorted(found, key=lambda x: (x[0].is_stride, x[1].shape[x[0].axis] == 1)):
+        if reading.symbol not in values:
+            values[reading.symbol] = reading.solved(
+                (layout.strides if reading.is_stride else layout.shape)[reading.axis]
+            )
     for var, value in values.items():
-        low, high = limits(var)
-        require(low <= value <= high and equal(value % var.divisor, 0), "an integer is out of its range")
+        if isinstance(var, Var) and var.dtype.is_integer:
+            low, high = limits(var)
+            require(low <= value <= high and equal(value % var.divisor, 0), "an integer is out of its range")
     return values
 
 
-def _check_layout(tensor: Buffer, layout: Fake, values: Mapping[Var, Any]) -> None:
-    names = {var: f"v{number}" for number, var in enumerate(values)}
+def _check_layout(tensor: Buffer, values: _Values) -> None:
+    layout, names = values[tensor], {x: f"v{number}" for number, x in enumerate(values) if isinstance(x, Var)}
 
     def value_of(size: Expr) -> Any:
         try:
-            return host.evaluate(host.renamed(size, names), {names[var]: each for var, each in values.items()})
+            return host.evaluate(host.renamed(size, names), {name: values[var] for var, name in names.items()})
         except (LookupError, TypeError):
             raise Unsupported("a size of its tensors is no polynomial") from None
 
     for extent, stride, size, step in zip(tensor.shape, tensor.strides, layout.shape, layout.strides, strict=True):
         fits = equal(value_of(extent), size) and (size == 1 or 0 in layout.shape or equal(value_of(stride), step))
         require(fits, "a tensor has another shape or other strides")
+    require(all(equal(value_of(size) % 2, 0) for size in even_sizes(tensor)), "a packed row is not whole bytes")
