@@ -48,5 +48,5 @@ def test_a_pretrained_model_follows_pytorchs_loss_curve(tmp_path, monkeypatch):
         monkeypatch.setattr(sys, "argv", ["finetune.py", *map(str, given), *options])
         runpy.run_path(str(EXAMPLE), run_name="__main__")
     ours, eager = torch.tensor([each for each in losses if each is not None]).view(2, 10)
-    assert ours[-1] < 0.7 * ours[0]
+    assert eager[-1] < eager[0] - 0.5
     torch.testing.assert_close(ours, eager, rtol=0.05 if torch.cuda.is_available() else 2e-3, atol=0)
