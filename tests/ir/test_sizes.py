@@ -102,3 +102,10 @@ def test_a_size_is_specialised_only_on_request():
         constant(n + 1)
     assert resolved(2 * n) == 14
     assert not all(host.evaluate(each, {"a": 8}) for each in env.guards)
+
+
+def test_an_equality_with_a_choice_settles_the_choice_and_keeps_the_symbol():
+    _, n = symbols(7)
+    tail = 64 - sizes.maximum(0, 64 - n)
+    assert guard(equal(tail, n))
+    assert resolved(n) is n and resolved(tail) is n and proves(n <= 64)

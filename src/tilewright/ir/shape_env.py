@@ -364,7 +364,10 @@ class ShapeEnv:
         self._least, self._ranges, self._nominal = {}, {}, {}
 
     def _solve(self, zero: SymbolicSize) -> None:
-        """Replaces an atom by what the equation makes it: the latest symbol, or else the latest derived atom."""
+        """Replaces an atom by what the equation makes it: the latest choice, or else symbol, or else quotient.
+
+        A choice goes first because `n == 64 - max(0, 64 - n)` says which way it went, and nothing new of `n`.
+        """
         primitive, unit, offset = self._primitive(zero)
         zero = primitive + offset // unit  # type: ignore[assignment]
         numbers = [number for monomial in zero.terms for number in monomial]
@@ -374,7 +377,9 @@ class ShapeEnv:
             if all(self.atoms[number] in self._free for number in numbers):
                 self._pin_an_atom(zero)
             return
-        number = max(lone, key=lambda x: (self.atoms[x] in self._free, x))
+        number = max(
+            lone, key=lambda x: (1 if self.atoms[x] in self._free else 2 * (self.atoms[x].operation != "//"), x)
+        )
         atom, value = self.atoms[number], self._alone(number) - zero * zero.terms[number,]
         known = {self._alone(number): self._range(number)}
         for other in dict.fromkeys(numbers):
