@@ -1,6 +1,7 @@
 """Skinny GEMM and GEMV, with their prologues and epilogues."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,25 +9,28 @@ import torch.nn.functional as F
 from torch import nn
 
 import tilewright as tw
-from tests.graph.helpers import agrees
+from tests.graph.helpers import Function, agrees
+from tilewright.backends.cuda.chips import CHIPS
+from tilewright.graph.passes import partial_reductions
+from tilewright.kernels.gemm import template
 
 
 class Projections(nn.Module):
     """A norm, stacked projections with grouped heads, a rotary embedding and two cache writes."""
 
-    def __init__(self, rows):
+    def __init__(self, rows, width=32):
         super().__init__()
-        self.norm, self.qkv = nn.RMSNorm(264, 1e-5), nn.Linear(264, 5 * 32)
+        self.norm, self.qkv = nn.RMSNorm(264, 1e-5), nn.Linear(264, 5 * width)
         nn.init.normal_(self.norm.weight)
-        self.register_buffer("keys", torch.randn(rows, 1, 7, 32))
-        self.register_buffer("values", torch.randn(rows, 1, 7, 32))
+        self.register_buffer("keys", torch.randn(rows, 1, 7, width))
+        self.register_buffer("values", torch.randn(rows, 1, 7, width))
 
     def forward(self, x, cos, sin, position):
         def rotated(heads):
             low, high = heads.chunk(2, dim=-1)
             return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
-        q, k, v = self.qkv(self.norm(x)).view(len(x), 5, 1, 32).split([3, 1, 1], dim=1)
+        q, k, v = self.qkv(self.norm(x)).view(len(x), 5, 1, -1).split([3, 1, 1], dim=1)
         self.keys.index_copy_(2, position, rotated(k))
         self.values.index_copy_(2, position, v)
         return rotated(q)
@@ -72,6 +76,28 @@ def test_rotary_embedding_and_cache_writes_are_epilogues(rows, target, device):
     inputs = torch.randn(rows, 264), torch.randn(16), torch.randn(16), torch.tensor([4])
     names = check(Projections(rows), inputs, target, device, torch.float16)
     assert names == ["assertions"] * (target != "cpu") + ["reduction"] * (rows > 1) + ["skinny_gemm"]
+
+
+@pytest.mark.parametrize("rows", [11, 40])
+def test_with_wgmma_a_batch_of_decoding_steps_streams_its_weights_too(rows, monkeypatch):
+    monkeypatch.setattr(template, "LEAST_STREAMED", 1)
+    inputs = torch.randn(rows, 264), torch.randn(32), torch.randn(32), torch.tensor([4])
+    assert check(Projections(rows, 64), inputs, "sim -arch=sm_90a", "cpu", torch.float16)[-1] == "skinny_gemm"
+
+
+def test_an_argmax_runs_on_from_tile_to_tile_whatever_the_number_of_rows(monkeypatch):
+    monkeypatch.setattr(partial_reductions, "LONGEST_RESIDENT_ROW", 0)
+    monkeypatch.setattr(template, "LEAST_STREAMED", 1)
+    monkeypatch.setitem(CHIPS, "sm_90a", replace(CHIPS["sm_90a"], sms=5))
+    layer = nn.Linear(256, 2056, bias=False).half().requires_grad_(False)
+    layer.weight.copy_(torch.randint(-1, 2, layer.weight.shape))  # The sums are exact, and many tie.
+    model = tw.accelerate(
+        nn.Sequential(copy.deepcopy(layer), Function(lambda x: x.argmax(1))), target="sim -arch=sm_90a"
+    )
+    for rows in (19, 50):
+        x = torch.randint(-1, 2, (rows, 256)).half()
+        assert torch.equal(model(x), layer(x).argmax(1))
+        assert [call.name for call in tw.engines(model)[0].report().kernels] == ["skinny_gemm", "split_reduction"]
 
 
 def test_a_gated_block_of_gemvs_is_two_launches(target, device):

@@ -166,14 +166,14 @@ class ScatterAccess:
         """A position past the end of a ragged tile may well compute an index that is inside the destination."""
         return reduce(and_, (i < extent_of(params, n) for i, n in zip(position, self.extents, strict=True)))
 
-    def _index(self, params: Params, position: Sequence[Traced]) -> tuple[Traced, ...]:
-        point = self.reads.point(params, position)
+    def _index(self, params: Params, position: Params, operands: Params | None) -> tuple[Traced, ...]:
+        point = self.reads.point(params, position, operands=operands)
         return tuple(each(point) for each in self.index)
 
     @T.macro
-    def store(self, params: Params, position: Sequence[Traced], value: Traced) -> None:
+    def store(self, params: Params, position: Params, value: Traced, operands: Params | None = None) -> None:
         if self._exists(params, position):
-            params[self.slot][self._index(params, position)] = value
+            params[self.slot][self._index(params, position, operands)] = value
 
 
 def _is_scattered(output: Access | ScatterAccess, rows: int, height: int, width: int) -> bool:
@@ -288,10 +288,15 @@ class Declared:
         position: Sequence[Traced],
         values: Sequence[Traced] = (),
         operands: Sequence[Traced] | None = None,
+        holds_indices: bool = False,
     ) -> None:
+        """If `operands` `holds_indices`, scatters use those too. Otherwise they load them again."""
         point = self.point(params, position, values, operands)
         for output, function in zip(self.outputs, self.functions, strict=True):
-            output.store(params, position, function(point))
+            if isinstance(output, ScatterAccess):
+                output.store(params, position, function(point), operands if holds_indices else None)
+            else:
+                output.store(params, position, function(point))
 
     @T.macro
     def store_tile(
@@ -460,28 +465,46 @@ class RunningEpilogue:
     Its reductions run on from tile to tile, so each block is one part of N, and threads exchange states only once.
     """
 
-    def __init__(self, epilogue: Declared, params: Params, shape: tuple[int, int]) -> None:
-        self.epilogue, self.params = epilogue, params
-        self.operands = [T.alloc_fragment(shape, each.dtype) for each in epilogue.operands]
-        self.states = [(each, each.statistic.fragments(shape)) for each in epilogue.along_n]
+    def __init__(self, epilogue: Declared, params: Params, shape: tuple[int, int], threads: int) -> None:
+        self.epilogue, self.params, self.shape = epilogue, params, shape
+        self.operands = [self._room_for(each) for each in epilogue.operands]
+        self.strips = math.gcd(shape[1], 1 << max(threads // shape[0], 1).bit_length() - 1)  # A thread has one state.
+        self.states = [(each, each.statistic.fragments((shape[0], self.strips))) for each in epilogue.along_n]
         for reduction, states in self.states:
             reduction.statistic.combiner.clear(states)
+
+    def _room_for(self, operand: Access) -> Traced:
+        """One that does not vary along N has one value a row, which proves that a scatter's stores are contiguous."""
+        return T.alloc_fragment(self.shape if operand.axes_in(1) else self.shape[:1], operand.dtype)
 
     @T.macro
     def prefetch(self, corner: Traced) -> None:
         """Loads the operands of the tile at that column, so that its mainloop hides their latency."""
         for operand, held in zip(self.epilogue.operands, self.operands, strict=True):
-            for i, j in T.Parallel(*held.shape):
-                held[i, j] = operand.load(self.params, (i, corner + j))
+            if operand.axes_in(1):
+                for i, j in T.Parallel(*self.shape):
+                    held[i, j] = operand.load(self.params, (i, corner + j))
+            else:
+                for i in T.Parallel(self.shape[0]):
+                    held[i] = operand.load(self.params, (i, 0))
 
-    def store(self, i: Traced, j: Traced, column: Traced, values: Sequence[Traced]) -> None:
-        """At index `i, j` of a tile, which is that `column` of N."""
-        operands = [each[i, j] for each in self.operands]
-        self.epilogue.store(self.params, (i, column), values, operands)
+    @T.macro
+    def store(self, corner: Traced, sizes: tuple[Traced, int], values: Callable[..., Sequence[Traced]]) -> None:
+        """`values(i, j)` are the results at an index of the tile, and `sizes` are M and N."""
+        (rows, width), (m, n) = self.shape, sizes
+        if self.epilogue.outputs:
+            for i, j in T.Parallel(rows, width):
+                if i < m and corner + j < n:
+                    operands = [each[i, j] if len(each.shape) == 2 else each[i] for each in self.operands]
+                    self.epilogue.store(self.params, (i, corner + j), values(i, j), operands, holds_indices=True)
         for reduction, states in self.states:
-            point = self.epilogue.point(self.params, (i, column), values, operands)
-            state = reduction.statistic.state(point, exists=True)
-            assign(states, (i, j), reduction.statistic.combiner.merge([[each[i, j] for each in states], state]))
+            for step in T.unroll(width // self.strips):
+                for i, strip in T.Parallel(rows, self.strips):
+                    j = step * self.strips + strip
+                    point = self.epilogue.point(self.params, (i, corner + j), values(i, j))
+                    state = reduction.statistic.state(point, exists=corner + j < n)
+                    merged = reduction.statistic.combiner.merge([[each[i, strip] for each in states], state])
+                    assign(states, (i, strip), merged)
 
     def finish(self, part: Traced) -> None:
         for reduction, states in self.states:

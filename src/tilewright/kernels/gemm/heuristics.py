@@ -300,7 +300,8 @@ def short_schedule(problem: GemmProblem, machine: Machine, m: int) -> GemmSchedu
     """For an M of at most `m`, unless the skinny kernel is better. Its many small tiles balance very large weights."""
     problem = replace(problem.at(1, m, problem.n, problem.k), stores_boxes=False)
     fills_sms = any(LEAST_FILL <= ceil_div(problem.n, tile_n) / machine.sms <= 1 for tile_n in (64, 128))
-    if not (fills_sms or problem.n * problem.k < LARGE_WEIGHTS):
+    is_narrow = m > 8 and ceil_div(problem.n, 64) <= machine.sms
+    if not (fills_sms or is_narrow or problem.n * problem.k < LARGE_WEIGHTS):
         return None
     return cases(gemm_schedules(problem, machine)[0])[0]
 

@@ -10,12 +10,14 @@ from dataclasses import replace
 from functools import partial
 
 import tilewright.language as T
+from tilewright.backends.cuda.resources import MOST_STAGES
 from tilewright.ir.size import ceil_div, constant
 from tilewright.kernels.core import tiles
 from tilewright.kernels.core.epilogue import Declared, RunningEpilogue
 from tilewright.kernels.core.launch import Params, Queue, Signature, Traced, dtype_name, extent_of
 from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
+from tilewright.kernels.gemm import skinny_heuristics as H
 from tilewright.kernels.gemm.columns import Segment
 from tilewright.kernels.gemm.dequant import FoldedGemm, FoldedGemv, PackedGemv
 from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule
@@ -50,9 +52,8 @@ def _tile(mainloop: Mainloop, segment: Segment, epilogue: RunningEpilogue, tile:
             mainloop.fetch(columns.weight, columns.at(corner + start), part, step)
         mainloop.multiply(step)
     mainloop.finish()
-    for i, j in T.Parallel(mainloop.sums.shape[1], tile_n):
-        if i < extent_of(params, mainloop.problem.m) and corner + j < segment[0].n:
-            epilogue.store(i, j, corner + j, [mainloop.sums[k * tile_n + j, i] for k in range(len(segment))])
+    sizes, starts = (extent_of(params, mainloop.problem.m), segment[0].n), range(0, len(segment) * tile_n, tile_n)
+    epilogue.store(corner, sizes, lambda i, j: [mainloop.sums[start + j, i] for start in starts])
 
 
 def skinny_gemm_kernel(
@@ -65,16 +66,21 @@ def skinny_gemm_kernel(
 ) -> Traced:
     """`kind` is a class of `Mainloop`, and `a` says where its A comes from."""
     counts = [_tile_count(segment, schedule) for segment, _ in segments]
+    # The blocks already walk over the tiles. Stages that they would never fill are left to the next kernel.
+    loads = ceil_div(sum(counts), schedule.blocks) * ceil_div(problem.k, schedule.tile_k)
+    settings = {"persistent": 0} | ({"stages": loads} if loads < MOST_STAGES and H.FITTED else {})
 
     @T.prim_func
     def skinny_gemm(*params: types) -> None:  # type: ignore[valid-type]
         with T.Kernel(skinny_blocks([x for x, _ in segments], schedule), threads=schedule.threads) as block:
-            T.annotate_min_blocks_per_sm(2)
-            T.annotate_pass_configs({"tw.schedule": {"persistent": 0}})  # The blocks already walk over the tiles.
+            T.annotate_min_blocks_per_sm(schedule.resident)
+            T.annotate_pass_configs({"tw.schedule": settings})
             T.annotate_constant_buffers(*[params[slot] for slot in problem.constants])
             mainloop = kind(params, problem, schedule, a)
             m = mainloop.sums.shape[1]
-            running = [(x, RunningEpilogue(each, params, (m, _tile_n(x, schedule)))) for x, each in segments]
+            running = [
+                (x, RunningEpilogue(each, params, (m, _tile_n(x, schedule)), schedule.threads)) for x, each in segments
+            ]
             work = [tiles.Tiles(n, partial(_tile, mainloop, *each)) for n, each in zip(counts, running, strict=True)]
             tiles.round_robin(work, block, schedule.blocks)
             for _, epilogue in running:

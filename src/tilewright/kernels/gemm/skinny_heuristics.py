@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from tilewright.backends.cuda.chips import Feature
+from tilewright.backends.cuda.resources import MOST_STAGES
 from tilewright.ir.size import (
     Size,
+    ceil_div,
     round_up,
 )
 from tilewright.kernels.core.device import Machine
@@ -18,11 +20,16 @@ LARGEST_SKINNY_M = 16
 M_CLASSES = (2, 4, 8)  # An M that varies is masked to one of these, or to the largest.
 PARTS = 2  # A tile is this many N-ranges, so its epilogue can pair n for RoPE or SwiGLU.
 WGMMA_M = 64
+BATCH_CLASSES = (32, 64)  # With wgmma, plain weights stream past so many rows too.
+MOST_STAGE_BYTES = 48 << 10
 
 
 @dataclass(frozen=True)
 class SkinnySchedule:
-    """A tile is `PARTS` N-ranges of `part_n`, by `tile_k`. M is padded to `m`. `dequant.py` explains `folds`."""
+    """A tile is `PARTS` N-ranges of `part_n`, by `tile_k`. M is padded to `m`. `dequant.py` explains `folds`.
+
+    A block takes its share of an SM's shared memory, as one of `resident`.
+    """
 
     part_n: int
     tile_k: int
@@ -33,6 +40,7 @@ class SkinnySchedule:
     m: int
     folds: int = 0
     round_k: int = 128
+    resident: int = 2
 
 
 def is_skinny(m: Size, k: Size, machine: Machine) -> bool:
@@ -44,7 +52,7 @@ def skinny_schedules(
     machine: Machine, shape: tuple[int, int, int], dtype: torch.dtype, packing: WeightFormat | None, run: int
 ) -> list[SkinnySchedule]:
     """Best first. `part_n` must divide `run`."""
-    m, _, k = shape
+    m, n, k = shape
     if packing:
         return packed_schedules(machine, shape, dtype, packing, run)
     bits, unit = 8 * dtype.itemsize, 64
@@ -69,8 +77,34 @@ def skinny_schedules(
             2 if machine.has(Feature.TMA) or machine.shared_bytes < 1 << 17 else 3,
             (machine.shared_bytes - (12 << 10)) // stage,
         )
-        schedules.append(SkinnySchedule(part_n, tile_k, threads, max(stages, 1), blocks, True, round_up(m, 8)))
-    return sorted(schedules, key=lambda each: each.stages == 1)
+        # If one block on each SM can hold all the weights, that leaves room for the kernels after it to load theirs.
+        fits = ceil_div(n, PARTS * part_n * machine.sms) * ceil_div(k, tile_k) <= MOST_STAGES
+        count = machine.sms if fits and ONE_EACH and machine.has(Feature.DEPENDENT_LAUNCH) else blocks
+        schedules.append(SkinnySchedule(part_n, tile_k, threads, max(stages, 1), count, True, round_up(m, 8)))
+    wide = wgmma_schedule(machine, shape, run)
+    return sorted([*[wide] * (wide is not None and m > LEAST_WIDE), *schedules], key=lambda each: each.stages == 1)
+
+
+ONE_EACH, LEAST_WIDE, FITTED = True, 8, True
+
+
+def wgmma_schedule(machine: Machine, shape: tuple[int, int, int], run: int) -> SkinnySchedule | None:
+    """A tile is one wgmma high. Each reads all of A again, and a narrower one would only add to that traffic.
+
+    Fewer tiles than SMs need an SM's whole memory each, to have enough loads in flight between them.
+    """
+    (m, n, k), part_n = shape, WGMMA_M // PARTS
+    if not machine.has(Feature.WGMMA) or run % part_n:
+        return None
+    tiles, rows = ceil_div(n, WGMMA_M), round_up(m, 8)
+    resident = 1 if tiles <= machine.sms else 2
+    laps = ceil_div(
+        tiles, resident * machine.sms
+    )  # A few blocks with one more than the rest could not keep memory busy.
+    blocks = machine.sms if resident == 1 else ceil_div(tiles, laps)
+    is_deep = resident == 1 and 2 * 256 * (WGMMA_M + rows) <= MOST_STAGE_BYTES
+    tile_k = round_up(min(256 if is_deep else 128, k), 64)
+    return SkinnySchedule(part_n, tile_k, 128, 2, blocks, True, rows, resident=resident)
 
 
 def packed_schedules(

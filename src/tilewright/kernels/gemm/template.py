@@ -13,6 +13,7 @@ import torch
 
 from tilewright.backends.cuda.chips import Feature
 from tilewright.ir.size import Size, ceil_div, constant, hint, lower_bound, product, proves, upper_bound
+from tilewright.kernels.core.access import is_aligned
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue
 from tilewright.kernels.core.partial_reductions import Axis
@@ -30,12 +31,14 @@ from tilewright.kernels.gemm.scaled import LEAST_SPAN, ScaledGemm, Scaling
 from tilewright.kernels.gemm.schedule import GemmSchedule
 from tilewright.kernels.gemm.skinny import emit_skinny_gemm, skinny_blocks
 from tilewright.kernels.gemm.skinny_heuristics import (
+    BATCH_CLASSES,
     LARGEST_SKINNY_M,
     M_CLASSES,
     PARTS,
     SkinnySchedule,
     is_skinny,
     skinny_schedules,
+    wgmma_schedule,
 )
 from tilewright.language.core.formats import WeightFormat
 
@@ -123,22 +126,26 @@ class Gemm(Template[Schedule]):
 
     def _may_be_skinny(self, operands: Sequence[View], machine: Machine) -> bool:
         """Whether at the least M, reading the weights is all that takes time, and the skinny kernel can read them."""
+        m, k = operands[0].shape[-2:]
+        least = m if isinstance(m, int) else max(lower_bound(m), 2)
+        return self._can_stream(operands) and is_skinny(least, constant(k), machine)
+
+    def _can_stream(self, operands: Sequence[View]) -> bool:
         a, *bs = operands
         if self.scaling is not None or self.window is not None or a.dim() != 2:
             return False
         (m, k), segments = a.shape, self.segments_of(operands)
         if self.dtype.itemsize > 4 or not all(isinstance(size, int) for b in bs for size in b.shape):
             return False
-        m, k = m if isinstance(m, int) else max(lower_bound(m), 2), constant(k)
-        if not is_skinny(m, k, machine) or max(map(len, segments)) > PARTS:
+        if max(map(len, segments)) > PARTS:
             return False
         if self.packing is not None:
             return can_stream(self.packing)
-        if m > 1 and self.dtype.itemsize != 2:
+        if not (isinstance(m, int) and m <= 1) and self.dtype.itemsize != 2:
             return False
         used = [bs[columns.weight] for segment in segments for columns in segment]
         is_plain = all(each.strides[1] == 1 and each.dtype == self.dtype for each in (a, *used))
-        is_large = k >= LEAST_SKINNY_K and max(hint(b.shape[0]) for b in bs) >= LEAST_SKINNY_N
+        is_large = constant(k) >= LEAST_SKINNY_K and max(hint(b.shape[0]) for b in bs) >= LEAST_SKINNY_N
         return is_plain and is_large and all(b.is_weight for b in used)
 
     def most_accumulators(self, operands: Sequence[View], machine: Machine) -> int:
@@ -177,20 +184,44 @@ class Gemm(Template[Schedule]):
         shares_states = not axes or (axes == {"N"} and dense[0] != Ungrouped())
         shares_states &= not any(each.sequel for each in arguments.epilogues)
         matters = arguments.share >= LEAST_SKINNY_SHARE or sum(hint(b.numel()) for b in operands[1:]) >= LARGE_WEIGHTS
-        if machine.is_cpu or not (shares_states and matters and self._may_be_skinny(operands, machine)):
+        if machine.is_cpu or not (shares_states and matters and self._can_stream(operands)):
             return dense
-        return [up_to(m, LARGEST_SKINNY_M, skinny_set(), dense[0])]
+        beyond = dense[0]
+        for most in reversed(BATCH_CLASSES) if not isinstance(m, int) else [m] * (m <= BATCH_CLASSES[-1]):
+            if lower_bound(m) <= most and (found := self._batch_schedule(arguments, machine, most)):
+                beyond = up_to(m, most, found, beyond)
+        if self._may_be_skinny(operands, machine):
+            return [up_to(m, LARGEST_SKINNY_M, skinny_set(), beyond)]
+        return list(dict.fromkeys([beyond, *dense])) if isinstance(m, int) else [beyond]
 
     def _short_schedules(self, arguments: Arguments, machine: Machine, most: int) -> list[Schedule]:
-        """For a skinny M of at `most` so many rows. A wgmma tile streams one weight in larger loads, and splits K."""
-        (m, k), n = arguments.operands[0].shape, sum(constant(each.n) for segment in self.segments for each in segment)
-        skinny = skinny_schedules(machine, (most, n, constant(k)), self.dtype, self.packing, longest_run(self.segments))
-        is_one_weight = self.packing is None and list(map(len, self.segments)) == [1]
-        if not (is_one_weight and most > 1 and machine.has(Feature.WGMMA)) or arguments.epilogues[0].reductions:
-            return [*skinny]
-        problem, rows = self._dense(arguments, machine).problem, most if isinstance(m, int) else max(most, WGMMA_N)
-        dense = short_schedule(problem, machine, rows) if problem.aligned else None
+        """For a skinny M of at `most` so many rows."""
+        m, shape = arguments.operands[0].shape[0], self._shape(arguments, most)
+        skinny = skinny_schedules(machine, shape, self.dtype, self.packing, longest_run(self.segments))
+        dense = most > 1 and self._split_schedule(
+            arguments, machine, most if isinstance(m, int) else max(most, WGMMA_N)
+        )
         return [dense, *skinny] if dense else [*skinny]
+
+    def _batch_schedule(self, arguments: Arguments, machine: Machine, most: int) -> Schedule | None:
+        """For at `most` so many rows, as a batch of decoding steps has, and weights that come from DRAM."""
+        _, n, k = shape = self._shape(arguments, most)
+        if self.packing is not None or n * k < LEAST_STREAMED or not all(map(is_aligned, arguments.operands)):
+            return None
+        wide = wgmma_schedule(machine, shape, longest_run(self.segments))
+        return self._split_schedule(arguments, machine, most) or wide
+
+    def _shape(self, arguments: Arguments, m: int) -> tuple[int, int, int]:
+        n = sum(constant(each.n) for segment in self.segments for each in segment)
+        return m, n, constant(arguments.operands[0].shape[-1])
+
+    def _split_schedule(self, arguments: Arguments, machine: Machine, rows: int) -> GemmSchedule | None:
+        """The dense kernel is better for one weight with a small N, since it can split K."""
+        is_one_weight = self.packing is None and list(map(len, self.segments)) == [1]
+        if not (is_one_weight and machine.has(Feature.WGMMA)) or arguments.epilogues[0].reductions:
+            return None
+        problem = self._dense(arguments, machine).problem
+        return short_schedule(problem, machine, rows) if problem.aligned else None
 
     def _dense_schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Schedule]]:
         if len(self.segments) == 1:
