@@ -101,7 +101,7 @@ def test_an_argmax_runs_on_from_tile_to_tile_whatever_the_number_of_rows(monkeyp
 
 
 def test_a_gated_block_of_gemvs_is_two_launches(target, device):
-    assert check(Gated(264, 1100), [torch.randn(1, 264) + 3], target, device, torch.bfloat16) == ["skinny_gemm"] * 2
+    assert check(Gated(520, 1096), [torch.randn(1, 520) + 3], target, device, torch.bfloat16) == ["skinny_gemm"] * 2
 
 
 def test_a_map_between_two_gemvs_is_an_epilogue_if_it_can_be_and_else_a_prologue():

@@ -21,7 +21,7 @@ from tilewright.kernels.gemm import skinny_heuristics as H
 from tilewright.kernels.gemm.columns import Segment
 from tilewright.kernels.gemm.dequant import FoldedGemm, FoldedGemv, PackedGemv
 from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule
-from tilewright.kernels.gemm.skinny_mainloops import Gemv, Mainloop, Problem, SwappedMainloop
+from tilewright.kernels.gemm.skinny_mainloops import Gemv, Mainloop, Problem, SwappedMainloop, WgmmaGemv
 from tilewright.language.core.formats import WeightFormat
 
 MOST_EARLY_BYTES = 16 << 10  # Of a prologue's own weights, which take shared memory from the stages.
@@ -53,7 +53,7 @@ def _tile(mainloop: Mainloop, segment: Segment, epilogue: RunningEpilogue, tile:
         mainloop.multiply(step)
     mainloop.finish()
     sizes, starts = (extent_of(params, mainloop.problem.m), segment[0].n), range(0, len(segment) * tile_n, tile_n)
-    epilogue.store(corner, sizes, lambda i, j: [mainloop.sums[start + j, i] for start in starts])
+    epilogue.store(corner, sizes, lambda i, j: [mainloop.result(start + j, i) for start in starts])
 
 
 def skinny_gemm_kernel(
@@ -77,7 +77,7 @@ def skinny_gemm_kernel(
             T.annotate_pass_configs({"tw.schedule": settings})
             T.annotate_constant_buffers(*[params[slot] for slot in problem.constants])
             mainloop = kind(params, problem, schedule, a)
-            m = mainloop.sums.shape[1]
+            m = mainloop.rows
             running = [
                 (x, RunningEpilogue(each, params, (m, _tile_n(x, schedule)), schedule.threads)) for x, each in segments
             ]
@@ -108,7 +108,7 @@ def emit_skinny_gemm(
     source: Traced
     if m == 1:
         prologue = arguments.prologues.get(0) or Prologue.loading(a)
-        kind = Gemv if packing is None else FoldedGemv if schedule.folds else PackedGemv
+        kind = (FoldedGemv if packing else WgmmaGemv) if schedule.folds else PackedGemv if packing else Gemv
         elementwise = prologue.elementwise.declare(signature, (1, k), keep=())
         source = elementwise, prologue.statistics, prologue.element
         pairs = zip(elementwise.operands, prologue.elementwise.operands, strict=True)

@@ -1,7 +1,7 @@
 """Picks the tiles of a skinny GEMM."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -81,11 +81,14 @@ def skinny_schedules(
         fits = ceil_div(n, PARTS * part_n * machine.sms) * ceil_div(k, tile_k) <= MOST_STAGES
         count = machine.sms if fits and ONE_EACH and machine.has(Feature.DEPENDENT_LAUNCH) else blocks
         schedules.append(SkinnySchedule(part_n, tile_k, threads, max(stages, 1), count, True, round_up(m, 8)))
+    is_small = n * k <= TENSOR << 20 and k >= 512 and bits == 16
+    if m == 1 and is_small and machine.has(Feature.WGMMA):
+        schedules.insert(0, replace(schedules[0], threads=128, folds=8))
     wide = wgmma_schedule(machine, shape, run)
     return sorted([*[wide] * (wide is not None and m > LEAST_WIDE), *schedules], key=lambda each: each.stages == 1)
 
 
-ONE_EACH, LEAST_WIDE, FITTED = True, 8, True
+ONE_EACH, LEAST_WIDE, FITTED, TENSOR = True, 8, True, 1000
 
 
 def wgmma_schedule(machine: Machine, shape: tuple[int, int, int], run: int) -> SkinnySchedule | None:

@@ -38,8 +38,19 @@ class Mainloop:
     def __init__(self, params: Params, problem: Problem, schedule: SkinnySchedule) -> None:
         self.params, self.problem, self.schedule = params, problem, schedule
         self.tile_n, self.steps = PARTS * schedule.part_n, ceil_div(problem.k, schedule.tile_k)
-        pairs = zip(self.widths(), next(filter(None, problem.weights)), strict=True)
-        self.tiles = [T.alloc_shared((self.tile_n, width), params[slot].dtype) for width, slot in pairs]
+        self.tiles = self.allocate_tiles()
+
+    def allocate_tiles(self) -> list[Traced]:
+        pairs = zip(self.widths(), next(filter(None, self.problem.weights)), strict=True)
+        return [T.alloc_shared((self.tile_n, width), self.params[slot].dtype) for width, slot in pairs]
+
+    @property
+    def rows(self) -> int:
+        """M, with its padding."""
+        return int(self.sums.shape[1])
+
+    def result(self, column: Traced, row: Traced) -> Traced:
+        return self.sums[column, row]
 
     def widths(self) -> list[int]:
         """Of the tile of each of a weight's matrices."""
@@ -127,6 +138,51 @@ class Gemv(Mainloop):
         T.reduce_sum(self.terms, self.total, dim=1)
         for i in T.Parallel(self.tile_n):
             self.sums[i, 0] = self.total[i]
+
+
+class WgmmaGemv(Gemv):
+    """The tensor cores empty a stage in half the time that FMAs take, which counts if the weights are already there.
+
+    A tile is too narrow for wgmma, so its `folds` ranges along K are stacked, against as many ranges of A. Only the
+    result's diagonal blocks are used.
+    """
+
+    def allocate_tiles(self) -> list[Traced]:
+        folds = self.schedule.folds
+        return [T.alloc_shared((folds * self.tile_n, self.schedule.tile_k // folds), self.problem.dtype)]
+
+    def allocate_sums(self) -> None:
+        self.terms = T.alloc_fragment((self.tiles[0].shape[0], self.schedule.folds), FLOAT)
+        self.diagonal = T.alloc_shared((self.tile_n, self.schedule.folds), FLOAT)
+
+    def fetch(self, weight: int, row: Traced, part: int, step: Traced) -> None:
+        [slot], [tile], n = self.problem.weights[weight], self.tiles, self.schedule.part_n
+        for fold in range(self.schedule.folds):
+            first, k = fold * self.tile_n + part * n, step * self.schedule.tile_k + fold * tile.shape[1]
+            T.copy(self.params[slot][row, k], tile[first : first + n, :])
+
+    @T.macro
+    def keep_row(self) -> None:
+        self.row = T.alloc_shared((self.steps * self.schedule.folds, self.tiles[0].shape[1]), self.problem.dtype)
+        for fold, k in T.Parallel(*self.row.shape):
+            self.row[fold, k] = self.activation(fold * self.row.shape[1] + k)
+
+    def multiply(self, step: Traced) -> None:
+        first = step * self.schedule.folds
+        T.gemm(self.tiles[0], self.row[first : first + self.schedule.folds, :], self.terms, transpose_B=True)
+
+    @T.macro
+    def finish(self) -> None:
+        for i, fold in T.Parallel(*self.terms.shape):
+            if i // self.tile_n == fold:
+                self.diagonal[i % self.tile_n, fold] = self.terms[i, fold]
+
+    def result(self, column: Traced, row: Traced) -> Traced:
+        return sum((self.diagonal[column, fold] for fold in range(1, self.schedule.folds)), self.diagonal[column, 0])
+
+    @property
+    def rows(self) -> int:
+        return 1
 
 
 class SwappedMainloop(Mainloop):
