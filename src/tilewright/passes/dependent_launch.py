@@ -6,11 +6,12 @@ slower on an H100, and the UNet 3%.
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tilewright.ir.dtypes import INT32
 from tilewright.ir.expr import ZERO, Buffer, on_chip
 from tilewright.ir.loops import guarded
-from tilewright.ir.stmt import Block, Break, Stmt, Store, effects_of
+from tilewright.ir.stmt import Block, Break, If, Stmt, Store, effects_of
 from tilewright.ir.visit import instantiate, is_loop, map_blocks, rewrite, walk
 from tilewright.passes.dataflow import backward_slice
 from tilewright.passes.machine import AwaitPreviousKernel, Preload, Receive, TileLoop, TmaPipeline
@@ -30,14 +31,15 @@ def await_previous_kernel(body: Block, constants: Collection[Buffer], *, is_prod
         own = [stmt] if is_producer else rewrite([stmt], lambda each: () if isinstance(each, Receive) else each)
         return _needs_previous_kernel(own, constants)
 
+    def may_wait_inside(stmt: Stmt) -> bool:
+        is_branch = not is_producer and isinstance(stmt, If) and not stmt.condition.buffers
+        return isinstance(stmt, TileLoop) or (is_branch and not any(isinstance(x, Receive) for x in walk([stmt])))
+
+    inside = partial(await_previous_kernel, constants=constants, is_producer=is_producer)
     for index, stmt in enumerate(body):
         if must_wait(stmt):
-            if isinstance(stmt, TileLoop):
-                return (
-                    *body[:index],
-                    replace(stmt, body=await_previous_kernel(stmt.body, constants, is_producer=is_producer)),
-                    *body[index + 1 :],
-                )
+            if may_wait_inside(stmt):
+                return *body[:index], map_blocks(stmt, inside), *body[index + 1 :]
             return *body[:index], AwaitPreviousKernel(span=stmt.span), *body[index:]
     return body if is_producer else (*body, AwaitPreviousKernel())
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
 
+from tilewright.backends.cuda.chips import Feature
 from tilewright.executor.executable import Choice
 from tilewright.executor.executable import View as BlockView
 from tilewright.graph.codegen.epilogue import make_epilogue
@@ -42,6 +43,8 @@ from tilewright.kernels.elementwise.multi_tensor import is_flat, run_multi_tenso
 from tilewright.kernels.elementwise.pointwise import copying, run_copy, run_pointwise
 from tilewright.kernels.reduction.column_sums import run_with_column_sums
 from tilewright.kernels.reduction.rowwise import run_reduction, run_sibling_reductions
+
+FEWEST_PRELOADING = 16  # Launches.
 
 
 def lower(graph: Graph, groups: Sequence[Group], recorder: Recorder) -> Steps:
@@ -99,6 +102,7 @@ class _Lowering:
             self.groups.append((group, read))
             self.last_reader.update({value: group for value in read if value not in self.last_reader})
         self.groups.reverse()
+        recorder.preloads = len(self.groups) >= FEWEST_PRELOADING and recorder.machine.has(Feature.DEPENDENT_LAUNCH)
         self.times = {group: time for time, (group, _) in enumerate(self.groups)}
         may_fail = (group for group in self.times if any(isinstance(x, Check | ExternCall) for x in group.anchors))
         self.last_failure = max(map(self.times.__getitem__, may_fail), default=-1)

@@ -103,23 +103,17 @@ class Options:
         return ends if len(ends) <= MOST_END_TOKENS else None
 
 
-class _Reader:
-    """Brings tensors to the host as soon as they are ready, without waiting for the work that came after them."""
+def _on_its_way(tensor: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy to the host. Its reader waits for that alone, and not for the work that came after it."""
+    if not tensor.is_cuda:
+        return tensor.clone().detach
+    copy, arrived = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream(tensor.device).record_event()
 
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    def read() -> Tensor:
+        arrived.synchronize()
+        return copy.clone()  # A streamer may keep it, and pinned memory is scarce.
 
-    def later(self, tensor: Tensor) -> Callable[[], Tensor]:
-        if (stream := self._stream) is None:
-            return tensor.clone
-        ready = torch.cuda.current_stream(stream.device).record_event()
-
-        def read() -> Tensor:
-            with torch.cuda.stream(stream):
-                stream.wait_event(ready)
-                return tensor.cpu()
-
-        return read
+    return read
 
 
 class _Handover(StoppingCriteriaList):  # type: ignore[misc]
@@ -226,12 +220,12 @@ class Generation:
         assert self._lease is not None
         # A step too many must not spoil a state that somebody sees, nor look up a token that does not exist.
         is_harmless = (self._lease.store.can_rewind or not is_seen) and (padding is None or 0 <= padding < len(table))
-        ahead, reader = STEPS_AHEAD.get(self.text.device.type, 0) * bool(is_harmless), _Reader(self.text.device)
+        ahead = STEPS_AHEAD.get(self.text.device.type, 0) * bool(is_harmless)
         kept = {name: [*result[name]] for name in ("scores", "logits") if isinstance(result, dict) and name in result}
         if (ends := options.greedy_ends()) is not None:
-            self._search(ends, ahead, reader)
+            self._search(ends, ahead)
         else:
-            self._sample(kept, ahead > 0, reader)
+            self._sample(kept, looks_ahead=ahead > 0)
         if isinstance(result, Tensor):
             return self.text
         for name, each in {"sequences": self.text, **{name: tuple(each) for name, each in kept.items()}}.items():
@@ -294,7 +288,7 @@ class Generation:
             return False
         return not self._has_users_code or (lease.is_current() and not _is_watched(self._model, self._host))
 
-    def _sample(self, kept: dict[str, list[Tensor]], looks_ahead: bool, reader: _Reader) -> None:
+    def _sample(self, kept: dict[str, list[Tensor]], *, looks_ahead: bool) -> None:
         streamer, logits = self._options.streamer, None
         while True:
             is_valid = self._is_still_valid()
@@ -303,7 +297,7 @@ class Generation:
                 logits = self._call_model()
             else:
                 self._lease.keep()
-            news = reader.later(torch.stack([self._append(logits, kept), self.running]))
+            news = _on_its_way(torch.stack([self._append(logits, kept), self.running]))
             logits = self._start_step() if looks_ahead else None
             tokens, running = news()
             if streamer is not None:
@@ -311,15 +305,15 @@ class Generation:
             if not running.any():
                 return
 
-    def _search(self, ends: list[int], ahead: int, reader: _Reader) -> None:
-        while not (self._has_room() and self._run_ahead(ends, ahead, reader)):
+    def _search(self, ends: list[int], ahead: int) -> None:
+        while not (self._has_room() and self._run_ahead(ends, ahead)):
             tokens = self._append(self._call_model(), {})
             if self._options.streamer is not None:
                 self._options.streamer.put(tokens.cpu())
             if not self.running.any():
                 return
 
-    def _run_ahead(self, ends: list[int], ahead: int, reader: _Reader) -> bool:
+    def _run_ahead(self, ends: list[int], ahead: int) -> bool:
         """Uses up the lease. It says whether all texts have ended."""
         lease, streamer, padding = self._lease, self._options.streamer, self._options.padding
         assert lease is not None
@@ -327,22 +321,25 @@ class Generation:
         count = int(min(lease.room, self._options.longest - self.text.shape[1]))
         cursor.end_at(ends, 0 if padding is None else int(padding), self.running)
         cursor.tokens.copy_(self.text[:, -1:])
-        running, end_tokens = self.running.bool().cpu(), torch.tensor(ends, dtype=torch.int64)
+        running, taken = self.running.bool().tolist(), 0
         pending: deque[Callable[[], Tensor]] = deque()
-        taken, is_heard = 0, bool(ends) or streamer is not None
-        while taken < count and running.any():
-            while len(pending) <= ahead * is_heard and taken + len(pending) < count:
+        while taken < count and any(running):
+            if ends or streamer is not None:
+                while len(pending) <= ahead and taken + len(pending) < count:
+                    lease.step()
+                    pending.append(_on_its_way(cursor.tokens[:, 0]))
+                tokens = pending.popleft()()
+                running = [
+                    goes_on and token not in ends for goes_on, token in zip(running, tokens.tolist(), strict=True)
+                ]
+            else:
                 lease.step()
-                pending.append(reader.later(cursor.history[:, lease.store.length - 1]))
-            read = pending.popleft()
-            if is_heard:
-                running = running & ~torch.isin(tokens := read(), end_tokens)
             lease.keep()
             taken += 1
             if streamer is not None:
                 streamer.put(tokens)
         self.text = torch.cat([self.text, cursor.history[:, first : first + taken]], dim=-1)
-        is_over = not running.any() or self.text.shape[1] >= self._options.longest
-        if not is_over:
-            self.running = running.to(self.running)
-        return is_over
+        if not any(running) or self.text.shape[1] >= self._options.longest:
+            return True
+        self.running = self.running.new_tensor(running)
+        return False

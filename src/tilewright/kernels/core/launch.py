@@ -160,7 +160,12 @@ def _tensor(view: View) -> Tensor:
 
 
 class Queue:
-    """Does what it is asked at once, on real tensors."""
+    """Does what it is asked at once, on real tensors.
+
+    If it `preloads`, even small kernels read weights before their predecessors end. That costs a plan one launch.
+    """
+
+    preloads = False
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine

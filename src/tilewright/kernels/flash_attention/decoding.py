@@ -14,7 +14,6 @@ from tilewright.kernels.flash_attention.heuristics import padded
 from tilewright.kernels.flash_attention.key_ranges import END, START
 from tilewright.kernels.flash_attention.scores import FLOAT, Scores, configure, fetch, first_columns
 
-TIGHT, RESIDENT, PERSISTENT, MOST, HOOK, ASK = True, 2, True, 6, None, 0
 STATISTICS = 4  # Two are used. Blocks send each other 16 bytes at a time.
 
 
@@ -51,14 +50,14 @@ def _sweep(params: Params, bodies: AttentionTiles, batch: Traced, head: Traced, 
     scores = Scores(params, inputs, extents, scoring, batch, head, 0)
     visible = scores.visible(0, queries)
     # Tiles that start and end with the visible keys read no others. Where two overlap, L2 has the keys already.
-    is_tight = bool(inputs.ranges) and not (inputs.score and inputs.score.staged) and TIGHT
+    is_tight = bool(inputs.ranges) and not (inputs.score and inputs.score.staged)
     origin = visible[START] if is_tight else 0
     first, steps = bodies.steps((visible[START] - origin, visible[END] - origin), split)
     fetch(params, inputs.query, (batch, head, 0, 0), query_tile)
     T.clear(total)
     T.clear(masses)
     T.fill(row_max, scoring.lowest)
-    for step in T.Pipelined(steps, num_stages=ASK or schedule.stages):
+    for step in T.Pipelined(steps, num_stages=schedule.stages):
         unseen = origin + (first + step) * keys
         key = T.max(T.min(unseen, visible[END] - keys), 0) if is_tight else unseen
         fetch(params, inputs.key, (batch, head // extents.group, key, 0), key_tile)
@@ -88,14 +87,10 @@ def decoding_attention_kernel(types: Params, bodies: AttentionTiles) -> Traced:
 
     @T.prim_func
     def decoding_attention(*params: list(types)) -> None:  # type: ignore[valid-type]
-        configure(bodies.inputs, bodies.scoring, is_persistent=splits == 1 and PERSISTENT)
+        configure(bodies.inputs, bodies.scoring, is_persistent=splits == 1)
         grid = extent_of(params, extents.heads), extent_of(params, extents.batch)
         with T.Kernel(*grid, threads=schedule.threads) as (head, batch):
-            if MOST < 6:
-                T.annotate_pass_configs({"tw.schedule": {"stages": MOST}})
-            if HOOK:
-                HOOK(params, bodies, batch, head)
-            T.annotate_min_blocks_per_sm(RESIDENT)  # That leaves room for the next kernel to start loading its weights.
+            T.annotate_min_blocks_per_sm(2)  # That leaves room for the next kernel to start loading its weights.
             sums = T.alloc_shared((splits, rows, schedule.columns), FLOAT)
             statistics = T.alloc_shared((splits, rows, STATISTICS), FLOAT)
             for split in T.Pipelined(splits, split=splits):

@@ -31,7 +31,7 @@ LARGEST_SPLIT_TILE = 128 * 192
 LARGEST_PACKED_STEP = 128 * 128  # Elements of A.
 LARGEST_TRANSPOSED_M = 1024  # Beyond it, the widths of plain tiles fill the SMs well enough.
 ROW_CYCLES = {128: 3.5, 64: 2.1, 32: 2.0}  # For TMA to fetch a row of so many bytes, with every SM at work.
-LARGE_WEIGHTS, LEAST_FILL = 2**25, 0.84
+LEAST_STREAMED = 2**20  # The elements of weights whose way from DRAM sets a short GEMM's time.
 LEAST_STEPS = 2  # For each block that shares a tile's K.
 
 BATCHES, ROWS = Scale(1, 4, (1, 1024), 2**12), Scale(64, 128, (64, 2**16), 2**20)
@@ -297,13 +297,21 @@ def gemm_schedules(problem: GemmProblem, machine: Machine) -> Sequence[Schedules
 
 
 def short_schedule(problem: GemmProblem, machine: Machine, m: int) -> GemmSchedule | None:
-    """For an M of at most `m`, unless the skinny kernel is better. Its many small tiles balance very large weights."""
-    problem = replace(problem.at(1, m, problem.n, problem.k), stores_boxes=False)
-    fills_sms = any(LEAST_FILL <= ceil_div(problem.n, tile_n) / machine.sms <= 1 for tile_n in (64, 128))
-    is_narrow = m > 8 and ceil_div(problem.n, 64) <= machine.sms
-    if not (fills_sms or is_narrow or problem.n * problem.k < LARGE_WEIGHTS):
+    """For one weight and an M of at most `m`, up to 64. With a tile for every SM, the skinny kernel is better.
+
+    Amid other launches, weights stream fastest through as many blocks as have an SM each, in deep steps. Timings of
+    chains of such GEMMs rank those few tiles better than the cost model does, which prices a launch on its own.
+    """
+    if ceil_div(problem.n, 64) > machine.sms:
         return None
-    return cases(gemm_schedules(problem, machine)[0])[0]
+    problem = replace(problem.at(1, m, problem.n, problem.k), stores_boxes=False)
+    ranked = [each for closed_set in gemm_schedules(problem, machine) for each in cases(closed_set)]
+    tiles = {(max(power_of_two(m), 8), 64, 256, True)} if m <= 32 else {(64, 32, 256, False), (64, 64, 128, False)}
+    alone = (each for each in ranked if each.one_wave and each.blocks == 1 and each.split in (1, 2, 4))
+    streaming = [each for each in alone if (each.tile_m, each.tile_n, each.tile_k, each.transposed) in tiles]
+    if not streaming or problem.n * problem.k < LEAST_STREAMED:
+        return ranked[0]
+    return max(streaming, key=lambda each: (ceil_div(problem.n, each.tile_n) * each.split, each.split == 2))
 
 
 def pays_to_group(grouped: GemmProblem, parts: Sequence[GemmProblem], machine: Machine) -> bool:

@@ -17,7 +17,6 @@ from tilewright.kernels.core.epilogue import Declared, RunningEpilogue
 from tilewright.kernels.core.launch import Params, Queue, Signature, Traced, dtype_name, extent_of
 from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
-from tilewright.kernels.gemm import skinny_heuristics as H
 from tilewright.kernels.gemm.columns import Segment
 from tilewright.kernels.gemm.dequant import FoldedGemm, FoldedGemv, PackedGemv
 from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule
@@ -68,7 +67,7 @@ def skinny_gemm_kernel(
     counts = [_tile_count(segment, schedule) for segment, _ in segments]
     # The blocks already walk over the tiles. Stages that they would never fill are left to the next kernel.
     loads = ceil_div(sum(counts), schedule.blocks) * ceil_div(problem.k, schedule.tile_k)
-    settings = {"persistent": 0} | ({"stages": loads} if loads < MOST_STAGES and H.FITTED else {})
+    settings = {"persistent": 0} | ({"stages": loads} if loads < MOST_STAGES else {})
 
     @T.prim_func
     def skinny_gemm(*params: types) -> None:  # type: ignore[valid-type]
@@ -108,7 +107,7 @@ def emit_skinny_gemm(
     source: Traced
     if m == 1:
         prologue = arguments.prologues.get(0) or Prologue.loading(a)
-        kind = (FoldedGemv if packing else WgmmaGemv) if schedule.folds else PackedGemv if packing else Gemv
+        kind = ((Gemv, WgmmaGemv), (PackedGemv, FoldedGemv))[packing is not None][schedule.folds > 0]
         elementwise = prologue.elementwise.declare(signature, (1, k), keep=())
         source = elementwise, prologue.statistics, prologue.element
         pairs = zip(elementwise.operands, prologue.elementwise.operands, strict=True)

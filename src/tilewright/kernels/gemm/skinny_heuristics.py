@@ -1,7 +1,7 @@
 """Picks the tiles of a skinny GEMM."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -21,7 +21,7 @@ M_CLASSES = (2, 4, 8)  # An M that varies is masked to one of these, or to the l
 PARTS = 2  # A tile is this many N-ranges, so its epilogue can pair n for RoPE or SwiGLU.
 WGMMA_M = 64
 BATCH_CLASSES = (32, 64)  # With wgmma, plain weights stream past so many rows too.
-MOST_STAGE_BYTES = 48 << 10
+GEMV_TILE_K = 512  # Eight folds of one swizzled row each.
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def skinny_schedules(
     machine: Machine, shape: tuple[int, int, int], dtype: torch.dtype, packing: WeightFormat | None, run: int
 ) -> list[SkinnySchedule]:
     """Best first. `part_n` must divide `run`."""
-    m, n, k = shape
+    m, _, k = shape
     if packing:
         return packed_schedules(machine, shape, dtype, packing, run)
     bits, unit = 8 * dtype.itemsize, 64
@@ -77,37 +77,46 @@ def skinny_schedules(
             2 if machine.has(Feature.TMA) or machine.shared_bytes < 1 << 17 else 3,
             (machine.shared_bytes - (12 << 10)) // stage,
         )
-        # If one block on each SM can hold all the weights, that leaves room for the kernels after it to load theirs.
-        fits = ceil_div(n, PARTS * part_n * machine.sms) * ceil_div(k, tile_k) <= MOST_STAGES
-        count = machine.sms if fits and ONE_EACH and machine.has(Feature.DEPENDENT_LAUNCH) else blocks
-        schedules.append(SkinnySchedule(part_n, tile_k, threads, max(stages, 1), count, True, round_up(m, 8)))
-    is_small = n * k <= TENSOR << 20 and k >= 512 and bits == 16
-    if m == 1 and is_small and machine.has(Feature.WGMMA):
-        schedules.insert(0, replace(schedules[0], threads=128, folds=8))
-    wide = wgmma_schedule(machine, shape, run)
-    return sorted([*[wide] * (wide is not None and m > LEAST_WIDE), *schedules], key=lambda each: each.stages == 1)
-
-
-ONE_EACH, LEAST_WIDE, FITTED, TENSOR = True, 8, True, 1000
+        schedules.append(SkinnySchedule(part_n, tile_k, threads, max(stages, 1), blocks, True, round_up(m, 8)))
+    best = wgmma_schedule(machine, shape, run) if bits == 16 else None
+    return [*filter(None, [best]), *sorted(schedules, key=lambda each: each.stages == 1)]
 
 
 def wgmma_schedule(machine: Machine, shape: tuple[int, int, int], run: int) -> SkinnySchedule | None:
-    """A tile is one wgmma high. Each reads all of A again, and a narrower one would only add to that traffic.
-
-    Fewer tiles than SMs need an SM's whole memory each, to have enough loads in flight between them.
-    """
-    (m, n, k), part_n = shape, WGMMA_M // PARTS
-    if not machine.has(Feature.WGMMA) or run % part_n:
+    """For plain 16-bit weights."""
+    if not machine.has(Feature.WGMMA | Feature.TMA):
         return None
-    tiles, rows = ceil_div(n, WGMMA_M), round_up(m, 8)
-    resident = 1 if tiles <= machine.sms else 2
-    laps = ceil_div(
-        tiles, resident * machine.sms
-    )  # A few blocks with one more than the rest could not keep memory busy.
-    blocks = machine.sms if resident == 1 else ceil_div(tiles, laps)
-    is_deep = resident == 1 and 2 * 256 * (WGMMA_M + rows) <= MOST_STAGE_BYTES
-    tile_k = round_up(min(256 if is_deep else 128, k), 64)
-    return SkinnySchedule(part_n, tile_k, 128, 2, blocks, True, rows, resident=resident)
+    return _for_one_row(machine, *shape[1:], run) if shape[0] == 1 else _for_rows(machine, *shape, run)
+
+
+def _for_one_row(machine: Machine, n: int, k: int, run: int) -> SkinnySchedule | None:
+    """If one block on each SM can hold all the weights, that leaves room for the kernels after it to load theirs."""
+    if k < GEMV_TILE_K:
+        return None
+    laps = ceil_div(n, PARTS * SHORTEST_RUN * machine.sms)
+    blocks = machine.sms * (1 if laps * ceil_div(k, GEMV_TILE_K) <= MOST_STAGES else 2)
+    part_n = SHORTEST_RUN * (
+        laps if blocks == machine.sms and laps <= WIDEN and run % (SHORTEST_RUN * laps) == 0 else 1
+    )
+    return SkinnySchedule(part_n, GEMV_TILE_K, 128, 2, blocks, True, 8, folds=8)
+
+
+WIDEN, LEAST_WIDE = 1, 1
+
+
+def _for_rows(machine: Machine, m: int, n: int, k: int, run: int) -> SkinnySchedule | None:
+    """A tile is one wgmma high. Each reads all of A again, so a narrower one would only add to that traffic.
+
+    Fewer tiles than SMs need an SM's whole memory each, to have enough loads in flight between them. More are shared
+    out evenly, since a few blocks with one more than the rest could not keep the memory busy.
+    """
+    part_n, tiles, rows = WGMMA_M // PARTS, ceil_div(n, WGMMA_M), round_up(m, 8)
+    if run % part_n or m <= LEAST_WIDE:
+        return None
+    if tiles > machine.sms:
+        blocks = ceil_div(tiles, ceil_div(tiles, 2 * machine.sms))
+        return SkinnySchedule(part_n, 128, 128, 2, blocks, True, rows)
+    return SkinnySchedule(part_n, 256 if rows <= 32 else 128, 128, 2, machine.sms, True, rows, resident=1)
 
 
 def packed_schedules(

@@ -24,7 +24,7 @@ from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
 from tilewright.kernels.gemm.dense import MOST_GEMMS, DenseGemm, Gather, is_k_major
 from tilewright.kernels.gemm.dequant import can_stream
-from tilewright.kernels.gemm.heuristics import pays_to_group, short_schedule
+from tilewright.kernels.gemm.heuristics import LEAST_STREAMED, pays_to_group, short_schedule
 from tilewright.kernels.gemm.packed import PackedGemm
 from tilewright.kernels.gemm.presplit import emit_presplit
 from tilewright.kernels.gemm.scaled import LEAST_SPAN, ScaledGemm, Scaling
@@ -187,7 +187,7 @@ class Gemm(Template[Schedule]):
         if machine.is_cpu or not (shares_states and matters and self._can_stream(operands)):
             return dense
         beyond = dense[0]
-        for most in reversed(BATCH_CLASSES) if not isinstance(m, int) else [m] * (m <= BATCH_CLASSES[-1]):
+        for most in [min(m, BATCH_CLASSES[-1])] if isinstance(m, int) else reversed(BATCH_CLASSES):
             if lower_bound(m) <= most and (found := self._batch_schedule(arguments, machine, most)):
                 beyond = up_to(m, most, found, beyond)
         if self._may_be_skinny(operands, machine):
@@ -198,9 +198,8 @@ class Gemm(Template[Schedule]):
         """For a skinny M of at `most` so many rows."""
         m, shape = arguments.operands[0].shape[0], self._shape(arguments, most)
         skinny = skinny_schedules(machine, shape, self.dtype, self.packing, longest_run(self.segments))
-        dense = most > 1 and self._split_schedule(
-            arguments, machine, most if isinstance(m, int) else max(most, WGMMA_N)
-        )
+        rows = most if isinstance(m, int) else max(most, WGMMA_N)
+        dense = most > 1 and self._split_schedule(arguments, machine, rows)
         return [dense, *skinny] if dense else [*skinny]
 
     def _batch_schedule(self, arguments: Arguments, machine: Machine, most: int) -> Schedule | None:

@@ -31,12 +31,14 @@ class Stage:
     """One launch. It finishes the `given` states, and then reduces its own columns for the `computed` statistics.
 
     It leaves some of the results as `stored` states, or else writes the outputs, the `crossed` ones by a transpose.
+    The operands in `weights` may be loaded before the previous kernel has ended.
     """
 
     given: tuple[StoredStates, ...] = ()
     computed: tuple[int, ...] = ()
     stored: tuple[StoredStates, ...] = ()
     crossed: tuple[int, ...] = ()
+    weights: tuple[int, ...] = ()
 
 
 class Block:
@@ -85,7 +87,7 @@ class Block:
 
     # ---- Loads. They are issued together, so that the block waits for memory only once a step. ----
 
-    def hold(self, step: Traced) -> None:
+    def hold(self, step: Traced, weights: Sequence[int] = ()) -> None:
         """What is small and read again and again is left to L1, unless the block is so small that latency counts."""
         tile, operands = self.tile, dict(enumerate(self.epilogue.operands))
         if not self.is_resident and tile.unroll == 1:
@@ -95,8 +97,12 @@ class Block:
         matrices = [number for number in self.tiling.matrices if number in along]
         vectors = [n for n, each in along.items() if n not in matrices and not each.axes_in(0) and each.is_box(1)]
         others = [number for number in along if number not in (*matrices, *vectors)] * is_small
+        vectors = sorted(vectors, key=lambda number: number not in weights)[:MOST_HELD_VECTORS]
+        if early := [number for number in vectors if number in weights and is_small]:  # They come from DRAM.
+            T.annotate_constant_buffers(*[self.params[along[number].slot] for number in early])
+        self.per_column = {number: self._columns(along[number], step) for number in early}
         self.held = {number: self._chunks(along[number], step) for number in (*matrices, *others[:MOST_HELD_VECTORS])}
-        self.per_column = {number: self._columns(along[number], step) for number in vectors[:MOST_HELD_VECTORS]}
+        self.per_column |= {number: self._columns(along[number], step) for number in vectors if number not in early}
 
     @T.macro
     def _columns(self, operand: Access, step: Traced) -> Traced:
@@ -279,7 +285,7 @@ class ReductionTiles:
         writes_rows = not stage.stored and any(output.axes_in(1) for output in self.epilogue.outputs)
         block = Block(params, self.epilogue, statistics, self.tiling, place)
         if block.is_resident and (rounds or writes_rows):
-            block.hold(0)
+            block.hold(0, stage.weights)
             block.hold_rows()
         for stored in stage.given:
             block.gather(stored)

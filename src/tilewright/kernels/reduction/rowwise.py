@@ -112,7 +112,8 @@ class _Reduction:
         read, written = (tuple(declare(*each) for each in states.items()) for states in (given, stored or {}))
         staged_bytes = tile.rows * tile.step * sum(self.epilogue.outputs[number].itemsize for number in self.crossed)
         transposes = tile.rows * tile.fold > 1 and staged_bytes <= queue.machine.shared_bytes * 3 // 4
-        stage = Stage(read, tuple(computed), written, self.crossed * transposes)
+        weights = tuple(k for k, view in enumerate(self.epilogue.operands) if view.is_weight and queue.preloads)
+        stage = Stage(read, tuple(computed), written, self.crossed * transposes, weights)
         return ReductionTiles(declared, self.statistics, tiling, stage)
 
 
