@@ -299,7 +299,7 @@ def _hook_the_loop() -> None:
         options = Options(processors, criteria, config, streamer, rest)
         return Generation(model, forward, options, input_ids).run(start)
 
-    GenerationMixin._sample = sample  # type: ignore[method-assign]
+    GenerationMixin._sample = sample
 
 
 def accelerate_generator(module: nn.Module, target: str, weights: str | None) -> bool:

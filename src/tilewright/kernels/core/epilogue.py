@@ -489,7 +489,7 @@ class RunningEpilogue:
                     held[i] = operand.load(self.params, (i, 0))
 
     @T.macro
-    def store(self, corner: Traced, sizes: tuple[Traced, int], values: Callable[..., Sequence[Traced]]) -> None:
+    def store(self, corner: Traced, sizes: Params, values: Callable[..., Sequence[Traced]]) -> None:
         """`values(i, j)` are the results at an index of the tile, and `sizes` are M and N."""
         (rows, width), (m, n) = self.shape, sizes
         if self.epilogue.outputs:

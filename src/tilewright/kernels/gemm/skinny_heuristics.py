@@ -86,32 +86,26 @@ def wgmma_schedule(machine: Machine, shape: tuple[int, int, int], run: int) -> S
     """For plain 16-bit weights."""
     if not machine.has(Feature.WGMMA | Feature.TMA):
         return None
-    return _for_one_row(machine, *shape[1:], run) if shape[0] == 1 else _for_rows(machine, *shape, run)
+    return _for_one_row(machine, *shape[1:]) if shape[0] == 1 else _for_rows(machine, *shape[:2], run)
 
 
-def _for_one_row(machine: Machine, n: int, k: int, run: int) -> SkinnySchedule | None:
+def _for_one_row(machine: Machine, n: int, k: int) -> SkinnySchedule | None:
     """If one block on each SM can hold all the weights, that leaves room for the kernels after it to load theirs."""
     if k < GEMV_TILE_K:
         return None
     laps = ceil_div(n, PARTS * SHORTEST_RUN * machine.sms)
     blocks = machine.sms * (1 if laps * ceil_div(k, GEMV_TILE_K) <= MOST_STAGES else 2)
-    part_n = SHORTEST_RUN * (
-        laps if blocks == machine.sms and laps <= WIDEN and run % (SHORTEST_RUN * laps) == 0 else 1
-    )
-    return SkinnySchedule(part_n, GEMV_TILE_K, 128, 2, blocks, True, 8, folds=8)
+    return SkinnySchedule(SHORTEST_RUN, GEMV_TILE_K, 128, 2, blocks, True, 8, folds=8)
 
 
-WIDEN, LEAST_WIDE = 1, 1
-
-
-def _for_rows(machine: Machine, m: int, n: int, k: int, run: int) -> SkinnySchedule | None:
+def _for_rows(machine: Machine, m: int, n: int, run: int) -> SkinnySchedule | None:
     """A tile is one wgmma high. Each reads all of A again, so a narrower one would only add to that traffic.
 
     Fewer tiles than SMs need an SM's whole memory each, to have enough loads in flight between them. More are shared
     out evenly, since a few blocks with one more than the rest could not keep the memory busy.
     """
     part_n, tiles, rows = WGMMA_M // PARTS, ceil_div(n, WGMMA_M), round_up(m, 8)
-    if run % part_n or m <= LEAST_WIDE:
+    if run % part_n:
         return None
     if tiles > machine.sms:
         blocks = ceil_div(tiles, ceil_div(tiles, 2 * machine.sms))

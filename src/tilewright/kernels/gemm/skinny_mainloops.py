@@ -1,6 +1,6 @@
 """The mainloops of skinny GEMM: how a block multiplies A by the tiles of weights that stream through it.
 
-A GEMV does without the tensor cores. Each block keeps all of A, and computes it for itself: that is the prologue.
+Each block of a GEMV keeps all of A, and computes it for itself: that is the prologue.
 With a larger M that would cost each block more than a launch does, so A is streamed with the weights.
 """
 
