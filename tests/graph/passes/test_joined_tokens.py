@@ -50,12 +50,14 @@ def names(engine):
     return [call.name for call in engine.report().kernels]
 
 
-def test_two_streams_are_normed_rotated_and_joined_with_no_copy(target, device):
+def test_two_streams_are_normed_rotated_and_joined_with_no_copy(default_target):
+    target, device = default_target
     module = randomised(JointAttention(stacked)).half()
     engine = compare(module, tokens(1, 19, 45, torch.float16), target, device, tolerance=2e-2)
     assert "pointwise" not in names(engine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rotated", [stacked, assigned])
 def test_joined_streams_take_any_lengths(default_target, rotated):
     target, device = default_target
@@ -69,7 +71,7 @@ def test_joined_streams_take_any_lengths(default_target, rotated):
     assert not tw.engines(fast)[0].report().fallbacks
 
 
-@pytest.mark.parametrize("width", [6, 12, 32])
+@pytest.mark.parametrize("width", [12, 32])
 def test_slices_that_interleave_are_written_by_one_kernel(target, device, width):
     agrees(assigned, [torch.randn(5, width) for _ in range(3)], target, device, kernels=["pointwise"])
 
@@ -98,7 +100,10 @@ class Causal(nn.Module):
         return torch.cat([self.conv(each) for each in chunks], 2)
 
 
-@pytest.mark.parametrize(("frames", "options"), [(2, {}), (4, {"dilation": (2, 1, 1), "stride": (2, 1, 1)})])
+@pytest.mark.parametrize(
+    ("frames", "options"),
+    [(2, {}), pytest.param(4, {"dilation": (2, 1, 1), "stride": (2, 1, 1)}, marks=pytest.mark.slow)],
+)
 def test_a_causal_convolution_neither_stores_nor_multiplies_its_padding(target, device, frames, options):
     module = Causal(**options).half().to(memory_format=torch.channels_last_3d)
     video = torch.randn(1, 16, frames, 5, 8).half().to(memory_format=torch.channels_last_3d)

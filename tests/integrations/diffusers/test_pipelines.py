@@ -60,7 +60,7 @@ def converted(pipe, kind):
     return getattr(diffusers, f"{prefix}{kind}Pipeline").from_pipe(pipe, **extra), options, texts + networks
 
 
-QUICK = {("sd15", ""), ("sd15", "ControlNet"), ("sd21", "Img2Img"), ("sdxl", "Inpaint")}
+QUICK = {("sd15", ""), ("sd15", "ControlNet")}
 KINDS = [
     pytest.param(family, kind, marks=[] if (family, kind) in QUICK else [pytest.mark.slow])
     for family in ("sd15", "sd21", "sdxl")
