@@ -7,9 +7,11 @@ from torch.nn import functional as F
 
 import tilewright as tw
 from tests.graph.helpers import Function, agrees, check, compare, randomised, reference
+from tilewright.kernels.flash_attention import heuristics
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
 
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 HEADS, HEAD = 2, 32
 WIDTH = HEADS * HEAD
 
@@ -109,3 +111,12 @@ def test_a_causal_convolution_neither_stores_nor_multiplies_its_padding(target, 
     video = torch.randn(1, 16, frames, 5, 8).half().to(memory_format=torch.channels_last_3d)
     engine = compare(module, [video], target, device)
     assert not [call for call in engine.report().kernels if "pad" in call.operators or call.name == "pointwise"]
+
+
+@pytest.mark.parametrize("target", ["sim -arch=sm_90a", *["cuda"] * HAS_HOPPER])
+def test_long_attention_shares_its_keys_between_two_blocks(target, device, monkeypatch):
+    monkeypatch.setattr(heuristics, "LEAST_MULTICAST_KEYS", 256)
+    monkeypatch.setattr(heuristics, "MULTICAST_TIME", 0.01)
+    args = [torch.randn(1, 2, 300, 72).half() for _ in "qkv"]  # Three tiles of queries, and so one to spare.
+    engine = compare(Function(F.scaled_dot_product_attention), args, target, device)
+    assert "(multicast)" in str(engine.report().kernels[0].kernel.report())

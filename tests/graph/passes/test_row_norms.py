@@ -8,12 +8,11 @@ from torch.nn import functional as F
 
 import tilewright as tw
 from tests.graph.helpers import Function, build, check, randomised, reference
-from tests.graph.passes.test_joined_tokens import JointAttention, assigned, names, stacked, tokens
+from tests.graph.passes.test_joined_tokens import HAS_HOPPER, JointAttention, assigned, names, stacked, tokens
 from tests.kernels.gemm.test_dequant import packed_layer
 from tests.kernels.gemm.test_scaled import error, in_fp8
 from tilewright.kernels.gemm import template
 
-HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 pytestmark = [
     pytest.mark.usefixtures("exact_inference", "any_height"),
     pytest.mark.parametrize("target", ["sim -arch=sm_90a", *["cuda"] * HAS_HOPPER]),

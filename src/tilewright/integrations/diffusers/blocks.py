@@ -21,13 +21,9 @@ def is_compound(module: nn.Module) -> bool:
 
 
 def listed(module: nn.Module) -> list[nn.Module]:
-    """The compound members of its own lists."""
+    """The members of its own lists that have submodules."""
     return [
-        x
-        for each in module.children()
-        if isinstance(each, nn.ModuleList)
-        for x in each
-        if x is not None and is_compound(x)
+        x for each in module.children() if isinstance(each, nn.ModuleList) for x in each if x is not None and x._modules
     ]
 
 

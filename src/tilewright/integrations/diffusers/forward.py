@@ -42,7 +42,7 @@ class NetworkForward(Forward):
         """What lies around a stack is too little to be worth its kernels, and so is a single layer."""
         children = blocks.listed(self.module) if self._repeated_bytes else callable_children(self.module)
         kind = partial(NetworkForward, shared=self.shared, component=self.component)
-        parts = (self._add_part(child, kind) for child in children if blocks.is_compound(child))
+        parts = (self._add_part(x, kind) for x in children if self._repeated_bytes or blocks.is_compound(x))
         return [part for part in parts if part is not None]
 
     @property

@@ -407,7 +407,7 @@ class Declared:
             )
         for kind, (outputs, _) in kinds.items():
             _storing(outputs).store_tile(params, corner, [held[kind]])
-        tile, matrices = RowsOfTile(rows, params, corner, total, later.point), dict[Any, list[Any]]()
+        tile, matrices = RowsOfTile(rows, params, corner, total, later), dict[Any, list[Any]]()
         tile.reduce()
         for output, function in zip(later.outputs, later.functions, strict=True):
             if isinstance(output, Access) and any(x.unit == 1 and x.part == len(corner) - 1 for x in output.repeats):

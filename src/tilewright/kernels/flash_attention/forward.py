@@ -90,7 +90,8 @@ class AttentionTiles:
         return int(ceil_div(self.extents.value_width, self.schedule.columns))
 
     def row_tiles(self, params: Params) -> Traced:
-        return T.ceildiv(extent_of(params, self.extents.queries), self.schedule.queries)
+        together = 2 if self.schedule.multicast else 1
+        return T.ceildiv(extent_of(params, self.extents.queries), together * self.schedule.queries) * together
 
     def count(self, params: Params) -> Traced:
         """For each head."""
@@ -182,7 +183,7 @@ def attention_kernel(types: Params, bodies: AttentionTiles) -> Traced:
 
     @T.prim_func
     def attention(*params: list(types)) -> None:  # type: ignore[valid-type]
-        configure(inputs, bodies.scoring, is_persistent=schedule.splits == 1)
+        configure(inputs, bodies.scoring, is_persistent=schedule.splits == 1, multicast=schedule.multicast)
         grid = bodies.count(params), extent_of(params, extents.heads), extent_of(params, extents.batch)
         with T.Kernel(*grid, threads=schedule.threads) as (tile, head, batch):
             if schedule.splits > 1 and inputs.mask is not None and not bodies.exact:

@@ -32,6 +32,8 @@ SPLIT_PRODUCT, SPLIT_A, SPLIT_B = 0.002, 0.11, 0.36  # For each product, and eac
 DIAGONAL_COST = 0.1  # The share that masking adds to a step.
 SPLIT_STALLS = 1.4  # The price of a lone warpgroup, or of a tile that is too short for wgmma.
 WIDEST_RESULT = 256
+# So long a kernel runs at the GPU's power limit, where the loads that multicast spares buy a faster clock.
+LEAST_MULTICAST_KEYS, MULTICAST_TIME = 8192, 0.95
 MOST_DECODING_QUERIES, DECODING_KEYS, CLUSTERS = 16, 64, (8, 4, 2)
 FEWEST_HEADS, LONGEST_IN_CLUSTER = 4, 4096
 MOST_MERGED = 8192  # The sums that the first block of a cluster has room for.
@@ -71,7 +73,7 @@ class AttentionSchedule:
 
     If it `has_ranges`, it skips the keys that the mask function hides: see `key_ranges.py`. Unless it
     `is_staged`, the score function reads all its operands straight from memory. If it `is_decoding`, it is for the
-    kernel in `decoding.py`.
+    kernel in `decoding.py`. With `multicast`, two neighbouring blocks share their loads of keys and values.
     """
 
     queries: int
@@ -83,6 +85,7 @@ class AttentionSchedule:
     has_ranges: bool = False
     is_staged: bool = True
     is_decoding: bool = False
+    multicast: bool = False
 
     @property
     def rows(self) -> int:
@@ -184,6 +187,8 @@ def cycles(problem: AttentionProblem, machine: Machine, schedules: Sequence[Atte
     traffic = problem.heads * problem.keys * (problem.key_width + problem.value_width) * problem.element_bytes
     memory = traffic / (rates.dram_bytes * np.minimum(sms, 1.5 * tiles))
     found = overlapped(work, memory) + MERGE_CYCLES * (splits > 1)
+    is_long = np.minimum(problem.queries, problem.keys) >= LEAST_MULTICAST_KEYS
+    found *= np.where(table.multicast > 0, np.where(is_long, MULTICAST_TIME, np.inf), 1)
     # Exact float32 takes so long that it pays to merge many rows too, each in a block of its own.
     merged = problem.heads * problem.queries * (splits > 1)
     found += merged * (MERGE_ROW_CYCLES + splits * columns * 8 / (rates.l2_bytes * sms)) * problem.exact
@@ -211,6 +216,9 @@ def _candidates(problem: AttentionProblem, machine: Machine) -> list[AttentionSc
         ]
         if found := [each for each in found if _resident_blocks(problem, machine, each)]:
             break
+    is_dense = not (problem.has_mask or problem.is_causal or problem.staged_bytes) and problem.element_bytes == 2
+    if is_dense and most_keys >= LEAST_MULTICAST_KEYS and machine.has(Feature.MULTICAST):
+        found += [replace(x, multicast=True) for x in found if (x.queries, x.keys, x.splits) == (128, 128, 1)]
     return found
 
 

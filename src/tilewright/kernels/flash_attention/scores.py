@@ -199,10 +199,11 @@ def _mixed(bits: Traced) -> Traced:
     return twice ^ (twice >> 16)
 
 
-def configure(inputs: Inputs, scoring: Scoring, *, is_persistent: bool = True) -> None:
+def configure(inputs: Inputs, scoring: Scoring, *, is_persistent: bool = True, multicast: bool = False) -> None:
     """The compiler leaves tiles whose length depends on data to the hardware's scheduler. But starting a block costs
     more than a mask's ranges unbalance a persistent grid, in which a band's long tiles still pair with short ones."""
     settings = {"persistent": 1, "pair": int(inputs.is_banded)} if inputs.ranges and is_persistent else {}
+    settings |= {"multicast": 2} if multicast else {}
     is_fast = scoring.fast_math and inputs.query.dtype != FLOAT
     T.annotate_pass_configs({"tl.enable_fast_math": is_fast} | ({"tw.schedule": settings} if settings else {}))
 

@@ -45,7 +45,7 @@ from tilewright.language.core.formats import WeightFormat
 MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one has no more rows than this.
 WGMMA_N = 8  # The least, so one kernel serves every M up to it.
 MOST_UNALIGNED_K = 128  # TMA cannot fetch misaligned rows. Beyond two steps, a padded copy costs less than that.
-LEAST_M_FOR_ROW_NORMS = 512
+LEAST_M_FOR_ROW_NORMS = 1024
 LEAST_SKINNY_K, LEAST_SKINNY_N = 256, 64
 LEAST_SKINNY_SHARE, LARGE_WEIGHTS = 1 / 64, 2**23  # Either earns an M that may be small its skinny kernels.
 
