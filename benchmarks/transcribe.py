@@ -12,8 +12,10 @@ import multiprocessing
 import statistics
 import time
 import warnings
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from threading import BrokenBarrierError
 
 import torch
 import transformers
@@ -26,7 +28,7 @@ CONTENDERS = {
     "static": lambda model: partial(model.generate, cache_implementation="static"),
     "tilewright": lambda model: tw.accelerate(model).generate,
 }
-WARM_UPS, REPEATS = 3, 5
+WARM_UPS, REPEATS = 2, 5
 
 
 def random_whisper(layers):
@@ -64,10 +66,12 @@ def measure(contender, args, all_compiled, rows):
             ready[batch] = work, {"tokens": steps, "first_call_s": round(first_call, 1), "fallbacks": fallbacks}
             print(f"{contender} is ready for a batch of {batch} after {first_call:.0f} s", flush=True)
     finally:
-        all_compiled.wait()
+        with suppress(BrokenBarrierError):
+            all_compiled.wait(max(args.wait - (time.time() - args.start), 0))
     with yardstick.alone():
         for batch, (work, facts) in ready.items():
             milliseconds = round(1e3 * statistics.median(seconds(work) for _ in range(REPEATS)), 1)
+            print(f"{contender} takes {milliseconds} ms for a batch of {batch}", flush=True)
             rows.put((torch.cuda.get_device_name().split()[1], batch, contender, {"ms": milliseconds, **facts}))
 
 
@@ -78,7 +82,9 @@ def main():
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--with", dest="contenders", nargs="+", choices=CONTENDERS, default=["static", "tilewright"])
     parser.add_argument("--json", type=Path, help="append one line for each batch size to this file")
+    parser.add_argument("--wait", type=float, default=600, help="seconds after which nobody waits for a slow compiler")
     args, context = parser.parse_args(), multiprocessing.get_context("spawn")
+    args.start = time.time()
     barrier, rows, results = context.Barrier(len(args.contenders)), context.SimpleQueue(), {}
     processes = [context.Process(target=measure, args=(each, args, barrier, rows)) for each in args.contenders]
     for process in processes:

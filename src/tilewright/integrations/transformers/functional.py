@@ -16,7 +16,7 @@ from tilewright.graph.pipeline import Settings
 from tilewright.integrations.accelerate.drop_in import DropInEngine, InPyTorch, serve
 from tilewright.integrations.transformers.request import cache_in
 from tilewright.integrations.transformers.rotary import Rescaling
-from tilewright.integrations.transformers.stand_ins import standing_in
+from tilewright.integrations.transformers.stand_ins import RESCALING_CLASSES, standing_in
 
 MOST_PLANS = 12  # For one text, or one form of call. A model that needs more has a plan for each length.
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, type)
@@ -107,7 +107,7 @@ class Functional:
         form = self._forms.setdefault(_taken_apart(cache, tensors, device), len(self._forms))
         if keyword and not any(each.dim() > 1 for each in tensors):
             self.start_text()
-        if (positions := given.get("position_ids")) is not None:
+        if RESCALING_CLASSES and (positions := given.get("position_ids")) is not None:
             Rescaling(self._module.modules()).update(positions)
         arguments = {name: each for name, each in given.items() if name != keyword}
         with torch.no_grad():

@@ -20,6 +20,7 @@ from tilewright.integrations.transformers.towers import attends_by_image, deepst
 
 Function = Callable[..., Any]
 FUNCTIONS: dict[str, Function] = {**RECURRENCES, "_deepstack_process": deepstack}
+RESCALING_CLASSES: set[type] = set()  # Those that have a stand-in.
 _seen: set[type] = set()
 
 
@@ -73,6 +74,7 @@ def install_stand_ins(modules: Iterable[nn.Module]) -> None:
         kind = type(module)
         if "rope_type" in vars(module) and rescaled_kinds(module) and (plain := _without_rescaling(kind.forward)):
             _wrap(kind, "forward", plain, "rescales")
+            RESCALING_CLASSES.add(kind)
         if kind not in _seen and kind.__module__.startswith("transformers."):
             _seen.add(kind)
             if attends_by_image(kind.forward):
