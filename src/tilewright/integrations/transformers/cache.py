@@ -124,7 +124,7 @@ class Store:
                 kept = self.length
                 if layer.is_sliding:
                     held = layer.keys.shape[2] if layer.keys.dim() == 4 else 0
-                    recorded = held + self.length - layer.cumulative_length  # So that a draft can be taken back.
+                    recorded = held + self.length - int(layer.cumulative_length)  # So that drafts can be taken back.
                     kept = recorded if getattr(layer, "record_past", False) else min(kept, layer.sliding_window - 1)
                     layer.cumulative_length = self.length
                 view = view.narrow(2, self.length - kept, kept)

@@ -134,7 +134,7 @@ class Contents(NamedTuple):
                 raise Unserved("the cache does not match the model and the batch")
             shape = [*tensor.shape[1:]]
             if place.grows:
-                lengths.add(length := place.layer.get_seq_length())
+                lengths.add(length := int(place.layer.get_seq_length()))  # A crop may leave a tensor.
                 needed = min(length, place.layer.sliding_window - 1) if place.layer.is_sliding else length
                 if tensor.dim() != 4 or not needed <= shape[1] <= length:
                     raise Unserved(WRONG_SHAPES)
