@@ -56,6 +56,9 @@ def test_a_packed_weight_unpacks_to_its_values(format):
         (1, "int8 1x64", torch.bfloat16),
         (1, "fp8 16x128", torch.bfloat16),
         (1, "mxfp4 1x32", torch.bfloat16),
+        pytest.param(1, "fp8 1x0", torch.float16, marks=pytest.mark.slow),
+        pytest.param(1, "int4 1x96", torch.bfloat16, marks=pytest.mark.slow),
+        pytest.param(1, "int4 1x256", torch.float32, marks=pytest.mark.slow),
         (13, "int4 1x64", torch.bfloat16),
         (2, "int4 1x0", torch.float16),
         (7, "int8 1x32", torch.float16),
@@ -82,6 +85,24 @@ def test_each_row_meets_packed_weights_at_its_own_scale(dtype, sizes, target, de
     wanted = x[:5].double() @ layer.float().weight.double().T
     assert ((found[:5] - wanted).abs().amax(1) <= torch.finfo(dtype).eps * wanted.abs().amax(1)).all()
     assert not found[5:].isfinite().any()
+
+
+@torch.no_grad()
+def test_one_row_meets_packed_weights_at_any_scale(target, device):
+    layer = packed_layer("int4 1x128", 24, 8192 + 384, torch.bfloat16).to(device)
+    layer.bias, x = None, torch.randn(1, layer.in_features).to(device, torch.bfloat16)
+    engine, weight = tw.compile_model(layer, [x], target=target), layer.packed("weight").unpack(torch.float64)
+    for row in (
+        x * 1e-30,
+        x * 1e30,
+        x * 0,
+        x * torch.logspace(-9, 9, x.shape[1]).to(x),
+        x.index_fill(1, x.argmax(), 1e4),
+    ):
+        wanted = row.double() @ weight.T
+        assert (engine(row) - wanted).abs().max() <= torch.finfo(x.dtype).eps * wanted.abs().max()
+    for special in (torch.inf, torch.nan):
+        assert not engine(x.index_fill(1, x.argmax(), special)).isfinite().any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

@@ -93,7 +93,8 @@ def _plan(kernel: Kernel, variant: _Variant) -> _Plan:
         kernel, rank = run(split_loop, kernel, chip.shared_bytes, remarks)
 
     # Instruction selection and pipelining.
-    kernel, anchors = run(select_gemms, kernel, chip, remarks, options.insert_barriers * options.choice("bf16x6"))
+    usable = chip if options.choice("wgmma") else chip.without(Feature.WGMMA)
+    kernel, anchors = run(select_gemms, kernel, usable, remarks, options.insert_barriers * options.choice("bf16x6"))
     if use_subtiles:
         kernel = run(tma_store.skip_staging_buffers, kernel, unaligned)
     if options.choice("gather"):

@@ -204,10 +204,17 @@ class _Distributor:
         return *before, *(stores or looped(self.group.counters, guarded(active, [replace(stmt, value=value)])))
 
 
+def _stores_half_a_word(stmt: Stmt) -> bool:
+    match stmt:
+        case Store(value=Bitcast(Cast(Binary(">>"), half))):
+            return half.bits == 16
+    return False
+
+
 def _group_for(loop: Spread, count: int) -> Group:
     """Chunks are runs of neighbouring elements. A loop that carries a variable keeps its iterations apart."""
     carries = any(buffer.scope == "local" for buffer in loop.effects.writes)
-    if carries or not any(map(_in_memory, loop.effects.touches)):
+    if carries or not (any(map(_in_memory, loop.effects.touches)) or any(map(_stores_half_a_word, walk(loop.body)))):
         return Group(counter("chunk", 1), counter("lane", 1))
     first = loop.layout.registers[0] if loop.layout.registers else None
     lanes = math.gcd(first.extent, count, 16) if first and first.stride == 1 else 1

@@ -110,7 +110,8 @@ class PackedLayer(nn.Module):
         """Replaces those parameters of an ordinary layer. It allocates nothing, so it cannot fail halfway."""
         for name in weights:
             layer._parameters.pop(name, None)
-        layer.__class__ = _packed_class(type(layer), tuple(weights))
+        ordinary: Any = type(layer)
+        layer.__class__ = _packed_class(ordinary, tuple(weights))
         assert isinstance(layer, PackedLayer)
         layer.packings, layer.unpacked_dtype = {}, dtype
         for name, weight in weights.items():
@@ -133,7 +134,7 @@ class PackedLayer(nn.Module):
         return ", ".join(filter(None, (super().extra_repr(), *formats)))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (self.ordinary, tuple(self.packings)), self.__getstate__()
+        return _blank, (self.ordinary, tuple(self.packings)), self.__getstate__()  # type: ignore[no-untyped-call]
 
     def _unpacked(self, name: str) -> Tensor:
         return _as_parameter(self, self.packed(name), self.unpacked_dtype)
@@ -284,9 +285,10 @@ def _from_first_release(words: Tensor, ranges: Tensor, like: PackedWeight) -> Pa
 
 def _source(weight: UnpackedWeight) -> tuple[PackedLayer, str] | None:
     """The layer and the name whose whole weight this still is."""
-    layer, name = getattr(weight.copy.on_write, "args", (None, None))
-    is_current = isinstance(layer, PackedLayer) and layer._held_copy(name) is weight.copy
-    return (layer, name) if is_current and weight.plain.is_set_to(weight.copy.parameter) else None
+    layer, name = getattr(weight.copy.on_write, "args", (None, ""))
+    if isinstance(layer, PackedLayer) and layer._held_copy(name) is weight.copy:
+        return (layer, name) if weight.plain.is_set_to(weight.copy.parameter) else None
+    return None
 
 
 def _refuse_traced_write(copy: Unpacked) -> None:
@@ -304,7 +306,7 @@ class PackedLinear(PackedLayer):
 
 
 @cache
-def _packed_class(ordinary: type[nn.Module], names: tuple[str, ...]) -> type[PackedLayer]:
+def _packed_class(ordinary: Any, names: tuple[str, ...]) -> type[PackedLayer]:
     def getter(name: str) -> property:
         return property(lambda self: self._watched(name))
 
@@ -312,6 +314,6 @@ def _packed_class(ordinary: type[nn.Module], names: tuple[str, ...]) -> type[Pac
     return type(f"Packed{ordinary.__name__}", bases, {"ordinary": ordinary} | {name: getter(name) for name in names})
 
 
-def _blank(ordinary: type[nn.Module], names: tuple[str, ...]) -> PackedLayer:
+def _blank(ordinary: Any, names: tuple[str, ...]) -> PackedLayer:
     """For pickle, which cannot find a class that was made at run time."""
     return object.__new__(_packed_class(ordinary, names))

@@ -22,7 +22,8 @@ def pack(weight: Tensor, format: WeightFormat, importance: Tensor | None = None)
     *leading, n, k = weight.shape
     rows = max((CPU_CHUNK if weight.is_cpu else GPU_CHUNK) // k, 1)
     importance = weight.new_ones(k, dtype=torch.float32) if importance is None else importance.to(weight.device)
-    whole, start = [], 0
+    whole: list[Tensor] = []
+    start = 0
     for chunk in (chunk for matrix in weight.view(-1, n, k) for chunk in matrix.split(rows)):
         groups = chunk.float().reshape(len(chunk), -1, format.group or k)
         if format.kind == "fp8":

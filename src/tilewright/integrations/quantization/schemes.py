@@ -250,20 +250,18 @@ def _group(config: Mapping[str, Any]) -> int:
     return 0 if config.get("group_size") == -1 else _size(config.get("group_size", 128), "group_size")
 
 
-def _block(config: Mapping[str, Any], key: str) -> dict[str, int]:
-    block = config.get(key)
+def _block(block: Any, what: str) -> tuple[int, int]:
+    """Its group, and its rows."""
     rows, group = block if isinstance(block, list | tuple) and len(block) == 2 else (block, None)
-    return {"rows": _size(rows, key), "group": _size(group, key)}
+    return _size(group, what), _size(rows, what)
 
 
 def _fp8(config: Mapping[str, Any]) -> Iterator[Scheme]:
     _expect(config, "fmt", ("e4m3",), "e4m3")
-    format = WeightFormat("fp8", fp8_activations=True)
-    if config.get("weight_block_size", (128, 128)) is not None:
-        yield Bytes(
-            replace(format, **_block({"weight_block_size": (128, 128), **config}, "weight_block_size")), "_scale_inv"
-        )
+    if (block := config.get("weight_block_size", (128, 128))) is not None:
+        yield Bytes(WeightFormat("fp8", *_block(block, "weight_block_size"), fp8_activations=True), "_scale_inv")
     if config.get("weight_block_size") is None:
+        format = WeightFormat("fp8", fp8_activations=True)
         yield from (Bytes(format, scale, is_per_tensor=True) for scale in ("_scale_inv", "_scale"))
 
 
@@ -279,10 +277,10 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Iterator[Scheme]:
         bits = _expect(weights, "num_bits", (4, 8) if is_packed else (8,), 8)
         strategies = ("group", "channel", *(() if is_packed else ("tensor", "block")[: 1 + is_float]))
         strategy = _expect(weights, "strategy", strategies)
-        block = {"group": _group(weights)} if strategy == "group" else {}
-        block = _block(weights, "block_structure") if strategy == "block" else block
+        block = (_group(weights) if strategy == "group" else 0, 1)
+        block = _block(weights.get("block_structure"), "block_structure") if strategy == "block" else block
         rounds_inputs = is_float and (group.get("input_activations") or {}).get("type") == "float"
-        format = WeightFormat("fp8" if is_float else f"int{bits}", **block, fp8_activations=rounds_inputs)
+        format = WeightFormat("fp8" if is_float else f"int{bits}", *block, fp8_activations=rounds_inputs)
         if is_packed:
             yield PackQuantized(format, weights.get("symmetric", True))
         else:
@@ -292,8 +290,7 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Iterator[Scheme]:
 def _gptq(config: Mapping[str, Any]) -> Iterator[Scheme]:
     version = _expect(config, "checkpoint_format", ("gptq", "gptq_v2"), config.get("format") or "gptq")
     _expect(config, "is_marlin_format", (False,), False)
-    for overrides in ({}, *(config.get("dynamic") or {}).values()):
-        own = {**config, **overrides}
+    for own in (config, *({**config, **overrides} for overrides in (config.get("dynamic") or {}).values())):
         yield Gptq(WeightFormat(f"int{_expect(own, 'bits', (4, 8))}", _group(own)), int(version == "gptq"))
 
 

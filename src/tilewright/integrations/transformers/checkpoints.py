@@ -125,7 +125,8 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _UNUSED, *taken}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        for layer in vars(self).pop("layers"):
+        while self.layers:
+            layer = self.layers.pop()
             device = layer.module.get_buffer(_PLACEHOLDER).device
             for name in (_PLACEHOLDER, *layer.weights):
                 delattr(layer.module, name)

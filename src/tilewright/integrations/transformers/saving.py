@@ -85,10 +85,8 @@ def _pieces(model: Any, name: str, weight: PackedWeight) -> Iterator[tuple[str, 
         pieces = revert_weight_conversion(model, {name: numbers})
     except (RuntimeError, ValueError, KeyError, IndexError):  # Its checkpoints join it to others, or rearrange it.
         pieces = {}
-    if len(pieces) == 1 and torch.equal(*pieces.values(), numbers):
-        yield *pieces, weight
-    elif len(pieces) <= 1 or weight.codes.dim() == 2:
-        yield name, weight
+    if len(pieces) <= 1 or weight.codes.dim() == 2:
+        yield next((stem for stem, rows in pieces.items() if torch.equal(rows, numbers)), name), weight
     else:
         for stem, rows in pieces.items():
             expert, first = divmod(int(rows[0]), n)

@@ -1,19 +1,29 @@
 """The mainloops of a skinny GEMM whose weights are packed. They dequantise in registers, as the tiles stream by."""
 
+import math
+from dataclasses import replace
+from functools import reduce
+from operator import add
+
+import torch
+
 import tilewright.language as T
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Expr, as_expr
-from tilewright.ir.size import round_up
-from tilewright.kernels.core.launch import Traced
-from tilewright.kernels.gemm.skinny_heuristics import PARTS
-from tilewright.kernels.gemm.skinny_mainloops import FLOAT, Gemv, Mainloop
+from tilewright.ir.expr import Expr, as_expr, call
+from tilewright.kernels.core.launch import Params, Traced
+from tilewright.kernels.core.view import View
+from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule
+from tilewright.kernels.gemm.skinny_mainloops import FLOAT, Gemv, Mainloop, Problem
 from tilewright.language.core.formats import LANES, Block, Reader, WeightFormat
 from tilewright.language.types.values import Value, operand
 
-# A masked word, read as a float, is its code times 2^-149 and a power of two for its place: that needs no conversion.
-# The row is scaled up by 2^64 to meet it, which is exact for activations between 2^-40 and 2^63.
-DENORMAL_BITS, DENORMAL_EXPONENT, ROW_EXPONENT = 24, -149, 64
 LARGEST_GROUP = 256
+HALF, BIAS, FRACTION_BITS = "float16", 127, 23  # The last two are of float32.
+HIGHEST_EXPONENT = 14  # A chunk's largest element is scaled to at least 2^14, and less than twice that.
+# What the numbers that `FoldedGemv.pair` makes of the codes lack. The integer 1, read as float16, is 2^-24.
+GAINS = {"int4": 2.0**24, "int8": 2.0**24, "mxfp4": 2.0**14, "fp8": 1.0}
+LARGEST_CHUNK, PIECE, SLAB = 128, 32, 8192  # A's chunks are scaled a slab at a time, which bounds the registers.
+ROUND_K = 256  # Weights are widened for so much of K between two waits for the tensor cores.
 
 
 def can_stream(format: WeightFormat) -> bool:
@@ -39,9 +49,12 @@ class _Packed(Mainloop):
 
     def widths(self) -> list[int]:
         self.starts: list[Traced] = [0] * PARTS
-        packing, scales = self.packing, self.params[next(filter(None, self.problem.weights))[1]]
+        packing, (codes, scales) = self.packing, (self.params[x] for x in next(filter(None, self.problem.weights)))
         groups = self.schedule.tile_k // packing.group if packing.group else 16 // (scales.dtype.bits // 8)
-        return [self.schedule.tile_k // packing.per_word, groups * (packing.per_group if packing.group else 1)]
+        return [
+            self.schedule.tile_k * packing.bits // codes.dtype.bits,
+            groups * (packing.per_group if packing.group else 1),
+        ]
 
     def fetch(self, weight: int, row: Traced, part: int, step: Traced) -> None:
         (codes, scales), n = (self.params[slot] for slot in self.problem.weights[weight]), self.schedule.part_n
@@ -57,18 +70,9 @@ class _Packed(Mainloop):
         row = i // n * n + (start + i % n) // packing.rows
         return reader(self.tiles[1]), as_index(row), as_index(k // packing.group if packing.group else 0)
 
-    def weight(self, i: Traced, k: Traced) -> Traced:
-        """A CPU is slow at the denormal numbers that `widened` passes through."""
-        dtype = DType(self.problem.dtype if self.schedule.on_gpu else FLOAT)
-        return Value(self.packing.widened(reader(self.tiles[0]), as_index(i), as_index(k), self.block(i, k), dtype))
-
 
 class PackedGemv(_Packed, Gemv):
-    """Multiplies the codes as they are, and applies the scale and the zero point once for each word."""
-
-    @property
-    def is_denormal(self) -> bool:
-        return self.packing.has_zeros and self.schedule.on_gpu  # CPUs are slow at denormal numbers.
+    """With no tensor cores. It multiplies the codes as they are, and applies the scale once for each word."""
 
     def column(self, word: Traced, place: int) -> Traced:
         """The inverse of `WeightFormat.place`."""
@@ -77,119 +81,187 @@ class PackedGemv(_Packed, Gemv):
             return word
         return word // LANES * self.packing.run + pair * 8 + word % LANES * 2 + half
 
-    def code(self, i: Traced, j: Traced, place: int) -> Traced:
-        """Times the row's `gain`, and then `unit`, it is the code's value."""
-        if not self.is_denormal:
-            return Value(self.packing.code(reader(self.tiles[0]), as_index(i), as_index(self.column(j, place))))
-        bits, start = self.packing.bits, place * self.packing.bits
-        low = start % DENORMAL_BITS
-        return T.reinterpret(self.tiles[0][i, j] >> (start - low) & ((2**bits - 1) << low), FLOAT)
-
-    def gain(self, place: int) -> float:
-        return 2.0 ** (ROW_EXPONENT - place * self.packing.bits % DENORMAL_BITS) if self.is_denormal else 1.0
-
-    @property
-    def unit(self) -> float:
-        return 2.0 ** -(DENORMAL_EXPONENT + ROW_EXPONENT) if self.is_denormal else 1.0
-
     @T.macro
     def keep_row(self) -> None:
         """Keeps the elements for each place in a word together, and after them each word's sum."""
         per_word = self.packing.per_word
         self.places = [T.alloc_shared((self.length,), FLOAT) for _ in range(per_word + self.packing.has_zeros)]
-        pair = min(per_word, 2)
-        words = round_up(self.length, self.schedule.threads)
-        values = [T.alloc_fragment((words, pair), self.problem.dtype) for _ in range(per_word // pair)]
-        for word, half in T.Parallel(words, pair):
-            for place, each in enumerate(values):
-                each[word, half] = self.activation(self.column(word, place) + half)
-        for word in T.Parallel(words):
-            if word < self.length:
-                elements = [T.cast(each[word, half], FLOAT) for half in range(pair) for each in values]
-                for place, element in enumerate(elements):
-                    self.places[place][word] = element * self.gain(place)
-                if self.packing.has_zeros:
-                    self.places[per_word][word] = sum(elements[1:], elements[0]) * (1 / self.unit)
+        for word in T.Parallel(self.length):
+            elements = [T.cast(self.activation(self.column(word, place)), FLOAT) for place in range(per_word)]
+            for place, element in zip(self.places, (*elements, sum(elements[1:], elements[0])), strict=False):
+                place[word] = element
 
     @T.macro
     def multiply(self, step: Traced) -> None:
         packing, words = self.packing, self.tiles[0].shape[1]
         for i, j in T.Parallel(self.tile_n, words):
             k, block = step * words + j, self.block(i, j * packing.per_word)
-            products = [self.code(i, j, place) * self.places[place][k] for place in range(packing.per_word)]
+            columns = [as_index(self.column(j, place)) for place in range(packing.per_word)]
+            codes = [Value(packing.code(reader(self.tiles[0]), as_index(i), each)) for each in columns]
+            products = [code * place[k] for code, place in zip(codes, self.places, strict=False)]
             total = sum(products[1:], products[0])
             if packing.has_zeros:
                 total = total - Value(packing.zero(*block)) * self.places[-1][k]
-            self.terms[i, j] += total * self.unit * Value(packing.scale(*block))
+            self.terms[i, j] += total * Value(packing.scale(*block))
 
 
-class FoldedMainloop(_Packed):
-    """The weights are the tensor cores' first operand, whose M is 64 for wgmma. A tile is narrower, so several of its
-    ranges along K are *folded* into that operand, against as many of A. Only the result's diagonal blocks are used.
-
-    `a_tile` has a row for each fold and each of `m` rows of A.
+class _Folded(_Packed):
+    """The weights are the tensor cores' first operand, which is tall: 16 rows for each warp. A tile is narrower, so
+    several of its ranges along K are *folded* into that operand, against as many of A. Only the result's diagonal
+    blocks are used.
     """
-
-    a_tile: Traced
 
     def allocate(self, m: int) -> None:
         self.m, self.folds = m, self.schedule.folds
-        self.fold_k, self.shape = self.schedule.tile_k // self.folds, (self.folds * self.tile_n, self.folds * m)
-        self.total = T.alloc_fragment((self.shape[0], round_up(self.shape[1], 8)), FLOAT)
+        self.fold_k = self.schedule.tile_k // self.folds
+        self.total = T.alloc_fragment((self.folds * self.tile_n, self.folds * m), FLOAT)
         self.diagonal = T.alloc_shared((self.folds, self.tile_n, m), FLOAT)
-        self.sums = T.alloc_shared((self.tile_n, m), FLOAT)
 
     def start(self) -> None:
         T.clear(self.total)
-
-    @T.macro
-    def multiply_rows(self, first: Traced) -> None:
-        (tall, wide), dtype = self.total.shape, self.problem.dtype
-        for start in range(0, self.fold_k, self.schedule.round_k):
-            size = min(self.schedule.round_k, self.fold_k - start)
-            weights = T.alloc_fragment((tall, size), dtype)
-            for i, k in T.Parallel(tall, size):
-                weights[i, k] = self.weight(i % self.tile_n, i // self.tile_n * self.fold_k + start + k)
-            a = self.a_tile[first : first + wide, start : start + size]
-            T.gemm(weights, a, self.total, transpose_B=True, exact=dtype == FLOAT)
 
     @T.macro
     def finish(self) -> None:
         for i, j in T.Parallel(*self.total.shape):
             if i // self.tile_n == j // self.m:
                 self.diagonal[i // self.tile_n, i % self.tile_n, j % self.m] = self.total[i, j]
-        for i, row in T.Parallel(self.tile_n, self.m):
-            folds = [self.diagonal[fold, i, row] for fold in range(self.folds)]
-            self.sums[i, row] = sum(folds[1:], folds[0])
+
+    @property
+    def rows(self) -> int:
+        return self.m
+
+    def result(self, column: Traced, row: Traced) -> Traced:
+        return reduce(add, [self.diagonal[fold, column, row] for fold in range(self.folds)])
 
 
-class FoldedGemm(FoldedMainloop):
-    """A streams with the weights."""
+class FoldedGemm(_Folded):
+    """A streams with the weights, which are widened to its dtype. Its tile has a row for each fold of each row."""
 
-    def __init__(self, params: Traced, problem: Traced, schedule: Traced, a: tuple[int, int]) -> None:
+    def __init__(self, params: Params, problem: Problem, schedule: SkinnySchedule, a: tuple[int, int]) -> None:
         super().__init__(params, problem, schedule)
         self.a = params[a[0]]
         self.allocate(a[1])
-        self.a_tile = T.alloc_shared((self.shape[1], self.fold_k), problem.dtype)
+        self.a_tile = T.alloc_shared((self.folds * self.m, self.fold_k), problem.dtype)
 
+    def weight(self, i: Traced, k: Traced) -> Traced:
+        """A CPU is slow at the denormal numbers that `widened` passes through."""
+        dtype = DType(self.problem.dtype if self.schedule.on_gpu else FLOAT)
+        return Value(self.packing.widened(reader(self.tiles[0]), as_index(i), as_index(k), self.block(i, k), dtype))
+
+    @T.macro
     def multiply(self, step: Traced) -> None:
         for fold in range(self.folds):
             rows = self.a_tile[fold * self.m : (fold + 1) * self.m, :]
             T.copy(self.a[0, step * self.schedule.tile_k + fold * self.fold_k], rows)
-        self.multiply_rows(0)
+        dtype = self.problem.dtype
+        size = math.gcd(self.fold_k, ROUND_K * 16 // DType(dtype).bits)
+        for lap in T.serial(self.fold_k // size):
+            weights = T.alloc_fragment((self.total.shape[0], size), dtype)
+            for i, k in T.Parallel(*weights.shape):
+                weights[i, k] = self.weight(i % self.tile_n, i // self.tile_n * self.fold_k + lap * size + k)
+            a = self.a_tile[:, lap * size : (lap + 1) * size]
+            T.gemm(weights, a, self.total, transpose_B=True, exact=dtype == FLOAT)
 
 
-class FoldedGemv(FoldedMainloop, Gemv):
-    """The one row of A is kept whole, and its ranges fill the least N of the tensor cores."""
+def as_words(codes: View, scales: View) -> tuple[View, View]:
+    """Rows are padded to 16 bytes, so those of fp8 are whole words too."""
+    (n, k), count = codes.shape, 4 // codes.itemsize
+    strides, offset = (codes.strides[0] // count, 1), codes.offset // count
+    return replace(codes, dtype=torch.int32, shape=(n, k // count), strides=strides, offset=offset), scales
+
+
+def _power_of_two(exponent: Traced) -> Traced:
+    return T.reinterpret((exponent + BIAS) << FRACTION_BITS, FLOAT)
+
+
+class FoldedGemv(_Folded, Gemv):
+    """Multiplies the codes as they are, at less than one instruction for each, and scales the sums of each *chunk*.
+
+    A few bit operations make a word's pair into two float16 numbers, a power of two too small. The one row of A is
+    kept whole, as float16, with each chunk scaled into that range. Its folds fill the least N of the tensor cores.
+    """
+
+    settings = (("wgmma", 0),)  # Each chunk would wait for it, where `mma.sync` overlaps them.
 
     def allocate_sums(self) -> None:
         self.allocate(1)
+        self.chunk = math.gcd(self.packing.group, self.fold_k, LARGEST_CHUNK)
+
+    def pair(self, word: Traced, bit: Traced) -> Traced:
+        word, packing = T.cast(word, "uint32"), self.packing
+        if packing.has_zeros:  # Denormal numbers. The upper nibble of a byte stays where it is, 16 times too large.
+            return word >> bit // 8 * 8 & T.cast((2**packing.bits - 1) * 0x10001, "uint32") << bit % 8
+        if packing.kind == "fp8":
+            return Value(call("widen_e4m3x2", as_index(T.cast(word >> bit * 2, "uint32"))))
+        upper = word << 4 - bit % 8
+        tops = upper & T.uint32(0x80808080) | upper >> 3 & 0x0E0E0E0E  # Four e2m1, each as a float16's upper byte.
+        return tops << 8 - bit // 8 * 8 & T.uint32(0xFF00FF00)
+
+    def position(self, column: Traced) -> Traced:
+        """Where in the operand a code lands. Only fp8 is not stored in fragment order."""
+        if self.packing.kind != "fp8":
+            return column
+        return column // 16 * 16 + column // 2 % 2 * 8 + column % 16 // 4 * 2 + column % 2
+
+    def keep_row(self) -> None:
+        count = self.steps * self.schedule.tile_k // self.chunk
+        self.a_tile = T.alloc_shared((self.steps * self.folds, self.fold_k), HALF)
+        self.factors = T.alloc_shared((count, 2), FLOAT)  # What a chunk's products lack, and its sum.
+        for first in range(0, count, SLAB // self.chunk):
+            self.keep_chunks(first, min(SLAB // self.chunk, count - first))
 
     @T.macro
-    def keep_row(self) -> None:
-        self.a_tile = T.alloc_shared((round_up(self.steps * self.folds, 8), self.fold_k), self.problem.dtype)
-        for row, k in T.Parallel(*self.a_tile.shape):
-            self.a_tile[row, k] = self.activation(row * self.fold_k + k)
+    def keep_chunks(self, first: int, count: int) -> None:
+        """A thread has the same places of all a chunk's pieces, so that few lanes take part in its reductions."""
+        pieces = [T.alloc_fragment((count, PIECE), FLOAT) for _ in range(self.chunk // PIECE)]
+        sizes, terms = T.alloc_fragment((count, PIECE), FLOAT), T.alloc_fragment((count, PIECE), FLOAT)
+        largest, totals = T.alloc_fragment((count,), FLOAT), T.alloc_fragment((count,), FLOAT)
+        for chunk, k in T.Parallel(count, PIECE):
+            for number, piece in enumerate(pieces):
+                piece[chunk, k] = self.activation((first + chunk) * self.chunk + number * PIECE + k)
+            sizes[chunk, k] = reduce(T.max, [T.abs(piece[chunk, k]) for piece in pieces])
+            terms[chunk, k] = reduce(add, [piece[chunk, k] for piece in pieces])
+        T.reduce_max(sizes, largest, dim=1)
+        if self.packing.has_zeros:
+            T.reduce_sum(terms, totals, dim=1)
 
+        def exponent(chunk: Traced) -> Traced:
+            own = (T.reinterpret(largest[chunk], "int32") >> FRACTION_BITS) - BIAS
+            return T.max(own - HIGHEST_EXPONENT, 1 - BIAS)
+
+        for chunk, k in T.Parallel(count, PIECE):
+            low = self.packing.place(k)[1] % 8 if self.packing.has_zeros else 0
+            for number, piece in enumerate(pieces):
+                at = (first + chunk) * self.chunk + number * PIECE
+                scaled = piece[chunk, k] * _power_of_two(-exponent(chunk) - low)
+                self.a_tile[at // self.fold_k, at % self.fold_k + self.position(k)] = scaled
+        for chunk in T.Parallel(count):
+            self.factors[first + chunk, 0] = _power_of_two(exponent(chunk)) * GAINS[self.packing.kind]
+            if self.packing.has_zeros:
+                self.factors[first + chunk, 1] = totals[chunk]
+
+    @T.macro
     def multiply(self, step: Traced) -> None:
-        self.multiply_rows(step * self.folds)
+        (tall, wide), packing = self.total.shape, self.packing
+        per_word = 32 // packing.bits
+        for lap in T.unroll(self.fold_k // self.chunk):
+            words = T.alloc_fragment((tall, self.chunk // per_word), "int32")
+            codes, products = T.alloc_fragment((tall, self.chunk), HALF), T.alloc_fragment((tall, wide), FLOAT)
+            for i, j in T.Parallel(*words.shape):
+                words[i, j] = self.tiles[0][i % self.tile_n, self.first_column(i, lap) // per_word + j]
+            for i, k in T.Parallel(*codes.shape):
+                word, bit = packing.place(k // 2 * 2)
+                codes[i, k] = T.reinterpret(T.cast(self.pair(words[i, word], bit) >> k % 2 * 16, "uint16"), HALF)
+            a = self.a_tile[step * wide : (step + 1) * wide, lap * self.chunk : (lap + 1) * self.chunk]
+            T.gemm(codes, a, products, transpose_B=True, clear_accum=True)
+            for i, j in T.Parallel(tall, wide):
+                k = self.first_column(i, lap)
+                block, chunk = self.block(i % self.tile_n, k), (step * self.schedule.tile_k + k) // self.chunk
+                value = products[i, j] * self.factors[chunk, 0]
+                if packing.has_zeros:
+                    value = value - Value(packing.zero(*block)) * self.factors[chunk, 1]
+                self.total[i, j] += value * Value(packing.scale(*block))
+
+    def first_column(self, i: Traced, lap: Traced) -> Traced:
+        """Where in the tile a row of the operand starts."""
+        return i // self.tile_n * self.fold_k + lap * self.chunk

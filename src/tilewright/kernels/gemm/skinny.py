@@ -18,7 +18,7 @@ from tilewright.kernels.core.launch import Params, Queue, Signature, Traced, dty
 from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Segment
-from tilewright.kernels.gemm.dequant import FoldedGemm, FoldedGemv, PackedGemv
+from tilewright.kernels.gemm.dequant import FoldedGemm, FoldedGemv, PackedGemv, as_words
 from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule
 from tilewright.kernels.gemm.skinny_mainloops import Gemv, Mainloop, Problem, SwappedMainloop, WgmmaGemv
 from tilewright.language.core.formats import WeightFormat
@@ -67,7 +67,7 @@ def skinny_gemm_kernel(
     counts = [_tile_count(segment, schedule) for segment, _ in segments]
     # The blocks already walk over the tiles. Stages that they would never fill are left to the next kernel.
     loads = ceil_div(sum(counts), schedule.blocks) * ceil_div(problem.k, schedule.tile_k)
-    settings = {"persistent": 0} | ({"stages": loads} if loads < MOST_STAGES else {})
+    settings = {"persistent": 0, **dict(kind.settings)} | ({"stages": loads} if loads < MOST_STAGES else {})
 
     @T.prim_func
     def skinny_gemm(*params: types) -> None:  # type: ignore[valid-type]
@@ -100,6 +100,7 @@ def emit_skinny_gemm(
     a, signature = arguments.operands[0], Signature()
     m, k = a.shape[0], constant(a.shape[1])
     used = sorted({columns.weight for segment in segments for columns in segment})
+    weights = [as_words(*each) for each in weights] if packing and m == 1 and schedule.folds else weights
     slots = [tuple(map(signature.tensor, each)) if number in used else () for number, each in enumerate(weights)]
     constants = sum(slots, ()) if all(each.is_weight for number in used for each in weights[number]) else ()
     problem = Problem(signature.size(m), k, dtype_name(a.dtype), packing, tuple(slots), constants)

@@ -21,6 +21,7 @@ M_CLASSES = (2, 4, 8)  # An M that varies is masked to one of these, or to the l
 PARTS = 2  # A tile is this many N-ranges, so its epilogue can pair n for RoPE or SwiGLU.
 WGMMA_M = 64
 BATCH_CLASSES = (32, 64)  # With wgmma, plain weights stream past so many rows too.
+GEMV_FOLDS = 8  # The least N of the tensor cores.
 GEMV_TILE_K = 512  # Eight folds of one swizzled row each.
 
 
@@ -39,7 +40,6 @@ class SkinnySchedule:
     on_gpu: bool
     m: int
     folds: int = 0
-    round_k: int = 128
     resident: int = 2
 
 
@@ -95,7 +95,7 @@ def _for_one_row(machine: Machine, n: int, k: int) -> SkinnySchedule | None:
         return None
     laps = ceil_div(n, PARTS * SHORTEST_RUN * machine.sms)
     blocks = machine.sms * (1 if laps * ceil_div(k, GEMV_TILE_K) <= MOST_STAGES else 2)
-    return SkinnySchedule(SHORTEST_RUN, GEMV_TILE_K, 128, 2, blocks, True, 8, folds=8)
+    return SkinnySchedule(SHORTEST_RUN, GEMV_TILE_K, 128, 2, blocks, True, 8, folds=GEMV_FOLDS)
 
 
 def _for_rows(machine: Machine, m: int, n: int, run: int) -> SkinnySchedule | None:
@@ -122,16 +122,24 @@ def packed_schedules(
     if machine.is_cpu:
         return [SkinnySchedule(SHORTEST_RUN, unit, 128, 0, machine.sms, False, padded, int(m > 1))]
     blocks = 2 * machine.sms
+    is_narrow = dtype.itemsize == 2
+    if m == 1 and is_narrow:
+        steps = math.ceil(k * packing.bits / 8192)  # Of at most 16 KiB, and even, since padding costs as much as codes.
+        tile_k = round_up(math.ceil(k / steps), math.lcm(unit, GEMV_FOLDS * 32))
+        return [SkinnySchedule(8, tile_k, threads, 2, blocks, True, padded, GEMV_FOLDS) for threads in (128, 256)]
     if m == 1:
-        shapes = [(8, 256 * max(packing.per_word, 2), 256), (16, 128 * max(packing.per_word, 2), 256)]
-    elif dtype.itemsize == 2:  # Each tile reads all of A again, so a wider one is better, if most SMs still get one.
-        shapes = [(8, 512, 128), (16, 512, 128)][:: -1 if m > 4 or n >= PARTS * 16 * blocks else 1]
-    else:
+        shapes = [(8, 256 * max(packing.per_word, 2), 256)]
+    elif not is_narrow:
         shapes = [(32, unit, 128), (16, unit, 128)]
+    elif n > PARTS * 16 * machine.sms:  # Each tile reads all of A again, so a wider one is better.
+        shapes = [(16, 512, 128), (8, 512, 128)]
+    else:  # But each SM needs two warpgroups, so that one widens weights while the other waits for the tensor cores.
+        shapes = [(8, 512, 128), (16, 512, 256)][:: -1 if m > 8 else 1]
     schedules = []
     for wanted, tile_k, threads in shapes:
         part_n, tile_k = math.gcd(wanted, run), round_up(min(tile_k, k), unit)
-        folds = WGMMA_M // (PARTS * part_n) * (m > 1)
+        folds = min(threads // 2 // (PARTS * part_n), 4) * (m > 1)  # A warp has 16 rows.
+        threads = 2 * folds * PARTS * part_n or threads
         stage = tile_k * (PARTS * part_n * packing.bits // 8 + padded * dtype.itemsize * (m > 1))
         stages = min(
             2 if machine.has(Feature.TMA) or machine.shared_bytes < 1 << 17 else 3,

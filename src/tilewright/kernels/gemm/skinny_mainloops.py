@@ -34,6 +34,7 @@ class Mainloop:
     """The state of one block while its kernel is traced. After `finish`, `sums` holds a tile's results by column."""
 
     sums: Traced
+    settings: tuple[tuple[str, int], ...] = ()  # Of `tw.schedule`.
 
     def __init__(self, params: Params, problem: Problem, schedule: SkinnySchedule) -> None:
         self.params, self.problem, self.schedule = params, problem, schedule

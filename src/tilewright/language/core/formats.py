@@ -13,7 +13,20 @@ from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from tilewright.ir.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16, UINT32, DType
-from tilewright.ir.expr import ZERO, Bitcast, Buffer, Expr, binary, call, cast, const, equal, minimum, select, total
+from tilewright.ir.expr import (
+    ZERO,
+    Bitcast,
+    Buffer,
+    Expr,
+    binary,
+    call,
+    cast,
+    const,
+    equal,
+    minimum,
+    select,
+    total,
+)
 
 Index: TypeAlias = Any  # An integer, an expression or a tensor.
 Reader: TypeAlias = Callable[[Expr, Expr], Expr]
@@ -107,6 +120,11 @@ def _small_integer(code: Expr) -> Expr:
     return Bitcast(binary("|", code, 0x4B000000), FLOAT32) - 2.0**23
 
 
+def _finite_exponent(byte: Expr) -> Expr:
+    """e8m0 without its two special cases: no weight is NaN, and 2^-127 is as good as 0."""
+    return Bitcast(binary("<<", cast(byte, INT32), 23), FLOAT32)
+
+
 class _Kind(NamedTuple):
     bits: int
     storage: DType
@@ -119,7 +137,7 @@ WEIGHT_KINDS = {
     "int8": _Kind(8, INT32, True),
     "int4": _Kind(4, INT32, True),
     "fp8": _Kind(8, FLOAT8_E4M3, False),
-    "mxfp4": _Kind(4, INT32, False, _decode_e2m1, lambda byte: _decode_e8m0(cast(byte, INT32))),
+    "mxfp4": _Kind(4, INT32, False, _decode_e2m1, _finite_exponent),
 }
 LANES = 4  # That share a row of an operand of the tensor cores (PTX ISA, "Matrix fragments for mma.m16n8k16").
 

@@ -141,7 +141,7 @@ def _exactly_rounded(name: str, arity: int) -> Callable[..., Value]:
     return function
 
 
-_INTERNAL = ("neg", "invert", "not", "ipow", "fma_f16x2", "fma_bf16x2")
+_INTERNAL = ("neg", "invert", "not", "ipow", "fma_f16x2", "fma_bf16x2", "widen_e4m3x2")
 MATH: dict[str, Callable[..., Any]] = {
     **{name: _from_table(name) for name in FUNCTIONS if name not in _INTERNAL},
     # The exact functions serve for their approximate forms.
