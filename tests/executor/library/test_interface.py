@@ -319,6 +319,22 @@ def test_too_little_memory_is_an_error(tmp_path):
     assert_same(library(x), engine(x))
 
 
+@torch.no_grad()
+def test_an_accelerated_module_exports_the_regions_that_it_met(tmp_path):
+    module = tw.accelerate(nn.Sequential(nn.Tanh()))
+    for rows in (1, 4):
+        module(torch.randn(rows, 3, device=DEVICE))
+    tw.engines(module)[0].export_library(tmp_path, "met")
+    library, x = Library(tmp_path, "met"), torch.randn(7, 5, device=DEVICE)
+    assert [(name, low) for name, low, *_ in library.inputs["input"].ranges] == [
+        ("input.shape[0]", 1),
+        ("input.shape[1]", 2),
+    ]
+    assert_same(library(x), module(x))
+    with pytest.raises(Failure, match=r"inputs of shape \(1073741824, 4\) have no plan"):
+        library.prepare(dl_tensor(x, shape=(2**30, 4)))
+
+
 class Scaled(nn.Module):
     def forward(self, x, factor=2):
         return x * factor
@@ -337,12 +353,14 @@ def test_what_cannot_be_a_library_is_refused_and_nothing_is_written(tmp_path):
     with pytest.raises(tw.TilewrightError, match="cannot name a library"):
         engine.export_library(tmp_path / "library", "a; b")
     (tmp_path / "mine_source").mkdir()
-    with pytest.raises(tw.TilewrightError, match="would replace"):
-        engine.export_library(tmp_path, "mine")
+    safetensors.torch.save_file({"weight": x}, tmp_path / "model.safetensors")
+    for name in ("mine", "model"):
+        with pytest.raises(tw.TilewrightError, match="would replace"):
+            engine.export_library(tmp_path, name)
     engine(x, 3)
     with pytest.raises(tw.TilewrightError, match="a library is called in one way, but the engine has 2"):
         engine.export_library(tmp_path / "library")
-    assert [path.name for path in tmp_path.iterdir()] == ["mine_source"]
+    assert sorted(os.listdir(tmp_path)) == ["mine_source", "model.safetensors"]
 
 
 def test_an_export_replaces_only_its_own_files_and_only_when_it_succeeds(tmp_path, monkeypatch):

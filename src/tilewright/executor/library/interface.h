@@ -120,6 +120,7 @@ tw_status NAME_run(NAME_context *context, const DLTensor *inputs, size_t input_c
     size_t output_count, void *workspace, size_t workspace_bytes, void *stream);
 
 // Copies `value` over a weight, for all contexts, between their runs. In the host's memory it may have any strides.
+// One that `is_updated` reaches a context only when that is created or reset.
 tw_status NAME_set_weight(NAME_model *model, const char *name, const DLTensor *value);
 
 // Both take NULL, and wait for work that is still queued. A model's memory lasts until its last context is freed.

@@ -87,6 +87,7 @@ def _form(plan: SavedPlan) -> str:
 
 def _output_names(plan: SavedPlan) -> list[str]:
     """Such as `output`, `output[1]`, `logits` or `hidden_states[0]`."""
+    trees.encode(plan.returned, plan.results)  # It refuses objects that may hide tensors.
     paths = {id(part): path for path, part in reversed([*trees.walk(plan.returned)])}
 
     def name(*path: object) -> str:

@@ -20,6 +20,7 @@ from tilewright.executor.saved.writer import SavedPlan, bytes_of
 from tilewright.runtime.arguments import span
 
 CHUNK_BYTES = 2 << 20
+MARK = "tilewright_library_weights"
 _STORED_AS_IS = (
     torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float8_e4m3fn, torch.float8_e5m2,
     torch.float16, torch.bfloat16, torch.float32, torch.float64,
@@ -90,7 +91,7 @@ class Weights:
 
     def write(self, path: Path) -> tuple[str, dict[str, object]]:
         """Writes the file. Gives the C tables that describe it, and the fields of the `tw_description`."""
-        safetensors.torch.save_file({each.name: each.stored() for each in self.buffers}, path)
+        safetensors.torch.save_file({each.name: each.stored() for each in self.buffers}, path, {MARK: "1"})
         rows, shared, state = [], 0, 0
         for each in self.buffers:
             rows.append(braced(string(each.name), each.bytes, shared, state if each.is_state else "SHARED"))

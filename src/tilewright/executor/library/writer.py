@@ -18,7 +18,7 @@ from tilewright.executor.library.kernels import CpuKernels, GpuKernels, Kernels
 from tilewright.executor.library.plans import PlanSource
 from tilewright.executor.library.signature import TensorInfo, inputs_of, outputs_of, plans_for_c
 from tilewright.executor.library.text import braced, string, table
-from tilewright.executor.library.weights import Weights
+from tilewright.executor.library.weights import MARK, Weights
 from tilewright.executor.saved.writer import SavedPlan
 
 _PACKAGE = Path(__file__).parent
@@ -37,10 +37,20 @@ def library_name(folder: Path, name: str | None) -> str:
         )
     if folder.exists() and not folder.is_dir():
         raise ArgumentError(f"{folder} is not a folder")
-    source, mark = folder / f"{name}_source", folder / f"{name}_source" / "config.h"
-    if os.path.lexists(source) and not (mark.is_file() and mark.read_bytes().startswith(_GENERATED.encode())):
-        raise ArgumentError(f"the library's source would replace {source}", help="choose another folder or name")
+    for path in (folder / each for each in (f"{name}.h", f"lib{name}.so", f"{name}.safetensors", f"{name}_source")):
+        if os.path.lexists(path) and not _was_exported(path / "config.h" if path.is_dir() else path, name):
+            message = f"the library would replace {path}, which no export wrote"
+            raise ArgumentError(message, help="choose another folder or name")
     return name
+
+
+def _was_exported(path: Path, name: str) -> bool:
+    """Each file has a mark near its start. In the header and the shared library, that is a function's name."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(1 << 16)
+    return any(mark.encode() in start for mark in (_GENERATED, MARK, f"{name}_create_context"))
 
 
 def _is_a_name(name: str) -> bool:

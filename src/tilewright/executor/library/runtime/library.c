@@ -148,7 +148,7 @@ static tw_status reset_state(tw_context *context) {
   return TW_OK;
 }
 
-static tw_status open_context(tw_context *context, int threads) {
+static tw_status open_parts(tw_context *context, int threads) {
   tw_device *device = &context->model->device;
   TRY(open_queue(&context->queue, device, threads));
   if (LIBRARY.state_bytes) TRY(allocate(device, LIBRARY.state_bytes, "state", &context->state));
@@ -163,7 +163,7 @@ static void drop_instances(tw_context *context, tw_instance **first) {
   }
 }
 
-static tw_status close_context(tw_context *context) {
+static tw_status close_parts(tw_context *context) {
   const tw_status status = wait_for_queue(&context->queue);
   drop_instances(context, &context->latest);
   release(&context->model->device, context->workspace);
@@ -175,7 +175,7 @@ static tw_status close_context(tw_context *context) {
 tw_status TW_PUBLIC(free_context)(tw_context *context) {
   if (!context) return finish(TW_OK);
   tw_status status;
-  IN_CONTEXT(status, context, close_context(context));
+  IN_CONTEXT(status, context, close_parts(context));
   const tw_status last = disown(context->model);
   free(context);
   return finish(status ? status : last);
@@ -190,7 +190,7 @@ tw_status TW_PUBLIC(create_context)(tw_model *model, int threads, tw_context **c
   if (!made) return no_host_memory();
   made->model = model, ++model->owners;
   tw_status status;
-  IN_CONTEXT(status, made, open_context(made, threads));
+  IN_CONTEXT(status, made, open_parts(made, threads));
   if (status == TW_OK) {
     *context = made;
     return finish(TW_OK);
