@@ -127,7 +127,8 @@ def test_prompt_lookup_with_other_caches(kind):
 
 @slow
 def test_an_assistant_is_accelerated_too():
-    pair, assistants = pair_of("mistral", sliding_window=7), pair_of("mistral", sliding_window=7, num_hidden_layers=1)
+    window = 7 if CACHE == "cache" else None  # Older releases fail on an assistant that has one.
+    pair, assistants = (pair_of("mistral", sliding_window=window, num_hidden_layers=count) for count in (2, 1))
     prompt, texts = torch.tensor([[5, 6, 7, 8]]), []
     for model, assistant in zip(pair, assistants, strict=True):
         assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0)

@@ -386,7 +386,9 @@ class Decoder:
                 tokens = store.start.new_empty((store.batch, size))
                 positions = None if axes is None else tokens.new_empty((*axes, *tokens.shape))
                 self._steps[size] = self.engine.pinned(tokens, positions, store)
-        except (TilewrightError, Unserved) as error:
+        except (torch.OutOfMemoryError, Warning):
+            raise
+        except Exception as error:  # Even after a bug of ours, the general path or PyTorch can serve the call.
             self._refusal = _reason(error) if isinstance(error, TilewrightError) else str(error)
             raise Unserved(self._refusal) from error
 
