@@ -231,7 +231,8 @@ def _best(family: AttentionProblem, grid: Grid, machine: Machine) -> Sequence[Sc
 def _is_decoding(problem: AttentionProblem, machine: Machine) -> bool:
     are_few = isinstance(problem.queries, int) and problem.queries <= MOST_DECODING_QUERIES
     fits = problem.element_bytes == 2 and max(problem.key_width, problem.value_width) <= WIDEST_RESULT
-    return are_few and fits and machine.has(Feature.WGMMA | Feature.CLUSTERS)
+    fills_a_tile = 2 * upper_bound(problem.keys) > DECODING_KEYS
+    return are_few and fits and fills_a_tile and machine.has(Feature.WGMMA | Feature.CLUSTERS)
 
 
 def _decoding_schedules(
