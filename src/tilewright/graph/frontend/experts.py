@@ -24,7 +24,7 @@ def _project(module: Any, name: str, x: Tensor, chosen: Tensor, bias: Tensor | N
         found = torch.ops.tilewright.expert_linear(
             x.to(weight.dtype), weight.mT if module.is_transposed else weight, chosen
         )
-    return found if bias is None else found + bias[chosen.clamp(0, bias.shape[0] - 1)]
+    return found if bias is None else found.add(bias[chosen.clamp(0, bias.shape[0] - 1)])
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -144,8 +144,8 @@ def _scaled_dot_product(
     if not (dropout or log_sum_exp) and (found := absorbed(g, *operands)):
 
         def score(index: Index) -> Expr:
-            further = found.further_scores and SCORE + g.read(found.further_scores, index) * scale
-            return substitute(_masked_score(g, mask, index), {SCORE: SCORE if further is None else further})
+            whole = SCORE + g.read(found.further_scores, index) * scale if found.further_scores else SCORE
+            return substitute(_masked_score(g, mask, index), {SCORE: whole})
 
         return [found.expanded(g, *attend(g, found.query, found.latent, found.latent, scoring, score))]
     return attend(g, *operands, scoring, partial(_masked_score, g, mask), log_sum_exp=log_sum_exp, seed=seed)

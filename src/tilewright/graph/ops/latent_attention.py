@@ -15,7 +15,7 @@ from tilewright.graph.ops.matmul import gemm
 from tilewright.ir.expr import ZERO, Const, Expr, Load
 from tilewright.ir.simplify import proves as proves_of_indices
 from tilewright.ir.simplify import simplify
-from tilewright.ir.size import is_symbolic, proves
+from tilewright.ir.size import Size, is_symbolic, proves
 from tilewright.kernels.flash_attention.scores import WIDEST_HEAD
 from tilewright.kernels.gemm.template import Gemm
 
@@ -87,7 +87,7 @@ def absorbed(g: Builder, query: Value, key: Value, value: Value) -> Absorbed | N
     if not are_apart or row is not of_value.indices[0] or not shared.variables.isdisjoint(indexing.variables([h])):
         return None
 
-    def weight_of(element: Load, n: int) -> Value:
+    def weight_of(element: Load, n: Size) -> Value:
         def column(index: Index) -> Expr:
             return indexing.at(element.indices[1], (batch, heads, keys, n), (ZERO, index[0], ZERO, index[1]))
 
