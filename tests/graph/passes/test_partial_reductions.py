@@ -193,3 +193,11 @@ def test_batched_logits_whose_m_varies(default_target):
         a = torch.randint(-3, 4, (2, m, 8), device=device).float()
         torch.testing.assert_close(tuple(fast(a)), tuple(module(a)), rtol=0, atol=0)
     assert names(*tw.engines(fast)) == ["gemm", "split_reduction"]
+
+
+def test_the_rows_of_a_square_tensor_are_not_taken_for_its_columns():
+    def norm(x):
+        return x * x.square().mean(-1, keepdim=True).rsqrt()
+
+    engine = tw.compile_model(Function(norm), (torch.randn(2048, 2048),), target="sim")
+    assert [each.name for each in engine.report().kernels] == ["reduction"]

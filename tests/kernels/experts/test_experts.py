@@ -127,6 +127,7 @@ def test_a_change_to_the_layer_is_followed():
                 ("int4 1x32", "mixtral", 150),
                 ("int4 1x128", "gpt_oss", 13),
                 ("int8 1x128", "mixtral", 1),
+                ("int4 1x96", "gpt_oss", 1),
             ]
         ),
     ],

@@ -17,7 +17,7 @@ from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.indexing import Index, axes
 from tilewright.graph.ir.nodes import Fake, Map, Reduce, TemplateCall, Value, source_of
 from tilewright.graph.ops.gathers import are_ranks_below, check_indices, clamped
-from tilewright.graph.ops.quantized import dequantize, dequantized
+from tilewright.graph.ops.quantized import dequantize
 from tilewright.graph.ops.registry import expect, expect_shape, lowers, require
 from tilewright.graph.ops.scalars import tree
 from tilewright.ir.dtypes import FLOAT32, INT32
@@ -28,7 +28,6 @@ from tilewright.ir.visit import substitute
 from tilewright.kernels.experts.heuristics import STREAMED, tile_height
 from tilewright.kernels.experts.routing import MOST_EXPERTS, Routing
 from tilewright.kernels.experts.template import ExpertGemm
-from tilewright.kernels.experts.weights import can_dequantize
 from tilewright.language.core.formats import WeightFormat
 
 MOST_UNROLLED = 12  # Choices of a token whose sum is written out, so that it fuses with what reads it.
@@ -183,9 +182,7 @@ def lower_quantized(
     g: Builder, result: Fake, x: Value, codes: Value, scales: Value, format: str, experts: Value
 ) -> Value:
     expect_shape(x.sizes[:1], experts.sizes)
-    if can_dequantize(packing := WeightFormat.parse(format)):
-        return routed_gemm(g, x, experts, codes, scales, packing=packing)
-    return routed_gemm(g, x, experts, dequantized(g, packing, codes, scales, x.sizes[1], x.stored))
+    return routed_gemm(g, x, experts, codes, scales, packing=WeightFormat.parse(format))
 
 
 def _written_out(g: Builder, element: Expr, k: int) -> Expr:

@@ -31,7 +31,11 @@ def fuse_column_sums(groups: Sequence[Group], graph: Graph, machine: Machine) ->
             range(max(here - FARTHEST, 0), min(here + FARTHEST, len(order))), key=lambda k: abs(k - here)
         ):
             host, between = order[there], order[min(here, there) + 1 : max(here, there) + (there > here)]
-            if _is_host(host, group) and _may_pass(group, host, between, graph, is_later=there > here):
+            if (
+                host is not group
+                and _is_host(host, group)
+                and _may_pass(group, host, between, graph, is_later=there > here)
+            ):
                 partials = [_partial(group, number, host, graph) for number in range(len(group.statistics))]
                 if all(partials):
                     states = {Value.new("partial_states", (1,), each.stored): each for each in partials if each}
@@ -80,7 +84,10 @@ def _partial(group: Group, number: int, host: Group, graph: Graph) -> Partial | 
         return None
     own = loads_of(*(each.value for each in host.members.values()), *(each.terms[0] for each in host.statistics))
     large = [x for x in own if is_view(x) and source_of(x).elements == node.output.elements]
-    shares = not host.members.keys().isdisjoint(node.inputs) or any(source_of(x) in node.inputs for x in large)
+    # In a square tensor a sum along rows is crosswise too, but it would read other elements than the host does.
+    alike = ((x, y) for x in large for y in loads_of(found[1].body) if x.buffer is y.buffer)
+    is_at_hand = any(indexing.is_same_element(x.indices, y.indices, source_of(x).sizes) for x, y in alike)
+    shares = not host.members.keys().isdisjoint(node.inputs) or is_at_hand
     layouts = (indexing.as_strides(position(load, graph.layouts), host.order) for load in large)
     is_along_rows = all(each and each[1][-1] == 1 for each in layouts)
     return Partial("sum", (found[1].body,), "M", node.output.stored) if shares and is_along_rows else None

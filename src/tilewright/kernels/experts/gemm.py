@@ -14,8 +14,6 @@ from tilewright.kernels.experts.heuristics import STREAMED, ExpertSchedule
 from tilewright.kernels.experts.routing import clamped_expert
 from tilewright.kernels.experts.weights import PackedWeights, PlainWeights
 
-GATHER_ROWS, GATHER_THREADS = 16, 256
-
 
 @dataclass(frozen=True)
 class ExpertTiles:
@@ -45,7 +43,8 @@ class ExpertTiles:
 
     @T.macro
     def tile(self, params: Params, row: Traced, column: Traced) -> None:
-        schedule, top = self.schedule, row * self.schedule.height
+        schedule = self.schedule
+        top, left = row * schedule.height, column * schedule.tile_n
         a_tile = T.alloc_shared((schedule.tile_m, schedule.tile_k), params[self.a].dtype)
         shape = (schedule.tile_m, schedule.tile_n * (1 + self.weights.interleaved))[:: -1 if schedule.transposed else 1]
         totals = [T.alloc_fragment(shape, "float32") for _ in range(self.weights.accumulators)]
@@ -56,9 +55,9 @@ class ExpertTiles:
         steps = T.ceildiv(self.k, schedule.tile_k)
         for step in T.Pipelined(steps if is_used else 0, num_stages=schedule.stages, split=schedule.split):
             self.fetch_a(params, a_tile, top, step)
-            self.weights.step(params, schedule, a_tile, totals, expert, column, step)
+            self.weights.step(params, schedule, a_tile, totals, expert, left, step)
         if is_used:
-            self.store(params, totals, top, column * schedule.tile_n)
+            self.store(params, totals, top, left)
 
     @T.macro
     def store(self, params: Params, totals: Sequence[Traced], top: Traced, left: Traced) -> None:
@@ -92,25 +91,11 @@ def expert_gemm_kernel(types: Params, tiles: ExpertTiles) -> Traced:
     def expert_gemm(*params: list(types)) -> None:  # type: ignore[valid-type]
         grid = T.ceildiv(tiles.n, schedule.tile_n), params[tiles.experts].shape[0] // schedule.height
         with T.Kernel(*grid, threads=schedule.threads) as (column, row):
-            T.annotate_pass_configs({"tw.schedule": {"persistent": int(schedule.persistent), "pair": 0}})
+            T.annotate_pass_configs(
+                {"tw.schedule": {"persistent": int(schedule.persistent), "pair": 0, "multicast": schedule.multicast}}
+            )
             if schedule.blocks > 1:
                 T.annotate_min_blocks_per_sm(schedule.blocks)
             tiles.tile(params, row, column)
 
     return expert_gemm
-
-
-def gather_kernel(types: Params, width: int) -> Traced:
-    """Copies A's rows into their slots. The padding gets zeros, which cost the tensor cores the least power."""
-
-    @T.prim_func
-    def gather_rows(*params: list(types)) -> None:  # type: ignore[valid-type]
-        a, sources, experts, out = params
-        grid = T.ceildiv(out.shape[0], GATHER_ROWS), T.ceildiv(out.shape[1], width)
-        with T.Kernel(*grid, threads=GATHER_THREADS) as (row, column):
-            if experts[row * GATHER_ROWS] >= 0:
-                for i, j in T.Parallel(GATHER_ROWS, width):
-                    slot = row * GATHER_ROWS + i
-                    out[slot, column * width + j] = a[sources[slot], column * width + j]
-
-    return gather_rows

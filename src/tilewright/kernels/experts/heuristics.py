@@ -1,6 +1,6 @@
 """Picks the tiles of an experts' GEMM."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilewright.backends.cuda.chips import Feature
 from tilewright.ir.size import Size, ceil_div, lookup, proves, round_up
@@ -10,6 +10,7 @@ STREAMED = 1  # The height at which each row is a tile of its own, and needs no 
 HEIGHTS = (STREAMED, 16, 64, 128)
 WGMMA_M, WGMMA_N = 64, 8
 LINE_BYTES = 128
+PACKED_BLOCKS = 4
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,6 @@ class ExpertSchedule:
     """A tile has `height` slots, and `tile_n` columns for each accumulator. `blocks` of them share an SM.
 
     One that is `transposed` makes the weight wgmma's first operand, whose M is 64, and the slots its N.
-    Unless it `gathers` A's rows as it loads them, a launch ahead of it copies them into their slots, for TMA to fetch.
     """
 
     height: int
@@ -27,9 +27,9 @@ class ExpertSchedule:
     stages: int
     blocks: int = 1
     transposed: bool = False
-    gathers: bool = True
     persistent: bool = False
     split: int = 1
+    multicast: int = 0
 
     @property
     def tile_m(self) -> int:
@@ -48,6 +48,7 @@ class ExpertProblem:
     parts: int
     element_bytes: int
     code_bits: int
+    is_k_major: bool
     tiles: int
 
 
@@ -74,25 +75,28 @@ def expert_schedules(problem: ExpertProblem, height: int, machine: Machine) -> l
     if problem.element_bytes > 2:
         return [ExpertSchedule(height, WGMMA_M, line, 128, 2, transposed=height < WGMMA_M)]
     if height < WGMMA_M:
-        tile_k = min(2 * line // parts, round_up(problem.k, line))
-        return [ExpertSchedule(height, WGMMA_M, tile_k, 128, 4, blocks=2 if is_hopper else 1, transposed=True)]
+        # Runs of two cache lines stream 6% faster, but a lone token's few tiles gain more from deeper pipelines.
+        is_long = parts == 1 or (problem.is_k_major and height != STREAMED and is_hopper)
+        tile_k = min(line * (1 + is_long), round_up(problem.k, line))
+        return [ExpertSchedule(height, WGMMA_M, tile_k, 128, 3, blocks=2 if is_hopper else 1, transposed=True)]
     if height == WGMMA_M:
         return [ExpertSchedule(height, 128 // parts, line, 128, 4, blocks=2 if is_hopper else 1)]
     if not is_hopper:
         return [ExpertSchedule(height, 128 // parts, line, 256, 3)]
     tile_n = ceil_div(problem.n, ceil_div(problem.n, 256 // parts))
-    wide = ExpertSchedule(height, round_up(tile_n, 64), line, 256, 4, gathers=False, persistent=True)
-    return [replace(wide, gathers=True), wide]
+    return [ExpertSchedule(height, round_up(tile_n, 64), line, 256, 4, persistent=True)]
 
 
 def _packed_schedule(problem: ExpertProblem, height: int, machine: Machine) -> ExpertSchedule:
-    """A row of a short tile's codes is a cache line. A tall one has no room for so much of A."""
+    """Short tiles are bound by the latency of dequantising, which only many warps hide. So a few of them split K."""
     is_hopper = machine.has(Feature.TMA | Feature.WGMMA)
     if machine.is_cpu or problem.element_bytes > 2:
         return ExpertSchedule(height, WGMMA_M, 64, 128, 0 if machine.is_cpu else 2, transposed=True)
     if height < WGMMA_M:
-        tile_k = 8 * LINE_BYTES // problem.code_bits
-        return ExpertSchedule(height, WGMMA_M, tile_k, 128, 3, blocks=2 if is_hopper else 1, transposed=True)
+        tile_k, tiles = 8 * LINE_BYTES // problem.code_bits, problem.tiles * ceil_div(problem.n, WGMMA_M)
+        most = min(PACKED_BLOCKS * machine.sms // tiles, problem.k // (2 * tile_k), 4) if height == STREAMED else 1
+        blocks = PACKED_BLOCKS if is_hopper else 1
+        return ExpertSchedule(height, WGMMA_M, tile_k, 128, 2, blocks, transposed=True, split=max(most, 1))
     if not is_hopper:
         return ExpertSchedule(height, WGMMA_M, 64, 128, 3, transposed=True)
-    return ExpertSchedule(height, 2 * WGMMA_M, 128, 256, 2, transposed=True, gathers=False, persistent=True)
+    return ExpertSchedule(height, 2 * WGMMA_M, 64, 256, 3, transposed=True, persistent=True)

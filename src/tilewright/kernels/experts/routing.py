@@ -46,17 +46,17 @@ def routing_kernel(
         with T.Kernel(blocks, threads=threads) as block:
             counts = T.alloc_shared((2, bins), "int32")  # Of the rows before this block's share, and of the others.
             ends, cursors, filled = (T.alloc_shared((bins,), "int32") for _ in range(3))
-            padded, loaded = T.alloc_fragment((bins,), "int32"), T.alloc_fragment((tile.unroll, threads), chosen.dtype)
+            padded, loaded = T.alloc_fragment((bins,), "int32"), T.alloc_fragment((tile.unroll, threads), "int32")
             rounds = T.ceildiv(rows, blocks * threads)
             first = block * rounds * threads
             T.clear(counts)
             for step in T.serial(T.ceildiv(rows, tile.unroll * threads)):
                 for n, i in T.Parallel(tile.unroll, threads):
-                    loaded[n, i] = chosen[(step * tile.unroll + n) * threads + i]
+                    loaded[n, i] = clamped_expert(chosen[(step * tile.unroll + n) * threads + i], experts)
                 for n, i in T.Parallel(tile.unroll, threads):
                     row = (step * tile.unroll + n) * threads + i
                     if row < rows:
-                        T.atomic_add(counts[T.cast(row >= first, "int32"), clamped_expert(loaded[n, i], experts)], 1)
+                        T.atomic_add(counts[T.cast(row >= first, "int32"), loaded[n, i]], 1)
             for e in T.Parallel(bins):
                 padded[e] = T.ceildiv(counts[0, e] + counts[1, e], height) * height
             T.cumsum(padded)
@@ -80,7 +80,7 @@ def routing_kernel(
                         above = owner + (bins // 2 >> level)
                         owner = T.if_then_else(ends[above - 1] <= slot, above, owner)
                     if filled[owner] <= slot < capacity:
-                        epilogue.store(params, (slot,), [-1, T.if_then_else(slot < ends[owner], owner, -1)])
+                        epilogue.store(params, (slot,), [-1, -1])
 
     return route
 
@@ -89,8 +89,8 @@ def routing_kernel(
 class Routing(Template[RoutingTile]):
     """Takes each row's expert, which it clamps to those that exist. A tile has `height` slots.
 
-    Gives each slot's row and expert, and each row's slot. A slot that pads a tile has row -1, and one past the last
-    tile has expert -1 too.
+    Gives each slot's row and expert, and each row's slot. A slot that pads a tile, or lies past the last, has -1 for
+    both.
     """
 
     experts: int
@@ -106,7 +106,7 @@ class Routing(Template[RoutingTile]):
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[RoutingTile]]:
         few = RoutingTile(FEW_ROWS, 1)
-        return [few if machine.is_cpu else up_to(arguments.operands[0].shape[0], FEW_ROWS, few, RoutingTile(1024, 8))]
+        return [few if machine.is_cpu else up_to(arguments.operands[0].shape[0], FEW_ROWS, few, RoutingTile(1024, 16))]
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: RoutingTile) -> None:
         [chosen], [slots], [epilogue], signature = (

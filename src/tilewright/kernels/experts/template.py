@@ -5,19 +5,18 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tilewright.ir.size import Size, ceil_div, constant, hint, round_up
+from tilewright.ir.size import Size, ceil_div, constant, hint
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue, Signature
 from tilewright.kernels.core.schedules import Schedules, table
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
-from tilewright.kernels.experts.gemm import ExpertTiles, expert_gemm_kernel, gather_kernel
+from tilewright.kernels.experts.gemm import ExpertTiles, expert_gemm_kernel
 from tilewright.kernels.experts.heuristics import HEIGHTS, ExpertProblem, ExpertSchedule, expert_schedules
 from tilewright.kernels.experts.weights import PackedWeights, PlainWeights
 from tilewright.kernels.gemm.columns import Columns, Segment
+from tilewright.kernels.gemm.dense import is_k_major
 from tilewright.language.core.formats import WeightFormat
-
-LARGEST_GATHER = 512  # Columns that one block copies.
 
 
 @dataclass(frozen=True)
@@ -51,12 +50,12 @@ class ExpertGemm(Template[ExpertSchedule]):
         a, experts, weight = arguments.operands[:3]
         segment, tiles = self._segment(weight), ceil_div(hint(experts.shape[0]), height)
         bits = self.packing.bits if self.packing else 0
-        return ExpertProblem(constant(segment[0].n), constant(a.shape[1]), len(segment), a.itemsize, bits, tiles)
+        sizes = constant(segment[0].n), constant(a.shape[1]), len(segment)
+        return ExpertProblem(*sizes, a.itemsize, bits, is_k_major(weight), tiles)
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[ExpertSchedule]]:
         def candidates(height: int) -> list[ExpertSchedule]:
-            found = expert_schedules(self._problem(arguments, height), height, machine)
-            return list(dict.fromkeys(each if self.gathers else replace(each, gathers=True) for each in found))
+            return expert_schedules(self._problem(arguments, height), height, machine)
 
         if isinstance(self.height, int):
             return candidates(self.height)
@@ -64,20 +63,17 @@ class ExpertGemm(Template[ExpertSchedule]):
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: ExpertSchedule) -> None:
         (a, experts, weight, *others), [epilogue], signature = arguments.operands, arguments.epilogues, Signature()
-        sources = others[-1] if self.gathers else None
-        if sources is not None and not schedule.gathers:
-            a, sources = _gathered(queue, a, sources, experts), None
         segment, problem = self._segment(weight), self._problem(arguments, schedule.height)
         exact = a.dtype == torch.float32 and not queue.machine.allows_tf32()
         weights: PlainWeights | PackedWeights
         if self.packing:
-            weights = PackedWeights(signature.tensor(weight), signature.tensor(others[0]), self.packing, segment, exact)
+            weights = PackedWeights.declare(signature, (weight, others[0]), segment, self.packing, exact=exact)
         else:
             weights = PlainWeights.declare(signature, weight, segment, exact=exact)
         declared = epilogue.declare(signature, (experts.shape[0], problem.n), keep=(0, 1))
         tiles = ExpertTiles(
             signature.tensor(a),
-            None if sources is None else signature.tensor(sources),
+            signature.tensor(others[-1]) if self.gathers else None,
             signature.tensor(experts),
             weights,
             replace(declared, coalesces=not queue.machine.is_cpu),
@@ -87,12 +83,3 @@ class ExpertGemm(Template[ExpertSchedule]):
             schedule,
         )
         queue.launch(expert_gemm_kernel, signature, tiles)
-
-
-def _gathered(queue: Queue, a: View, sources: View, experts: View) -> View:
-    k, signature = constant(a.shape[1]), Signature()
-    out = queue.empty((experts.shape[0], round_up(k, 16 // a.itemsize)), a.dtype).narrow(1, 0, k)
-    for each in (a, sources, experts, out):
-        signature.tensor(each)
-    queue.launch(gather_kernel, signature, round_up(ceil_div(k, ceil_div(k, LARGEST_GATHER)), 128))
-    return out

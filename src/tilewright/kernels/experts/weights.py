@@ -1,18 +1,19 @@
 """How a tile of the experts' GEMM fetches its weights, and multiplies by them: as they are, or dequantised."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import tilewright.language as T
-from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Expr
 from tilewright.kernels.core.launch import Params, Signature, Traced
 from tilewright.kernels.core.view import View
 from tilewright.kernels.experts.heuristics import ExpertSchedule
 from tilewright.kernels.gemm.columns import Columns, Segment
 from tilewright.kernels.gemm.dense import Matrix, is_k_major
-from tilewright.kernels.gemm.dequant import as_index, reader
-from tilewright.kernels.gemm.packed import BOX_BYTES, multiply_packed
-from tilewright.language.core.formats import WeightFormat
+from tilewright.kernels.gemm.dequant import as_index
+from tilewright.kernels.gemm.packed import PackedTile, are_streamed, multiply_packed
+from tilewright.language.core.formats import Reader, WeightFormat
 from tilewright.language.types.values import Value
 
 
@@ -40,10 +41,10 @@ class PlainWeights:
 
     @T.macro
     def step(self, params: Params, schedule: ExpertSchedule, a_tile: Traced, totals: Params, *where: Traced) -> None:
-        (expert, column, step), width = where, schedule.tile_n * (1 + self.interleaved)
+        (expert, left, step), width = where, schedule.tile_n * (1 + self.interleaved)
         b_tiles = [T.alloc_shared(b.tile_shape(width, schedule.tile_k), a_tile.dtype) for b in self.bs]
         for b, b_tile in zip(self.bs, b_tiles, strict=True):
-            b.fetch(params, b_tile, expert, column * width, step)
+            b.fetch(params, b_tile, expert, left * (1 + self.interleaved), step)
         for b, b_tile, total in zip(self.bs, b_tiles, totals, strict=True):
             if schedule.transposed:
                 T.gemm(b_tile, a_tile, total, not b.is_k_major, True, exact=self.exact)
@@ -57,49 +58,54 @@ def _part(weight: View, columns: Columns) -> View:
     return weight.as_strided((count, columns.n, k), strides, weight.offset + columns.first * row)
 
 
-def can_dequantize(format: WeightFormat) -> bool:
-    """Whether a step has whole groups, or lies within one."""
-    return format.group.bit_count() <= 1 and format.group != 1
-
-
 @dataclass(frozen=True)
 class PackedWeights:
-    """Only wgmma's first operand may be in registers, so the tiles of packed weights are transposed."""
+    """Each accumulator has its `codes`, its `scales`, and its `columns` of the weight. Tiles are transposed.
 
-    codes: int
-    scales: int
+    Scales that `are_streamed` have the same rows as the codes. Others are the whole weight's.
+    """
+
+    codes: tuple[Matrix, ...]
+    scales: tuple[int, ...]
+    columns: Segment
     format: WeightFormat
-    segment: Segment
     exact: bool
     interleaved = False
 
+    @staticmethod
+    def declare(
+        signature: Signature, stored: Sequence[View], segment: Segment, format: WeightFormat, *, exact: bool
+    ) -> "PackedWeights":
+        codes, scales = stored
+        return PackedWeights(
+            tuple(Matrix.declare(signature, _part(codes, each)) for each in segment),
+            tuple(signature.tensor(_part(scales, each) if are_streamed(format) else scales) for each in segment),
+            segment,
+            format,
+            exact,
+        )
+
     @property
     def accumulators(self) -> int:
-        return len(self.segment)
+        return len(self.codes)
 
     @T.macro
     def step(self, params: Params, schedule: ExpertSchedule, a_tile: Traced, totals: Params, *where: Traced) -> None:
-        """A step's scales come in a box that TMA can fetch, which the next steps may fetch again."""
-        (expert, column, step), format, tile_n, tile_k = where, self.format, schedule.tile_n, schedule.tile_k
-        codes, scales, [stride] = params[self.codes], params[self.scales], self.segment[0].strides
-        unit = 8 * BOX_BYTES // scales.dtype.bits // format.per_group
-        groups = max(unit, tile_k // format.group if format.group else 0)
-        first_group = step * tile_k // format.group if format.group else 0
-        # Interleaved accumulators share their tiles.
-        starts = [each.first + column * tile_n * stride for each in self.segment[::stride]]
-        height, blocks = tile_n * stride, (tile_n * stride + 2 * format.rows - 2) // format.rows
-        code_tiles = [T.alloc_shared((height, tile_k // format.per_word), codes.dtype) for _ in starts]
-        scale_tiles = [T.alloc_shared((blocks, groups * format.per_group), scales.dtype) for _ in starts]
-        for start, code_tile, scale_tile in zip(starts, code_tiles, scale_tiles, strict=True):
-            T.copy(codes[expert, start, step * code_tile.shape[1]], code_tile)
-            corner = first_group // groups * groups * format.per_group
-            T.copy(scales[expert, start // format.rows, corner], scale_tile)
+        (expert, left, step), weights = where, []
 
-        def weight(part: int, i: Traced, k: Traced) -> Traced:
-            tile, row = part // stride, i * stride + part % stride
-            group = first_group % groups + (k // format.group if format.group else 0)
-            n, k, block, group = map(as_index, (row, k, (starts[tile] % format.rows + row) // format.rows, group))
-            scale = reader(scale_tiles[tile]), block, group
-            return Value(format.widened(reader(code_tiles[tile]), n, k, scale, DType(str(a_tile.dtype))))
+        def unstreamed(scales: Traced, columns: Columns, i: Traced) -> Reader:
+            row = as_index(columns.at(left + i) // self.format.rows)
 
-        multiply_packed([partial(weight, part) for part in range(len(totals))], a_tile, totals, self.exact)
+            def read(_: Expr, group: Expr) -> Expr:
+                return as_index(scales[expert, Value(row), Value(group)])
+
+            return read
+
+        for codes, slot, columns in zip(self.codes, self.scales, self.columns, strict=True):
+            tile = PackedTile(self.format, schedule.tile_n, schedule.tile_k, str(params[slot].dtype))
+            codes.fetch(params, tile.codes, expert, left, step)
+            if are_streamed(self.format):
+                T.copy(params[slot][expert, left, tile.scale_column(step)], tile.scales)
+            scales = partial(unstreamed, params[slot], columns)
+            weights.append(partial(tile.weight, step, dtype=str(a_tile.dtype), unstreamed=scales))
+        multiply_packed(weights, a_tile, totals, self.exact)
