@@ -31,26 +31,24 @@ def make(M, N, K, block_M=128, across=2, stages=3, threads=256):
             a = T.alloc_shared((block_M, BLOCK), "float8_e4m3fn")
             b = T.alloc_shared((block_N, BLOCK), "float8_e4m3fn")
             scales_a = T.alloc_shared((block_M,), "float32")
-            scales_b = T.alloc_shared((across, steps), "float32")
-            scale = T.alloc_fragment((block_M,), "float32")
             part = T.alloc_fragment((block_M, BLOCK), "float32")  # There are registers for only one.
-            totals = [T.alloc_fragment((block_M, BLOCK), "float32") for _ in range(across)]
+            total = T.alloc_fragment((block_M, block_N), "float32")
+            scales = [T.alloc_fragment((block_M,), "float32") for _ in range(across)]
 
-            T.copy(ScalesB[column * across, 0], scales_b)
-            for total in totals:
-                T.clear(total)
+            T.clear(total)
             for k in T.Pipelined(steps, num_stages=stages):
                 T.copy(A[row * block_M, k * BLOCK], a)
                 T.copy(B[column * block_N, k * BLOCK], b)
                 T.copy(ScalesA[k, row * block_M], scales_a)
-                for n, total in enumerate(totals):
+                for n, scale in enumerate(scales):
                     T.gemm(a, b[n * BLOCK : (n + 1) * BLOCK, :], part, transpose_B=True, clear_accum=True)
-                    for i in T.Parallel(block_M):
-                        scale[i] = scales_a[i] * scales_b[n, k]
+                    if n == 0:  # While the tensor cores work.
+                        for m, each in enumerate(scales):
+                            for i in T.Parallel(block_M):
+                                each[i] = scales_a[i] * ScalesB[column * across + m, k]
                     for i, j in T.Parallel(block_M, BLOCK):
-                        total[i, j] += part[i, j] * scale[i]
-            for n, total in enumerate(totals):
-                T.copy(total, C[row * block_M, column * block_N + n * BLOCK])
+                        total[i, n * BLOCK + j] += part[i, j] * scale[i]
+            T.copy(total, C[row * block_M, column * block_N])
 
     return gemm_fp8
 

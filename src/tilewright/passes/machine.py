@@ -70,6 +70,18 @@ class AsyncGemm(Gemm):
 
 
 @dataclass(frozen=True, eq=False)
+class WordCopy(TileOp):
+    """Copies a fragment to one of the same layout, in whole registers. Once anything reads single 16-bit elements of
+    a GEMM's operand, ptxas keeps and converts all of them singly, so such a reader takes a copy."""
+
+    src: Region
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return (self.src.buffer,)
+
+
+@dataclass(frozen=True, eq=False)
 class AwaitGemms(Stmt):
     """Waits until only the last `pending` GEMMs are in flight. That frees `operands` and completes `results`."""
 

@@ -91,6 +91,17 @@ def test_a_presplit_gemm_takes_any_strides_and_special_values(target, device, tr
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("target", ["sim", *["cuda"] * torch.cuda.is_available()])
+def test_a_long_presplit_gemm_keeps_what_its_additions_round_off(target, device, transposed):
+    """Every chunk but the first adds a quarter of the total's last place."""
+    a, b = torch.zeros(2, 130 * 64, device=device), torch.ones(2, 130 * 64, device=device)
+    a[:, ::64], a[:, 0] = 2.0**-25, 1
+    out, schedule = a.new_empty(2, 2), GemmSchedule(64, 64, 64, transposed=transposed, presplit=True)
+    Gemm(FLOAT, segments=columns(b)).emit(Queue(Machine.find(target, a.device)), arguments(a, b, out), schedule)
+    assert torch.equal(out, (a.double() @ b.double().T).float())
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("target", ["sim", *["cuda"] * torch.cuda.is_available()])
 def test_a_presplit_gemm_gives_what_fmas_do_for_extreme_operands(target, device, transposed):
     a, b = (each.to(device) for each in extreme_operands(21, 13, 72))
     out, schedule = a.new_empty(21, 13), GemmSchedule(64, 64, 64, transposed=transposed, presplit=True)

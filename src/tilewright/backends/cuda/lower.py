@@ -130,6 +130,9 @@ class _Lowering:
                 return instruction_of(stmt).issue(stmt, memory, self.warp)
             case machine.AwaitGemms():
                 return WGMMA.wait(stmt, memory)
+            case machine.WordCopy(dst, src):
+                words = memory.fragments[src.buffer].words(src.buffer.dtype.bytes)
+                return (invoke(f"copy_words<{words}>", pointer(dst.buffer), pointer(src.buffer)),)
             case machine.LaneReduce():
                 return reductions.lower_lane_reduce(stmt, memory)
             case machine.ThreadReduce():

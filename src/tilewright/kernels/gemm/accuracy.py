@@ -16,7 +16,8 @@ LARGE_RESULT, SMALL_RESULT = 2**20, 2**15  # Elements.
 MOST_GEMV_ROWS = 16  # cuBLAS sums so few rows or columns almost as a tree.
 LEAST_COARSE_K = 256
 LEAST_FINE_K = 64, 256, 512  # For a large result, a middling one and a small one.
-MOST_FINE_K = 2048  # Unless the result is large. Split-K shortens the chains, and also averages their errors.
+# For a large result, and any other. Split-K shortens the chains, and also averages their errors.
+MOST_COARSE_K, MOST_FINE_K = 8192, 2048
 
 
 def is_as_accurate_as_cublas(problem: GemmProblem, schedule: Any) -> Any:
@@ -24,6 +25,8 @@ def is_as_accurate_as_cublas(problem: GemmProblem, schedule: Any) -> Any:
     batches, m, n, k = problem.sizes
     elements = batches * m * n / (2 if np.ndim(batches * m * n) else 1)
     is_large = elements * problem.gemms >= LARGE_RESULT
-    least_k = np.select([is_large, elements >= SMALL_RESULT], LEAST_FINE_K[:2], LEAST_FINE_K[2])
-    if_fine = (k >= least_k) & (is_large | (k <= MOST_FINE_K * schedule.split**2))
-    return (np.minimum(m, n) > MOST_GEMV_ROWS) & np.where(schedule.fine, if_fine, is_large & (k >= LEAST_COARSE_K))
+    least_fine = np.select([is_large, elements >= SMALL_RESULT], LEAST_FINE_K[:2], LEAST_FINE_K[2])
+    least = np.where(schedule.fine, least_fine, np.where(is_large, LEAST_COARSE_K, np.inf))
+    # A presplit tile compensates a longer chain.
+    most = np.where(schedule.presplit, np.inf, np.where(is_large, MOST_COARSE_K, MOST_FINE_K) * schedule.split**2)
+    return (np.minimum(m, n) > MOST_GEMV_ROWS) & (least <= k) & (k <= most)

@@ -43,6 +43,7 @@ WINDOW_ROW = 3.26  # A row of a convolution's patches.
 UNEVEN_ROW = 3.21  # A row that is no whole number of cache lines.
 STRADDLING_ROW = 2.22  # A row that starts within a cache line.
 SPLIT_SECTOR_ROW = 3.38  # A row that starts within a sector.
+HALF_LINES = 1.2  # Such a row, in boxes of half a line, touches six sectors for five.
 
 # A step.
 STEP_CYCLES = 32.1
@@ -70,7 +71,8 @@ PRESPLIT_BYTES = 9.0  # What splitting an element beforehand moves over the bus;
 
 # A step on packed weights, or in fp8.
 WIDEN_INSTRUCTIONS = 4.0  # For each weight.
-PROMOTE_CYCLES = 0.012  # For each element of an fp8 tile's accumulator.
+DRAIN_CYCLES = 150.0  # No wgmma on widened weights stays in flight from one step to the next.
+PROMOTE_CYCLES = 0.025  # For each element of an fp8 tile's accumulator.
 EXPOSED_ARITHMETIC = 0.7  # The share of either that the tensor cores wait for, if one warpgroup has its SM to itself.
 
 # A tile.
@@ -111,7 +113,7 @@ def _load_cycles(problem: GemmProblem, rates: Rates, schedule: Any) -> Any:
     tile_m, tile_n, width = schedule.tile_m, schedule.tile_n, schedule.tile_n * problem.gemms
     a_row, b_row = map(_row_cost, problem.pitches)
     fetched = tile_m * (WINDOW_ROW if problem.is_convolution else a_row)
-    fetched += width * np.where(problem.is_n_major & (tile_n % 64 > 0), UNEVEN_ROW, b_row)
+    fetched += width * np.where(problem.is_n_major & (tile_n % 64 > 0), max(UNEVEN_ROW, HALF_LINES * b_row), b_row)
     load = fetched * schedule.tile_k * problem.element_bytes / rates.load_bytes
     if problem.code_bits:
         boxes = np.ceil(schedule.tile_k * problem.code_bits / 8 / LINE_BYTES) + (problem.scale_bytes > 0)
@@ -163,6 +165,7 @@ def _step_cycles(problem: GemmProblem, rates: Rates, schedule: Any, stages: Any,
             arithmetic, warpgroups = sharing * tall * each, sharing * schedule.threads / WARPGROUP
             exposed = EXPOSED_ARITHMETIC / warpgroups**2
             compute = np.maximum(compute, arithmetic) + exposed * np.minimum(compute, arithmetic)
+            compute += DRAIN_CYCLES * (problem.code_bits > 0)
     load = sharing * _load_cycles(problem, rates, schedule)
     return _slowest(compute, load, rates.load_latency / (stages - 1), LEAST_STEP_CYCLES) + STEP_CYCLES
 

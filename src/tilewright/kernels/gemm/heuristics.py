@@ -117,7 +117,7 @@ def _exact_tiles(least: GemmProblem, problem: GemmProblem, machine: Machine) -> 
     by_fma = [(4, 32, 32), (8, 16, 32), (8, 32, 64), (16, 32, 64), (16, 32, 128), (16, 64, 128), (32, 64, 128)]
     by_fma = [each for each in by_fma if least.m <= 4 * each[0] or least.n <= each[1]]
     if not (bf16x6.pays(machine.chip) and problem.is_convolution):
-        by_fma += [(32, 32, 128), (64, 64, 128), (128, 64, 128), (128, 128, 256)]
+        by_fma += [(32, 32, 128), (64, 32, 128), (64, 64, 128), (128, 64, 128), (128, 128, 256)]
     yield from (GemmSchedule(tile_m, tile_n, 0, threads, fma=True) for tile_m, tile_n, threads in by_fma)
     if not bf16x6.pays(machine.chip):
         return

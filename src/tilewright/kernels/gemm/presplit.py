@@ -12,12 +12,13 @@ import torch
 
 import tilewright.language as T
 from tilewright.backends.cuda.mma.bf16x6 import HIGH_BITS, LEVELS, ROUNDER, SCALE
-from tilewright.ir.size import round_up
+from tilewright.ir.size import proves, round_up
 from tilewright.kernels.core import tiles
 from tilewright.kernels.core.epilogue import Epilogue, Point
 from tilewright.kernels.core.launch import Params, Queue, Traced, extent_of
 from tilewright.kernels.core.view import View
 from tilewright.kernels.elementwise.pointwise import run_pointwise
+from tilewright.kernels.gemm.accuracy import MOST_COARSE_K
 from tilewright.kernels.gemm.dense import DenseGemm, GemmTiles, Matrix, gemm_kernel, is_k_major, sum_of
 from tilewright.kernels.gemm.schedule import LINE_BYTES, GemmSchedule
 
@@ -50,9 +51,13 @@ def _split(queue: Queue, matrix: View) -> list[View]:
 
 @dataclass(frozen=True)
 class PresplitTiles(GemmTiles):
-    """`pieces` are those of B, or of A if the tile is transposed. The other operand is split in registers."""
+    """`pieces` are those of B, or of A if the tile is transposed. The other operand is split in registers.
+
+    If it `compensates`, what an addition to the total rounds off starts the next step's sum, as in Kahan summation.
+    """
 
     pieces: tuple[Matrix, ...] = ()
+    compensates: bool = False
 
     def work(self, params: Params, batch: Traced, row: Traced) -> list[tiles.Tiles]:
         return [tiles.Tiles(self.count(params, self.segments[0]), partial(self.whole_tile, params, batch, row))]
@@ -69,6 +74,8 @@ class PresplitTiles(GemmTiles):
         right = [T.alloc_shared(each.tile_shape(wide, tile_k), "bfloat16") for each in self.pieces]
         total, part = (T.alloc_fragment((tall, wide), "float32") for _ in range(2))
         T.clear(total)
+        if self.compensates:
+            T.clear(part)
         for step in T.Pipelined(T.ceildiv(extent_of(params, self.extents.k), tile_k), num_stages=2):
             whole.fetch(params, whole_tile, batch, starts[0], step)
             for piece, piece_tile in zip(self.pieces, right, strict=True):
@@ -83,7 +90,10 @@ class PresplitTiles(GemmTiles):
                     part[i, j] = part[i, j] * (1 / SCALE)
                 self.multiply(left, right, part, level)
             for i, j in T.Parallel(tall, wide):
+                before = total[i, j]
                 total[i, j] += part[i, j]
+                if self.compensates:
+                    part[i, j] = (before - total[i, j] + part[i, j]) * SCALE**2
         self.redo_unless_finite(params, total, batch, starts)
         self.store(params, segment, [total], (batch, *corner))
 
@@ -100,7 +110,7 @@ class PresplitTiles(GemmTiles):
 
     def multiply(self, left: Params, right: Params, part: Traced, pairs: Sequence[tuple[int, int]]) -> None:
         for i, j in pairs:
-            is_first = (i, j) == LEVELS[0][0]
+            is_first = (i, j) == LEVELS[0][0] and not self.compensates
             T.gemm(left[i], right[j], part, transpose_B=self.pieces[0].is_k_major, clear_accum=is_first)
 
 
@@ -108,4 +118,5 @@ def emit_presplit(queue: Queue, gemm: DenseGemm, schedule: GemmSchedule) -> None
     shared, bodies = gemm.declared(schedule)
     signature, pieces = shared.copy(), _split(queue, gemm.a if schedule.transposed else gemm.bs[0][0])
     declared = tuple(Matrix.declare(signature, each) for each in pieces)
-    queue.launch(gemm_kernel, signature, PresplitTiles(**vars(bodies), pieces=declared))
+    compensates = not proves(gemm.k <= MOST_COARSE_K)
+    queue.launch(gemm_kernel, signature, PresplitTiles(**vars(bodies), pieces=declared, compensates=compensates))

@@ -18,6 +18,7 @@ ASKED_STAGES = 3  # The tile compiler adds more only where no other block could 
 LINE_BYTES, SECTOR_BYTES = 128, 32
 LEAST_TRIMMED, SHORTEST_BOX = 16, 32  # Rows.
 MOST_BOXES = 4
+MOST_PROMOTED = 192
 ROUND_K = 64  # How much of K a thread widens packed weights for at a time.
 SCALED_BLOCK = 128  # What shares a scale in fp8, and how much of K the tensor cores then sum at a time.
 
@@ -148,7 +149,7 @@ def accumulator_shape(problem: GemmProblem, schedule: GemmSchedule) -> tuple[int
 
 def promoted_width(width: int) -> int:
     """How many of an fp8 tile's columns are multiplied at a time. Their product takes registers beside the totals."""
-    return width if width <= SCALED_BLOCK else width // 2
+    return width if width <= MOST_PROMOTED else width // 2
 
 
 def weight_bytes(problem: GemmProblem, tile_k: Any) -> Any:

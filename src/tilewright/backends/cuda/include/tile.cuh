@@ -19,6 +19,12 @@ template <class... Tests> TW_INLINE bool all(Tests... tests) { return (tests & .
 // Sets two 16-bit registers at once.
 TW_INLINE void set_word(void* registers, u32 word) { *(u32*)registers = word; }
 
+// A shuffle from a lane to itself hides from ptxas, too, that the arrays are equal. The whole warp must call this.
+template <int WORDS> TW_INLINE void copy_words(void* to, const void* from) {
+#pragma unroll
+  for (int i = 0; i < WORDS; ++i) ((u32*)to)[i] = shuffle_bits(((const u32*)from)[i], thread_index() % 32);
+}
+
 template <int COUNT> TW_INLINE void widen(float* to, const e4m3* from) {
 #pragma unroll
   for (int i = 0; i < COUNT; i += 2) {

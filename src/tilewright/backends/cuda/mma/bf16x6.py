@@ -44,6 +44,7 @@ from tilewright.ir.loops import over, read, write
 from tilewright.ir.program import WARP
 from tilewright.ir.simplify import counter, negated, simplify
 from tilewright.ir.stmt import Block, For, Gemm, If, Let, Reduce, Region, Stmt, Store
+from tilewright.passes.machine import WordCopy
 
 NEVER, COARSE, FINE = range(3)  # The values of the setting.
 PRODUCTS = 6
@@ -124,8 +125,9 @@ def _joined(pieces: Sequence[Region], position: Sequence[Expr]) -> Expr:
     return select(call("isfinite", high), high + (middle + low * (1 / SCALE)) * (1 / SCALE), high)
 
 
-def _redone_unless_finite(part: Region, a: Sequence[Region], b: Sequence[Region], terms: Region) -> Block:
+def _redone_unless_finite(part: Region, a: Sequence[Region], b: Sequence[Region], scratch: Sequence[Region]) -> Block:
     """A warp holds whole rows of A, so it can redo its own sums, a column at a time, and waits for no other warp."""
+    terms, *copies = scratch
     (m, n), name, span = part.sizes, part.buffer.name, part.buffer.span
     probes, column = on_chip(f"{name}_probes", (PROBES,), FLOAT32, "local", span), counter("column", n)
     sums, slots = Region.whole(on_chip(f"{name}_column", (m,), FLOAT32, "fragment", span)), exprs(range(PROBES))
@@ -135,7 +137,7 @@ def _redone_unless_finite(part: Region, a: Sequence[Region], b: Sequence[Region]
         return (Store(probes, (slot,), probes[slot] + read(part, at), span=span),)
 
     redo = (
-        over(terms.shape, lambda at: write(terms, at, _joined(a, at) * _joined(b, (at[1], column)), span), span),
+        over(terms.shape, lambda at: write(terms, at, _joined(copies, at) * _joined(b, (at[1], column)), span), span),
         Reduce(sums, terms, 1, "+", span=span),
         over(part.shape, lambda at: write(part, at, select(equal(at[1], column), read(sums, at[:1]), read(part, at)))),
     )
@@ -145,7 +147,7 @@ def _redone_unless_finite(part: Region, a: Sequence[Region], b: Sequence[Region]
         *(Store(probes, (slot,), const(0, FLOAT32), span=span) for slot in slots),
         over(part.shape, probe, span),
         Let(are_finite, vote, span=span),
-        If(negated(are_finite), (For(column, const(n), redo, span=span),), span=span),
+        If(negated(are_finite), (*map(WordCopy, copies, a), For(column, const(n), redo, span=span)), span=span),
     )
 
 
@@ -160,8 +162,9 @@ def expand(op: Gemm, chunk: int, is_fine: bool) -> Expansion:
     """A is split in registers, and B in shared memory."""
     (m, n), k, span, name = op.dst.sizes, op.a.sizes[1], op.span, op.dst.buffer.name
     part, term = (Region.whole(on_chip(f"{name}_{x}", (m, n), FLOAT32, "fragment", span)) for x in ("part", "term"))
-    terms = Region.whole(on_chip(f"{name}_terms", (m, chunk), FLOAT32, "fragment", span))
     a = _pieces_of(op.a, (m, chunk), "fragment", span)
+    terms = Region.whole(on_chip(f"{name}_terms", (m, chunk), FLOAT32, "fragment", span))
+    scratch = [terms, *_pieces_of(terms, (m, chunk), "fragment", span)]
     # The pieces of B lie as B does, so that both are accessed in vectors.
     is_k_major = op.b.axes[0] > op.b.axes[1]
     stored = _transposed(op.b) if is_k_major else op.b
@@ -186,6 +189,6 @@ def expand(op: Gemm, chunk: int, is_fine: bool) -> Expansion:
             high = _along_k(a[0], 1, start, length), _along_k(own_b[0], 0, start, length)
             body.append(Gemm(term, *high, FALSE, span=span) if start else Gemm(part, *high, TRUE, span=span))
             body += [update(part, lambda at: read(part, at) + read(term, at))] if start else []
-        body += _redone_unless_finite(part, a, own_b, terms)
+        body += _redone_unless_finite(part, a, own_b, scratch)
         body.append(update(op.dst, partial(promoted, TRUE if first else op.accumulate)))
-    return Expansion(tuple(body), ((op.dst, part.buffer), (terms, a[0].buffer)))
+    return Expansion(tuple(body), ((op.dst, part.buffer), *((each, a[0].buffer) for each in scratch)))

@@ -9,7 +9,6 @@ from tilewright.backends.cuda.mma.instruction import Fragments, MatrixInstructio
 from tilewright.backends.cuda.mma.mma_sync import MMA_SYNC
 from tilewright.backends.cuda.mma.wgmma import WGMMA
 from tilewright.errors import Remark
-from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Buffer
 from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import Block, Gemm, Stmt
@@ -43,7 +42,7 @@ def select_gemms(
             if not all(isinstance(each.grid(first, kernel), str) for each in available):
                 selected = rewrite(pieces.body, select)
                 for fragment, model in pieces.alike:
-                    fragments.claim(fragment, fragments.anchors[model], FLOAT32)
+                    fragments.claim(fragment, fragments.anchors[model], fragment.buffer.dtype)
                 return selected
         refusals: dict[str, str] = {}
         for instruction in available:
