@@ -148,11 +148,15 @@ class FoldedGemm(_Folded):
         dtype = DType(self.problem.dtype if self.schedule.on_gpu else FLOAT)
         return Value(self.packing.widened(reader(self.tiles[0]), as_index(i), as_index(k), self.block(i, k), dtype))
 
-    @T.macro
-    def multiply(self, step: Traced) -> None:
+    def fetch_a(self, step: Traced) -> None:
+        """Not a macro, whose loop would run on the device: TMA fills only parts of a tile that are fixed."""
         for fold in range(self.folds):
             rows = self.a_tile[fold * self.m : (fold + 1) * self.m, :]
             T.copy(self.a[0, step * self.schedule.tile_k + fold * self.fold_k], rows)
+
+    @T.macro
+    def multiply(self, step: Traced) -> None:
+        self.fetch_a(step)
         dtype = self.problem.dtype
         size = math.gcd(self.fold_k, ROUND_K * 16 // DType(dtype).bits)
         for lap in T.serial(self.fold_k // size):
