@@ -322,6 +322,23 @@ def test_running_out_of_memory_between_the_blocks_is_a_clear_error_too(twins):
     both.draw()
 
 
+def test_running_out_of_memory_offloads_the_network_and_empties_its_cache(twins, default_target, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9.00 GiB")
+
+    both, offloads = twins("flux", before=offloaded("model", default_target[1])), []
+    both.do(lambda pipe: pipe.transformer.enable_cache(FirstBlockCacheConfig(threshold=10.0)))
+    network = both.fast.transformer
+    monkeypatch.setattr(network._hf_hook, "init_hook", offloads.append)
+    with network.proj_out.register_forward_hook(fail), pytest.raises(tw.TilewrightError, match="out of memory"):
+        both.draw(width=32)
+    with monkeypatch.context() as patch, pytest.raises(tw.TilewrightError, match=r"(?s)room for the weights.*9.00 GiB"):
+        patch.setattr(network.proj_out, "_apply", fail)
+        network.to(default_target[1])
+    assert offloads == [network, network]
+    both.draw()
+
+
 def test_deleting_forward_puts_the_blocks_back_too(twins):
     both = twins("flux")
     both.do(lambda pipe: pipe.transformer.enable_cache(FirstBlockCacheConfig(threshold=10.0)))

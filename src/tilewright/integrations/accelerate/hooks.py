@@ -73,6 +73,16 @@ def replaces_weights(module: nn.Module) -> bool:
     return any(getattr(hook, "offload", False) is True for hook in hooks_of(module))
 
 
+def reset(module: nn.Module) -> None:
+    """Does what the end of a pipeline's call would, for one that has failed: the next must not find the module still
+    on the GPU, or half of it, or a step cache filled."""
+    if registry := vars(module).get("_diffusers_hook"):
+        registry.reset_stateful_hooks()
+    for hook in hooks_of(module):
+        if type(hook).__name__ == "CpuOffload":
+            hook.init_hook(module)
+
+
 def can_hoist(modules: Sequence[nn.Module], device: torch.device) -> bool:
     """Whether their hooks only get weights ready on that device, so that all may run before the first module does."""
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from tilewright.errors import TilewrightError
+from tilewright.graph.engine.engine import OutOfMemoryError
 from tilewright.graph.pipeline import Settings
 from tilewright.integrations.accelerate import hooks
 from tilewright.integrations.accelerate.drop_in import Forward, InPyTorch, callable_children
@@ -62,6 +63,8 @@ class NetworkForward(Forward):
             with lora.scaled(self.module, kwargs) as rest:
                 return super().__call__(*args, **rest)
         except torch.OutOfMemoryError as error:
+            if self._root is None:
+                hooks.reset(self.component)
             if isinstance(error, TilewrightError):
                 raise
             message = str(error)
@@ -120,4 +123,15 @@ class _Apply(Patch):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         _release_weights(self._module)
-        return type(self._module)._apply(self._module, *args, **kwargs)
+        try:
+            return type(self._module)._apply(self._module, *args, **kwargs)
+        except torch.OutOfMemoryError as error:
+            forward = hooks.innermost_forward(self._module)
+            if not isinstance(forward, NetworkForward) or forward._root is not None:
+                raise
+            hooks.reset(forward.component)
+            raise OutOfMemoryError(
+                f"the GPU has no room for the weights of {type(forward.component).__name__}",
+                note=str(error).partition(". ")[2].partition(". ")[0],
+                help='offload them in groups, with enable_group_offload, or quantise them, with weights="fp8"',
+            ) from None
