@@ -18,9 +18,8 @@ from tilewright.runtime.cache import disable_cache, enable_cache, is_cache_enabl
 if _TYPE_CHECKING:
     from tilewright.executor.saved.engine import load_engine
     from tilewright.graph.engine.engine import compile_model
-    from tilewright.integrations.accelerate.modules import accelerate, engines
+    from tilewright.integrations.accelerate.modules import accelerate, engines, from_pretrained
     from tilewright.integrations.tilelang.math import cdiv, next_power_of_2
-    from tilewright.integrations.transformers.checkpoints import from_pretrained
 
 __version__ = "0.1.0"
 __all__ = [
@@ -51,7 +50,7 @@ _LAZY = {
     "accelerate": "tilewright.integrations.accelerate.modules",
     "compile_model": "tilewright.graph.engine.engine",
     "engines": "tilewright.integrations.accelerate.modules",
-    "from_pretrained": "tilewright.integrations.transformers.checkpoints",
+    "from_pretrained": "tilewright.integrations.accelerate.modules",
     "load_engine": "tilewright.executor.saved.engine",
     "cdiv": "tilewright.math",
     "next_power_of_2": "tilewright.math",

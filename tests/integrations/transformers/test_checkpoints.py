@@ -98,6 +98,12 @@ def test_a_model_that_we_quantised_comes_back_packed(kind, weights, tmp_path):
     assert_same_weights(again, model)
 
 
+def test_gptq_adds_one_to_its_largest_zero_point_too(tmp_path):
+    publish("llama", "gptq", tmp_path)
+    rewrite(tmp_path, lambda x: [x[DOWN + name].fill_(-1) for name in ("qweight", "qzeros", "scales")])
+    assert (load(tmp_path).get_submodule(DOWN[:-1]).weight == 1).all()
+
+
 def test_experts_are_saved_under_the_names_of_their_published_checkpoints(tmp_path):
     tw.accelerate(small_model("mixtral"), weights="int4").save_pretrained(tmp_path)
     stored = load_file(tmp_path / "model.safetensors")
@@ -142,6 +148,7 @@ def test_a_wrong_config_or_a_cut_file_is_refused(tmp_path):
         ({"group_size": "32"}, "needs a positive integer"),
         ({"group_size": 16}, "`qzeros` has the shape"),
         ({"checkpoint_format": "marlin"}, "'marlin'"),
+        ({"dynamic": [4]}, "malformed"),
     ]:
         rewrite(tmp_path, config=lambda x, change=change: x.update(quantization_config=FORMATS["gptq"][0] | change))
         with pytest.raises(tw.TilewrightError, match=message):

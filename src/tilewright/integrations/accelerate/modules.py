@@ -3,7 +3,7 @@
 import sys
 import warnings
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -71,6 +71,24 @@ def accelerate(obj: M, *, target: str = "auto", weights: str | None = None) -> M
         quantize(module, weights)
     install(module, "forward", forward)
     return obj
+
+
+def from_pretrained(model_class: Any, name: Any, **options: Any) -> Any:
+    """`model_class.from_pretrained(name, **options)`, but the weights of a quantised checkpoint stay packed.
+
+    It reads fp8, compressed-tensors, GPTQ, AWQ and MXFP4. Any other quantised checkpoint is refused.
+    """
+    bases = getattr(model_class, "__mro__", ())
+    if not any(each.__module__.startswith("transformers.") for each in bases):
+        raise ArgumentError(
+            f"`from_pretrained` takes one of transformers' classes first, not {model_class!r}",
+            help="tw.from_pretrained(AutoModelForCausalLM, name)",
+        )
+    if reason := _unfit_transformers():
+        raise ArgumentError(f"`from_pretrained` cannot be used, because {reason}")
+    from tilewright.integrations.transformers.checkpoints import load
+
+    return load(model_class, name, options)
 
 
 def engines(obj: object) -> list[Engine]:

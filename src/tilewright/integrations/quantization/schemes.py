@@ -162,7 +162,7 @@ class Gptq(Scheme):
 
     def read(self, parts: Parts, n: int, k: int) -> Matrix:
         bits = self.format.bits
-        zeros = _split(parts["qzeros"], bits, n).T + self.zero_offset & 2**bits - 1
+        zeros = _split(parts["qzeros"], bits, n).T.int() + self.zero_offset
         return Matrix(self.format, _split(parts["qweight"].T, bits, k), parts["scales"].T, zeros, parts.get("g_idx"))
 
 
@@ -311,8 +311,10 @@ _METHODS: dict[str, Callable[[Mapping[str, Any]], Iterator[Scheme]]] = {
 
 def schemes_of(config: Mapping[str, Any]) -> list[Scheme]:
     """Those that the checkpoint may use. The tensors of each weight then show which one it has."""
-    method = _expect(config, "quant_method", tuple(_METHODS))
-    return list(dict.fromkeys(_METHODS[method](config)))
+    try:
+        return list(dict.fromkeys(_METHODS[_expect(config, "quant_method", tuple(_METHODS))](config)))
+    except (AttributeError, TypeError) as error:
+        raise ArgumentError(f"the checkpoint's `quantization_config` is malformed: {error}") from error
 
 
 # ---- Writing ----
@@ -328,7 +330,7 @@ def parts_of(weight: PackedWeight, *, is_plain_matrix: bool) -> dict[str, Tensor
         return {"" if is_plain_matrix else "_packed": codes, "_scale": scales}
     if not torch.equal(zeros, zeros.round().clamp(0, 2**bits - 1)):
         raise ArgumentError(
-            "these codes are from Tilewright 0.1, whose zero points no published format can hold",
+            f"compressed-tensors cannot hold these zero points, which are not all integers from 0 to {2**bits - 1}",
             help="`save_pretrained(path, state_dict=model.state_dict())` saves them unpacked",
         )
     parts = {"_scale": scales, "_zero_point": _joined(zeros.mT, bits).mT}

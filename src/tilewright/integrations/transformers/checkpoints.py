@@ -25,7 +25,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tilewright.errors import ArgumentError
 from tilewright.graph.ops.quantized import PackedWeight
-from tilewright.integrations.quantization.layers import PackedLayer, is_transposed, share_orders, weight_names
+from tilewright.integrations.quantization.layers import PackedLayer, is_transposed, weight_names
 from tilewright.integrations.quantization.schemes import Scheme, schemes_of
 from tilewright.integrations.transformers.quantized_weights import StoredWeight, by_layer, find_weights, stem_and_part
 from tilewright.integrations.transformers.saving import save_packed
@@ -40,20 +40,12 @@ _UNUSED = r"\.(input|output|activation|k|v|kv)_(scale|zero_point)$"
 _PLACEHOLDER = "packed_bytes"
 
 
-def from_pretrained(model_class: Any, name: Any, **options: Any) -> Any:
-    """`model_class.from_pretrained(name, **options)`, but the weights of a quantised checkpoint stay packed.
-
-    It reads fp8, compressed-tensors, GPTQ, AWQ and MXFP4. Any other quantised checkpoint is refused.
-    """
-    if not (isinstance(model_class, type) and hasattr(model_class, "from_pretrained")):
-        raise ArgumentError(
-            f"`from_pretrained` takes one of transformers' classes first, not {model_class!r}",
-            help="tw.from_pretrained(AutoModelForCausalLM, name)",
-        )
+def load(model_class: Any, name: Any, options: dict[str, Any]) -> Any:
     config = _own_config(model_class, name, options)
     holders = [x for x in (config, config.get_text_config(decoder=True)) if getattr(x, "quantization_config", None)]
     if holders:
-        published = dict(holders[0].quantization_config)
+        published = holders[0].quantization_config
+        published = published.to_dict() if isinstance(published, QuantizationConfigMixin) else published
         schemes_of(published)  # An unknown format is refused before its weights are downloaded.
         vars(holders[-1]).pop("quantization_config")
         config.quantization_config = {"quant_method": _METHOD, "published": published}
@@ -179,7 +171,6 @@ def _finish(model: Any) -> None:
                 vars(each.config).pop(name, None)
     for name in ("hf_quantizer", "quantization_method", "is_quantized", "_weight_conversions"):
         vars(model).pop(name, None)
-    share_orders(model)
     save_packed(model)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tilewright.integrations.quantization.layers import share_orders
 from tilewright.integrations.quantization.quantize import quantize
 from tilewright.integrations.transformers.checkpoints import adopt
 from tilewright.integrations.transformers.saving import save_packed
@@ -23,6 +24,7 @@ def settle_weights(module: nn.Module, weights: str | None) -> None:
     for model in models:
         if getattr(model, "hf_quantizer", None):
             adopt(model)
+    share_orders(module)
     if weights is not None:
         quantize(module, weights, probe=partial(mean_square_inputs, models[0]) if models else None)
         save_packed(module)
