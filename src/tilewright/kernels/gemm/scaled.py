@@ -41,17 +41,18 @@ class ScaledTiles(GemmTiles):
     def allocate(self, params: Params) -> Params:
         (m, k), n = (self.schedule.tile_m, SCALED_BLOCK), self.schedule.tile_n * self.parts
         b_tile = T.alloc_shared((n, k), self.segments[0].bs[0].access.dtype)
-        return T.alloc_shared((m, k), self.dtype), [b_tile], [T.alloc_fragment((m, n), "float32")]
+        a = T.alloc_shared((m, k), self.dtype), T.alloc_shared((m,), "float32")
+        return a, [b_tile], [T.alloc_fragment((m, n), "float32")]
 
     @T.macro
     def mainloop(
         self, params: Params, buffers: Params, batch: Traced, row: Traced, segment: DeclaredSegment, column: Traced
     ) -> None:
-        (a_tile, [b_tile], [total]), top = buffers, row * self.schedule.tile_m
+        ((a_tile, of_a), [b_tile], [total]), top = buffers, row * self.schedule.tile_m
         assert isinstance(self.a, Matrix)
         (tile_m, width), wide = total.shape, promoted_width(total.shape[1])
         span = gcd(wide, self.span) if self.b_scales else wide
-        part, of_a = T.alloc_fragment((tile_m, wide), "float32"), T.alloc_shared((tile_m,), "float32")
+        part = T.alloc_fragment((tile_m, wide), "float32")
         scales = [T.alloc_fragment((tile_m,), "float32") for _ in range(0, width, span)]
         for step in self.steps(T.ceildiv(extent_of(params, self.extents.k), SCALED_BLOCK)):
             self.a.fetch(params, a_tile, batch, top, step)
