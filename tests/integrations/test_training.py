@@ -556,6 +556,40 @@ def test_the_weight_gradients_of_one_input_share_their_a(target, device, monkeyp
     assert any("tilewright.swapped_mm" in call.operators for call in tw.engines(fast)[-1].report().kernels)
 
 
+def above_the_third(h):
+    gate = (h * 1.7).sin()
+    return gate * (gate >= gate.topk(3).values[:, -1:])
+
+
+def by_groups(h):
+    groups = (torch.arange(len(h), device=h.device) % 4)[:, None].expand(h.shape)
+    return h.new_zeros(4, h.shape[1]).scatter_reduce(0, groups, F.silu(h), "amax", include_self=False)
+
+
+EXTREMA = {
+    "scattered": by_groups,
+    "whole": lambda h: (h * 1.7 + 0.1).max(),
+    "norm": lambda h: torch.linalg.vector_norm(h * 1.3 + 0.1, torch.inf, 1),
+    "checkpointed": lambda h: checkpoint(lambda h: F.silu(h).softmax(1), h, use_reentrant=False).amax(1),
+    "gated": lambda h: F.silu(h).T.amax(0),
+    "threshold": above_the_third,
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[slow] * (x != "scattered")) for x in EXTREMA])
+def test_an_extremum_finds_its_element_although_fusion_skips_roundings(name, target, device):
+    """Each row, column and group has clear winners, so rounding chooses no other element."""
+    grid = (torch.arange(12)[:, None] * 5 + torch.arange(13)) % 13 * 0.06 + torch.arange(12)[:, None] * 0.004
+    grid[3, 4] = 0.85
+    plain = nn.Sequential(nn.Linear(12, 13, bias=False), Function(EXTREMA[name]))
+    plain[0].weight.data = grid.T.bfloat16().double().contiguous()
+    fast = tw.accelerate(copy.deepcopy(plain).to(device, torch.bfloat16), target=target)
+    x = torch.eye(12).bfloat16() * 1.01
+    fast(x.to(device)).sum().backward()
+    plain(x.double()).sum().backward()
+    assert_close(fast[0].weight.grad.cpu().double(), plain[0].weight.grad, rtol=0.05, atol=0.02)
+
+
 def cubed(x):
     return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
 

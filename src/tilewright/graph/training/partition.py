@@ -30,6 +30,7 @@ from tilewright.graph.training.aten_graphs import (
     reached,
     results_of,
 )
+from tilewright.graph.training.comparisons import keep_comparisons_exact
 from tilewright.graph.training.rewrites import rewrite
 from tilewright.torch_private import (
     HigherOrderOperator,
@@ -56,6 +57,7 @@ def partition(
     graph = joint.graph = fx_graph_cse(joint.graph)
     with detect_fake_mode([node.meta.get("val") for node in graph.find_nodes(op="placeholder")]), torch.no_grad():
         rewrite(graph, num_fwd_outputs)
+        keep_comparisons_exact(graph)
         cut = _Cut(graph, num_fwd_outputs)
     saved = cut.saved()
     tensors, numbers = [x for x in saved if not is_number(x)], [x for x in saved if is_number(x)]
