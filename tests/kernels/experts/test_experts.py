@@ -96,6 +96,22 @@ def test_a_token_may_choose_no_expert_but_not_one_that_is_missing():
             engine(x, chosen, weights)
 
 
+def test_float64_keeps_its_digits_in_pytorch():
+    module, args = layer("mixtral").double(), tokens(7, torch.float64)
+    engine = tw.compile_model(module, args, target="cpu")
+    torch.testing.assert_close(engine(*args), exactly(module, *args), rtol=1e-12, atol=1e-12)
+    assert "tilewright.expert_linear" in engine.report().fallbacks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "experts", "k"), [(20, 1, 1), (1, 3, 1), (3, 20, 16)])
+def test_unusual_numbers_of_experts_and_choices(count, experts, k, target, device):
+    module = layer("gpt_oss", 37, 21, experts).half()
+    args = torch.randn(37, count).half().T, torch.randint(experts, (count, k)), torch.rand(count, k).half()
+    want = exactly(module, *args)
+    check(build(module, args, target, device)(*(each.to(device) for each in args)), want, torch.float16)
+
+
 def test_a_bad_token_or_an_unchosen_expert_spoils_no_other_token():
     module, (x, chosen, weights) = layer("mixtral"), tokens(9, torch.float32)
     want = exactly(module, x, chosen, weights)

@@ -283,7 +283,7 @@ class _Importer:
         called = node.args[0] if node.target is on_copies else node.target
         label = str(called).removesuffix(".default") if isinstance(called, OpOverload) else name
         is_a_tile_kernel = any(isinstance(x, OpOverload) and x.namespace == NAMESPACE for x in (node.target, *leaves))
-        reason = "" if is_a_tile_kernel else reason
+        reason = "" if is_a_tile_kernel and name not in LOWERINGS else reason  # Our other operators run in PyTorch.
         sizes = tuple(each for each in leaves if isinstance(each, SymbolicSize))
         call = ExternCall(label, function, inputs, outputs, reason, _effect(node.target), sizes=sizes)
         self.builder.graph.nodes.append(call)

@@ -64,7 +64,8 @@ def _quantized_result(x: Tensor, codes: Tensor, scales: Tensor, format: str, exp
 @torch.library.custom_op("tilewright::combine_experts", mutates_args=())
 def combine_experts(results: Tensor, weights: Tensor, chosen: Tensor, count: int) -> Tensor:
     """Sums each token's `results`, (tokens, k, width), by their weights. Expert `count` stands for none."""
-    terms = torch.where(chosen[..., None] < count, results.float() * weights[..., None], 0)
+    wide = results.to(torch.promote_types(results.dtype, torch.float32))
+    terms = torch.where(chosen[..., None] < count, wide * weights[..., None], 0)
     return terms.sum(1).to(results.dtype)
 
 
