@@ -4,6 +4,7 @@ import math
 import random
 from bisect import bisect_left
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -134,3 +135,12 @@ def test_a_float32_set_splits_its_operands_only_where_one_shape_would():
     picks = {m: chosen(schedules, m=m) for m in (2, 16, 17, 100, 513, 1000, 1025, 5000)}
     assert all(each.fma or is_as_accurate_as_cublas(exact(m), each) for m, each in picks.items())
     assert not picks[5000].fma
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("machine", [HOPPER, AMPERE], ids=["sm_90a", "sm_80"])
+@pytest.mark.parametrize("kind", [{"element_bytes": 4, "exact": True}, {"element_bytes": 1}, {"code_bits": 4}], ids=str)
+def test_every_size_has_a_schedule(machine, kind):
+    for (n, k), gemms in product(((3, 40), (32, 32), (3000, 20000)), (1, 3, 4)):
+        for m in (ShapeEnv().symbol("m", 2), 1, 70, 100000):
+            assert gemm.gemm_schedules(replace(linear(m, n, k), gemms=gemms, **kind), machine)
