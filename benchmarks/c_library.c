@@ -80,6 +80,7 @@ static void time_calls(const DLTensor *even, const DLTensor *odd) {
 
 int main(int count, char **arguments) {
   const double started = atof(arguments[1]);
+  setvbuf(stdout, NULL, _IOLBF, 0);
   const tw_signature *signature;
   model_model *model;
   void *primary;
