@@ -335,6 +335,13 @@ def test_an_accelerated_module_exports_the_regions_that_it_met(tmp_path):
         library.prepare(dl_tensor(x, shape=(2**30, 4)))
 
 
+def test_a_weight_that_shares_a_part_of_its_memory_cannot_be_replaced(tmp_path):
+    module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(DEVICE)
+    module[0].bias = nn.Parameter(module[0].weight.detach()[1])
+    exported(tmp_path, module, torch.randn(2, 4, device=DEVICE), name="shared")
+    assert [*Library(tmp_path, "shared", loads=False).weights] == ["1.weight", "1.bias"]
+
+
 class Scaled(nn.Module):
     def forward(self, x, factor=2):
         return x * factor
