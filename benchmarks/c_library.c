@@ -62,7 +62,9 @@ static void compare(int number, const DLTensor *tensors) {
   CUDA(cuCtxSynchronize);
 }
 
-static int ascending(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
+static int ascending(const void *a, const void *b) {
+  return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
+}
 
 // Medians over rounds of calls that are queued back to back, on the two sets of tensors in turn.
 static void time_calls(const DLTensor *even, const DLTensor *odd) {
@@ -101,7 +103,8 @@ int main(int count, char **arguments) {
     for (size_t k = 0; k < inputs + outputs; ++k) {
       tensors[k] = (DLTensor){.device = {kDLCUDA, 0}, .shape = sizes[k][0], .strides = sizes[k][1]};
       if (k < inputs) tensors[k].dtype = signature->inputs[k].dtype, tensors[k].ndim = signature->inputs[k].ndim;
-      for (int j = 0, rank = tensors[k].ndim; j < 2 * rank; ++j) CHECK(scanf("%" SCNd64, &sizes[k][j / rank][j % rank]) != 1);
+      for (int j = 0, rank = tensors[k].ndim; j < 2 * rank; ++j)
+        CHECK(scanf("%" SCNd64, &sizes[k][j / rank][j % rank]) != 1);
     }
     CHECK(model_output_shapes(model, tensors, inputs, tensors + inputs, outputs, NULL));
     memcpy(others, tensors, sizeof tensors);

@@ -10,7 +10,9 @@
 
 constexpr int ROUNDS = 9, CALLS = 8;
 
-static double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+static double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 int main(int count, char** arguments) {
   torch::inductor::AOTIModelPackageLoader loader("model.pt2");

@@ -31,7 +31,8 @@ static void prepare(Call *call, int64_t batch, int64_t length) {
     call->shapes[k][0] = batch, call->shapes[k][1] = length;
     call->tensors[k] = (DLTensor){.device = {kDLCPU, 0}, .ndim = 2, .dtype = {kDLInt, 64, 1}, .shape = call->shapes[k]};
   }
-  assert(!TW_PUBLIC(output_shapes)(model, call->tensors, inputs, call->tensors + inputs, outputs, &call->workspace_bytes));
+  assert(
+      !TW_PUBLIC(output_shapes)(model, call->tensors, inputs, call->tensors + inputs, outputs, &call->workspace_bytes));
   for (size_t k = 0; k < inputs + outputs; ++k) {
     int64_t *data = call->tensors[k].data = malloc(tw_tensor_bytes(&call->tensors[k]));
     for (int64_t j = 0; k < inputs && j < batch * length; ++j) data[j] = k ? 1 : 7 * j % 40;
@@ -72,7 +73,8 @@ static void set_a_weight(void) {
   while (info->ndim != 1 || info->is_updated) ++info;
   float half = 0.5;
   int64_t length = info->axes[0].min, stride = 0;
-  assert(!TW_PUBLIC(set_weight)(model, info->name, &(DLTensor){&half, {kDLCPU, 0}, 1, info->dtype, &length, &stride, 0}));
+  assert(
+      !TW_PUBLIC(set_weight)(model, info->name, &(DLTensor){&half, {kDLCPU, 0}, 1, info->dtype, &length, &stride, 0}));
 }
 
 // Each round spoils one field, which must be refused.

@@ -181,7 +181,7 @@ def test_the_library_needs_only_libc(built):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a driver")
 def test_no_driver_is_an_error(built):
-    with pytest.raises(Failure, match="NO_DRIVER: no NVIDIA driver was found|WRONG_DEVICE: .* sees no GPU"):
+    with pytest.raises(Failure, match=r"NO_DRIVER: no NVIDIA driver was found|WRONG_DEVICE: .* sees no GPU"):
         Library(built.folder)
 
 

@@ -7,7 +7,7 @@ from tilewright.executor.executable import Size
 from tilewright.ir.expr import Binary, Call, Cast, Const, Expr, Select, Var
 
 INT64_MAX = 2**63 - 1
-_PLAIN = frozenset(b" !#$%&'()+,-.:;<=>@[]^_`{|}~")  # Not those that could end a string or a comment, or be a trigraph.
+_PLAIN = frozenset(b" !#$%&'()*+,-.:;<=>@[]^_`{|}~")  # No slash, question mark, quote or backslash.
 _ON_INTEGERS = {"+": "ADD", "-": "SUBTRACT", "*": "MULTIPLY", "//": "tw_divide", "%": "tw_modulo"}
 
 

@@ -19,7 +19,8 @@ static tw_status open_device(tw_device *device, int ordinal) {
   if (ordinal != 0) return fail(TW_WRONG_DEVICE, "the library runs on the CPU, which is device 0, not %d", ordinal);
   const char *missing = LIBRARY.code.missing_feature();
   if (missing)
-    return fail(TW_WRONG_DEVICE, "the library was built for a CPU with %s, which this one lacks; build it again", missing);
+    return fail(TW_WRONG_DEVICE, "the library was built for a CPU with %s, which this one lacks; build it again",
+                missing);
   return TW_OK;
 }
 
@@ -60,7 +61,8 @@ static tw_status is_captured(const tw_queue *queue, void *stream, bool *answer) 
 }
 
 // `axes` has the extent and the stride of each of `rank` axes.
-static tw_status check_indices(const tw_step *step, const char *at, const int64_t *rule, const int64_t *axes, int rank) {
+static tw_status check_indices(const tw_step *step, const char *at, const int64_t *rule, const int64_t *axes,
+                               int rank) {
   const int64_t width = rule[0], low = rule[1], end = rule[2];
   for (int64_t k = 0; rank && k < axes[0]; ++k)
     TRY(check_indices(step, at + k * axes[1] * width, rule, axes + 2, rank - 1));
@@ -74,7 +76,8 @@ static tw_status check_indices(const tw_step *step, const char *at, const int64_
                 step->operator_name, end);
 }
 
-static tw_status run_steps(tw_queue *queue, tw_instance *instance, char *const *addresses, void *stream, bool captured) {
+static tw_status run_steps(tw_queue *queue, tw_instance *instance, char *const *addresses, void *stream,
+                           bool captured) {
   const tw_team team = {run_in_pool, queue->pool.helper_count + 1};
   current_pool = &queue->pool;
   for (int k = 0; k < instance->step_count; ++k) {

@@ -164,14 +164,16 @@ static tw_status load_kernel(tw_device *device, const tw_kernel *kernel) {
   if (!loaded) CUDA(cuModuleLoadData, &loaded, kernel->cubin);
   *module = loaded;
   for (int k = kernel->first_launch; k < kernel->first_launch + kernel->launch_count; ++k)
-    if (!device->functions[k].handle) TRY(load_function(device, loaded, &LIBRARY.code.launches[k], &device->functions[k]));
+    if (!device->functions[k].handle)
+      TRY(load_function(device, loaded, &LIBRARY.code.launches[k], &device->functions[k]));
   return TW_OK;
 }
 
 static tw_status load_kernels(tw_device *device, const tw_instance *instance) {
   tw_status status = TW_OK;
   pthread_mutex_lock(&device->lock);
-  for (int k = 0; k < instance->step_count && status == TW_OK; ++k) status = load_kernel(device, instance->steps[k]->kernel);
+  for (int k = 0; k < instance->step_count && status == TW_OK; ++k)
+    status = load_kernel(device, instance->steps[k]->kernel);
   pthread_mutex_unlock(&device->lock);
   return status;
 }

@@ -95,12 +95,13 @@ static tw_status bind_launch(const tw_device *device, int number, tw_bound *boun
   return TW_OK;
 }
 
-#define FOR_LAUNCHES(number, step)                                                                                  \
-  for (int number = (step)->kernel->first_launch; number < (step)->kernel->first_launch + (step)->kernel->launch_count; \
-       ++number)
+#define FOR_LAUNCHES(number, step)                \
+  for (int number = (step)->kernel->first_launch; \
+       number < (step)->kernel->first_launch + (step)->kernel->launch_count; ++number)
 
 // The first launch is never a dependent one, since the kernel before it is the caller's.
-static tw_status launch_steps(const tw_device *device, const tw_instance *instance, char *const *addresses, void *stream) {
+static tw_status launch_steps(const tw_device *device, const tw_instance *instance, char *const *addresses,
+                              void *stream) {
   const tw_driver *driver = &device->driver;
   tw_bound bound;
   bool is_first = true;
@@ -201,13 +202,15 @@ static tw_status move_graph(const tw_device *device, const tw_instance *instance
 // If a graph cannot be had, as when memory is short, the shape is launched without, and later tries again.
 static void update_graph(tw_queue *queue, tw_instance *instance, char *const *addresses) {
   if (instance->runs < RUNS_BEFORE_GRAPH || instance->step_count < FEWEST_GRAPH_STEPS) return;
-  if ((instance->graph ? move_graph(queue->device, instance, addresses) : build_graph(queue->device, instance, addresses))) {
+  if ((instance->graph ? move_graph(queue->device, instance, addresses)
+                       : build_graph(queue->device, instance, addresses))) {
     drop_graph(queue, instance);
     instance->runs = 0;
   }
 }
 
-static tw_status run_steps(tw_queue *queue, tw_instance *instance, char *const *addresses, void *stream, bool captured) {
+static tw_status run_steps(tw_queue *queue, tw_instance *instance, char *const *addresses, void *stream,
+                           bool captured) {
   const tw_driver *driver = &queue->device->driver;
   if (!instance->runs) TRY(load_kernels(queue->device, instance));
   if (captured) return launch_steps(queue->device, instance, addresses, stream);

@@ -13,7 +13,8 @@ enum {
   EDGE_DATA_VERSION = 12030,  // From this one on, an edge of a graph can allow programmatic dependent launch.
   LEGACY_STREAM = 1,          // CUdriverProcAddress_flags
   CU_OUT_OF_MEMORY = 2, CU_NO_DEVICE = 100, CU_NO_BINARY_FOR_GPU = 209,  // CUresult
-  MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, SHARED_BYTES_OPT_IN = 97,  // CUdevice_attribute
+  MULTIPROCESSOR_COUNT = 16, SHARED_BYTES_OPT_IN = 97,           // CUdevice_attribute
+  CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76,                  // CUdevice_attribute
   MAX_DYNAMIC_SHARED_BYTES = 8, NON_PORTABLE_CLUSTER_SIZE = 14,  // CUfunction_attribute
   CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6,  // CUlaunchAttributeID
   POINTER_DEVICE_ORDINAL = 9,                                    // CUpointer_attribute

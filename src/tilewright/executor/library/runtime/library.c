@@ -299,7 +299,8 @@ static tw_status run_tensors(tw_context *context, const int64_t *extents, const 
   bool captured;
   TRY(is_captured(&context->queue, stream, &captured));
   if (workspace && workspace_bytes < (uint64_t)needed)
-    return fail(TW_OUT_OF_MEMORY, "the workspace has %zu bytes, but these shapes need %" PRId64, workspace_bytes, needed);
+    return fail(TW_OUT_OF_MEMORY, "the workspace has %zu bytes, but these shapes need %" PRId64, workspace_bytes,
+                needed);
   if (!workspace && captured && needed)
     return REFUSE("a run on a stream that is being captured needs a workspace, since the context's own may move");
   if (!workspace) TRY(reserve_workspace(context, needed));

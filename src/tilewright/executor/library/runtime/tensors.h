@@ -15,7 +15,8 @@ typedef struct {
 static tw_text dtype_text(DLDataType dtype) {
   static const char *const kinds[] = {"int", "uint", "float", NULL, "bfloat", "complex", "bool"};
   tw_text text = {""};
-  if (dtype.code < sizeof kinds / sizeof *kinds && kinds[dtype.code]) append(&text, "%s%d", kinds[dtype.code], dtype.bits);
+  if (dtype.code < sizeof kinds / sizeof *kinds && kinds[dtype.code])
+    append(&text, "%s%d", kinds[dtype.code], dtype.bits);
   else append(&text, "(code %d, %d bits)", dtype.code, dtype.bits);
   if (dtype.lanes != 1) append(&text, " in %d lanes", dtype.lanes);
   return text;

@@ -61,7 +61,8 @@ static tw_status read_chunk(const tw_reading *reading, const tw_chunk *chunk, ui
   if (crc32_of(reading, staging, chunk->bytes) != chunk->crc32)
     return fail(TW_INVALID_WEIGHTS, "%s is damaged, or is another library's: `%s` does not match its checksum",
                 reading->path, buffer ? buffer->name : "the header");
-  return buffer ? copy(reading->device, reading->memory + buffer->offset + chunk->offset, staging, chunk->bytes) : TW_OK;
+  return buffer ? copy(reading->device, reading->memory + buffer->offset + chunk->offset, staging, chunk->bytes)
+                : TW_OK;
 }
 
 static void *read_chunks(void *data) {
@@ -87,7 +88,8 @@ static tw_status open_weights(const char *path, int *file) {
   if (!S_ISREG(about.st_mode)) return fail(TW_INVALID_WEIGHTS, "%s is not a file", path);
   if (about.st_size != LIBRARY.file_bytes)
     return fail(TW_INVALID_WEIGHTS, "%s is %s, or is another library's: it has %" PRId64 " bytes, not %" PRId64, path,
-                about.st_size < LIBRARY.file_bytes ? "truncated" : "damaged", (int64_t)about.st_size, LIBRARY.file_bytes);
+                about.st_size < LIBRARY.file_bytes ? "truncated" : "damaged", (int64_t)about.st_size,
+                LIBRARY.file_bytes);
   return TW_OK;
 }
 
