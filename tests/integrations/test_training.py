@@ -590,6 +590,24 @@ def test_an_extremum_finds_its_element_although_fusion_skips_roundings(name, tar
     assert_close(fast[0].weight.grad.cpu().double(), plain[0].weight.grad, rtol=0.05, atol=0.02)
 
 
+class LookedUp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.table = nn.Linear(8, 40), nn.Parameter(torch.arange(200.0))
+
+    def forward(self, x):
+        hidden = self.layer(x)
+        return self.table[(hidden * 20.3 + 100).long()], hidden.sin()
+
+
+@slow
+def test_a_gradient_goes_to_the_index_that_the_forward_computed():
+    module = tw.accelerate(LookedUp().to(DEVICE, torch.bfloat16))
+    found, other = module(randn(20, 8).bfloat16())
+    (found.sum() + other.sum()).backward()
+    assert torch.equal(module.table.grad.long(), found.long().flatten().bincount(minlength=200))
+
+
 def cubed(x):
     return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
 

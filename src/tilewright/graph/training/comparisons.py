@@ -8,6 +8,7 @@ import operator
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -21,12 +22,14 @@ _EXTREMA = frozenset(
         "scatter_reduce", "index_reduce", "segment_reduce", "_cdist_forward", "_pdist_forward",
     )
 )  # fmt: skip
+_TO_WHOLE = frozenset(("floor", "ceil", "round", "trunc", "frac", "remainder", "fmod", "floor_divide"))
 _MOVES = frozenset(("gather", "index_select", "_to_copy"))
 
 
 def keep_comparisons_exact(graph: fx.Graph) -> None:
-    """A forward's comparison is saved. For a backward's, the tensor is, and its extremum is found again from that."""
-    for node in [node for node in graph.nodes if _compares_tensors(node)]:
+    """A forward's comparison is saved, and so is a float that it makes whole, as for an index. For a backward's
+    comparison the tensor is saved, and its extremum is found again from that."""
+    for node in [node for node in graph.nodes if _compares_tensors(node) or _truncates(node)]:
         if is_of_backward(node):
             _compare_afresh(node)
         else:
@@ -40,6 +43,12 @@ def _is_float(node: fx.Node) -> bool:
 def _compares_tensors(node: fx.Node) -> bool:
     name = name_of(node)
     return name in _COMPARE_INSIDE or (name in _COMPARISONS and sum(map(_is_float, node.all_input_nodes)) > 1)
+
+
+def _truncates(node: fx.Node) -> bool:
+    name = name_of(node)
+    jumps = name in _TO_WHOLE or (name == "_to_copy" and node.meta["val"].dtype in (torch.int32, torch.int64))
+    return jumps and any(map(_is_float, node.all_input_nodes)) and not is_of_backward(node)
 
 
 def _compare_afresh(comparison: fx.Node) -> None:
