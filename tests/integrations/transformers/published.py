@@ -11,7 +11,7 @@ from tests.kernels.gemm.test_dequant import E2M1
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 MODELS = {
-    "llama": {"attention_bias": True},
+    "llama": {"attention_bias": True, "head_dim": 16},
     "qwen3_moe": {"moe_intermediate_size": 32},
     "qwen2_moe": {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
     "mixtral": {},
@@ -89,7 +89,7 @@ def compressed(format, inputs=None, **weights):
 
 
 _FLOAT, _GROUPS = {"type": "float", "num_bits": 8}, {"type": "int", "strategy": "group", "group_size": 32}
-_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
 FORMATS = {
     "fp8 by block": ({"quant_method": "fp8", "weight_block_size": [32, 32]}, fp8("weight_scale_inv", (32, 32))),
     "fp8 by ragged block": ({"quant_method": "fp8"}, fp8("weight_scale_inv", (128, 128), exponents=True)),

@@ -228,3 +228,19 @@ def test_compressed_tensors_reads_what_we_save(kind, weights, tmp_path):
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path)
     theirs(TOKENS)  # This unpacks its weights.
     torch.testing.assert_close({key: theirs.state_dict()[key] for key in model.state_dict()}, model.state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "backend"), [("gptq desc_act", "torch"), ("awq", "torch_awq")])
+def test_gptqmodel_reads_the_same_model_and_hands_it_over(format, backend, tmp_path):
+    pytest.importorskip("gptqmodel")
+    ordinary = publish("llama", format, tmp_path)
+    rewrite(tmp_path, config=lambda x: x["quantization_config"].update(backend=backend))
+    model, other = (AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu", dtype=torch.half) for _ in "ab")
+    assert_alike(model, ordinary.half(), 0.1)
+    del tw.accelerate(model).forward
+    assert formats(model) == formats(load(tmp_path))
+    assert_same_weights(model, ordinary)
+    rewrite(tmp_path, lambda x: x[DOWN + "scales"].mul_(1.1))
+    with pytest.warns(UserWarning, match="down_proj` differs from the checkpoint"):
+        assert not formats(tw.accelerate(other))

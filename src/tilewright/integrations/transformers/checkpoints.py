@@ -9,7 +9,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from tilewright.errors import ArgumentError
 from tilewright.graph.ops.quantized import PackedWeight
 from tilewright.integrations.quantization.layers import PackedLayer, is_transposed, weight_names
-from tilewright.integrations.quantization.schemes import Scheme, schemes_of
+from tilewright.integrations.quantization.schemes import schemes_of
 from tilewright.integrations.transformers.quantized_weights import StoredWeight, by_layer, find_weights, stem_and_part
 from tilewright.integrations.transformers.saving import save_packed
 
@@ -108,7 +108,9 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         weights = find_weights(model, tensors, schemes, get_model_conversion_mapping(model))
         if tied := weights.keys() & {name for pair in model.all_tied_weights_keys.items() for name in pair}:
             raise ArgumentError(f"`{min(tied)}` is quantised, but the model ties it to another weight")
-        self.layers = [_Layer.of(model.get_submodule(name), own) for name, own in by_layer(model, weights).items()]
+        self.layers = [
+            PendingLayer.of(model.get_submodule(name), own) for name, own in by_layer(model, weights).items()
+        ]
         for layer in self.layers:
             layer.make_room()
         stems = {*weights, *(piece.stem for each in weights.values() for piece in each.pieces)}
@@ -123,12 +125,12 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
             for name in (_PLACEHOLDER, *layer.weights):
                 delattr(layer.module, name)
             layer.fill(layer.read(device))
-        _finish(model)
+        finish(model)
         return model
 
 
 @dataclass(frozen=True)
-class _Layer:
+class PendingLayer:
     """A module that is still on the meta device, and what it is to hold."""
 
     module: nn.Module
@@ -137,9 +139,9 @@ class _Layer:
     dtype: torch.dtype
 
     @staticmethod
-    def of(module: nn.Module, weights: dict[str, StoredWeight]) -> "_Layer":
+    def of(module: nn.Module, weights: dict[str, StoredWeight]) -> "PendingLayer":
         can_pack = weights.keys() <= set(weight_names(module))
-        return _Layer(module, weights, can_pack, module.get_parameter(next(iter(weights))).dtype)
+        return PendingLayer(module, weights, can_pack, module.get_parameter(next(iter(weights))).dtype)
 
     def make_room(self) -> None:
         """A buffer in place of the parameters tells `device_map` how much they need, and us which device they got."""
@@ -163,7 +165,7 @@ class _Layer:
             self.module.register_parameter(name, nn.Parameter(values.mT if is_transposed(self.module) else values))
 
 
-def _finish(model: Any) -> None:
+def finish(model: Any) -> None:
     """The model is now like any that `weights=` has quantised."""
     for each in model.modules():
         if isinstance(each, PreTrainedModel):
@@ -172,50 +174,3 @@ def _finish(model: Any) -> None:
     for name in ("hf_quantizer", "quantization_method", "is_quantized", "_weight_conversions"):
         vars(model).pop(name, None)
     save_packed(model)
-
-
-def adopt(model: Any) -> None:
-    """Takes over the packed weights of a model that transformers' own quantiser has loaded, or warns.
-
-    That of fp8 and that of compressed-tensors hold the checkpoint's tensors as they are. The kernels of the other
-    formats rearrange them, in ways of their own.
-    """
-    published = model.hf_quantizer.quantization_config.to_dict()
-    published["quant_method"] = getattr(published["quant_method"], "value", published["quant_method"])
-    try:
-        if published["quant_method"] not in ("fp8", "compressed-tensors"):
-            raise ArgumentError(f"the library of {published['quant_method']} has loaded it")
-        _replace_layers(model, schemes_of(published))
-    except ArgumentError as error:
-        warnings.warn(
-            f"{type(model).__name__}'s quantised layers run in PyTorch, because {error.message}; "
-            "`tw.from_pretrained` loads fp8, compressed-tensors, GPTQ, AWQ and MXFP4 for Tilewright's kernels",
-            stacklevel=3,
-        )
-        return
-    if hook := vars(model).pop("ct_decompress_hook", None):
-        hook.remove()
-    _finish(model)
-
-
-def _replace_layers(model: Any, schemes: list[Scheme]) -> None:
-    """Each layer stays the same object, with its hooks and its bias, but gets the class that it has unquantised."""
-    live = {name.replace(".base_layer", ""): each for name, each in model.named_modules()}  # peft wraps layers.
-    tensors = {key.replace(".base_layer", ""): each for key, each in model.state_dict().items()}
-    if any(each.is_meta for each in tensors.values()):
-        raise ArgumentError("it is offloaded")
-    with torch.device("meta"):
-        plain = type(model)(model.config).to(model.config.dtype or model.dtype)
-    try:
-        found = by_layer(plain, find_weights(plain, tensors, schemes))
-    except ArgumentError:
-        raise ArgumentError("its library has unpacked or rearranged its weights") from None
-    del tensors
-    while found:  # One by one, so that each frees its memory.
-        name, weights = found.popitem()
-        layer, target = _Layer.of(plain.get_submodule(name), weights), live[name]
-        packed = layer.read(next(iter(next(iter(weights.values())).pieces[0].parts.values())).device)
-        own = {key: getattr(target, key) for key in layer.module._parameters if key not in packed}
-        kept = {key: x for key, x in vars(target).items() if "hook" in key or key in ("training", "_modules")}
-        target.__class__, target.__dict__ = type(layer.module), vars(layer.module) | kept | {"_parameters": own}
-        replace(layer, module=target).fill(packed)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from tilewright.integrations.quantization.layers import share_orders
 from tilewright.integrations.quantization.quantize import quantize
-from tilewright.integrations.transformers.checkpoints import adopt
+from tilewright.integrations.transformers.adoption import adopt
 from tilewright.integrations.transformers.saving import save_packed
 
 log = logging.getLogger("tilewright")
