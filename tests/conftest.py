@@ -1,6 +1,7 @@
 """Fixtures for every test: the targets to run on, and a cache folder that starts empty."""
 
 import os
+import re
 import shutil
 import tempfile
 
@@ -45,7 +46,11 @@ def pytest_generate_tests(metafunc):
         if "target" in names:
             return
     chosen = metafunc.config.getoption("--targets")
-    targets = [name.strip() for name in chosen.split(",")] if chosen else HOST_TARGETS + gpu_targets()
+    targets = (
+        [name.strip() for name in re.split(r",(?=\s*(?:cpu|sim|cuda))", chosen)]
+        if chosen
+        else HOST_TARGETS + gpu_targets()
+    )
     metafunc.parametrize("target", targets, ids=[name.replace(" -arch=", "-") for name in targets])
 
 

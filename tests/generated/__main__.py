@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import tempfile
 import textwrap
@@ -54,7 +55,11 @@ def main():
     if options.show is not None:
         print(source(options.show), end="")
         return 0
-    targets = [each.strip() for each in options.targets.split(",")] if options.targets else default_targets()
+    targets = (
+        [each.strip() for each in re.split(r",(?=\s*(?:cpu|sim|cuda))", options.targets)]
+        if options.targets
+        else default_targets()
+    )
     found = []
     with tempfile.TemporaryDirectory(prefix="tilewright-generated-") as folder:
         os.environ.setdefault("TILEWRIGHT_CACHE_DIR", folder)

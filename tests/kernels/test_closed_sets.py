@@ -24,7 +24,7 @@ from tilewright.kernels.gemm import heuristics as gemm
 from tilewright.kernels.gemm.accuracy import is_as_accurate_as_cublas
 from tilewright.kernels.gemm.cost_model import cycles
 from tilewright.kernels.gemm.schedule import GemmProblem
-from tilewright.kernels.gemm.template import Gemm
+from tilewright.kernels.gemm.template import MOST_GEMMS, Gemm
 
 HOPPER, AMPERE = (Machine.find(f"cuda -arch={chip}", torch.device("meta")) for chip in ("sm_90a", "sm_80"))
 
@@ -67,6 +67,16 @@ def test_a_gemms_set_loses_little_by_the_cost_model(machine, n, k):
 
     assert sum(loss(spread(r, 64, 2**16)) for _ in range(40)) / 40 < 0.02
     assert max(map(loss, (2, 17, 2**20 + 1, 2**26))) < 2
+
+
+@pytest.mark.parametrize("chip", ["sm_75", "sm_86", "sm_90a", "sm_120"])
+@pytest.mark.parametrize("gemms", range(1, MOST_GEMMS + 1))
+def test_float32_has_a_schedule_for_any_number_of_accumulators(chip, gemms):
+    machine = Machine.find(f"cuda -arch={chip}", torch.device("meta"))
+    for m, width in product((2048, ShapeEnv().symbol("m", 2)), (32, 512)):
+        problem = replace(linear(m, width, width), gemms=gemms, element_bytes=4, exact=True, output_bytes=4 * gemms)
+        both = cases(gemm.gemm_schedules(problem, machine)[0])
+        assert both and math.isfinite(cycles(problem.at(1, 2048, width, width), machine, both).min())
 
 
 def test_attentions_set_loses_little_and_splits_a_long_cache():

@@ -77,7 +77,7 @@ def test_attention_from_the_narrowest_head_to_the_widest(width, value_width):
     close(kernels.attention(q, k, v, target=GPU_TARGET), attended(q, k, v))
 
 
-@pytest.mark.parametrize("chip", ["sm_90a", "sm_80", "sm_89"])
+@pytest.mark.parametrize("chip", ["sm_90a", "sm_75", "sm_80", "sm_89"])
 def test_every_head_width_has_a_schedule(chip):
     machine = Machine.find(f"sim -arch={chip}", torch.device("cpu"))
     for width in range(1, 513, 7):

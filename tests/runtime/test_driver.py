@@ -15,6 +15,7 @@ import tilewright as tw
 from tests.runtime.fake_gpu import BLOCKS_PER_MULTIPROCESSOR, MULTIPROCESSORS, RESIDENT_CLUSTERS, on_gpu
 from tilewright.backends.cuda import pipeline
 from tilewright.backends.cuda.module import CudaModule, Im2colMode, Launch, TensorMap
+from tilewright.compiler.targets import Target
 from tilewright.errors import ArgumentError, KernelFault, ResourceError, ToolchainError
 from tilewright.ir import host
 from tilewright.ir.dtypes import FLOAT16, DType
@@ -225,9 +226,20 @@ def test_code_for_another_chip_is_refused_unless_it_runs_there(gpu, compile_as):
 
 
 def test_an_unsupported_chip_is_named(gpu, compile_as):
-    gpu.capabilities[0] = (7, 5)
-    with pytest.raises(ToolchainError, match="sm_75, which Tilewright does not support"):
+    gpu.capabilities[0] = (7, 0)
+    with pytest.raises(ToolchainError, match="sm_70, which Tilewright does not support"):
         compile_as(PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_bytes", "arch"),
+    [((7, 5), 64, "sm_75"), ((11, 0), 227, "sm_110"), ((12, 9), 99, "sm_121")],
+)
+def test_a_chip_takes_the_nearest_row_that_nvrtc_knows_and_that_it_has_room_for(gpu, capability, shared_bytes, arch):
+    gpu.capabilities[0], gpu.shared_bytes = capability, shared_bytes << 10
+    chip = driver.chip(0)
+    assert chip.arch == arch and chip.shared_bytes <= gpu.shared_bytes
+    assert Target.parse(f"cuda -arch={arch}").chip == chip
 
 
 def test_a_fault_on_the_gpu_is_reported_by_name(gpu, compile_as):

@@ -64,9 +64,10 @@ class Target:
         kind, arch = _KINDS[found[1]], found[2]
         if arch is None:
             return Target(kind)
-        chip = CHIPS.get(arch) or CHIPS.get(arch.rstrip("af"))
-        if chip is None:
-            raise ToolchainError(f"unknown chip {arch}", note=f"the supported chips are {', '.join(CHIPS)}")
+        try:
+            chip = CHIPS.get(arch) or CHIPS[arch.rstrip("af")]
+        except KeyError:
+            raise ToolchainError(f"unknown chip {arch}", note=f"the listed chips are {', '.join(CHIPS)}") from None
         for name in filter(None, (found[3] or "").lower().split(",")):
             if name not in _FEATURES:
                 raise ArgumentError(f"unknown feature {name!r}", note=f"the features are {', '.join(_FEATURES)}")

@@ -17,6 +17,7 @@ import torch
 from tilewright.backends.cuda.chips import CHIPS, Chip
 from tilewright.backends.cuda.module import Launch, TensorMap
 from tilewright.errors import KernelFault, TilewrightError, ToolchainError
+from tilewright.runtime import nvrtc
 
 _ABI_VERSION = 12000  # Entry points are asked for as CUDA 12.0 declares them, the first with clusters and tensor maps.
 EDGE_DATA_VERSION = 12030  # From this one on, an edge of a graph can allow programmatic dependent launch.
@@ -145,16 +146,19 @@ def shared_bytes(device: int) -> int:
 
 
 def chip(device: int) -> Chip:
-    """The description that gets the most out of a GPU."""
-    major, minor = capability(device)
-    matching = [each for each in CHIPS.values() if each.capability == (major, minor)]
-    if not matching:
+    """The description that gets the most out of a GPU. For one that is not listed, the nearest that NVRTC knows."""
+    major, minor = own = capability(device)
+    if listed := [each for each in CHIPS.values() if each.capability == own]:
+        return max(listed, key=lambda each: len(each.features))
+    known = (each for each in nvrtc.capabilities() if each >= CHIPS["sm_75"].capability and runs_code_for(each, device))
+    rows = (CHIPS[f"sm_{major}{lower}"] for _, lower in sorted(known, reverse=True))
+    if not (nearest := next((each for each in rows if each.shared_bytes <= shared_bytes(device)), None)):
         raise ToolchainError(
             f"GPU {device} is an sm_{major}{minor}, which Tilewright does not support",
-            note=f"the supported chips are {', '.join(CHIPS)}",
+            note="it needs sm_75 or later, and a chip that NVRTC {}.{} can compile for".format(*nvrtc.version()),
             help='target="cpu" runs anywhere',
         )
-    return max(matching, key=lambda each: len(each.features))
+    return nearest
 
 
 def enter_context(device: int) -> None:

@@ -74,6 +74,11 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def capabilities() -> list[tuple[int, int]]:
+    """Of the chips that it can compile for."""
+    return [divmod(each, 10) for each in _call("nvrtcGetSupportedArchs")]
+
+
 def release() -> str:
     """Stands for NVRTC's version in the cache, since loading the library takes longer than all the rest of a hit.
 

@@ -302,11 +302,20 @@ def test_too_many_stages_are_refused_with_a_count_that_fits():
     tw.compile(linear(512, 512, 512, (128, 256, 64), 256, stages=3), target="cuda -arch=sm_80")
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_110", "sm_120"])
 def test_every_other_chip_gets_mma_sync_with_no_spill(arch):
     report = tw.compile(linear(256, 256, 256, dtype="float8_e4m3fn"), target=f"cuda -arch={arch}").report()
     assert "mma.sync" in str(report) and ("TMA load" if CHIPS[arch].has(Feature.TMA) else "cp.async") in str(report)
     assert report.spill_bytes == 0
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8", "float8_e4m3fn", "bfloat16", "float32"])
+def test_turing_multiplies_every_type_and_has_tensor_cores_for_some(hopper, dtype):
+    """Its instructions run on Hopper too."""
+    lacking = ",".join(each.name for each in Feature if not CHIPS["sm_75"].has(each))
+    check_linear(f"{hopper} -arch=sm_90a -without={lacking}", 130, 72, 200, dtype=dtype)
+    report = str(tw.compile(linear(130, 72, 200, dtype=dtype), target="cuda -arch=sm_75").report())
+    assert ("mma.sync" in report) == (dtype not in ("bfloat16", "float32")) and "cp.async" not in report
 
 
 @pytest.mark.parametrize("name", ["sin", "cos", "tanh", "exp", "exp2", "sigmoid", "sqrt", "rsqrt"])

@@ -4,6 +4,7 @@ Limits are from the CUDA C++ Programming Guide, "Compute Capabilities". Which ch
 Notes" of the PTX ISA section that is named beside it.
 """
 
+import re
 from dataclasses import dataclass, replace
 from enum import Flag, auto
 
@@ -15,6 +16,7 @@ class Feature(Flag):
 
     CP_ASYNC = auto()  # "cp.async"
     LDMATRIX = auto()  # "ldmatrix"
+    BF16 = auto()  # "cvt" and "fma" for it; and "mma" with bf16, tf32 and f64 operands, or 32 bytes along K
     FP8_MMA = auto()  # "mma", with e4m3 and e5m2 operands
     STMATRIX = auto()  # "stmatrix"
     VECTOR_ATOMICS = auto()  # "red", with `.v2`, `.v4` and bf16x2
@@ -63,21 +65,38 @@ class Chip:
         """The same chip, held to code that uses neither these features nor those that need them."""
         if features & (Feature.TMA | Feature.CLUSTERS):
             features |= Feature.MULTICAST
+        if features & Feature.BF16:
+            features |= Feature.FP8_MMA | Feature.WGMMA | Feature.VECTOR_ATOMICS
         return replace(self, features=self.features & ~features)
 
 
-_AMPERE = Feature.CP_ASYNC | Feature.LDMATRIX
+class _Chips(dict[str, Chip]):
+    def __missing__(self, arch: str) -> Chip:
+        """A chip that is not listed has the features of the row before it, and limits that any chip meets."""
+        found = re.fullmatch(r"sm_(\d\d?)(\d)", arch)
+        capability = (int(found[1]), int(found[2])) if found else (0, 0)
+        if not (earlier := [each for each in self.values() if each.capability < capability and each.arch[-1] != "a"]):
+            raise KeyError(arch)
+        nearest = earlier[-1].without(Feature.CLUSTERS)
+        limits = min(nearest.shared_bytes, 99 * KIB), nearest.sms, nearest.features, min(nearest.threads_per_sm, 1536)
+        return Chip(arch, capability, *limits, nearest.rates)
+
+
+_TURING = Feature.LDMATRIX
+_AMPERE = _TURING | Feature.CP_ASYNC | Feature.BF16
 _ADA = _AMPERE | Feature.FP8_MMA
 _HOPPER = ~Feature(0)
 # Blackwell has no wgmma. Its setmaxnreg, and its multicast at full speed, need an arch-specific target such as sm_100a.
 _BLACKWELL = _HOPPER & ~(Feature.WGMMA | Feature.SETMAXNREG | Feature.MULTICAST)
 _GEFORCE_BLACKWELL = _BLACKWELL & ~Feature.CLUSTERS  # Its clusters end at 8 blocks, and split-K may ask for 16.
+_T4 = Rates(tensor_bytes=1024, scalar_multiply_adds=64)
 _A100 = Rates(tensor_bytes=2048, scalar_multiply_adds=64)
 _GEFORCE = Rates(tensor_bytes=1024)  # Sums in float32 halve it again on some cards.
 
-CHIPS = {
-    chip.arch: chip
+CHIPS = _Chips(
+    (chip.arch, chip)
     for chip in (
+        Chip("sm_75", (7, 5), 64 * KIB, 40, _TURING, threads_per_sm=1024, rates=_T4),  # T4
         Chip("sm_80", (8, 0), 163 * KIB, 108, _AMPERE, rates=_A100),  # A100
         Chip("sm_86", (8, 6), 99 * KIB, 82, _AMPERE, threads_per_sm=1536, rates=_GEFORCE),  # RTX 3090
         Chip("sm_87", (8, 7), 163 * KIB, 16, _AMPERE, threads_per_sm=1536, rates=_GEFORCE),  # Jetson AGX Orin
@@ -89,4 +108,4 @@ CHIPS = {
         Chip("sm_120", (12, 0), 99 * KIB, 170, _GEFORCE_BLACKWELL, threads_per_sm=1536, rates=_GEFORCE),  # RTX 5090
         Chip("sm_121", (12, 1), 99 * KIB, 48, _GEFORCE_BLACKWELL, threads_per_sm=1536, rates=_GEFORCE),  # GB10
     )
-}
+)

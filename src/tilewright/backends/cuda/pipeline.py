@@ -106,7 +106,8 @@ def _plan(kernel: Kernel, variant: _Variant) -> _Plan:
         kernel = run(overlap.rotate_loops, kernel, by_tma, lambda ops: planner.gemm_registers(ops, anchors) <= limit)
     kernel = run(tma_pipeline.form_tma_pipelines, kernel, by_tma)
     kernel = run(normalise.expand_tile_operations, kernel, keep=by_tma)
-    kernel = run(prefetch_loads, kernel, remarks)
+    if chip.has(Feature.CP_ASYNC):  # A load that waits for its data gains nothing by being early.
+        kernel = run(prefetch_loads, kernel, remarks)
     kernel = run(round_shared_operands, kernel)
     kernel, layouts = _with_layouts(kernel, anchors, variant)
 

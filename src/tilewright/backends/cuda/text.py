@@ -147,6 +147,8 @@ def write_module(program: Program, kernels: Sequence[LoweredKernel], chip: Chip)
     writer = _CudaWriter(re.findall(r"[A-Za-z_]\w*", " ".join(program.sources)))
     if program.sources:
         writer.line("#define TW_EXPLICIT")
+    if not chip.has(Feature.BF16):
+        writer.line("#define TW_WITHOUT_BF16")
     writer.include("tile.cuh", program)
     for source in program.sources:
         for line in ('#include "external.cuh"', *_REPLACED_INCLUDE.sub("", source).splitlines()):

@@ -67,10 +67,13 @@ using FormatE5M2 = Format<5, 2, 0x7b, 0x7c>;
 #ifdef __CUDACC_RTC__
 TW_INLINE u16 encode_f16(float value) { u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); return bits; }
 TW_INLINE float decode_f16(u16 bits) { float value; asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits)); return value; }
-TW_INLINE u16 encode_bf16(float value) { u16 bits; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); return bits; }
 #else
 TW_INLINE u16 encode_f16(float value) { return FormatF16::encode(value); }
 TW_INLINE float decode_f16(u16 bits) { return FormatF16::decode(bits); }
+#endif
+#if defined(__CUDACC_RTC__) && !defined(TW_WITHOUT_BF16)
+TW_INLINE u16 encode_bf16(float value) { u16 bits; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); return bits; }
+#else
 TW_INLINE u16 encode_bf16(float value) {
   const u32 bits = bitcast<u32>(value);
   return (value != value ? 0x7fffffff : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -268,7 +271,10 @@ template <class T> TW_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
     asm("fma.rn." #T "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));               \
     return a;                                                                        \
   }
-TW_FMA_PAIRS(f16) TW_FMA_PAIRS(bf16)
+TW_FMA_PAIRS(f16)
+#ifndef TW_WITHOUT_BF16
+TW_FMA_PAIRS(bf16)
+#endif
 #undef TW_FMA_PAIRS
 #endif
 TW_INLINE float scale_by_power(float x, int power) { return TW_BUILTIN(ldexpf)(x, power); }

@@ -54,7 +54,8 @@ class Machine:
     def allows_tf32(self, *, convolution: bool = False) -> bool:
         """Whether PyTorch itself would multiply float32 as TF32 here."""
         switch = torch.backends.cudnn.conv if convolution else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-        return (self.device.type == "cuda" or self.is_cross) and switch.fp32_precision == "tf32"
+        is_able = (self.device.type == "cuda" or self.is_cross) and self.has(Feature.BF16)
+        return is_able and switch.fp32_precision == "tf32"
 
 
 def _rates_of(device: torch.device, typical: Rates) -> Rates:

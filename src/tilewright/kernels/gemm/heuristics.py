@@ -240,10 +240,11 @@ def _suited_cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[G
     """A schedule that is not meant for the sizes takes forever. A table cannot follow the waves of short tiles."""
     schedule = columns_of(schedules)
     suits = (schedule.split == 1) | (problem.k >= LEAST_STEPS * schedule.tile_k * schedule.split)
-    if (np.ndim(problem.m) or not machine.has(Feature.WGMMA)) and not problem.code_bits:
-        suits = suits & ((schedule.tile_m >= ROWS.step) | (problem.m <= 4 * schedule.tile_m))
     if problem.exact and not (problem.is_convolution or problem.code_bits):
         suits = suits & ((schedule.fma > 0) | is_as_accurate_as_cublas(problem, schedule))
+    if (np.ndim(problem.m) or not machine.has(Feature.WGMMA)) and not problem.code_bits:
+        is_tall = suits & ((schedule.tile_m >= ROWS.step) | (problem.m <= 4 * schedule.tile_m))
+        suits = np.where(is_tall.any(0), is_tall, suits)
     return np.where(suits, cycles(problem, machine, schedules), np.inf)
 
 

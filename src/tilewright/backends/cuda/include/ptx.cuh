@@ -177,10 +177,25 @@ TW_INLINE float multiply_toward_zero(float a, float b) { float product; asm("mul
         : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3])                             \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                                 \
   }
+#ifdef TW_WITHOUT_BF16  // Turing's instructions take 16 bytes along K, and for integers only 8 rows.
+TW_INLINE void mma(float* d, const f16* a_values, const f16* b_values) {
+  const u32 *a = (const u32*)a_values, *b = (const u32*)b_values;
+  _Pragma("unroll") for (int k = 0; k < 2; ++k)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[k]));
+}
+TW_INLINE void mma(int* d, const i8* a_values, const i8* b_values) {
+  const u32 *a = (const u32*)a_values, *b = (const u32*)b_values;
+  _Pragma("unroll") for (int i = 0; i < 4; ++i)
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1]) : "r"(a[i]), "r"(b[i / 2]));
+}
+#else
 TW_MMA(float, f16, f16, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
+TW_MMA(int, i8, i8, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
+#endif
 TW_MMA(float, bf16, bf16, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 TW_MMA(float, float, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
-TW_MMA(int, i8, i8, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 TW_MMA(float, e4m3, e4m3, "+f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")
 TW_MMA(float, e4m3, e5m2, "+f", "m16n8k32.row.col.f32.e4m3.e5m2.f32")
 TW_MMA(float, e5m2, e4m3, "+f", "m16n8k32.row.col.f32.e5m2.e4m3.f32")

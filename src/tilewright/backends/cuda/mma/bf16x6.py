@@ -18,7 +18,7 @@ from functools import partial, reduce
 from operator import add
 from typing import NamedTuple
 
-from tilewright.backends.cuda.chips import Chip
+from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.backends.cuda.resources import SPARE_REGISTERS, consumer_register_limit
 from tilewright.errors import Span
 from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT32, UINT32
@@ -61,7 +61,8 @@ LEVELS = (((2, 0), (0, 2), (1, 1)), ((1, 0), (0, 1)), ((0, 0),))
 
 def pays(chip: Chip) -> bool:
     """Whether six bfloat16 products are clearly faster than one FMA. They are not on consumer chips."""
-    return chip.rates.tensor_bytes / BFLOAT16.bytes / PRODUCTS >= 2 * chip.rates.scalar_multiply_adds
+    rate = chip.rates.tensor_bytes / BFLOAT16.bytes * chip.has(Feature.BF16)
+    return rate / PRODUCTS >= 2 * chip.rates.scalar_multiply_adds
 
 
 def registers(threads: int, m: int, n: int, chunk: int, is_fine: bool = False) -> int:

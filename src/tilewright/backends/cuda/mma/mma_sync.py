@@ -7,7 +7,7 @@ from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.mma.instruction import Fragments, MatrixInstruction, cleared, registers_at
 from tilewright.backends.cuda.thread_ir import invoke, looped
-from tilewright.ir.dtypes import FLOAT16, FLOAT64, DType
+from tilewright.ir.dtypes import FLOAT16, FLOAT64, INT8, DType
 from tilewright.ir.expr import ZERO, Expr, Load, Var, all_of, cast, const, exprs, select
 from tilewright.ir.loops import over
 from tilewright.ir.program import WARP, Kernel
@@ -24,9 +24,11 @@ from tilewright.passes.tf32 import rounded
 class MmaSync(MatrixInstruction):
     """It serves any GEMM's shape and scopes: each step's operands are loaded into registers, and padded there."""
 
-    name, needs, statement, threads, m = "mma.sync", Feature(0), WarpGemm, WARP, 16
+    name, statement, threads, m = "mma.sync", WarpGemm, WARP, 16
     a_scopes = b_scopes = ("fragment",)
-    dtypes = (*MatrixInstruction.dtypes, FLOAT64)
+
+    def __init__(self, needs: Feature, dtypes: tuple[DType, ...]) -> None:
+        self.needs, self.dtypes = needs, dtypes
 
     def grid(self, op: Gemm, kernel: Kernel) -> WarpGrid | str:
         """The least padding; then whole rows per warp, if reductions or GEMMs read them; then the fewest loads."""
@@ -87,4 +89,5 @@ class MmaSync(MatrixInstruction):
         return looped([m, n], [invoke("mma", *(registers_at(memory, *part) for part in parts))])
 
 
-MMA_SYNC = MmaSync()
+MMA_SYNC = MmaSync(Feature.BF16, (*MatrixInstruction.dtypes, FLOAT64))
+TURING_MMA_SYNC = MmaSync(Feature(0), (FLOAT16, INT8))

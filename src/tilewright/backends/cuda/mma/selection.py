@@ -6,7 +6,7 @@ from tilewright.backends.cuda.chips import Chip
 from tilewright.backends.cuda.mma import bf16x6
 from tilewright.backends.cuda.mma.fma import with_fma
 from tilewright.backends.cuda.mma.instruction import Fragments, MatrixInstruction
-from tilewright.backends.cuda.mma.mma_sync import MMA_SYNC
+from tilewright.backends.cuda.mma.mma_sync import MMA_SYNC, TURING_MMA_SYNC
 from tilewright.backends.cuda.mma.wgmma import WGMMA
 from tilewright.errors import Remark
 from tilewright.ir.expr import Buffer
@@ -15,7 +15,7 @@ from tilewright.ir.stmt import Block, Gemm, Stmt
 from tilewright.ir.visit import rewrite
 from tilewright.layouts.registers import Layout
 
-INSTRUCTIONS: tuple[MatrixInstruction, ...] = (WGMMA, MMA_SYNC)  # Fastest first.
+INSTRUCTIONS: tuple[MatrixInstruction, ...] = (WGMMA, MMA_SYNC, TURING_MMA_SYNC)  # Fastest first.
 
 
 def instruction_of(op: Gemm) -> MatrixInstruction:
