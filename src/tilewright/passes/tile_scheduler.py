@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.ir.dtypes import INT32
-from tilewright.ir.expr import Expr, Var, cast, ceildiv, equal, maximum, minimum, product, select
+from tilewright.ir.expr import Expr, Extern, Var, cast, ceildiv, equal, maximum, minimum, product, select
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import Kernel, TileOrder
 from tilewright.ir.simplify import bounds, counter, is_multiple, simplify, variable_for
@@ -108,7 +108,9 @@ def schedule_tiles(kernel: Kernel, scheduler: TileScheduler, block: Var, block_c
     step = counter("round", rounds)
     number = simplify((worker + step // run * workers) * run + step % run)
     body = (Let(tile, number), *body)
-    setup = [Let(rounds, simplify(ceildiv(ceildiv(tiles, run) - worker, workers) * run))]
+    # Signed: ptxas keeps an unsigned quotient in uniform registers, and attention at width 64 then ran 17% slower.
+    left = simplify(ceildiv(tiles, run) - worker + workers - 1)
+    setup = [Let(rounds, simplify(Extern("tw::quotient", (left, cast(workers, left.dtype)), left.dtype) * run))]
     if isinstance(run, Var):
         setup.insert(0, Let(run, select(tiles > workers, 2, 1)))
         body = body if is_multiple(tiles, 2) else guarded(number < tiles, body)

@@ -167,6 +167,7 @@ template <class T> TW_INLINE T truncated_mod(T a, T b) {
 #endif
   return is_negative(b) && b == T(-1) ? T(0) : T(a % b);
 }
+template <class T> TW_INLINE T quotient(T a, T b) { return a / b; }  // Of positive numbers.
 template <class T> TW_INLINE T floor_div(T a, T b) {
   const T quotient = truncated_div(a, b), rest = truncated_mod(a, b);
   return quotient - T(rest != T(0) && is_negative(rest) != is_negative(b));

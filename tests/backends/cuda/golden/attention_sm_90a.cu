@@ -50,7 +50,7 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
       u32 v_step = 4294967295u;
       int v_stage;
       const int run = block_count < 2048 ? 2 : 1;
-      const int rounds = tw::floor_div(int(u32(run + 2047) / u32(run)) + block_count - block - 1, block_count) * run;
+      const int rounds = int(u32(tw::quotient(int(u32(run + 2047) / u32(run)) + block_count - block - 1, block_count)) * run);
       for (int round = 0; round < rounds; ++round) {
         const int tile = (block + int(u32(round) / u32(run)) * block_count) * run + int(u32(round) % u32(run));
         const int paired_index = (tile & 31);
@@ -116,7 +116,7 @@ attention_kernel(TW_PARAMETER tw::TensorMap Out_map, TW_PARAMETER tw::TensorMap 
     u32 v_step = 4294967295u;
     int v_stage;
     const int run = block_count < 2048 ? 2 : 1;
-    const int rounds = tw::floor_div(int(u32(run + 2047) / u32(run)) + block_count - block - 1, block_count) * run;
+    const int rounds = int(u32(tw::quotient(int(u32(run + 2047) / u32(run)) + block_count - block - 1, block_count)) * run);
     for (int round = 0; round < rounds; ++round) {
       const int tile = (block + int(u32(round) / u32(run)) * block_count) * run + int(u32(round) % u32(run));
       const int paired_index = (tile & 31);

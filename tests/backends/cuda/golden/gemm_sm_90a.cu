@@ -29,7 +29,7 @@ gemm_kernel(TW_PARAMETER tw::TensorMap C_map, TW_PARAMETER tw::TensorMap A_map, 
     if (block_warp == 8 && tw::elect_one()) {
       u32 a_step = 4294967295u;
       int a_stage;
-      const int rounds = int(u32(block_count - block + 511) / u32(block_count));
+      const int rounds = tw::quotient(block_count - block + 511, block_count);
       for (int round = 0; round < rounds; ++round) {
         const int tile = block + round * block_count;
         const int in_plane = tile;
@@ -58,7 +58,7 @@ gemm_kernel(TW_PARAMETER tw::TensorMap C_map, TW_PARAMETER tw::TensorMap A_map, 
     alignas(16) float c[128];
     u32 a_step = 4294967295u;
     int a_stage;
-    const int rounds = int(u32(block_count - block + 511) / u32(block_count));
+    const int rounds = tw::quotient(block_count - block + 511, block_count);
     for (int round = 0; round < rounds; ++round) {
       const int tile = block + round * block_count;
       const int in_plane = tile;
