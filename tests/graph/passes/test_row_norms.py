@@ -96,5 +96,6 @@ def test_an_activation_is_rounded_to_fp8_by_its_gemm_even_inside_a_concatenation
     engine = build(module, [x, other], target, device, [{0: Dim.DYNAMIC}] * 2)
     found, wide = engine(x, other), module.float()
     assert sorted(names(engine)) == ["gemm", "gemm", "reduction"]
+    assert any("coarse::sigmoid" in each.kernel.get_kernel_source() for each in engine.report().kernels)
     wanted = F.linear(in_fp8(wide.parts(x.float(), other.float())), wide.down.weight, wide.down.bias)
     assert error(found, wanted) < 2**-8

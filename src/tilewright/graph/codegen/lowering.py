@@ -29,6 +29,7 @@ from tilewright.graph.passes.groups import Group
 from tilewright.graph.passes.inline import only_moves
 from tilewright.graph.passes.layout import in_memory_order
 from tilewright.graph.passes.multi_tensor import FEWEST_TENSORS
+from tilewright.graph.passes.row_norms import row_element
 from tilewright.ir.expr import Expr, const
 from tilewright.ir.size import constant
 from tilewright.kernels.core.combiners import CombinerName, Statistic
@@ -209,7 +210,7 @@ class _Lowering:
             *(x for each in partials.values() for x in each.terms),
             *(x for each in scatters for x in each.expressions),
         ]
-        others += [group.members[group.sequel.source].value] if group.sequel else []
+        others += [row_element(group, group.sequel.source)] if group.sequel else []
         others += [] if element is None else [element]
         epilogue, found = make_epilogue(group.order, self._stores(group), others, self.layouts, self.tensor)
         functions = iter(found)

@@ -9,14 +9,15 @@ from itertools import accumulate
 from operator import mul
 
 from tilewright.graph.ir import indexing
-from tilewright.graph.ir.builder import is_view
+from tilewright.graph.ir.builder import is_view, rounded
 from tilewright.graph.ir.nodes import Graph, TemplateCall, Value, loads_of, source_of
 from tilewright.graph.passes.groups import Group, Member, Sequel, result
 from tilewright.graph.passes.layout import position
-from tilewright.ir.expr import Expr, Load, Var
+from tilewright.ir.expr import Call, Expr, Load, Var
+from tilewright.ir.functions import function
 from tilewright.ir.simplify import simplify
 from tilewright.ir.size import product
-from tilewright.ir.visit import substitute
+from tilewright.ir.visit import subexpressions, substitute
 from tilewright.kernels.core.combiners import COMBINERS
 from tilewright.kernels.core.device import Machine
 
@@ -38,6 +39,13 @@ def fuse_row_norms(groups: Sequence[Group], graph: Graph, machine: Machine) -> l
             kept.append(group)
         homes.update(dict.fromkeys(group.outputs, place))
     return kept
+
+
+def row_element(epilogue: Group, source: Value) -> Expr:
+    """An activation is rounded as if it were stored. Its functions would otherwise have to be exact, which is slow."""
+    value = epilogue.members[source].value
+    is_activation = any(isinstance(each, Call) and function(each.name).coarse for each in subexpressions(value))
+    return rounded(value, source.stored) if is_activation else value
 
 
 def _is_plain_reduction(group: Group) -> bool:
