@@ -60,6 +60,14 @@ def test_a_hybrid_updates_its_states_in_place(hybrid):
     assert len(written) == 2 and {view.block for view in written} <= step.steps.updated
 
 
+def test_suppressed_tokens_are_looked_up_once_and_give_the_same_scores(hybrid, monkeypatch):
+    calls = count_calls(monkeypatch, torch, "isin")
+    options = {"suppress_tokens": [*range(3, 60)], "begin_suppress_tokens": [70], "output_scores": True}
+    found, expected = assert_same(hybrid, inputs_for(hybrid[1], 9, 4), max_new_tokens=9, **options)
+    torch.testing.assert_close(found.scores, expected.scores, rtol=1e-4, atol=1e-4)
+    assert len(calls) <= 2 * 9 + 2 * 2 + 1  # PyTorch's steps, our first two, and the mask.
+
+
 def test_beams_reorder_recurrent_states(hybrid):
     assert_same(hybrid, inputs_for(hybrid[1], 9), num_beams=2)
 

@@ -17,7 +17,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationMixin, StoppingCriteriaList
-from transformers.generation import EosTokenCriteria, MaxLengthCriteria
+from transformers.generation import (
+    EosTokenCriteria,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    SuppressTokensAtBeginLogitsProcessor,
+    SuppressTokensLogitsProcessor,
+)
 
 from tilewright.integrations.transformers.cursor import MOST_END_TOKENS
 from tilewright.integrations.transformers.decoder import Decoder
@@ -132,6 +138,26 @@ class _Handover(StoppingCriteriaList):  # type: ignore[misc]
         return torch.ones_like(is_done) if self.has_happened else is_done
 
 
+class _Processors:
+    """The caller's, but those that suppress a fixed list of tokens find their mask once.
+
+    They would call `torch.isin` for each token, which for a list as long as Whisper's sorts, and waits for the GPU.
+    """
+
+    def __init__(self, processors: Any) -> None:
+        self._processors, self._masks = processors, dict[int, Tensor]()
+
+    def __call__(self, text: Tensor, scores: Tensor) -> Tensor:
+        for number, each in enumerate(self._processors):
+            if type(each) is SuppressTokensLogitsProcessor:
+                if number not in self._masks:
+                    self._masks[number] = each(text, torch.zeros_like(scores[:1])) != 0
+                scores = scores.masked_fill(self._masks[number], -math.inf)
+            elif type(each) is not SuppressTokensAtBeginLogitsProcessor or text.shape[1] == each.begin_index:
+                scores = each(text, scores)
+        return scores
+
+
 class _Unending:
     """Passes tokens on to a streamer, but not their end."""
 
@@ -151,6 +177,8 @@ class Generation:
     def __init__(self, model: Any, host: Host, options: Options, prompt: Tensor) -> None:
         self._model, self._host, self._options, self._prompt = model, host, options, prompt
         self._has_users_code, self._prepares = options.has_users_code, _is_replaced(model, _PREPARE)
+        is_plain = type(options.processors) is LogitsProcessorList and not self._has_users_code
+        self._processors = _Processors(options.processors) if is_plain else options.processors
         self._lease: Lease | None = None
         self._call: dict[str, Any] = {}  # The arguments of the last call of the model, which took the text to `_fed`.
         self._fed = 0
@@ -264,7 +292,7 @@ class Generation:
         """Chooses the next tokens as transformers does, and gives them."""
         options, padding = self._options, self._options.padding
         raw = logits[:, -1].to(copy=True, dtype=torch.float32)
-        scores = options.processors(self.text, raw)
+        scores = self._processors(self.text, raw)
         for name, each in kept.items():
             each.append(scores if name == "scores" else raw)
         tokens = torch.multinomial(scores.softmax(-1), 1).squeeze(1) if options.config.do_sample else scores.argmax(-1)
