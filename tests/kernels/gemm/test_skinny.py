@@ -104,6 +104,13 @@ def test_a_gated_block_of_gemvs_is_two_launches(target, device):
     assert check(Gated(520, 1096), [torch.randn(1, 520) + 3], target, device, torch.bfloat16) == ["skinny_gemm"] * 2
 
 
+@pytest.mark.parametrize("k", [515, 6200])
+def test_a_gemv_on_the_tensor_cores_takes_unaligned_and_long_rows(k):
+    layers = nn.Sequential(nn.RMSNorm(k, 1e-5), nn.Linear(k, 77))
+    nn.init.normal_(layers[0].weight)
+    assert check(layers, [torch.randn(1, k)], "sim -arch=sm_90a", "cpu", torch.float16) == ["skinny_gemm"]
+
+
 def test_a_map_between_two_gemvs_is_an_epilogue_if_it_can_be_and_else_a_prologue():
     layers = nn.Sequential(nn.Tanh(), nn.Linear(256, 256), nn.SiLU(), nn.Linear(256, 64))
     launches = agrees(layers, (torch.randn(1, 256),), kernels=["skinny_gemm"] * 2).report().kernels

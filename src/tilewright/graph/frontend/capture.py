@@ -88,8 +88,11 @@ class Contract:
     may_compare: bool
 
     def fits_layouts(self, tensors: Sequence[Tensor], symbols: Symbols) -> bool:
-        return self.layouts is None or all(
-            tensor.stride() == values_at(strides, symbols) and not (self.reads_offsets and tensor.storage_offset())
+        if self.layouts is None:
+            return True
+        expected = {strides: values_at(strides, symbols) for strides in set(self.layouts)}  # A cache's are all alike.
+        return all(
+            tensor.stride() == expected[strides] and not (self.reads_offsets and tensor.storage_offset())
             for tensor, strides in zip(tensors, self.layouts, strict=True)
         )
 

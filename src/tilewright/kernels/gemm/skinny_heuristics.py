@@ -90,10 +90,15 @@ def wgmma_schedule(machine: Machine, shape: tuple[int, int, int], run: int) -> S
 
 
 def _for_one_row(machine: Machine, n: int, k: int) -> SkinnySchedule | None:
-    """If one block on each SM can hold all the weights, that leaves room for the kernels after it to load theirs."""
+    """If one block on each SM can hold all the weights, that leaves room for the kernels after it to load theirs.
+
+    Few but long tiles get an SM each, and all of its memory, or two of them might share one while others idle.
+    """
     if k < GEMV_TILE_K:
         return None
     laps = ceil_div(n, PARTS * SHORTEST_RUN * machine.sms)
+    if laps == 1 and k >= 2 * MOST_STAGES * GEMV_TILE_K:
+        return SkinnySchedule(SHORTEST_RUN, 2 * GEMV_TILE_K, 128, 2, machine.sms, True, 8, folds=16, resident=1)
     blocks = machine.sms * (1 if laps * ceil_div(k, GEMV_TILE_K) <= MOST_STAGES else 2)
     return SkinnySchedule(SHORTEST_RUN, GEMV_TILE_K, 128, 2, blocks, True, 8, folds=GEMV_FOLDS)
 
