@@ -56,6 +56,7 @@ FUNCTIONS: dict[str, Function] = {
 COARSE_FUNCTIONS: dict[str, Function] = {
     **{f"coarse_{name}": Function(f"tw::coarse::{name}") for name in _WITH_COARSE_FORM},
     "coarse_divide": Function("tw::coarse::divide", 2),
+    "quotient": Function("tw::quotient", 2, takes="integer"),
     "round_to_tf32": Function("tw::round_to_tf32"),
     "multiply_toward_zero": Function("tw::multiply_toward_zero", 2),
 }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.ir.dtypes import INT32
-from tilewright.ir.expr import Expr, Extern, Var, cast, ceildiv, equal, maximum, minimum, product, select
+from tilewright.ir.expr import Expr, Var, call, cast, ceildiv, equal, maximum, minimum, product, select
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import Kernel, TileOrder
 from tilewright.ir.simplify import bounds, counter, is_multiple, simplify, variable_for
@@ -110,7 +110,7 @@ def schedule_tiles(kernel: Kernel, scheduler: TileScheduler, block: Var, block_c
     body = (Let(tile, number), *body)
     # Signed: ptxas keeps an unsigned quotient in uniform registers, and attention at width 64 then ran 17% slower.
     left = simplify(ceildiv(tiles, run) - worker + workers - 1)
-    setup = [Let(rounds, simplify(Extern("tw::quotient", (left, cast(workers, left.dtype)), left.dtype) * run))]
+    setup = [Let(rounds, simplify(call("quotient", left, cast(workers, left.dtype)) * run))]
     if isinstance(run, Var):
         setup.insert(0, Let(run, select(tiles > workers, 2, 1)))
         body = body if is_multiple(tiles, 2) else guarded(number < tiles, body)
