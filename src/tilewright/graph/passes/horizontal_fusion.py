@@ -19,6 +19,7 @@ from tilewright.kernels.gemm.skinny_heuristics import LARGEST_SKINNY_M
 from tilewright.kernels.gemm.template import Gemm
 
 MANY_GEMMS, LARGEST_M = 8, 1280  # So many short GEMMs gain more from one launch than from their epilogues.
+MOST_SCALED_N = 8192
 Changes: TypeAlias = dict[Node | ExternCall, list[Node]]
 
 
@@ -42,6 +43,12 @@ def fuse_gemms_horizontally(graph: Graph) -> Graph:
 def _count_of_a(node: TemplateCall) -> int:
     assert isinstance(node.template, Gemm)
     return node.template.operands_of_a
+
+
+def _is_best_alone(node: TemplateCall) -> bool:
+    """A wide fp8 GEMM fills the GPU, and mostly stores fp8. Subtiles of two types would cost a kernel a stage."""
+    assert isinstance(node.template, Gemm)
+    return node.template.scaling is not None and proves(node.output.sizes[-1] > MOST_SCALED_N)
 
 
 class _Siblings:
@@ -68,7 +75,7 @@ class _Siblings:
             for calls in reversed(launches):
                 suits = (
                     node.output.sizes == calls[-1].output.sizes
-                    or self.calls[node] == self.calls[calls[-1]] + 1
+                    or (self.calls[node] == self.calls[calls[-1]] + 1 and not any(map(_is_best_alone, (node, *calls))))
                     or proves(node.output.sizes[-2] <= LARGEST_SKINNY_M)
                 )
                 if suits and len(calls) < MOST_GEMMS and self._maps_behind(node.operands, calls[0]) is not None:
