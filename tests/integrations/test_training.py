@@ -590,6 +590,39 @@ def test_an_extremum_finds_its_element_although_fusion_skips_roundings(name, tar
     assert_close(fast[0].weight.grad.cpu().double(), plain[0].weight.grad, rtol=0.05, atol=0.02)
 
 
+def contrastive(z):
+    return F.cross_entropy(z, torch.arange(len(z), device=z.device))
+
+
+SHARP = {
+    "scaled": lambda h, scale: contrastive(h * scale) + contrastive((h * scale).T),
+    "widened": lambda h, scale: contrastive(h.to(torch.promote_types(h.dtype, torch.float32)) * scale),
+    "capped": lambda h, scale: contrastive((h * 0.7).tanh() * 40) * scale,
+    "logsumexp": lambda h, scale: ((h * scale).logsumexp(1) - (h * scale).diagonal()).mean(),
+    "attention": lambda h, scale: F.scaled_dot_product_attention(
+        *(x[None, None] for x in (h * scale, h * scale, h))
+    ).sum(),
+}
+
+
+class Matching(nn.Module):
+    def __init__(self, keys, loss):
+        super().__init__()
+        self.keys, self.scale, self.loss = nn.Parameter(keys), nn.Parameter(torch.tensor(25.3)), loss
+
+    def forward(self, x):
+        return self.loss(x @ self.keys.T, self.scale)
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[slow] * (x != "widened")) for x in SHARP])
+def test_confident_predictions_have_gradients_as_exact_as_pytorchs(name):
+    x = F.normalize(randn(64, 32)).bfloat16()
+    fast, plain = twins(Matching(F.normalize(x + 0.12 * randn(64, 32)), SHARP[name]).bfloat16())
+    pairs = (fast, x), (plain, x), (copy.deepcopy(plain).double(), x.double())
+    ours, eager, want = (torch.autograd.grad(each(y), each.keys)[0].double() for each, y in pairs)
+    assert (ours - want).norm() <= 2 * (eager - want).norm()
+
+
 class LookedUp(nn.Module):
     def __init__(self):
         super().__init__()

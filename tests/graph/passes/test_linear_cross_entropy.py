@@ -22,8 +22,9 @@ def small_logits_count(monkeypatch):
 
 
 class Head(nn.Module):
-    def __init__(self, bias=False, cap=None, returns_logits=False, **options):
+    def __init__(self, bias=False, cap=None, returns_logits=False, scale=None, **options):
         super().__init__()
+        self.scale = scale
         self.linear, self.cap, self.returns_logits, self.options = (
             nn.Linear(8, CLASSES, bias),
             cap,
@@ -32,7 +33,7 @@ class Head(nn.Module):
         )
 
     def forward(self, x, labels):
-        logits = self.linear(x)
+        logits = self.linear(x) if self.scale is None else self.linear(x) * self.scale
         wide = logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, 1)
         wide = wide if self.cap is None else torch.tanh(wide / self.cap) * self.cap
         return F.cross_entropy(wide, labels.flatten(), **self.options), *[logits] * self.returns_logits
@@ -81,9 +82,12 @@ def test_gradients_are_found_a_chunk_at_a_time(options, is_lean):
 
 
 @pytest.mark.slow
-def test_a_certain_prediction_has_no_gradient_in_16_bits():
+@pytest.mark.parametrize(
+    "options", [{}, {"scale": 1.3}, {"scale": 1.3, "returns_logits": True}, {"cap": 90.0}], ids=str
+)
+def test_a_certain_prediction_has_no_gradient_in_16_bits(options):
     """Rounding such a logit in one pass and not in the other would change its probability by several percent."""
-    module, (x, labels) = Head(bias=True), inputs()
+    module, (x, labels) = Head(bias=True, **options), inputs()
     with torch.no_grad():
         module.linear.weight[5], module.linear.bias[5] = 3.37, 1.23
     x = (x.abs() + 1).bfloat16().requires_grad_()

@@ -30,7 +30,7 @@ from tilewright.graph.ir.nodes import (
     working_type,
 )
 from tilewright.ir.dtypes import BOOL, INT32, DType
-from tilewright.ir.expr import TRUE, ZERO, Expr, Load, Var, as_expr, binary, cast, const
+from tilewright.ir.expr import TRUE, ZERO, Cast, Expr, Load, Var, as_expr, binary, cast, const
 from tilewright.ir.simplify import simplify
 from tilewright.ir.size import Size, product
 from tilewright.ir.visit import rewriter, subexpressions
@@ -68,7 +68,11 @@ def is_view(body: Expr) -> bool:
 
 
 def _is_free(body: Expr) -> bool:
-    """Whether an element costs nothing to find again: it is a view, or a little arithmetic on its index."""
+    """Whether an element costs nothing to find again: it is a view, even if rounded as it is stored, or a little
+    arithmetic on its index."""
+    match body:
+        case Cast(Cast(Load() as load)) if body is rounded(load, source_of(load).stored):
+            body = load
     is_closed = not body.buffers and sum(1 for _ in subexpressions(body)) <= LARGEST_CLOSED_FORM
     return (is_view(body) or is_closed) and indexing.is_compact(body)
 

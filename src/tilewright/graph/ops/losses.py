@@ -39,6 +39,20 @@ def statistics(g: Builder, results: Sequence[Fake], x: Value, dim: int) -> list[
     return list(map(along.finish, results, along.softmax(partial(g.read, x))))
 
 
+@torch.library.custom_op("tilewright::as_stored", mutates_args=(), tags=(torch.Tag.pointwise,))
+def as_stored(x: Tensor) -> Tensor:
+    """The same elements, with the rounding that a fused reader would skip."""
+    return x.clone()
+
+
+as_stored.register_fake(lambda x: torch.empty_like(x))
+
+
+@lowers("tilewright.as_stored")
+def lowered_as_stored(g: Builder, result: Fake, x: Value) -> Value:
+    return g.map(result.shape, result.dtype, partial(g.exact, x))
+
+
 @lowers("nll_loss_backward", "nll_loss2d_backward")
 def nll_loss_backward(
     g: Builder,

@@ -30,7 +30,7 @@ from tilewright.graph.training.aten_graphs import (
     reached,
     results_of,
 )
-from tilewright.graph.training.comparisons import keep_comparisons_exact
+from tilewright.graph.training.last_bits import keep_comparisons_exact, pin_exponents
 from tilewright.graph.training.rewrites import rewrite
 from tilewright.torch_private import (
     HigherOrderOperator,
@@ -43,7 +43,7 @@ from tilewright.torch_private import (
 aten = torch.ops.aten
 _LAST_RESORT = 1000  # Times its bytes: the price of saving a view, or a tensor inside a checkpointed region.
 _MOST_SOURCES = 4  # Of a map that is done again. Each is a tensor that the backward's kernels must read.
-_AFFINE = frozenset(("_to_copy", "convert_element_type", "add", "sub", "mul"))
+_AFFINE = frozenset(("_to_copy", "convert_element_type", "add", "sub", "mul", torch.ops.tilewright.as_stored.default))
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
@@ -84,12 +84,16 @@ class _Cut:
     """`sources` has for each of the forward's tensors the large ones, if any, that it would be computed again from."""
 
     def __init__(self, graph: fx.Graph, count: int) -> None:
+        exponents = pin_exponents(graph)
         self.results = {each for each in results_of(graph)[:count] if isinstance(each, fx.Node)}
         self.backward = descendants(x for x in graph.nodes if is_tangent(x) or is_of_backward(x))
         self.backward.pop(graph.output_node(), None)
         self.updated = {node.args[0] for node in graph.nodes if is_mutation(node)}
         self.gradients = [each for each in results_of(graph)[count:] if isinstance(each, fx.Node)]
         self.copies = {each: self._copy_for_backward(each) for each in graph.nodes if each in self.updated}
+        unread = reached(filter(self._is_unread_logits, graph.nodes), lambda node: filter(is_map, node.users))
+        # What is computed again together with its log-sum-exp agrees with it.
+        self.pinned = {x for node, terms in exponents.items() if not _is_checkpointed(node) for x in terms} - {*unread}
         self.sources: dict[fx.Node, frozenset[fx.Node]] = {}
         self.repeatable: set[fx.Node] = set()
         self.graph = graph
@@ -116,6 +120,7 @@ class _Cut:
         is_residual = name_of(node) in ("add", "sub") and len(set(filter(None, large))) > 1
         is_free = is_map(node) and not is_residual and len(sources) <= _MOST_SOURCES
         is_kept = node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE or node in self.copies.values()
+        is_kept = is_kept or node in self.pinned
         is_wished = _is_checkpointed(node) or self._is_unread_logits(node)
         if node.op == "get_attr" or (not is_kept and (is_wished or (is_free and not self._is_cast(node)))):
             self.repeatable.add(node)

@@ -1,7 +1,7 @@
-"""Keeps exact the comparisons of a tensor with its own elements, such as with its maximum.
+"""Finds where the last bit of a value matters to the backward.
 
-A value that the backward computes again may differ from the forward's in its last bit, since fusion skips roundings.
-It would then equal no saved maximum, whose gradient would go nowhere, or be divided by a count of 0.
+A value that is computed again may differ from the forward's in that bit, since fusion skips roundings. It would then
+equal no saved maximum, make another index, or miss a saved log-sum-exp by more than a confident prediction's gradient.
 """
 
 import operator
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from tilewright.graph.training.aten_graphs import inserted, is_of_backward, is_view, name_of
+from tilewright.graph.ops.losses import as_stored
+from tilewright.graph.training.aten_graphs import inserted, is_map, is_of_backward, is_view, name_of, reached
 
 _COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
 _COMPARE_INSIDE = frozenset(("_segment_reduce_backward", "_cdist_backward", "_pdist_backward"))
@@ -36,6 +37,37 @@ def keep_comparisons_exact(graph: fx.Graph) -> None:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
+def pin_exponents(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
+    """For each saved log-sum-exp, the 16-bit tensors behind its terms, which the backward must get bit for bit.
+
+    The forward now reads them rounded, as they are stored. Attention does so anyway.
+    """
+    found: dict[fx.Node, list[fx.Node]] = {}
+    for node in [node for node in graph.nodes if not is_of_backward(node)]:
+        if node.target is torch.ops.tilewright.attention.default:
+            found[node] = [_base(each) for each in node.args[:2] if _is_narrow(each)]
+        elif node.target is torch.ops.tilewright.softmax_statistics.default or name_of(node) == "logsumexp":
+            readers = reached([node], lambda each: (x for x in each.all_input_nodes if _is_wide_map(x)))
+            edges = [(reader, x) for reader in readers for x in reader.all_input_nodes if _is_narrow(x)]
+            edges = [(reader, x) for reader, x in edges if _base(x).op == "call_function"]
+            for reader, x in edges:
+                reader.replace_input_with(x, inserted(reader, as_stored._opoverload, x))
+            found[node] = [_base(x) for _, x in edges]
+    return found
+
+
+def _base(node: Any) -> fx.Node:
+    return _base(node.all_input_nodes[0]) if is_view(node) else node  # type: ignore[no-any-return]
+
+
+def _is_narrow(node: Any) -> bool:
+    return _is_float(node) and node.meta["val"].itemsize < 4
+
+
+def _is_wide_map(node: fx.Node) -> bool:
+    return _is_float(node) and not _is_narrow(node) and is_map(node)
+
+
 def _is_float(node: fx.Node) -> bool:
     return isinstance(value := node.meta.get("val"), Tensor) and value.is_floating_point()
 
@@ -57,9 +89,7 @@ def _compare_afresh(comparison: fx.Node) -> None:
         given: Any = node.args, node.kwargs
         if name_of(node) in _EXTREMA and not is_of_backward(node):
             for operand in filter(_is_float, node.all_input_nodes):
-                while is_view(operand):
-                    operand = operand.all_input_nodes[0]
-                operand.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                _base(operand).meta["recompute"] = CheckpointPolicy.MUST_SAVE
         else:
             moves = is_view(node) or node.target is operator.getitem or name_of(node) in _MOVES
             if not moves or all(afresh(each) is each for each in node.all_input_nodes):
