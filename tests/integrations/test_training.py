@@ -577,15 +577,15 @@ EXTREMA = {
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[slow] * (x != "scattered")) for x in EXTREMA])
-def test_an_extremum_finds_its_element_although_fusion_skips_roundings(name, target, device):
+def test_an_extremum_finds_its_element_although_fusion_skips_roundings(name):
     """Each row, column and group has clear winners, so rounding chooses no other element."""
     grid = (torch.arange(12)[:, None] * 5 + torch.arange(13)) % 13 * 0.06 + torch.arange(12)[:, None] * 0.004
     grid[3, 4] = 0.85
     plain = nn.Sequential(nn.Linear(12, 13, bias=False), Function(EXTREMA[name]))
     plain[0].weight.data = grid.T.bfloat16().double().contiguous()
-    fast = tw.accelerate(copy.deepcopy(plain).to(device, torch.bfloat16), target=target)
+    fast = tw.accelerate(copy.deepcopy(plain).to(DEVICE, torch.bfloat16))
     x = torch.eye(12).bfloat16() * 1.01
-    fast(x.to(device)).sum().backward()
+    fast(x.to(DEVICE)).sum().backward()
     plain(x.double()).sum().backward()
     assert_close(fast[0].weight.grad.cpu().double(), plain[0].weight.grad, rtol=0.05, atol=0.02)
 
@@ -594,10 +594,15 @@ def contrastive(z):
     return F.cross_entropy(z, torch.arange(len(z), device=z.device))
 
 
+def written_out(weights):
+    return -(weights.diagonal() / weights.sum(1)).log().mean()
+
+
 SHARP = {
     "scaled": lambda h, scale: contrastive(h * scale) + contrastive((h * scale).T),
     "widened": lambda h, scale: contrastive(h.to(torch.promote_types(h.dtype, torch.float32)) * scale),
     "capped": lambda h, scale: contrastive((h * 0.7).tanh() * 40) * scale,
+    "written out": lambda h, scale: written_out((h * scale).to(torch.promote_types(h.dtype, torch.float32)).exp()),
     "logsumexp": lambda h, scale: ((h * scale).logsumexp(1) - (h * scale).diagonal()).mean(),
     "attention": lambda h, scale: F.scaled_dot_product_attention(
         *(x[None, None] for x in (h * scale, h * scale, h))
@@ -621,6 +626,13 @@ def test_confident_predictions_have_gradients_as_exact_as_pytorchs(name):
     pairs = (fast, x), (plain, x), (copy.deepcopy(plain).double(), x.double())
     ours, eager, want = (torch.autograd.grad(each(y), each.keys)[0].double() for each, y in pairs)
     assert (ours - want).norm() <= 2 * (eager - want).norm()
+
+
+@slow
+def test_checkpointed_logits_are_not_saved():
+    loss = Matching(randn(64, 32), SHARP["scaled"]).bfloat16()
+    module = Function(lambda x: checkpoint(loss, x, use_reentrant=False))
+    assert (64, 64) not in saved_by(tw.accelerate(module), randn(64, 32).bfloat16().requires_grad_())
 
 
 class LookedUp(nn.Module):

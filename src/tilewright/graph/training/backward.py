@@ -81,7 +81,8 @@ def without_gradients(graph: fx.Graph, missing: Collection[int]) -> fx.Graph:
         if isinstance(fake := node.meta["val"], Tensor):
             with copy.inserting_after(inputs[-1] if node.op == "placeholder" else node):
                 options: Any = {"dtype": fake.dtype, "device": fake.device}
-                zeros = copy.call_function(torch.ops.aten.zeros.default, (list(fake.shape),), options)
+                zeros = copy.call_function(torch.ops.aten.zeros.default, ([],), options)
+            zeros.args = (list(fake.shape),)  # `translation` reads symbolic sizes, of which `call_function` would warn.
             zeros.meta.update(node.meta)
             node.replace_all_uses_with(zeros)
     return copy

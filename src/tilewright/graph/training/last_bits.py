@@ -24,6 +24,8 @@ _EXTREMA = frozenset(
     )
 )  # fmt: skip
 _TO_WHOLE = frozenset(("floor", "ceil", "round", "trunc", "frac", "remainder", "fmod", "floor_divide"))
+_AS_STORED = as_stored._opoverload
+_EXPONENTIALS = frozenset(("logsumexp", "exp", "exp2"))
 _MOVES = frozenset(("gather", "index_select", "_to_copy"))
 
 
@@ -38,7 +40,7 @@ def keep_comparisons_exact(graph: fx.Graph) -> None:
 
 
 def pin_exponents(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
-    """For each saved log-sum-exp, the 16-bit tensors behind its terms, which the backward must get bit for bit.
+    """For each exponential or log-sum-exp, the 16-bit tensors behind it, which the backward must get bit for bit.
 
     The forward now reads them rounded, as they are stored. Attention does so anyway.
     """
@@ -46,18 +48,19 @@ def pin_exponents(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
     for node in [node for node in graph.nodes if not is_of_backward(node)]:
         if node.target is torch.ops.tilewright.attention.default:
             found[node] = [_base(each) for each in node.args[:2] if _is_narrow(each)]
-        elif node.target is torch.ops.tilewright.softmax_statistics.default or name_of(node) == "logsumexp":
+        elif node.target is torch.ops.tilewright.softmax_statistics.default or name_of(node) in _EXPONENTIALS:
             readers = reached([node], lambda each: (x for x in each.all_input_nodes if _is_wide_map(x)))
             edges = [(reader, x) for reader in readers for x in reader.all_input_nodes if _is_narrow(x)]
             edges = [(reader, x) for reader, x in edges if _base(x).op == "call_function"]
-            for reader, x in edges:
-                reader.replace_input_with(x, inserted(reader, as_stored._opoverload, x))
+            for reader, x in (edge for edge in edges if edge[1].target is not _AS_STORED):
+                reader.replace_input_with(x, exact := inserted(reader, _AS_STORED, x))
+                exact.meta = reader.meta | exact.meta  # It belongs to its reader's checkpoint, if any.
             found[node] = [_base(x) for _, x in edges]
     return found
 
 
 def _base(node: Any) -> fx.Node:
-    return _base(node.all_input_nodes[0]) if is_view(node) else node  # type: ignore[no-any-return]
+    return _base(node.all_input_nodes[0]) if is_view(node) or node.target is _AS_STORED else node
 
 
 def _is_narrow(node: Any) -> bool:
