@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tilewright as tw
-from tests.graph.helpers import Function, build, check
+from tests.graph.helpers import Function, build, check, compare
 from tests.kernels.gemm.test_dequant import random_weight
 from tilewright.integrations.quantization.layers import PackedLayer
 
@@ -73,6 +73,14 @@ def test_a_layer_gates_in_its_first_gemm(kind, count, dtype, target, device):
     [up, _] = gemms(engine)
     assert "mul" in up and not engine.report().derived
     assert ("route" in [call.name for call in engine.report().kernels]) == (count > 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_widths_that_are_whole_tiles_of_192(kind, target, device):
+    module, args = layer(kind, 192, 96, 3).half(), tokens(150, torch.float16, 192, 3)
+    want = exactly(module, *args)
+    check(build(module, args, target, device)(*(each.to(device) for each in args)), want, torch.float16)
 
 
 def test_one_plan_serves_every_number_of_tokens(default_target):
@@ -159,6 +167,17 @@ def test_packed_experts_are_dequantised_in_the_gemm(format, kind, count, target,
     engine = build(PackedLayer.convert(module, packed, torch.float16), args, target, device)
     check(engine(*(each.to(device) for each in args)), want, torch.float16)
     assert "mul" in gemms(engine)[0] and engine.report().arena_bytes < 2 * 3 * 320 * width + 8 * (count > 1) * 2**20
+
+
+@pytest.mark.slow
+def test_a_tall_tile_takes_an_epilogue_that_gathers(target, device):
+    def mlp(x, chosen, up, bias, down):
+        hidden = (up[chosen] @ x[..., None])[..., 0] + bias[chosen]
+        return (down[chosen] @ (hidden[:, ::2].clamp(max=1) * hidden[:, 1::2])[..., None])[..., 0]
+
+    x, up, bias, down = (torch.randn(shape).half() / 4 for shape in ((200, 40), (3, 96, 40), (3, 96), (3, 24, 48)))
+    engine = compare(Function(mlp), (x, torch.randint(3, (200,)), up, bias, down), target, device)
+    assert "add" in gemms(engine)[0]
 
 
 def runs(ends):

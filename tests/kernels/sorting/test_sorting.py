@@ -77,6 +77,16 @@ def test_a_few_short_rows_are_computed_by_their_topk(target, device):
     agrees(route, (torch.randn(2, 3, 40),), target, device, kernels=["topk"])
 
 
+@pytest.mark.parametrize("scores", [lambda x: x.softmax(-1), lambda x: x.unflatten(1, (5, 8)).mT.flatten(1).sigmoid()])
+def test_many_rows_have_their_prologue_computed_first(scores, default_target):
+    (target, device), route = default_target, Function(lambda x: tuple(scores(x).topk(3)))
+    engine = build(route, (torch.randn(5, 40),), target, device, (({0: torch.export.Dim("rows", min=2, max=999)},),))
+    for rows, launches in ((128, 1), (129, 2)):
+        x = torch.randn(rows, 40, device=device)
+        torch.testing.assert_close(engine(x), route(x))
+        assert len(engine.report().kernels) == launches
+
+
 def test_a_vocabulary_is_sorted_and_sampled_from(default_target):
     def both(x):
         return *x.sort(descending=True), *x.topk(50)

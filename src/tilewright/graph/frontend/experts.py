@@ -9,22 +9,18 @@ from torch import Tensor
 def _project(module: Any, name: str, x: Tensor, chosen: Tensor, bias: Tensor | None) -> Tensor:
     found: Tensor
     if name in getattr(module, "packings", ()):  # The attribute would unpack all the experts.
-        packing, codes, scales = (
-            module.packings[name],
-            module._buffers[f"{name}_codes"],
-            module._buffers[f"{name}_scales"],
-        )
+        packing = module.packings[name]
+        codes, scales = module._buffers[f"{name}_codes"], module._buffers[f"{name}_scales"]
         if x.shape[1] != packing.k:
             raise ValueError(f"the experts take rows of {packing.k}, not of {x.shape[1]}")
         if (order := module._buffers[f"{name}_order"]) is not None:
             x = x.gather(1, order[chosen.clamp(0, len(order) - 1)].long() % packing.k)
-        found = torch.ops.tilewright.quantized_expert_linear(x, codes, scales, str(packing.format), chosen)
+        found = torch.ops.tilewright.quantized_expert_linear(x, codes, scales, str(packing.format), chosen, bias)
     else:
         weight = getattr(module, name)
-        found = torch.ops.tilewright.expert_linear(
-            x.to(weight.dtype), weight.mT if module.is_transposed else weight, chosen
-        )
-    return found if bias is None else found.add(bias[chosen.clamp(0, bias.shape[0] - 1)])
+        weight = weight.mT if module.is_transposed else weight
+        found = torch.ops.tilewright.expert_linear(x.to(weight.dtype), weight, chosen, bias)
+    return found
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

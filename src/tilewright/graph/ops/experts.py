@@ -1,7 +1,7 @@
 """Mixtures of experts: a linear layer in which each row has its own weight, and PyTorch's grouped GEMM.
 
 The GEMM's result lies in the routing's slots, and the operator's is a gather of it. When the next layer reads that
-with the same routing, the gather and the routing cancel. So what stands between the two, such as a bias and a gate,
+with the same routing, the gather and the routing cancel. So what stands between the two, such as a gate,
 is computed on the slots, where it can be the first GEMM's epilogue.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.indexing import Index, axes
-from tilewright.graph.ir.nodes import Fake, Map, Reduce, TemplateCall, Value, source_of
+from tilewright.graph.ir.nodes import Fake, Map, Reduce, TemplateCall, Value, loads_of, source_of
 from tilewright.graph.ops.gathers import are_ranks_below, check_indices, clamped
 from tilewright.graph.ops.quantized import dequantize
 from tilewright.graph.ops.registry import expect, expect_shape, lowers, require
@@ -37,27 +37,31 @@ DEEPEST_SEARCH = 16  # Maps between two of the experts' GEMMs.
 
 
 @torch.library.custom_op("tilewright::expert_linear", mutates_args=())
-def expert_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
-    """Each row of `x`, (rows, K), times the (N, K) weight of its expert. An expert that does not exist is clamped."""
+def expert_linear(x: Tensor, weight: Tensor, experts: Tensor, bias: Tensor | None) -> Tensor:
+    """Each row of `x` times the (N, K) weight of its expert, plus its bias. An expert that is missing is clamped."""
     out, experts = x.new_empty((len(x), weight.shape[1])), experts.clamp(0, len(weight) - 1)
     for expert in experts.unique().tolist():
         out[experts == expert] = x[experts == expert] @ weight[expert].T
-    return out
+    return out if bias is None else out.add_(bias[experts])
 
 
 @expert_linear.register_fake
-def _result(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
+def _result(x: Tensor, weight: Tensor, experts: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[1]))
 
 
 @torch.library.custom_op("tilewright::quantized_expert_linear", mutates_args=())
-def quantized_expert_linear(x: Tensor, codes: Tensor, scales: Tensor, format: str, experts: Tensor) -> Tensor:
-    found: Tensor = expert_linear(x, dequantize(codes, scales, format, x.shape[1], x.dtype), experts)
+def quantized_expert_linear(
+    x: Tensor, codes: Tensor, scales: Tensor, format: str, experts: Tensor, bias: Tensor | None
+) -> Tensor:
+    found: Tensor = expert_linear(x, dequantize(codes, scales, format, x.shape[1], x.dtype), experts, bias)
     return found
 
 
 @quantized_expert_linear.register_fake
-def _quantized_result(x: Tensor, codes: Tensor, scales: Tensor, format: str, experts: Tensor) -> Tensor:
+def _quantized_result(
+    x: Tensor, codes: Tensor, scales: Tensor, format: str, experts: Tensor, bias: Tensor | None
+) -> Tensor:
     return x.new_empty((x.shape[0], codes.shape[1]))
 
 
@@ -124,7 +128,14 @@ def _in_slots(g: Builder, x: Value, routed: _Slots) -> Value | None:
     body, own = traced(g.read(x, index), 0), axes(sizes)[0]
     if slot not in body.variables or not indexing.is_compact(body):
         return None
-    body = substitute(body, {slot: own, index[0]: cast(routed.row_of(g, own), index[0].dtype)})
+    row = {index[0]: cast(routed.row_of(g, own), index[0].dtype)}
+
+    def by_slot(load: Load) -> Expr:
+        """What is one number for each row is looked up once, in the routing's epilogue."""
+        return g.read(g.map(sizes[:1], source_of(load).stored, lambda _: substitute(load, row)), [own])
+
+    body = substitute(body, {x: by_slot(x) for x in loads_of(body) if x.variables == row.keys()})
+    body = substitute(body, {slot: own, **row})
     found = g.map(sizes, x.stored, lambda _: body)
     if isinstance(node := g.definitions[found], Map):
         node.inlined = tuple(dict.fromkeys(names))
@@ -158,32 +169,34 @@ def can_route(x: Value, weight: Value) -> bool:
     return bool(are_floats and weight.elements and weight.sizes[0] <= MOST_EXPERTS and is_narrow(x.sizes[0]))
 
 
-def routed_gemm(g: Builder, x: Value, chosen: Value, *weight: Value, packing: WeightFormat | None = None) -> Value:
+def routed_gemm(
+    g: Builder, x: Value, chosen: Value, *weight: Value, packing: WeightFormat | None = None, bias: Value | None = None
+) -> Value:
     """As `expert_linear`. The weight is one tensor, or the two of its `packing`."""
     count, n, _ = map(constant, weight[0].sizes)
     require(can_route(x, weight[0]), f"of its sizes, or its dtype, {x.stored}")
     expect(chosen.dtype.kind == "int" and (packing or x.stored == weight[0].stored))
     routed = _Slots.of(g, chosen, count, x.stored.itemsize)
-    if (slots := _in_slots(g, x, routed)) is not None:
-        [found] = g.call(ExpertGemm(routed.height, False, packing), slots, routed.experts, *weight)
-    else:
-        matrix, rows = _as_gather(g, x, routed)
-        [found] = g.call(ExpertGemm(routed.height, True, packing), matrix, routed.experts, *weight, rows)
+    if bias is not None:
+        expect_shape(bias.sizes, (count, n))
+    a, *rows = [slots] if (slots := _in_slots(g, x, routed)) else _as_gather(g, x, routed)
+    template = ExpertGemm(routed.height, bool(rows), packing, has_bias=bias is not None)
+    [found] = g.call(template, a, routed.experts, *weight, *filter(None, [bias]), *rows)
     return g.map((x.sizes[0], n), x.stored, lambda index: g.read(found, (routed.slot_of(g, index[0]), index[1])))
 
 
 @lowers("tilewright.expert_linear")
-def lower_expert_linear(g: Builder, result: Fake, x: Value, weight: Value, experts: Value) -> Value:
+def lower_expert_linear(g: Builder, result: Fake, x: Value, weight: Value, experts: Value, bias: Value | None) -> Value:
     expect_shape(x.sizes, (*experts.sizes, weight.sizes[2]))
-    return routed_gemm(g, x, experts, weight)
+    return routed_gemm(g, x, experts, weight, bias=bias)
 
 
 @lowers("tilewright.quantized_expert_linear")
 def lower_quantized(
-    g: Builder, result: Fake, x: Value, codes: Value, scales: Value, format: str, experts: Value
+    g: Builder, result: Fake, x: Value, codes: Value, scales: Value, format: str, experts: Value, bias: Value | None
 ) -> Value:
     expect_shape(x.sizes[:1], experts.sizes)
-    return routed_gemm(g, x, experts, codes, scales, packing=WeightFormat.parse(format))
+    return routed_gemm(g, x, experts, codes, scales, packing=WeightFormat.parse(format), bias=bias)
 
 
 def _written_out(g: Builder, element: Expr, k: int) -> Expr:

@@ -305,14 +305,18 @@ class Declared:
         corner: Sequence[Traced],
         totals: Sequence[Traced],
         transposed: bool = False,
+        rolled: bool = False,
     ) -> None:
-        """Applies the epilogue to fragments that hold the tile at `corner` of the last two parts, or its transpose."""
+        """Applies the epilogue to fragments that hold the tile at `corner` of the last two parts, or its transpose.
+
+        If it is `rolled`, its code stands once, in a loop over subtiles.
+        """
         height, width = totals[0].shape[:: -1 if transposed else 1]
         readers = [
             operand.tile_reader(params, corner, (height, width), staged=k in self.staged)
             for k, operand in enumerate(self.operands)
         ]
-        if not (transposed or self.sequel) and self._gains_from_staging(len(corner) - 2, height, width):
+        if not (transposed or self.sequel) and (rolled or self._gains_from_staging(len(corner) - 2, height, width)):
             self._store_staged(params, corner, totals, readers)
             return
 

@@ -17,12 +17,15 @@ from tilewright.kernels.experts.weights import PackedWeights, PlainWeights
 
 @dataclass(frozen=True)
 class ExpertTiles:
-    """`a`, `sources` and `experts` are the positions of those parameters. There are `count` experts, and each of the
-    epilogue's values has `n` columns."""
+    """`a`, `sources`, `experts` and `biases` are the positions of those parameters, with a bias for each accumulator.
+
+    There are `count` experts, and each of the epilogue's values has `n` columns.
+    """
 
     a: int
     sources: int | None
     experts: int
+    biases: tuple[int, ...]
     weights: PlainWeights | PackedWeights
     epilogue: Declared
     count: int
@@ -50,8 +53,13 @@ class ExpertTiles:
         totals = [T.alloc_fragment(shape, "float32") for _ in range(self.weights.accumulators)]
         found = params[self.experts][top]
         expert, is_used = clamped_expert(found, self.count), schedule.height == STREAMED or found >= 0
-        for total in totals:
+        for total in () if self.biases else totals:
             T.clear(total)
+        for total, bias in zip(totals, self.biases, strict=False):
+            for i, j in T.Parallel(*shape):
+                total[i, j] = params[bias][
+                    expert, left * (1 + self.weights.interleaved) + (i if schedule.transposed else j)
+                ]
         steps = T.ceildiv(self.k, schedule.tile_k)
         for step in T.Pipelined(steps if is_used else 0, num_stages=schedule.stages, split=schedule.split):
             self.fetch_a(params, a_tile, top, step)
@@ -61,7 +69,8 @@ class ExpertTiles:
 
     @T.macro
     def store(self, params: Params, totals: Sequence[Traced], top: Traced, left: Traced) -> None:
-        schedule = self.schedule
+        # Unrolled over a tall tile, gathers with their masks would take NVRTC minutes.
+        schedule, rolled = self.schedule, bool(self.epilogue.tables) and self.epilogue.coalesces
         if schedule.transposed and schedule.height < LEAST_TURNED_ROWS:
             turned = [T.alloc_shared(each.shape[::-1], "float32") for each in totals]
             for total, each in zip(totals, turned, strict=True):
@@ -74,9 +83,9 @@ class ExpertTiles:
             for i, j in T.Parallel(schedule.tile_m, schedule.tile_n):
                 for half, value in zip(halves, self.values(totals, i, j), strict=True):
                     half[i, j] = value
-            self.epilogue.store_tile(params, (top, left), halves)
+            self.epilogue.store_tile(params, (top, left), halves, rolled=rolled)
         else:
-            self.epilogue.store_tile(params, (top, left), totals, schedule.transposed)
+            self.epilogue.store_tile(params, (top, left), totals, schedule.transposed, rolled)
 
     def values(self, totals: Sequence[Traced], i: Traced, j: Traced) -> list[Traced]:
         if self.weights.interleaved:
@@ -91,9 +100,7 @@ def expert_gemm_kernel(types: Params, tiles: ExpertTiles) -> Traced:
     def expert_gemm(*params: list(types)) -> None:  # type: ignore[valid-type]
         grid = T.ceildiv(tiles.n, schedule.tile_n), params[tiles.experts].shape[0] // schedule.height
         with T.Kernel(*grid, threads=schedule.threads) as (column, row):
-            T.annotate_pass_configs(
-                {"tw.schedule": {"persistent": int(schedule.persistent), "pair": 0, "multicast": schedule.multicast}}
-            )
+            T.annotate_pass_configs({"tw.schedule": {"persistent": int(schedule.persistent), "pair": 0}})
             if schedule.blocks > 1:
                 T.annotate_min_blocks_per_sm(schedule.blocks)
             tiles.tile(params, row, column)

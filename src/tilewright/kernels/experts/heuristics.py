@@ -29,7 +29,6 @@ class ExpertSchedule:
     transposed: bool = False
     persistent: bool = False
     split: int = 1
-    multicast: int = 0
 
     @property
     def tile_m(self) -> int:
@@ -83,8 +82,10 @@ def expert_schedules(problem: ExpertProblem, height: int, machine: Machine) -> l
         return [ExpertSchedule(height, 128 // parts, line, 128, 4, blocks=2 if is_hopper else 1)]
     if not is_hopper:
         return [ExpertSchedule(height, 128 // parts, line, 256, 3)]
-    tile_n = ceil_div(problem.n, ceil_div(problem.n, 256 // parts))
-    return [ExpertSchedule(height, round_up(tile_n, 64), line, 256, 4, persistent=True)]
+    # A ragged tile costs more than its share, since TMA fills slowly past a weight's end.
+    ragged = round_up(ceil_div(problem.n, ceil_div(problem.n, 256 // parts)), 64)
+    tile_n = next((each // parts for each in (256, 192) if problem.n % (each // parts) == 0), ragged)
+    return [ExpertSchedule(height, tile_n, line, 256, 4, persistent=True)]
 
 
 def _packed_schedule(problem: ExpertProblem, height: int, machine: Machine) -> ExpertSchedule:

@@ -13,7 +13,7 @@ from tilewright.kernels.core.template import Arguments, Operand, Result, Templat
 from tilewright.kernels.core.view import View
 from tilewright.kernels.experts.gemm import ExpertTiles, expert_gemm_kernel
 from tilewright.kernels.experts.heuristics import HEIGHTS, ExpertProblem, ExpertSchedule, expert_schedules
-from tilewright.kernels.experts.weights import PackedWeights, PlainWeights
+from tilewright.kernels.experts.weights import PackedWeights, PlainWeights, part_of
 from tilewright.kernels.gemm.columns import Columns, Segment
 from tilewright.kernels.gemm.dense import is_k_major
 from tilewright.language.core.formats import WeightFormat
@@ -24,8 +24,8 @@ class ExpertGemm(Template[ExpertSchedule]):
     """Each slot's row of A times the weight of the slot's expert. `routing.py` explains slots, and the tiles' `height`.
 
     The operands are A, of (rows, K), each slot's expert, and the weight: of (experts, N, K), or the two matrices of
-    its `packing`. If it `gathers`, the last has each slot's row, or -1. Otherwise A's rows are the slots. The slots
-    past the last tile are left unwritten.
+    its `packing`. If it `has_bias`, that is next, of (experts, N). If it `gathers`, the last has each slot's row, or
+    -1. Otherwise A's rows are the slots. The slots past the last tile are left unwritten.
 
     There is a result of (slots, N), or one for each accumulator of `segment`: the gates, and what they gate.
     """
@@ -33,11 +33,13 @@ class ExpertGemm(Template[ExpertSchedule]):
     height: Size
     gathers: bool
     packing: WeightFormat | None = None
+    has_bias: bool = False
     segment: Segment = ()
 
     def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
         weight = [Operand("rows")] * 2 if self.packing else [Operand("matrix")]
-        return [Operand("rows", worth_aligning=True), Operand("strided"), *weight, *[Operand("strided")] * self.gathers]
+        others = [Operand("strided")] * (self.has_bias + self.gathers)
+        return [Operand("rows", worth_aligning=True), Operand("strided"), *weight, *others]
 
     def results(self, types: Sequence[Type]) -> Sequence[Result]:
         a, experts, weight = types[:3]
@@ -70,11 +72,14 @@ class ExpertGemm(Template[ExpertSchedule]):
             weights = PackedWeights.declare(signature, (weight, others[0]), segment, self.packing, exact=exact)
         else:
             weights = PlainWeights.declare(signature, weight, segment, exact=exact)
+        bias = others[-1 - self.gathers] if self.has_bias else None
+        biases = [] if bias is None else [bias] if weights.interleaved else [part_of(bias, each) for each in segment]
         declared = epilogue.declare(signature, (experts.shape[0], problem.n), keep=(0, 1))
         tiles = ExpertTiles(
             signature.tensor(a),
             signature.tensor(others[-1]) if self.gathers else None,
             signature.tensor(experts),
+            tuple(map(signature.tensor, biases)),
             weights,
             replace(declared, coalesces=not queue.machine.is_cpu),
             constant(weight.shape[0]),

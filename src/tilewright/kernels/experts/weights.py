@@ -32,7 +32,7 @@ class PlainWeights:
     def declare(signature: Signature, weight: View, segment: Segment, *, exact: bool) -> "PlainWeights":
         # Alternate rows of a K-major weight are a matrix too, but no copy can fetch alternate elements.
         interleaved = segment[0].strides != (1,) and not is_k_major(weight)
-        parts = [weight] if interleaved else [_part(weight, each) for each in segment]
+        parts = [weight] if interleaved else [part_of(weight, each) for each in segment]
         return PlainWeights(tuple(Matrix.declare(signature, each) for each in parts), interleaved, exact)
 
     @property
@@ -52,10 +52,11 @@ class PlainWeights:
                 T.gemm(a_tile, b_tile, total, False, b.is_k_major, exact=self.exact)
 
 
-def _part(weight: View, columns: Columns) -> View:
-    (count, _, k), (outer, row, inner) = weight.shape, weight.strides
-    strides = outer, row * columns.strides[0], inner
-    return weight.as_strided((count, columns.n, k), strides, weight.offset + columns.first * row)
+def part_of(whole: View, columns: Columns) -> View:
+    """What one accumulator needs of a tensor of (experts, N, ...)."""
+    (count, _, *rest), (outer, row, *inner) = whole.shape, whole.strides
+    strides = outer, row * columns.strides[0], *inner
+    return whole.as_strided((count, columns.n, *rest), strides, whole.offset + columns.first * row)
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ class PackedWeights:
     ) -> "PackedWeights":
         codes, scales = stored
         return PackedWeights(
-            tuple(Matrix.declare(signature, _part(codes, each)) for each in segment),
-            tuple(signature.tensor(_part(scales, each) if are_streamed(format) else scales) for each in segment),
+            tuple(Matrix.declare(signature, part_of(codes, each)) for each in segment),
+            tuple(signature.tensor(part_of(scales, each) if are_streamed(format) else scales) for each in segment),
             segment,
             format,
             exact,

@@ -5,10 +5,10 @@ has a whole row, so it can compute that row too, as a softmax of it.
 """
 
 import tilewright.language as T
-from tilewright.ir.size import constant, product, round_up
+from tilewright.ir.size import constant, lower_bound, product, round_up
 from tilewright.kernels.core.combiners import Statistic, assign
 from tilewright.kernels.core.epilogue import Declared, Function, Point
-from tilewright.kernels.core.launch import Params, Queue, Signature, Traced, dtype_name
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
 from tilewright.kernels.core.template import Arguments, Prologue
 from tilewright.kernels.core.view import View
 from tilewright.kernels.sorting.entries import Order
@@ -16,10 +16,10 @@ from tilewright.kernels.sorting.entries import Order
 LONGEST_RANKED_ROW, MOST_RANKED_ROWS = 256, 128
 
 
-def is_ranked(x: View) -> bool:
-    rows, length = product(x.shape[:-1]), x.shape[-1]
-    are_constants = isinstance(rows, int) and isinstance(length, int)
-    return are_constants and rows <= MOST_RANKED_ROWS and length <= LONGEST_RANKED_ROW and x.itemsize <= 4
+def may_be_ranked(x: View) -> bool:
+    """Whether its rows are short, and some launch may have few enough of them."""
+    is_short = isinstance(x.shape[-1], int) and x.shape[-1] <= LONGEST_RANKED_ROW and x.itemsize <= 4
+    return is_short and lower_bound(product(x.shape[:-1])) <= MOST_RANKED_ROWS
 
 
 def ranking_kernel(
@@ -27,14 +27,14 @@ def ranking_kernel(
     order: Order,
     prologue: tuple[Declared, tuple[Statistic, ...], Function],
     epilogue: Declared,
-    rows: int,
+    rows: SizeParam,
     k: int,
 ) -> Traced:
     (elementwise, statistics, element), length, [word] = prologue, order.capacity, order.words
 
     @T.prim_func
     def topk(*params: list(types)) -> None:  # type: ignore[valid-type]
-        with T.Kernel(rows, threads=round_up(length, 32)) as row:
+        with T.Kernel(extent_of(params, rows), threads=round_up(length, 32)) as row:
             results = [each.fragments((1,)) for each in statistics]
             values, entries = T.alloc_fragment((length,), dtype_name(order.dtype)), T.alloc_shared((length,), word)
 
@@ -61,8 +61,8 @@ def ranking_kernel(
 
 def emit_ranking(queue: Queue, arguments: Arguments, k: int, largest: bool) -> None:
     [x], [epilogue], signature = arguments.operands, arguments.epilogues, Signature()
-    rows, length = constant(product(x.shape[:-1])), constant(x.shape[-1])
+    rows, length = product(x.shape[:-1]), constant(x.shape[-1])
     prologue = arguments.prologues.get(0) or Prologue.loading(x)
     source = prologue.elementwise.declare(signature, (rows, length), keep=()), prologue.statistics, prologue.element
     declared = epilogue.declare(signature, (rows, k), keep=(0, 1))
-    queue.launch(ranking_kernel, signature, Order(x.dtype, length, largest), source, declared, rows, k)
+    queue.launch(ranking_kernel, signature, Order(x.dtype, length, largest), source, declared, signature.size(rows), k)

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 
 import tilewright.language as T
-from tilewright.ir.size import ceil_div, proves
+from tilewright.ir.size import ceil_div, product, proves
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
-from tilewright.kernels.core.schedules import Schedules
-from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
+from tilewright.kernels.core.schedules import Schedules, up_to
+from tilewright.kernels.core.template import Arguments, Operand, Prologue, Result, Template, Type
 from tilewright.kernels.core.view import View
+from tilewright.kernels.elementwise.pointwise import run_pointwise
 from tilewright.kernels.reduction.heuristics import row_tile
+from tilewright.kernels.reduction.rowwise import run_reduction
 from tilewright.kernels.reduction.tiling import Tile, Traffic
 from tilewright.kernels.sorting.bitonic import BitonicTile, Tiling
 from tilewright.kernels.sorting.entries import (
@@ -25,9 +27,10 @@ from tilewright.kernels.sorting.entries import (
     capacities,
     precedes,
 )
-from tilewright.kernels.sorting.ranking import emit_ranking, is_ranked
+from tilewright.kernels.sorting.ranking import MOST_RANKED_ROWS, emit_ranking, may_be_ranked
 
 LARGEST_K = LARGEST_TILE // 4  # With more, a pass would discard too little to beat a sort.
+RANKED = 0  # The schedule of `ranking.py`. Any other is the most that a row holds.
 LARGEST_SELECTED_K, LONGEST_SELECTION = 16, 8192
 
 
@@ -119,6 +122,17 @@ def _selection_tile(passes: Passes, most: int) -> Tile:
     return row_tile(traffic, most, writes=False, is_small=proves(x.numel() <= 2**19))
 
 
+def _computed(queue: Queue, x: View, prologue: Prologue) -> View:
+    """The operand in memory, for the kernels that take no prologue."""
+    out = queue.empty(prologue.elementwise.shape, x.dtype)
+    storing = replace(prologue.elementwise, functions=(prologue.element,), outputs=(out,))
+    if prologue.statistics:
+        run_reduction(queue, storing, prologue.statistics, x.shape[-1])
+    else:
+        run_pointwise(queue, storing)
+    return out.view(x.shape)
+
+
 @dataclass(frozen=True)
 class TopK(Template[int]):
     """The `k` largest or smallest along the last axis, and their int64 indices. Of equal elements, the first win."""
@@ -134,15 +148,19 @@ class TopK(Template[int]):
         return [Result((*shape[:-1], self.k), each, epilogue=0) for each in (dtype, torch.int64)]
 
     def takes_prologue(self, number: int, operands: Sequence[View], machine: Machine) -> bool:
-        return is_ranked(operands[0])
+        return may_be_ranked(operands[0])
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[int]]:
-        return [capacities(arguments.operands[0].shape[-1])]
+        [x] = arguments.operands
+        general = capacities(x.shape[-1])
+        return [up_to(product(x.shape[:-1]), MOST_RANKED_ROWS, RANKED, general) if may_be_ranked(x) else general]
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
-        if is_ranked(arguments.operands[0]):
+        if schedule == RANKED:
             emit_ranking(queue, arguments, self.k, self.largest)
             return
+        if arguments.prologues:
+            arguments = replace(arguments, operands=[_computed(queue, arguments.operands[0], arguments.prologues[0])])
         passes, most, is_last = Passes.of(queue, arguments, schedule, self.largest), schedule, False
         length = passes.x.shape[-1]
         kernel: Callable[..., Traced]
