@@ -60,6 +60,7 @@ def grid_sample(g: Builder, result: Fake, x: Value, grid: Value, mode: int, padd
         n, channel, *position = index
         axes = [neighbours(g.exact(grid, (n, *position, const(k))), x.sizes[-1 - k]) for k in range(len(position))]
         taps = (zip(*tap, strict=True) for tap in product(*reversed(axes)))
-        return tree(add, [padded_read(g, x, (n, channel, *at), 0) * tree(mul, weights) for at, weights in taps])
+        terms: list[Expr] = [padded_read(g, x, (n, channel, *at), 0) * tree(mul, weights) for at, weights in taps]
+        return tree(add, terms)
 
     return g.map(result.shape, result.dtype, element)
