@@ -15,9 +15,7 @@ def _project(module: Any, name: str, x: Tensor, chosen: Tensor, bias: Tensor | N
             raise ValueError(f"the experts take rows of {packing.k}, not of {x.shape[1]}")
         if (order := module._buffers[f"{name}_order"]) is not None:
             x = x.gather(1, order[chosen.clamp(0, len(order) - 1)].long() % packing.k)
-        found: Tensor = torch.ops.tilewright.quantized_expert_linear(
-            x, codes, scales, str(packing.format), chosen, bias
-        )
+        found = torch.ops.tilewright.quantized_expert_linear(x, codes, scales, str(packing.format), chosen, bias)
     else:
         weight = getattr(module, name)
         weight = weight.mT if module.is_transposed else weight
