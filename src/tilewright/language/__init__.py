@@ -186,7 +186,7 @@ __path__.append(str(_Path(__file__).parents[1] / "integrations" / "tilelang" / "
 def __getattr__(name: str) -> _Any:
     if name in ("dtypes", "tir"):
         return _import_module(f"{__name__}.{name}")
-    return _FROM_TABLES[name] if name in _FROM_TABLES else unsupported.lookup(name)
+    return _FROM_TABLES[name] if name in _FROM_TABLES else unsupported.lookup(name, __all__)
 
 
 def __dir__() -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -12,14 +11,15 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
-from tilewright.errors import ProgramError, Span, TilewrightError
+from tilewright.errors import ProgramError, Span
 from tilewright.guards import paused
 from tilewright.ir.dtypes import INT64, NAMES
 from tilewright.ir.expr import AddressParameter, Buffer, Var
 from tilewright.ir.limits import refusing_deep_recursion
 from tilewright.ir.printer import text
 from tilewright.ir.program import Program
-from tilewright.language.core.trace import ACTIVE, Trace, Unroll, error, is_ours
+from tilewright.language.core.trace import ACTIVE, Trace, Unroll, error
+from tilewright.language.frontend.advice import located
 from tilewright.language.frontend.ast_rewrite import rewritten, traceable
 from tilewright.language.frontend.checks import check_program
 from tilewright.language.frontend.source import Namespace, span_of
@@ -91,18 +91,6 @@ class _Undeclared:
         return f"`{self._name}`, which has no annotation yet"
 
 
-_MISTAKES = (TypeError, NameError, AttributeError, LookupError, ArithmeticError, ValueError)
-
-
-def _located(mistake: Exception, fallback: Span) -> Exception:
-    """Our error, at the user's line, for a mistake that Python itself noticed. The user's own `raise` is kept."""
-    frames = traceback.walk_tb(mistake.__traceback__)
-    spans = [fallback, *(Span(frame.f_code.co_filename, line) for frame, line in frames if not is_ours(frame))]
-    if isinstance(mistake, TilewrightError) or spans[-1].text.startswith("raise "):
-        return mistake
-    return ProgramError(f"{type(mistake).__name__}: {mistake}", spans[-1]).with_traceback(mistake.__traceback__)
-
-
 class Body:
     """A function whose body is a tile program."""
 
@@ -122,8 +110,10 @@ class Body:
         """A parameter's annotation in the signature. If it is text, it may use `values`."""
         try:
             return self.namespace.evaluate(self.signature.parameters[name].annotation, values)
-        except _MISTAKES as mistake:
-            raise _located(mistake, self.span) from None
+        except Exception as mistake:
+            if (ours := located(mistake, self.span)) is mistake:
+                raise
+            raise ours from None
 
     def untyped(self, name: str) -> ProgramError:
         message = f"the parameter `{name}` of `{self.function.__name__}` needs a type"
@@ -174,8 +164,10 @@ class Body:
             return trace, traceable(self.namespace, is_program=True)(*bound.args, **bound.kwargs)
         except SignatureKnown:
             return trace, None
-        except _MISTAKES as mistake:
-            raise _located(mistake, self.span) from None
+        except Exception as mistake:
+            if (ours := located(mistake, self.span)) is mistake:
+                raise
+            raise ours from None
         finally:
             self.has_launched |= bool(trace.launch or trace.kernels)
             ACTIVE.reset(token)
