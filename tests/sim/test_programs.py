@@ -63,7 +63,8 @@ def test_a_missing_barrier_is_reported_in_the_users_terms():
 
 
 def test_a_fault_inside_a_library_function_has_the_callers_line():
-    kernel, bins, out = tw.compile(count, target="sim"), torch.arange(8).int() // 2, torch.empty(8).int()
+    kernel = SimExecutable(count.program, lower_for_cuda(count.program, CudaOptions(CHIPS["sm_90a"])))
+    bins, out = torch.arange(8).int() // 2, torch.empty(8).int()
     kernel(bins, out, 1)
     assert out.tolist() == [1, 3, 5, 7, 0, 0, 0, 0]
     with pytest.raises(KernelFault, match=r"uninitialised: an atomic .* of `largest`") as raised:

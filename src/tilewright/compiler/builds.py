@@ -15,6 +15,7 @@ from tilewright.ir.limits import refusing_deep_recursion
 from tilewright.ir.locks import fork_safe
 from tilewright.ir.memo import memoised
 from tilewright.ir.program import Program
+from tilewright.mistakes import Checker
 from tilewright.passes.aliases import merge_aliases
 from tilewright.passes.assumptions import assume_regular
 from tilewright.passes.divisions import check_divisions
@@ -39,6 +40,12 @@ class Builds:
     @memoised
     def _needs_threads(self) -> bool:
         return needs_threads(self.program)
+
+    @memoised
+    def _checker(self) -> Checker:
+        checker = Checker(self.program, races=self.options.check_races)
+        checker.check_any_call()
+        return checker
 
     def module(self, target: Target, irregular: frozenset[int] = frozenset()) -> CudaModule | None:
         """The CUDA code that `target` runs, if it runs any."""
@@ -68,6 +75,7 @@ class Builds:
             return self._executables[key]
 
     def _build(self, target: Target, irregular: frozenset[int]) -> Any:
+        checker = self._checker
         program = merge_aliases(self.program, irregular)
         program = program if target.kind == "cuda" else check_divisions(program)
         try:
@@ -76,7 +84,8 @@ class Builds:
             if target.kind == "cuda":
                 compiled = pool.call(modules.compiled, program, options, self.options.flags, nvrtc.release())
                 return CudaExecutable(self.program, *compiled)
-            return SimExecutable(self.program, pool.call(modules.lower, program, options))
+            check = checker.check_call if target.kind == "sim" and checker.suspects else None
+            return SimExecutable(self.program, pool.call(modules.lower, program, options), check)
         except InternalError as error:
             if not self.program.sources:
                 raise

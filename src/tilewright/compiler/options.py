@@ -15,12 +15,13 @@ SCHEDULE_KEY = "tw.schedule"
 
 
 class PassConfigKey(StrEnum):
-    """The keys of `pass_configs`. Those after the first four are accepted, and have no effect."""
+    """The keys of `pass_configs`. Those after the first five are accepted, and have no effect."""
 
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
     TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
+    TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
 
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
@@ -29,7 +30,6 @@ class PassConfigKey(StrEnum):
     TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
     TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
     TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
-    TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
     TL_REDUCER_FORCE_BASELINE = "tl.reducer_force_baseline"
     TL_ENABLE_VECTORIZE_PLANNER_VERBOSE = "tl.enable_vectorize_planner_verbose"
     TL_LAYOUT_VISUALIZATION_ENABLE = "tl.layout_visualization_enable"
@@ -51,6 +51,7 @@ class Options:
     insert_barriers: bool
     schedule: tuple[tuple[str, int], ...]
     flags: tuple[str, ...]
+    check_races: bool = True
 
     @staticmethod
     def parse(pass_configs: Mapping[str, Any], compile_flags: Sequence[str]) -> "Options":
@@ -67,6 +68,7 @@ class Options:
             insert_barriers=not pass_configs.get(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC),
             schedule=tuple(sorted(schedule.items())),
             flags=flags,
+            check_races=not pass_configs.get(PassConfigKey.TL_DISABLE_DATA_RACE_CHECK),
         )
 
     def for_cuda(self, chip: Chip, irregular: frozenset[int]) -> CudaOptions:

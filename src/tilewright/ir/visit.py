@@ -174,6 +174,15 @@ def loads_in(block: Iterable[Stmt]) -> list[Load]:
     return [expr for expr in subexpressions(*roots) if isinstance(expr, Load)]
 
 
+def accesses_of(stmt: Stmt) -> Iterator[tuple[Buffer, tuple[Expr, ...]]]:
+    """The elements that the statement itself stores to and loads."""
+    if isinstance(stmt, Store | Atomic):
+        yield stmt.buffer, stmt.indices
+    for node in subexpressions(*(expr for expr in stmt.expressions if expr.buffers)):
+        if isinstance(node, Load):
+            yield node.buffer, node.indices
+
+
 def buffers_in(block: Iterable[Stmt]) -> tuple[Buffer, ...]:
     """The buffers touched, in order of first use."""
     found: dict[Buffer, None] = {}

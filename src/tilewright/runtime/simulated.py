@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -56,10 +57,15 @@ def _run(launch: abi.Launch, lines: KernelLines) -> None:
 
 
 class SimExecutable:
-    """Called with the values of `program.arguments`: CPU tensors and Python scalars, already checked."""
+    """Called with the values of `program.arguments`: CPU tensors and Python scalars, already checked.
 
-    def __init__(self, program: Program, module: CudaModule) -> None:
-        self.program, self.module = program, module
+    `check` sees the same values first, and raises what the CUDA text cannot show.
+    """
+
+    def __init__(
+        self, program: Program, module: CudaModule, check: Callable[[Sequence[Any]], None] | None = None
+    ) -> None:
+        self.program, self.module, self._check = program, module, check
         with ThreadPoolExecutor(1) as pool:  # The first time, the core builds meanwhile.
             library = pool.submit(_build, sources.kernel_source(module))
             _core()
@@ -71,6 +77,8 @@ class SimExecutable:
         return self.module.source
 
     def __call__(self, *values: Any) -> None:
+        if self._check:
+            self._check(values)
         arguments = driver.Arguments(self.program.arguments, values)
         for launch, lines in zip(self.module.launches, self._lines, strict=True):
             blocks = arguments.evaluate(launch.blocks)

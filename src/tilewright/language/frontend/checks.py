@@ -1,7 +1,7 @@
 """The rules that a traced program must keep, where one statement alone cannot show that it breaks them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tilewright.errors import ProgramError, Span
@@ -20,7 +20,7 @@ from tilewright.ir.stmt import (
     Stmt,
     Store,
 )
-from tilewright.ir.visit import subexpressions, substitute, walk
+from tilewright.ir.visit import accesses_of, subexpressions, substitute, walk
 from tilewright.language.frontend.on_chip import check_accumulators, check_overruns
 from tilewright.language.types.declarations import is_symbol
 from tilewright.language.types.tiles import shape_text
@@ -81,16 +81,8 @@ def _check_scopes(block: Block, outer: set[Var]) -> None:
             visible.update(stmt.binds)
 
 
-def _accesses(stmt: Stmt) -> Iterator[tuple[Buffer, tuple[Expr, ...]]]:
-    if isinstance(stmt, Store | Atomic):
-        yield stmt.buffer, stmt.indices
-    for node in subexpressions(*(expr for expr in stmt.expressions if expr.buffers)):
-        if isinstance(node, Load):
-            yield node.buffer, node.indices
-
-
 def _check_ranges(stmt: Stmt) -> None:
-    for buffer, indices in _accesses(stmt):
+    for buffer, indices in accesses_of(stmt):
         if buffer.scope != "global":
             for index, size in zip(indices, buffer.shape, strict=True):
                 if bounds(index)[0] >= bounds(size)[1] or bounds(index)[1] < 0:
@@ -142,7 +134,7 @@ class _Races:
 
     def block(self, block: Block, guards: tuple[Expr, ...]) -> None:
         for stmt in block:
-            for buffer, indices in _accesses(stmt):
+            for buffer, indices in accesses_of(stmt):
                 # Of a tile's atomic update, the thread that is given an element supplies the value.
                 is_supplied = isinstance(stmt, Atomic) and stmt.span == self.span
                 if (
