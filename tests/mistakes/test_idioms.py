@@ -16,7 +16,7 @@ def program_of(body, wrong):
     def main(
         A: T.Tensor((N, N), "float32"), Index: T.Tensor((N,), "int32"), n: T.int32, Out: T.Tensor((N,), "float32")
     ):
-        with T.Kernel(1, threads=32):
+        with T.Kernel(1, threads=256):
             x, y = T.alloc_fragment((N,), "float32"), T.alloc_fragment((N,), "float32")
             body(A, Index, n, Out, x, y, wrong)
 
@@ -199,6 +199,42 @@ def a_gemm_takes_a_run_time_stage(A, Index, n, Out, x, y, wrong):
     T.copy(total[0, :], Out)
 
 
+@T.macro
+def each_threads_sum_is_added_atomically(A, Index, n, Out, x, y, wrong):
+    total = T.alloc_var("float32")
+    for i in T.Parallel(N):
+        total += A[0, i]
+    mean = total / N
+    if wrong:
+        Out[0] = mean
+    else:
+        T.atomic_add(Out[0], mean)
+
+
+@T.macro
+def a_thread_writes_its_array_where_it_reads_it(A, Index, n, Out, x, y, wrong):
+    own, thread = T.alloc_local((1,), "float32"), T.get_thread_binding()
+    if wrong <= thread < N:
+        own[0] = A[0, thread]
+    Out[thread] = own[0]
+
+
+@T.macro
+def a_role_clears_its_own_fragment(A, Index, n, Out, x, y, wrong):
+    if T.get_thread_binding() >= 128:
+        T.clear(x[wrong:])
+        T.copy(x, Out)
+
+
+@T.macro
+def a_threads_index_means_nothing_in_a_parallel_loop(A, Index, n, Out, x, y, wrong):
+    is_early = T.get_thread_binding() < N
+    T.clear(x)
+    for i in T.Parallel(N):
+        shifted = x[i + wrong]
+        Out[i] = shifted + T.if_then_else(is_early, 0, y[i])
+
+
 SURE, BY_DATA = ProgramError, KernelFault
 IDIOMS = [
     (padding_is_carried_along_and_dropped, SURE, r"reads `x\[10\]`"),
@@ -223,6 +259,10 @@ IDIOMS = [
     (a_shift_of_a_tensor_clears_itself, SURE, r"\(i=0\) reads `Out\[...\]`, which iteration \(i=3\) writes"),
     (tickets_give_distinct_places, SURE, r"different values to `Out\[0\]`"),
     (a_gemm_takes_a_run_time_stage, BY_DATA, r"reads `stages\[2, 0, 0\]`, outside"),
+    (each_threads_sum_is_added_atomically, BY_DATA, "every thread stores its own `total`"),
+    (a_thread_writes_its_array_where_it_reads_it, BY_DATA, r"reads `own\[0\]`"),
+    (a_role_clears_its_own_fragment, BY_DATA, r"reads `x\[0\]`"),
+    (a_threads_index_means_nothing_in_a_parallel_loop, SURE, r"reads `x\[16\]`, outside"),
 ]
 
 

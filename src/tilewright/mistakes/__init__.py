@@ -63,7 +63,7 @@ class Checker:
                 for block, index in zip(kernel.blocks, position, strict=True):
                     names[block] = values.constant(index, block.dtype)
                 try:
-                    if not interpreter.run_block():
+                    if not interpreter.run_each_role():
                         break
                 except Mistake as found:
                     note = "\n      ".join(filter(None, (found.note, f"in block {position} of `{kernel.name}`")))

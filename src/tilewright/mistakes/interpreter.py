@@ -17,7 +17,7 @@ import torch
 
 from tilewright.errors import Span
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var
+from tilewright.ir.expr import Binary, Bitcast, Buffer, Call, Cast, Const, Expr, Load, Select, Var
 from tilewright.ir.loops import as_loop, inside
 from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import (
@@ -27,7 +27,6 @@ from tilewright.ir.stmt import (
     Break,
     Continue,
     Copy,
-    Evaluate,
     Fill,
     For,
     Gemm,
@@ -42,10 +41,10 @@ from tilewright.ir.stmt import (
     Store,
     While,
 )
-from tilewright.ir.visit import variables_in, walk
 from tilewright.mistakes import values
-from tilewright.mistakes.memory import Mistake, Shadow, addressed, element_text, first, tensor_element
+from tilewright.mistakes.memory import Mistake, Shadow, element_text, first, tensor_element
 from tilewright.mistakes.races import AccessLog
+from tilewright.mistakes.threads import Threads
 from tilewright.mistakes.values import DEFINED, KNOWN, MAYBE, NEVER, OPAQUE, SURELY, SYMBOLIC, UNKNOWN, Array, Value
 
 _LONGEST_AT_COMPILE_TIME = 8  # Of a longer loop, only the first iteration is followed exactly.
@@ -66,13 +65,6 @@ class _Jumps:
     skipped: Array = NEVER
 
 
-def _foreign_buffers(kernel: Kernel) -> frozenset[Buffer]:
-    """Threads with roles, and external code, reach shared memory in another order than the text's."""
-    is_explicit = kernel.thread in variables_in(kernel.body) or any(isinstance(s, Evaluate) for s in walk(kernel.body))
-    shared = (buffer for buffer in kernel.buffers if buffer.scope == "shared" and is_explicit)
-    return frozenset((*shared, *addressed(kernel.body)))
-
-
 class Interpreter:
     """`names` has the scalar arguments and the block's position. `tensors` is None at compile time.
 
@@ -88,9 +80,10 @@ class Interpreter:
         finds_races: bool,
     ) -> None:
         self._kernel, self._names, self._tensors = kernel, names, tensors
+        self.threads = Threads(kernel)
         self._intermediates, self._finds_races = intermediates, finds_races
         self._work_left: float = _WORK_AT_COMPILE_TIME if tensors is None else _WORK_IN_A_CALL
-        self._shadow = Shadow(_foreign_buffers(kernel))
+        self._shadow = Shadow(self.threads.foreign)
         self._as_loop, self._inside, self._constant = cache(as_loop), cache(inside), cache(self._literal)
         self._span: Span | None = None
         self._loops: list[_Jumps] = []
@@ -103,7 +96,8 @@ class Interpreter:
 
     def run_block(self) -> bool:
         """Raises the first mistake. Says whether other blocks can still be run."""
-        self._shadow = Shadow(self._shadow.foreign)
+        self._shadow = Shadow(self.threads.foreign)
+        self.threads.partial.clear()
         try:
             with np.errstate(all="ignore"):
                 self._block(self._kernel.body, SURELY)
@@ -111,10 +105,21 @@ class Interpreter:
             return False
         return True
 
+    def run_each_role(self) -> bool:
+        for thread in self.threads.followed:
+            self._names[self._kernel.thread] = values.constant(thread, self._kernel.thread.dtype)
+            if not self.run_block():
+                return False
+        return True
+
     def _spend(self, elements: int) -> None:
         self._work_left -= 1 + elements / _ELEMENTS_PER_UNIT
         if self._work_left < 0:
             raise _GiveUp
+
+    @property
+    def _is_in_parallel(self) -> bool:
+        return bool(np.ndim(self._iterations))
 
     @property
     def _may_assume(self) -> bool:
@@ -149,6 +154,8 @@ class Interpreter:
                 return values.binary(op, a.dtype, left, self.evaluate(b, reach))
             case Cast(value, dtype):
                 return values.cast(self.evaluate(value, reach), value.dtype, dtype)
+            case Bitcast(value):
+                return UNKNOWN._replace(poison=self.evaluate(value, reach).poison)
             case Call(name, args):
                 return values.call(name, expr.dtype, *(self.evaluate(arg, reach) for arg in args))
         return UNKNOWN
@@ -214,7 +221,10 @@ class Interpreter:
         value = value._replace(poison=np.maximum(value.poison, self._steering))
         if buffer.scope == "global":
             exists = self._check_defined(stmt, indices, value.poison, reach)
+            if isinstance(stmt, Store) and not self._is_in_parallel and np.minimum(reach, exists) == SURELY:
+                self.threads.check_store(stmt)
         else:
+            self.threads.assign(buffer, stmt.value)
             offset, exists = self._place(buffer, indices)
             if (is_outside := (exists == NEVER) & (reach == SURELY)).any():
                 raise self._overrun("writes", buffer, indices, is_outside)
@@ -307,6 +317,8 @@ class Interpreter:
             self._log.check()
         self._iterations, self._private, self._log = np.int64(0), (), None
         for buffer in private:
+            if self._tensors is not None and reach == SURELY:
+                self.threads.note_copies(buffer, self._shadow[buffer], loop.span)
             self._shadow.allocate(buffer, math.prod(buffer.sizes))
 
     def _branch(self, stmt: If, reach: Array) -> None:
@@ -315,6 +327,8 @@ class Interpreter:
         self._block(stmt.body, np.minimum(reach, test.truth))
         self._block(stmt.orelse, np.minimum(reach, SURELY - test.truth))
         self._steering = outer
+        if not self._is_in_parallel and test.level == KNOWN and self.threads.uniformity.diverges(stmt):
+            self.threads.leave_to_others(stmt.orelse if test.bits else stmt.body, self._shadow)
 
     def _goes_on(self, loop: For | While, step: int, reach: Array) -> Array:
         if isinstance(loop, While):
@@ -370,6 +384,7 @@ class Interpreter:
             case Let(var, value):
                 with self._log.naming(var) if self._log else nullcontext():
                     self._names[var] = self.evaluate(value, reach)
+                self.threads.assign(var, value)
             case Store(buffer, indices, Select(test, a, b)) if Load(buffer, indices) in (a, b):
                 arms = (() if arm is Load(buffer, indices) else (replace(stmt, value=arm),) for arm in (a, b))
                 self._branch(If(test, *arms), reach)
@@ -384,11 +399,14 @@ class Interpreter:
             case Continue():
                 self._loops[-1].skipped = np.maximum(self._loops[-1].skipped, reach)
             case Parallel():
-                self._parallel(stmt, reach, self._finds_races)
+                with self.threads.sharing_out(self._names, self._shadow):
+                    self._parallel(stmt, reach, self._finds_races)
             case Fill() | Copy() | Im2col():
-                self._parallel(self._as_loop(stmt), reach, finds_races=False)
-            case Gemm() | Reduce() | Scan() if type(stmt) in (Gemm, Reduce, Scan):
-                self._tile_operation(stmt, reach)
+                with self.threads.sharing_out(self._names, self._shadow):
+                    self._parallel(self._as_loop(stmt), reach, finds_races=False)
+            case Gemm() | Reduce() | Scan() if type(stmt) in (Gemm, Reduce, Scan):  # A subclass may index otherwise.
+                with self.threads.sharing_out(self._names, self._shadow):
+                    self._tile_operation(stmt, reach)
             case Assert(condition) if ((self.evaluate(condition, NEVER).truth == NEVER) & (reach == SURELY)).any():
                 raise _GiveUp  # The kernel stops here, and says why.
             case _:

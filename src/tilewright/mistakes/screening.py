@@ -75,10 +75,18 @@ def _keeps_iterations_apart(loop: Parallel) -> bool:
     return True
 
 
+def _keeps_locals_inside(body: Block, loops: Sequence[Parallel]) -> bool:
+    """Whether what an iteration leaves in a local buffer is only read in parallel loops."""
+    left = {buffer for loop in loops for buffer in loop.effects.writes if buffer.scope == "local"}
+    outside = {*walk(body)} - {*walk(loops)}
+    return not any(left & expr.buffers for stmt in outside for expr in stmt.expressions)
+
+
 def is_plainly_sound(kernel: Kernel) -> bool:
-    loops = (stmt for stmt in walk(kernel.body) if isinstance(stmt, Parallel))
+    loops = [stmt for stmt in walk(kernel.body) if isinstance(stmt, Parallel)]
     return (
         _writes_before_reading(kernel.body, set(), {})
         and _stays_inside(kernel.body)
+        and _keeps_locals_inside(kernel.body, loops)
         and all(map(_keeps_iterations_apart, loops))
     )
