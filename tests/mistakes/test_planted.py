@@ -106,6 +106,8 @@ AT_COMPILE_TIME = {
     "torch.sum": (ROW_SUMS, "page_sum = torch.sum(scores, dim=1)", "torch.sum", "help: use T.reduce_sum"),
     "math.exp": (EXP, f"math{EXP[1:]}", "math.exp", "help: use T.exp"),
     "a tensor's method": (EXP, "(scores[i, j] - row_max[i]).exp()", ".exp()", "did you mean `T.exp`?"),
+    "Python's matmul": ("T.gemm(probs, v, acc)", "acc += probs @ v", "probs @ v", "help: T.gemm("),
+    "a function that T lacks": (EXP, "torch.sign(scores[i, j])", "torch.sign", "help: use the functions of T"),
     "a tile's method": (ROW_SUMS, "page_sum = scores.sum(1)", "scores.sum", "did you mean `T.reduce_sum`?"),
 }
 ON_SIM = {

@@ -404,7 +404,7 @@ class Interpreter:
             case Fill() | Copy() | Im2col():
                 with self.threads.sharing_out(self._names, self._shadow):
                     self._parallel(self._as_loop(stmt), reach, finds_races=False)
-            case Gemm() | Reduce() | Scan() if type(stmt) in (Gemm, Reduce, Scan):  # A subclass may index otherwise.
+            case Gemm() | Reduce() | Scan():
                 with self.threads.sharing_out(self._names, self._shadow):
                     self._tile_operation(stmt, reach)
             case Assert(condition) if ((self.evaluate(condition, NEVER).truth == NEVER) & (reach == SURELY)).any():

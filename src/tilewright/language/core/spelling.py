@@ -1,7 +1,7 @@
 """What a name that the language lacks was probably meant to be."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 # Our name, and those of PyTorch, NumPy, Python and Triton for the same thing.
 _OTHER_NAMES = {
@@ -37,15 +37,18 @@ _OTHER_NAMES = {
 _OUR_NAME = {other: ours for ours, others in _OTHER_NAMES.items() for other in others.split()}
 
 
-def nearest(name: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
+def nearest(name: str, known: Iterable[str]) -> str | None:
     """The known name that is spelt most like this one, whatever their case."""
     lowered = {each.lower(): each for each in sorted(known) if not each.startswith("_")}
-    return next((lowered[each] for each in difflib.get_close_matches(name.lower(), lowered, 1, cutoff)), None)
+    return next((lowered[each] for each in difflib.get_close_matches(name.lower(), lowered, 1, 0.7)), None)
 
 
-def counterpart(name: str, names_in_t: Iterable[str]) -> str | None:
-    """What to write, given a function or a method of another library, or a misspelling of ours."""
+def counterpart(name: str, names_in_t: Collection[str]) -> str | None:
+    """What to write for a function or a method of another library. It is never a guess: `sign` is not `sin`."""
     plain = name.strip("_").lower()
-    if plain in _OUR_NAME:
-        return _OUR_NAME[plain]
-    return (found := nearest(plain, names_in_t)) and f"T.{found}"
+    return _OUR_NAME.get(plain) or (f"T.{plain}" if plain in names_in_t else None)
+
+
+def intended(name: str, names_in_t: Collection[str]) -> str | None:
+    """What `T.name` may have been meant to be."""
+    return counterpart(name, names_in_t) or ((found := nearest(name, names_in_t)) and f"T.{found}")

@@ -73,7 +73,7 @@ def _suggestion(mistake: Exception, entry: TracebackType) -> str:
         if not (inspect.isfunction(function) or inspect.isclass(function)):
             return ""
         parameters = inspect.signature(function).parameters
-        if not (found := nearest(_OUR_KEYWORDS.get(keyword[1], keyword[1]), parameters, cutoff=0.6)):
+        if not (found := nearest(_OUR_KEYWORDS.get(keyword[1], keyword[1]), parameters)):
             return f"the parameters of `{written}` are {', '.join(parameters)}"
         found += "="
     else:

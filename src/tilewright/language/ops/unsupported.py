@@ -1,10 +1,10 @@
 """TileLang's names that Tilewright does not implement. Each can be imported, and refuses to be used."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Any, NoReturn
 
-from tilewright.language.core.spelling import counterpart
+from tilewright.language.core.spelling import intended
 from tilewright.language.core.trace import error
 
 # What the names belong to, and what to do instead: the names, as patterns.
@@ -52,9 +52,9 @@ class Unsupported:
         return self._name
 
 
-def lookup(name: str, known: Iterable[str]) -> Unsupported:
+def lookup(name: str, known: Collection[str]) -> Unsupported:
     for (family, help), patterns in _TABLE.items():
         if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
             return Unsupported(f"T.{name}", family, help)
-    meant = None if name.startswith("_") else counterpart(name, known)
+    meant = None if name.startswith("_") else intended(name, known)
     raise AttributeError(f"tilewright.language has no `{name}`" + (f"; did you mean `{meant}`?" if meant else ""))

@@ -145,6 +145,9 @@ class Tile:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _is_no_scalar
     __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __iter__ = _is_no_scalar
 
+    def __matmul__(self, other: object) -> NoReturn:
+        raise error("buffers have no `@`", help="T.gemm(A, B, C) adds `A @ B` to the fragment `C`")
+
     def __repr__(self) -> str:
         return f"the {self.buffer.scope} {'slice' if self.is_slice else 'buffer'} `{self.name}`"
 
