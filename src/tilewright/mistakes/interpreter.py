@@ -48,8 +48,8 @@ from tilewright.mistakes.threads import Threads
 from tilewright.mistakes.values import DEFINED, KNOWN, MAYBE, NEVER, OPAQUE, SURELY, SYMBOLIC, UNKNOWN, Array, Value
 
 _LONGEST_AT_COMPILE_TIME = 8  # Of a longer loop, only the first iteration is followed exactly.
-# A unit of work is one operation on this many elements, or fewer, and takes about 15 microseconds.
-_ELEMENTS_PER_UNIT, _WORK_AT_COMPILE_TIME, _WORK_IN_A_CALL = 4096, 3_000, 200_000
+# A unit of work is one operation on this many elements, or fewer, and takes some tens of microseconds.
+_ELEMENTS_PER_UNIT, _WORK_AT_COMPILE_TIME, _WORK_IN_A_CALL = 4096, 3_000, 100_000
 _MOST_ELEMENTS = 1 << 20  # Of one parallel loop, or of the local arrays of its iterations.
 
 
