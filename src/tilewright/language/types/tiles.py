@@ -7,14 +7,32 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import ZERO, Buffer, Const, Expr, Load, cast, const
+from tilewright.ir.expr import ZERO, Buffer, Cast, Const, Expr, Load, Select, cast, const
 from tilewright.ir.printer import text
-from tilewright.ir.simplify import bounds, linear, simplify, without_wrapping
-from tilewright.ir.stmt import Region, Store
+from tilewright.ir.simplify import bounds, linear, negated, simplify, without_wrapping
+from tilewright.ir.stmt import If, Region, Stmt, Store
 from tilewright.language.core.formats import DECLARED
 from tilewright.language.core.let_binding import evaluated, pinned, without_loads
 from tilewright.language.core.trace import current, error, here, in_kernel
 from tilewright.language.types.values import Unfrozen, Value, converted, dtype, integer, shown
+
+
+def _only_if_changed(store: Store, old: Expr) -> Stmt:
+    """`a[n] = x if c else a[n]` appends to a list without a branch, even if it is full. So it becomes a branch."""
+    choice = store.value.value if isinstance(store.value, Cast) else store.value
+    if (
+        isinstance(choice, Select)
+        and choice.dtype.is_float == old.dtype.is_float
+        and choice.dtype.bits >= old.dtype.bits
+    ):
+        arms = (
+            (choice.condition, choice.then, choice.otherwise),
+            (negated(choice.condition), choice.otherwise, choice.then),
+        )
+        for condition, new, kept in arms:
+            if kept is cast(old, choice.dtype):
+                return If(condition, (replace(store, value=cast(new, old.dtype)),), span=store.span)
+    return store
 
 
 class Element(Value):
@@ -31,7 +49,9 @@ class Element(Value):
         stored = converted(
             dtype(DECLARED[self.buffer].name)(value) if self.buffer in DECLARED else value, self.buffer.dtype
         )
-        trace.emit(Store(self.buffer, tuple(map(simplify, self.indices)), stored, span=here()))
+        store = Store(self.buffer, tuple(map(simplify, self.indices)), stored, span=here())
+        may_overrun = self.buffer.scope == "local" and any(index.buffers for index in self.indices)
+        trace.emit(_only_if_changed(store, Load(self.buffer, self.indices)) if may_overrun else store)
 
 
 class Variable(Element, Unfrozen):
