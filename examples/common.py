@@ -45,6 +45,18 @@ def finish_softmax(total, row_sum):
         total[i, j] /= row_sum[i]
 
 
+@T.macro
+def merge_splits(Totals, RowMaxima, RowSums, scale, Out):
+    """A kernel that joins the softmaxes of a sequence's splits. A split with no keys gets a share of 0."""
+    batch, heads, splits, group, dim = Totals.shape
+    with T.Kernel(group, heads, batch, threads=dim) as (g, h, b):
+        row_maxima = [RowMaxima[b, h, split, g] for split in range(splits)]
+        shares = [T.exp2((row_max - max(row_maxima)) * scale) for row_max in row_maxima]
+        whole = sum(share * RowSums[b, h, split, g] for split, share in enumerate(shares))
+        for j in T.Parallel(dim):
+            Out[b, h, g, j] = sum(share * Totals[b, h, split, g, j] for split, share in enumerate(shares)) / whole
+
+
 def halves(device, *shapes):
     return [torch.randn(shape, dtype=torch.float16, device=device) for shape in shapes]
 

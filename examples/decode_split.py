@@ -5,7 +5,7 @@ One kernel attends to each split, and a second merges the results. A group of qu
 
 import torch
 import torch.nn.functional as F
-from common import FAST_MATH, LOG2_E, advance_softmax, halves, main, start_softmax
+from common import FAST_MATH, LOG2_E, advance_softmax, halves, main, merge_splits, start_softmax
 
 import tilewright as tw
 import tilewright.language as T
@@ -51,14 +51,7 @@ def make(batch, heads, group, capacity, dim, splits, block_K=128, stages=2):
             T.copy(row_max, RowMaxima[b, h, split, 0])
             T.copy(row_sum, RowSums[b, h, split, 0])
 
-        with T.Kernel(group, heads, batch, threads=dim) as (g, h, b):
-            row_maxima = [RowMaxima[b, h, split, g] for split in range(splits)]
-            shares = [
-                T.exp2((row_max - max(row_maxima)) * scale) for row_max in row_maxima
-            ]  # A split with no keys gets 0.
-            whole = sum(share * RowSums[b, h, split, g] for split, share in enumerate(shares))
-            for j in T.Parallel(dim):
-                Out[b, h, g, j] = sum(share * Totals[b, h, split, g, j] for split, share in enumerate(shares)) / whole
+        merge_splits(Totals, RowMaxima, RowSums, scale, Out)
 
     return decode_split
 
