@@ -9,7 +9,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 # The examples that run whole models have tests of their own.
 NAMES = sorted(path.stem for path in EXAMPLES.glob("*.py") if "\ndef make(" in path.read_text(encoding="utf-8"))
 # The simulator is slow to build, so only these also run on it as an older chip: the rest have nothing new for mma.sync.
-ON_OLDER_CHIPS = {"attention", "gated", "gemm", "gemm_fp8", "gemm_int4", "gemm_specialised", "rms_norm"}
+ON_OLDER_CHIPS = {"attention", "gated", "gemm", "gemm_fp8", "gemm_int4", "gemm_sparse", "gemm_specialised", "rms_norm"}
 
 
 @pytest.fixture(autouse=True)

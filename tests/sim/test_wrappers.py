@@ -34,6 +34,10 @@ WGMMA_FORMS = [
     (256, "f16", "f16", 1, 0, 0),
     *((24, a, b, in_registers, 0, 0) for a, b in PAIRS[1:] for in_registers in (0, 1)),
 ]
+SPARSE_FORMS = [
+    (128, "f16", "f16", 0, 1, 1, 1),
+    *((24, a, b, in_registers, 0, 0, 1) for in_registers, (a, b) in zip(itertools.cycle((1, 0)), PAIRS)),
+]
 BARRIER_END = 65536 + 8
 
 
@@ -53,6 +57,8 @@ def warps():
     )
     mmas = (
         f"TW_KERNEL(32, 1) mma_{a}_{b}(const {a}* a, const {b}* b, {sum_type(a)}* c) {{ multiply(a, b, c); }}\n"
+        f"TW_KERNEL(32, 1) mma_sparse_{a}_{b}(const {a}* a, const {b}* b, const u32* words, {sum_type(a)}* c) "
+        "{ multiply_sparse(a, b, words, c); }\n"
         for a, b in PAIRS
     )
     return module_of("warps.cu", "".join((*moves, *mmas)))
@@ -61,9 +67,10 @@ def warps():
 def hopper():
     mmas = (
         f"TW_KERNEL(128, 1) wgmma_{suffix(n, a, b, *flags)}(const u32* image, const u64* steps, const u32* a, "
-        f"{sum_type(a)}* c, int add) {{ multiply<{n}, {sum_type(a)}, {a}, {b}, {', '.join(map(str, flags))}>"
-        f"(image, steps, a, c, add); }} // form: {n} {a} {b} {' '.join(map(str, flags))}\n"
-        for n, a, b, *flags in WGMMA_FORMS
+        f"const u32* metadata, {sum_type(a)}* c, int add) "
+        f"{{ multiply<{n}, {sum_type(a)}, {a}, {b}, {', '.join(map(str, flags))}>"
+        f"(image, steps, a, metadata, c, add); }} // form: {n} {a} {b} {' '.join(map(str, flags))}\n"
+        for n, a, b, *flags in WGMMA_FORMS + SPARSE_FORMS
     )
     return module_of("hopper.cu", "".join(mmas))
 
@@ -93,6 +100,17 @@ def operand(rows, row_bytes, c_type):
     if dtype == torch.float32:
         return (exact.float().view(torch.int32) | 0x1FFF * (exact != 0).int()).view(dtype), exact
     return exact.to(dtype), exact
+
+
+def scattered(kept, c_type):
+    """The dense A that one sparse instruction's `kept` values give at random places, and each thread's metadata."""
+    count = 1 if c_type == "float" else 2
+    places = torch.rand(len(kept), kept.shape[1] // count, 2 * count).argsort()[..., :count]
+    dense = torch.zeros(*places.shape[:2], 2 * count).double().scatter(2, places, kept.reshape(places.shape))
+    nibbles = 4 + 10 * places[..., 0] if count == 1 else places[..., 0] + 4 * places[..., 1]
+    rows = (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).to(torch.uint8).view(len(kept) // 16, 2, 8, 2, -1)
+    quads = rows.permute(0, 2, 3, 1, 4).reshape(len(kept) // 2, -1).view(torch.int32)
+    return dense.flatten(1), torch.nn.functional.pad(quads, (0, 4 - quads.shape[1]))  # Unselected lanes hold zeros.
 
 
 def swizzle(panel, span):
@@ -195,6 +213,21 @@ def test_mma(on, a_type, b_type):
     expected = c + exact_a @ exact_b.T
     run(warps(), f"mma_{a_type}_{b_type}", {"a": a, "b": b, "c": c}, on=on)
     assert c.double().equal(expected)
+
+
+@pytest.mark.parametrize(("a_type", "b_type"), PAIRS)
+def test_sparse_mma(on, a_type, b_type):
+    (a, exact_a), (b, exact_b) = operand(16, 32, a_type), operand(8, 64, b_type)
+    dense, words = scattered(exact_a, a_type)
+    c = torch.zeros(16, 8, dtype=torch.int32 if a_type == "i8" else torch.float32)
+    run(warps(), f"mma_sparse_{a_type}_{b_type}", {"a": a, "b": b, "words": words, "c": c}, on=on)
+    assert c.double().equal(dense @ exact_b.T)
+
+
+def test_undefined_sparse_metadata_is_a_fault():
+    a, b, words = torch.ones(16, 16).half(), torch.ones(8, 32).half(), torch.full((32,), 0x44454444, dtype=torch.int32)
+    with pytest.raises(KernelFault, match="row 8 has the undefined nibble 5"):
+        run(warps(), "mma_sparse_f16_f16", {"a": a, "b": b, "words": words, "c": torch.zeros(16, 8)})
 
 
 def test_mma_of_doubles(on):
@@ -343,13 +376,18 @@ def stage(matrix, mn_major, span, address, first_row=0):
 
 
 def check_wgmma(on, form, span, accumulate, first_row=0):
-    n, a_type, b_type, _, a_mn_major, b_mn_major = form
+    n, a_type, b_type, _, a_mn_major, b_mn_major, *sparse = form
     (a, exact_a), (b, exact_b) = operand(80 if first_row else 64, 128, a_type), operand(n, 128, b_type)
     (a_image, a_steps), (b_image, b_steps) = stage(a, a_mn_major, span, 0, first_row), stage(b, b_mn_major, span, 32768)
     c = integers(64, n, dtype=torch.int32 if a_type == "i8" else torch.float32)
+    words = torch.zeros(256, dtype=torch.int32)
+    if sparse:
+        dense, quads = zip(*(scattered(step, a_type) for step in exact_a.chunk(4, dim=1)[:2]), strict=True)
+        exact_a, words = torch.cat(dense, dim=1), torch.cat(quads)
     expected = c * accumulate + exact_a[first_row : first_row + 64] @ exact_b.T
     steps = torch.tensor([(bits ^ 1 << 63) - (1 << 63) for bits in a_steps + b_steps])
-    arguments = {"image": torch.cat((a_image, b_image)), "steps": steps, "a": a, "c": c, "add": accumulate}
+    arguments = {"image": torch.cat((a_image, b_image)), "steps": steps, "a": a, "metadata": words}
+    arguments |= {"c": c, "add": accumulate}
     run(hopper(), f"wgmma_{suffix(*form)}", arguments, on=on, threads=128, shared_bytes=65536)
     assert c.double().equal(expected)
 
@@ -357,6 +395,12 @@ def check_wgmma(on, form, span, accumulate, first_row=0):
 @pytest.mark.parametrize("form", WGMMA_FORMS, ids=lambda form: suffix(*form))
 def test_wgmma_with_every_swizzle(on, form):
     for span, accumulate in ((128, 1), (64, 0), (32, 1), (16, 0)):
+        check_wgmma(on, form, span, accumulate)
+
+
+@pytest.mark.parametrize("form", SPARSE_FORMS, ids=lambda form: suffix(*form))
+def test_sparse_wgmma(on, form):
+    for span, accumulate in ((128, 1), (64, 0)):
         check_wgmma(on, form, span, accumulate)
 
 

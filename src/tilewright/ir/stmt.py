@@ -402,17 +402,24 @@ class Gemm(TileOp):
 
     All three are static 2-D regions inside on-chip buffers, and `dst` is in a fragment. `a` is (M, K) and `b` is
     (K, N): a transposed operand has its `axes` in falling order. Unless `exact`, float32 may be rounded to TF32.
+
+    With `metadata` the GEMM is sparse: `a` is (M, K / 2), and `passes/sparsity.py` says where its elements belong.
     """
 
     a: Region
     b: Region
     accumulate: Expr = TRUE
     exact: bool = False
+    metadata: Region | None = None
+
+    @property
+    def operands(self) -> tuple[Region, ...]:
+        return (self.a, self.b) if self.metadata is None else (self.a, self.b, self.metadata)
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:
         carried = () if self.accumulate is FALSE else (self.dst.buffer,)
-        return self.a.buffer, self.b.buffer, *carried
+        return *(operand.buffer for operand in self.operands), *carried
 
 
 @dataclass(frozen=True, eq=False)

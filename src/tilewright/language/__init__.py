@@ -60,7 +60,7 @@ from tilewright.language.ops.thread_index import (
     shuffle_elect,
     thread_binding,
 )
-from tilewright.language.ops.tile_ops import GemmWarpPolicy, clear, copy, fill, gemm, im2col, reduce, transpose
+from tilewright.language.ops.tile_ops import GemmWarpPolicy, clear, copy, fill, gemm, gemm_sp, im2col, reduce, transpose
 from tilewright.language.types.declarations import (
     Ref,
     StridedTensor,
@@ -120,6 +120,7 @@ __all__ = [
     "fill",
     "fp8",
     "gemm",
+    "gemm_sp",
     "get_block_binding",
     "get_block_bindings",
     "get_block_extent",

@@ -49,6 +49,13 @@ class WarpGrid:
         registers = Digit(packed, 0, 1), Digit(k // (4 * packed), 0, 4 * packed), Digit(self.warp_n // 8, 1, 8)
         return Layout((k, self.n), threads, registers)
 
+    def metadata(self, steps: int, lanes: int) -> Layout:
+        """The words of a sparse GEMM's metadata. A row serves two rows of A, 8 apart, with `lanes` words a step."""
+        quad = Digit(lanes, 1, 1), Digit(4 // lanes)
+        threads = *quad, Digit(8, 0, 1), Digit(self.warps_m, 0, 8), Digit(self.warps_n)
+        registers = Digit(steps, 1, lanes), Digit(self.m_tiles, 0, 8 * self.warps_m)
+        return Layout((8 * self.warps_m * self.m_tiles, steps * lanes), threads, registers)
+
     @property
     def _m_digit(self) -> Digit:
         return Digit(self.m_tiles, 0, 16 * self.warps_m)

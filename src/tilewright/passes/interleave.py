@@ -6,10 +6,11 @@ from tilewright.ir.expr import Buffer, const, equal, static
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import Block, For, Let, Region, Stmt, Store, Sync, effects_of
-from tilewright.ir.visit import rewrite, splice, walk
+from tilewright.ir.visit import map_fields, rewrite, splice, walk
 from tilewright.passes.layout_conversion import spread_over
 from tilewright.passes.layout_inference import Layouts
 from tilewright.passes.machine import AsyncGemm, AwaitPrefetches, CommitPrefetches, ProxyFence, Spread, WarpGemm
+from tilewright.passes.sparsity import FIRST_PLACES
 
 SPARE_REGISTERS = 48
 
@@ -57,7 +58,7 @@ def _with_loads_under_wgmma(loop: For) -> For:
 def _double_buffered(loop: For, gemm_loop: For, layouts: Layouts, registers: int) -> Block:
     """Double-buffers the operand registers: multiplies a step's while the next's load. The first are zeros."""
     gemm = next(stmt for stmt in gemm_loop.body if isinstance(stmt, WarpGemm))
-    operands = gemm.a.buffer, gemm.b.buffer
+    operands = [operand.buffer for operand in gemm.operands]
     words = sum(layouts[each].words(each.dtype.bytes) for each in (gemm.dst.buffer, *operands, *operands))
     is_fetched = effects_of(gemm_loop.body).writes.issuperset(operands)
     others = effects_of(splice(loop.body, {gemm: ()}))
@@ -67,12 +68,12 @@ def _double_buffered(loop: For, gemm_loop: For, layouts: Layouts, registers: int
     layouts.update({held[operand]: layouts[operand] for operand in operands})
 
     def set_to(target: Buffer, source: Buffer | None) -> Stmt:
-        zero = const(0, target.dtype)
+        zero = FIRST_PLACES if gemm.metadata and target is held[gemm.metadata.buffer] else const(0, target.dtype)
         return spread_over(
             layouts[target], lambda at: (Store(target, tuple(at), source[at] if source else zero),), gemm.span
         )
 
-    late = replace(gemm, a=Region.whole(held[gemm.a.buffer]), b=Region.whole(held[gemm.b.buffer]))
+    late = map_fields(gemm, lambda each: Region.whole(held[each.buffer]) if each in gemm.operands else each)
     body = splice(loop.body, {gemm: (late, *(set_to(copy, operand) for operand, copy in held.items()))})
     return *(set_to(copy, None) for copy in held.values()), replace(loop, body=body), replace(late)
 

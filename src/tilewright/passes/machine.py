@@ -56,14 +56,17 @@ class TileLoop(For):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WarpGemm(Gemm):
-    """One step of mma.sync, on three fragments in the layouts of `grid`."""
+    """One step of mma.sync, on fragments in the layouts of `grid`. Any `metadata` is in the hardware's words."""
 
     grid: WarpGrid
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AsyncGemm(Gemm):
-    """A GEMM by wgmma instructions of N = `n`. Once waits are placed, it is in flight until an `AwaitGemms`."""
+    """A GEMM by wgmma instructions of N = `n`. Once waits are placed, it is in flight until an `AwaitGemms`.
+
+    Any `metadata` is a fragment of the hardware's words.
+    """
 
     grid: WarpGrid
     n: int

@@ -83,13 +83,14 @@ TW_KERNEL(32, 1) store_and_read(TW_PARAMETER tw::TensorMap map, int* out, int in
 
 // Four steps of a 64 x N GEMM. `image` is the contents of shared memory, and `descriptors` has those of A and B for
 // each step, counted from the start of shared memory. `a` has rows of 128 bytes. `c` is added if `accumulate` is set.
-template <int N, class D, class A, class B, bool IN_REGISTERS, bool A_MN_MAJOR, bool B_MN_MAJOR>
-TW_INLINE void multiply(const u32* image, const u64* descriptors, const u32* a, D* c, int accumulate) {
+// A sparse GEMM has two steps, with a word of `metadata` for each thread in each.
+template <int N, class D, class A, class B, bool IN_REGISTERS, bool A_MN_MAJOR, bool B_MN_MAJOR, bool SPARSE = false>
+TW_INLINE void multiply(const u32* image, const u64* descriptors, const u32* a, const u32* metadata, D* c, int accumulate) {
   const int thread = tw::thread_index(), row = thread / 32 * 16 + thread % 32 / 4, member = thread % 4;
   for (int i = 4 * thread; i < 16384; i += 512) tw::copy_async<16>(tw::shared<u32>(4 * i), image + i, true);
   tw::copy_async_commit(), tw::copy_async_wait<0>(), tw::fence_async_proxy(), tw::sync_block();
   D sums[N / 2];
-  u32 words[16];
+  u32 words[16], places[] = {tw::load(metadata + thread), tw::load(metadata + 128 + thread)};
   u64 steps[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) steps[i] = tw::load(descriptors + i) + (tw::shared_address(tw::shared<u8>(0)) >> 4);
@@ -99,11 +100,15 @@ TW_INLINE void multiply(const u32* image, const u64* descriptors, const u32* a, 
   for (int j = 0; j < 16; ++j) words[j] = tw::load(a + (row + j % 2 * 8) * 32 + j / 2 * 4 + member);
   if constexpr (D(0.5f) != D(0))
     if (!accumulate) tw::discard<N / 2>(sums);
-  tw::pin<N / 2>(sums), tw::pin<16>(words);
+  tw::pin<N / 2>(sums), tw::pin<16>(words), tw::pin<2>(places);
   tw::wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    if constexpr (IN_REGISTERS)
+  for (int k = 0; k < (SPARSE ? 2 : 4); ++k) {
+    if constexpr (SPARSE && IN_REGISTERS)
+      tw::wgmma_sparse_from_registers<N, A, B, B_MN_MAJOR>(sums, (const A*)(words + 4 * k), steps[4 + 2 * k], places + k, k > 0 || accumulate);
+    else if constexpr (SPARSE)
+      tw::wgmma_sparse<N, A, B, A_MN_MAJOR, B_MN_MAJOR>(sums, steps[k], steps[4 + 2 * k], places + k, k > 0 || accumulate);
+    else if constexpr (IN_REGISTERS)
       tw::wgmma_from_registers<N, A, B, B_MN_MAJOR>(sums, (const A*)(words + 4 * k), steps[4 + k], k > 0 || accumulate);
     else
       tw::wgmma<N, A, B, A_MN_MAJOR, B_MN_MAJOR>(sums, steps[k], steps[4 + k], k > 0 || accumulate);

@@ -133,6 +133,17 @@ template <class D, class A, class B> TW_INLINE void multiply(const A* a, const B
   for (int j = 0; j < 2; ++j) tw::store_vector<2>(c + (group + 8 * j) * 8 + 2 * member, sums + 2 * j);
 }
 
+// The same with a sparse `a`, for rows of `b` that have 64 bytes. Each lane has a word of `metadata`.
+template <class D, class A, class B> TW_INLINE void multiply_sparse(const A* a, const B* b, const u32* metadata, D* c) {
+  const int lane = tw::thread_index(), group = lane / 4, member = lane % 4;
+  alignas(16) u32 a_words[4], b_words[4], word = tw::load(metadata + lane);
+  alignas(16) D sums[4] = {};
+  for (int j = 0; j < 4; ++j) a_words[j] = tw::load((const u32*)a + (group + j % 2 * 8) * 8 + j / 2 * 4 + member);
+  for (int j = 0; j < 4; ++j) b_words[j] = tw::load((const u32*)b + group * 16 + j * 4 + member);
+  tw::mma_sparse(sums, (const A*)a_words, (const B*)b_words, &word);
+  for (int j = 0; j < 2; ++j) tw::store_vector<2>(c + (group + 8 * j) * 8 + 2 * member, sums + 2 * j);
+}
+
 TW_KERNEL(32, 1) mma_of_doubles(const double* a, const double* b, double* c) {
   const int lane = tw::thread_index();
   const double rows[] = {tw::load(a + lane), tw::load(a + 32 + lane)}, column = tw::load(b + lane);

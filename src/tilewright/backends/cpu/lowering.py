@@ -46,12 +46,14 @@ from tilewright.ir.stmt import (
     Im2col,
     Parallel,
     Reduce,
+    Region,
     Scan,
     Stmt,
     Store,
     Sync,
 )
 from tilewright.ir.visit import map_exprs, rewrite, rewriter, substitute_in, walk
+from tilewright.passes.sparsity import as_dense
 
 _SHORTEST_RUN = 8
 _LANES = 32  # A row is reduced into this many partial results, which fill a few vectors.
@@ -142,6 +144,8 @@ def _for_one_thread(kernel: Kernel) -> Block:
         match stmt:
             case Fill() | Copy():
                 return as_loop(stmt)
+            case Gemm(metadata=Region()):
+                return as_dense(stmt)
             case Im2col():
                 return _in_runs(stmt)
             case Reduce():

@@ -27,7 +27,7 @@ _INSTRUCTIONS = {
     "tma_load": "TMA load", "tma_multicast": "TMA multicast", "tma_im2col": "TMA im2col", "tma_store": "TMA store",
     "tma_add": "TMA reduction",
     "copy_async": "cp.async", "load_matrices": "ldmatrix", "store_matrices": "stmatrix", "mma": "mma.sync",
-    "shuffle_xor": "shuffle", "load_vector": "vector load", "load_vector_if": "vector load",
+    "mma_sparse": "mma.sp", "shuffle_xor": "shuffle", "load_vector": "vector load", "load_vector_if": "vector load",
     "store_vector": "vector store",
 }  # fmt: skip
 
@@ -138,7 +138,10 @@ class _CudaWriter(CWriter):
 def _instructions(kernel: ThreadKernel) -> tuple[str, ...]:
     calls = subexpressions(*(stmt.value for stmt in walk(kernel.body) if isinstance(stmt, Evaluate | Let)))
     names = (call.name.removeprefix("tw::").partition("<")[0] for call in calls if isinstance(call, Extern))
-    gemms = (f"wgmma {form.shape}" + " (A in registers)" * form.a_in_registers for form in kernel.wgmma_forms)
+    gemms = (
+        f"wgmma{'.sp' * form.sparse} {form.shape}" + " (A in registers)" * form.a_in_registers
+        for form in kernel.wgmma_forms
+    )
     return tuple(dict.fromkeys((*gemms, *(_INSTRUCTIONS[name] for name in names if name in _INSTRUCTIONS))))
 
 

@@ -192,6 +192,22 @@ def _matrix(operand: Any, what: str, transposed: Any = False) -> Region:
     return keeping(region, (rank - 1, rank - 2) if transposed else (rank - 2, rank - 1))
 
 
+def _check_product(what: str, a: Region, b: Region, dst: Region, note: str, sparsity: int = 1) -> None:
+    if dst.buffer.scope != "fragment":
+        raise error(f"{what} accumulates into a fragment, but `{dst.buffer.name}` is {dst.buffer.scope}")
+    if dst.buffer in (a.buffer, b.buffer):
+        raise error(f"`{dst.buffer.name}` cannot be both an operand and the result of {what}")
+    (m, k), (depth, n) = a.sizes, b.sizes
+    if k * sparsity != depth or dst.sizes != (m, n):
+        raise error(f"the shapes of {what} do not fit: {a.sizes} @ {b.sizes} into {dst.sizes}", note=note)
+    left, right, total = a.buffer.dtype, b.buffer.dtype, dst.buffer.dtype
+    if left != right and not all(each.is_float and each.bits == 8 for each in (left, right)):
+        raise error(f"the operands of {what} must have one dtype, not {left} and {right}")
+    if total not in _ACCUMULATORS.get(left, ()):
+        allowed = "; ".join(f"{source} into {' or '.join(sums)}" for source, sums in _ACCUMULATORS.items())
+        raise error(f"{what} cannot accumulate {left} into {total}", note=f"it takes {allowed}")
+
+
 def gemm(
     A: Any,
     B: Any,
@@ -212,22 +228,44 @@ def gemm(
     dst = _matrix(C, "C of T.gemm")
     if mbar is not None:
         raise error("T.gemm does not support `mbar=`")
-    if dst.buffer.scope != "fragment":
-        raise error(f"T.gemm accumulates into a fragment, but `{dst.buffer.name}` is {dst.buffer.scope}")
-    if dst.buffer in (a.buffer, b.buffer):
-        raise error(f"`{dst.buffer.name}` cannot be both an operand and the result of T.gemm")
-    (m, k), (depth, n) = a.sizes, b.sizes
-    if k != depth or dst.sizes != (m, n):
-        note = f"these are the shapes after transpose_A={transpose_A} and transpose_B={transpose_B}"
-        raise error(f"the shapes of T.gemm do not fit: {a.sizes} @ {b.sizes} into {dst.sizes}", note=note)
-    left, right, total = a.buffer.dtype, b.buffer.dtype, dst.buffer.dtype
-    if left != right and not all(each.is_float and each.bits == 8 for each in (left, right)):
-        raise error(f"the operands of T.gemm must have one dtype, not {left} and {right}")
-    if total not in _ACCUMULATORS.get(left, ()):
-        allowed = "; ".join(f"{source} into {' or '.join(sums)}" for source, sums in _ACCUMULATORS.items())
-        raise error(f"T.gemm cannot accumulate {left} into {total}", note=f"it takes {allowed}")
+    note = f"these are the shapes after transpose_A={transpose_A} and transpose_B={transpose_B}"
+    _check_product("T.gemm", a, b, dst, note)
     accumulate = pinned(negated(condition(clear_accum)))
-    trace.emit(Gemm(dst, a, b, accumulate, bool(exact) and left == FLOAT32, span=here()))
+    trace.emit(Gemm(dst, a, b, accumulate, bool(exact) and a.buffer.dtype == FLOAT32, span=here()))
+
+
+def gemm_sp(
+    A_sparse: Any,
+    E: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool = False,
+    transpose_E: bool = False,
+    transpose_B: bool = False,
+    policy: Any = GemmWarpPolicy.Square,
+    clear_accum: Any = False,
+    k_pack: int = 1,
+    wg_wait: int = 0,
+    annotations: Any = None,
+) -> None:
+    """`T.gemm` with a 2:4 sparse A: `A_sparse` has the half of its columns that are kept, and `E` their places."""
+    trace = whole_block("T.gemm_sp")
+    a, b = _matrix(A_sparse, "A_sparse of T.gemm_sp", transpose_A), _matrix(B, "B of T.gemm_sp", transpose_B)
+    metadata, dst = _matrix(E, "E of T.gemm_sp", transpose_E), _matrix(C, "C of T.gemm_sp")
+    note = f"these are the shapes after {transpose_A=}, {transpose_E=} and {transpose_B=}"
+    _check_product("T.gemm_sp", a, b, dst, f"{note}; A_sparse has half of K", sparsity=2)
+    values, places = a.buffer.dtype, metadata.buffer.dtype
+    if values.bits > 32:
+        raise error(f"T.gemm_sp has no sparse format for {values}")
+    if places.kind not in ("int", "uint") or places.bits not in (8, 16, 32):
+        raise error(f"E of T.gemm_sp must hold integers of 8, 16 or 32 bits, not {places}")
+    if metadata.buffer is dst.buffer:
+        raise error(f"`{dst.buffer.name}` cannot be both an operand and the result of T.gemm_sp")
+    covered, (m, k) = places.bits // (2 if values == FLOAT32 else 1), (a.sizes[0], b.sizes[0])
+    if (metadata.sizes[0], metadata.sizes[1] * covered) != (m, k):
+        rule = f"an element of {places} covers {covered} columns of {values}"
+        raise error(f"E of T.gemm_sp has shape {metadata.sizes}, but the dense A is {m}x{k}, and {rule}", note=note)
+    trace.emit(Gemm(dst, a, b, pinned(negated(condition(clear_accum))), metadata=metadata, span=here()))
 
 
 # ---- Reductions ----

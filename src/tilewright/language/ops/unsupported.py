@@ -18,7 +18,6 @@ _TABLE = {
         "sync_global ClusterKernel copy_cluster cluster_* alloc_cluster_barrier block_rank_in_cluster "
         "PersistentTileScheduler"
     ),
-    ("sparse GEMMs", ""): "gemm_sp*",
     ("explicit vectors", "use T.copy or T.Parallel, which vectorise"): (
         "ldg* stg* lds* sts* Ramp Broadcast Shuffle *int[0-9]*x[0-9]* *float[0-9]*x[0-9]*"
     ),

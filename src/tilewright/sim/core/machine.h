@@ -107,7 +107,9 @@ struct IssuedWgmma {
   int line, words;
   u32* d;
   const void* a;
+  const u32* metadata;
   u8 a_at_issue[16];
+  u32 metadata_at_issue;
 };
 
 // The true value of an accumulator register while it is poisoned, and the last operation that writes it.

@@ -1,4 +1,4 @@
-// "ldmatrix", "stmatrix" and "mma.sync".
+// "ldmatrix", "stmatrix", "mma.sync" and "mma.sp".
 #include "warp_mma.h"
 
 namespace tw::sim {
@@ -53,14 +53,15 @@ void store_matrices(void* row, const void* registers, int count, bool transpose,
   meet_with_matrices(STORE, registers, row, count, transpose, line);
 }
 
-void mma(void* d, const void* a, const void* b, Element a_type, Element b_type, int line) {
-  struct Fragments { u32* d; const void *a, *b; Element a_type, b_type; };
+void mma(void* d, const void* a, const void* b, const u32* metadata, Element a_type, Element b_type, int line) {
+  struct Fragments { u32* d; const void *a, *b; const u32* metadata; Element a_type, b_type; };
   static const Collective MMA{"mma.sync", Collective::FULL_WARP, [](Warp& warp) {
     const Fragments& call = operands_of<Fragments>(*self);
-    warp_mma.a_type = call.a_type, warp_mma.b_type = call.b_type, warp_mma.n = 8;
+    warp_mma.a_type = call.a_type, warp_mma.b_type = call.b_type, warp_mma.n = 8, warp_mma.sparse = call.metadata;
     for (int lane = 0; lane < 32; ++lane) {
       const Fragments& mine = operands_of<Fragments>(warp.lanes[lane]);
       warp_mma.set_a(lane, mine.a), warp_mma.set_b(lane, mine.b);
+      if (call.metadata) warp_mma.metadata[lane] = *mine.metadata;
     }
     warp_mma.multiply();
     for (int lane = 0; lane < 32; ++lane) {
@@ -69,7 +70,7 @@ void mma(void* d, const void* a, const void* b, Element a_type, Element b_type, 
     }
     return true;
   }};
-  Fragments fragments{(u32*)d, a, b, a_type, b_type};
+  Fragments fragments{(u32*)d, a, b, metadata, a_type, b_type};
   meet(MMA, &fragments, line);
 }
 

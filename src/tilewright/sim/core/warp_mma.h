@@ -1,4 +1,5 @@
-// The arithmetic that mma.sync and wgmma share: one warp's 16 rows, by N columns, by 32 bytes along K.
+// The arithmetic that mma.sync and wgmma share: one warp's 16 rows, by N columns, by 32 bytes of A along K.
+// A sparse A stands for twice as many.
 // Layouts are from the PTX ISA, "Matrix Fragments for mma.m16n8k16" and its siblings, restated in bytes.
 #pragma once
 #include "machine.h"
@@ -8,12 +9,16 @@ namespace tw::sim {
 struct WarpMma {
   Element a_type, b_type;
   int n;
-  float a[16][32], b[32][256], d[16][256];
+  bool sparse;
+  u32 metadata[32];  // Each lane's.
+  float a[16][32], b[64][256], d[16][256];
 
   int k_extent() const;
-  // Takes the four registers of A, or the two of B, that `lane` holds.
+  // Takes the four registers of A, or the two or four of B, that `lane` holds.
   void set_a(int lane, const void* registers);
   void set_b(int lane, const void* registers);
+  // The row of B that element (row, k) of A multiplies.
+  int place(int row, int k) const;
   void multiply();
   // Returns `sum`, which is register `i` of the accumulator of `lane`, plus its element of the product.
   u32 accumulate(int lane, int i, u32 sum) const {

@@ -16,9 +16,9 @@ struct Descriptor {
       TW_FAULT("illegal instruction: the wgmma descriptor %#llx has a base offset, or reserved bits set", bits);
   }
 
-  // Each gives the address of 16 bytes: half of a row's K extent, or eight rows at one k.
-  i64 k_major(int row, int half) const {
-    return swizzled(start + row / 8 * stride + row % 8 * span + half * (span == 16 ? leading : 16), span);
+  // Each gives the address of 16 bytes: one `part` of a row's K extent, or eight rows at one k.
+  i64 k_major(int row, int part) const {
+    return swizzled(start + row / 8 * stride + row % 8 * span + part * (span == 16 ? leading : 16), span);
   }
   i64 mn_major(int row, int k) const {
     if (span == 16) return start + row / 8 * stride + k / 8 * leading + k % 8 * 16;
@@ -27,15 +27,18 @@ struct Descriptor {
 };
 
 // Writes element (row, k) of `rows` rows, counted from `first`, to `to[row * row_step + k * k_step]`.
-static void read_operand(Warp& warp, u64 bits, Element type, bool mn_major, int first, int rows, float* to,
+// A row has so many `parts` of 16 bytes.
+static void read_operand(Warp& warp, u64 bits, Element type, bool mn_major, int first, int rows, int parts, float* to,
                          int row_step, int k_step) {
   const Descriptor descriptor(bits);
   const u32 operation = warp.wgmma_groups.current();
-  const int half_k = 16 / bytes_of(type);
-  if (mn_major && half_k != 8) TW_FAULT("illegal instruction: only 16-bit operands of a wgmma can be MN-major");
-  for (int chunk = 0; chunk < 2 * rows; ++chunk) {
-    const int row = mn_major ? chunk / 16 * 8 : chunk / 2, k = mn_major ? chunk % 16 : chunk % 2 * half_k;
-    const i64 address = mn_major ? descriptor.mn_major(first + row, k) : descriptor.k_major(first + row, chunk % 2);
+  const int part_k = 16 / bytes_of(type), depth = parts * part_k;
+  if (mn_major && part_k != 8) TW_FAULT("illegal instruction: only 16-bit operands of a wgmma can be MN-major");
+  if (!mn_major && descriptor.span == 32 && parts > 2)
+    TW_FAULT("illegal instruction: the B of a sparse wgmma is longer along K than its 32-byte swizzle");
+  for (int chunk = 0; chunk < parts * rows; ++chunk) {
+    const int row = mn_major ? chunk / depth * 8 : chunk / parts, k = mn_major ? chunk % depth : chunk % parts * part_k;
+    const i64 address = mn_major ? descriptor.mn_major(first + row, k) : descriptor.k_major(first + row, chunk % parts);
     const u8* bytes = read_shared(*self, {warp.block, address - SHARED_BASE, ANYWHERE}, 16, Kind::WGMMA, operation);
     decode(type, bytes, 16, to + row * row_step + k * k_step, mn_major ? row_step : k_step);
   }
@@ -78,7 +81,12 @@ static void hold_result(Thread& thread, u32 operation) {
   if (!thread.fiber.holds(call.d) || (call.a_registers && !thread.fiber.holds(call.a_registers)))
     TW_FAULT("illegal instruction: the accumulator and the A registers of a wgmma must be local arrays");
   if (!thread.at_fence.size) TW_FAULT("missing wgmma_fence: none comes before the first wgmma of %s", name_of(thread));
-  IssuedWgmma& issued = thread.wgmmas.push({operation, self->line, call.n / 2, (u32*)call.d, call.a_registers});
+  IssuedWgmma& issued = thread.wgmmas.push({operation, self->line, call.n / 2, (u32*)call.d, call.a_registers, call.metadata});
+  if (issued.metadata) {
+    issued.metadata_at_issue = *issued.metadata;
+    if (const u8* then = at_fence(thread, issued.metadata); then && memcmp(then, issued.metadata, 4))
+      report_unfenced(thread, "the metadata");
+  }
   if (issued.a) {
     memcpy(issued.a_at_issue, issued.a, 16);
     if (const u8* then = at_fence(thread, issued.a); then && memcmp(then, issued.a, 16))
@@ -102,6 +110,7 @@ static void deliver_results(Thread& thread, u32 last_operation) {
   for (; count < thread.wgmmas.size && thread.wgmmas[count].operation <= last_operation; ++count) {
     const IssuedWgmma& done = thread.wgmmas[count];
     if (done.a && memcmp(done.a, done.a_at_issue, 16)) report_changed(thread, "the A registers", done.line);
+    if (done.metadata && *done.metadata != done.metadata_at_issue) report_changed(thread, "the metadata", done.line);
     const u32 depth = depth_of(thread, done.d) / 4;
     u32* const then = (u32*)at_fence(thread, done.d);
     for (int i = 0; i < done.words; ++i) {
@@ -132,16 +141,17 @@ static bool issue(Warp& warp) {
   note_warpgroup_instruction(warp, (call.a * 31 + call.b) * 2 + call.accumulate);
   if (call.n < 8 || call.n > 256 || call.n % (call.a_type == Element::I8 && call.n > 32 ? 16 : 8))
     TW_FAULT("illegal instruction: no wgmma of this type has N = %d", call.n);
-  warp_mma.a_type = call.a_type, warp_mma.b_type = call.b_type, warp_mma.n = call.n;
+  warp_mma.a_type = call.a_type, warp_mma.b_type = call.b_type, warp_mma.n = call.n, warp_mma.sparse = call.metadata;
   TW_EACH_LANE(lane, warp) {
     const Wgmma& mine = operands_of<Wgmma>(*lane);
     if (mine.a != call.a || mine.b != call.b || mine.accumulate != call.accumulate)
       TW_FAULT("divergence: the lanes of %s give a wgmma different operands", name_of_agent(warp.agent));
     if (mine.a_registers) warp_mma.set_a(lane->lane, mine.a_registers);
+    if (mine.metadata) warp_mma.metadata[lane->lane] = *mine.metadata;
   }
   if (!call.a_registers)
-    read_operand(warp, call.a, call.a_type, call.a_mn_major, warp.index % 4 * 16, 16, *warp_mma.a, 32, 1);
-  read_operand(warp, call.b, call.b_type, call.b_mn_major, 0, call.n, *warp_mma.b, 1, 256);
+    read_operand(warp, call.a, call.a_type, call.a_mn_major, warp.index % 4 * 16, 16, 2, *warp_mma.a, 32, 1);
+  read_operand(warp, call.b, call.b_type, call.b_mn_major, 0, call.n, call.metadata ? 4 : 2, *warp_mma.b, 1, 256);
   warp_mma.multiply();
   TW_EACH_LANE(lane, warp) hold_result(*lane, warp.wgmma_groups.current());
   return true;

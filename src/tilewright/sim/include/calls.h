@@ -6,7 +6,7 @@ namespace tw::sim {
 
 enum class Element { F16, BF16, TF32, I8, E4M3, E5M2 };
 
-// One wgmma. `a_registers` is null where `a` is a descriptor.
+// One wgmma. `a_registers` is null where `a` is a descriptor, and `metadata` where A is dense.
 struct Wgmma {
   int n;
   Element a_type, b_type;
@@ -14,6 +14,7 @@ struct Wgmma {
   void* d;
   const void* a_registers;
   u64 a, b;
+  const u32* metadata;
 };
 
 // The operands of a TMA instruction. `blocks` is a multicast's mask, and `tap` counts only in im2col mode.
@@ -56,7 +57,8 @@ struct Transfer {
   X(void, copy_async_wait, (int pending, int line))                                                    \
   X(void, load_matrices, (void* registers, const void* row, int count, bool transpose, int line))      \
   X(void, store_matrices, (void* row, const void* registers, int count, bool transpose, int line))     \
-  X(void, mma, (void* d, const void* a, const void* b, Element a_type, Element b_type, int line))      \
+  X(void, mma, (void* d, const void* a, const void* b, const u32* metadata, Element a_type,          \
+                Element b_type, int line))                                                             \
   X(void, barrier_init, (void* barrier, int arrivals, int line))                                       \
   X(void, barrier_init_fence, (int line))                                                              \
   X(void, barrier_arrive, (void* barrier, int bytes, int line))                                        \

@@ -164,7 +164,11 @@ inline float multiply_toward_zero(float a, float b) {
 
 template <class D, class A, class B> void mma(D* d, const A* a, const B* b, TW_LINE) {
   static_assert(sim::MULTIPLIES<D, A, B>);
-  sim::core->mma(d, a, b, sim::ELEMENT<A>, sim::ELEMENT<B>, line);
+  sim::core->mma(d, a, b, nullptr, sim::ELEMENT<A>, sim::ELEMENT<B>, line);
+}
+template <class D, class A, class B> void mma_sparse(D* d, const A* a, const B* b, const u32* metadata, TW_LINE) {
+  static_assert(sim::MULTIPLIES<D, A, B>);
+  sim::core->mma(d, a, b, metadata, sim::ELEMENT<A>, sim::ELEMENT<B>, line);
 }
 
 // PTX ISA, "Matrix Fragments for mma.m16n8k4": lane 4 * g + k has rows g and g + 8 of A, and column g of B, at k.
@@ -267,6 +271,16 @@ template <int N, class A, class B, bool B_MN_MAJOR, class D>
 void wgmma_from_registers(D* d, const A* a, u64 b, bool accumulate, TW_LINE) {
   static_assert(sim::MULTIPLIES<D, A, B>);
   sim::core->wgmma({N, sim::ELEMENT<A>, sim::ELEMENT<B>, false, B_MN_MAJOR, accumulate, d, a, 0, b}, line);
+}
+template <int N, class A, class B, bool A_MN_MAJOR, bool B_MN_MAJOR, class D>
+void wgmma_sparse(D* d, u64 a, u64 b, const u32* metadata, bool accumulate, TW_LINE) {
+  static_assert(sim::MULTIPLIES<D, A, B>);
+  sim::core->wgmma({N, sim::ELEMENT<A>, sim::ELEMENT<B>, A_MN_MAJOR, B_MN_MAJOR, accumulate, d, nullptr, a, b, metadata}, line);
+}
+template <int N, class A, class B, bool B_MN_MAJOR, class D>
+void wgmma_sparse_from_registers(D* d, const A* a, u64 b, const u32* metadata, bool accumulate, TW_LINE) {
+  static_assert(sim::MULTIPLIES<D, A, B>);
+  sim::core->wgmma({N, sim::ELEMENT<A>, sim::ELEMENT<B>, false, B_MN_MAJOR, accumulate, d, a, 0, b, metadata}, line);
 }
 
 }  // namespace tw

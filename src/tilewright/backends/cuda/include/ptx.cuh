@@ -201,7 +201,24 @@ TW_MMA(float, e4m3, e5m2, "+f", "m16n8k32.row.col.f32.e4m3.e5m2.f32")
 TW_MMA(float, e5m2, e4m3, "+f", "m16n8k32.row.col.f32.e5m2.e4m3.f32")
 TW_MMA(float, e5m2, e5m2, "+f", "m16n8k32.row.col.f32.e5m2.e5m2.f32")
 
-// The same for double, of which `a` has two values and `b` one. Before Hopper the instruction has only 8 rows.
+// "mma.sp": `a` has the kept half of a 2:4 sparse tile, so `b` has four registers. The sparsity selector is 0.
+#define TW_MMA_SPARSE(D, A, B, constraint, shape)                                                            \
+  TW_INLINE void mma_sparse(D* d, const A* a_values, const B* b_values, const u32* metadata) {               \
+    const u32 *a = (const u32*)a_values, *b = (const u32*)b_values;                                          \
+    asm("mma.sp.sync.aligned." shape " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, 0;" \
+        : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3])                             \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(*metadata)); \
+  }
+TW_MMA_SPARSE(float, f16, f16, "+f", "m16n8k32.row.col.f32.f16.f16.f32")
+TW_MMA_SPARSE(float, bf16, bf16, "+f", "m16n8k32.row.col.f32.bf16.bf16.f32")
+TW_MMA_SPARSE(float, float, float, "+f", "m16n8k16.row.col.f32.tf32.tf32.f32")
+TW_MMA_SPARSE(int, i8, i8, "+r", "m16n8k64.row.col.s32.s8.s8.s32")
+TW_MMA_SPARSE(float, e4m3, e4m3, "+f", "m16n8k64.row.col.f32.e4m3.e4m3.f32")
+TW_MMA_SPARSE(float, e4m3, e5m2, "+f", "m16n8k64.row.col.f32.e4m3.e5m2.f32")
+TW_MMA_SPARSE(float, e5m2, e4m3, "+f", "m16n8k64.row.col.f32.e5m2.e4m3.f32")
+TW_MMA_SPARSE(float, e5m2, e5m2, "+f", "m16n8k64.row.col.f32.e5m2.e5m2.f32")
+
+// The dense "mma" for double, of which `a` has two values and `b` one. Before Hopper the instruction has only 8 rows.
 TW_INLINE void mma(double* d, const double* a, const double* b) {
 #if __CUDA_ARCH__ >= 900
   asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
@@ -375,6 +392,11 @@ template <int N, class A, class B, bool A_MN_MAJOR, bool B_MN_MAJOR, class D>
 TW_INLINE void wgmma(D* d, u64 a, u64 b, bool accumulate);
 template <int N, class A, class B, bool B_MN_MAJOR, class D>
 TW_INLINE void wgmma_from_registers(D* d, const A* a, u64 b, bool accumulate);
+// The same with a 2:4 sparse A, as in `mma_sparse`: `b` has 64 bytes along K.
+template <int N, class A, class B, bool A_MN_MAJOR, bool B_MN_MAJOR, class D>
+TW_INLINE void wgmma_sparse(D* d, u64 a, u64 b, const u32* metadata, bool accumulate);
+template <int N, class A, class B, bool B_MN_MAJOR, class D>
+TW_INLINE void wgmma_sparse_from_registers(D* d, const A* a, u64 b, const u32* metadata, bool accumulate);
 #include "wgmma.cuh"
 
 }  // namespace tw

@@ -95,6 +95,10 @@ class MatrixInstruction(ABC):
         is_fp8 = a.is_float and b.is_float and a.bits == b.bits == 8
         return None if is_fp8 or (a == b and a in self.dtypes) else f"they do not multiply {a}"
 
+    def sparsity_obstacle(self, op: Gemm, chip: Chip) -> str | None:
+        """Why its sparse form, which takes twice as much of B along K, cannot do a GEMM that has a `grid`."""
+        return "it has no sparse form"
+
     @abstractmethod
     def grid(self, op: Gemm, kernel: Kernel) -> WarpGrid | str:
         """How the kernel's warps would divide the GEMM, or why this instruction cannot do it."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.mma.instruction import Fragments, MatrixInstruction, cleared, registers_at
+from tilewright.backends.cuda.mma.metadata import load_metadata, metadata_at
 from tilewright.backends.cuda.thread_ir import invoke, looped
 from tilewright.ir.dtypes import FLOAT16, FLOAT64, INT8, DType
 from tilewright.ir.expr import ZERO, Expr, Load, Var, all_of, cast, const, exprs, select
@@ -48,6 +49,11 @@ class MmaSync(MatrixInstruction):
         splits = factorisations(kernel.threads // self.threads, 2)
         return min((WarpGrid(op.dst.sizes[0], op.dst.sizes[1], *split) for split in splits), key=cost)
 
+    def sparsity_obstacle(self, op: Gemm, chip: Chip) -> str | None:
+        dtype = op.a.buffer.dtype
+        needs = Feature.FP8_MMA if dtype.is_float and dtype.bits == 8 else Feature.BF16
+        return None if chip.has(needs) else f"this chip has none for {dtype}"
+
     def expand(self, op: Gemm, grid: WarpGrid, fragments: Fragments, chip: Chip) -> Block:
         before, acc, after = fragments.accumulator(op, grid.accumulator())
         is_fp8 = op.a.buffer.dtype.is_narrow_float and op.a.buffer.dtype.bits == 8
@@ -60,9 +66,10 @@ class MmaSync(MatrixInstruction):
         def fetched(operand: Region, k_axis: int, layout: Layout, dtype: DType) -> Region:
             """One step's part of an operand, padded with zeros."""
             part = fragments.new(f"{operand.buffer.name}_step", replace(layout, shape=layout.padded_shape), dtype, op)
+            depth = layout.shape[k_axis]
 
             def fetch(position: Sequence[Expr]) -> Block:
-                source = [index + step * step_k if axis == k_axis else index for axis, index in enumerate(position)]
+                source = [index + step * depth if axis == k_axis else index for axis, index in enumerate(position)]
                 exists = all_of(index < size for index, size in zip(source, operand.shape, strict=True))
                 value = rounded(Load(operand.buffer, operand.element(source)))
                 value = select(exists, value, const(0, value.dtype))
@@ -77,8 +84,12 @@ class MmaSync(MatrixInstruction):
             a = Region(whole.buffer, (ZERO, step * step_k), (0, 1), exprs((grid.m, step_k)))
         else:
             a = fetched(op.a, 1, grid.a_operand(step_k, a_type.bytes), a_type)
-        b = fetched(op.b, 0, grid.b_operand(step_k, b_type.bytes), b_type)
-        body = (*loads, WarpGemm(acc, a, b, grid=grid, span=op.span))
+        b = fetched(op.b, 0, grid.b_operand(step_k * op.b.sizes[0] // k, b_type.bytes), b_type)
+        words = None
+        if op.metadata is not None:
+            load, words = load_metadata(op, grid, fragments, step, 1)
+            loads.append(load)
+        body = (*loads, WarpGemm(acc, a, b, metadata=words, grid=grid, span=op.span))
         return *before, *cleared(op, acc), For(step, const(int(step.high) + 1), body, unroll=True, span=op.span), *after
 
     def issue(self, op: Gemm, memory: Memory, warp: Var) -> Block:
@@ -86,7 +97,8 @@ class MmaSync(MatrixInstruction):
         m, n = counter("m", op.grid.m_tiles), counter("n", op.grid.warp_n // self.n_unit)
         row, column = m * (self.m * op.grid.warps_m), n * self.n_unit
         parts = ((op.dst, row, column), (op.a, row, ZERO), (op.b, ZERO, column))
-        return looped([m, n], [invoke("mma", *(registers_at(memory, *part) for part in parts))])
+        arguments = *(registers_at(memory, *part) for part in parts), *metadata_at(memory, op, row, ZERO)
+        return looped([m, n], [invoke("mma" if op.metadata is None else "mma_sparse", *arguments)])
 
 
 MMA_SYNC = MmaSync(Feature.BF16, (*MatrixInstruction.dtypes, FLOAT64))

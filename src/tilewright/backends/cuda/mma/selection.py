@@ -14,6 +14,7 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import Block, Gemm, Stmt
 from tilewright.ir.visit import rewrite
 from tilewright.layouts.registers import Layout
+from tilewright.passes.sparsity import as_dense
 
 INSTRUCTIONS: tuple[MatrixInstruction, ...] = (WGMMA, MMA_SYNC, TURING_MMA_SYNC)  # Fastest first.
 
@@ -47,12 +48,18 @@ def select_gemms(
         refusals: dict[str, str] = {}
         for instruction in available:
             grid = instruction.grid(op, kernel)
+            if op.metadata is not None and not isinstance(grid, str):
+                grid = instruction.sparsity_obstacle(op, chip) or grid
             if not isinstance(grid, str):
                 for name, reason in refusals.items():
                     remarks.append(Remark(f"this GEMM uses {instruction.name} and not {name}: {reason}", op.span))
                 return instruction.expand(op, grid, fragments, chip)
             refusals[instruction.name] = grid
-        remarks.append(Remark(f"this GEMM does not use the tensor cores: {[*refusals.values()][-1]}", op.span))
+        reason = [*refusals.values()][-1]
+        if op.metadata is not None:
+            remarks.append(Remark(f"this GEMM expands A, and does not use the sparse tensor cores: {reason}", op.span))
+            return rewrite(as_dense(op), select)
+        remarks.append(Remark(f"this GEMM does not use the tensor cores: {reason}", op.span))
         return with_fma(op, fragments)
 
     return replace(kernel, body=rewrite(kernel.body, select)), fragments.anchors

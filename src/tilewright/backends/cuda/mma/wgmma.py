@@ -4,16 +4,19 @@ See the PTX ISA, "Asynchronous Warpgroup Level Matrix Multiply-Accumulate Instru
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import pairwise
 
 from tilewright.backends.cuda.chips import Chip, Feature
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.mma.instruction import Fragments, MatrixInstruction, registers_at
+from tilewright.backends.cuda.mma.metadata import load_metadata, metadata_at
 from tilewright.backends.cuda.mma.wgmma_header import WgmmaForm
 from tilewright.backends.cuda.resources import register_limit, wgmma_registers
 from tilewright.backends.cuda.thread_ir import intrinsic, invoke, looped, pointer
 from tilewright.ir.dtypes import FLOAT32, INT8, UINT64
-from tilewright.ir.expr import FALSE, ZERO, Buffer, Expr, Var, binary
+from tilewright.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Var, binary, const
 from tilewright.ir.program import MOST_THREADS, WARP, WARPGROUP, Kernel
 from tilewright.ir.simplify import counter, is_multiple
 from tilewright.ir.stmt import Block, Gemm, Let, Region, Stmt
@@ -30,14 +33,20 @@ def _is_mn_major(operand: Region, k_axis: int) -> bool:
     return operand.axes[k_axis] < operand.axes[1 - k_axis]
 
 
+def _along_k(operand: Region, k_axis: int, first: int, end: int) -> Region:
+    shape = (operand.shape[0], const(end - first)) if k_axis else (const(end - first), operand.shape[1])
+    return replace(operand, starts=operand.element((0, first) if k_axis else (first, 0)), shape=shape)
+
+
 def launch_registers(op: Gemm, n: int) -> int:
-    return wgmma_registers(n, op.a.buffer.scope == "fragment")
+    return wgmma_registers(n, op.a.buffer.scope == "fragment") + (op.metadata is not None)  # One more for metadata.
 
 
 def form_of(op: AsyncGemm) -> WgmmaForm:
     in_registers = op.a.buffer.scope == "fragment"
     a_mn_major = not in_registers and _is_mn_major(op.a, 1)
-    return WgmmaForm(op.n, op.a.buffer.dtype, op.b.buffer.dtype, in_registers, a_mn_major, _is_mn_major(op.b, 0))
+    dtypes, is_sparse = (op.a.buffer.dtype, op.b.buffer.dtype), op.metadata is not None
+    return WgmmaForm(op.n, *dtypes, in_registers, a_mn_major, _is_mn_major(op.b, 0), is_sparse)
 
 
 def _instruction_n(op: Gemm, grid: WarpGrid, all_threads: int) -> int | None:
@@ -145,6 +154,12 @@ class Wgmma(MatrixInstruction):
         grid = self._divided(op, kernel.threads, kernel.all_threads)
         return grid if isinstance(grid, str) else _rounding_obstacle(op) or grid
 
+    def sparsity_obstacle(self, op: Gemm, chip: Chip) -> str | None:
+        b, unit = op.b.buffer, 2 * self.k(op.b.buffer.dtype)
+        if _is_mn_major(op.b, 0) or (b.sizes[-1] % unit == 0 and is_multiple(op.b.starts[-1], unit)):
+            return None
+        return f"the rows of `{b.name}`, and where its slice starts, are not multiples of {unit} columns"
+
     def expand(self, op: Gemm, grid: WarpGrid, fragments: Fragments, chip: Chip) -> Block:
         before, acc, after = fragments.accumulator(op, grid.accumulator())
         a = op.a
@@ -153,7 +168,20 @@ class Wgmma(MatrixInstruction):
             before += prepare
         n = _instruction_n(op, grid, fragments.kernel.all_threads)
         assert n is not None
-        return *before, AsyncGemm(acc, a, op.b, op.accumulate, grid=grid, n=n, span=op.span), *after
+        whole = AsyncGemm(acc, a, op.b, op.accumulate, metadata=op.metadata, grid=grid, n=n, span=op.span)
+        return *before, *((whole,) if op.metadata is None else self._with_metadata(whole, fragments)), *after
+
+    def _with_metadata(self, op: AsyncGemm, fragments: Fragments) -> Iterator[Stmt]:
+        """A wgmma holds its metadata's registers until it ends. So K is halved: one half runs while the other loads."""
+        step_k = self.k(op.a.buffer.dtype)
+        steps = op.a.sizes[1] // step_k
+        for first, end in pairwise(sorted({0, steps // 2, steps})):
+            load, words = load_metadata(op, op.grid, fragments, const(first), end - first)
+            a, b = (
+                _along_k(op.a, 1, first * step_k, end * step_k),
+                _along_k(op.b, 0, 2 * first * step_k, 2 * end * step_k),
+            )
+            yield from (load, replace(op, a=a, b=b, metadata=words, accumulate=TRUE if first else op.accumulate))
 
     def issue(self, op: Gemm, memory: Memory, warp: Var) -> Block:
         assert isinstance(op, AsyncGemm)
@@ -168,12 +196,13 @@ class Wgmma(MatrixInstruction):
             lets, a = [a_let, b_let], a_at(row, k * step_k)
         accumulates = binary("or", memory.flatten_expr(op.accumulate), k > 0)
         acc = registers_at(memory, op.dst, row, column)
-        issue = invoke(form.function, acc, a, b_at(column, k * step_k), accumulates)
+        b = b_at(column, k * (2 * step_k if form.sparse else step_k))
+        issue = invoke(form.function, acc, a, b, *metadata_at(memory, op, row, k), accumulates)
         # Block-scaled fp8 reuses one accumulator, to which ptxas would give new registers before the old are read.
         is_dead = op.accumulate is FALSE and op.dst.buffer.dtype == FLOAT32 and op.a.buffer.dtype.bits > 8
         # Pinning also keeps the old values' readers ahead of the GEMM, so it is given up only for want of registers.
         old = _pinned(memory, op.dst.buffer, how="discard" if is_dead and _is_crowded(memory) else "pin")
-        fence = *old, *_pinned(memory, op.a.buffer), invoke("wgmma_fence")
+        fence = *old, *_pinned(memory, *(each.buffer for each in op.operands)), invoke("wgmma_fence")
         return *lets, *fence, *looped([k, m, n], [issue]), invoke("wgmma_commit")
 
     def wait(self, op: AwaitGemms, memory: Memory) -> Block:

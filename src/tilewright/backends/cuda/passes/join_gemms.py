@@ -38,6 +38,7 @@ def _can_join(body: Block, first: Gemm, second: Gemm) -> bool:
     others = [stmt for stmt in walk(body) if stmt not in (first, second)]
     return (
         (first.a, first.accumulate, first.exact) == (second.a, second.accumulate, second.exact)
+        and first.metadata is second.metadata is None
         and len(buffers | {first.a.buffer}) == 5
         and all(part.is_whole and len(part.buffer.shape) == 2 for part in parts)
         and all(

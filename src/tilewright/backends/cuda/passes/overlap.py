@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from tilewright.backends.cuda.passes.tma_pipeline import pipelines_of
 from tilewright.ir.expr import ZERO, Buffer, Expr, maximum
@@ -95,18 +95,27 @@ class _InFlight:
 
 
 def _await(gemms: Sequence[AsyncGemm], pending: int) -> AwaitGemms:
-    operands = dict.fromkeys(buffer for gemm in gemms for buffer in (gemm.a.buffer, gemm.b.buffer))
+    operands = dict.fromkeys(operand.buffer for gemm in gemms for operand in gemm.operands)
     results = dict.fromkeys(gemm.dst.buffer for gemm in gemms)
     return AwaitGemms(pending, tuple(operands), tuple(results), span=gemms[-1].span)
 
 
 def _with_one_step_in_flight(loop: For, can_lag: Callable[[TmaPipeline], bool]) -> Block | None:
-    """A mainloop that only issues GEMMs keeps one step's in flight, and releases their stage a step late."""
+    """A mainloop that only issues GEMMs keeps one step's in flight, and releases their stage a step late.
+
+    It may also load each sparse GEMM's metadata just before it, which waits for that GEMM of the previous step.
+    """
     gemms = [stmt for stmt in loop.body if isinstance(stmt, AsyncGemm)]
     releases = [stmt for stmt in loop.body if isinstance(stmt, Release)]
-    scalars = [stmt for stmt in loop.body if not isinstance(stmt, AsyncGemm | Receive | Release)]
     gemm_effects = effects_of(gemms)
-    operands = Effects(reads=frozenset(buffer for gemm in gemms for buffer in (gemm.a.buffer, gemm.b.buffer)))
+    loads = {
+        stmt: (AwaitGemms(len(gemms) - 1, (gemm.metadata.buffer,), span=loop.span), stmt)
+        for stmt, gemm in pairwise(stmt for stmt in loop.body if not isinstance(stmt, Receive | Release))
+        if isinstance(gemm, AsyncGemm) and gemm.metadata and stmt.effects.writes == {gemm.metadata.buffer}
+        if stmt.effects.reads.isdisjoint(gemm_effects.writes)
+    }
+    scalars = [stmt for stmt in loop.body if not isinstance(stmt, AsyncGemm | Receive | Release) and stmt not in loads]
+    operands = Effects(reads=frozenset(operand.buffer for gemm in gemms for operand in gemm.operands))
     if (
         not gemms
         or not all(
@@ -118,7 +127,7 @@ def _with_one_step_in_flight(loop: For, can_lag: Callable[[TmaPipeline], bool]) 
     ):
         return None
     late = guarded(loop.var > 0, [replace(release, lag=1) for release in releases], loop.span)
-    body = (*(stmt for stmt in loop.body if stmt not in releases), AwaitGemms(len(gemms), span=loop.span), *late)
+    body = (*splice(loop.body, {**dict.fromkeys(releases, ()), **loads}), AwaitGemms(len(gemms), span=loop.span), *late)
     # The idle wait in front pins the first values, which the C++ compiler would otherwise set on the way to the last
     # wait. That would make ptxas serialise the wgmmas.
     last = _await(gemms, 0)

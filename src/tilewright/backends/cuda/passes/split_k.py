@@ -25,8 +25,8 @@ from tilewright.passes.multibuffering import is_transfer
 def _only_adds(stmt: Stmt, sums: set[Buffer]) -> bool:
     """Whether it adds to its result something that depends on none of the `sums`."""
     match stmt:
-        case Gemm(a=a, b=b, accumulate=accumulate):
-            return accumulate is TRUE and sums.isdisjoint((a.buffer, b.buffer))
+        case Gemm(operands=operands, accumulate=accumulate):
+            return accumulate is TRUE and sums.isdisjoint(operand.buffer for operand in operands)
         case Store(buffer, indices, Binary("+", a, b)) if buffer.scope == "fragment":
             others = [each for each in (a, b) if each is not buffer[indices]]
             return len(others) == 1 and all(sums.isdisjoint(each.buffers) for each in (*others, *indices))
