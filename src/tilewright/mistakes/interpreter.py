@@ -262,6 +262,9 @@ class Interpreter:
                 values.folded(self._read_tile(operand, reach), axis, dtype, needs_all=dtype.is_float)
                 for operand, axis in ((op.a, 1), (op.b, 0))
             )
+            if op.metadata is not None:
+                places = values.folded(self._read_tile(op.metadata, reach), 1, dtype, needs_all=False)
+                rows = values.applied("gemm", dtype, rows, places)
             fresh = values.applied("gemm", dtype, rows, columns)._replace(level=SYMBOLIC if dtype.is_float else OPAQUE)
             carries = self.evaluate(op.accumulate)
         elif isinstance(op, Reduce):

@@ -159,6 +159,21 @@ def test_operands_that_do_not_fit_are_refused(a, e, dtype, places, message):
                 T.copy(c, C)
 
 
+def test_metadata_that_nothing_wrote_is_a_mistake():
+    @T.prim_func
+    def forgetful(A: T.Tensor((16, 16), "float16"), B: T.Tensor((32, 8), "float16"), C: T.Tensor((16, 8), "float32")):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((16, 16), "float16"), T.alloc_shared((32, 8), "float16")
+            places, c = T.alloc_shared((16, 2), "int16"), T.alloc_fragment((16, 8), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm_sp(a, places, b, c, clear_accum=True)
+            T.copy(c, C)
+
+    with pytest.raises(ProgramError, match="`places`"):
+        tw.compile(forgetful, target="cpu")
+
+
 def test_a_store_that_keeps_an_element_past_a_local_array_is_harmless(target, device):
     """A kernel that compresses A lists the places of a group's nonzeros so, without a branch."""
 
