@@ -249,13 +249,16 @@ class FakeGpu:
         kernel = cu.CUDA_KERNEL_NODE_PARAMS_v2(_ptr=description)
         grid, block = (tuple(getattr(kernel, f"{part}Dim{axis}") for axis in "XYZ") for part in ("grid", "block"))
         launch = SimpleNamespace(grid=grid, block=block, shared_bytes=kernel.sharedMemBytes, cluster=None)
-        launch.dependent, node[0] = False, next(self._handles)
+        launch.dependent, launch.cooperative, node[0] = False, False, next(self._handles)
         table = ctypes.cast(kernel.kernelParams, POINTER_TO_POINTER)
         self._nodes[node[0]] = self.describe(launch, int(kernel.func), table)
         self.graphs[graph][node[0]] = dependencies[:count]
 
     @takes(c_void_p, c_int, c_void_p)
     def cuGraphKernelNodeSetAttribute(self, node, attribute, value):
+        if attribute == cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE:
+            self._nodes[node].cooperative = cu.CUlaunchAttributeValue(_ptr=value).cooperative == 1
+            return None
         if attribute != cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
             return cu.CUresult.CUDA_ERROR_INVALID_VALUE
         cluster = cu.CUlaunchAttributeValue(_ptr=value).clusterDim
@@ -305,6 +308,7 @@ def read_config(address):
         stream=int(config.hStream),
         cluster=None,
         dependent=False,
+        cooperative=False,
     )
     # The bindings free the array of attributes that they wrap, so it is walked here, by their size and offset.
     first = c_void_p.from_address(config.hStream.getPtr() + ctypes.sizeof(c_void_p)).value
@@ -313,6 +317,8 @@ def read_config(address):
         match attribute.id.name.removeprefix("CU_LAUNCH_ATTRIBUTE_"):
             case "CLUSTER_DIMENSION":
                 launch.cluster = tuple(getattr(attribute.value.clusterDim, axis) for axis in "xyz")
+            case "COOPERATIVE":
+                launch.cooperative = attribute.value.cooperative == 1
             case "PROGRAMMATIC_STREAM_SERIALIZATION":
                 launch.dependent = attribute.value.programmaticStreamSerializationAllowed == 1
     return launch

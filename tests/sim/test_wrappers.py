@@ -277,6 +277,15 @@ def test_blocks_of_a_cluster_reach_each_other(on, size):
     expected = x.roll(1, 1)
     expected[..., :2] += 4 * torch.arange(32)[:, None]
     assert out.equal(expected)
+    x, out = (integers(2, size, 32, dtype=torch.int16) for _ in range(2))
+    run(warps(), "element_ring", {"x": x, "out": out}, on=on, blocks=2 * size, cluster=size, shared_bytes=72)
+    assert out.equal(x.roll(1, 1).flip(2))
+
+
+def test_a_block_of_a_cooperative_launch_may_wait_for_a_later_one(on):
+    tensors = {name: torch.zeros(1, dtype=torch.int64) for name in ("turn", "digits")}
+    run(warps(), "relay", tensors, on=on, blocks=3, threads=1, persistent=True, cooperative=True)
+    assert tensors["digits"].item() == 210
 
 
 def test_a_barrier_waits_for_asynchronous_copies(on):

@@ -25,7 +25,7 @@ _LATER_ABI = {"cuGraphAddDependencies": EDGE_DATA_VERSION}
 _LEGACY_STREAM = 1  # CU_GET_PROC_ADDRESS_LEGACY_STREAM: stream 0 means what it means to PyTorch.
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SHARED_BYTES_OPT_IN = 16, 75, 76, 97  # CUdevice_attribute
 _CLOCK_KHZ, _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 13, 36, 37  # CUdevice_attribute
-_CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
+_COOPERATIVE, _CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6  # CUlaunchAttributeID
 _CAPTURE_RELAXED = 2  # CUstreamCaptureMode
 # CUtensorMapDataType. With these, loads and stores only move bits. Four bytes are a float32, which a reduction adds.
 _TYPE_BY_WIDTH = {1: 0, 2: 1, 4: 7, 8: 4}
@@ -206,6 +206,8 @@ def launch_config(launch: Launch, *, dependent: bool) -> LaunchConfig:
     settings: dict[int, tuple[int, ...]] = {}
     if launch.cluster > 1:
         settings[_CLUSTER_DIMENSION] = (launch.cluster, 1, 1)
+    if launch.cooperative:
+        settings[_COOPERATIVE] = (1,)
     if dependent:
         settings[PROGRAMMATIC_STREAM_SERIALIZATION] = (1,)
     attributes = _array(_LaunchAttribute, [(name, 0, value) for name, value in settings.items()])

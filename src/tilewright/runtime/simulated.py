@@ -87,6 +87,7 @@ class SimExecutable:
             driver.check_launch(launch, self.module.arch, blocks)
             for index, tensor in enumerate(arguments.tensors):
                 tensor.is_constant = index in launch.constants
+            blocks = min(blocks, _RESIDENT_CLUSTERS * launch.cluster) if launch.persistent else blocks
             buffers = [
                 abi.Allocation(each.name.encode(), each.offset, each.bytes, lines.declaration(each))
                 for each in launch.allocations
@@ -98,9 +99,9 @@ class SimExecutable:
                 tensor_count=len(values),
                 allocations=(abi.Allocation * len(buffers))(*buffers),
                 allocation_count=len(buffers),
-                blocks=min(blocks, _RESIDENT_CLUSTERS * launch.cluster) if launch.persistent else blocks,
+                blocks=blocks,
                 threads=launch.threads,
-                cluster=launch.cluster,
+                cluster=blocks if launch.cooperative else launch.cluster,  # The blocks that run together.
                 shared_bytes=launch.shared_bytes,
                 min_blocks=lines.min_blocks,
                 dependent=launch.dependent,

@@ -196,3 +196,26 @@ TW_KERNEL(32, 1) ring(const int* x, int* out) {
   values[1] += tw::shared_address(inbox + lane) % 1024;
   tw::store_vector<4>(out + block * 128 + lane * 4, values);
 }
+
+// The same with single elements, and the barriers that order memory for a whole cluster.
+TW_KERNEL(32, 1) element_ring(const i16* x, i16* out) {
+  i16* const inbox = tw::shared<i16>(0);
+  u64* const barrier = tw::shared<u64>(64);
+  const int lane = tw::thread_index(), at = tw::block_index() * 32 + lane, next = (at / 32 + 1) % tw::cluster_size();
+  if (lane == 0) tw::barrier_init(barrier, 32), tw::barrier_init_fence();
+  tw::cluster_arrive(), tw::cluster_wait();
+  tw::store_element_in_block(inbox + 31 - lane, next, tw::load(x + at));
+  tw::cluster_barrier_arrive(barrier, next), tw::cluster_barrier_wait(barrier, 0);
+  tw::cluster_arrive_relaxed();
+  tw::store(out + at, tw::load(inbox + lane));
+  tw::cluster_wait();
+}
+
+// Each block waits for its turn, last to first, and then appends its number to `digits`.
+TW_KERNEL(1, 1) relay(u64* turn, u64* digits) {
+  const u64 own = tw::block_count() - 1 - tw::block_index();
+  for (u64 seen; (seen = tw::poll(turn)) != own;)
+    if (seen > own) tw::trap("a turn was skipped");
+  tw::store(digits, tw::load(digits) * 10 + tw::block_index());
+  tw::fence_device(), tw::atomic_add(turn, u64(1));
+}

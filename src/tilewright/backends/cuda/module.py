@@ -87,7 +87,8 @@ class Launch:
     `blocks` is a multiple of `cluster`; nothing is launched if it is 0 or less. A `persistent` kernel loops over
     its tiles, so any smaller multiple does the same work, and the best is as many as are resident at once.
     A `dependent` kernel waits for its predecessor by itself, so it may use programmatic dependent launch.
-    Before that wait it reads only the arguments in `constants`.
+    Before that wait it reads only the arguments in `constants`. The blocks of a `cooperative` kernel wait for each
+    other, so the driver must start them all together. Such a kernel is persistent, and not dependent.
     """
 
     name: str
@@ -104,6 +105,7 @@ class Launch:
     remarks: tuple[Remark, ...] = ()
     constants: tuple[int, ...] = ()
     may_halve: bool = False  # It does the same work in clusters of half the size.
+    cooperative: bool = False
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class GpuKernels(Kernels[GpuKernel]):
             for each in launch.parameters
         ]
         resources = launch.threads, launch.shared_bytes, launch.cluster
-        switches = map(bool, (launch.persistent, launch.dependent, launch.may_halve))
+        switches = map(bool, (launch.persistent, launch.dependent, launch.may_halve, launch.cooperative))
         listed = len(parameters), array("tw_parameter", parameters)
         return braced(string(launch.name), geometry, *resources, *switches, *listed)
 

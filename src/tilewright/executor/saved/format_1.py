@@ -103,7 +103,8 @@ class _Plan:
             gemms = [each["multiply"] for each in step["parameters"] if "multiply" in each]
             fields = {"library": step["library"], "gemms": gemms, "faults": step["faults"]}
         else:
-            launch = {name: step[name] for name in _LAUNCH_FIELDS} | {"may_halve": False, "constants": []}
+            launch = {name: step[name] for name in _LAUNCH_FIELDS}
+            launch |= {"may_halve": False, "cooperative": False, "constants": []}
             fields = {"cubin": step["cubin"], "launches": [launch | {"parameters": parameters}]}
         kernel = json.dumps({"name": step["name"], "types": types, **fields})
         return {"kernel": self._kernels.setdefault(kernel, len(self._kernels)), "arguments": arguments}

@@ -85,23 +85,39 @@ void sync_named(int id, int threads, bool wait, int line) {
 
 // ---- The cluster barrier, which does not wait for threads that have exited ----
 
-static bool open_cluster_barrier() {
-  if (int(cluster->at_barrier.size) != cluster->alive) return false;
-  for (Thread* thread : cluster->at_barrier) thread->view = cluster->arrivals.sum, wake(*thread);
+static bool is_pending(const Thread& thread) { return thread.cluster_phase == cluster->phase; }
+
+static void open_cluster_barrier() {
+  if (cluster->arrived != cluster->alive) return;
+  cluster->completed = cluster->arrivals.sum, cluster->arrived = 0, ++cluster->phase;
+  for (Thread* thread : cluster->at_barrier) wake(*thread);
   cluster->at_barrier.size = 0;
-  return true;
 }
 
-void sync_cluster(int line) {
+void cluster_arrive(bool releases, int line) {
   enter(line);
-  release(*self, cluster->arrivals);
-  cluster->at_barrier.push(self);
-  if (!open_cluster_barrier()) sleep(Waits::CLUSTER_BARRIER);
+  if (self->cluster_phase)
+    TW_FAULT("illegal instruction: %s arrives at the cluster barrier twice, with no wait between", name_of(*self));
+  if (releases) release(*self, cluster->arrivals);
+  self->cluster_phase = cluster->phase, ++cluster->arrived;
+  self->released = releases ? self->view : View{};
+  open_cluster_barrier();
+}
+
+// The next phase cannot end before this thread has arrived again, so `completed` is still its own.
+void cluster_wait(int line) {
+  enter(line);
+  if (!self->cluster_phase) TW_FAULT("deadlock: %s waits at the cluster barrier, but has not arrived", name_of(*self));
+  if (is_pending(*self)) cluster->at_barrier.push(self), sleep(Waits::CLUSTER_BARRIER);
+  if (self->view.is(self->released)) self->view = cluster->completed;
+  else self->view.join(cluster->completed);
+  self->cluster_phase = 0;
 }
 
 void exit_barriers(Thread& thread) {
   check_none_exited(*thread.block, thread.block->barriers[0]);
   if (cluster->size > 1) thread.block->exits.add(thread.view), release(thread, cluster->arrivals);
+  cluster->arrived -= is_pending(thread);
   open_cluster_barrier();
 }
 

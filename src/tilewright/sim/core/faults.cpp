@@ -85,7 +85,7 @@ static const char* what_is_awaited(const Thread& thread) {
       return text("barrier %d, which %d of %d threads have reached", warp.barrier_id, arrived, barrier.expected);
     }
     case Waits::CLUSTER_BARRIER:
-      return text("the cluster barrier, which %u of %d threads have reached", cluster->at_barrier.size, cluster->alive);
+      return text("the cluster barrier, which %d of %d threads have reached", cluster->arrived, cluster->alive);
     case Waits::MBARRIER: {
       const Mbarrier& barrier = *thread.awaited;
       return text("parity %d of the mbarrier at %s, whose phase %u lacks %d of %d arrivals and %d bytes",

@@ -150,6 +150,8 @@ struct Thread {
   int own_line = 0, line = 0;  // The last line seen in the kernel's own text, and that of the current call.
   View view;
   u32 fenced_at = 0;
+  u32 cluster_phase = 0;  // Of the cluster barrier at which it has arrived and has yet to wait, and the view it gave.
+  View released;
   Waits waits = Waits::NOTHING;
   Mbarrier* awaited;
   int awaited_parity;
@@ -225,7 +227,10 @@ struct Cluster {
   Thread* threads;
   List<Warp*> ready;
   List<Thread*> at_barrier;
+  int arrived = 0;
+  u32 phase = 1;
   Arrivals arrivals;
+  View completed;
   List<Stamp> completions;  // By operation. The time is 0 while it is in flight.
   List<TmaLoad*> loads;
   List<LateWrite> late_writes;

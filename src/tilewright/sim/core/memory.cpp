@@ -210,12 +210,12 @@ u32 address_in_block(const void* pointer, int rank, int line) {
   return block_of_rank(rank).rank << 24 | (SHARED_BASE + shared_place(pointer, 1, "mapa").offset);
 }
 
-void store_in_block(void* to, int rank, const void* value, int line) {
+void store_in_block(void* to, int rank, const void* value, int bytes, int line) {
   enter(line);
-  check_not_in_flight(value, 16);
-  Place place = shared_place(to, 16, "a store");
+  check_not_in_flight(value, bytes);
+  Place place = shared_place(to, bytes, "a store");
   place.block = &visit(rank, "stores");
-  store_shared(*self, place, value, 16);
+  store_shared(*self, place, value, bytes);
 }
 
 // ---- cp.async. A copy lands only when a wait demands it. ----

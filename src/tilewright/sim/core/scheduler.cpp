@@ -84,6 +84,11 @@ void enter(int line) {
   run(next_lane(any_ready_warp()));
 }
 
+void yield() {
+  complete_a_load();
+  run(next_lane(any_ready_warp()));
+}
+
 static void thread_body() {
   launch->entry(&CALLS, launch->parameters);
   Thread& thread = *self;

@@ -35,7 +35,9 @@ struct Transfer {
   X(void, sync_block, (int line))                                                                      \
   X(void, sync_named, (int id, int threads, bool wait, int line))                                      \
   X(void, sync_warp, (int line))                                                                       \
-  X(void, sync_cluster, (int line))                                                                    \
+  X(void, cluster_arrive, (bool releases, int line))                                                   \
+  X(void, cluster_wait, (int line))                                                                    \
+  X(void, yield, ())                                                                                   \
   X(u32, shuffle, (u32 value, int lane, bool relative, int line))                                      \
   X(bool, all_lanes, (bool value, int line))                                                           \
   X(void, sync_among, (u32 lanes, int line))                                                           \
@@ -51,7 +53,7 @@ struct Transfer {
   X(void, store, (void* to, const void* value, int bytes, int line))                                   \
   X(void*, atomic, (void* to, int bytes, int line))                                                    \
   X(u32, address_in_block, (const void* pointer, int rank, int line))                                  \
-  X(void, store_in_block, (void* to, int rank, const void* value, int line))                           \
+  X(void, store_in_block, (void* to, int rank, const void* value, int bytes, int line))                \
   X(void, copy_async, (void* to, const void* from, int bytes, bool exists, int line))                  \
   X(void, copy_async_commit, (int line))                                                               \
   X(void, copy_async_wait, (int pending, int line))                                                    \

@@ -92,6 +92,7 @@ inline void admit_next_kernel() {}
 
 template <class... Values> void print(const char* pattern, Values... values) { sim::core->print(pattern, values...); }
 inline void fail(const char* message, TW_LINE) { sim::core->fail(message, line); }
+inline void trap(const char* message, TW_LINE) { fail(message, line); }
 
 // ---- Global and shared memory ----
 
@@ -136,6 +137,7 @@ template <class T> T compare_and_swap(T* to, T expected, T value, TW_LINE) {
   return old;
 }
 inline void fence_device() {}
+inline u64 poll(const u64* from, TW_LINE) { return sim::core->yield(), load(from, line); }
 
 template <int BYTES> void copy_async(void* to, const void* from, bool exists, TW_LINE) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
@@ -196,12 +198,18 @@ inline float approx_divide(float a, float b) { return a / b; }
 
 // ---- Clusters ----
 
-inline void sync_cluster(TW_LINE) { sim::core->sync_cluster(line); }
+inline void cluster_arrive(TW_LINE) { sim::core->cluster_arrive(true, line); }
+inline void cluster_arrive_relaxed(TW_LINE) { sim::core->cluster_arrive(false, line); }
+inline void cluster_wait(TW_LINE) { sim::core->cluster_wait(line); }
+inline void sync_cluster(TW_LINE) { cluster_arrive(line), cluster_wait(line); }
 inline u32 address_in_block(const void* pointer, int rank, TW_LINE) {
   return sim::core->address_in_block(pointer, rank, line);
 }
 inline void store_in_block(void* to, int rank, const void* registers, TW_LINE) {
-  sim::core->store_in_block(to, rank, registers, line);
+  sim::core->store_in_block(to, rank, registers, 16, line);
+}
+template <class T> void store_element_in_block(T* to, int rank, T value, TW_LINE) {
+  sim::core->store_in_block(to, rank, &value, sizeof(T), line);
 }
 
 // ---- mbarrier ----
@@ -224,6 +232,8 @@ inline void barrier_arrive_in_block(u64* barrier, int rank, bool arrives = true,
 inline void barrier_expect(u64* barrier, int bytes, TW_LINE) { sim::core->barrier_arrive(barrier, bytes, line); }
 inline void barrier_add_bytes(u64* barrier, int bytes, TW_LINE) { sim::core->barrier_add_bytes(barrier, bytes, line); }
 inline void barrier_wait(u64* barrier, int parity, TW_LINE) { sim::core->barrier_wait(barrier, parity, line); }
+inline void cluster_barrier_arrive(u64* barrier, int rank, TW_LINE) { barrier_arrive_in_block(barrier, rank, true, line); }
+inline void cluster_barrier_wait(u64* barrier, int parity, TW_LINE) { barrier_wait(barrier, parity, line); }
 
 // ---- TMA ----
 

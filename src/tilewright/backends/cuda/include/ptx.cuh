@@ -47,6 +47,8 @@ TW_INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_depende
 template <class... Values> TW_INLINE void print(const char* pattern, Values... values) { printf(pattern, values...); }
 // What CUDA's assert() expands to. The driver prints the message, and reports a device-side assertion.
 TW_INLINE void fail(const char* message) { __assertfail(message, "tilewright", 0, "kernel", 1); }
+// "trap". It prints nothing, and so makes no call, which would serialise all the kernel's wgmmas.
+TW_INLINE void trap(const char*) { __trap(); }
 
 // ---- Global and shared memory ----
 
@@ -121,6 +123,12 @@ TW_ADD_PAIRS(f16)
 TW_ADD_PAIRS(bf16)
 #undef TW_ADD_PAIRS
 TW_INLINE void fence_device() { __threadfence(); }
+// "ld.acquire", for the whole GPU: one look at a location that another block is expected to change.
+TW_INLINE u64 poll(const u64* from) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
 
 // "cp.async": BYTES is 4, 8 or 16. Where `exists` is false it writes zeros and reads nothing.
 template <int BYTES> TW_INLINE void copy_async(void* to, const void* from, bool exists) {
@@ -249,6 +257,10 @@ TW_INLINE int cluster_size() {
 
 // "barrier.cluster": waits for every thread of the cluster that has not exited, and publishes earlier stores.
 TW_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// Its two halves, which each thread takes in turn.
+TW_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+TW_INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+TW_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // "mapa": the same place in the shared memory of block `rank` of the cluster.
 TW_INLINE u32 address_in_block(const void* pointer, int rank) {
@@ -265,6 +277,10 @@ TW_INLINE void store_in_block(void* to, int rank, const void* registers) {
 TW_INLINE void store_in_block(void* to, int rank, const float* r) {
   asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};"
                ::"r"(address_in_block(to, rank)), "f"(r[0]), "f"(r[1]), "f"(r[2]), "f"(r[3]) : "memory");
+}
+template <class T> TW_INLINE void store_element_in_block(T* to, int rank, T value) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(to) : "r"(rank));
+  *to = value;
 }
 
 // ---- mbarrier ----
@@ -296,6 +312,14 @@ TW_INLINE void barrier_add_bytes(u64* barrier, int bytes) {
 // Returns once the phase with this parity has completed. A new barrier passes parity 1.
 TW_INLINE void barrier_wait(u64* barrier, int parity) {
   asm volatile("{.reg .pred p; RETRY: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra RETRY;}"
+               ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+// These two also order the accesses of different blocks to shared and global memory.
+TW_INLINE void cluster_barrier_arrive(u64* barrier, int rank) {
+  asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(barrier, rank)) : "memory");
+}
+TW_INLINE void cluster_barrier_wait(u64* barrier, int parity) {
+  asm volatile("{.reg .pred p; RETRY: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra RETRY;}"
                ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 

@@ -91,6 +91,29 @@ template <class T> TW_INLINE T atomic_and(T* to, T value) { return atomic_update
 template <class T> TW_INLINE T atomic_or(T* to, T value) { return atomic_update(to, [=](T old) { return T(old | value); }); }
 template <class T> TW_INLINE T atomic_xor(T* to, T value) { return atomic_update(to, [=](T old) { return T(old ^ value); }); }
 
+// ---- Other blocks ----
+
+// Copies 16 aligned bytes of this block's shared memory to `to` in block `rank` of the cluster.
+template <class T> TW_INLINE void copy_to_block(T* to, int rank, const T* from) {
+  alignas(16) u32 words[4];
+  load_vector<4>(words, (const u32*)from);
+  store_in_block(to, rank, words);
+}
+
+// A barrier for one thread of each block of a cooperative launch. `count` starts at 0. Its low bits count the arrivals
+// at all barriers so far, and its high bits the blocks that have left, for which nobody need then wait in vain.
+// `everyone` is the count that opens this barrier. Returns whether it opened.
+constexpr u64 LEFT_GRID = 1ull << 48;
+TW_INLINE void leave_grid(u64* count) { fence_device(), atomic_add(count, LEFT_GRID); }
+TW_INLINE bool sync_grid(u64* count, u64 everyone) {
+  fence_device(), atomic_add(count, u64(1));
+  for (;;) {
+    const u64 seen = poll(count);
+    if (seen % LEFT_GRID >= everyone) return true;
+    if (seen >= LEFT_GRID) return false;
+  }
+}
+
 // ---- Functions for results that are rounded to 16 bits. Each has a relative error of 2^-11 at most. ----
 
 namespace coarse {

@@ -25,7 +25,7 @@ typedef struct {
   int64_t arguments[TW_OPERANDS];
   void *parameters[TW_PARAMETERS];
   cu_node node;
-  cu_attribute cluster;
+  cu_attribute together;  // Which blocks start together: a cluster or the whole grid. Its id is 0 for neither.
 } tw_bound;
 
 static tw_status open_queue(tw_queue *queue, tw_device *device, int threads) {
@@ -78,7 +78,9 @@ static tw_status bind_launch(const tw_device *device, int number, tw_bound *boun
   // Clusters of half the size are used where they save a second wave.
   const bool halves = launch->may_halve && function->resident < blocks && blocks <= function->resident_halved;
   const unsigned grid = launch->is_persistent ? MIN(blocks, function->resident) : blocks;
-  bound->cluster = (cu_attribute){CLUSTER_DIMENSION, {halves ? launch->cluster / 2 : launch->cluster, 1, 1}};
+  const unsigned cluster = halves ? launch->cluster / 2 : launch->cluster;
+  bound->together = launch->is_cooperative ? (cu_attribute){COOPERATIVE, {1}}
+                                           : (cu_attribute){cluster > 1 ? CLUSTER_DIMENSION : 0, {cluster, 1, 1}};
   bound->node = (cu_node){function->handle, {grid, 1, 1}, {launch->threads, 1, 1}, launch->shared_bytes,
                           bound->parameters, NULL, NULL, NULL};
   const int64_t *sizes = values + 1;
@@ -113,7 +115,7 @@ static tw_status launch_steps(const tw_device *device, const tw_instance *instan
       if (!node->grid[0]) continue;
       cu_attribute attributes[2];
       cu_config config = {{node->grid[0], 1, 1}, {node->block[0], 1, 1}, node->shared_bytes, stream, attributes, 0};
-      if (bound.cluster.value[0] > 1) attributes[config.attribute_count++] = bound.cluster;
+      if (bound.together.id) attributes[config.attribute_count++] = bound.together;
       if (LIBRARY.code.launches[number].is_dependent && !is_first)
         attributes[config.attribute_count++] = (cu_attribute){PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
       CUDA(cuLaunchKernelEx, &config, node->function, node->parameters, NULL);
@@ -139,7 +141,7 @@ static tw_status add_node(const tw_driver *driver, void *graph, const tw_bound *
   const uint8_t edge[8] = {PROGRAMMATIC_PORT, 0, PROGRAMMATIC_DEPENDENCY};
   const bool follows = last && !overlaps;
   CUDA(cuGraphAddKernelNode, node, graph, follows ? &last : NULL, follows, &bound->node);
-  if (bound->cluster.value[0] > 1) CUDA(cuGraphKernelNodeSetAttribute, *node, CLUSTER_DIMENSION, bound->cluster.value);
+  if (bound->together.id) CUDA(cuGraphKernelNodeSetAttribute, *node, bound->together.id, bound->together.value);
   if (overlaps) CUDA(cuGraphAddDependencies, graph, &last, node, edge, 1);
   return TW_OK;
 }

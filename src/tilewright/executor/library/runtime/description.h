@@ -32,7 +32,7 @@ typedef struct {
   const char *name;
   bool (*geometry)(const int64_t *arguments, int64_t *values);
   unsigned threads, shared_bytes, cluster;
-  bool is_persistent, is_dependent, may_halve;
+  bool is_persistent, is_dependent, may_halve, is_cooperative;
   int parameter_count;
   const tw_parameter *parameters;
 } tw_launch;

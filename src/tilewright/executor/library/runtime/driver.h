@@ -16,7 +16,7 @@ enum {
   MULTIPROCESSOR_COUNT = 16, SHARED_BYTES_OPT_IN = 97,           // CUdevice_attribute
   CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76,                  // CUdevice_attribute
   MAX_DYNAMIC_SHARED_BYTES = 8, NON_PORTABLE_CLUSTER_SIZE = 14,  // CUfunction_attribute
-  CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6,  // CUlaunchAttributeID
+  COOPERATIVE = 2, CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6,  // CUlaunchAttributeID
   POINTER_DEVICE_ORDINAL = 9,                                    // CUpointer_attribute
   CAPTURE_RELAXED = 2,                                           // CUstreamCaptureMode
   EVENT_DISABLE_TIMING = 2,                                      // CUevent_flags
