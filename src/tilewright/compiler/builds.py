@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from tilewright.backends.cpu import needs_threads
-from tilewright.backends.cuda.chips import CHIPS
+from tilewright.backends.cuda.chips import CHIPS, Feature
 from tilewright.backends.cuda.module import CudaModule, CudaOptions
 from tilewright.compiler import modules
 from tilewright.compiler.options import Options
@@ -27,6 +27,7 @@ from tilewright.runtime.simulated import SimExecutable
 
 # Thread-level code runs on "cpu" by way of the simulator, as the plainest chip with the most shared memory.
 _THREADS_ON_CPU = CHIPS["sm_90"]
+_CLUSTERS_ON_CPU = CHIPS["sm_90a"].without(Feature.WGMMA | Feature.TMA)
 
 
 class Builds:
@@ -57,7 +58,8 @@ class Builds:
             raise ArgumentError(f"`{self.program.name}` has no code until a call gives the size `{sizes[0].name}`")
         if target.kind == "cpu" and not self._needs_threads:
             return None
-        return self.options.for_cuda(target.chip or _THREADS_ON_CPU, irregular | always_irregular(self.program))
+        simulated = _CLUSTERS_ON_CPU if any(kernel.cluster for kernel in self.program.kernels) else _THREADS_ON_CPU
+        return self.options.for_cuda(target.chip or simulated, irregular | always_irregular(self.program))
 
     def takes_any_tensor(self, target: Target) -> bool:
         """Whether one variant serves regular and irregular tensors alike."""

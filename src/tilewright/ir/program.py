@@ -12,7 +12,8 @@ from tilewright.ir.stmt import Block
 from tilewright.ir.symbols import readings
 from tilewright.ir.visit import buffers_in, relocate, substitute, substitute_in
 
-WARP, WARPGROUP, MOST_THREADS = 32, 128, 1024
+WARP, WARPGROUP, MOST_THREADS, MOST_IN_CLUSTER = 32, 128, 1024, 16
+MOST_RESIDENT = 1 << 14  # Far more blocks than any GPU holds at once.
 
 
 def ordinary_range(argument: Var) -> tuple[int, int] | None:
@@ -37,6 +38,10 @@ class Kernel:
 
     No kernel that is still running writes the tensors in `constants`. Tensors are disjoint unless they `may_overlap`.
     A kernel that is only one role of a block knows that block's `all_threads`.
+
+    Blocks depend on each other in two kinds of kernel. In one, they form clusters with the extents `cluster`. In the
+    other, they meet at a `SyncGrid`. Its grid has one axis and is only an upper limit: the blocks share the work out
+    among themselves, and `workers` is how many were started.
     """
 
     name: str
@@ -51,6 +56,12 @@ class Kernel:
     constants: tuple[Buffer, ...] = ()
     may_overlap: bool = False
     all_threads: int = 0
+    cluster: tuple[int, ...] = ()
+    workers: Var | None = None
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        return *self.blocks, self.thread, *([] if self.workers is None else [self.workers])
 
     @memoised
     def buffers(self) -> tuple[Buffer, ...]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 from tilewright.errors import Span
 from tilewright.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Expr, Var, all_of, maximum, static
@@ -212,13 +212,29 @@ class Print(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Assert(Stmt):
+    """A `terse` one may stop a GPU without its message, where being able to print that would slow the kernel."""
+
     condition: Expr
     message: str
+    terse: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Sync(Stmt):
     """A barrier for the threads of the block."""
+
+
+@dataclass(frozen=True, eq=False)
+class SyncGrid(Stmt):
+    """A barrier for all the threads of the grid. It keeps its `count` in a uint64 tensor, which starts at 0."""
+
+    DISAGREE: ClassVar[str] = "the blocks disagree on whether to reach T.sync_grid"
+
+    count: Buffer
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return (self.count,)
 
 
 # ---- Control flow ----

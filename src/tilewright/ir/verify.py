@@ -77,4 +77,4 @@ def _visit(block: Block, bound: frozenset[Var], in_loop: bool, in_parallel: bool
 
 def verify(kernel: Kernel, given: Iterable[Var]) -> None:
     """`given` are the variables that the launch binds, besides the kernel's own."""
-    _visit(kernel.body, frozenset((*given, *kernel.blocks, kernel.thread)), in_loop=False, in_parallel=False)
+    _visit(kernel.body, frozenset((*given, *kernel.binds)), in_loop=False, in_parallel=False)

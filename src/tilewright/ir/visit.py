@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from tilewright.ir.expr import Access, Binary, Buffer, Expr, Load, Select, Var, cast
-from tilewright.ir.stmt import Atomic, Block, Break, Continue, For, If, Parallel, Region, Stmt, Store, While
+from tilewright.ir.expr import Access, Binary, Buffer, Expr, Extern, Load, Select, Var, cast
+from tilewright.ir.stmt import Atomic, Block, Break, Continue, Evaluate, For, If, Parallel, Region, Stmt, Store, While
 
 S = TypeVar("S", bound=Stmt)
 
@@ -214,6 +214,11 @@ def jumps_out(block: Iterable[Stmt]) -> bool:
         isinstance(stmt, Break | Continue) or (isinstance(stmt, If) and jumps_out((*stmt.body, *stmt.orelse)))
         for stmt in block
     )
+
+
+def is_call(stmt: Stmt, *names: str) -> bool:
+    """Whether it only calls one of these external functions."""
+    return isinstance(stmt, Evaluate) and isinstance(stmt.value, Extern) and stmt.value.name in names
 
 
 def is_loop(stmt: Stmt) -> bool:

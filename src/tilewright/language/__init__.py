@@ -8,10 +8,11 @@ from tilewright.ir.dtypes import NAMES as _DTYPE_NAMES
 from tilewright.language import fp8
 from tilewright.language.core.formats import DTYPE_FORMATS as _FORMATS
 from tilewright.language.frontend.functions import PrimFunc, macro, prim_func
-from tilewright.language.kernel import Kernel
+from tilewright.language.kernel import ClusterKernel, Kernel
 from tilewright.language.lowering.grid_sync import sync_grid
 from tilewright.language.ops import (
     atomics,
+    clusters,
     external,
     generator,
     hints,
@@ -82,6 +83,7 @@ from tilewright.language.types.values import Value, dtype
 
 __all__ = [
     "Cast",
+    "ClusterKernel",
     "GemmWarpPolicy",
     "Kernel",
     "Layout",
@@ -175,6 +177,7 @@ _FROM_TABLES: dict[str, _Any] = {
     **warps.WARP_LEVEL,
     **external.EXTERNAL,
     **warp_specialize.ROLES,
+    **clusters.CLUSTERS,
     **dict.fromkeys(hints.IGNORED, hints.ignore),
     **_SYNONYMS,
 }

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tilewright.ir.clusters import SENDS, WAITS
 from tilewright.ir.expr import Buffer
 from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import Atomic, Block, Combiner, If, Parallel, Stmt, Store, Sync
 from tilewright.ir.uniformity import Uniformity
-from tilewright.ir.visit import is_loop, jumps_out, map_blocks, walk
+from tilewright.ir.visit import is_call, is_loop, jumps_out, map_blocks, walk
 from tilewright.passes.machine import (
     AsyncGemm,
     AwaitPrefetches,
@@ -145,11 +146,14 @@ def read_by_threads(block: Block) -> frozenset[Buffer]:
 def place_proxy_fences(kernel: Kernel, whole: Kernel) -> Kernel:
     """Fences each ordinary write to a buffer that wgmma reads in the `whole` kernel, ahead of the next barrier.
 
-    So too each ordinary read of a buffer that the program's own TMA loads fill.
+    So too each ordinary read of a buffer that the program's own TMA loads fill. A block can fence only its own shared
+    memory, so it does that for the rest of its cluster whenever it has waited for them.
     """
     refilled = {stmt.dst.buffer for stmt in walk(whole.body) if isinstance(stmt, IssueLoad)}
     gemms = [stmt for stmt in walk(whole.body) if isinstance(stmt, AsyncGemm)]
     operands = {region.buffer for gemm in gemms for region in (gemm.a, gemm.b) if region.buffer.scope == "shared"}
+    sent = {buffer for stmt in walk(whole.body) if is_call(stmt, *SENDS) for buffer in stmt.effects.touches}
+    fenced_waits = WAITS if sent & (operands | refilled) else ()
 
     def visit(block: Block) -> Block:
         result: list[Stmt] = []
@@ -160,7 +164,7 @@ def place_proxy_fences(kernel: Kernel, whole: Kernel) -> Kernel:
                 result.append(map_blocks(stmt, visit))
             else:
                 needs_fence = operands & stmt.effects.writes or (refilled and refilled & read_by_threads((stmt,)))
-                result += [stmt, ProxyFence(span=stmt.span)] if needs_fence else [stmt]
+                result += [stmt, ProxyFence(span=stmt.span)] if needs_fence or is_call(stmt, *fenced_waits) else [stmt]
         return tuple(result)
 
     return replace(kernel, body=visit(kernel.body))

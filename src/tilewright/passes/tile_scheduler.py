@@ -1,5 +1,6 @@
 """The tile scheduler: maps the blocks of a 1-D launch to a kernel's tiles, with rasterisation and persistence."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -9,29 +10,39 @@ from tilewright.ir.loops import guarded
 from tilewright.ir.program import Kernel, TileOrder
 from tilewright.ir.simplify import bounds, counter, is_multiple, simplify, variable_for
 from tilewright.ir.stmt import Block, Let
+from tilewright.ir.visit import substitute_in
 from tilewright.passes.machine import TileLoop
-
-MOST_RESIDENT = 1 << 14  # Far more blocks than any GPU holds at once.
 
 
 @dataclass(frozen=True)
 class TileScheduler:
     """Which tiles a block takes.
 
-    The `cluster` blocks of a cluster take neighbouring tiles along `cluster_axis`, or the same tile if there is none.
+    The `cluster` blocks of a cluster take a box of `cluster_tiles` tiles, or the same tile if there are none.
     A `persistent` block takes many. Along `paired_axis` the work grows or shrinks, so it takes those from both ends.
+    The blocks of a `cooperative` launch are all resident, and the kernel itself shares its work out among them.
     """
 
     order: TileOrder | None = None
     cluster: int = 1
-    cluster_axis: int | None = None
+    cluster_tiles: tuple[int, ...] = ()
     persistent: bool = False
     paired_axis: int | None = None
+    cooperative: bool = False
+
+    @staticmethod
+    def as_written(kernel: Kernel) -> "TileScheduler":
+        return TileScheduler(
+            kernel.order, math.prod(kernel.cluster), kernel.cluster, cooperative=kernel.workers is not None
+        )
+
+    def cluster_extent(self, axis: int) -> int:
+        return self.cluster_tiles[axis] if self.cluster_tiles else 1
 
     def extents(self, kernel: Kernel) -> list[Expr]:
         """The grid, counted in clusters."""
         grid = (maximum(cast(extent, INT32), 0) for extent in kernel.grid)
-        return [simplify(each // self.cluster if axis == self.cluster_axis else each) for axis, each in enumerate(grid)]
+        return [simplify(each // self.cluster_extent(axis)) for axis, each in enumerate(grid)]
 
     def blocks(self, kernel: Kernel) -> Expr:
         constants_first = sorted(self.extents(kernel), key=lambda extent: bool(extent.variables))
@@ -40,6 +51,8 @@ class TileScheduler:
     def describe(self) -> Iterator[str]:
         if self.persistent:
             yield "persistent grid"
+        if self.cooperative:
+            yield "cooperative launch"
         if self.paired_axis is not None:
             yield "long tiles paired with short ones"
         elif self.order is not None:
@@ -62,9 +75,7 @@ def _position(tile: Expr, extents: list[Expr], scheduler: TileScheduler, lets: l
     position: dict[int, Expr] = {}
     if scheduler.order is not None and scheduler.paired_axis is None and len(extents) > 1:
         across, along = (1, 0) if scheduler.order.along == "row" else (0, 1)
-        raster_group = max(
-            1, scheduler.order.raster_group // (scheduler.cluster if scheduler.cluster_axis == across else 1)
-        )
+        raster_group = max(1, scheduler.order.raster_group // scheduler.cluster_extent(across))
         plane, per_raster_group = _count(extents[0] * extents[1]), _count(extents[along] * raster_group)
         inside = named("in_plane", tile % plane)
         first = named("raster_group_start", inside // per_raster_group * raster_group)
@@ -95,12 +106,11 @@ def schedule_tiles(kernel: Kernel, scheduler: TileScheduler, block: Var, block_c
     tile = counter("tile", tiles)
     lets: list[Let] = []
     position = _position(tile, extents, scheduler, lets)
-    if scheduler.cluster_axis is not None:
-        position[scheduler.cluster_axis] = (
-            position[scheduler.cluster_axis] * scheduler.cluster + block % scheduler.cluster
-        )
+    for axis, size in enumerate(scheduler.cluster_tiles):
+        position[axis] = position[axis] * size + block // math.prod(scheduler.cluster_tiles[:axis]) % size
     lets += [Let(var, simplify(cast(index, var.dtype))) for var, index in zip(kernel.blocks, position, strict=True)]
-    body: Block = (*lets, *kernel.body)
+    own = kernel.body if kernel.workers is None else substitute_in(kernel.body, {kernel.workers: workers})
+    body: Block = (*lets, *own)
     if not scheduler.persistent:
         return replace(kernel, body=(Let(tile, simplify(worker)), *body))
     run = Var("run", low=1, high=2) if scheduler.paired_axis is not None else 1

@@ -12,13 +12,13 @@ from tilewright.ir.loops import as_loop, guarded, nest, without_pipelining
 from tilewright.ir.program import WARP, Kernel
 from tilewright.ir.simplify import bounds, counter, evaluate
 from tilewright.ir.stmt import BarrierCopy, Block, Copy, Evaluate, Fill, If, Im2col, Parallel, Stmt, Sync, TileOp
-from tilewright.ir.visit import instantiate, map_blocks, private_fragments, walk
+from tilewright.ir.visit import instantiate, is_call, map_blocks, private_fragments, walk
 from tilewright.passes.machine import IssueLoad, SyncRoles
 from tilewright.passes.normalise import simplify_all
 
 Threads = frozenset[int]
-_SIGNALS = ("tw::barrier_arrive", "tw::arrive_named", "tw::sync_named")
-_WAITS = ("tw::barrier_wait", "tw::sync_named")
+_SIGNALS = ("tw::barrier_arrive", "tw::cluster_barrier_arrive", "tw::arrive_named", "tw::sync_named")
+_WAITS = ("tw::barrier_wait", "tw::cluster_barrier_wait", "tw::sync_named")
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,8 @@ class Role:
     barrier: int
 
 
-def _calls(block: Block | list[Stmt], *names: str) -> list[Extern]:
-    calls = (stmt.value for stmt in walk(block) if isinstance(stmt, Evaluate))
-    return [call for call in calls if isinstance(call, Extern) and call.name in names]
+def _calls(block: Block | list[Stmt], *names: str) -> list[Expr]:
+    return [stmt.expressions[0] for stmt in walk(block) if is_call(stmt, *names)]
 
 
 def _is_collective(stmt: Stmt) -> bool:
@@ -195,15 +194,16 @@ class _Splitter:
 
 def split_roles(kernel: Kernel, can_issue: Callable[[Copy], bool]) -> list[Role]:
     """The kernel's roles, or none if it leaves all of that to the compiler. `can_issue` says what TMA can load."""
-    if not any(
+    if not kernel.cluster and not any(
         kernel.thread in expr.variables or isinstance(expr, Extern) for s in walk(kernel.body) for expr in s.expressions
     ):
         return []
     reach = dict(_reach(kernel, kernel.body, frozenset(range(kernel.threads))))
     splitter = _Splitter(kernel, reach, can_issue)
-    if not splitter.is_explicit and all(splitter.is_for_all(stmt) for stmt in reach if _is_collective(stmt)):
+    is_plain = all(splitter.is_for_all(stmt) for stmt in reach if _is_collective(stmt))
+    if is_plain and not (splitter.is_explicit or kernel.cluster):
         return []
-    taken = [bounds(call.args[0]) for call in _calls(kernel.body, "tw::sync_named", "tw::arrive_named")]
+    taken = [bounds(call.operands[0]) for call in _calls(kernel.body, "tw::sync_named", "tw::arrive_named")]
     free = [number for number in range(15, 0, -1) if not any(low <= number <= high for low, high in taken)]
     if len(free) < len(splitter.ranges):
         raise ProgramError(

@@ -83,7 +83,7 @@ def _after(block: Block, state: _Locals) -> _Locals:
 def _kernel_needs_threads(kernel: Kernel) -> bool:
     statements, used = list(walk(kernel.body)), variables_in(kernel.body)
     expressions = subexpressions(*(expr for stmt in statements for expr in stmt.expressions))
-    if kernel.thread in used or any(isinstance(expr, Extern | Address) for expr in expressions):
+    if kernel.cluster or kernel.thread in used or any(isinstance(expr, Extern | Address) for expr in expressions):
         return True
     shared_out = {inner for stmt in statements if isinstance(stmt, Parallel) for inner in walk(stmt.body)}
     if any(isinstance(stmt, Atomic) and stmt.var in used and stmt not in shared_out for stmt in statements):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilewright.backends import c_text
@@ -35,6 +35,7 @@ from tilewright.ir.program import Kernel, Program
 from tilewright.ir.simplify import bounds, linear, simplify
 from tilewright.ir.stmt import Assert, Atomic, Block, For, Gemm, Parallel, Print, Region, Stmt, Store, While
 from tilewright.ir.visit import buffers_in, substitute, walk
+from tilewright.passes.grid_barriers import with_one_worker
 
 INCLUDE = (c_text.INCLUDE, Path(__file__).parent / "include")
 _VECTORISE = ("-ftree-vectorize", "-fno-trapping-math", "-fwrapv", "-fno-exceptions", "-fvisibility-inlines-hidden")
@@ -275,4 +276,4 @@ def lower_for_cpu(program: Program) -> CpuModule:
     """The C++ for a program that does not tell its threads apart."""
     if needs_threads(program):
         raise InternalError(f"`{program.name}` depends on individual threads, so it needs the simulator", program.span)
-    return _Writer(program).module()
+    return _Writer(replace(program, kernels=tuple(map(with_one_worker, program.kernels)))).module()

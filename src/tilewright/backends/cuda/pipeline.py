@@ -20,11 +20,12 @@ from tilewright.backends.cuda.resources import consumer_register_limit, register
 from tilewright.backends.cuda.schedule import Schedule, shortage, verify_schedule
 from tilewright.backends.cuda.text import LoweredKernel, write_module
 from tilewright.backends.cuda.tma_load import can_issue, choose_tma_loads, hand_gathers_to_producer
-from tilewright.errors import Remark
+from tilewright.errors import Remark, ResourceError
+from tilewright.ir.dtypes import INT32
 from tilewright.ir.expr import Buffer, Var
 from tilewright.ir.pass_runner import PassRunner
 from tilewright.ir.printer import text
-from tilewright.ir.program import WARPGROUP, Kernel, Program
+from tilewright.ir.program import MOST_RESIDENT, WARPGROUP, Kernel, Program
 from tilewright.ir.simplify import counter
 from tilewright.ir.stmt import For, Gemm
 from tilewright.ir.uniformity import Uniformity
@@ -34,6 +35,7 @@ from tilewright.passes import barriers, bounds, normalise
 from tilewright.passes.assumptions import assume_regular
 from tilewright.passes.divergence import predicate_divergent_branches
 from tilewright.passes.forwarding import forward_load_controls
+from tilewright.passes.grid_barriers import expand_grid_barriers
 from tilewright.passes.interleave import interleave_steps
 from tilewright.passes.layout_conversion import stage_conflicts
 from tilewright.passes.layout_inference import Layouts, infer_layouts
@@ -43,7 +45,7 @@ from tilewright.passes.reductions import split_reductions
 from tilewright.passes.scans import split_scans
 from tilewright.passes.software_pipeline import prefetch_loads
 from tilewright.passes.tf32 import mark_tf32_buffers, round_shared_operands
-from tilewright.passes.tile_scheduler import MOST_RESIDENT, schedule_tiles
+from tilewright.passes.tile_scheduler import schedule_tiles
 from tilewright.passes.vector_width import VectorWidths
 from tilewright.passes.warp_specialize import Role, split_roles
 from tilewright.passes.windowed_conversion import read_through_windows
@@ -78,7 +80,8 @@ class _Plan:
 def _plan(kernel: Kernel, variant: _Variant) -> _Plan:
     run, options, unaligned, remarks = variant.run, variant.options, variant.unaligned, variant.remarks
     chip, threads, rank = options.chip, kernel.threads, None
-    use_subtiles = chip.has(Feature.TMA) and options.choice("subtiles")
+    # A TMA store could still be under way at a grid barrier.
+    use_subtiles = chip.has(Feature.TMA) and options.choice("subtiles") and kernel.workers is None
 
     # Rewrites that keep the plain, sequential meaning.
     kernel = run(use_coarse_math, kernel)
@@ -163,7 +166,8 @@ def _plan_roles(kernel: Kernel, roles: Sequence[Role], variant: _Variant) -> _Pl
 
 def _lower_roles(plan: _Plan, variant: _Variant) -> LoweredKernel:
     schedule, blocks = plan.schedule, plan.schedule.scheduler.blocks(plan.kernel)
-    place = Placement(counter("block", blocks), Var("block_count", low=1), counter("rank", 1))
+    most = MOST_RESIDENT if schedule.scheduler.cooperative else INT32.limits[1]
+    place = Placement(counter("block", blocks), Var("block_count", low=1, high=most), counter("rank", 1))
     finished = []
     for role, layouts in plan.roles:
         own = _with_barriers(role.kernel, plan, place, variant)
@@ -228,7 +232,12 @@ def _variants(kernel: Kernel, has_roles: bool, first: _Variant) -> Iterator[tupl
 def _lower_kernel(kernel: Kernel, first: _Variant) -> LoweredKernel:
     run, options = first.run, first.options
     verify(kernel, first.scalars)
+    if kernel.cluster and not options.chip.has(Feature.CLUSTERS):
+        message = f"the blocks of `{kernel.name}` work together in clusters, which {options.chip.arch} does not have"
+        raise ResourceError(message, kernel.span, help='compile for a chip that does, such as "sm_90a"')
     kernel = run(normalise.simplify_all, kernel)
+    if kernel.workers is not None:
+        kernel = run(expand_grid_barriers, kernel)
     if options.chip.has(Feature.WGMMA):  # Otherwise all operands pass through registers, and are rounded there.
         kernel = run(mark_tf32_buffers, kernel)
     roles = split_roles(kernel, partial(can_issue, kernel=kernel, options=options, unaligned=first.unaligned))

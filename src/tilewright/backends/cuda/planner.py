@@ -110,6 +110,8 @@ class _Planner:
         return self.kernel.order or TileOrder(8)
 
     def tile_scheduler(self) -> TileScheduler:
+        if self.kernel.workers is not None:
+            return TileScheduler.as_written(self.kernel)
         steering = [axis for axis in range(len(self.kernel.grid)) if self.steers(axis)]
         loaded = (stmt.var for stmt in walk(self.producer) if isinstance(stmt, Let) and stmt.value.buffers)
         from_data = derived_from(loaded, self.producer)
@@ -118,7 +120,7 @@ class _Planner:
         pays = self.tiles > self.chip.sms and (not steering or is_triangular)
         persistent = bool(self.pipelines and self.split == 1 and self.options.choice("persistent", pays))
         paired = steering[0] if persistent and steering and self.options.choice("pair", is_triangular) else None
-        return TileScheduler(self.tile_order(), self.split, None, persistent, paired)
+        return TileScheduler(self.tile_order(), self.split, (), persistent, paired)
 
     def in_clusters(self, schedule: Schedule, size: int) -> Schedule | None:
         """Clusters neighbouring tiles along the axis on which they have the most loads in common."""
@@ -141,7 +143,8 @@ class _Planner:
         order, extent = schedule.scheduler.order, self.kernel.grid[axis]
         if axis == 1 and self.tiles <= self.chip.sms and isinstance(extent, Const) and extent.value > 0:
             order = TileOrder(self.options.choice("raster_group", static(extent)))
-        scheduler = replace(schedule.scheduler, order=order, cluster=size, cluster_axis=axis)
+        tiles = tuple(size if each == axis else 1 for each in range(len(self.kernel.grid)))
+        scheduler = replace(schedule.scheduler, order=order, cluster=size, cluster_tiles=tiles)
         return replace(schedule, scheduler=scheduler, multicast=choices[axis])
 
     def with_multicast(self, schedule: Schedule) -> Schedule:
@@ -153,7 +156,8 @@ class _Planner:
             sizes = [4, 2] if self.tiles <= self.chip.sms else [2]
         if chosen := self.options.choice("multicast", 0):
             sizes = [chosen] * (chosen in (2, 4))
-        if self.split > 1 or schedule.scheduler.paired_axis is not None or not self.chip.has(Feature.MULTICAST):
+        is_tied = self.split > 1 or schedule.scheduler.cooperative or schedule.scheduler.paired_axis is not None
+        if is_tied or not self.chip.has(Feature.MULTICAST):
             return schedule
         return next(filter(None, (self.in_clusters(schedule, size) for size in sizes)), schedule)
 
@@ -233,4 +237,5 @@ def plan_roles(kernel: Kernel) -> Schedule:
     shared = shared_layouts(kernel)
     needs = {buffer: Need(layout.bytes, layout.alignment) for buffer, layout in shared.items()}
     packing = pack(dict.fromkeys(shared, (START, END)), needs)
-    return Schedule(TileScheduler(kernel.order), {}, shared, packing, kernel.threads, min_blocks=kernel.min_blocks or 0)
+    scheduler = TileScheduler.as_written(kernel)
+    return Schedule(scheduler, {}, shared, packing, kernel.threads, min_blocks=kernel.min_blocks or 0)

@@ -44,6 +44,8 @@ class LoweredKernel:
 
 
 class _CudaWriter(CWriter):
+    has_wgmma = False  # Of the kernel that is being written.
+
     def access(self, access: Access) -> str:
         buffer, (offset,) = access.buffer, access.indices
         name = self.name(buffer)
@@ -83,9 +85,9 @@ class _CudaWriter(CWriter):
                 self.stmt(Store(result, (ZERO,), value))
             case Assert(condition, message):
                 where = f"{stmt.span}: " if stmt.span else ""
-                self.line(
-                    f"if (!({self.expr(condition)})) tw::fail({string_literal(f'{where}assertion failed: {message}')});"
-                )
+                stop = "trap" if stmt.terse and self.has_wgmma else "fail"
+                report = string_literal(f"{where}assertion failed: {message}")
+                self.line(f"if (!({self.expr(condition)})) tw::{stop}({report});")
             case For():
                 if stmt.unroll or stmt.stages:
                     self.line("#pragma unroll" if stmt.unroll else "#pragma unroll 1")
@@ -95,6 +97,7 @@ class _CudaWriter(CWriter):
 
     def kernel(self, program: Program, lowered: LoweredKernel, chip: Chip) -> Launch:
         kernel, schedule = lowered.threads, lowered.schedule
+        self.has_wgmma = bool(kernel.wgmma_forms)
         names = {each: f"a{index}" for index, each in enumerate(program.arguments) if isinstance(each, Var)}
         used = {*buffers_in(kernel.body), *variables_in(kernel.body)}
         written = {buffer for each in program.kernels for stmt in each.body for buffer in stmt.effects.writes}
@@ -124,14 +127,15 @@ class _CudaWriter(CWriter):
             kernel.threads,
             schedule.shared_bytes,
             schedule.scheduler.cluster,
-            schedule.scheduler.persistent,
-            chip.has(Feature.DEPENDENT_LAUNCH),
+            schedule.scheduler.persistent or schedule.scheduler.cooperative,
+            chip.has(Feature.DEPENDENT_LAUNCH) and not schedule.scheduler.cooperative,
             tuple(Allocation(b.name, self.name(b), place.start, len(place)) for b, place in kernel.shared.items()),
             _instructions(kernel),
             lowered.notes,
             lowered.remarks,
             tuple(map(program.arguments.index, lowered.constants)),
             schedule.may_halve,
+            schedule.scheduler.cooperative,
         )
 
 

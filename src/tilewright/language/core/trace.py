@@ -79,6 +79,7 @@ class Launch:
     blocks: tuple[Var, ...]
     threads: tuple[int, ...]
     thread: Var
+    cluster: tuple[int, ...]
     entry: list[Stmt] = field(default_factory=list)
     allocated: set[Buffer] = field(default_factory=set)
     order: TileOrder | None = None
@@ -90,6 +91,8 @@ class Launch:
     barriers: dict[Buffer, Block] = field(default_factory=dict)  # With the statements that initialise each.
     combiners: list[Callable[[Any, Any], Any]] = field(default_factory=list)
     generator: Any = None  # The state of `T.rng_init`.
+    reloaded: dict[Buffer, Span] = field(default_factory=dict)  # Tensors that place another block's tile.
+    workers: Var | None = None
 
 
 @dataclass(eq=False)

@@ -40,7 +40,7 @@ def check_program(program: Program) -> None:
                 raise ProgramError(f"`{buffer.name}` is a tensor of another program", kernel.span)
             if buffer.scope == "shared":
                 _check_host_sizes(buffer.shape, given, f"the shape of `{buffer.name}`", buffer.span)
-        _check_scopes(kernel.body, {*given, *kernel.blocks, kernel.thread})
+        _check_scopes(kernel.body, {*given, *kernel.binds})
         for stmt in walk(kernel.body):
             _check_ranges(stmt)
             if isinstance(stmt, Parallel):

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.errors import ProgramError, Span
+from tilewright.ir.clusters import SENDS
 from tilewright.ir.expr import Address
-from tilewright.ir.stmt import Block, Evaluate, Sync, effects_of
-from tilewright.ir.visit import buffers_in, relocate, rewrite, subexpressions, walk
+from tilewright.ir.stmt import Block, Evaluate, effects_of
+from tilewright.ir.visit import buffers_in, is_call, relocate, rewrite, subexpressions, walk
 from tilewright.language.core.formats import DECLARED
 from tilewright.language.core.trace import Launch, Trace
+from tilewright.language.lowering.cluster_sync import after_setup, needs_cluster
+from tilewright.language.lowering.cooperative_grid import nested_barrier, share_out_grid
 from tilewright.language.lowering.grid_sync import phases_of
 from tilewright.language.lowering.resolve_views import keep_rounded, resolve
-from tilewright.language.lowering.serialized_grid import nested_barrier, serialize_grid
 from tilewright.language.ops.aliases import laid_out
 from tilewright.language.ops.reducers import resolve_reducer
 
@@ -24,7 +26,7 @@ def _without_unused_results(body: Block) -> Block:
 
 def _with_addressed_buffers_fixed(body: Block, state: Launch) -> Block:
     """External code finds a shared buffer in the layout that it was annotated with, or else row-major."""
-    calls = [stmt.value for stmt in walk(body) if isinstance(stmt, Evaluate)]
+    calls = [stmt.value for stmt in walk(body) if isinstance(stmt, Evaluate) and not is_call(stmt, *SENDS)]
     for buffer in dict.fromkeys(each.buffer for each in subexpressions(*calls) if isinstance(each, Address)):
         if buffer.scope == "shared" and buffer not in state.barriers:
             if buffer in state.shared_layouts:
@@ -49,12 +51,19 @@ def closed(trace: Trace, state: Launch, body: Block, span: Span) -> Sequence[Blo
             if view is not None and buffer in effects_of(body).touches:
                 body = resolve(body, view)
     body = _with_addressed_buffers_fixed(_without_unused_results(body), state)
+    for tensor in (each for each in state.reloaded if each in effects_of(body).writes):
+        message = f"`{tensor.name}` says where a tile of T.copy_cluster lies, so this kernel cannot write it"
+        raise ProgramError(message, state.reloaded[tensor])
     if barrier := nested_barrier(body):
-        body = serialize_grid(body, trace, state, barrier.span)
+        if needs_cluster(body, state.cluster):
+            raise ProgramError(
+                "blocks that work in clusters cannot have T.sync_grid under run-time control flow", barrier.span
+            )
+        body = share_out_grid(body, trace, state, barrier.span)
     launches = []
     for phase in phases_of(body, trace, state):
         effects = effects_of(phase)
         barriers = [stmt for buffer, setup in state.barriers.items() if buffer in effects.touches for stmt in setup]
         zeroed = [replace(stmt) for stmt in state.entry if stmt.effects.writes & effects.touches]
-        launches.append((*barriers, *[Sync(span=span)] * bool(barriers), *zeroed, *phase))
+        launches.append(after_setup(tuple(barriers), (*zeroed, *phase), span))
     return launches

@@ -21,7 +21,7 @@ class GridBarrier(Stmt):
 
 
 def sync_grid() -> None:
-    """A barrier for the whole grid. The static loops around it are unrolled; for others, see `serialized_grid.py`."""
+    """A barrier for the whole grid. The static loops around it are unrolled; for others, see `cooperative_grid.py`."""
     trace = whole_block("T.sync_grid")
     if loops := [frame.unrollable for frame in trace.frames if frame.unrollable]:
         raise Unroll(loops)

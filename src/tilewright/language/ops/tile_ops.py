@@ -39,7 +39,7 @@ def _is_for_one_thread(what: str, *regions: Region) -> bool:
     return is_own and not regions[0].axes
 
 
-def _move(what: str, src: Region, dst: Region) -> None:
+def move(what: str, src: Region, dst: Region) -> None:
     span = here()
     if may_overlap(src, dst) or (src.buffer is not dst.buffer and src.buffer in current().aliases([dst.buffer])):
         _move_through_registers(what, src, dst)
@@ -55,10 +55,10 @@ def _move_through_registers(what: str, src: Region, dst: Region) -> None:
     allocate = alloc_local if dst.buffer.scope == "local" else alloc_fragment
     held = allocate(dst.sizes, dst.buffer.dtype).region
     current().christen(held.buffer, f"{dst.buffer.name}_held")
-    _move(what, src, held)
+    move(what, src, held)
     if dst.buffer.scope == "global":
         current().emit(Sync(span=here()))
-    _move(what, held, dst)
+    move(what, held, dst)
 
 
 def copy(
@@ -74,7 +74,7 @@ def copy(
 ) -> None:
     """Copies and converts between buffers, slices or points. Outside a buffer it reads 0 and writes nothing."""
     in_kernel("T.copy")
-    _move("T.copy", *paired(src, dst, "T.copy"))
+    move("T.copy", *paired(src, dst, "T.copy"))
 
 
 def transpose(src: Any, dst: Any) -> None:
@@ -86,7 +86,7 @@ def transpose(src: Any, dst: Any) -> None:
     if swapped is None or swapped.shape != target.shape:
         shapes = f"{shape_text(source.shape)} into {shape_text(target.shape)}"
         raise error(f"T.transpose swaps the last two axes, so it cannot turn {shapes}")
-    _move("T.transpose", squeezed(swapped), squeezed(target))
+    move("T.transpose", squeezed(swapped), squeezed(target))
 
 
 def fill(buffer: Any, value: Any) -> None:

@@ -14,9 +14,8 @@ _TABLE = {
     ("these explicit instructions", "write T.copy and T.gemm in a T.Pipelined loop"): (
         "tma_* wgmma_* warpgroup_* ptx_* WS* create_list_of_mbarrier get_mbarrier"
     ),
-    ("explicit clusters", "use `split=` of T.Pipelined"): (
-        "sync_global ClusterKernel copy_cluster cluster_* alloc_cluster_barrier block_rank_in_cluster "
-        "PersistentTileScheduler"
+    ("these ways for blocks to work together", "use T.sync_grid, T.cluster_sync or T.Persistent"): (
+        "sync_global cluster_* PersistentTileScheduler"
     ),
     ("explicit vectors", "use T.copy or T.Parallel, which vectorise"): (
         "ldg* stg* lds* sts* Ramp Broadcast Shuffle *int[0-9]*x[0-9]* *float[0-9]*x[0-9]*"

@@ -3,6 +3,7 @@
 A copy or GEMM that need not wait may also finish at once, so most of those are the ordinary operations.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,10 @@ from tilewright.ir import expr as ir
 from tilewright.ir.dtypes import INT32, UINT64
 from tilewright.ir.expr import Address, Expr, Extern
 from tilewright.ir.loops import guarded, on_each_thread, read, write
+from tilewright.ir.printer import text
+from tilewright.ir.simplify import bounds
 from tilewright.ir.stmt import BarrierCopy, Copy, Evaluate, Sync
+from tilewright.language.core.let_binding import pinned
 from tilewright.language.core.trace import current, error, here, in_kernel, launch, whole_block
 from tilewright.language.ops import tile_ops
 from tilewright.language.ops.external import Pointer
@@ -61,22 +65,39 @@ def alloc_barrier(arrive_count: Any) -> Tile:
     return Tile(barriers)
 
 
-def _barrier(barrier: Any, what: str) -> Address:
+def barrier_address(barrier: Any, what: str) -> Address:
     region = region_of(barrier, what)
     if region.buffer not in launch(what).barriers:
         raise error(f"{what} needs a barrier from T.alloc_barrier, not {barrier!r}")
     return Address(region.buffer, region.starts)
 
 
-def mbarrier_arrive(mbarrier: Any, *bytes: Any, tx: Any = None) -> None:
-    """Counts one arrival for each thread that executes it. `T.tma_copy` announces its own bytes."""
-    whole_block("T.barrier_arrive").emit(_call("barrier_arrive", _barrier(mbarrier, "T.barrier_arrive")))
+def rank_of(given: Any, what: str) -> Expr:
+    """A block of the cluster."""
+    rank, blocks = pinned(ir.cast(integer(given, what), INT32)), math.prod(launch(what).cluster)
+    if bounds(rank)[1] < 0 or bounds(rank)[0] >= blocks:
+        raise error(f"{what} must be the rank of one of the cluster's {blocks} block(s), not {text(rank)}")
+    return rank
+
+
+def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> None:
+    """Counts one arrival for each thread that executes it, on the barrier of this block or of that rank."""
+    trace, address = whole_block("T.barrier_arrive"), barrier_address(mbarrier, "T.barrier_arrive")
+    if cta_id is None:
+        trace.emit(_call("barrier_arrive", address))
+    else:
+        trace.emit(_call("cluster_barrier_arrive", address, rank_of(cta_id, "cta_id")))
+
+
+def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Any = None) -> None:
+    """`T.tma_copy` announces its own bytes."""
+    mbarrier_arrive(mbarrier)
 
 
 def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> None:
     """Blocks until the phase of this parity is over."""
     what = "T.barrier_wait"
-    whole_block(what).emit(_call("barrier_wait", _barrier(mbarrier, what), integer(parity, "a parity") % 2))
+    whole_block(what).emit(_call("barrier_wait", barrier_address(mbarrier, what), integer(parity, "a parity") % 2))
 
 
 def _named(what: str, function: str, barrier_id: Any, count: Any) -> None:
@@ -104,7 +125,7 @@ def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> None:
 
 def tma_copy(src: Any, dst: Any, barrier: Any = None, **hints: Any) -> None:
     """A load that is complete once `barrier` ends its phase. It neither arrives nor waits."""
-    address = None if barrier is None else _barrier(barrier, "T.tma_copy")
+    address = None if barrier is None else barrier_address(barrier, "T.tma_copy")
     tile_ops.copy(src, dst)
     body = current().frames[-1].body
     if address is not None and body and type(copy := body[-1]) is Copy:
@@ -128,9 +149,8 @@ _NOTHING_TO_WAIT_FOR = (
 )  # fmt: skip
 ROLES: dict[str, Any] = {
     **{each.__name__: each for each in (ws, alloc_barrier, named_barrier_arrive, sync_threads, tma_copy, ptx_cp_async)},
-    **dict.fromkeys(
-        ("barrier_arrive", "mbarrier_arrive", "mbarrier_arrive_expect_tx", "cp_async_barrier_noinc"), mbarrier_arrive
-    ),
+    **dict.fromkeys(("barrier_arrive", "mbarrier_arrive", "cp_async_barrier_noinc"), mbarrier_arrive),
+    "mbarrier_arrive_expect_tx": mbarrier_arrive_expect_tx,
     **dict.fromkeys(("barrier_wait", "mbarrier_wait_parity"), mbarrier_wait_parity),
     **dict.fromkeys(_NOTHING_TO_WAIT_FOR, ignore),
     "async_copy": tile_ops.copy,
