@@ -6,6 +6,7 @@ import torch
 import tilewright as tw
 import tilewright.language as T
 from tests.executor.library.binding import Library
+from tests.executor.saved.test_launches import read
 from tests.language.helpers import check, run, whole
 from tests.runtime.fake_gpu import on_gpu
 from tilewright.runtime.cuda_graph import CudaGraph
@@ -166,7 +167,6 @@ def test_roles_meet_at_a_grid_barrier(target):
     check(run(main, target, a, 3)["A"], a.roll(-3, 0))
 
 
-@tw.jit
 def rotated(x, rounds: T.int32):
     rows = T.dynamic("rows")
     x: T.Tensor[[rows, 32], T.float32]
@@ -191,18 +191,33 @@ def test_only_resident_blocks_are_launched_and_all_together(gpu):
     assert all(launch.grid[0] < 10**4 and not launch.dependent for launch in gpu.launches[1::2])
 
 
-def test_live_saved_and_exported_engines_keep_the_barrier(default_target, tmp_path):
-    class Model(torch.nn.Module):
-        def forward(self, x):
-            return rotated(x + 1, 3) * 2
+class Ring(torch.nn.Module):
+    def __init__(self, **settings):
+        super().__init__()
+        self.kernel = tw.jit(rotated, pass_configs={"tw.schedule": settings})
 
-    target, device = default_target
-    x = whole(6000 if device == "cuda" else 7, 32).to(device)
-    engine = tw.compile_model(Model(), (x,), target=target)
+    def forward(self, x):
+        return self.kernel(x + 1, 3) * 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"cooperative": 1}])
+def test_an_engine_launches_cooperatively_on_request(settings, tmp_path):
+    x = whole(7, 32)
+    engine = tw.compile_model(Ring(**settings), (x,), target="sim")
+    check(engine(x), (x + 1).roll(-3, 0) * 2)
     engine.save(tmp_path / "engine")
-    for each in (engine, tw.load_engine(tmp_path / "engine")):
-        assert all(each(x + step).equal((x + step + 1).roll(-3, 0) * 2) for step in range(4))
+    launches = [launch for kernel in read(tmp_path / "engine").kernels for launch in kernel.launches]
+    assert sum(launch.cooperative for launch in launches) == len(settings)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+@pytest.mark.parametrize("settings", [{}, {"cooperative": 1}])
+def test_live_saved_and_exported_engines_keep_the_barrier(settings, tmp_path):
+    x = whole(6000, 32).cuda()
+    engine = tw.compile_model(Ring(**settings), (x,))
+    engine.save(tmp_path / "engine")
     engine.export_library(tmp_path / "ring")
     library = Library(tmp_path / "ring")
-    assert all(library(x + step)[0].equal((x + step + 1).roll(-3, 0) * 2) for step in range(4))
+    for each in (engine, tw.load_engine(tmp_path / "engine"), lambda x: library(x)[0]):
+        assert all(each(x + step).equal((x + step + 1).roll(-3, 0) * 2) for step in range(4))
     library.close()
