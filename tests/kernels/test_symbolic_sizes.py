@@ -205,7 +205,7 @@ def test_decoding_against_a_cache_of_any_length(target, device):
         device,
         bounded=True,
         sms=16,
-        heads=(1, 2, 3, 5, 9, 17),
+        heads=(1, 2, 3, 4, 5, 9, 17),
         keys=(1, 30, 64, 80, 100, 300, 600, 1100, 2100, 4200, 9000),
     )
     heads, keys = queue.symbols

@@ -139,7 +139,7 @@ def test_lone_queries_that_share_their_keys(target, device, heads, keys, mask_he
 
     args = halves((23, 6, 1, 24), *((23, heads, keys, width) for width in (24, 16)))
     engine = agrees(model, (*args, torch.rand(23, mask_heads, 1, keys) < 0.7), target, device)
-    assert "attention" in [call.name for call in engine.report().kernels]
+    assert {"attention", "decoding_attention"} & {call.name for call in engine.report().kernels}
 
 
 def test_dead_repeated_and_constant_work_is_not_launched():

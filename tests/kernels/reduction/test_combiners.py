@@ -61,7 +61,7 @@ def test_a_vocabulary_argmax_is_split_over_the_gpu(rows, vocabulary):
     logits = queue.empty((rows, vocabulary), torch.float16)
     epilogue = Epilogue(logits.shape, (), (), (logits,))
     rowwise.run_reduction(queue, epilogue, [rowwise.Statistic("argmax", id, position=id)], vocabulary)
-    tiling = queue.steps[0].spec.options[2]
+    tiling = queue.steps[0].spec.options[0].tiling
     assert rows * tiling.splits >= min(queue.machine.sms, rows * vocabulary // 1024)
 
 

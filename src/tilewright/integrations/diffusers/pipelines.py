@@ -7,6 +7,7 @@ from torch import nn
 
 from tilewright.errors import ArgumentError
 from tilewright.integrations.accelerate import hooks
+from tilewright.integrations.accelerate.drop_in import require_module
 from tilewright.integrations.accelerate.patching import install_innermost
 from tilewright.integrations.diffusers.engine import Shared
 from tilewright.integrations.diffusers.forward import NetworkForward
@@ -18,11 +19,8 @@ _CODEC_PARTS = ("encoder", "quant_conv", "post_quant_conv", "decoder")
 
 def _components(obj: Any) -> dict[str, nn.Module]:
     """A safety checker decides in NumPy, so it is left alone."""
-    if isinstance(obj, nn.Module):
-        return {"": obj}
-    found = getattr(obj, "components", None)
-    if not isinstance(found, dict):
-        raise ArgumentError(f"accelerate takes a torch.nn.Module or a diffusers pipeline, not {type(obj).__name__}")
+    if isinstance(obj, nn.Module) or not isinstance(found := getattr(obj, "components", None), dict):
+        return {"": require_module(obj, "accelerate")}
     return {name: each for name, each in found.items() if isinstance(each, nn.Module) and name != "safety_checker"}
 
 

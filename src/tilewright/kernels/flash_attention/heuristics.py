@@ -252,7 +252,7 @@ def _decoding_schedules(
         found = split(next((each for each in clusters if heads * each <= machine.sms), 1))
         return up_to(problem.keys, LONGEST_IN_CLUSTER, found, general) if heads <= FEWEST_HEADS else found
 
-    by_heads = by_class(problem.heads, (FEWEST_HEADS, *(machine.sms // each for each in CLUSTERS)), of_class)
+    by_heads = by_class(problem.heads, sorted({FEWEST_HEADS, *(machine.sms // each for each in CLUSTERS)}), of_class)
     return up_to(problem.keys, 2 * DECODING_KEYS, split(1), by_heads)
 
 
