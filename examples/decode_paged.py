@@ -1,8 +1,10 @@
 """Paged attention: split-KV decoding from a pool of small pages, which a block table deals out to the sequences.
 
-A tile of keys is several pages, each fetched by a load of its own. The unused end of a sequence's last page is read,
-with a weight of 0, so the pool must hold no NaN or infinity there. The table's unused entries may be anything.
+A tile of keys is several pages, each fetched by a load of its own. The load that would pass a sequence's end is moved
+back to stop there, since the rest of that page may hold NaNs, which a weight of 0 would not hide.
 """
+
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -39,11 +41,18 @@ def make(batch, heads, group, capacity, dim, page, splits, block_K=64, stages=2)
             length = Lengths[b]
             steps = T.ceildiv(length, block_K)
 
+            def overhang(token):
+                return T.max(token + run - length, 0)
+
+            def is_visible(i, j, key):
+                return j % run >= overhang(key + j // run * run)
+
             def fetch(pool, key, tile):
                 for row in list(range(0, block_K, run)):  # A Python loop, since TMA fills fixed parts of a tile.
                     token = key + row
                     number = T.if_then_else(token < length, Pages[b, token // page], -1)  # Page -1 reads as zeros.
-                    T.copy(pool[number, token % page : token % page + run, h, :], tile[row : row + run, :])
+                    first = token % page - T.min(overhang(token), run)  # So do the rows before a page's first.
+                    T.copy(pool[number, first : first + run, h, :], tile[row : row + run, :])
 
             T.copy(Q[b, h, 0, 0], q)
             total, row_max, row_sum = start_softmax(ROWS, dim)
@@ -51,7 +60,7 @@ def make(batch, heads, group, capacity, dim, page, splits, block_K=64, stages=2)
                 key = step * block_K
                 fetch(K, key, k)
                 T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
-                advance_softmax(scores, lambda i, j, key=key: key + j < length, scale, total, row_max, row_sum)
+                advance_softmax(scores, partial(is_visible, key=key), scale, total, row_max, row_sum)
                 T.copy(scores, weights)
                 fetch(V, key, v)
                 T.gemm(weights, v, total)
@@ -73,8 +82,9 @@ def inputs(device, batch, heads, group, capacity, dim, page, splits):
 
 def check(kernel, device, **sizes):
     q, k, v, table, lengths = inputs(device, **sizes)
-    unused = table[torch.arange(table.shape[1], device=device) * sizes["page"] >= lengths[:, None]]
-    k[unused] = v[unused] = torch.nan
+    slots = (table[:, :, None] * sizes["page"] + torch.arange(sizes["page"], device=device)).flatten(1)
+    unused = slots[torch.arange(slots.shape[1], device=device) >= lengths[:, None]]
+    k.flatten(0, 1)[unused] = v.flatten(0, 1)[unused] = torch.nan
     out = kernel(q, k, v, table, lengths)
     for b, length in enumerate(lengths.tolist()):
         keys, values = (pool[table[b]].flatten(0, 1)[:length].transpose(0, 1).float() for pool in (k, v))
