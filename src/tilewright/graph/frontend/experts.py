@@ -1,13 +1,12 @@
 """What is traced in place of the experts of a transformers model. It is model code, so guards follow what it reads."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 
 def _project(module: Any, name: str, x: Tensor, chosen: Tensor, bias: Tensor | None) -> Tensor:
-    found: Tensor
     if name in getattr(module, "packings", ()):  # The attribute would unpack all the experts.
         packing = module.packings[name]
         codes, scales = module._buffers[f"{name}_codes"], module._buffers[f"{name}_scales"]
@@ -20,7 +19,7 @@ def _project(module: Any, name: str, x: Tensor, chosen: Tensor, bias: Tensor | N
         weight = getattr(module, name)
         weight = weight.mT if module.is_transposed else weight
         found = torch.ops.tilewright.expert_linear(x.to(weight.dtype), weight, chosen, bias)
-    return found
+    return cast(Tensor, found)
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
