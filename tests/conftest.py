@@ -13,6 +13,11 @@ from tilewright.graph import pipeline
 from tilewright.runtime import driver, gpu_module
 
 HOST_TARGETS = ["cpu", "sim", "sim -arch=sm_80"]
+# These have no path for Ampere that other tests do not cover, so they run on it only if `--targets` asks.
+ALIKE_ON_AMPERE = (
+    "graph/", "integrations/", "ir/", "kernels/reduction/", "kernels/sorting/", "language/frontend/", "language/types/",
+    "language/ops/test_scalars", "language/ops/test_generator", "passes/test_scans",
+)  # fmt: skip
 
 
 def gpu_targets():
@@ -36,6 +41,14 @@ def pytest_configure(config):
     if not os.environ.get("TILEWRIGHT_CACHE_DIR"):
         folder = os.environ["TILEWRIGHT_CACHE_DIR"] = tempfile.mkdtemp(prefix="tilewright-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--targets"):
+        alike = [item for item in items if item.nodeid.removeprefix("tests/").startswith(ALIKE_ON_AMPERE)]
+        spare = dict.fromkeys(item for item in alike if "sim-sm_80" in item.name)
+        config.hook.pytest_deselected(items=[*spare])
+        items[:] = [item for item in items if item not in spare]
 
 
 def pytest_generate_tests(metafunc):

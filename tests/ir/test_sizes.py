@@ -59,7 +59,7 @@ def session(seed, example):
     return env, [(f, resolved(size)) for f, size in terms], claims
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 30) for start in range(0, 60, 30)], ids=str)
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 60), marks=pytest.mark.slow)], ids=str)
 def test_all_that_is_said_of_sizes_holds_wherever_the_guards_do(seeds):
     for seed in seeds:
         example = random.Random(-seed).choice(POINTS)

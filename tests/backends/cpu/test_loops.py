@@ -86,7 +86,7 @@ def random_loop(rng, block, source, table, out):
     return Parallel((i,), (const(3),), (For(j, extent, (*body, carry)),))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3))])
 def test_random_loops_match_the_interpreter(seed):
     rng, bench = random.Random(seed), Bench()
     source = bench.tensor(torch.randint(1, 1000, (12, 27), dtype=torch.int32))

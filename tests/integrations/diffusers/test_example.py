@@ -25,6 +25,7 @@ def run(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_example_loads_a_folder_and_writes_the_picture_that_eager_draws(run, tmp_path, capsys):
     pipe = pipeline("sd15")
     pipe.save_pretrained(tmp_path / "modèle 1")
