@@ -142,6 +142,24 @@ def test_lone_queries_that_share_their_keys(target, device, heads, keys, mask_he
     assert {"attention", "decoding_attention"} & {call.name for call in engine.report().kernels}
 
 
+def test_empty_tensors_among_those_that_share_a_launch(target, device):
+    def model(*tensors):
+        return [x * 2 for x in tensors], [F.rms_norm(x, (8,)) for x in tensors[:3]]
+
+    agrees(model, tuple(torch.randn(rows, 8) for rows in (0, 3, 0, 1, 2, 5, 4)), target, device)
+
+
+def test_the_copy_of_an_empty_result_reads_nothing():
+    class Determinants(nn.Module):
+        def forward(self, *matrices):
+            return [tuple(torch.linalg.slogdet(each)) for each in matrices]
+
+    matrices = tuple(map(torch.randn, [(1, 1, 2, 2), (3, 5, 5), (0, 5, 5), (2, 2)]))
+    with pytest.warns(UserWarning, match="runs in PyTorch"):
+        engine = tw.compile_model(Determinants(), matrices, target="cpu")
+    torch.testing.assert_close(engine(*matrices), Determinants()(*matrices))
+
+
 def test_dead_repeated_and_constant_work_is_not_launched():
     def model(x, w):
         x.exp().sum()

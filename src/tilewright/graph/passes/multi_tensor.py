@@ -41,6 +41,8 @@ def pair_reductions(groups: Sequence[Group], graph: Graph) -> list[Group]:
         pair = first, second
         if any(x.anchors or x.merges or x.partials or x.further_epilogues or not x.statistics for x in pair):
             return False
+        if any(member.elements == 0 for each in pair for member in each.members):  # Alone, it is not launched.
+            return False
         bases = (each.base for each in second.scatters if each.base)
         read = {graph.layouts[each].owner for each in (*second.reads(second.outputs), *bases)}
         written = {graph.layouts[each].owner for each in first.outputs} | joined
@@ -62,5 +64,5 @@ def _may_move(group: Group, wanted: set[Value]) -> bool:
     if group.anchors or group.statistics or group.scatters or is_symbolic(*(x.elements for x in group.members)):
         return False
     size, loads = next(iter(group.members)).elements, loads_of(*(each.value for each in group.members.values()))
-    is_plain = bool(loads) and all(is_view(each) and source_of(each).elements in (1, size) for each in loads)
+    is_plain = bool(size and loads) and all(is_view(each) and source_of(each).elements in (1, size) for each in loads)
     return is_plain and (size == 1 or not wanted.isdisjoint(group.members))
