@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import tilewright as tw
@@ -197,3 +198,12 @@ def test_an_infinity_stays_in_its_own_group(target, device, name, exact_inferenc
     got = build(layer, [x], target, device)(x.to(device)).cpu()
     assert torch.equal(got.isfinite(), want.isfinite())
     check(got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0), x.dtype)
+
+
+@pytest.mark.parametrize("channels", [1, 16])
+def test_a_result_of_one_element(target, device, channels):
+    def model(x, w):
+        flat = x[:, :, 0], w[:, :, 0]
+        return F.conv3d(x, w, dilation=2), F.conv2d(*flat, dilation=2), F.conv1d(*(y[:, :, 0] for y in flat), stride=3)
+
+    agrees(model, (torch.randn(1, channels, 5, 5, 5), torch.randn(1, channels, 3, 3, 3)), target, device)

@@ -68,7 +68,7 @@ class Convolution(Gemm):
         """The phases of a planar result would each write parts of the same sectors, at a quarter of the speed. So they
         are stored channels-last, and the epilogue runs in the kernel that transposes them."""
         [epilogue] = arguments.epilogues
-        is_planar = any(each.strides[-1] != 1 for each in epilogue.outputs) and not queue.machine.is_cpu
+        is_planar = any(x.dim() and x.strides[-1] != 1 for x in epilogue.outputs) and not queue.machine.is_cpu
         if not is_planar or self._window.phases[-1] == 1 or epilogue.reductions or epilogue.scatters:
             return super().run(queue, arguments)
         axes = range(len(epilogue.shape))
