@@ -23,7 +23,7 @@ from tilewright.kernels.flash_attention import heuristics as attention
 from tilewright.kernels.gemm import heuristics as gemm
 from tilewright.kernels.gemm.accuracy import is_as_accurate_as_cublas
 from tilewright.kernels.gemm.cost_model import cycles
-from tilewright.kernels.gemm.schedule import GemmProblem
+from tilewright.kernels.gemm.schedule import GemmProblem, ping_pong_stages
 from tilewright.kernels.gemm.template import MOST_GEMMS, Gemm
 
 HOPPER, AMPERE = (Machine.find(f"cuda -arch={chip}", torch.device("meta")) for chip in ("sm_90a", "sm_80"))
@@ -77,6 +77,14 @@ def test_float32_has_a_schedule_for_any_number_of_accumulators(chip, gemms):
         problem = replace(linear(m, width, width), gemms=gemms, element_bytes=4, exact=True, output_bytes=4 * gemms)
         both = cases(gemm.gemm_schedules(problem, machine)[0])
         assert both and math.isfinite(cycles(problem.at(1, 2048, width, width), machine, both).min())
+
+
+def test_an_epilogue_with_much_arithmetic_gets_ping_pong_consumers_to_hide_it():
+    def ping_pongs(instructions):
+        problem = replace(linear(4096, 1024, 2048), gemms=2, instructions=instructions)
+        return ping_pong_stages(problem, HOPPER, gemm.gemm_schedules(problem, HOPPER)[0]) > 0
+
+    assert ping_pongs(60) and not ping_pongs(0)
 
 
 def test_attentions_set_loses_little_and_splits_a_long_cache():

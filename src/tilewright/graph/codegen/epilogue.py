@@ -12,9 +12,10 @@ from tilewright.graph.ir.indexing import Digits
 from tilewright.graph.ir.nodes import StridedLayouts, Value, loads_of, source_of, stored_type
 from tilewright.graph.passes.groups import result
 from tilewright.graph.passes.layout import position
-from tilewright.ir.expr import Cast, Expr, Extent, Load, Var, cast
+from tilewright.ir.expr import Binary, Call, Cast, Expr, Extent, Load, Select, Var, cast
+from tilewright.ir.functions import function
 from tilewright.ir.size import Size, hint
-from tilewright.ir.visit import rewriter
+from tilewright.ir.visit import rewriter, subexpressions
 from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.core.view import View
 
@@ -88,8 +89,21 @@ def make_epilogue(
         tuple(digits.order.index(var) for var in counted),
         sizes=tuple(sizes),
         gathers=len(loads_of(*bodies)) - len(strided),
+        instructions=sum(map(_instructions, subexpressions(*(each.body for each in functions)))),
     )
     return epilogue, functions[len(stores) :]
+
+
+def _instructions(expr: Expr) -> int:
+    """For that one node. What reads none of a point's values is mostly shared by a row or a column."""
+    if not any(isinstance(each, Given) and each.name == "values" for each in expr.variables):
+        return 0
+    match expr:
+        case Call(name):
+            return function(name).instructions
+        case Binary("/"):
+            return function("coarse_divide").instructions
+    return int(isinstance(expr, Binary | Select))
 
 
 def _is_shuffle(place: Expr, digits: Digits) -> bool:

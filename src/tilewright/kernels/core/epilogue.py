@@ -63,8 +63,9 @@ class Epilogue:
 
     `outputs` and `operands` are views of that shape, with stride 0 where they are broadcast. `tables` are tensors that
     the functions index for themselves, `counted` the axes whose index they are told, and `sizes` scalars they read.
-    They index the tables at `gathers` places. Kernels are looked up by their functions, so equal
-    functions should compare equal. A `sequel` reduces rows of its values, and has an epilogue of its own for those.
+    They index the tables at `gathers` places, and take about so many `instructions` for a position's values. Kernels
+    are looked up by their functions, so equal functions should compare equal. A `sequel` reduces rows of its values,
+    and has an epilogue of its own for those.
     """
 
     shape: tuple[Size, ...]
@@ -77,6 +78,7 @@ class Epilogue:
     reductions: tuple[PartialReduction, ...] = ()
     sizes: tuple[Size, ...] = ()
     gathers: int = 0
+    instructions: int = 0
     sequel: "tuple[Rows, Epilogue] | None" = None
 
     @staticmethod

@@ -84,6 +84,7 @@ UNEVEN_STORE = 1.32  # How much slower they are if its rows are no whole number 
 RAGGED_STORE = 2.09  # The same for no whole number of half lines.
 TRANSPOSED_STORE = 2.23  # How much slower those of a transposed tile are.
 OPERAND_CYCLES = 0.00615  # For each element and operand of the epilogue.
+INSTRUCTION_CYCLES = 1 / 128  # For each element and instruction of its arithmetic, beyond one for each operand.
 THREAD_POWER = 0.249  # How an epilogue slows as fewer threads share it.
 WAVE_CYCLES = 616.0  # To drain and refill the tensor cores between the tiles of a single consumer.
 WINDOW_WAVE_CYCLES = 2980.0  # The same in a convolution, whose loads take longer to catch up.
@@ -177,6 +178,7 @@ def _finish_cycles(problem: GemmProblem, schedule: Any) -> Any:
     row = schedule.tile_n * problem.element_bytes
     evenness = np.where(row % (LINE_BYTES // 2), RAGGED_STORE, np.where(row % LINE_BYTES, UNEVEN_STORE, 1))
     each = stores * np.where(schedule.transposed, TRANSPOSED_STORE, evenness) + problem.operands * OPERAND_CYCLES
+    each = each + max(problem.instructions - problem.operands, 0) * INSTRUCTION_CYCLES
     summing = SPLIT_CYCLES + split * RANK_CYCLES + area * problem.gemms * SPLIT_SUM_CYCLES * (1 - 1 / split)
     return area * each * (256 / schedule.threads) ** THREAD_POWER + TILE_CYCLES + summing * (split > 1)
 

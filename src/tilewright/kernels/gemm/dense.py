@@ -400,6 +400,7 @@ class DenseGemm:
             is_m_major=not is_convolution and not is_k_major(a),
             row_length=max(each.row_length for each in epilogues),
             stores_boxes=all(map(_stores_boxes, epilogues)),
+            instructions=max(x.instructions * parts // len(s) for x, s in zip(epilogues, self.segments, strict=True)),
         )
 
     @property

@@ -30,7 +30,8 @@ class GemmProblem:
     `k_unit` is a convolution's longest contiguous run along K, and `n_unit` along N, or 0 if there is no limit.
 
     A tile has `gemms` accumulators. The `segments` of a grouped GEMM are the shares of `n` that lie side by side, each
-    with its own branch of the kernel. `operands` counts the epilogue's.
+    with its own branch of the kernel. `operands` counts the epilogue's, and `instructions` are its
+    own for each position of a tile.
     The byte counts are per element. `traffic` is what must be read and written for each of A, of B and of the result.
     `pitches` has what divides the distance between rows of A, and of the Bs, in bytes and up to a cache line.
     The epilogue `stores_boxes` if all it does is store aligned rows, which TMA can do for a tile of any width.
@@ -64,6 +65,7 @@ class GemmProblem:
     row_length: int = 0
     code_bits: int = 0
     scale_bytes: float = 0
+    instructions: int = 0
 
     @property
     def is_fp8(self) -> bool:
