@@ -64,6 +64,14 @@ def test_converts_and_scales_go_into_the_gemm(target, device):
     agrees(model, args, target, device, ["gemm"])
 
 
+@pytest.mark.parametrize(("size", "scale"), [(100, 1e-4), (1e-4, 4096)])
+def test_a_float16_product_may_be_out_of_range_until_it_is_scaled(size, scale):
+    def model(x, w):
+        return (x @ (w * scale)).flip(0), torch.addmm(w[0], x, w, beta=0, alpha=scale).flip(1)
+
+    agrees(model, halves((9, 80), (80, 24), scale=size))
+
+
 class Layer(nn.Module):
     """A Llama layer as transformers writes it, with grouped heads copied out and a dense mask."""
 

@@ -7,7 +7,7 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import tilewright as tw
-from tests.graph.helpers import Function, build, check, randomised, reference
+from tests.graph.helpers import Function, agrees, build, check, randomised, reference
 from tests.graph.passes.test_joined_tokens import HAS_HOPPER, JointAttention, assigned, names, stacked, tokens
 from tests.kernels.gemm.test_dequant import packed_layer
 from tests.kernels.gemm.test_scaled import error, in_fp8
@@ -75,6 +75,14 @@ def test_rows_that_read_their_neighbours_or_a_later_result_stay_apart(target, de
     assert "reduction" in "".join(
         compared(Function(function), [torch.randn(40, 64), torch.randn(64, 64) / 8], target, device)
     )
+
+
+def test_rows_that_are_longer_than_the_gemms_or_are_not_float32_stay_apart(target, device):
+    def function(x, w):
+        large = (x @ w > 0) * (2**40 + 1)
+        return F.layer_norm((x @ w.flip(0)).view(-1, 2, 32), (2, 32)), large, large.sum(-1)
+
+    agrees(function, [torch.randn(40, 64).half(), torch.randn(64, 32).half()], target, device)
 
 
 class Joined(nn.Module):

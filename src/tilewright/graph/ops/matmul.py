@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from operator import add, and_
 
+import torch
+
 from tilewright.graph.ir.builder import Builder, broadcast
 from tilewright.graph.ir.indexing import Digits, Index, axes, extent
 from tilewright.graph.ir.nodes import Fake, Value, loads_of
@@ -34,7 +36,7 @@ def summed(
     return g.map(sizes, like.stored, partial(g.read, total))
 
 
-def _direct_gemm(g: Builder, a: Value, b: Value, sizes: Sequence[Size]) -> Value:
+def _direct_gemm(g: Builder, a: Value, b: Value, sizes: Sequence[Size], dtype: torch.dtype) -> Value:
     """A sum written out term by term, for an outer product, or a batch of matrices that would each waste a block."""
 
     def element(index: Index) -> Expr:
@@ -42,16 +44,16 @@ def _direct_gemm(g: Builder, a: Value, b: Value, sizes: Sequence[Size]) -> Value
         places = map(const, range(constant(a.sizes[-1])))
         return tree(add, [g.element(a, (*batch, m, k)) * g.element(b, (*batch, n, k)) for k in places])
 
-    return g.map(sizes, a.stored, element)
+    return g.map(sizes, dtype, element)
 
 
-def gemm(g: Builder, a: Value, b: Value) -> Value:
-    """(..., M, K) times (..., N, K), with the leading axes broadcast."""
+def gemm(g: Builder, a: Value, b: Value, *, unscaled: bool = False) -> Value:
+    """(..., M, K) times (..., N, K), with the leading axes broadcast. See `Gemm` for `unscaled`."""
     batch = broadcast(a.sizes[:-2], b.sizes[:-2])
     sizes, is_batched = (*batch, a.sizes[-2], b.sizes[-2]), product(b.sizes[:-2]) != 1
     are_tiny = reduce(and_, (size <= LARGEST_DIRECT_MATRIX for size in (a.sizes[-1], *sizes[-2:])))
     if a.sizes[-1] == 1 or (is_batched and are_tiny):
-        return _direct_gemm(g, a, b, sizes)
+        return _direct_gemm(g, a, b, sizes, torch.float32 if unscaled else a.stored)
     if a.dtype.is_integer:
         return summed(
             g, a, sizes, a.sizes[-1:], lambda i, k: g.element(a, (*i[:-1], *k)) * g.element(b, (*i[:-2], i[-1], *k))
@@ -60,7 +62,7 @@ def gemm(g: Builder, a: Value, b: Value) -> Value:
         a, b = (g.expand(each, (*batch, *each.sizes[-2:])) for each in (a, b))
     else:
         a, b = g.reshape(a, (product(sizes[:-1]), a.sizes[-1])), g.reshape(b, b.sizes[-2:])
-    return g.reshape(g.call(Gemm(a.stored), a, b)[0], sizes)
+    return g.reshape(g.call(Gemm(a.stored, unscaled=unscaled), a, b)[0], sizes)
 
 
 def _unflattened(g: Builder, a: Value, b: Value) -> tuple[Value, Value]:
@@ -77,7 +79,7 @@ def _unflattened(g: Builder, a: Value, b: Value) -> tuple[Value, Value]:
 
 
 @lowers("matmul", "mm.default", "bmm.default", "mv", "dot")
-def matmul(g: Builder, result: Fake, a: Value, b: Value) -> Value:
+def matmul(g: Builder, result: Fake, a: Value, b: Value, *, unscaled: bool = False) -> Value:
     if not (a.elements and b.elements):
         return full(g, result, result.shape, 0)
     require_multipliable(result, a, b, takes_float64=True)
@@ -85,7 +87,7 @@ def matmul(g: Builder, result: Fake, a: Value, b: Value) -> Value:
     b = g.reshape(b, (1, *b.sizes)) if len(b.sizes) == 1 else g.transposed(b)
     if len(a.sizes) == len(b.sizes) == 3 and a.sizes[0] == b.sizes[0]:
         a, b = _unflattened(g, a, b)
-    return g.reshape(gemm(g, a, b), result.shape)
+    return g.reshape(gemm(g, a, b, unscaled=unscaled), result.shape)
 
 
 @lowers("linear")
@@ -100,7 +102,8 @@ def add_gemm(g: Builder, result: Fake, x: Value, a: Value, b: Value, beta: float
         found = found if is_const(scale, 1) else found * scale
         return found if is_const(weight, 0) else found + (added if is_const(weight, 1) else added * weight)
 
-    return elementwise(g, result, function, x, matmul(g, result, a, b), beta, alpha)
+    sums = matmul(g, result, a, b, unscaled=alpha != 1 and result.dtype == torch.float16)
+    return elementwise(g, result, function, x, sums, beta, alpha)
 
 
 @lowers("addbmm")

@@ -24,7 +24,8 @@ def _routed(g: Builder, node: TemplateCall) -> Value | None:
         if not (vectors.sizes[-2] == 1 and isinstance(element, Load) and len(element.indices) == 3):
             continue
         table = source_of(element)
-        if not element.indices[0].buffers or table.stored != vectors.stored or is_symbolic(*table.sizes, rows, k):
+        are_alike = table.stored == vectors.stored == node.output.stored
+        if not (element.indices[0].buffers and are_alike) or is_symbolic(*table.sizes, rows, k):
             continue
         n = product(table.sizes[1:]) // k
         if (

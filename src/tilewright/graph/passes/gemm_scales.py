@@ -9,6 +9,7 @@ from tilewright.graph.ops.scalars import divide, tree
 from tilewright.graph.passes.rewriting import element_of, rewrite_gemms, value_of, window_of
 from tilewright.ir.expr import Binary, Cast, Expr, const
 from tilewright.kernels.core.device import Machine
+from tilewright.kernels.gemm.template import Gemm
 
 
 def hoist_gemm_scales(graph: Graph, machine: Machine) -> Graph:
@@ -24,9 +25,10 @@ def _hoisted(g: Builder, node: TemplateCall) -> Value | None:
     if not any(factored):
         return None
     a, b = (parts[0] if parts else value_of(g, x) for parts, x in zip(factored, node.operands, strict=True))
-    [found], (of_a, of_b) = g.call(node.template, a, b), factored
+    [found], (of_a, of_b) = g.call(Gemm(a.stored, unscaled=a.stored == torch.float16), a, b), factored
     scales = [each for each in (of_a and of_a[1], of_b and g.transposed(of_b[1])) if each is not None]
-    return g.map(found.sizes, found.stored, lambda i: tree(Expr.__mul__, [g.element(x, i) for x in (found, *scales)]))
+    factors = found, *scales
+    return g.map(found.sizes, node.output.stored, lambda i: tree(Expr.__mul__, [g.element(x, i) for x in factors]))
 
 
 def _factored(g: Builder, x: Value) -> tuple[Value, Value] | None:

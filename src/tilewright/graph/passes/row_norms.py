@@ -13,10 +13,11 @@ from tilewright.graph.ir.builder import is_view, rounded
 from tilewright.graph.ir.nodes import Graph, TemplateCall, Value, loads_of, source_of
 from tilewright.graph.passes.groups import Group, Member, Sequel, result
 from tilewright.graph.passes.layout import position
+from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Call, Expr, Load, Var
 from tilewright.ir.functions import function
 from tilewright.ir.simplify import simplify
-from tilewright.ir.size import product
+from tilewright.ir.size import divides, product
 from tilewright.ir.visit import subexpressions, substitute
 from tilewright.kernels.core.combiners import COMBINERS
 from tilewright.kernels.core.device import Machine
@@ -71,6 +72,8 @@ def _fused(producer: Group, source: Value, rows: Group, graph: Graph, machine: M
         return None
     # Both must count through the source as it lies, and the rows' axes must make up the kernel's own.
     sizes, ends = call.epilogues[number][0].sizes, {1, *accumulate(map(indexing.extent, rows.order), mul)}
+    if source.dtype != FLOAT32 or not divides(length, sizes[-1]):  # The rows replace a tile's accumulators.
+        return None
     place = indexing.offset(epilogue.members[source].index, source.sizes, graph.layouts[source].strides)
     is_whole = product(sizes) == source.elements == indexing.elements(rows.order)
     if not (is_whole and ends >= {*accumulate(sizes, mul)} and indexing.are_equal(place, _flat(epilogue.order))):

@@ -33,9 +33,14 @@ class _Term(NamedTuple):
 
 
 def scale_results(graph: fx.Graph) -> None:
-    """A tensor that is stored anyway is not stored again times a number for GEMMs alone. They scale instead."""
+    """A tensor that is stored anyway is not stored again times a number for GEMMs alone. They scale instead.
+
+    That is not done in float16, whose range their results might leave before they are scaled.
+    """
     for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
         operand, factor = node.args
+        if node.meta["val"].dtype == torch.float16:
+            continue
         if not (isinstance(factor, int | float) and len(operand.users) > 1 and has_form_of(operand, node)):
             continue
         views = reached([node], lambda each: filter(is_view, each.users))

@@ -66,6 +66,7 @@ class Gemm(Template[Schedule]):
     B is a segment. With a `window`, A is a channels-last image of that dtype, and the window says what B is.
     With a `packing`, each B is two operands, packed weights and their scales and zero points, and dequantising is its
     prologue. With a `scaling`, A and the Bs are fp8, and `dtype` is only that of the results.
+    Results that are `unscaled` are float32, since they may leave the range of float16 until their reader scales them.
     """
 
     dtype: torch.dtype
@@ -73,6 +74,7 @@ class Gemm(Template[Schedule]):
     packing: WeightFormat | None = None
     segments: tuple[Segment, ...] = ()
     scaling: Scaling | None = None
+    unscaled: bool = False
 
     def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
         a, *bs = types
@@ -95,8 +97,8 @@ class Gemm(Template[Schedule]):
         a, b = types[:2]
         if self.window is not None:
             return [self.window.result(a, b)]
-        segments = enumerate(self.segments_of(types))
-        return [Result((*a.shape[:-1], x.n), self.dtype, epilogue=number) for number, each in segments for x in each]
+        segments, dtype = enumerate(self.segments_of(types)), torch.float32 if self.unscaled else self.dtype
+        return [Result((*a.shape[:-1], x.n), dtype, epilogue=number) for number, each in segments for x in each]
 
     def segments_of(self, operands: Sequence[Type | View]) -> tuple[Segment, ...]:
         bs = enumerate(operands[self.operands_of_a :: self._operands_per_b])
