@@ -1,11 +1,14 @@
 """Valid programs that look like mistakes, and beside each the small change that makes it one."""
 
+import linecache
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.errors import KernelFault, ProgramError
+from tilewright.errors import KernelFault
 from tilewright.mistakes import Checker
 
 N = 16
@@ -235,7 +238,7 @@ def a_threads_index_means_nothing_in_a_parallel_loop(A, Index, n, Out, x, y, wro
         Out[i] = shifted + T.if_then_else(is_early, 0, y[i])
 
 
-SURE, BY_DATA = ProgramError, KernelFault
+SURE, BY_DATA = True, False
 IDIOMS = [
     (padding_is_carried_along_and_dropped, SURE, r"reads `x\[10\]`"),
     (padding_falls_outside_the_tensor, SURE, r"reaches `Out\[15\]`"),
@@ -266,19 +269,32 @@ IDIOMS = [
 ]
 
 
-def check(program):
-    checker = Checker(program.program)
-    checker.check_any_call()
-    checker.check_call(arguments())
+@pytest.mark.parametrize("body, is_sure, words", IDIOMS, ids=[body.__name__ for body, _, _ in IDIOMS])
+def test_an_idiom_passes_and_its_broken_twin_does_not(body, is_sure, words):
+    right, wrong = (Checker(program_of(body, wrong).program) for wrong in (0, 1))
+    right.check_call(arguments())
+    with pytest.raises(KernelFault, match=words):
+        wrong.check_call(arguments())
+    assert bool(wrong.sure_mistake) == is_sure
 
 
-@pytest.mark.parametrize("body, error, words", IDIOMS, ids=[body.__name__ for body, _, _ in IDIOMS])
-def test_an_idiom_passes_and_its_broken_twin_does_not(body, error, words):
-    check(program_of(body, wrong=0))
-    with pytest.raises(error, match=words):
-        check(program_of(body, wrong=1))
+def test_only_sim_stops_for_a_mistake(target, device):
+    with pytest.warns(UserWarning, match=r"reads `x\[10\]`") as warned:
+        kernel = tw.compile(program_of(padding_is_carried_along_and_dropped, wrong=1), target=target)
+    assert "T.exp(x[i])" in linecache.getline(warned[0].filename, warned[0].lineno)
+    a, index, n, out = arguments()
+    with pytest.raises(KernelFault, match="uninitialised") if target.startswith("sim") else nullcontext():
+        kernel(a.to(device), index.to(device), n, out := out.to(device))
+        torch.testing.assert_close(out[:10].cpu(), a[0, :10].exp())
 
 
+def test_a_failure_of_the_checks_does_not_stop_a_compile(monkeypatch):
+    monkeypatch.setattr("tilewright.mistakes.Interpreter", None)
+    with pytest.warns(UserWarning, match="was not checked"):
+        tw.compile(program_of(padding_is_carried_along_and_dropped, wrong=0), target="cpu")
+
+
+@pytest.mark.filterwarnings("error")
 def test_the_pass_config_allows_a_race():
     options = {"target": "cpu", "pass_configs": {"tl.disable_data_race_check": True}}
     *inputs, out = arguments()
@@ -286,6 +302,7 @@ def test_the_pass_config_allows_a_race():
     assert 4 <= out[15] < N
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("written", [0, 10])
 def test_scratch_may_have_undefined_padding_but_not_only_that(written):
     @T.prim_func
@@ -302,5 +319,5 @@ def test_scratch_may_have_undefined_padding_but_not_only_that(written):
     if written:
         assert tw.compile(main, 0, target="cpu")().tolist() == [1] * 10
     else:
-        with pytest.raises(ProgramError, match="uninitialised"):
+        with pytest.warns(UserWarning, match="uninitialised"):
             tw.compile(main, 0, target="cpu")

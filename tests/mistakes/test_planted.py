@@ -7,6 +7,7 @@ import torch
 
 import tilewright as tw
 from tests.generated.compare import load
+from tilewright.mistakes import Checker
 
 from . import paged_attention
 
@@ -20,9 +21,9 @@ FIRST_MAX = 'T.fill(row_max, -T.infinity("float32"))'
 EXP = "T.exp(scores[i, j] - row_max[i])"
 
 # The right text, the wrong text, a part of the line that is blamed, and a part of the report.
-AT_COMPILE_TIME = {
-    "no clear of the accumulator": ("T.clear(acc)", "pass", "acc[i, d] *=", "`acc`, which has not been given"),
-    "no clear of the row sums": ("T.clear(row_sum)", "pass", "row_sum[i] =", "`row_sum`, which has not been given"),
+SURE = {
+    "no clear of the accumulator": ("T.clear(acc)", "pass", "acc[i, d] *=", "reads `acc[0, 0]`, which nothing"),
+    "no clear of the row sums": ("T.clear(row_sum)", "pass", "row_sum[i] =", "reads `row_sum[0]`, which nothing"),
     "no first maximum": (FIRST_MAX, "pass", "T.reduce_max", "`row_max`, which has not been given"),
     "the wrong buffer filled": (
         "T.copy(row_max, old_max)",
@@ -66,12 +67,6 @@ AT_COMPILE_TIME = {
         "old =",
         "reads `old_max[16]`, outside",
     ),
-    "a sum by +=": (
-        ROW_SUMS,
-        f"T.clear(page_sum){NEXT}{EACH_SCORE}page_sum[i] += scores[i, j]",
-        "page_sum[i] +=",
-        "several `j` update the same element",
-    ),
     "a row's result stored by each column": (
         ROW_SUMS,
         f"{EACH_SCORE}page_sum[i] = scores[i, j]",
@@ -91,6 +86,14 @@ AT_COMPILE_TIME = {
         "(i=0, j=1) reads `scores[1, 0]`, which iteration (i=1, j=0) writes",
     ),
     "a shift in place": ("row_sum[i] * scale[i]", "row_sum[T.max(i - 1, 0)] * scale[i]", "T.max(i - 1", "race"),
+}
+REFUSED = {
+    "a sum by +=": (
+        ROW_SUMS,
+        f"T.clear(page_sum){NEXT}{EACH_SCORE}page_sum[i] += scores[i, j]",
+        "page_sum[i] +=",
+        "several `j` update the same element",
+    ),
     "T.where": ("T.if_then_else", "T.where", "T.where", "did you mean `T.if_then_else`?"),
     "T.maximum": (EXP, "T.maximum(scores[i, j], 0)", "T.maximum", "did you mean `T.max`?"),
     "a misspelt function": ("T.reduce_max", "T.reducemax", "T.reducemax", "did you mean `T.reduce_max`?"),
@@ -110,7 +113,7 @@ AT_COMPILE_TIME = {
     "a function that T lacks": (EXP, "torch.sign(scores[i, j])", "torch.sign", "help: use the functions of T"),
     "a tile's method": (ROW_SUMS, "page_sum = scores.sum(1)", "scores.sum", "did you mean `T.reduce_sum`?"),
 }
-ON_SIM = {
+BY_DATA = {
     "no load of the queries": ("T.copy(Q[seq, :, :], q)", "pass", "T.gemm(q, k", "reads `q[0, 0]`, which nothing"),
     "a rotation in place": (
         "acc[i, d] *= scale[i]",
@@ -179,24 +182,39 @@ def assert_reported(error, line, words):
     assert line in error.span.text, str(error)
 
 
+@pytest.mark.filterwarnings("error")
 def test_the_kernel_is_right(target, device):
     inputs = paged_attention.inputs()
     got = tw.compile(paged_attention.main, -1, target=target)(*(each.to(device) for each in inputs))
     torch.testing.assert_close(got.cpu(), paged_attention.reference(*inputs), atol=2e-3, rtol=2e-3)
 
 
-@pytest.mark.parametrize("name", AT_COMPILE_TIME)
-def test_a_sure_mistake_is_refused_on_every_target(name):
-    right, wrong, line, words = AT_COMPILE_TIME[name]
-    for target in ("cpu", "sim", "cuda -arch=sm_90a"):
-        with pytest.raises(tw.errors.ProgramError) as caught:
-            tw.compile(planted(name, right, wrong), target=target)
-        assert_reported(caught.value, line, words)
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_wrong_name_or_a_racing_update_is_refused_while_tracing(name):
+    right, wrong, line, words = REFUSED[name]
+    with pytest.raises(tw.errors.ProgramError) as caught:
+        planted(name, right, wrong)
+    assert_reported(caught.value, line, words)
 
 
-@pytest.mark.parametrize("name", ON_SIM)
+@pytest.mark.parametrize("name", SURE)
+def test_a_sure_mistake_is_found_without_a_call(name):
+    right, wrong, line, words = SURE[name]
+    assert_reported(Checker(planted(name, right, wrong).program).sure_mistake, line, words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SURE)
+def test_a_sure_mistake_still_compiles(name):
+    for target in ("cpu", "cuda -arch=sm_90a"):
+        with pytest.warns(UserWarning) as warned:
+            tw.compile(planted(name, *SURE[name][:2]), target=target)
+        assert SURE[name][3] in str(warned[0].message)
+
+
+@pytest.mark.parametrize("name", BY_DATA)
 def test_a_mistake_that_depends_on_the_data_is_a_fault_on_sim(name):
-    right, wrong, line, words = ON_SIM[name]
+    right, wrong, line, words = BY_DATA[name]
     kernel = tw.compile(planted(name, right, wrong), -1, target="sim -arch=sm_80")
     with pytest.raises(tw.errors.KernelFault) as caught:
         kernel(*paged_attention.inputs())

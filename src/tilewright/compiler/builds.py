@@ -45,7 +45,7 @@ class Builds:
     @memoised
     def _checker(self) -> Checker:
         checker = Checker(self.program, races=self.options.check_races)
-        checker.check_any_call()
+        checker.warn()
         return checker
 
     def module(self, target: Target, irregular: frozenset[int] = frozenset()) -> CudaModule | None:

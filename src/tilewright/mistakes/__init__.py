@@ -1,18 +1,21 @@
 """Finds a kernel's undefined behaviour in its tile IR: unwritten elements, overruns and racing parallel iterations.
 
 One abstract interpreter does it, at compile time with the arguments unknown, and on `sim` with those of each call.
+Only `sim` stops for a mistake. A program may never run, or its caller may ignore the results that are spoilt.
 """
 
 import itertools
 import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tilewright.errors import KernelFault, ProgramError
+from tilewright.errors import KernelFault
 from tilewright.ir.expr import Buffer, Var
+from tilewright.ir.memo import memoised
 from tilewright.ir.program import Kernel, Program
 from tilewright.ir.simplify import bounds
 from tilewright.ir.stmt import effects_of
@@ -22,6 +25,7 @@ from tilewright.mistakes.memory import Mistake, readable_tensors
 from tilewright.mistakes.screening import is_plainly_sound
 
 _PACKAGE = Path(__file__).parents[1]
+_WARNED: dict[Any, Any] = {}  # The candidates of an autotuner share their mistakes.
 
 
 class Checker:
@@ -36,8 +40,9 @@ class Checker:
         later = self.program.kernels[self.program.kernels.index(kernel) + 1 :]
         return frozenset(self.program.scratch).union(*(effects_of(each.body).reads for each in later))
 
-    def check_any_call(self) -> None:
-        """Raises what goes wrong whatever the arguments are."""
+    @memoised
+    def sure_mistake(self) -> Mistake | None:
+        """The first that no arguments could avoid."""
         for kernel in self.suspects:
             given = (each for each in (*self.program.arguments, *kernel.blocks) if isinstance(each, Var))
             names = {var: values.symbol(var, number) for number, var in enumerate(given)}
@@ -47,10 +52,25 @@ class Checker:
             try:
                 Interpreter(kernel, names, None, self._intermediates(kernel), self._races).run_block()
             except Mistake as found:
-                raise ProgramError(found.message, found.span, note=found.note, help=found.help) from None
+                return found.with_traceback(None)
+        return None
+
+    def warn(self) -> None:
+        """Tells of a sure mistake. Not even a failure of these checks keeps the program from compiling."""
+        try:
+            found = self.sure_mistake
+        except Exception as error:
+            message = f"`{self.program.name}` was not checked for mistakes, because of a bug in Tilewright: {error!r}"
+            found = Mistake(message, self.program.span)
+        if found:
+            text = str(Mistake(found.message, note=found.note, help=found.help))  # Python adds the line.
+            file, line = (found.span.file, found.span.line) if found.span else (self.program.name, 0)
+            warnings.warn_explicit(text, UserWarning, file, line, registry=_WARNED)
 
     def check_call(self, arguments: Sequence[Any]) -> None:
         """Raises what goes wrong with these values of `program.arguments`, whose tensors are on the CPU."""
+        if sure := self.sure_mistake:
+            raise KernelFault(sure.message, sure.span, note=sure.note, help=sure.help)
         given = dict(zip(self.program.arguments, arguments, strict=True))
         names = {var: values.constant(value, var.dtype) for var, value in given.items() if isinstance(var, Var)}
         tensors = readable_tensors(self.program, given)

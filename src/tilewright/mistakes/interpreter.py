@@ -50,6 +50,7 @@ from tilewright.mistakes.values import DEFINED, KNOWN, MAYBE, NEVER, OPAQUE, SUR
 _LONGEST_AT_COMPILE_TIME = 8  # Of a longer loop, only the first iteration is followed exactly.
 # A unit of work is one operation on this many elements, or fewer, and takes some tens of microseconds.
 _ELEMENTS_PER_UNIT, _WORK_AT_COMPILE_TIME, _WORK_IN_A_CALL = 4096, 3_000, 100_000
+_OPERATIONS_PER_LOGGED_ACCESS = 32  # The race check sorts them.
 _MOST_ELEMENTS = 1 << 20  # Of one parallel loop, or of the local arrays of its iterations.
 
 
@@ -317,6 +318,7 @@ class Interpreter:
             }
         self._block(loop.body, reach)
         if self._log:
+            self._spend(_OPERATIONS_PER_LOGGED_ACCESS * self._log.size)
             self._log.check()
         self._iterations, self._private, self._log = np.int64(0), (), None
         for buffer in private:

@@ -19,14 +19,13 @@ from tilewright.ir.visit import subexpressions, walk
 from tilewright.mistakes import values
 from tilewright.mistakes.values import DEFINED, KNOWN, MAYBE, NEVER, OPAQUE, SURELY, SYMBOLIC, Array, Value
 
-_UNWRITTEN = np.int32(
-    2**30
-)  # The poison of an element, until a read gives it a number. Earlier reads get greater ones.
+# The poison of an element, until a read gives it a number. Earlier reads get greater ones.
+_UNWRITTEN = np.int32(2**30)
 _AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Mistake(TilewrightError):
-    """Undefined behaviour. The checker raises it again as an error of the program, or of a call."""
+    """Undefined behaviour. The checker turns it into a warning, or into the fault of a call."""
 
 
 def first(mask: Array, *arrays: Array) -> list[Any]:

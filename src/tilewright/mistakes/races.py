@@ -75,6 +75,10 @@ class AccessLog:
         self._counting: dict[int, Array] = {}  # For each site, in which iterations.
         self._behind: dict[Var, dict[int, Array]] = {}  # The loads that would count if a name were used.
 
+    @property
+    def size(self) -> int:
+        return len(self._counting) * int(self.iterations.size)
+
     def add(
         self, buffer: Buffer, indices: Sequence[Value], value: Value, happens: Array, is_store: bool, span: Span | None
     ) -> None:

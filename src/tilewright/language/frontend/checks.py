@@ -21,7 +21,6 @@ from tilewright.ir.stmt import (
     Store,
 )
 from tilewright.ir.visit import accesses_of, subexpressions, substitute, walk
-from tilewright.language.frontend.on_chip import check_accumulators, check_overruns
 from tilewright.language.types.declarations import is_symbol
 from tilewright.language.types.tiles import shape_text
 
@@ -45,8 +44,6 @@ def check_program(program: Program) -> None:
             _check_ranges(stmt)
             if isinstance(stmt, Parallel):
                 _Races(stmt).block(stmt.body, ())
-        check_overruns(kernel)
-        check_accumulators(kernel)
 
 
 def _unbound(var: Var, span: Span | None) -> ProgramError:
