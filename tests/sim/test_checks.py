@@ -84,12 +84,13 @@ def test_a_proxy_fence_may_follow_the_barrier():
         ("registers", 2, "missing wgmma_fence: .* wrote the accumulator", "wgmma_from_registers"),
         ("registers", 3, "missing wgmma_fence: .* wrote the A registers", "wgmma_from_registers"),
         ("registers", 4, "divergence: warps 0 and 3 of block 0 differ", "wgmma_wait"),
-        ("registers", 5, "missing wait: .* changed the accumulator", "wgmma_wait"),
+        ("registers", 5, "missing wait: .* used an accumulator", "sums[2] *= 2"),
         ("registers", 6, "missing wait: .* changed the A registers", "wgmma_wait"),
-        ("registers", 7, "missing wait: .* used an accumulator", "wgmma_from_registers"),
+        ("registers", 7, "missing wait: .* used an accumulator", "2 * sums[0]"),
         ("registers", 8, "missing wait: a store .* of `TILE` while a wgmma may be in flight", "f16(3.0f)"),
         ("registers", 9, "missing wait: .* exits while its wgmma is in flight", "wgmma_from_registers"),
         ("registers", 11, "out of bounds: a wgmma", "wgmma_from_registers"),
+        ("registers", 12, "missing wait: .* used an accumulator", "tw::max(sums[0]"),
     ],
 )
 def test_a_planted_fault_is_caught(any_seed, name, planted, message, line):

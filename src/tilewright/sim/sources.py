@@ -43,6 +43,16 @@ void {entry_name(launch)}(const tw::sim::Calls* calls, void** parameters) {{
 }}"""
 
 
+def _watching_accumulators(source: str) -> str:
+    """Makes each `acc[i]` check that it is not in flight. Declarations, strings and wgmma itself are skipped."""
+    names = set(re.findall(r"tw::wgmma\w*<[^>]*>\(&?(\w+)", source))
+    if not names:
+        return source
+    skipped = r'\A(?s:.*?)TW_KERNEL|"(?:\\.|[^"\\\n])*"|tw::(?:wgmma|pin|discard)\w*<[^>]*>\(&?\w+'
+    pattern = rf"{skipped}|(?<!\w )\b({'|'.join(sorted(names))})(?=\[)"
+    return re.sub(pattern, lambda found: f"tw::sim::watched({found[1]})" if found[1] else found[0], source)
+
+
 def kernel_source(module: CudaModule) -> Source:
     """The module's text, with the twin in place of "ptx.cuh".
 
@@ -55,7 +65,7 @@ def kernel_source(module: CudaModule) -> Source:
         next_line = module.source.count("\n", 0, include.end()) + 2
         return f"#line {_LIBRARY_LINES}\n{header}\n#line {next_line}"
 
-    text = re.sub(r'^#include "tile\.cuh".*', paste, module.source, count=1, flags=re.MULTILINE)
+    text = re.sub(r'^#include "tile\.cuh".*', paste, _watching_accumulators(module.source), count=1, flags=re.MULTILINE)
     # Without optimisation a kernel builds fastest, and keeps its registers where the core can watch them.
     flags = (*_FLAGS, "-O0", "-fwrapv", "-fsanitize=bounds", "-fsanitize-undefined-trap-on-error")
     return Source(text + "".join(map(_entry, module.launches)), (TWIN.parent, c_text.INCLUDE, cuda.INCLUDE), flags)

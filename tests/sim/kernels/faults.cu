@@ -140,6 +140,7 @@ TW_KERNEL(128, 1) registers(const int* x, int* out, int planted) {
   if (planted == 7) tw::store((float*)out + thread, 2 * sums[0]);
   if (planted == 8) tw::store(tile + thread, f16(3.0f));
   if (planted == 9) return;
+  if (planted == 12) tw::store((float*)out + thread, tw::max(sums[0], 0.0f));
   tw::wgmma_wait<0>();
   tw::store(out + thread, int(sums[3]));
 }

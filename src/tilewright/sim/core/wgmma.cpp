@@ -64,6 +64,14 @@ static u8* at_fence(const Thread& thread, const void* registers) {
            "missing wait: %s changed %s of a wgmma that was in flight", name_of(thread), what);
 }
 
+void touch_accumulator(const void* word, int line) {
+  if (!self->fiber.holds(word) || !self->wgmmas.size) return;
+  const u32 depth = depth_of(*self, word) / 4;
+  if (depth < self->held.size && self->held[depth].operation)
+    fault_at(line, text("wgmma_wait must come first; that wgmma is issued at @%d@", self->wgmmas[0].line),
+             "missing wait: %s used an accumulator while its wgmma was in flight", name_of(*self));
+}
+
 void used_in_flight() {
   if (!self->held.size) return;  // This thread issued no wgmma, so the pattern came with the data.
   const int issue_line = self->wgmmas.size ? self->wgmmas[0].line : self->warp->warpgroup_line;

@@ -76,6 +76,7 @@ struct Transfer {
   X(void, wgmma, (const Wgmma& call, int line))                                                     \
   X(void, wgmma_commit, (int line))                                                                    \
   X(void, wgmma_wait, (int pending, int line))                                                         \
+  X(void, touch_accumulator, (const void* word, int line))                                             \
   X(void, used_in_flight, ())
 
 struct Calls {

@@ -51,6 +51,18 @@ struct Parameter {
   template <class T> operator T() const { return *(T*)value; }
 };
 
+// Stands for an accumulator wherever the kernel indexes one. An element in flight may be neither read nor written.
+template <class Array> struct Watched {
+  Array& array;
+  int line;
+  TW_INLINE auto& operator[](i64 index) const {
+    auto& element = array[index];
+    if (sizeof element == 4 && *(const u32*)&element == IN_FLIGHT) core->touch_accumulator(&element, line);
+    return element;
+  }
+};
+template <class Array> TW_INLINE Watched<Array> watched(Array& array, TW_LINE) { return {array, line}; }
+
 inline float flushed(float x) { return abs(x) < 0x1p-126f ? copysign(0.0f, x) : x; }
 
 }  // namespace sim
