@@ -71,9 +71,9 @@ def _low_nibble(value: Expr) -> Expr:
 
 
 def _decode_e2m1(code: Expr) -> Expr:
-    size = cast(code % 8, FLOAT32)
-    magnitude = select(size < 4.0, size * 0.5, select(size < 7.0, size - 2.0, 6.0))
-    return select(code < 8, magnitude, call("neg", magnitude))
+    """In a float16's fields, the code's bits give its value over 2^14. It is named once, since conversions nest."""
+    fields = binary("&", binary(">>", binary("<<", cast(code, INT32), 28), 19), 0x8E00)
+    return cast(Bitcast(cast(fields, UINT16), FLOAT16), FLOAT32) * 2.0**14
 
 
 def _encode_e2m1(value: Expr) -> Expr:
