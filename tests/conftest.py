@@ -16,7 +16,7 @@ HOST_TARGETS = ["cpu", "sim", "sim -arch=sm_80"]
 # These have no path for Ampere that other tests do not cover, so they run on it only if `--targets` asks.
 ALIKE_ON_AMPERE = (
     "graph/", "integrations/", "ir/", "kernels/reduction/", "kernels/sorting/", "language/frontend/", "language/types/",
-    "language/ops/test_scalars", "language/ops/test_generator", "passes/test_scans",
+    "language/ops/test_scalars", "language/ops/test_generator", "language/ops/test_casts", "passes/test_scans",
 )  # fmt: skip
 
 

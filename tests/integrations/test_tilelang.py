@@ -1,5 +1,6 @@
 """The names and habits of TileLang's programs that only its own modules and tests show."""
 
+import sys
 from importlib import import_module
 
 import pytest
@@ -24,12 +25,20 @@ def test_submodules_have_their_names():
     assert name("cuda.intrinsics.sparse_layout.get_e_factor")("float16", "int16") == 16
 
 
+def test_a_submodule_is_an_attribute_before_it_is_imported(monkeypatch):
+    package = import_module("tilewright.cuda.intrinsics")
+    monkeypatch.delitem(vars(package), "sparse_layout", raising=False)
+    monkeypatch.delitem(sys.modules, f"{package.__name__}.sparse_layout", raising=False)
+    assert package.sparse_layout.get_e_replicate_factor("int8") == 1
+
+
 def test_only_a_name_alone_is_a_var():
     n = T.dynamic("n")
     assert [isinstance(each, T.Var) for each in (n, T.Var("x", "float32"), n + 1, 3)] == [True, True, False, False]
+    assert n.name == "n" and not hasattr(n + 1, "name")
 
 
-def test_a_symbol_is_solved_from_an_extent_unless_it_stands_bare_elsewhere():
+def test_a_symbol_is_solved_from_an_extent_unless_it_stands_bare_elsewhere(target, device):
     n, m = T.dynamic("n, m")
 
     @T.prim_func
@@ -37,8 +46,8 @@ def test_a_symbol_is_solved_from_an_extent_unless_it_stands_bare_elsewhere():
         with T.Kernel(1):
             A[0, 0], A[0, 1] = n, T.align_up(-m, 4)
 
-    kernel = tw.compile(main, target="cpu")
-    kernel(a := torch.zeros(14, 8, dtype=torch.int32), b := torch.zeros(7, dtype=torch.int32))
+    kernel = tw.compile(main, target=target)
+    kernel(a := torch.zeros(14, 8, dtype=torch.int32, device=device), b := a.new_zeros(7))
     assert a[0, :2].tolist() == [4, -4]
     with pytest.raises(tw.TilewrightError, match=r"which is \(11, 8\) in this call"):
         kernel(a[:13], b)
@@ -48,16 +57,16 @@ def test_a_symbol_is_solved_from_an_extent_unless_it_stands_bare_elsewhere():
 
 def test_vector_atomics_take_slices_and_give_their_old_values(target):
     @T.prim_func
-    def main(X: T.Tensor(32), Y: T.Tensor(32), Old: T.Tensor(32)):
+    def main(X: T.Tensor(32), Y: T.Tensor(32), Old: T.Tensor((1, 32))):
         with T.Kernel(1, threads=8):
             T.pdl_sync()
             first = T.get_thread_binding() * 4
             added = X[first : first + 4]
-            Old[first : first + 4] = T.atomic_addx4(Y[first : first + 4], added, return_prev=True)
+            Old[:, first : first + 4] = T.atomic_addx4(Y[first : first + 4], added, return_prev=True)
             T.pdl_trigger()
 
     got = run(main, target, x := whole(32), y := whole(32))
-    check(got["Y"], x + y), check(got["Old"], y)
+    check(got["Y"], x + y), check(got["Old"][0], y)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +87,14 @@ def test_some_mistakes_are_pythons_errors_too(mistake, kind):
                 mistake(X)
 
     assert isinstance(caught.value, tw.TilewrightError)
+
+
+def test_pythons_errors_do_not_wait_in_a_program_with_no_kernel():
+    with pytest.raises(AssertionError, match="number of bits"):
+
+        @T.prim_func
+        def main(X: T.Tensor(4)):
+            T.reshape(X, (5,))
 
 
 def test_a_program_with_no_kernel_can_be_defined_but_not_compiled():
@@ -103,16 +120,16 @@ def copy(width=8):
     return main
 
 
-def test_the_autotuner_and_the_profiler_take_their_options(default_target):
+def test_the_autotuner_and_the_profiler_take_their_options(target):
     from tilewright.autotuner import AutoTuner
     from tilewright.utils.tensor import get_tensor_supply
 
-    configs, options = [{"width": 4}, {"width": 8}], {"out_idx": [1], "target": default_target[0]}
+    configs, options = [{"width": 4}, {"width": 8}], {"out_idx": [1], "target": target}
     tuner = AutoTuner.from_kernel(copy, configs).set_compile_args(**options)
     with pytest.raises(ValueError, match="early_stop_factor"):
         tuner.run(early_stop=True, early_stop_factor=0.5)
     kernel = tuner.run(1, 1, use_pipeline=True, early_stop=True).kernel
-    x = get_tensor_supply()(kernel.params[0])
+    x = get_tensor_supply()(kernel.params[0]).to(kernel.device_kind)
     assert torch.equal(kernel.get_profiler().func(x), x)
     tuned = tw.autotune(configs, warmup=1, rep=1)(tw.jit(copy, **options))
     assert tuned(**{"__return_kernel": True}).config in configs

@@ -6,9 +6,10 @@ import torch.nn.functional as F
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.mistakes import Checker
 
 
-def traced(body):
+def check_call(body):
     @T.prim_func
     def main(A: T.Tensor((16, 16), "float32")):
         with T.Kernel(1, threads=32):
@@ -16,7 +17,7 @@ def traced(body):
             T.copy(A, staged)
             body(A, tile, staged)
 
-    return main
+    Checker(main.program).check_call([torch.ones(16, 16)])
 
 
 @T.macro
@@ -37,7 +38,7 @@ def adds_to_nothing(A, tile, staged):
     for k in T.serial(4):
         for i, j in T.Parallel(16, 16):
             tile[i, j] = T.max(tile[i, j], A[k, j])
-        T.clear(tile)
+    T.copy(tile, A)
 
 
 @T.macro
@@ -66,20 +67,20 @@ def starts_in_the_first_round(A, tile, staged):
 @pytest.mark.parametrize(
     "body, message",
     [
-        (overruns_a_store, "reaches 63, out of range for `tile`"),
-        (overruns_a_load_by_one, "reaches 16, out of range for `staged`"),
-        (adds_to_nothing, "`tile`, which has not been given a first value"),
+        (overruns_a_store, r"writes `tile\[0, 16\]`, outside"),
+        (overruns_a_load_by_one, r"reads `staged\[4, 16\]`, outside"),
+        (adds_to_nothing, r"reads `tile\[0, 0\]`, which nothing has written"),
         (multiplies_into_nothing, "`tile`, which has not been given a first value"),
     ],
 )
-def test_a_sure_mistake_is_refused(body, message):
+def test_a_mistake_is_reported(body, message):
     with pytest.raises(tw.TilewrightError, match=message):
-        traced(body)
+        check_call(body)
 
 
 @pytest.mark.parametrize("body", [stays_inside, starts_in_the_first_round])
 def test_a_guarded_use_is_accepted(body):
-    assert "tile" in traced(body).script()
+    check_call(body)
 
 
 @pytest.mark.parametrize("length", [1, 2, 8])
@@ -102,6 +103,7 @@ def test_an_atomic_on_a_tile_runs_once_a_block_unless_each_thread_names_its_own(
             for k in T.serial(4):
                 own[k] = k + 1
             T.atomic_add(Whole, own)
+            T.atomic_add(Whole, T.alloc_var("float32", 10))
             T.atomic_add(Rows[thread % 2, :], own)
             T.atomic_add(Rows[thread % 2, :], 1.0)
             if thread == 5:
@@ -109,7 +111,7 @@ def test_an_atomic_on_a_tile_runs_once_a_block_unless_each_thread_names_its_own(
 
     whole, rows = torch.zeros(4, device=device), torch.zeros(3, 4, device=device)
     tw.compile(main, target=target)(whole, rows)
-    assert whole.tolist() == [3, 6, 9, 12]
+    assert whole.tolist() == [33, 36, 39, 42]
     assert rows.tolist() == [[192, 288, 384, 480]] * 2 + [[3, 6, 9, 12]]
 
 

@@ -1,5 +1,6 @@
 """`T.gemm_sp` equals the dense product, exactly, by whichever instruction it takes."""
 
+import math
 from dataclasses import dataclass
 
 import pytest
@@ -91,22 +92,25 @@ def build(case, target, m, n, k):
     return tw.compile(sparse, out_idx=[-1], target=target)
 
 
-def operands(case, m, n, k, nibbles=range(16)):
-    """Small integers, whose sums are exact, and their product. The nibbles may fall, or name one place twice."""
+def dense_a(case, a, e):
+    """A with zeros for the elements that are not kept. Its nibbles may fall, or name one place twice."""
+    a, e = (x.T if name in case.transposed else x for name, x in (("a", a.float()), ("e", e)))
+    e = e.contiguous().view(torch.uint8).long()
+    nibbles = torch.stack((e % 16, e // 16), 2).flatten(1)
+    first, second = nibbles % 4, nibbles // 4
+    places = nibbles[..., None] // 8 if case.dtype == "float32" else torch.stack((first, second ^ (first == second)), 2)
+    return torch.zeros(*nibbles.shape, 2 * places.shape[2]).scatter(2, places, a.reshape(places.shape)).flatten(1)
+
+
+def operands(case, m, n, k):
+    """Small integers, whose sums are exact, and their product."""
     low = 0 if case.dtype == "uint8" else -2
     kept, b = torch.randint(low, 3, (m, k // 2)).float(), torch.randint(low, 3, (k, n)).float()
-    if case.dtype == "float32":
-        places = torch.randint(2, (m, k // 2, 1))
-        codes = 4 + 10 * places[..., 0]
-    else:
-        codes = torch.tensor(nibbles)[torch.randint(len(nibbles), (m, k // 4))]
-        first, second = codes % 4, codes // 4
-        places = torch.stack((first, second ^ (first == second)), 2)
-    dense = torch.zeros(m, k).view(m, places.shape[1], -1).scatter(2, places, kept.view(places.shape)).view(m, k)
+    codes = 4 + 10 * torch.randint(2, (m, k // 2)) if case.dtype == "float32" else torch.randint(16, (m, k // 4))
     e = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8).view(getattr(torch, case.places))
     tensors = kept.to(getattr(torch, case.dtype)), e, b.to(getattr(torch, case.b_dtype or case.dtype))
     stored = [x.T.contiguous() if name in case.transposed else x for name, x in zip("aeb", tensors, strict=True)]
-    return stored, dense @ b
+    return stored, dense_a(case, *stored[:2]) @ b
 
 
 def sparse_instruction(kernel):
@@ -126,6 +130,27 @@ def test_a_sparse_gemm_equals_the_dense_one(case, target, device):
     assert kernel(*(x.to(device) for x in tensors)).float().cpu().equal(expected)
     if target == "sim":
         assert sparse_instruction(kernel) == case.on_hopper
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(Case("float8_e5m2", "int8", (64, 16, 64), "b"), id="fp8"),
+        pytest.param(Case("float32", "int16", (16, 8, 16), in_registers="ab"), id="float32", marks=pytest.mark.slow),
+        pytest.param(Case(transposed="aeb"), id="float16", marks=pytest.mark.slow),
+    ],
+)
+def test_an_element_that_is_not_kept_ignores_infinities_and_nans(case, target, device):
+    sizes = m, n, k = ragged_sizes(case)
+    (a, e, _), _ = operands(case, m, n, k)
+    b = torch.randint(-2, 3, (k, n)).float()
+    b[1, 0], b[k - 1, 1], b[2, n - 1] = math.inf, math.nan, -math.inf
+    kept = dense_a(case, torch.ones_like(a), e).bool()
+    expected = torch.where(kept[..., None], dense_a(case, a, e)[..., None] * b, 0).sum(1)
+    assert expected[:, 0].isfinite().any() and expected[:, 0].isinf().any()
+    b = (b.T.contiguous() if "b" in case.transposed else b).to(a.dtype)
+    got = build(case, target, *sizes)(*(x.to(device) for x in (a, e, b)))
+    torch.testing.assert_close(got.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +195,7 @@ def test_metadata_that_nothing_wrote_is_a_mistake():
             T.gemm_sp(a, places, b, c, clear_accum=True)
             T.copy(c, C)
 
-    with pytest.raises(ProgramError, match="`places`"):
+    with pytest.warns(UserWarning, match="`places`"):
         tw.compile(forgetful, target="cpu")
 
 
@@ -185,7 +210,8 @@ def test_a_store_that_keeps_an_element_past_a_local_array_is_harmless(target, de
             T.clear(places)
             count[0] = 0
             for i in T.unroll(4):
-                places[count[0]] = T.if_then_else(A[row, i] != 0, i, places[count[0]])
+                old = places[count[0]]
+                places[count[0]] = T.if_then_else(A[row, i] != 0, i, old)
                 count[0] = T.if_then_else(A[row, i] != 0, count[0] + 1, count[0])
             for i in T.unroll(2):
                 Places[row, i] = places[i]

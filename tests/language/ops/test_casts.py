@@ -17,8 +17,16 @@ def values_of(dtype):
     return found[found.isfinite() if to.itemsize == 1 else ~found.isnan()].unique()
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
-def test_a_directed_cast_gives_the_neighbour_on_its_side(default_target, dtype):
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "bfloat16",
+        "float8_e5m2",
+        "float4_e2m1fn",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("float16", "float8_e4m3fn")),
+    ],
+)
+def test_a_directed_cast_gives_the_neighbour_on_its_side(target, dtype):
     @T.prim_func
     def main(X: T.Tensor(512), Y: T.Tensor((5, 512))):
         with T.Kernel(1):
@@ -31,7 +39,7 @@ def test_a_directed_cast_gives_the_neighbour_on_its_side(default_target, dtype):
     x[:8] = known[torch.randint(1, len(known) - 1, (8,))]
     below = known[(torch.searchsorted(known, x.double(), right=True) - 1).clamp(min=0)]
     above = known[torch.searchsorted(known, x.double()).clamp(max=len(known) - 1)]
-    got, is_finite = run(main, default_target[0], x)["Y"], (above - below).isfinite()
+    got, is_finite = run(main, target, x)["Y"], (above - below).isfinite()
     check(got[:3], torch.stack([below, above, torch.where(x < 0, above, below)]))
     check(got[3:, is_finite], torch.stack([below, above])[:, is_finite])
 

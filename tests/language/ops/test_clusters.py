@@ -93,7 +93,8 @@ def test_remote_barriers_order_a_stream_of_gemm_operands(clusters, sender):
                     for k in T.serial(3):
                         T.mbarrier_wait_parity(full, k % 2)
                         T.gemm(got, b, c)
-                        T.mbarrier_arrive(empty, 0)
+                        named = empty[0]
+                        T.mbarrier_arrive(named, 0)
                     T.copy(c, C)
 
     a, b = whole(3, 64, 32, dtype=torch.float16), whole(32, 16, dtype=torch.float16)

@@ -38,7 +38,7 @@ def test_a_thread_draws_for_its_parallel_iterations_in_order(target):
 
 
 @pytest.mark.parametrize("bit", [32, 64])
-def test_floats_are_uniform_or_normal(default_target, bit):
+def test_floats_are_uniform_or_normal(target, bit):
     @T.prim_func
     def main(Uniform: T.Tensor(8192, f"float{bit}"), Normal: T.Tensor(8192, f"float{bit}")):
         with T.Kernel(1):
@@ -46,7 +46,7 @@ def test_floats_are_uniform_or_normal(default_target, bit):
             for i in T.Parallel(8192):
                 Uniform[i], Normal[i] = T.rng_rand_float(bit), T.rng_rand_float(bit, "normal")
 
-    got, shares = run(main, default_target[0]), (torch.arange(8192) + 0.5) / 8192
+    got, shares = run(main, target), (torch.arange(8192) + 0.5) / 8192
     assert got["Uniform"].min() > 0 and got["Uniform"].max() <= 1
     for values in (got["Uniform"], torch.special.ndtr(got["Normal"])):
         assert (values.sort().values - shares).abs().max() < 1.95 / 8192**0.5  # Kolmogorov's test, at 0.1%.

@@ -367,8 +367,7 @@ def test_single_nibbles_are_stored_by_any_thread_and_keep_their_bits(target, sco
     assert torch.equal(got, packed(old.index_put((places,), codes[:40])))
 
 
-def test_a_packed_tensors_run_time_sizes_are_twice_torchs(default_target):
-    target, device = default_target
+def test_a_packed_tensors_run_time_sizes_are_twice_torchs(target, device):
     length, pitch = T.dynamic("length, pitch")
 
     @T.prim_func
@@ -393,8 +392,8 @@ def test_a_packed_tensor_refuses_an_odd_length_that_another_tensor_gives():
         tw.compile(main, target="cpu")(torch.zeros(5, dtype=torch.int32), torch.zeros(2, dtype=torch.uint8))
 
 
-def test_a_constant_of_a_packed_tensor_counts_its_elements():
-    @tw.jit(target="cpu")
+def test_a_constant_of_a_packed_tensor_counts_its_elements(target, device):
+    @tw.jit(target=target)
     def unpack(X):
         length = T.const("length")
         X: T.Tensor(length, "uint4")
@@ -403,4 +402,14 @@ def test_a_constant_of_a_packed_tensor_counts_its_elements():
             T.copy(X, Y)
         return Y
 
-    check(unpack(packed(codes := torch.randint(16, (10,)))), codes)
+    check(unpack(packed(codes := torch.randint(16, (10,))).to(device)), codes)
+
+
+def test_the_profiler_makes_up_packed_inputs():
+    @T.prim_func
+    def main(X: T.Tensor(8, "float4_e2m1fn"), Y: T.Tensor(8)):
+        with T.Kernel(1):
+            T.copy(X, Y)
+
+    kernel = tw.compile(main, 1, target="cpu")
+    assert kernel.run_once().any() and kernel.get_profiler(tw.TensorSupplyType.One).run_once().tolist() == [1] * 8

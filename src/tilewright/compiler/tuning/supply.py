@@ -25,6 +25,9 @@ class TensorSupplyType(Enum):
 
 
 def random_tensor(shape: Sequence[int], dtype: torch.dtype, supply: TensorSupplyType, device: str) -> torch.Tensor:
+    if dtype is torch.float4_e2m1fn_x2:  # PyTorch cannot convert to it. Every byte is a pair of finite values.
+        low, high = {TensorSupplyType.Zero: (0, 0), TensorSupplyType.One: (0x22, 0x22)}.get(supply, (0, 0xFF))
+        return torch.randint(low, high + 1, tuple(shape), dtype=torch.uint8, device=device).view(dtype)
     values = torch.empty(shape, dtype=torch.float32, device=device)
     if supply in (TensorSupplyType.Zero, TensorSupplyType.One):
         values.fill_(supply is TensorSupplyType.One)

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 from tilewright.language.ops.unsupported import Unsupported
@@ -29,7 +30,15 @@ _IMPORTER = _Importer()
 sys.meta_path.append(_IMPORTER)
 
 
-def all_the_rest(module: str) -> Callable[[str], Unsupported]:
+def all_the_rest(module: str) -> Callable[[str], object]:
     """A `__getattr__` for `module` that makes each name and submodule that it lacks an unsupported one."""
     _IMPORTER.packages.add(module)
-    return Unsupported(module, "this part of TileLang").__getattr__
+
+    def attribute(name: str) -> object:
+        if not name.startswith("_") and PathFinder.find_spec(
+            f"{module}.{name}", vars(sys.modules[module]).get("__path__", [])
+        ):
+            return import_module(f"{module}.{name}")
+        return Unsupported(module, "this part of TileLang").__getattr__(name)
+
+    return attribute

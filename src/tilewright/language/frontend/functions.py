@@ -232,7 +232,8 @@ def prim_func(function: Callable[..., Any]) -> PrimFunc:
     try:
         return body.trace({}, types, {})
     except ProgramError as problem:
-        if body.has_launched or any(name.endswith("Kernel") for name in function.__code__.co_names):
+        has_kernel = body.has_launched or any(name.endswith("Kernel") for name in function.__code__.co_names)
+        if has_kernel or type(problem) is not ProgramError:  # Programs catch the others while they are traced.
             raise
         return _Kernelless(problem)
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from tilewright.errors import ProgramError, Span
 from tilewright.ir.clusters import SENDS
-from tilewright.ir.expr import Address
-from tilewright.ir.stmt import Block, Evaluate, effects_of
+from tilewright.ir.expr import Address, Load, exprs
+from tilewright.ir.simplify import bounds
+from tilewright.ir.stmt import Block, Evaluate, Let, Store, effects_of
 from tilewright.ir.visit import buffers_in, is_call, relocate, rewrite, subexpressions, walk
 from tilewright.language.core.formats import DECLARED
 from tilewright.language.core.trace import Launch, Trace
@@ -33,6 +34,25 @@ def _with_addressed_buffers_fixed(body: Block, state: Launch) -> Block:
                 view = laid_out(buffer, state.shared_layouts[buffer])
                 body, buffer = resolve(body, view), view.base
             body = relocate(body, buffer, replace(buffer, row_major=True))
+    return body
+
+
+def _with_room_past_local_lists(body: Block) -> Block:
+    """`a[n] = x if c else a[n]` appends to a list without a branch, even when the list is full.
+
+    So a local array that is read and rewritten at an index that is data gets a spare element.
+    """
+    loaded = {stmt.var for stmt in walk(body) if isinstance(stmt, Let) and stmt.value.buffers}
+    places = [
+        Load(stmt.buffer, stmt.indices)
+        for stmt in walk(body)
+        if isinstance(stmt, Store) and stmt.buffer.scope == "local" and len(stmt.indices) == 1
+        if (index := stmt.indices[0]).buffers or index.variables & loaded
+        if bounds(index)[1] >= stmt.buffer.sizes[0]
+    ]
+    read = set(subexpressions(*(expr for stmt in walk(body) for expr in stmt.expressions))) if places else set()
+    for array in dict.fromkeys(place.buffer for place in places if place in read):
+        body = relocate(body, array, replace(array, shape=exprs([array.sizes[0] + 1])))
     return body
 
 
@@ -65,5 +85,5 @@ def closed(trace: Trace, state: Launch, body: Block, span: Span) -> Sequence[Blo
         effects = effects_of(phase)
         barriers = [stmt for buffer, setup in state.barriers.items() if buffer in effects.touches for stmt in setup]
         zeroed = [replace(stmt) for stmt in state.entry if stmt.effects.writes & effects.touches]
-        launches.append(after_setup(tuple(barriers), (*zeroed, *phase), span))
+        launches.append(after_setup(tuple(barriers), (*zeroed, *_with_room_past_local_lists(phase)), span))
     return launches

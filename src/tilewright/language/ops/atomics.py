@@ -54,7 +54,8 @@ def _atomic(what: str, op: Update, dst: Any, value: Any, memory_order: str | Non
         return None if old is None else Value(old)
     if return_prev:
         raise error(f"{what} can return the old value of one element, not of a tile", caught_as=NotImplementedError)
-    src, target = paired(value, dst, what) if isinstance(value, Tile | Element) else (None, region_of(dst, what))
+    is_region = isinstance(value, Tile) or (isinstance(value, Element) and bool(value.indices))
+    src, target = paired(value, dst, what) if is_region else (None, region_of(dst, what))
     scalar = without_loads(converted(value if src is None else 0, buffer.dtype))
 
     def body(position: Sequence[Expr]) -> Block:

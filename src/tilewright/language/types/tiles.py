@@ -7,32 +7,14 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import ZERO, Buffer, Cast, Const, Expr, Load, Select, cast, const
+from tilewright.ir.expr import ONE, ZERO, Buffer, Const, Expr, Load, cast, const
 from tilewright.ir.printer import text
-from tilewright.ir.simplify import bounds, linear, negated, simplify, without_wrapping
-from tilewright.ir.stmt import If, Region, Stmt, Store
+from tilewright.ir.simplify import bounds, linear, simplify, without_wrapping
+from tilewright.ir.stmt import Region, Store
 from tilewright.language.core.formats import DECLARED
 from tilewright.language.core.let_binding import evaluated, pinned, without_loads
 from tilewright.language.core.trace import current, error, here, in_kernel
 from tilewright.language.types.values import Unfrozen, Value, converted, dtype, integer, shown
-
-
-def _only_if_changed(store: Store, old: Expr) -> Stmt:
-    """`a[n] = x if c else a[n]` appends to a list without a branch, even if it is full. So it becomes a branch."""
-    choice = store.value.value if isinstance(store.value, Cast) else store.value
-    if (
-        isinstance(choice, Select)
-        and choice.dtype.is_float == old.dtype.is_float
-        and choice.dtype.bits >= old.dtype.bits
-    ):
-        arms = (
-            (choice.condition, choice.then, choice.otherwise),
-            (negated(choice.condition), choice.otherwise, choice.then),
-        )
-        for condition, new, kept in arms:
-            if kept is cast(old, choice.dtype):
-                return If(condition, (replace(store, value=cast(new, old.dtype)),), span=store.span)
-    return store
 
 
 class Element(Value):
@@ -49,9 +31,7 @@ class Element(Value):
         stored = converted(
             dtype(DECLARED[self.buffer].name)(value) if self.buffer in DECLARED else value, self.buffer.dtype
         )
-        store = Store(self.buffer, tuple(map(simplify, self.indices)), stored, span=here())
-        may_overrun = self.buffer.scope == "local" and any(index.buffers for index in self.indices)
-        trace.emit(_only_if_changed(store, Load(self.buffer, self.indices)) if may_overrun else store)
+        trace.emit(Store(self.buffer, tuple(map(simplify, self.indices)), stored, span=here()))
 
 
 class Variable(Element, Unfrozen):
@@ -152,10 +132,10 @@ class Tile:
         place = self[key]
         if isinstance(place, Element):
             place.store(value)
-        elif type(value) is tuple and place.region.shape == (const(len(value)),):
+        elif type(value) is tuple and [n for n in place.region.shape if n is not ONE] == [const(len(value))]:
             place = Tile(pinned_region(place.region))
             for position, each in enumerate(snapshot(value)):
-                place[position] = each
+                place[[0 if extent is ONE else position for extent in place.region.shape]] = each
         else:
             raise error(f"a slice of `{self.name}` cannot be assigned to", help="use T.copy or T.fill")
 
@@ -189,6 +169,8 @@ def snapshot(value: Any) -> Any:
     if isinstance(value, Value):
         if isinstance(value, Variable) and value.buffer in current().unnamed:
             return value
+        if isinstance(value, Element) and (kernel := current().launch) and value.buffer in kernel.barriers:
+            return Element(value.buffer, tuple(map(without_loads, value.indices)))  # An mbarrier has only a place.
         expr = evaluated(value.expr)
         return value if expr is value.expr else Value(expr)
     if isinstance(value, Tile) and value.is_slice:

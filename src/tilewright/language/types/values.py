@@ -13,7 +13,7 @@ import torch
 
 from tilewright.ir import expr as ir
 from tilewright.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType, Kind, promote
-from tilewright.ir.expr import Const, Expr, Operator
+from tilewright.ir.expr import Const, Expr, Operator, Var
 from tilewright.ir.functions import function as function_named
 from tilewright.ir.printer import text
 from tilewright.ir.simplify import is_index, simplify
@@ -82,6 +82,13 @@ class Value:
     @property
     def dtype(self) -> dtype:
         return dtype(self._expr.dtype)
+
+    @property
+    def name(self) -> str:
+        """That of a `T.Var`."""
+        if not isinstance(self._expr, Var):
+            raise AttributeError(f"the expression `{self}` has no name")
+        return self._expr.name
 
     def astype(self, to: object) -> Value:
         return dtype(to)(self)
