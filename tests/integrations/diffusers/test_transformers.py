@@ -18,7 +18,6 @@ import tilewright as tw
 from tests.integrations.diffusers.tiny_pipelines import Twins, differ
 from tests.integrations.diffusers.tiny_transformers import HEADS, lora, pipeline
 from tilewright.executor.instance import Instance
-from tilewright.graph.engine import engine
 from tilewright.integrations.diffusers import forward
 
 pytestmark = [pytest.mark.usefixtures("exact_inference"), pytest.mark.filterwarnings("error:.*runs in PyTorch")]
@@ -41,14 +40,6 @@ def twins(default_target, monkeypatch):
         return both
 
     return made
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    """The modules that have been traced."""
-    found, capture = [], engine.capture
-    monkeypatch.setattr(engine, "capture", lambda module, *rest: found.append(module) or capture(module, *rest))
-    return found
 
 
 @contextmanager
@@ -271,10 +262,10 @@ def test_a_whole_pipeline_draws_what_eager_draws(twins, traces, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["sd3", "pixart"])
 def test_small_blocks_are_one_plan_on_a_gpu(twins, traces, monkeypatch, family):
-    monkeypatch.setattr(forward.blocks, "repeated_bytes", lambda module: 0)
     both = twins(family)
+    monkeypatch.setattr(forward, "_most_joined_bytes", lambda device: 64 << 20)
     both.draw()
     both.draw(width=32, height=16)
     assert traces == [both.fast.transformer] and not tw.engines(both.fast)[0].report().fallbacks

@@ -33,6 +33,11 @@ def has_stack(module: nn.Module) -> bool:
     return any(type(each[0]) is type(each[1]) and each[0] is not None and is_compound(each[0]) for each in lists)
 
 
+def names_its_blocks(module: nn.Module) -> bool:
+    """Whether it asks for them to be compiled one by one. What lies around them may then be Python of any kind."""
+    return any(type(each).__name__ in getattr(module, "_repeated_blocks", ()) for each in listed(module))
+
+
 def repeated_bytes(module: nn.Module) -> int:
     """The mean size of the blocks that it repeats, as a transformer does, or 0 if most of it is something else."""
     alike = defaultdict[Hashable, list[int]](list)

@@ -1,9 +1,12 @@
 """The `forward` of a network, and of its blocks. It decides at each call how much one engine takes.
 
-An engine takes a whole module unless that is a stack of large blocks, or has hooks inside. The hooks that fetch a
-block's weights layer by layer all run around the block. Any others run where they are, between smaller engines.
+An engine takes a whole module unless that is a stack of blocks that are large or that it names, or has hooks inside.
+The hooks that fetch a block's weights layer by layer all run around the block. Any others run where they are, between
+smaller engines.
 """
 
+import inspect
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -32,7 +35,8 @@ class NetworkForward(Forward):
     def __init__(
         self, module: nn.Module, original: Callable[..., Any] | None, target: str, shared: Shared, component: nn.Module
     ) -> None:
-        self.shared, self.component, self._had_hooks = shared, component, False
+        self.shared, self.component = shared, component
+        self._had_hooks = self._was_refused = False
         super().__init__(module, original, target)
         install(module, "_apply", _Apply(module))
 
@@ -41,9 +45,10 @@ class NetworkForward(Forward):
 
     def _split(self) -> list[Forward]:
         """What lies around a stack is too little to be worth its kernels, and so is a single layer."""
-        children = blocks.listed(self.module) if self._repeated_bytes else callable_children(self.module)
+        is_stack = self._block_bytes > 0
+        children = blocks.listed(self.module) if is_stack else callable_children(self.module)
         kind = partial(NetworkForward, shared=self.shared, component=self.component)
-        parts = (self._add_part(x, kind) for x in children if self._repeated_bytes or blocks.is_compound(x))
+        parts = (self._add_part(x, kind) for x in children if is_stack or blocks.is_compound(x))
         return [part for part in parts if part is not None]
 
     @property
@@ -51,10 +56,11 @@ class NetworkForward(Forward):
         return self._root is None and type(self.module).__module__.partition(".")[0] != "transformers"
 
     @memoised
-    def _repeated_bytes(self) -> int:
+    def _block_bytes(self) -> float:
         """A text encoder's layers know their numbers, and a VAE's blocks differ in resolution, so they share little."""
-        is_denoiser = self._is_diffusers_network and not hasattr(self.component, "decode")
-        return blocks.repeated_bytes(self.module) if is_denoiser else 0
+        if not self._is_diffusers_network or hasattr(self.component, "decode"):
+            return 0
+        return math.inf if blocks.names_its_blocks(self.module) else blocks.repeated_bytes(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -78,8 +84,10 @@ class NetworkForward(Forward):
         if any(hasattr(type(each), "get_seq_length") for each in given):  # A key-value cache: text is being generated.
             raise InPyTorch()
         device = device_among(given)
-        if self._repeated_bytes > (LARGE_BLOCK_BYTES if device.type == "cuda" else 0):
+        if self._block_bytes > (0 if self._was_refused else _most_joined_bytes(device)):
             raise InPyTorch(splits=True)
+        if kwargs.get("output_hidden_states") and not self.engine.has_run:
+            _install_capturing_hooks(self.module)
         if not self._had_hooks:  # A search for hooks takes longer than a call, and the guards notice new ones.
             try:
                 return self._run_whole([], args, kwargs)
@@ -99,11 +107,34 @@ class NetworkForward(Forward):
     def _run_whole(self, inner: list[nn.Module], args: Any, kwargs: dict[str, Any]) -> Any:
         is_held = bool(inner) or hooks.holds_weights(self.module) or hooks.holds_weights(self.component)
         self.engine.may_lay_out = self._is_diffusers_network and not is_held
-        with hooks.hidden([self.module, *inner]):
-            return super()._run(args, kwargs)
+        try:
+            with hooks.hidden([self.module, *inner]):
+                return super()._run(args, kwargs)
+        except InPyTorch as verdict:
+            if not (verdict.splits and self._block_bytes):
+                raise
+        self._was_refused = True  # A stack then runs as a large one does, which is no cause for a warning.
+        raise InPyTorch(splits=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (*super().__reduce__()[1], self.shared, self.component)
+
+
+def _most_joined_bytes(device: torch.device) -> int:
+    """Blocks of up to this size share their network's engine."""
+    return LARGE_BLOCK_BYTES if device.type == "cuda" else 0
+
+
+def _install_capturing_hooks(network: nn.Module) -> None:
+    """transformers would do that during the first call, and the second would then need a trace of its own."""
+    name = "maybe_install_capturing_hooks"
+
+    def installs(function: Any) -> bool:
+        return inspect.isfunction(function) and name in function.__code__.co_names
+
+    for module in network.modules():
+        if installs(function := inspect.unwrap(type(module).forward, stop=installs)):
+            function.__globals__[name](module)
 
 
 def _release_weights(*modules: nn.Module) -> None:
