@@ -9,6 +9,7 @@ import torch
 from tilewright.executor.executable import Block, Choice, leaves
 from tilewright.executor.executable import View as BlockView
 from tilewright.graph.codegen.steps import Facts, Launch, Step
+from tilewright.graph.ir.indexing import span
 from tilewright.ir.expr import Expr
 from tilewright.ir.size import Size, SymbolicSize, content, example, host_expr, lower_bound, resolved, upper_bound
 from tilewright.kernels.core.device import Machine
@@ -37,8 +38,8 @@ class Recorder(Queue):
         self._tuner, self._foresee = tuner, foresee
 
     def allocate(self, name: str, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype) -> View:
-        reach = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        return View(Block(name, host_expr(resolved(reach * dtype.itemsize))), dtype, tuple(shape), tuple(strides))
+        block = Block(name, host_expr(resolved(span(shape, strides) * dtype.itemsize)))
+        return View(block, dtype, tuple(shape), tuple(strides))
 
     def _size(self, size: Size) -> Any:
         if not isinstance(size := resolved(size), SymbolicSize):

@@ -32,9 +32,8 @@ def is_keyed(code: object) -> bool:
     if isinstance(code, partial):
         return all(is_keyed(each) for each in (code.func, *code.args, *code.keywords.values()) if callable(each))
     named = getattr(code, "__module__", None) or type(code).__module__
-    home = (
-        code.__globals__.get("__name__", "") if isinstance(code, FunctionType) else named
-    )  # `wraps` copies the other.
+    # `functools.wraps` copies `__module__`, but not the globals.
+    home = code.__globals__.get("__name__", "") if isinstance(code, FunctionType) else named
     return named.partition(".")[0] in _KEYED and home.partition(".")[0] in _KEYED
 
 

@@ -66,7 +66,7 @@ def observer() -> str:
 
 def autocast() -> Callable[[], AbstractContextManager[None]]:
     """A context that puts autocast back as it is now."""
-    states = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cuda", "cpu")]
+    states = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in _DEVICES]
 
     @contextmanager
     def again() -> Iterator[None]:

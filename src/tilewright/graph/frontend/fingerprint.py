@@ -14,7 +14,7 @@ from tilewright.compiler.torch_op import NAMESPACE
 from tilewright.graph.codegen.storing import is_keyed, is_storing
 from tilewright.graph.frontend import ambient
 from tilewright.graph.frontend.fx_graph import Trace
-from tilewright.graph.frontend.importer import is_spelled_out
+from tilewright.graph.frontend.importer import is_literal
 from tilewright.graph.frontend.layers import layer_of
 from tilewright.graph.ops import LOWERINGS, PRECONDITIONS
 from tilewright.ir import host
@@ -80,7 +80,7 @@ class _Writer:
     def state(self, node: fx.Node, name: str, tensor: Tensor) -> str:
         """Only a literal's elements can enter a plan."""
         content = ""
-        if is_spelled_out(node) and not tensor.is_meta:
+        if is_literal(node) and not tensor.is_meta:
             elements = tensor.detach().cpu().resolve_conj().resolve_neg().flatten().contiguous()
             content = hashlib.sha256(elements.view(torch.uint8).numpy().data).hexdigest() if elements.numel() else ""
         form = tensor.shape, tensor.stride(), tensor.dtype, tensor.device

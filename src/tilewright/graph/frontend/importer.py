@@ -43,16 +43,8 @@ from tilewright.ir.size import Size, SymbolicSize, example, resolved
 from tilewright.torch_private import OpOverload, pytree
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_TAKE_FP8 = (
-    "_scaled_mm",
-    "t",
-    "transpose",
-    "permute",
-    "view",
-    "reshape",
-    "_unsafe_view",
-    "detach",
-)  # None rounds to it.
+# None of these rounds to fp8.
+_TAKE_FP8 = ("_scaled_mm", "t", "transpose", "permute", "view", "reshape", "_unsafe_view", "detach")
 _PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format", "requires_grad"))
 _SETTLED_BY_TRACING = frozenset(("_assert_tensor_metadata", "sym_constrain_range_for_size"))
 _INDEX_ARGUMENTS = frozenset(("index", "indices", "target", "offsets"))
@@ -100,21 +92,20 @@ def _declare(graph: Graph, name: str, tensor: Tensor) -> Value:
     return value
 
 
-def is_spelled_out(node: fx.Node) -> bool:
+def is_literal(node: fx.Node) -> bool:
     return all(user.target in _LITERALS for user in node.users)
 
 
 def _state(builder: Builder, name: str, tensor: Any, node: fx.Node) -> Value:
-    """A weight, which is read where it lies on every call, or a tensor that `forward` spells out."""
-    is_literal = is_spelled_out(node)
-    if is_literal and tensor.numel() == 1 and is_supported(tensor.dtype) and not tensor.is_meta:
+    """A weight, which is read where it lies on every call, or a literal, which `forward` makes of Python numbers."""
+    if is_literal(node) and tensor.numel() == 1 and is_supported(tensor.dtype) and not tensor.is_meta:
         return builder.map(
             tensor.shape, tensor.dtype, lambda _: const(tensor.item(), Value.new("", (), tensor.dtype).dtype)
         )
-    if is_literal:
+    if is_literal(node):
         tensor = tensor.to(builder.machine.device)
     value = _declare(builder.graph, name, tensor)
-    (builder.graph.constants if is_literal else builder.graph.weights)[value] = tensor
+    (builder.graph.constants if is_literal(node) else builder.graph.weights)[value] = tensor
     return value
 
 

@@ -76,7 +76,7 @@ class NeedsGradients(Obstacle):
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    """`state` has the placeholder of each tensor that was there before, and `literals` those that Python spelled out.
+    """`state` has the placeholder of each tensor that was there before, and `literals` those made of Python numbers.
 
     With `sees_gradients`, an operator that autograd would record stops the trace.
     """
@@ -93,9 +93,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._borrowed: set[int] = set()  # The storages of the fakes that `torch.from_numpy` gave.
         self.literals: dict[fx.Node, Tensor] = {}
         self.sees_gradients, self._precision, self._is_muted = sees_gradients, precision(), False
-        self._fakes: dict[
-            int, tuple[Tensor, Tensor]
-        ] = {}  # By the identity of the real tensor, which this keeps alive.
+        # By the identity of the real tensor, which this keeps alive.
+        self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
         self._nodes: dict[int, tuple[fx.Node, tuple[int, Form]]] = {}
 
     @classmethod

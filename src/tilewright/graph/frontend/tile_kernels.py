@@ -25,7 +25,7 @@ from tilewright.ir.symbols import even_sizes, readings
 from tilewright.ir.visit import variables_in
 from tilewright.kernels.core.launch import KernelSpec, Params, Queue
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
-from tilewright.kernels.core.view import View
+from tilewright.kernels.core.view import View, same_strides
 from tilewright.kernels.elementwise.pointwise import run_copy
 from tilewright.language import PrimFunc
 from tilewright.runtime.arguments import limits
@@ -86,7 +86,7 @@ class TileKernel(Template[None]):
 
 def _laid_out(queue: Queue, view: View, layout: Fake) -> View:
     """The view if it lies that way, and otherwise new memory that does."""
-    fits = all(a == b or size == 1 for a, b, size in zip(view.strides, layout.strides, view.shape, strict=True))
+    fits = same_strides(view.shape, view.strides, layout.strides)
     return (view if fits else queue.empty([view.numel()], view.dtype)).as_strided(view.shape, layout.strides)
 
 

@@ -146,6 +146,9 @@ class Elementwise(Node):
     def inputs(self) -> tuple[Value, ...]:
         return values_in(*self.expressions)
 
+    def loads(self, value: Value) -> list[Load]:
+        return [load for load in loads_of(*self.expressions) if load.buffer is value]
+
     def rewritten(self, function: Callable[[Expr], Expr]) -> Self:
         """A copy with `function` of each of its expressions."""
         return replace(self, body=function(self.body))

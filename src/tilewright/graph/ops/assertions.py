@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.graph.ir.builder import Builder, converted
 from tilewright.graph.ir.indexing import Index
 from tilewright.graph.ir.nodes import Fake, Value
-from tilewright.graph.ops.elementwise import full
+from tilewright.graph.ops.factories import full
 from tilewright.graph.ops.gathers import check_indices
 from tilewright.graph.ops.registry import expect_shape, lowers, precondition, require
 from tilewright.graph.ops.scalars import both, number

@@ -23,7 +23,7 @@ from tilewright.graph.ops.registry import expect_shape, lowers, require
 from tilewright.graph.ops.scalars import tree
 from tilewright.ir.expr import Expr, exprs
 from tilewright.ir.size import Size, ceil_div, constant, hint, product, round_up
-from tilewright.kernels.conv.depthwise_gradient import WIDEST_WINDOW, DepthwiseGradient, slab_of
+from tilewright.kernels.conv.depthwise_gradient import WIDEST_WINDOW, DepthwiseGradient, channel_tile
 from tilewright.kernels.conv.patches import PatchColumns
 from tilewright.kernels.conv.window import Window
 from tilewright.kernels.gemm.template import Gemm
@@ -46,7 +46,9 @@ def _splits(gradient: Value, blocks: int, wanted: int) -> int:
 
 def _depthwise_gradient(g: Builder, image: Value, gradient: Value, window: Window) -> Value:
     channels = constant(image.sizes[-1])
-    splits = _splits(gradient, ceil_div(channels, slab_of(channels)) * math.prod(window.size[:-1]), 2 * g.machine.sms)
+    splits = _splits(
+        gradient, ceil_div(channels, channel_tile(channels)) * math.prod(window.size[:-1]), 2 * g.machine.sms
+    )
     [sums] = g.call(DepthwiseGradient(window, splits), image, gradient)
     sizes = channels, *window.size, 1
     return _total(g, image, sizes, splits, lambda i, k: g.read(sums, (*k, offset(i[1:-1], window.size), i[0])))

@@ -1,4 +1,4 @@
-"""Mixtures of experts: a linear layer in which each row has its own weight, and PyTorch's grouped GEMM.
+"""Mixtures of experts: a linear layer in which each row has its own weight.
 
 The GEMM's result lies in the routing's slots, and the operator's is a gather of it. When the next layer reads that
 with the same routing, the gather and the routing cancel. So what stands between the two, such as a gate,

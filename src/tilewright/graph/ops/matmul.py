@@ -9,7 +9,8 @@ import torch
 from tilewright.graph.ir.builder import Builder, broadcast
 from tilewright.graph.ir.indexing import Digits, Index, axes, extent
 from tilewright.graph.ir.nodes import Fake, Value, loads_of
-from tilewright.graph.ops.elementwise import elementwise, full
+from tilewright.graph.ops.elementwise import elementwise
+from tilewright.graph.ops.factories import full
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import tree, widened
 from tilewright.ir.dtypes import FLOAT32, FLOAT64

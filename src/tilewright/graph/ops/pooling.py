@@ -24,7 +24,7 @@ MOST_UNROLLED_TAPS = 25
 Term = Callable[[Index, Index], Expr]
 
 
-def _per_axis(values: Size | Sequence[Size], rank: int) -> list[Size]:
+def per_axis(values: Size | Sequence[Size], rank: int) -> list[Size]:
     listed = list(values) if isinstance(values, Sequence) else [values]
     return listed * rank if len(listed) == 1 else listed
 
@@ -111,9 +111,7 @@ def _max_pool_with_indices(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> list[Value]:
-    size, steps, pads, gaps = (
-        _per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation)
-    )
+    size, steps, pads, gaps = (per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation))
     image = x.sizes[-rank:]
 
     def source(index: Index, tap: Index) -> Index:
@@ -151,7 +149,7 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Value:
-    size, steps, pads = (_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding))
+    size, steps, pads = (per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding))
 
     def starts(index: Index) -> list[Expr]:
         return [i * step - pad for i, step, pad in zip(index[-rank:], steps, pads, strict=True)]

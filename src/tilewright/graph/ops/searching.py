@@ -8,7 +8,8 @@ import torch
 from tilewright.graph.ir.builder import Builder, Operand
 from tilewright.graph.ir.indexing import Index, unflatten
 from tilewright.graph.ir.nodes import Fake, Value
-from tilewright.graph.ops.elementwise import common_type, full, operand_element
+from tilewright.graph.ops.elementwise import common_type, operand_element
+from tilewright.graph.ops.factories import full
 from tilewright.graph.ops.gathers import gathered, position_in
 from tilewright.graph.ops.registry import lowers, require
 from tilewright.graph.ops.scalars import both

@@ -23,7 +23,6 @@ from tilewright.graph.ir.nodes import (
     StridedLayout,
     TemplateCall,
     Value,
-    loads_of,
 )
 from tilewright.graph.passes.inline import inlined
 from tilewright.ir.expr import Expr, Load, Select, total
@@ -54,10 +53,6 @@ def form_gemm_segments(graph: Graph, machine: Machine) -> Graph:
     return replace(rewriter.graph, nodes=[node for node in rewriter.nodes if node is not None])
 
 
-def _loads(reader: Reader, value: Value) -> list[Load]:
-    return [load for load in loads_of(*reader.expressions) if load.buffer is value]
-
-
 def _forms(reader: Reader) -> Iterator[Reader]:
     """The reader, and then each way for it to write both halves of an axis at once, if it chooses between them."""
     yield reader
@@ -82,7 +77,7 @@ def _forms(reader: Reader) -> Iterator[Reader]:
 
 def _columns_read(reader: Reader, value: Value, weight: int) -> dict[Load, Columns] | None:
     """The columns that each load runs through, if all are in step, and read each of their elements once."""
-    loads, digits = _loads(reader, value), Digits.of(axes(reader.domain))
+    loads, digits = reader.loads(value), Digits.of(axes(reader.domain))
     for load in loads:
         is_plain = is_view(load) and indexing.is_inside(load.indices, value.sizes)
         finer = is_plain and load.indices[:-1] == loads[0].indices[:-1] and digits.straightened(load.indices[-1])
@@ -250,6 +245,5 @@ class _Rewriter:
 def _read_whole(readers: dict[int, Reader], value: Value) -> bool:
     """A quick test that cutting has nothing to offer."""
     return all(
-        hint(product(each.domain)) >= hint(value.elements) and len(_loads(each, value)) == 1
-        for each in readers.values()
+        hint(product(each.domain)) >= hint(value.elements) and len(each.loads(value)) == 1 for each in readers.values()
     )

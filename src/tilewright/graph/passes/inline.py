@@ -117,10 +117,6 @@ def _partial_maps(graph: Graph) -> set[Node]:
     return {node for node in graph.nodes if isinstance(node, Map) and hint(node.output.elements) < behind[node.output]}
 
 
-def _loads(reader: Elementwise, value: Value) -> list[Load]:
-    return [load for load in loads_of(*reader.expressions) if load.buffer is value]
-
-
 def _share(body: Expr, load: Load) -> float:
     """At most what part of its positions `body` needs `load` at, if it is a concatenation in some way."""
 
@@ -140,7 +136,7 @@ def _share(body: Expr, load: Load) -> float:
 
 
 def _should_inline(node: Map, readers: list[Elementwise], cost: float, is_partial: bool, is_recomputed: bool) -> bool:
-    size, loads = sum(1 for _ in arithmetic(node.body)), [_loads(reader, node.output) for reader in readers]
+    size, loads = sum(1 for _ in arithmetic(node.body)), [reader.loads(node.output) for reader in readers]
     if any(
         sum(1 for _ in arithmetic(r.body)) + size * len(each) > LARGEST_BODY
         for r, each in zip(readers, loads, strict=True)

@@ -26,6 +26,7 @@ from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Cast, Expr, Load, Var
 from tilewright.ir.size import Size, divides, hint, round_up
 from tilewright.kernels.core.device import Machine
+from tilewright.kernels.core.view import same_strides
 
 LONGEST_UNPADDED_ROW = 4
 
@@ -69,7 +70,7 @@ def _suits(node: Map, layout: StridedLayout) -> bool:
         return is_whole and all(size == 1 or stride != 0 for size, stride in zip(sizes, strides, strict=True))
     if node.constraint in ("saved", "copy"):
         order = sorted(range(len(sizes)), key=lambda axis: -hint(strides[axis]))
-        is_dense = all(n == 1 or a == b for n, a, b in zip(sizes, strides, dense_strides(sizes, order), strict=True))
+        is_dense = same_strides(sizes, strides, dense_strides(sizes, order))
         return is_dense and layout.offset == 0 and layout.owner.elements == node.output.elements
     if node.constraint == "strided":
         return True
@@ -126,8 +127,7 @@ def _in_place(result: Map, layouts: StridedLayouts, free: Set[Value]) -> Strided
     view, wanted = _as_view(result, layouts, may_convert=False), layouts[result.output].strides
     if view is None or view.owner not in free:
         return None
-    agree = (size == 1 or a == b for size, a, b in zip(result.output.sizes, view.strides, wanted, strict=True))
-    return replace(view, strides=wanted) if all(agree) else None
+    return replace(view, strides=wanted) if same_strides(result.output.sizes, view.strides, wanted) else None
 
 
 def choose_layouts(graph: Graph, machine: Machine) -> Graph:

@@ -20,6 +20,7 @@ from tilewright.graph.ir.nodes import (
 from tilewright.graph.passes.layout import position
 from tilewright.ir.expr import Load
 from tilewright.ir.size import constant
+from tilewright.kernels.core.view import same_strides
 from tilewright.kernels.elementwise.channels_last import ChannelsLast
 
 MOST_WEIGHTS, MOST_BYTES = 24, 32 << 20  # A launch's copies are all in the arena at once.
@@ -53,11 +54,6 @@ def _fit_one_launch(weights: Sequence[Value]) -> bool:
     return len(weights) <= MOST_WEIGHTS and sum(each.elements * each.stored.itemsize for each in weights) <= MOST_BYTES
 
 
-def _is_dense(value: Value, layouts: StridedLayouts) -> bool:
-    pairs = zip(value.sizes, layouts[value].strides, indexing.dense_strides(value.sizes), strict=True)
-    return all(size == 1 or stride == dense for size, stride, dense in pairs)
-
-
 def _transposed_weight(node: Map, graph: Graph, layouts: StridedLayouts) -> Value | None:
     """The dense (filters, channels, *taps) weight that `node` is a channels-last copy of, as a convolution's B."""
     body, copy = node.body, node.output
@@ -84,4 +80,5 @@ def _transposed_weight(node: Map, graph: Graph, layouts: StridedLayouts) -> Valu
     read = indexing.at(position(body, layouts), copy.sizes, (group, tap, row, column))
     wanted = indexing.offset(index, sizes, (channels * taps, 1, taps))
     is_transposed = indexing.as_strides(read, index) == indexing.as_strides(wanted, index)
-    return weight if is_transposed and _is_dense(weight, layouts) else None
+    is_dense = same_strides(weight.sizes, layouts[weight].strides, indexing.dense_strides(weight.sizes))
+    return weight if is_transposed and is_dense else None

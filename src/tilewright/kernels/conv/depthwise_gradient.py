@@ -23,9 +23,9 @@ THREADS, VECTOR, WIDTH = 256, 4, 8
 WIDEST_WINDOW = 16
 
 
-def slab_of(channels: int) -> int:
+def channel_tile(channels: int) -> int:
     """The channels of a block."""
-    return min((64, 32, 16), key=lambda slab: ceil_div(channels, slab) * (slab + 4))
+    return min((64, 32, 16), key=lambda tile_c: ceil_div(channels, tile_c) * (tile_c + 4))
 
 
 def depthwise_gradient_kernel(types: Params, window: Window, strips: SizeParam, laps: SizeParam, index: str) -> Traced:
@@ -54,10 +54,10 @@ def depthwise_gradient_kernel(types: Params, window: Window, strips: SizeParam, 
     @T.prim_func
     def depthwise_gradient(*params: list(types)) -> None:  # type: ignore[valid-type]
         image, gradient, out = params[:3]
-        (splits, _, channels), slab, rows = out.shape, slab_of(out.shape[2]), math.prod(window.size[:-1])
-        count, per_row = THREADS * VECTOR // slab, extent_of(params, strips)
-        with T.Kernel(rows, ceil_div(channels, slab), splits, threads=THREADS) as (row, part, split):
-            sums = [T.alloc_fragment((count, slab), out.dtype) for _ in range(slide.size)]
+        (splits, _, channels), tile_c, rows = out.shape, channel_tile(out.shape[2]), math.prod(window.size[:-1])
+        count, per_row = THREADS * VECTOR // tile_c, extent_of(params, strips)
+        with T.Kernel(rows, ceil_div(channels, tile_c), splits, threads=THREADS) as (row, part, split):
+            sums = [T.alloc_fragment((count, tile_c), out.dtype) for _ in range(slide.size)]
             for each in sums:
                 T.clear(each)
             for lap in T.serial(extent_of(params, laps)):
@@ -71,11 +71,11 @@ def depthwise_gradient_kernel(types: Params, window: Window, strips: SizeParam, 
                         digits.insert(0, digit)
                     return [rest, *digits[:-1], start_of(digits[-1], strips, across.span, index) // across.span]
 
-                add(image, gradient, sums, places, T.index_to_coordinates(row, window.size[:-1]), part * slab)
+                add(image, gradient, sums, places, T.index_to_coordinates(row, window.size[:-1]), part * tile_c)
             for tap, each in enumerate(sums):
-                total = T.alloc_fragment((slab,), out.dtype)
+                total = T.alloc_fragment((tile_c,), out.dtype)
                 T.reduce_sum(each, total, dim=0)
-                T.copy(total, out[split, row * slide.size + tap, part * slab])
+                T.copy(total, out[split, row * slide.size + tap, part * tile_c])
 
     return depthwise_gradient
 
@@ -95,11 +95,9 @@ class DepthwiseGradient(Template[None]):
         return [Result((self.splits, self.window.taps, constant(shape[-1])), torch.promote_types(dtype, torch.float32))]
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
-        (image, gradient), signature = arguments.operands, Signature()
-        for each in (image, gradient, *arguments.outputs):
-            signature.tensor(each)
+        (image, gradient), signature = arguments.operands, Signature(*arguments.operands, *arguments.outputs)
         strips: Size = ceil_div(gradient.shape[-2], WIDTH)
-        count = THREADS * VECTOR // slab_of(constant(image.shape[-1]))
+        count = THREADS * VECTOR // channel_tile(constant(image.shape[-1]))
         laps = ceil_div(product(gradient.shape[:-2]) * strips, count * self.splits)
         options = signature.size(strips), signature.size(laps), index_type(image.numel(), gradient.numel())
         queue.launch(depthwise_gradient_kernel, signature, self.window, *options)

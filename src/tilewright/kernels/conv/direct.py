@@ -106,7 +106,7 @@ class DirectTiles:
         return "float64" if self.problem.element_bytes == 8 else "float32"
 
     @property
-    def slab(self) -> int:
+    def tile_c(self) -> int:
         """The channels of a block."""
         return self.schedule.lanes * self.schedule.vector
 
@@ -130,8 +130,8 @@ class DirectTiles:
     def stage_weights(self, params: Params, first: Traced) -> Traced:
         """Gives them as (taps x inputs, channels)."""
         _, taps, inputs = params[WEIGHT].shape
-        weights = T.alloc_shared((taps * inputs, self.slab + SKEW), self.wide)
-        for k in T.Parallel(self.slab * taps * inputs):
+        weights = T.alloc_shared((taps * inputs, self.tile_c + SKEW), self.wide)
+        for k in T.Parallel(self.tile_c * taps * inputs):
             channel, term = divmod(k, taps * inputs)
             weights[term, channel] = params[WEIGHT][first + channel, term // inputs, term % inputs]
         return weights
@@ -239,17 +239,17 @@ class DirectTiles:
 
 
 def direct_conv_kernel(types: Params, tiles: DirectTiles) -> Traced:
-    schedule, slabs = tiles.schedule, ceil_div(tiles.problem.channels, tiles.slab)
+    schedule, channel_tiles = tiles.schedule, ceil_div(tiles.problem.channels, tiles.tile_c)
 
     @T.prim_func
     def direct_conv(*params: list(types)) -> None:  # type: ignore[valid-type]
-        grid = extent_of(params, tiles.patch_blocks), slabs
+        grid = extent_of(params, tiles.patch_blocks), channel_tiles
         with T.Kernel(*(grid if tiles.problem.is_planar else grid[::-1]), threads=schedule.threads) as blocks:
-            block, slab = blocks if tiles.problem.is_planar else blocks[::-1]
+            block, channel_tile = blocks if tiles.problem.is_planar else blocks[::-1]
             T.annotate_constant_buffers(*[params[WEIGHT]] * tiles.is_constant)
-            weights = tiles.stage_weights(params, slab * tiles.slab)
+            weights = tiles.stage_weights(params, channel_tile * tiles.tile_c)
             totals = T.alloc_fragment((schedule.height, schedule.width, schedule.threads, schedule.vector), tiles.wide)
-            where = block, slab * tiles.slab
+            where = block, channel_tile * tiles.tile_c
             for k in T.unroll(schedule.height * schedule.width):
                 for thread, c in T.Parallel(schedule.threads, schedule.vector):
                     totals[k // schedule.width, k % schedule.width, thread, c] = 0

@@ -11,7 +11,7 @@ from tilewright.kernels.conv.window import Window
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.schedules import Schedules
 
-THREADS, SLAB = 128, 64  # The second is a block's channels.
+THREADS, TILE_C = 128, 64  # The second is a block's channels.
 MOST_WEIGHT_BYTES = 40 << 10
 MOST_UNROLLED_TAPS = 49
 LEAST_TALL_TERMS = 800_000  # For each SM.
@@ -101,7 +101,7 @@ def schedule_for(
         vector = inputs = 1 if problem.is_planar else math.gcd(problem.channels, vector)
     else:
         vector, inputs = math.gcd(problem.outputs, vector), 1 if problem.is_planar else math.gcd(problem.inputs, 4)
-    lanes = _lanes(problem, vector, lanes or SLAB // vector)
+    lanes = _lanes(problem, vector, lanes or TILE_C // vector)
     height, width = round_up(height, down.phases), round_up(width, across.phases)
     return DirectSchedule(
         height, width, vector, inputs, lanes, threads // lanes, rolled, problem.is_planar and width > 1

@@ -145,7 +145,7 @@ def _form(machine: Machine, work: Work, arguments: Arguments, numbers: Callable[
 
 _scripts: OrderedDict[Hashable, list[_Script]] = OrderedDict()  # Each for the sizes that its guards admit.
 _launches: OrderedDict[Hashable, list[View | _Launch]] = OrderedDict()
-_names = cache(partial(ShapeEnv().symbol, example=2))  # Symbols that only spell forms. Nothing is asked of them.
+_names = cache(partial(ShapeEnv().symbol, example=2))  # Symbols that only serve as keys. Nothing is asked of them.
 
 
 def _remembered(known: OrderedDict[Hashable, Any], key: Hashable, make: Callable[[], Any]) -> Any:
@@ -157,8 +157,8 @@ def _remembered(known: OrderedDict[Hashable, Any], key: Hashable, make: Callable
 
 
 def _worked_out(machine: Machine, arguments: Arguments, varied: Callable[[Vary], Varied]) -> list[View | _Launch]:
-    work, spelled, values = _symbolic(arguments, varied, lambda name, _: _names(name))
-    scripts = _remembered(_scripts, _form(machine, work, spelled, int), list)
+    work, named, values = _symbolic(arguments, varied, lambda name, _: _names(name))
+    scripts = _remembered(_scripts, _form(machine, work, named, int), list)
     script = next((x for x in scripts if all(host.evaluate(guard, values) for guard in x.guards)), None)
     if script is None:
         env = ShapeEnv()

@@ -86,10 +86,12 @@ class Signature:
     A size, an extent or a stride is passed at launch if it is symbolic. Otherwise the kernel is built for it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *tensors: View) -> None:
         self.types: list[TensorType | str] = []
         self.arguments: list[View | Size] = []
         self._factors: dict[Size, SizeParam] = {}
+        for each in tensors:
+            self.tensor(each)
 
     def copy(self) -> "Signature":
         """One with the same parameters, to which a launch can add its own."""

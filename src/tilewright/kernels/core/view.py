@@ -15,6 +15,11 @@ def contiguous_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(product(1 if size == 0 else size for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def same_strides(shape: Sequence[Size], a: Sequence[Size], b: Sequence[Size]) -> bool:
+    """A stride means nothing along an extent of 1."""
+    return all(size == 1 or x == y for size, x, y in zip(shape, a, b, strict=True))
+
+
 class Shaped:
     """What stands for a tensor has its methods, with their names and meanings."""
 
@@ -89,8 +94,7 @@ class View(Shaped):
 
     def view(self, shape: Sequence[Size]) -> View:
         """Another shape for a view that is contiguous."""
-        pairs = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
-        assert product(shape) == self.numel() and all(size == 1 or stride == dense for size, stride, dense in pairs)
+        assert product(shape) == self.numel() and same_strides(self.shape, self.strides, contiguous_strides(self.shape))
         return self.as_strided(shape, contiguous_strides(shape))
 
     def view_as_real(self) -> View:

@@ -12,7 +12,7 @@ from tilewright.ir.size import ceil_div, constant, is_narrow, is_symbolic, produ
 from tilewright.kernels.core.epilogue import Epilogue, Function, Point
 from tilewright.kernels.core.launch import Params, Queue, Signature, Traced
 from tilewright.kernels.core.tiles import Tiles, dispatch
-from tilewright.kernels.core.view import View, contiguous_strides
+from tilewright.kernels.core.view import View, contiguous_strides, same_strides
 from tilewright.kernels.elementwise.pointwise import run_pointwise
 
 THREADS, CHUNK = 256, 2048
@@ -72,7 +72,7 @@ def is_flat(epilogue: Epilogue) -> bool:
     if epilogue.tables or epilogue.counted or epilogue.scatters or epilogue.sizes or is_symbolic(*shape):
         return False
     whole = (*epilogue.outputs, *(each for each in epilogue.operands if not _is_scalar(each)))
-    are_dense = all(n == 1 or a == b for view in whole for n, a, b in zip(shape, view.strides, dense, strict=True))
+    are_dense = all(same_strides(shape, view.strides, dense) for view in whole)
     return are_dense and 0 not in shape and is_narrow(product(shape))
 
 

@@ -109,16 +109,10 @@ class Routing(Template[RoutingTile]):
         return [few if machine.is_cpu else up_to(arguments.operands[0].shape[0], FEW_ROWS, few, RoutingTile(1024, 16))]
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: RoutingTile) -> None:
-        [chosen], [slots], [epilogue], signature = (
-            arguments.operands,
-            arguments.outputs,
-            arguments.epilogues,
-            Signature(),
-        )
+        [chosen], [slots], [epilogue] = arguments.operands, arguments.outputs, arguments.epilogues
         rows, capacity = chosen.shape[0], product(epilogue.shape)
         blocks = 1 if queue.machine.is_cpu else minimum(ceil_div(capacity, 2 * schedule.threads), MOST_BLOCKS)
-        for each in (chosen, slots):
-            signature.tensor(each)
+        signature = Signature(chosen, slots)
         sizes = tuple(map(signature.size, (blocks, rows, capacity, self.height)))
         declared = epilogue.declare(signature, (capacity,), keep=(0,))
         queue.launch(routing_kernel, signature, declared, sizes, self.experts, schedule)

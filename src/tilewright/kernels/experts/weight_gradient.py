@@ -54,9 +54,7 @@ class ExpertWeightGradient(Template[None]):
         return [Result((*ends.shape, a.shape[1], b.shape[1]), a.dtype, epilogue=0)]
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
-        (a, b, ends), [epilogue], signature = arguments.operands, arguments.epilogues, Signature()
-        for each in arguments.operands:
-            signature.tensor(each)
+        (a, b, ends), [epilogue], signature = arguments.operands, arguments.epilogues, Signature(*arguments.operands)
         declared = epilogue.declare(signature, (ends.shape[0], a.shape[1], b.shape[1]), keep=(1, 2))
         exact = a.dtype == torch.float32 and not queue.machine.allows_tf32()
         tile = (128, 32) if a.itemsize == 2 else (64, 16)

@@ -40,7 +40,10 @@ class SummedGemm(Template[GemmSchedule]):
     def run(self, queue: Queue, arguments: Arguments) -> None:
         """All the As fill one tile in turn, and so need the major axis of the first. So do the Bs."""
         given = arguments.operands
-        operands = [x if is_k_major(x) == is_k_major(given[k % 2]) else _turned(queue, x) for k, x in enumerate(given)]
+        operands = [
+            x if is_k_major(x) == is_k_major(given[k % 2]) else _with_other_major_axis(queue, x)
+            for k, x in enumerate(given)
+        ]
         super().run(queue, replace(arguments, operands=operands))
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[GemmSchedule]]:
@@ -75,8 +78,8 @@ class SummedGemm(Template[GemmSchedule]):
         queue.launch(gemm_kernel, signature, replace(first, further=others))
 
 
-def _turned(queue: Queue, matrix: View) -> View:
-    """A copy with the other axis contiguous."""
+def _with_other_major_axis(queue: Queue, matrix: View) -> View:
+    """A copy, whose rows are aligned."""
     rows, columns = matrix.shape[::-1] if is_k_major(matrix) else matrix.shape
     copy = queue.empty((rows, round_up(columns, 8)), matrix.dtype).narrow(1, 0, columns)
     run_copy(queue, matrix, copy := copy.mT if is_k_major(matrix) else copy)

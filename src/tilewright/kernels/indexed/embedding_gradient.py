@@ -96,12 +96,7 @@ class EmbeddingGradient(Template[None]):
     def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
         table, rows, ascending, order = arguments.operands
         (count, columns), wide = rows.shape, torch.promote_types(table.dtype, torch.float32)
-        sums, width = (
-            queue.empty((ceil_div(count, CHUNK), columns), wide),
-            power_of_two(min(upper_bound(columns), WIDEST_STRIP)),
-        )
-        for kernel, last in ((chunk_sums_kernel, ()), (embedding_gradient_kernel, (table,))):
-            signature = Signature()
-            for each in (rows, ascending, order, sums, *last):
-                signature.tensor(each)
-            queue.launch(kernel, signature, width)
+        sums = queue.empty((ceil_div(count, CHUNK), columns), wide)
+        width = power_of_two(min(upper_bound(columns), WIDEST_STRIP))
+        queue.launch(chunk_sums_kernel, Signature(rows, ascending, order, sums), width)
+        queue.launch(embedding_gradient_kernel, Signature(rows, ascending, order, sums, table), width)

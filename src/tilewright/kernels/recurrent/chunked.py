@@ -18,9 +18,8 @@ import torch
 import tilewright.language as T
 from tilewright.ir.size import ceil_div, constant, round_up
 from tilewright.kernels.core.device import Machine, power_of_two
-from tilewright.kernels.core.launch import Params, Queue, Traced, dtype_name
+from tilewright.kernels.core.launch import Params, Queue, Signature, Traced, dtype_name
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
-from tilewright.kernels.recurrent.state_scans import signature_of
 
 THREADS, WIDEST_KEY = 128, 256
 
@@ -166,6 +165,6 @@ class ChunkedScan(Template[ChunkSchedule]):
         if self.is_delta_rule:
             batch, length, heads = betas.shape
             inverses = [queue.empty((batch, heads, round_up(length, schedule.chunk), schedule.chunk), schedule.dtype)]
-            queue.launch(chunk_inverse_kernel, signature_of(keys, log_decays, betas, *inverses), schedule)
-        signature = signature_of(*arguments.operands, *arguments.outputs, *inverses)
+            queue.launch(chunk_inverse_kernel, Signature(keys, log_decays, betas, *inverses), schedule)
+        signature = Signature(*arguments.operands, *arguments.outputs, *inverses)
         queue.launch(chunk_scan_kernel, signature, schedule, self.scale)

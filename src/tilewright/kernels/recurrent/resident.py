@@ -125,7 +125,4 @@ def is_resident(weights: View, machine: Machine) -> bool:
 
 
 def emit_resident(queue: Queue, arguments: Arguments, kind: Kind) -> None:
-    signature = Signature()
-    for each in (*arguments.operands, *arguments.outputs):
-        signature.tensor(each)
-    queue.launch(resident_kernel, signature, kind)
+    queue.launch(resident_kernel, Signature(*arguments.operands, *arguments.outputs), kind)

@@ -21,13 +21,6 @@ SMALL_TILE, LARGE_TILE = 2048, 8192  # Elements of the state. Few heads take sma
 L2_NORM_EPSILON = 1e-6
 
 
-def signature_of(*views: View) -> Signature:
-    signature = Signature()
-    for each in views:
-        signature.tensor(each)
-    return signature
-
-
 def _slices(state: View, across: int, width: int, machine: Machine) -> Schedules[int]:
     """How much of a head's `across` a block takes, if it takes all of its `width`."""
     small, large = (min(max(x // power_of_two(width), 8), power_of_two(across)) for x in (SMALL_TILE, LARGE_TILE))
@@ -105,7 +98,7 @@ class DeltaScan(Template[int]):
         return [_slices(state, constant(state.shape[3]), constant(state.shape[2]), machine)]
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
-        signature = signature_of(*arguments.operands, *arguments.outputs)
+        signature = Signature(*arguments.operands, *arguments.outputs)
         queue.launch(delta_scan_kernel, signature, schedule, self.normalizes)
 
 
@@ -161,7 +154,7 @@ class SelectiveScan(Template[int]):
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
         *given, state = arguments.operands
-        signature = signature_of(*given, state if state.dim() == 4 else state.unsqueeze(1), *arguments.outputs)
+        signature = Signature(*given, state if state.dim() == 4 else state.unsqueeze(1), *arguments.outputs)
         queue.launch(selective_scan_kernel, signature, schedule)
 
 
@@ -208,5 +201,5 @@ class ConvolutionStep(Template[None]):
         return [Result(*types[0])]
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: None) -> None:
-        signature = signature_of(*arguments.operands, *arguments.outputs)
+        signature = Signature(*arguments.operands, *arguments.outputs)
         queue.launch(convolution_step_kernel, signature, self.has_silu, arguments.operands[1].is_weight)

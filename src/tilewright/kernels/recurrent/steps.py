@@ -118,14 +118,13 @@ def emit_steps(queue: Queue, arguments: Arguments, kind: Kind, rows: int) -> Non
     inputs = inputs.unflatten(3, (gates, width))
     weights, biases = (each.unflatten(1, (gates, width)) for each in (weights, biases))
     links: Size = length * directions * ceil_div(batch, rows)
-    signature, counters = Signature(), queue.empty((links + 1,), torch.int32)
+    counters = queue.empty((links + 1,), torch.int32)
     run_pointwise(queue, Epilogue(counters.shape, (_zero,), (counters,)))
     run_copy(queue, hidden, states.select(1, 0))
     run_copy(queue, first, carried)
     units = TILE_GATES // power_of_two(gates)
     weights = _in_panels(queue, weights, units) if queue.machine.is_cpu else weights
-    for each in (inputs, weights, biases, states, carried, counters):
-        signature.tensor(each)
+    signature = Signature(inputs, weights, biases, states, carried, counters)
     blocks = links * ceil_div(constant(width), units)
     sizes = signature.size(blocks), signature.size(ceil_div(batch, rows))
     whole = round_up(constant(width), 16)
