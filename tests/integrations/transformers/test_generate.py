@@ -232,12 +232,22 @@ def test_a_change_in_the_middle_of_a_generation_is_followed(by):
     torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
 
 
-def test_an_overflow_in_one_text_does_not_reach_the_next():
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_an_overflow_in_one_text_does_not_reach_the_next(attention):
     pair = pair_of(CONFIGS["gpt2"]())
     for model in pair:
+        model.set_attn_implementation(attention)
         model.transformer.wpe.weight.data[70] = torch.inf
     assert pair[0].generate(**prompt(75, 75), max_new_tokens=1, **WITH_LOGITS).logits[0].isnan().all()
     assert_same(pair, prompt(5, 4))
+
+
+def test_an_overflow_in_the_padding_of_a_chunk_does_not_reach_its_text():
+    pair = pair_of(CONFIGS["mistral"]())
+    for model in pair:
+        model.set_attn_implementation("eager")
+        model.model.embed_tokens.weight.data[0] = torch.inf
+    assert_same(pair, prompt(5), max_new_tokens=2)
 
 
 def test_changes_to_the_weights_and_the_configuration_are_followed():

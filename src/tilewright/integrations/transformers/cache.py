@@ -106,8 +106,8 @@ class Store:
                 hidden += [own[:, :, :first]] if first else []
         if self._written > length + coming:
             grown = [x for x, spec in zip(self.tensors, self.contents.specs, strict=True) if None in spec.shape]
-            hidden += [values[:, :, length + coming : self._written] for values in grown[1::2]]
-        if hidden:  # Their weight is 0, which would not hide an infinite value that an earlier text left there.
+            hidden += [each[:, :, length + coming : self._written] for each in grown]
+        if hidden:  # Neither an additive mask nor a weight of 0 hides an infinity that an earlier text left there.
             foreach_zero_(hidden)
         self.length, self._written = length, length + coming
 

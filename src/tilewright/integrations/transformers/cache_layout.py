@@ -169,7 +169,8 @@ class _TracedLayer(DynamicLayer):  # type: ignore[misc]
         self.is_written = True
         offsets = torch.arange(key_states.shape[2], device=key_states.device)
         if offsets.numel() > 1:  # The tokens that fill up a chunk must leave nothing infinite behind.
-            value_states = torch.where(offsets[:, None] < self._count, value_states, 0)
+            is_real = offsets[:, None] < self._count
+            key_states, value_states = torch.where(is_real, key_states, 0), torch.where(is_real, value_states, 0)
         keys, values = self._tensors
         slots = self._start + offsets
         return keys.index_copy_(2, slots, key_states), values.index_copy_(2, slots, value_states)
