@@ -20,7 +20,9 @@ def summary(found):
         features = Counter(feature for outcome in own for feature in outcome.features)
         verb = "pass" if can_run(target) else "compile"
         uses = "".join(f", {count} use {feature}" for feature, count in sorted(features.items()))
-        yield f"{target}: {sum(not outcome.fault for outcome in own)} of {len(own)} {verb}{uses}"
+        yield f"{target}: {sum(outcome.fits and not outcome.fault for outcome in own)} of {len(own)} {verb}{uses}"
+        if too_large := [str(outcome.seed) for outcome in own if not outcome.fits]:
+            yield f"  too large for this chip: seeds {' '.join(too_large)}"
     groups = defaultdict(list)
     for outcome in found:
         if outcome.fault:

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 import torch
 
 import tilewright as tw
+from tilewright.compiler.targets import Target
+from tilewright.errors import ResourceError
 
+from .draft import SHARED_BUDGET
 from .programs import source
 
 
@@ -22,6 +25,7 @@ class Outcome:
     fault: str = ""
     detail: str = ""
     features: tuple = ()
+    fits: bool = True
 
 
 def default_targets():
@@ -31,8 +35,17 @@ def default_targets():
 
 
 def can_run(target):
-    """Without a GPU, a program is only compiled for a "cuda" target."""
-    return not target.startswith("cuda") or torch.cuda.is_available()
+    """For a chip that this machine does not have, a program is only compiled."""
+    asked = Target.parse(target)
+    if asked.kind != "cuda":
+        return True
+    return torch.cuda.is_available() and (not asked.chip or asked.chip.capability == torch.cuda.get_device_capability())
+
+
+def _is_too_large(error, target):
+    """Whether the chip has less shared memory than a generated program may ask for, and that is why it is refused."""
+    chip = Target.parse(target).chip
+    return isinstance(error, ResourceError) and chip is not None and chip.shared_bytes < SHARED_BUDGET
 
 
 def load(text, name):
@@ -82,4 +95,4 @@ def outcomes(seed, targets):
             detail = difference(script["run"](kernel), want) if can_run(target) else ""
             yield Outcome(seed, target, "wrong result" if detail else "", detail, _features(kernel))
         except Exception as error:
-            yield _failure(seed, target, error)
+            yield Outcome(seed, target, fits=False) if _is_too_large(error, target) else _failure(seed, target, error)

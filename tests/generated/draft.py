@@ -18,7 +18,7 @@ EXACT = {
     "float8_e5m2": 8, "float8_e4m3fn": 16, "int8": 127, "bfloat16": 256, "float16": 2048, "int16": 2**15 - 1,
     **dict.fromkeys(("float32", "float64", "int32", "int64"), 2**21),
 }  # fmt: skip
-SHARED_BUDGET = 88 * 1024  # Leaves the compiler room for its own buffers on every chip.
+SHARED_BUDGET = 88 * 1024  # Leaves the compiler room for its own buffers on every chip but Turing.
 
 
 class DoesNotFit(Exception):
