@@ -39,7 +39,7 @@ class PassConfigKey(StrEnum):
 _DISABLES = {PassConfigKey.TL_DISABLE_TMA_LOWER: Feature.TMA, PassConfigKey.TL_DISABLE_WGMMA: Feature.WGMMA}
 # nvcc's flags, without their dashes. NVRTC takes the first kind; the second asks for what is so anyway.
 _FORWARDED = ("use_fast_math", "ftz", "fmad", "prec-div", "prec-sqrt", "maxrregcount")
-_NEEDLESS = ("O", "std", "expt-", "extended-lambda", "U__CUDA_NO_")
+_NEEDLESS = ("O", "std", "expt-", "extended-lambda", "U__CUDA_NO_", "Wno-")
 
 
 @dataclass(frozen=True)

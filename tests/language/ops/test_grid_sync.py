@@ -192,29 +192,27 @@ def test_only_resident_blocks_are_launched_and_all_together(gpu):
 
 
 class Ring(torch.nn.Module):
-    def __init__(self, **settings):
+    def __init__(self):
         super().__init__()
-        self.kernel = tw.jit(rotated, pass_configs={"tw.schedule": settings})
+        self.kernel = tw.jit(rotated)
 
     def forward(self, x):
         return self.kernel(x + 1, 3) * 2
 
 
-@pytest.mark.parametrize("settings", [{}, {"cooperative": 1}])
-def test_an_engine_launches_cooperatively_on_request(settings, tmp_path):
+def test_an_engine_launches_cooperatively(tmp_path):
     x = whole(7, 32)
-    engine = tw.compile_model(Ring(**settings), (x,), target="sim")
+    engine = tw.compile_model(Ring(), (x,), target="sim")
     check(engine(x), (x + 1).roll(-3, 0) * 2)
     engine.save(tmp_path / "engine")
     launches = [launch for kernel in read(tmp_path / "engine").kernels for launch in kernel.launches]
-    assert sum(launch.cooperative for launch in launches) == len(settings)
+    assert sum(launch.cooperative for launch in launches) == 1
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
-@pytest.mark.parametrize("settings", [{}, {"cooperative": 1}])
-def test_live_saved_and_exported_engines_keep_the_barrier(settings, tmp_path):
+def test_live_saved_and_exported_engines_keep_the_barrier(tmp_path):
     x = whole(6000, 32).cuda()
-    engine = tw.compile_model(Ring(**settings), (x,))
+    engine = tw.compile_model(Ring(), (x,))
     engine.save(tmp_path / "engine")
     engine.export_library(tmp_path / "ring")
     library = Library(tmp_path / "ring")

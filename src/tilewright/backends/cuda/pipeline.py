@@ -35,7 +35,7 @@ from tilewright.passes import barriers, bounds, normalise
 from tilewright.passes.assumptions import assume_regular
 from tilewright.passes.divergence import predicate_divergent_branches
 from tilewright.passes.forwarding import forward_load_controls
-from tilewright.passes.grid_barriers import expand_grid_barriers, with_one_worker
+from tilewright.passes.grid_barriers import expand_grid_barriers
 from tilewright.passes.interleave import interleave_steps
 from tilewright.passes.layout_conversion import stage_conflicts
 from tilewright.passes.layout_inference import Layouts, infer_layouts
@@ -237,7 +237,7 @@ def _lower_kernel(kernel: Kernel, first: _Variant) -> LoweredKernel:
         raise ResourceError(message, kernel.span, help='compile for a chip that does, such as "sm_90a"')
     kernel = run(normalise.simplify_all, kernel)
     if kernel.workers is not None:
-        kernel = run(expand_grid_barriers if options.choice("cooperative") else with_one_worker, kernel)
+        kernel = run(expand_grid_barriers, kernel)
     if options.chip.has(Feature.WGMMA):  # Otherwise all operands pass through registers, and are rounded there.
         kernel = run(mark_tf32_buffers, kernel)
     roles = split_roles(kernel, partial(can_issue, kernel=kernel, options=options, unaligned=first.unaligned))

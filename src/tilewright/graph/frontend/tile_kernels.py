@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from tilewright.compiler.options import SCHEDULE_KEY
 from tilewright.compiler.targets import Target
 from tilewright.compiler.torch_op import DEFINITIONS, Definition
 from tilewright.graph.frontend.functionalize import on_copies
@@ -44,11 +43,7 @@ def _users_program(_: Params, function: PrimFunc, passed: tuple[int, ...], on_ch
     """Its parameters become the arguments at `passed`, since the plan allocates the results and knows the symbols."""
     program = function.program.with_sizes(on_chip_sizes) if on_chip_sizes else function.program
     params = tuple(program.arguments[position] for position in passed)
-    configs = dict(function.pass_configs)
-    if any(kernel.workers is not None for kernel in program.kernels):
-        # No GPU has yet run a cooperative launch as a node of our own graphs, so a plan has one only on request.
-        configs[SCHEDULE_KEY] = {"cooperative": 0, **configs.get(SCHEDULE_KEY, {})}
-    return replace(function, program=replace(program, params=params, results=()), pass_configs=configs)
+    return replace(function, program=replace(program, params=params, results=()))
 
 
 @dataclass(frozen=True)
