@@ -130,9 +130,9 @@ def _has_instruction(store: Store | Atomic) -> bool:
 
 
 def _sharing_subtiles(loop: SubtileStore, shared: dict[Hashable, Buffer]) -> SubtileStore:
-    """Loops that alternate between a warp's two buffers, and end on the second, can all use the same two."""
+    """Loops that alternate between a warp's two buffers, and end on the same one, can all use the same two."""
     own = loop.subtiles
-    if loop.layout.register_count % own.sizes[-1] or (first := shared.setdefault((own.dtype, own.sizes), own)) is own:
+    if (first := shared.setdefault((own.dtype, own.sizes, loop.layout.register_count % own.sizes[-1]), own)) is own:
         return loop
     return replace(loop, subtiles=first, body=(*loop.body[:-1], replace(loop.body[-1], buffer=first)))  # type: ignore[call-arg]
 
