@@ -9,16 +9,15 @@ from itertools import accumulate
 from operator import mul
 
 from tilewright.graph.ir import indexing
-from tilewright.graph.ir.builder import is_view, rounded
+from tilewright.graph.ir.builder import is_view
 from tilewright.graph.ir.nodes import Graph, TemplateCall, Value, loads_of, source_of
 from tilewright.graph.passes.groups import Group, Member, Sequel, result
 from tilewright.graph.passes.layout import position
 from tilewright.ir.dtypes import FLOAT32
-from tilewright.ir.expr import Call, Expr, Load, Var
-from tilewright.ir.functions import function
+from tilewright.ir.expr import Call, Expr, Load, Var, call
 from tilewright.ir.simplify import simplify
 from tilewright.ir.size import divides, product
-from tilewright.ir.visit import subexpressions, substitute
+from tilewright.ir.visit import rewriter, substitute
 from tilewright.kernels.core.combiners import COMBINERS
 from tilewright.kernels.core.device import Machine
 
@@ -43,10 +42,13 @@ def fuse_row_norms(groups: Sequence[Group], graph: Graph, machine: Machine) -> l
 
 
 def row_element(epilogue: Group, source: Value) -> Expr:
-    """An activation is rounded as if it were stored. Its functions would otherwise have to be exact, which is slow."""
+    """A 16-bit activation takes the cheap sigmoid, as it would on its way to memory. No store shows that it may."""
+
+    def cheapened(expr: Expr) -> Expr:
+        return call("fast_sigmoid", *expr.operands) if isinstance(expr, Call) and expr.name == "sigmoid" else expr
+
     value = epilogue.members[source].value
-    is_activation = any(isinstance(each, Call) and function(each.name).coarse for each in subexpressions(value))
-    return rounded(value, source.stored) if is_activation else value
+    return rewriter(cheapened)(value) if source.stored.itemsize == 2 else value
 
 
 def _is_plain_reduction(group: Group) -> bool:
@@ -62,16 +64,16 @@ def _flat(order: Sequence[Var]) -> Expr:
 def _fused(producer: Group, source: Value, rows: Group, graph: Graph, machine: Machine) -> Group | None:
     epilogues = producer.epilogues
     number = next((k for k, each in enumerate(epilogues) if source in each.members), None)
-    if number is None or not producer.anchors or not isinstance(call := producer.anchors[0], TemplateCall):
+    if number is None or not producer.anchors or not isinstance(anchor := producer.anchors[0], TemplateCall):
         return None
     epilogue, length = epilogues[number], rows.columns
     assert isinstance(length, int)
-    if epilogue.sequel or epilogue.scatters or epilogue.partials or any(len(each) > 1 for each in call.epilogues):
+    if epilogue.sequel or epilogue.scatters or epilogue.partials or any(len(each) > 1 for each in anchor.epilogues):
         return None
-    if not call.template.takes_row_norms(length, [*map(graph.view, call.operands)], machine):
+    if not anchor.template.takes_row_norms(length, [*map(graph.view, anchor.operands)], machine):
         return None
     # Both must count through the source as it lies, and the rows' axes must make up the kernel's own.
-    sizes, ends = call.epilogues[number][0].sizes, {1, *accumulate(map(indexing.extent, rows.order), mul)}
+    sizes, ends = anchor.epilogues[number][0].sizes, {1, *accumulate(map(indexing.extent, rows.order), mul)}
     if source.dtype != FLOAT32 or not divides(length, sizes[-1]):  # The rows replace a tile's accumulators.
         return None
     place = indexing.offset(epilogue.members[source].index, source.sizes, graph.layouts[source].strides)
