@@ -7,6 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import tilewright as tw
+from tests.graph.passes.test_joined_tokens import HAS_HOPPER
 from tests.kernels.gemm.test_dequant import packed_layer
 from tests.kernels.gemm.test_packed import GPUS, Block
 
@@ -18,9 +19,9 @@ def error(found, wanted):
     return (found.double() - wanted.double()).norm() / wanted.double().norm()
 
 
-def in_fp8(x):
-    """The values that a row keeps, with a scale for every 128 columns."""
-    blocks = F.pad(x.float(), (0, -x.shape[1] % 128)).unflatten(1, (-1, 128))
+def in_fp8(x, columns=128):
+    """The values that a row keeps, with a scale for every so many columns."""
+    blocks = F.pad(x.float(), (0, -x.shape[1] % columns)).unflatten(1, (-1, columns))
     scales = (blocks.abs().amax(2, keepdim=True) * (1 / 448)).clamp(min=2.0**-126)
     return ((blocks * (1 / scales)).to(E4M3).float() * scales).flatten(1)[:, : x.shape[1]]
 
@@ -60,6 +61,21 @@ def test_siblings_share_their_rounded_rows_and_keep_their_epilogues(format, targ
     found, names = engine(x), [each.name for each in engine.report().kernels]
     assert names == ["reduction", *["gemm"] * (len(names) - 1)]
     assert max(map(error, found, block.float()(in_fp8(x)))) < 2**-11 + 2 * SUM_ERROR
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("target", ["sim -arch=sm_90a", *["cuda"] * HAS_HOPPER])
+def test_a_norm_rounds_each_row_at_one_scale(target, device):
+    model = nn.Sequential(nn.RMSNorm(320), packed_layer("fp8 1x0 w8a8", 72, 320, torch.bfloat16))
+    x = torch.randn(131, 320)
+    x[0], x[1, 7], x[-1, 5] = 0, 1e3, torch.nan
+    model, x = model.to(device, torch.bfloat16), x.to(device, torch.bfloat16)
+    engine = tw.compile_model(model, (x,), target=target, dynamic_shapes=({0: Dim("m", min=129, max=256)},))
+    found, (norm, layer) = engine(x), model.float()
+    wanted = F.linear(in_fp8(F.rms_norm(x.float(), (320,), norm.weight), 320), layer.weight, layer.bias)
+    assert [each.name for each in engine.report().kernels] == ["reduction", "gemm"]
+    assert found[-1].isnan().all()
+    assert error(found[:-1], wanted[:-1]) < 2**-8
 
 
 class ScaledMm(nn.Module):

@@ -2,22 +2,25 @@
 
 import torch
 
+from tilewright.backends.cuda.chips import Feature
 from tilewright.graph.ir.builder import Builder
 from tilewright.graph.ir.indexing import Index, at, axes
-from tilewright.graph.ir.nodes import Fake, Value
+from tilewright.graph.ir.nodes import Fake, Map, Reduce, Value
 from tilewright.graph.ops.movement import concatenation
 from tilewright.graph.ops.registry import expect, lowers, require
 from tilewright.graph.ops.scalars import divide, tree
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Binary, Const, Expr, Select, call, const, maximum, select
-from tilewright.ir.size import ceil_div
+from tilewright.ir.size import ceil_div, product
 from tilewright.kernels.gemm.scaled import Scaling
 from tilewright.kernels.gemm.schedule import SCALED_BLOCK
 from tilewright.kernels.gemm.template import Gemm
 from tilewright.language.core.formats import WeightFormat
 
-LARGEST_CODE = torch.finfo(torch.float8_e4m3fn).max
+CODES = torch.float8_e4m3fn
+LARGEST_CODE = torch.finfo(CODES).max
 LEAST_SCALE = 2.0**-126  # Its reciprocal is finite.
+MOST_UNPROMOTED = 4096  # The K up to which the tensor cores' own sums lose far less than rounding to fp8 does.
 
 
 def takes_fp8(format: WeightFormat) -> bool:
@@ -35,14 +38,20 @@ def _halves(g: Builder, x: Value) -> list[Value]:
     return []
 
 
-def quantized_rows(g: Builder, x: Value) -> tuple[Value, Value]:
-    """A matrix's e4m3 codes, padded with zeros to whole blocks of columns, and their scales by block and row."""
+def _scale(largest: Expr) -> Expr:
+    return maximum(largest * (1 / LARGEST_CODE), LEAST_SCALE)
+
+
+def _code(element: Expr, largest: Expr) -> Expr:
+    return element * divide(const(1.0), _scale(largest))
+
+
+def quantized_blocks(g: Builder, x: Value) -> tuple[Value, Value]:
+    """A matrix's codes, padded with zeros to whole blocks of columns, and their scales by block and row."""
     (m, k), blocks = x.sizes, ceil_div(x.sizes[1], SCALED_BLOCK)
     if halves := _halves(g, x):
-        each = [quantized_rows(g, half) for half in halves]
-        return concatenation(g, [x for x, _ in each], 1, torch.float8_e4m3fn), concatenation(
-            g, [x for _, x in each], 0, torch.float32
-        )
+        parts, factors = zip(*(quantized_blocks(g, half) for half in halves), strict=True)
+        return concatenation(g, parts, 1, CODES), concatenation(g, factors, 0, torch.float32)
 
     def element(row: Expr, block: Expr, place: Expr) -> Expr:
         column = block * SCALED_BLOCK + place
@@ -50,21 +59,43 @@ def quantized_rows(g: Builder, x: Value) -> tuple[Value, Value]:
 
     largest = g.reduce("max", (m, blocks), (SCALED_BLOCK,), lambda i, j: call("abs", element(*i, *j)))
 
-    def scale(block: Index) -> Expr:
-        return maximum(g.read(largest, block) * (1 / LARGEST_CODE), LEAST_SCALE)
-
-    scales = g.map((blocks, m), torch.float32, lambda i: scale(i[::-1]))
-    sizes = m, blocks, SCALED_BLOCK
-    codes = g.map(sizes, torch.float8_e4m3fn, lambda i: element(*i) * divide(const(1.0), scale(i[:2])))
+    scales = g.map((blocks, m), torch.float32, lambda i: _scale(g.read(largest, i[::-1])))
+    codes = g.map((m, blocks, SCALED_BLOCK), CODES, lambda i: _code(element(*i), g.read(largest, i[:2])))
     return g.reshape(codes, (m, blocks * SCALED_BLOCK)), scales
 
 
+def quantized_rows(g: Builder, x: Value) -> tuple[Value, Value]:
+    """A matrix's codes, and a scale for each row."""
+    m, k = x.sizes
+    largest = g.reduce("max", (m,), (k,), lambda i, j: call("abs", g.read(x, (*i, *j))))
+    codes = g.map(x.sizes, CODES, lambda i: _code(g.read(x, i), g.read(largest, i[:1])))
+    return codes, g.operand(g.map((m,), torch.float32, lambda i: _scale(g.read(largest, i))), "strided")
+
+
+def _follows_norm(g: Builder, x: Value) -> bool:
+    """Whether a matrix is computed from a statistic of each of its rows, and so by a kernel that holds whole rows."""
+    (m, k), pending, seen = x.sizes, [x], {x}
+    while pending:
+        match g.definitions.get(pending.pop()):
+            case Reduce(output) as node if output.elements == m and product(node.extents) == k:
+                return True
+            case Map() as node:
+                pending += (fresh := [each for each in node.inputs if each not in seen])
+                seen.update(fresh)
+    return False
+
+
 def fp8_linear(g: Builder, x: Value, format: WeightFormat, codes: Value, scales: Value) -> Value:
-    """(M, K) times a weight that `takes_fp8`."""
-    a = quantized_rows(g, x)
+    """(M, K) times a weight that `takes_fp8`. A norm can scale whole rows, which leaves the mainloop no scales."""
     if format.group:
-        return g.call(Gemm(x.stored, scaling=Scaling(True, True)), *a, codes, scales)[0]
-    [sums] = g.call(Gemm(torch.float32, scaling=Scaling(True, False)), *a, codes)
+        return g.call(Gemm(x.stored, scaling=Scaling(True, True)), *quantized_blocks(g, x), codes, scales)[0]
+    if g.machine.has(Feature.WGMMA) and x.sizes[1] == codes.sizes[1] <= MOST_UNPROMOTED and _follows_norm(g, x):
+        a, of_rows = quantized_rows(g, x)
+        [sums] = g.call(Gemm(torch.float32, scaling=Scaling(promotes=False)), a, codes)
+        return g.map(
+            sums.sizes, x.stored, lambda i: g.read(sums, i) * g.read(of_rows, i[:1]) * g.read(scales, (i[1], ZERO))
+        )
+    [sums] = g.call(Gemm(torch.float32, scaling=Scaling(of_a=True)), *quantized_blocks(g, x), codes)
     return g.map(sums.sizes, x.stored, lambda i: g.read(sums, i) * g.read(scales, (i[1], ZERO)))
 
 

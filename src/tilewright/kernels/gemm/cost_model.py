@@ -161,7 +161,7 @@ def _step_cycles(problem: GemmProblem, rates: Rates, schedule: Any, stages: Any,
         )
         compute = sharing * np.maximum(tensor, (read + tile_m + width) / rates.smem_bytes) * k_bytes
         compute = np.maximum(compute, LEAST_MMA_CYCLES * k_bytes / 32)
-        if problem.code_bits or problem.is_fp8:
+        if problem.code_bits or problem.promotes:
             each = schedule.tile_k * WIDEN_INSTRUCTIONS / WARPGROUP if problem.code_bits else wide * PROMOTE_CYCLES
             arithmetic, warpgroups = sharing * tall * each, sharing * schedule.threads / WARPGROUP
             exposed = EXPOSED_ARITHMETIC / warpgroups**2

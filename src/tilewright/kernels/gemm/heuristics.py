@@ -51,7 +51,7 @@ def _tile_ks(problem: GemmProblem, machine: Machine, tile: GemmSchedule) -> list
     full, rows = 128 // problem.element_bytes, tile.tile_m + tile.tile_n * problem.gemms
     if tile.presplit:
         return [bf16x6.CHUNK]
-    if problem.is_fp8:
+    if problem.promotes:
         return [SCALED_BLOCK]
     if problem.code_bits:
         deep = [each for each in (2 * ROUND_K, 4 * ROUND_K) if tile.tile_m * each <= LARGEST_PACKED_STEP]
@@ -151,7 +151,7 @@ def _tiles(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterat
     """Each has only a tile and its threads. The accumulators must leave a thread registers for the epilogue."""
     if problem.code_bits:
         yield from _packed_tiles(least, problem, machine)
-    elif problem.is_fp8:
+    elif problem.promotes:
         yield from _fp8_tiles(problem, machine)
     elif problem.exact or problem.element_bytes == 8:
         shapes = [(16, 16, 64), (16, 32, 128), (32, 32, 128), (64, 64, 128), (128, 64, 256), (128, 128, 256)]
@@ -267,7 +267,7 @@ def _best(family: GemmProblem, grid: Grid, machine: Machine) -> tuple[Sequence[S
     """See `Grid.best`. For one shape, the epilogue's matrix is not staged if the best tile without it `_is_deep`."""
     problem = family.at(*grid.samples)
     is_large = not grid.axes and problem.k >= DEEP_GEMM and problem.m * problem.n >= LARGE_TILE * machine.sms
-    is_light = problem.output_bytes <= problem.element_bytes * problem.gemms or problem.row_length
+    is_light = problem.output_bytes <= max(problem.element_bytes, 2) * problem.gemms or problem.row_length
     if is_large and problem.staged_bytes and is_light:
         unstaged = _best(replace(family, staged_bytes=0), grid, machine)
         if _is_deep(problem, cases(unstaged[0][0])[0].tile_n):
@@ -294,7 +294,7 @@ def gemm_schedules(problem: GemmProblem, machine: Machine) -> Sequence[Schedules
 
     def of_class(m: int) -> GemmSchedule:
         tile_m = max(power_of_two(min(m, 128)), 4) if isinstance(problem.m, int) else 16 if m <= 96 else 128
-        if problem.code_bits or problem.is_fp8:
+        if problem.code_bits or problem.promotes:
             return GemmSchedule(tile_m, 64, SCALED_BLOCK, stages=0, transposed=problem.code_bits > 0)
         return GemmSchedule(tile_m, tile_n, power_of_two(tile_k), stages=0)
 

@@ -24,10 +24,11 @@ LEAST_SPAN = 32  # Accumulators start at multiples of this many columns of a B t
 @dataclass(frozen=True)
 class Scaling:
     """Which operands are followed by float32 scales. With blocks of `SCALED_BLOCK`, A's are (blocks along K, M), and a
-    B's are (blocks along N, blocks along K)."""
+    B's are (blocks along N, blocks along K). With neither, a GEMM need not be one that `promotes`."""
 
     of_a: bool = False
     of_b: bool = False
+    promotes: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +87,7 @@ class ScaledGemm(DenseGemm):
         bs, self.b_scales = (others[::2], others[1::2]) if scaling.of_b else (others, ())
         super().__init__(replace(arguments, operands=[a, *bs]), segments, a.dtype, None, machine)
         self.a_scales = arguments.operands[1] if scaling.of_a else None
-        self.problem = replace(self.problem, converted_bytes=0)
+        self.problem = replace(self.problem, converted_bytes=0, promotes=True)
 
     def emit(self, queue: Queue, schedule: GemmSchedule) -> None:
         shared, bodies = self.declared(replace(schedule, joined=self.problem.gemms > 1))

@@ -36,7 +36,8 @@ class GemmProblem:
     `pitches` has what divides the distance between rows of A, and of the Bs, in bytes and up to a cache line.
     The epilogue `stores_boxes` if all it does is store aligned rows, which TMA can do for a tile of any width.
     `share` is as in `Arguments`, and `row_length` as in `Epilogue`.
-    Packed weights have codes of `code_bits`, and stream `scale_bytes` with each.
+    Packed weights have codes of `code_bits`, and stream `scale_bytes` with each. One that `promotes` has the mainloop
+    of `scaled.py`.
     """
 
     batches: Any
@@ -66,15 +67,12 @@ class GemmProblem:
     code_bits: int = 0
     scale_bytes: float = 0
     instructions: int = 0
-
-    @property
-    def is_fp8(self) -> bool:
-        return self.element_bytes == 1
+    promotes: bool = False
 
     @property
     def does_arithmetic(self) -> bool:
         """Whether the mainloop's threads do more than issue GEMMs."""
-        return self.exact or self.is_fp8 or self.code_bits > 0
+        return self.exact or self.promotes or self.code_bits > 0
 
     @property
     def is_grouped(self) -> bool:
@@ -170,7 +168,7 @@ def _stage_bytes(problem: GemmProblem, schedule: GemmSchedule) -> int:
     tall, wide = accumulator_shape(problem, schedule)
     if problem.code_bits:
         return wide * schedule.tile_k * problem.element_bytes + tall * int(weight_bytes(problem, schedule.tile_k))
-    if problem.is_fp8:
+    if problem.promotes:
         return (tall + wide) * schedule.tile_k + 4 * tall
     rows = tall + wide + wide // 2 * schedule.presplit
     return rows * schedule.tile_k * (problem.element_bytes + problem.converted_bytes)
@@ -227,7 +225,7 @@ def resident_blocks(problem: GemmProblem, machine: Machine, schedule: GemmSchedu
     if problem.exact and not schedule.fma:
         registers = bf16x6.registers(threads, tall, wide, min(schedule.tile_k, bf16x6.CHUNK), schedule.fine)
     registers += schedule.tile_n * ROUND_K // threads if problem.code_bits else 0
-    registers += tall * promoted_width(wide) // threads if problem.is_fp8 else 0
+    registers += tall * promoted_width(wide) // threads if problem.promotes else 0
     registers += resources.SPARE_REGISTERS + resources.EPILOGUE_REGISTERS
     shared = min(schedule.stages, ASKED_STAGES) * _stage_bytes(problem, schedule) + _held_bytes(problem, schedule)
     shared += _subtile_bytes(problem, schedule) * (not schedule.one_wave) + resources.BARRIER_BYTES

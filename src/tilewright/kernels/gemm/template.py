@@ -265,10 +265,11 @@ class Gemm(Template[Schedule]):
         if (key := (self, machine)) not in arguments.memo:
             if self.packing is not None:
                 arguments.memo[key] = PackedGemm(arguments, self.segments, self.dtype, self.packing, machine)
-            elif self.scaling is not None:
+            elif self.scaling is not None and self.scaling.promotes:
                 arguments.memo[key] = ScaledGemm(arguments, self.segments, self.scaling, machine)
             else:
-                arguments.memo[key] = DenseGemm(arguments, self.segments, self.dtype, self.window, machine)
+                dtype = self.dtype if self.scaling is None else arguments.operands[0].dtype
+                arguments.memo[key] = DenseGemm(arguments, self.segments, dtype, self.window, machine)
         found: DenseGemm = arguments.memo[key]
         return found
 
