@@ -41,9 +41,8 @@ def make(tokens, experts, N, K, block_M=128, block_N=256, block_K=64, stages=3, 
                     T.copy(X[first, k * block_K], x)
                     T.copy(W[expert, column * block_N, k * block_K], w)
                     T.gemm(x, w, y, transpose_B=True)
-                T.copy(
-                    y, Y[first:end, column * block_N : (column + 1) * block_N]
-                )  # It stops at the next expert's rows.
+                # The slice stops the store at the next expert's rows.
+                T.copy(y, Y[first:end, column * block_N : (column + 1) * block_N])
 
     return gemm_grouped
 

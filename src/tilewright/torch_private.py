@@ -21,6 +21,8 @@ _PATHS = {
     "DispatchKey": "torch._C.DispatchKey",
     "TensorBase": "torch._C.TensorBase",
     "TorchDispatchModeKey": "torch._C._TorchDispatchModeKey",
+    "cuda_device": "torch._C._cuda_getDevice",
+    "cuda_raw_stream": "torch._C._cuda_getCurrentRawStream",
     "dispatch_has_kernel_for_dispatch_key": "torch._C._dispatch_has_kernel_for_dispatch_key",
     "get_dispatch_mode": "torch._C._get_dispatch_mode",
     "has_storage": "torch._C._has_storage",

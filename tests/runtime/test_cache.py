@@ -12,7 +12,8 @@ import pytest
 
 import tilewright as tw
 from tilewright.backends.cuda import pipeline
-from tilewright.backends.cuda.module import CudaModule, Launch, Remark
+from tilewright.backends.cuda.module import CudaModule, Launch
+from tilewright.errors import Remark
 from tilewright.ir.expr import ONE
 from tilewright.runtime import cache
 

@@ -41,7 +41,7 @@ _RESERVED = """
 _SYMBOLS = {"//": "/", "and": "&&", "or": "||"}
 # Operators that C ranks surprisingly share one level, so that they are always parenthesised when mixed.
 _LEVELS = {"*": 6, "/": 6, "//": 6, "%": 6, "+": 5, "-": 5, "<": 3, "<=": 3, "==": 3, "!=": 3, "and": 2, "or": 1}
-_TIGHTEST, _BITWISE, _LOOSEST = 7, 4, 0
+TIGHTEST, _BITWISE, _LOOSEST = 7, 4, 0
 
 
 def string_literal(text: str) -> str:
@@ -109,19 +109,19 @@ class CWriter:
     def _ranked(self, expr: Expr) -> tuple[str, int]:
         match expr:
             case Const(value, dtype):
-                return _literal(value, dtype), _TIGHTEST
+                return _literal(value, dtype), TIGHTEST
             case Var():
-                return self.name(expr), _TIGHTEST
+                return self.name(expr), TIGHTEST
             case Access():
-                return self.access(expr), _TIGHTEST
+                return self.access(expr), TIGHTEST
             case Extern(name, args):
-                return self._call(name, *args), _TIGHTEST
+                return self._call(name, *args), TIGHTEST
             case Bitcast(value, dtype):
-                return self._call(f"tw::bitcast<{C_TYPES[dtype]}>", value), _TIGHTEST
+                return self._call(f"tw::bitcast<{C_TYPES[dtype]}>", value), TIGHTEST
             case Cast(value, dtype):
                 through_float = value.dtype.is_narrow_float or dtype.is_narrow_float
                 direct = dtype == FLOAT32 or not through_float
-                return self._call(C_TYPES[dtype], value if direct else cast(value, FLOAT32)), _TIGHTEST
+                return self._call(C_TYPES[dtype], value if direct else cast(value, FLOAT32)), TIGHTEST
             case Select(condition, then, otherwise):
                 return f"{self.expr(condition, 1)} ? {self.expr(then, 1)} : {self.expr(otherwise, 1)}", _LOOSEST
             case Call(name) if function(name).takes_narrow:
@@ -130,36 +130,36 @@ class CWriter:
                 wide = expr.with_operands([cast(operand, FLOAT32) for operand in expr.operands])
                 return self._ranked(cast(wide, expr.dtype))
             case Binary("<<" | ">>" as op, a, b) if bounds(b)[0] < 0 or bounds(b)[1] >= a.dtype.bits:
-                return self._call("tw::shift_left" if op == "<<" else "tw::shift_right", a, b), _TIGHTEST
+                return self._call("tw::shift_left" if op == "<<" else "tw::shift_right", a, b), TIGHTEST
             case _ if _overflows_in_c(expr):
                 if expr.dtype == INT16:
-                    return self._call("tw::wrapped<i16>", _as_unsigned(expr)), _TIGHTEST
+                    return self._call("tw::wrapped<i16>", _as_unsigned(expr)), TIGHTEST
                 return self._ranked(Cast(_as_unsigned(expr), expr.dtype))
             case Binary() | Call():
                 text, level = self._binary(expr) if isinstance(expr, Binary) else self._function(expr)
                 is_logic = isinstance(expr, Binary) and _LEVELS.get(expr.op, _BITWISE) < _BITWISE
                 promoted = expr.dtype.bits < 32 and not is_logic and (isinstance(expr, Binary) or expr.dtype != BOOL)
-                return (f"{C_TYPES[expr.dtype]}({text})", _TIGHTEST) if promoted else (text, level)
+                return (f"{C_TYPES[expr.dtype]}({text})", TIGHTEST) if promoted else (text, level)
         raise InternalError(f"no C++ form for {expr}")
 
     def _function(self, expr: Call) -> tuple[str, int]:
-        return self._call(function(expr.name).c, *expr.args), _TIGHTEST
+        return self._call(function(expr.name).c, *expr.args), TIGHTEST
 
     def _binary(self, expr: Binary) -> tuple[str, int]:
         op, a, b = expr.op, expr.a, expr.b
         if op in ("min", "max"):
-            return self._call(f"tw::{op}", a, b), _TIGHTEST
+            return self._call(f"tw::{op}", a, b), TIGHTEST
         if op in ("//", "%"):
             by = int(b.value) if isinstance(b, Const) else 0
             if by > 0 and by & (by - 1) == 0 and a.dtype in (INT32, INT64):  # A shift and a mask round down too.
                 shift = f">> {by.bit_length() - 1}" if op == "//" else f"& {by - 1}"
-                return f"({self.expr(a, _TIGHTEST)} {shift})", _TIGHTEST
+                return f"({self.expr(a, TIGHTEST)} {shift})", TIGHTEST
             if min(bounds(a)[0], bounds(b)[0]) < 0:
-                return self._call("tw::floor_div" if op == "//" else "tw::floor_mod", a, b), _TIGHTEST
+                return self._call("tw::floor_div" if op == "//" else "tw::floor_mod", a, b), TIGHTEST
             if not by and a.dtype == INT32:  # The C++ compiler does not know the signs, and would correct for them.
-                return f"int(u32({self.expr(a)}) {_SYMBOLS.get(op, op)} u32({self.expr(b)}))", _TIGHTEST
+                return f"int(u32({self.expr(a)}) {_SYMBOLS.get(op, op)} u32({self.expr(b)}))", TIGHTEST
         if op not in _LEVELS:
-            return f"({self.expr(a, _TIGHTEST)} {op} {self.expr(b, _TIGHTEST)})", _TIGHTEST
+            return f"({self.expr(a, TIGHTEST)} {op} {self.expr(b, TIGHTEST)})", TIGHTEST
         level = _LEVELS[op]
         left = level if level > _BITWISE or op == "and" else level + 2 if op == "or" else level + 1
         right = level + 2 if op == "or" else level + 1

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -15,10 +14,9 @@ from typing import Any, overload
 import numpy as np
 import torch
 
-from tilewright.compiler.kernel import JITKernel, log
+from tilewright.compiler.kernel import JITKernel, build_each
 from tilewright.compiler.torch_op import dispatch_modes, enrol, is_dynamo_tracing, opaque, specialised
-from tilewright.compiler.workers import pool
-from tilewright.errors import ArgumentError, ProgramError, Span, TilewrightError
+from tilewright.errors import ArgumentError, ProgramError, Span
 from tilewright.guards import Guards, Watch, depend_on
 from tilewright.ir.expr import Buffer
 from tilewright.ir.memo import memoised
@@ -209,18 +207,10 @@ class JITFunction:
     ) -> list[Any]:
         """The kernels for several dicts or tuples of arguments. With `ignore_error`, one that fails gives None."""
 
-        def build(config: Any) -> JITKernel | None:
-            try:
-                return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
-            except TilewrightError as error:
-                if not ignore_error:
-                    raise
-                log.warning("%s was skipped: %s", config, error)
-                return None
+        def build(config: Any) -> JITKernel:
+            return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
 
-        configs, count = list(configs), num_workers or pool.worker_count()
-        with pool.building(min(len(configs), count)), ThreadPoolExecutor(count) as threads:
-            return list(threads.map(build, configs))
+        return build_each(build, configs, num_workers, ignore_error)
 
     def _partial(self, args: Values, kwargs: dict[str, Any]) -> tuple[Values, dict[str, Any]]:
         """The values of a call that may leave some out, and the keywords that name no parameter."""

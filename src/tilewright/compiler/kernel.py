@@ -270,19 +270,24 @@ def par_compile(
     **options: Any,
 ) -> list[Any]:
     """Compiles several programs at once, and keeps their order. With `ignore_error`, one that fails gives None."""
+    return build_each(lambda func: JITKernel(func, out_idx, **options), funcs, num_workers, ignore_error)
 
-    def build(func: PrimFunc) -> JITKernel | None:
+
+def build_each(
+    build: Callable[[Any], JITKernel], items: Iterable[Any], num_workers: int | None, ignore_error: bool
+) -> list[Any]:
+    def attempt(item: Any) -> JITKernel | None:
         try:
-            return JITKernel(func, out_idx, **options)
+            return build(item)
         except TilewrightError as error:
             if not ignore_error:
                 raise
-            log.warning("a program was skipped: %s", error)
+            log.warning("%s was skipped: %s", "a program" if isinstance(item, PrimFunc) else item, error)
             return None
 
-    programs, count = list(funcs), num_workers or pool.worker_count()
-    with pool.building(min(len(programs), count)), ThreadPoolExecutor(count) as threads:
-        return list(threads.map(build, programs))
+    items, count = list(items), num_workers or pool.worker_count()
+    with pool.building(min(len(items), count)), ThreadPoolExecutor(count) as threads:
+        return list(threads.map(attempt, items))
 
 
 def _outputs(program: Program, out_idx: int | Sequence[int] | None) -> list[int]:

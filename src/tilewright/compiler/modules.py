@@ -10,8 +10,8 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from tilewright.backends.cuda import pipeline
-from tilewright.backends.cuda.module import Allocation, CudaModule, CudaOptions, Im2colMode, Launch, Remark, TensorMap
-from tilewright.errors import Span
+from tilewright.backends.cuda.module import Allocation, CudaModule, CudaOptions, Im2colMode, Launch, TensorMap
+from tilewright.errors import Remark, Span
 from tilewright.ir import host
 from tilewright.ir.expr import Expr
 from tilewright.ir.pass_runner import is_dumping

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.backends.cuda.module import Allocation, Launch, Remark
+from tilewright.backends.cuda.module import Allocation, Launch
+from tilewright.errors import Remark
 from tilewright.runtime.nvrtc import Usage
 
 

@@ -3,19 +3,15 @@
 import math
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
-from types import SimpleNamespace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tilewright.errors import ArgumentError
 from tilewright.executor.arguments import Call
-from tilewright.runtime.arguments import overlaps_itself, span
+from tilewright.runtime.arguments import may_share_memory, overlaps_itself, span
 from tilewright.runtime.launcher import ALIGNMENT
-
-_MOST_OVERLAP_WORK = 1000  # Beyond this, two interleaved views are taken to overlap.
 
 
 class OverlapError(ArgumentError):
@@ -77,13 +73,6 @@ class Footprint(NamedTuple):
         start = tensor.data_ptr()
         return Footprint(start, start + span(tensor.shape, tensor.stride()) * tensor.itemsize, tensor, is_updated)
 
-    @property
-    def __array_interface__(self) -> dict[str, object]:
-        """For NumPy's test of overlap, which reads no element."""
-        strides = tuple(stride * self.tensor.itemsize for stride in self.tensor.stride())
-        form = {"shape": tuple(self.tensor.shape), "strides": strides, "typestr": f"|V{self.tensor.itemsize}"}
-        return {**form, "data": (self.start, True), "version": 3}
-
 
 def overlapping(footprints: Iterable[Footprint]) -> Tensor | None:
     """One of two tensors that share an element while one of them is updated, or one that is updated and has it twice.
@@ -96,15 +85,10 @@ def overlapping(footprints: Iterable[Footprint]) -> Tensor | None:
             return each.tensor
         reaching = [other for other in reaching if other.end > each.start]
         for other in reaching:
-            if (each.is_updated or other.is_updated) and _share(each, other):
+            if (each.is_updated or other.is_updated) and may_share_memory(each.tensor, other.tensor):
                 return other.tensor if each.is_updated else each.tensor
         reaching.append(each)
     return None
-
-
-def _share(a: Footprint, b: Footprint) -> bool:
-    x, y = (np.asarray(SimpleNamespace(__array_interface__=each.__array_interface__)) for each in (a, b))
-    return a.tensor.device == b.tensor.device and np.may_share_memory(x, y, _MOST_OVERLAP_WORK)  # type: ignore[arg-type]
 
 
 def refuse_overlap(call: Call, footprints: Iterable[Footprint]) -> None:

@@ -32,27 +32,10 @@ _enter_tracing = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_EnterT
 _leave_tracing = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_LeaveTracing", ctypes.pythonapi))
 
 _BY_NAME = frozenset((getattr, hasattr, setattr, delattr, vars, dir))
-_MUTATORS = frozenset(
-    [
-        "add",
-        "append",
-        "appendleft",
-        "clear",
-        "discard",
-        "extend",
-        "insert",
-        "move_to_end",
-        "pop",
-        "popitem",
-        "popleft",
-        "remove",
-        "reverse",
-        "rotate",
-        "setdefault",
-        "sort",
-        "update",
-    ]
-)
+_MUTATORS = frozenset((
+    "add", "append", "appendleft", "clear", "discard", "extend", "insert", "move_to_end", "pop", "popitem", "popleft",
+    "remove", "reverse", "rotate", "setdefault", "sort", "update",
+))  # fmt: skip
 # Builtins whose result or effect no guard can stand for, by the module that has them or the type of their owner.
 _IMPURE_MODULES = frozenset(("time", "posix", "io", "_io", "_queue", "_socket", "_posixsubprocess", "select"))
 _IMPURE_NAMES = frozenset(("print", "input", "datetime.now", "datetime.today", "date.today", "start_new_thread"))
@@ -421,9 +404,7 @@ class Watch:
                     pending += [reach.parts.get(id(x)) for k, x in held.items() if is_indexed or k in names.attributes]
 
     def _reflect(self, frame: FrameType) -> None:
-        if (
-            frame.f_globals is _MODULE_GLOBALS
-        ):  # `Module.__getattr__` and its like look up the name that they are given.
+        if frame.f_globals is _MODULE_GLOBALS:  # `Module.__getattr__` and its like are given the name.
             return self._reach.add_names(each for each in frame.f_locals.values() if type(each) is str)
         for part in self._nameable(frame, for_reflection=True):
             if not part.is_namespace or origin_of(part.value.get("__name__")) is Origin.USER:

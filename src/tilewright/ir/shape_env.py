@@ -11,7 +11,7 @@ from tilewright.ir import size as sizes
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import Const, Expr, binary
 from tilewright.ir.polynomial import Monomial, Polynomial
-from tilewright.ir.size import Atom, Condition, Operation, Size, SymbolicSize, compared, least, upper_bound
+from tilewright.ir.size import Atom, Condition, Operation, Size, SymbolicSize, compared, lower_bound, upper_bound
 
 NOMINAL = 128  # What heuristics take a symbol to be.
 LEAST_WIDE_TENSOR, LARGEST_REAL_TENSOR = 2**30, 2**35  # Elements. The second is 64 GB of float16.
@@ -195,11 +195,11 @@ class ShapeEnv:
         return self._ranges[number]
 
     def _derived_range(self, atom: Atom) -> Range:
-        ends = [(least(each), upper_bound(each)) for each in self._values(atom)]
+        ends = [(lower_bound(each), upper_bound(each)) for each in self._values(atom)]
         lows, highs = zip(*ends, strict=True)
         if atom.operation == "//":
             quotients = [_floor(end, by) for end in ends[0] for by in (max(lows[1], 1), highs[1])]
-            is_positive = lows[0] > 0 and least(atom.operands[0] - atom.operands[1]) >= 0
+            is_positive = lows[0] > 0 and lower_bound(atom.operands[0] - atom.operands[1]) >= 0
             return max(min(quotients), 1 if is_positive else -math.inf), max(quotients)
         return (max if atom.operation == "max" else min)(lows), (min if atom.operation == "min" else max)(highs)
 
@@ -243,16 +243,16 @@ class ShapeEnv:
         if number is None or any(monomial.count(number) > 1 for monomial in size.terms):
             return -math.inf
         atom, (factor, rest) = self.atoms[number], sizes.split(size, self._alone(number))
-        if not (is_rising := least(factor) >= 0) and least(-factor) < 0:
+        if not (is_rising := lower_bound(factor) >= 0) and lower_bound(-factor) < 0:
             return -math.inf
         if atom.operation != "//":
             needs_one = atom.operation == ("max" if is_rising else "min")
-            return (max if needs_one else min)(least(factor * each + rest) for each in self._values(atom))
+            return (max if needs_one else min)(lower_bound(factor * each + rest) for each in self._values(atom))
         dividend, divisor = atom.operands
         scaled = factor * (dividend - (divisor - 1) * is_rising) + rest * divisor  # At most `size * divisor`.
         if isinstance(divisor, int):
-            return -_floor(-least(scaled), divisor)
-        return 0 if least(scaled + divisor - 1) >= 0 else -math.inf
+            return -_floor(-lower_bound(scaled), divisor)
+        return 0 if lower_bound(scaled + divisor - 1) >= 0 else -math.inf
 
     def least(self, size: SymbolicSize) -> float:
         if size not in self._least:
@@ -273,9 +273,9 @@ class ShapeEnv:
             return size.example >= 0
         found = self._interval(size)[0] >= 0 or self.least(size) >= 0
         if not found and () not in size.terms:
-            found = least(self._without_positive_factors(size)) >= 0
+            found = lower_bound(self._without_positive_factors(size)) >= 0
         elif not found and size.terms[()] == -1:
-            found = least(self._without_positive_factors(size + 1)) >= 1  # type: ignore[arg-type]
+            found = lower_bound(self._without_positive_factors(size + 1)) >= 1  # type: ignore[arg-type]
         if found:
             self._nonnegative.add(size)
         return found

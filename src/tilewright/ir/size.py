@@ -247,7 +247,11 @@ def compared(relation: Literal[">=", "=="], size: Size) -> Truth:
         return size >= 0 if relation == ">=" else size == 0
     env = size.env
     if relation == "==":
-        return False if env.is_nonzero(size) else (least(size), least(-size)) == (0, 0) or Condition("==", (size,))
+        return (
+            False
+            if env.is_nonzero(size)
+            else (lower_bound(size), lower_bound(-size)) == (0, 0) or Condition("==", (size,))
+        )
     below = -size - 1
     assert isinstance(below, SymbolicSize)
     return env.is_nonnegative(size) or (not env.is_nonnegative(below) and Condition(">=", (size,)))
@@ -328,18 +332,14 @@ def example(size: Size | Truth) -> int:
     return size.example if isinstance(size, SymbolicSize) else size
 
 
-def least(size: Size) -> float:
-    return size.env.least(size) if isinstance(size, SymbolicSize) else size
-
-
 def lower_bound(size: Size) -> Any:
     """An int, or minus infinity."""
-    return least(size)
+    return size.env.least(size) if isinstance(size, SymbolicSize) else size
 
 
 def upper_bound(size: Size) -> Any:
     """An int, or infinity."""
-    return -least(-size)
+    return -lower_bound(-size)
 
 
 def host_expr(size: Size | Truth) -> Any:

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from tilewright.ir.expr import Buffer, Expr, Var
 from tilewright.ir.printer import python_text
 from tilewright.ir.program import Program
 from tilewright.passes.aliases import alias_number, alias_obstacle
+
+_MOST_OVERLAP_WORK = 1000  # Beyond this, two interleaved views are taken to overlap.
 
 
 def limits(var: Var) -> tuple[int, int]:
@@ -65,25 +68,22 @@ def is_read_only(array: Any) -> bool:
     return not array.flags.writeable if isinstance(array, np.ndarray) else hasattr(array, "at")
 
 
-def _steps(tensor: torch.Tensor) -> list[tuple[int, int]]:
-    """Each extent above 1, with its stride in bytes."""
-    return [(n, stride * tensor.itemsize) for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if n > 1]
+def may_share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors may have an element in common. Different columns of one matrix do not."""
+
+    def unread_array(tensor: torch.Tensor) -> Any:
+        strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
+        form = {"shape": tuple(tensor.shape), "strides": strides, "typestr": f"|V{tensor.itemsize}", "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__=form | {"data": (tensor.data_ptr(), True)}))
+
+    if a.device != b.device or not (a.numel() and b.numel()):
+        return False
+    return np.may_share_memory(unread_array(a), unread_array(b), _MOST_OVERLAP_WORK)  # type: ignore[arg-type]
 
 
 def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.data_ptr(), tensor.itemsize, tensor.shape, _steps(tensor)
-
-
-def _are_disjoint(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether the two are proved to interleave, as different columns of one matrix do."""
-
-    def reach(tensor: torch.Tensor, period: int) -> int:
-        return tensor.itemsize + sum((n - 1) * stride for n, stride in _steps(tensor) if stride % period)
-
-    periods = {stride for tensor in (a, b) for _, stride in _steps(tensor) if stride}
-    distance = b.data_ptr() - a.data_ptr()
-    is_empty = not a.numel() or not b.numel()
-    return is_empty or any(reach(a, period) <= distance % period <= period - reach(b, period) for period in periods)
+    strides = [stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True) if extent > 1]
+    return tensor.data_ptr(), tensor.itemsize, tensor.shape, strides
 
 
 class Arguments:
@@ -203,7 +203,7 @@ class Arguments:
         """For two tensors whose stretches of memory meet: the launcher's bit for their being one tensor, or else 0."""
         name = self._tensor(other).name
         if _layout(value) != _layout(other_value):
-            if _are_disjoint(value, other_value):
+            if not may_share_memory(value, other_value):
                 return 0
             reason = "two arguments may be the same tensor, but may not share a part of their memory"
         else:

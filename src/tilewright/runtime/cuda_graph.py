@@ -15,7 +15,6 @@ from tilewright.runtime.gpu_module import GpuModule, destroy_after, destroy_reti
 
 _PROGRAMMATIC_PORT, _PROGRAMMATIC_DEPENDENCY = 1, 1  # CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, CUgraphDependencyType
 _INVALID_CONTEXT = 201  # CUresult
-_DIMENSIONS = ("blocks", "grid_y", "grid_z", "threads", "block_y", "block_z", "shared_bytes")
 
 builders: dict[int, "_Builder"] = {}  # By thread. A launch need only see that this is empty.
 
@@ -35,7 +34,7 @@ class _KernelNode(ctypes.Structure):
 
     _fields_ = (
         ("function", c_void_p),
-        *((name, c_uint) for name in _DIMENSIONS),
+        *((name, c_uint) for name in driver.DIMENSIONS),
         *((name, c_void_p) for name in ("parameters", "extra", "kernel", "context")),
     )
 
@@ -52,7 +51,7 @@ class _Builder:
         attributes = {each.id: each.value for each in config.attributes[: config.attribute_count]}
         is_dependent = attributes.pop(driver.PROGRAMMATIC_STREAM_SERIALIZATION, None) is not None
         overlaps = is_dependent and bool(self._last) and driver.version() >= driver.EDGE_DATA_VERSION
-        sizes = (getattr(config, name) for name in _DIMENSIONS)
+        sizes = (getattr(config, name) for name in driver.DIMENSIONS)
         node, description = c_void_p(), _KernelNode(function, *sizes, table and ctypes.addressof(table))
         after = (byref(self._last), c_size_t(1)) if self._last and not overlaps else (None, c_size_t(0))
         driver.call("cuGraphAddKernelNode", byref(node), self.graph, *after, byref(description))

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from tilewright import torch_private
 from tilewright.backends.cuda.chips import CHIPS, Chip
 from tilewright.backends.cuda.module import Launch, TensorMap
 from tilewright.errors import KernelFault, TilewrightError, ToolchainError
@@ -37,9 +38,9 @@ _FAULTS = (700, 710, 714, 715, 716, 717, 718, 719)  # CUresult: a kernel broke a
 _WITHOUT_A_GPU = 'target="cpu" and target="sim" run without a GPU, and target="cuda -arch=sm_90a" compiles without one'
 
 # What PyTorch's own generated code calls: the public forms cost microseconds. A CPU build lacks the first two.
-current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-empty_strided: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+current_device: Any = getattr(torch_private, "cuda_device", None)
+current_stream: Any = getattr(torch_private, "cuda_raw_stream", None)
+empty_strided: Any = torch_private.empty_strided_cuda
 
 
 def _address(name: str) -> int:
@@ -186,6 +187,9 @@ def outside_capture() -> Iterator[None]:
 # ---- Kernels ----
 
 
+DIMENSIONS = ("blocks", "grid_y", "grid_z", "threads", "block_y", "block_z", "shared_bytes")  # Of a launch.
+
+
 class _LaunchAttribute(ctypes.Structure):
     _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
 
@@ -194,7 +198,7 @@ class LaunchConfig(ctypes.Structure):
     """CUlaunchConfig."""
 
     _fields_ = (
-        *((name, c_uint) for name in ("blocks", "grid_y", "grid_z", "threads", "block_y", "block_z", "shared_bytes")),
+        *((name, c_uint) for name in DIMENSIONS),
         ("stream", c_void_p),
         ("attributes", ctypes.POINTER(_LaunchAttribute)),
         ("attribute_count", c_uint),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilewright.backends import c_text
-from tilewright.backends.c_text import C_TYPES, CWriter
+from tilewright.backends.c_text import C_TYPES, TIGHTEST, CWriter
 from tilewright.backends.cpu.lowering import lower
 from tilewright.backends.cpu.threads import needs_threads
 from tilewright.backends.cpu.vectorise import Interval, Scope, vectorise
@@ -141,7 +141,7 @@ class _Writer(CWriter):
 
     def _binary(self, expr: Binary) -> tuple[str, int]:
         if expr.op in ("//", "%") and bounds(expr.b)[0] <= 0:  # These give some value where the instruction would trap.
-            return self._call("tw::floor_div" if expr.op == "//" else "tw::floor_mod", expr.a, expr.b), c_text._TIGHTEST
+            return self._call("tw::floor_div" if expr.op == "//" else "tw::floor_mod", expr.a, expr.b), TIGHTEST
         return super()._binary(expr)
 
     # ---- Statements ----

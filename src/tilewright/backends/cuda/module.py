@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.backends.cuda.chips import Chip
-from tilewright.errors import ArgumentError, Span
-from tilewright.errors import Remark as Remark
+from tilewright.errors import ArgumentError, Remark, Span
 from tilewright.ir.expr import Expr
 
 CHOICES = (

@@ -17,9 +17,10 @@ from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.targets import Target
 from tilewright.compiler.torch_op import dispatch_modes, enrol, is_dynamo_tracing, opaque, specialised
 from tilewright.compiler.tuning.search import AutotuneResult, CandidateSpec, Search, Settings
-from tilewright.compiler.tuning.supply import TensorSupplyType, random_tensor, reach
+from tilewright.compiler.tuning.supply import TensorSupplyType, random_tensor
 from tilewright.errors import ArgumentError
 from tilewright.language import PrimFunc
+from tilewright.runtime.arguments import span
 from tilewright.torch_private import disable_current_modes
 
 Config = dict[str, Any]
@@ -205,7 +206,7 @@ def _real(value: Any) -> Any:
         return specialised(value)
     shape, strides = specialised(value.shape), specialised(value.stride())
     supply = TensorSupplyType.Auto if value.is_floating_point() else TensorSupplyType.Zero
-    return random_tensor([reach(shape, strides)], value.dtype, supply, str(value.device)).as_strided(shape, strides)
+    return random_tensor([span(shape, strides)], value.dtype, supply, str(value.device)).as_strided(shape, strides)
 
 
 def _labelled(value: Any, result: AutotuneResult | None) -> Any:

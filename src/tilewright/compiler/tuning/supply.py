@@ -10,6 +10,7 @@ from tilewright.errors import ArgumentError
 from tilewright.ir import host
 from tilewright.ir.expr import Buffer, Expr, Var, dense_strides
 from tilewright.ir.program import Program
+from tilewright.runtime.arguments import span
 
 
 class TensorSupplyType(Enum):
@@ -61,7 +62,7 @@ def make_inputs(
         shape = evaluate(param.shape)
         pairs = zip(param.strides, dense_strides(param.shape), strict=True)
         strides = evaluate([dense if isinstance(own, Var) and own.name not in known else own for own, dense in pairs])
-        return random_tensor([reach(shape, strides)], param.dtype.as_torch(), supply, device).as_strided(shape, strides)
+        return random_tensor([span(shape, strides)], param.dtype.as_torch(), supply, device).as_strided(shape, strides)
 
     inputs = (param for index, param in enumerate(program.params) if index not in outputs)
     return [tensor(param) if isinstance(param, Buffer) else known.get(param.name, 1) for param in inputs]
@@ -71,12 +72,7 @@ def copies(values: Iterable[Any]) -> list[Any]:
     """The values with each tensor copied, strides and all."""
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
-        stretch = tensor.detach().as_strided([reach(tensor.shape, tensor.stride())], [1])
+        stretch = tensor.detach().as_strided([span(tensor.shape, tensor.stride())], [1])
         return stretch.clone().as_strided(tensor.shape, tensor.stride())
 
     return [copy(value) if isinstance(value, torch.Tensor) else value for value in values]
-
-
-def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from a tensor's first to its last."""
-    return 0 if 0 in shape else 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
