@@ -3,6 +3,7 @@
 import contextvars
 import cProfile
 import ctypes
+import datetime
 import enum
 import functools
 import operator
@@ -11,7 +12,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import OrderedDict, UserDict, deque
+from collections import OrderedDict, UserDict, defaultdict, deque
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -40,6 +41,18 @@ class Thing:
 
 
 class Child(Thing):
+    pass
+
+
+class Word(str):
+    pass
+
+
+class Count(int):
+    pass
+
+
+class Span(datetime.timedelta):
     pass
 
 
@@ -119,6 +132,23 @@ CASES = {
     "module": (Thing, lambda _: getattr(SETTINGS, "a", 1), lambda _, p: p.setattr(SETTINGS, "a", 2, raising=False)),
     "library": (Thing, lambda _: torch.nn.functional.gelu, lambda _, p: p.setattr(torch.nn.functional, "gelu", len)),
     "environment": (Thing, lambda _: os.getenv("GUARDED"), lambda _, patch: patch.setenv("GUARDED", "1")),
+    "whole environment": (Thing, lambda _: dict(os.environ), lambda _, patch: patch.setenv("GUARDED", "1")),
+    "shadowed builtin": (Thing, lambda _: round(1.5), lambda _, patch: patch.setitem(globals(), "round", abs)),
+    "patched builtin": (Thing, lambda _: ascii(1), lambda _, patch: patch.setitem(__builtins__, "ascii", str)),
+    "computed name in a module": (
+        Thing,
+        lambda _: getattr(SETTINGS, f"gain_{len('abc')}", 1),
+        lambda _, patch: patch.setattr(SETTINGS, "gain_3", 2, raising=False),
+    ),
+    "method of tensors": (Thing, lambda _: torch.Tensor.relu, lambda _, p: p.setattr(torch.Tensor, "relu", abs)),
+    "subclass of str": (lambda: Thing(a=Word("a")), lambda t: t.a, put("a", Word("b"))),
+    "subclass of int": (lambda: Thing(a=Count(1)), lambda t: t.a, put("a", Count(2))),
+    "native fields": (lambda: Thing(a=Span(1)), lambda t: t.a.days, put("a", Span(2))),
+    "view of a dict": (lambda: Thing(a=(a := {}), b=a.values()), lambda t: [*t.b], lambda t, _: t.a.update(a=1)),
+    "bound slot": (lambda: Thing(a=(a := []), b=a.__len__), lambda t: t.b(), lambda t, _: t.a.append(1)),
+    "record of an array": (lambda: np.zeros(1, [("a", int)])[0], lambda t: t["a"], lambda t, _: t.base.fill(1)),
+    "bound of a deque": (lambda: Thing(a=deque(maxlen=1)), lambda t: t.a.maxlen, put("a", deque(maxlen=2))),
+    "factory": (lambda: defaultdict(int), lambda t: t.default_factory(), put("default_factory", float)),
     "context variable": (Thing, lambda _: VARIABLE.get(), lambda *_: VARIABLE.set(VARIABLE.get() + 1)),
     "thread-local": (local, lambda t: t.gain, put("gain", 2)),
     "order of a dict": (lambda: {"a": 1, "b": 1}, lambda t: list(t), lambda t, _: t.update(a=t.pop("a"))),
@@ -158,6 +188,14 @@ def test_a_change_to_what_was_read_is_noticed(name, monkeypatch):
     guards = guards_of(read, thing := make())
     change(thing, monkeypatch)
     assert not guards.holds() and not guards.holds()
+
+
+@pytest.mark.parametrize(("given", "other"), [(Word("a"), Word("b")), (Count(1), Count(2)), (Span(1), Span(2))])
+def test_an_argument_whose_class_extends_a_builtin_counts_by_its_value(given, other):
+    watch = Watch([], [given], strict=True)
+    watch.run(lambda: None)
+    (guards := watch.guards()).forget_arguments()
+    assert guards.match([given]) is not None and guards.match([other]) is None
 
 
 @pytest.mark.parametrize("size", [None, 4])

@@ -7,24 +7,34 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
 from operator import attrgetter
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from tilewright.guards.objects import ABSENT, MEMOISED, dict_of
+from tilewright.guards.objects import ABSENT, MEMOISED, WORD, dict_of
 from tilewright.guards.reach import Part
 
-IMMUTABLE = (attrgetter, tuple, frozenset, slice, MethodType, BuiltinFunctionType, property, staticmethod, classmethod)
-_WORD = ctypes.sizeof(ctypes.py_object)
+IMMUTABLE = (
+    attrgetter,
+    tuple,
+    frozenset,
+    slice,
+    MethodType,
+    MethodWrapperType,
+    BuiltinFunctionType,
+    property,
+    staticmethod,
+    classmethod,
+)
 # PEP 509: up to Python 3.12, each change of a dict gives it a new version, which follows its header and its length.
 # Reading those is ten times as quick as going through the dicts, and a model has thousands.
 HAS_DICT_VERSIONS = sys.version_info < (3, 13)
-_HEADER = object.__basicsize__ // _WORD
+_HEADER = object.__basicsize__ // WORD
 _FUNCTION_FIELDS = 8  # Its code and its defaults are among the first eight.
 # All of memory as words, from the second on. Only words inside objects that a part keeps alive are read.
-_MEMORY = np.ctypeslib.as_array((ctypes.c_uint64 * (sys.maxsize // _WORD - 1)).from_address(_WORD))
+_MEMORY = np.ctypeslib.as_array((ctypes.c_uint64 * (sys.maxsize // WORD - 1)).from_address(WORD))
 
 
 class _Contents:
@@ -45,7 +55,7 @@ class _Contents:
             self._add_dict(value)
             return
         elif cls is FunctionType or cls is CellType:
-            first = id(value) // _WORD + _HEADER - 1
+            first = id(value) // WORD + _HEADER - 1
             self.words += range(first, first + (_FUNCTION_FIELDS if cls is FunctionType else 1))
         elif cls is list or cls is set:
             self.containers.append(value)
@@ -59,7 +69,7 @@ class _Contents:
 
     def _add_dict(self, value: dict[Any, Any]) -> None:
         if HAS_DICT_VERSIONS:
-            self.words.append(id(value) // _WORD + _HEADER)
+            self.words.append(id(value) // WORD + _HEADER)
         else:
             self.containers.append(value)
         if (value and not HAS_DICT_VERSIONS) or (type(value) is OrderedDict and len(value) > 1):  # It may be reordered.
@@ -84,7 +94,7 @@ class _Addresses:
     def _read(self) -> object:
         named = map(dict.get, self._namespaces, self._names, repeat(ABSENT))
         values = (*gc.get_referents(*self._holders), *chain.from_iterable(self._keyed), *named)
-        addresses = ctypes.string_at(id(values) + tuple.__basicsize__, _WORD * len(values))
+        addresses = ctypes.string_at(id(values) + tuple.__basicsize__, WORD * len(values))
         return addresses, any(self._empty), list(map(len, self._filled))
 
     def differ(self) -> bool:

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from tilewright.guards.addresses import IMMUTABLE, Group
-from tilewright.guards.objects import ABSENT, MEMOISED, cached_results, content_of, form_of, is_same
+from tilewright.guards.objects import ABSENT, MEMOISED, cached_results, content_of, form_of, global_in, is_same
 from tilewright.guards.reach import Change, Part, is_special_method
 from tilewright.ir.locks import fork_safe
 from tilewright.torch_private import TensorGuards
@@ -133,7 +133,7 @@ class Guards:
 
     def forget_arguments(self) -> None:
         for part in self._passing:
-            part.value = None
+            part.value = part.value if part.is_opaque else None
 
     def release(self) -> None:
         """Lets go of the objects, which may have been replaced for good. The next match starts from the roots."""
@@ -232,7 +232,8 @@ class Guards:
         """Whether no other object may stand for it. A tensor subclass has tensors inside it that are known apart."""
         if issubclass(part.cls, Tensor):
             return part.cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ and part.cls.__name__ != "FakeTensor"
-        return issubclass(part.cls, type | MEMOISED | Enum) or (self._by_identity and part.cls.__module__ != "builtins")
+        is_unique = issubclass(part.cls, type | MEMOISED | Enum) or part.is_opaque
+        return is_unique or (self._by_identity and part.cls.__module__ != "builtins")
 
 
 class _Match:
@@ -256,7 +257,7 @@ class _Match:
         if expected.value is not value or expected in self._guards._passing:
             self._new.append(expected)
             if expected in self._guards._passing:
-                return True
+                return expected.value is value or not expected.is_opaque
             # Whatever else held the old object must now hold this one.
             for each in filter(self._guards._order.__contains__, expected.referrers):
                 heapq.heappush(self._suspects, (self._guards._order[each], each))
@@ -287,9 +288,14 @@ class _Match:
             return
         attributes = value if kind is None else kind.attributes(value)
         for name, expected in part.attributes.items():
-            if not self.accepts(expected, attributes.get(name, ABSENT)):
+            if not self.accepts(
+                expected, global_in(attributes, name) if kind is None else attributes.get(name, ABSENT)
+            ):
                 raise _Mismatch(part, name)
         if kind is None:
+            for name in attributes.keys() - part.state if part.is_wide else ():
+                if global_in(attributes, name) is not ABSENT and not str(name).startswith("__"):
+                    raise _Mismatch(part, name)
             return
         is_class = issubclass(part.cls, type)
         for name in attributes.keys() - part.attributes.keys():

@@ -14,10 +14,10 @@ import random
 import sys
 import threading
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import get_annotations
 from itertools import chain
 from types import (
@@ -27,6 +27,7 @@ from types import (
     MappingProxyType,
     MemberDescriptorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
 )
 from typing import Any
@@ -49,6 +50,9 @@ _EXACT = (type(None), bool, int, str, bytes, range, torch.Size, torch.device, to
 _INEXACT = (float, complex, np.generic)  # `repr` tells 0.0 from -0.0, and NaN equals NaN.
 _INERT_PACKAGES = frozenset(("abc", "dataclasses", "inspect", "logging", "os", "re", "typing", "_io", "_thread"))
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+WORD = ctypes.sizeof(ctypes.py_object)
+
+stand_ins: dict[int, object] = {}  # What traces put among a module's globals for a while, in place of builtins.
 
 
 def is_same(a: object, b: object) -> bool:
@@ -65,7 +69,8 @@ class Kind:
     """How the instances of one type are read. One that has no `write` cannot have its items changed.
 
     A `volatile` object can change while it still refers to the same objects. `state` is what is inside it that is no
-    Python object. A generator of random numbers has a state that matters only to whoever draws from it.
+    Python object. A generator of random numbers has a state that matters only to whoever draws from it. An `opaque`
+    one has native fields that cannot be read, so no other object may stand for it.
     """
 
     items: Callable[[Any], list[Any]] = lambda _: []
@@ -74,6 +79,7 @@ class Kind:
     state: Callable[[Any], object] | None = None
     restore: Callable[[Any, Any], object] | None = None
     is_generator: bool = False
+    is_opaque: bool = False
     has_dict: bool = False
     slots: tuple[Any, ...] = ()
 
@@ -100,6 +106,11 @@ def dict_of(value: Any) -> dict[str, Any]:
         base = threading.local if issubclass(type(value), threading.local) else object
         found = base.__getattribute__(value, "__dict__")
     return found
+
+
+def global_in(namespace: Mapping[str, Any], name: str) -> Any:
+    value = namespace.get(name, ABSENT)
+    return ABSENT if id(value) in stand_ins else value
 
 
 def set_entry(names: dict[str, Any], name: str, value: Any) -> None:
@@ -161,6 +172,10 @@ def _restore_buffer(target: Any, content: bytes) -> None:
     target[:] = content if isinstance(target, bytearray) else array.array(target.typecode, content)
 
 
+def _plain_value(base: Any, value: Any) -> list[Any]:
+    return list(base.__getnewargs__(value))
+
+
 def _function_items(function: FunctionType) -> list[Any]:
     return [function.__code__, function.__defaults__, function.__kwdefaults__, *(function.__closure__ or ())]
 
@@ -182,10 +197,13 @@ def _stream_kind(base: Any) -> Kind:
 _C_DATA = ctypes.Structure.__base__
 _KINDS: dict[Any, Kind] = {
     OrderedDict: _dict_kind(OrderedDict),
+    defaultdict: replace(_dict_kind(dict), slots=(vars(defaultdict)["default_factory"],)),
     dict: _dict_kind(dict),
+    **dict.fromkeys(map(type, (globals().keys(), globals().values(), globals().items())), Kind(gc.get_referents)),
+    **{base: Kind(functools.partial(_plain_value, base)) for base in (int, str, bytes)},  # For their subclasses.
     list: Kind(list.copy, lambda target, items: list.__setitem__(target, slice(None), items)),
     set: _collection_kind(set, set.update),
-    deque: _collection_kind(deque, deque.extend),
+    deque: replace(_collection_kind(deque, deque.extend), state=lambda value: value.maxlen),
     tuple: Kind(lambda value: list(tuple.__iter__(value))),
     frozenset: Kind(list),
     slice: Kind(lambda value: [value.start, value.stop, value.step]),
@@ -193,7 +211,7 @@ _KINDS: dict[Any, Kind] = {
     CellType: Kind(_read_cell, _write_cell),
     FunctionType: Kind(_function_items),
     MethodType: Kind(lambda value: [value.__func__, value.__self__]),
-    BuiltinFunctionType: Kind(lambda value: [value.__name__, value.__self__]),
+    **dict.fromkeys((BuiltinFunctionType, MethodWrapperType), Kind(lambda value: [value.__name__, value.__self__])),
     functools.partial: Kind(lambda value: [value.func, value.args, value.keywords]),
     property: Kind(lambda value: [value.fget, value.fset]),
     staticmethod: Kind(lambda value: [value.__func__]),
@@ -209,6 +227,8 @@ _KINDS: dict[Any, Kind] = {
         state=lambda x: (x.dtype, x.shape, x.tobytes()),
         restore=_restore_array,
     ),
+    np.void: Kind(lambda value: [value.base], volatile=True, state=np.void.tobytes, restore=lambda *_: None),
+    np.poly1d: Kind(lambda value: [value.coeffs]),
     bytearray: Kind(volatile=True, state=bytes, restore=_restore_buffer),
     array.array: Kind(volatile=True, state=bytes, restore=_restore_buffer),
     _C_DATA: Kind(
@@ -232,7 +252,7 @@ _WRAPPER = Kind(lambda value: [value.original])  # Of our own objects, only the 
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of_instances(cls: type) -> Kind | None:
-    if cls in _EXACT or issubclass(cls, (*_INEXACT, ModuleType)):
+    if cls in _EXACT or (issubclass(cls, (*_INEXACT, ModuleType)) and not issubclass(cls, np.void)):
         return None
     if issubclass(cls, enum.Enum) and origin_of(cls.__module__) is not Origin.USER:
         return None
@@ -243,9 +263,10 @@ def _kind_of_instances(cls: type) -> Kind | None:
     mutable = [base for base in cls.__mro__ if not base.__flags__ & _IMMUTABLE_TYPE and "__slots__" in vars(base)]
     slots = tuple(each for base in mutable for each in vars(base).values() if type(each) is MemberDescriptorType)
     has_dict = (cls.__dictoffset__ != 0 and cls is not OrderedDict) or issubclass(cls, threading.local)
-    if known is None and not (has_dict or slots):
-        return None
-    return Kind(**{**vars(known or Kind()), "has_dict": has_dict, "slots": slots})
+    if known is None:
+        seen = object.__basicsize__ + WORD * (len(slots) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0))
+        return Kind(is_opaque=cls.__basicsize__ > seen, has_dict=has_dict, slots=slots) if has_dict or slots else None
+    return replace(known, has_dict=has_dict, slots=known.slots + slots)
 
 
 def kind_of(value: Any) -> Kind | None:
@@ -257,7 +278,7 @@ def kind_of(value: Any) -> Kind | None:
         return None if is_leaf else _kind_of_instances(type)
     if cls is FunctionType:
         is_leaf = not value.__closure__ and origin_of(value.__module__) is not Origin.USER
-    elif cls is BuiltinFunctionType:
+    elif cls in (BuiltinFunctionType, MethodWrapperType):
         is_leaf = kind_of(value.__self__) is None
     elif cls is tuple:
         is_leaf = all(type(each) in _EXACT or type(each) is float for each in value)

@@ -12,8 +12,11 @@ from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
-# The parts of PyTorch that models are written in, and ours that stand for model code. The rest is machinery.
-_MODEL_LEVEL = ("torch.nn.", "torch.ao.", "torch.distributions.", "torch.optim.", "tilewright.graph.frontend.experts.")
+# The parts of PyTorch and NumPy that models are written in, and ours that stand for model code. The rest is machinery.
+_MODEL_LEVEL = (
+    "torch.nn.", "torch.ao.", "torch.distributions.", "torch.optim.", "torch.amp.grad_scaler.", "numpy.polynomial.",
+    "tilewright.graph.frontend.experts.",
+)  # fmt: skip
 _STANDARD_FOLDER = sysconfig.get_path("stdlib")
 _ITEM_STORES = frozenset(("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"))
 _FIRST_IN_PLACE_OPERATOR = 13  # BINARY_OP's argument for `+=`.

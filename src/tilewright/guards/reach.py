@@ -17,7 +17,7 @@ from typing import Any
 from torch.jit import ScriptModule
 
 from tilewright.errors import ProgramError
-from tilewright.guards.objects import ABSENT, MEMOISED, Kind, cached_results, is_same, kind_of, set_entry
+from tilewright.guards.objects import ABSENT, MEMOISED, Kind, cached_results, global_in, is_same, kind_of, set_entry
 from tilewright.guards.origins import Origin, origin_of
 
 MOST_VALUES = 2_000_000
@@ -28,7 +28,8 @@ class Part:
     """One object that has contents. `value` is the live object, which another with equal contents may replace.
 
     `attributes` and `items` are what is expected inside it: parts, and leaves. A *wide* part has had attributes asked
-    for by computed names, so all of them count. A *namespace* is a module's globals, where only the listed names do.
+    for by computed names, so all of them count. A *namespace* is a module's globals, where only the listed names do;
+    the `state` of a wide one has all its names.
     A tensor has a `form` if the trace looked at it, and `content` if Python read its elements.
     """
 
@@ -51,6 +52,10 @@ class Part:
     @property
     def is_namespace(self) -> bool:
         return self.kind is None
+
+    @property
+    def is_opaque(self) -> bool:
+        return self.kind is not None and self.kind.is_opaque
 
     @property
     def children(self) -> Iterator["Part"]:
@@ -138,7 +143,7 @@ class Reach:
         if not part.is_wide:
             part.is_wide = True
             if part.is_namespace:
-                self.before[part][0].update({**part.value, **self.before[part][0]})
+                self._note_all(part)
             for name in self.before[part][0]:
                 self._follow(part, name)
             self._open_all()
@@ -151,10 +156,14 @@ class Reach:
 
     def add_global(self, namespace: Part, name: str) -> Any:
         """Follows a name, which may be absent, and gives its value."""
-        value = self.before[namespace][0].setdefault(name, namespace.value.get(name, ABSENT))
+        value = self.before[namespace][0].setdefault(name, global_in(namespace.value, name))
         self._follow(namespace, name)
         self._open_all()
         return value
+
+    def _note_all(self, namespace: Part) -> None:
+        for name in list(namespace.value):
+            self.before[namespace][0].setdefault(name, global_in(namespace.value, name))
 
     def _follow(self, part: Part, name: str) -> None:
         if name not in part.attributes:
@@ -178,7 +187,7 @@ class Reach:
         self.leaves[id(value)] = value
         if issubclass(type(value), ModuleType) and origin_of(vars(value).get("__name__")) is Origin.USER:
             namespace = self.namespace(vars(value))
-            self.before[namespace][0].update({**vars(value), **self.before[namespace][0]})
+            self._note_all(namespace)
             self._follow_named(namespace)
         elif hasattr(type(value), "__next__") and not isinstance(value, IOBase):
             is_named = parent is None or not parent.is_wide or key in self.names
@@ -240,7 +249,7 @@ class Reach:
             if (part.cls is dict or part.cls is OrderedDict) and not (part.value or items or attributes):
                 continue
             if part.kind is None:
-                now: Mapping[str, Any] = {name: part.value.get(name, ABSENT) for name in part.attributes}
+                now: Mapping[str, Any] = {name: global_in(part.value, name) for name in part.attributes}
                 names, new_items = list(now), items
             else:
                 now, new_items = part.kind.attributes(part.value), part.kind.items(part.value)

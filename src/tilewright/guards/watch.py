@@ -20,8 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from tilewright.errors import Span
+from tilewright.guards import objects
 from tilewright.guards.check import Guards, Probe
-from tilewright.guards.objects import MEMOISED, cached_results, content_of, form_of, kind_of
+from tilewright.guards.objects import ABSENT, MEMOISED, cached_results, content_of, dict_of, form_of, kind_of
 from tilewright.guards.origins import Names, Origin, asks_for_a_constant_name, codes_of, names_in, only_calls, origin_of
 from tilewright.guards.reach import Change, Part, Reach
 
@@ -108,6 +109,7 @@ class Watch:
     ) -> None:
         self.obstacle: BaseException | None = None
         self.is_symbolic, self._stand_ins = stand_ins is not None, stand_ins or {}
+        objects.stand_ins.update({id(each): each for each in self._stand_ins.values()})
         self._shadowed: dict[tuple[int, str], dict[str, Any]] = {}
         self.logged: list[tuple[logging.Logger, int, str]] = []
         self._strict, self._reach, self._was_alone = strict, Reach(opaque), threading.active_count() == 1
@@ -131,6 +133,7 @@ class Watch:
         self._around = {id(function.__code__): context for function, context in (around or {}).items()}
         self._hooks: dict[int, Callable[[FrameType], object]] = {
             id(type(os.environ).__getitem__.__code__): self._read_environment,
+            id(type(os.environ).__iter__.__code__): self._list_environment,
             id(logging.Logger.isEnabledFor.__code__): self._read_log_level,
             id(logging.Logger.findCaller.__code__): self._skip,
             id(logging.Logger.makeRecord.__code__): self._skip,
@@ -260,7 +263,6 @@ class Watch:
             if not only_calls(frame.f_code, name):
                 self._unshadow(namespace, name)
             elif is_new and all(only_calls(code, name) for code in codes_of(namespace)):
-                self._reach.add_global(self._reach.namespace(namespace), name)  # The guards see it as absent.
                 namespace[name] = self._stand_ins[name]
             self._shadowed[id(namespace), name] = namespace
 
@@ -286,8 +288,9 @@ class Watch:
         reach, values = self._reach, list[object]()
         if frame.f_code.co_name != "<module>":
             namespace = reach.namespace(frame.f_globals)
-            present = (names.globals | self._loose) & frame.f_globals.keys()
-            values += [reach.add_global(namespace, name) for name in present | (names.globals & names.stored)]
+            for name in names.globals | (self._loose & frame.f_globals.keys()):
+                values.append(value := reach.add_global(namespace, name))
+                values += [reach.add_global(reach.namespace(frame.f_builtins), name)] if value is ABSENT else []
         self._loose |= names.loose
         for namespace in list(reach.namespaces.values()) if names.loose else ():
             values += [reach.add_global(namespace, name) for name in names.loose & namespace.value.keys()]
@@ -358,6 +361,10 @@ class Watch:
     def _read_environment(self, frame: FrameType) -> None:
         if _is_asked_by_user(frame):
             self.probe(("environment", key := frame.f_locals["key"]), partial(frame.f_locals["self"].get, key))
+
+    def _list_environment(self, frame: FrameType) -> None:
+        if _is_asked_by_user(frame):
+            self.probe("environment", partial(list, frame.f_locals["self"]))
 
     def _read_thread(self, frame: FrameType) -> None:
         if _is_asked_by_user(frame):
@@ -486,6 +493,11 @@ class Watch:
             part.form, part.content = form_of(part.value), None if part.value.is_meta else content_of(part.value)
         for part in (part for part in reach.parts.values() if not self.minds_requires_grad):
             part.form = part.form and part.form[:-1]
+        for part in reach.namespaces.values():
+            part.state = frozenset(part.value) if part.is_wide else None
+        if self._strict:  # Programs patch this class, whose own code is not followed.
+            methods, named = dict_of(Tensor), [*reach.names.intersection(dir(Tensor))]
+            probes.append((lambda: [*map(methods.get, named)], [*map(methods.get, named)]))
         classes = [part for part in reach.parts.values() if issubclass(part.cls, type)]
         roots = [*(each for each in self._roots if type(each) is Part), *classes, *reach.namespaces.values()]
         return Guards(roots, self._arguments, reach.names, probes, ignored, by_identity=self._uses_identity)
