@@ -125,3 +125,47 @@ def test_a_residual_may_be_the_output_and_a_factor_may_not(target, device):
     assert torch.equal(out.float(), wanted)
     with pytest.raises(tw.TilewrightError, match="overlaps"):
         kernel(a, w, out, a)
+
+
+@pytest.mark.parametrize("kind", ["halo", "interleaved", "first block", "atomics", "masked", "strided"])
+def test_in_place_is_refused_unless_each_block_keeps_to_its_own_elements(kind):
+    @T.prim_func
+    def main(A: T.Tensor((512,), "float32"), B: T.Tensor((512,), "float32")):
+        with T.Kernel(2, threads=128) as b:
+            tile = T.alloc_shared((130,), "float32")
+            if kind == "halo":
+                T.copy(A[b * 128 - 1], tile)
+                for i in T.Parallel(130):
+                    if 0 < i < 129:
+                        B[b * 128 + i - 1] = tile[i - 1] + tile[i + 1]
+            elif kind == "interleaved":
+                T.copy(A[b], tile)
+                for i in T.Parallel(130):
+                    B[2 * i + b] = tile[i]
+            elif kind == "first block":
+                T.copy(A[0], tile)
+                if b == 0:
+                    T.copy(tile, B[0])
+            elif kind == "atomics":
+                T.copy(A[0], tile)
+                T.atomic_add(B[0], tile)
+            elif kind == "masked":
+                T.copy(A[b * 130], tile)
+                for i in T.Parallel(130):
+                    if tile[i] > 0:
+                        B[b * 130 + i] = -tile[129 - i]
+            else:
+                for wave in T.serial(2):
+                    if wave * 2 + b < 3:
+                        T.copy(A[(wave * 2 + b) * 130], tile)
+                        for i in T.Parallel(130):
+                            B[(wave * 2 + b) * 130 + i] = tile[129 - i]
+
+    kernel, x = tw.compile(main, target="cpu"), torch.randn(512)
+    if kind in ("masked", "strided"):
+        kernel(x, wanted := x.clone())
+        kernel(x, x)
+        assert torch.equal(x, wanted)
+    else:
+        with pytest.raises(tw.TilewrightError, match="one block may touch what another writes"):
+            kernel(x, x)

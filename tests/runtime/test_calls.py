@@ -155,6 +155,13 @@ def test_a_written_tensor_may_not_overlap_itself(pitch):
 
 
 def test_a_lazily_negated_view_is_not_read_as_its_storage():
+    @T.prim_func
+    def single(X: T.Tensor((1,), "float32")):
+        with T.Kernel(1):
+            X[0] = 1
+
+    with pytest.raises(ArgumentError, match="negated"):
+        tw.compile(single, target="cpu")(torch.tensor([2j]).conj().imag)
     with pytest.raises(ArgumentError, match="negated"):
         on_cpu(strided, -1)(torch.ones(6, 8, dtype=torch.complex64).conj().imag)
 

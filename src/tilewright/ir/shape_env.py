@@ -247,7 +247,8 @@ class ShapeEnv:
             return -math.inf
         if atom.operation != "//":
             needs_one = atom.operation == ("max" if is_rising else "min")
-            return (max if needs_one else min)(lower_bound(factor * each + rest) for each in self._values(atom))
+            ends: list[float] = [lower_bound(factor * each + rest) for each in self._values(atom)]
+            return (max if needs_one else min)(ends)
         dividend, divisor = atom.operands
         scaled = factor * (dividend - (divisor - 1) * is_rising) + rest * divisor  # At most `size * divisor`.
         if isinstance(divisor, int):

@@ -16,6 +16,7 @@ from tilewright.ir.dtypes import INT32, INT64, STORED_NAMES, DType
 from tilewright.ir.expr import ZERO, AddressParameter, Buffer, Const, Expr, Var, call, dense_strides
 from tilewright.ir.printer import python_text
 from tilewright.ir.program import Program, ordinary_range
+from tilewright.ir.simplify import bounds
 from tilewright.ir.stmt import Atomic, Evaluate, Let, Store, effects_of
 from tilewright.ir.symbols import Reading, even_sizes, readings
 from tilewright.ir.visit import variables_in, walk
@@ -237,8 +238,10 @@ class _Writer:
         i = self.index[tensor]
         yield f"shape{i} = a{i}.shape"
         yield f"if len(shape{i}) != {len(tensor.shape)}: raise arguments.wrong_rank({i}, a{i})"
-        if not _is_dense(tensor):
+        # The `imag` of a conjugate is such a view. It is contiguous only if it has one element.
+        if not _is_dense(tensor) or (tensor.dtype.is_float and all(bounds(x)[0] <= 1 for x in tensor.shape)):
             yield f"if a{i}.is_neg(): raise arguments.negated_view({i})"
+        if not _is_dense(tensor):
             yield f"strides{i} = a{i}.stride()"
 
     def check_scalar(self, var: Var) -> Iterator[str]:
