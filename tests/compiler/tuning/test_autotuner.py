@@ -87,6 +87,14 @@ def test_a_fast_but_wrong_candidate_is_skipped(timed, reference):
     assert result.libcode == result.kernel.get_kernel_source()
 
 
+def test_a_winner_from_the_disk_must_still_agree_with_the_reference(timed):
+    def times(gain):
+        return lambda x: gain * x
+
+    winners = [tuner([*TILES, WRONG], ref_prog=times(gain)).run().config for gain in (3, 2)]
+    assert winners == [WRONG, {"tile": 16}]
+
+
 def test_checks_can_be_replaced_or_skipped(timed):
     def same_signs(got, wanted):
         assert torch.equal(got[0].sign(), wanted[0].sign())

@@ -137,13 +137,22 @@ class Search:
             self.attempt(candidate, lambda each: setattr(each, "spec", self.trace(each.config)), "tracing")
         # Drawing inputs must not move the caller's random numbers, or they would depend on what the cache holds.
         with self.on_device(), torch.random.fork_rng([] if self.gpu is None else [self.gpu]):
-            winner, latency, ref_latency, failures = json.loads(cache.cached(self.key(), self.decide))
-            best = self.candidates[winner]
-            if not hasattr(best, "kernel"):
-                best.build()
+            decision = cache.cached(key := self.key(), self.decide)
+            if not self.is_still_right(self.candidates[json.loads(decision)[0]]):
+                cache.store(key, decision := self.decide())
+        winner, latency, ref_latency, failures = json.loads(decision)
+        best = self.candidates[winner]
         best.kernel.config, best.kernel.latency, best.kernel.ref_latency = best.config, latency, ref_latency
         skipped = [(each.config, why) for each, why in zip(self.candidates, failures, strict=True) if why]
         return AutotuneResult(best.kernel, best.config, latency, ref_latency, skipped)
+
+    def is_still_right(self, winner: _Candidate) -> bool:
+        """One that comes from the disk is checked again, since no key can hold all that the reference reads."""
+        if not hasattr(winner, "kernel"):
+            winner.build()
+            if self.settings.ref_prog:
+                self.attempt(winner, self.check, "running")
+        return not winner.failure
 
     def key(self) -> list[str]:
         """All that the outcome depends on, apart from the inputs' values."""
@@ -225,18 +234,22 @@ class Search:
                 torch.cuda.synchronize()  # Candidates run on another thread, and so on another stream.
         return self.problems[signature]
 
+    def check(self, candidate: _Candidate) -> None:
+        """With no reference, it only notes the answer, for `outvote`."""
+        if self.settings.skip_check:
+            return
+        problem = self.prepare(candidate.kernel)
+        outputs = candidate.kernel.get_profiler().outputs(problem.inputs)
+        if problem.wanted is not None:
+            self.compare(outputs, problem.wanted)
+        elif group := next((group for answer, group in problem.answers if self.agree(outputs, answer)), None):
+            group.append(candidate)
+        else:
+            problem.answers.append((outputs, [candidate]))
+
     def measure(self, candidate: _Candidate) -> None:
-        kernel, settings = candidate.kernel, self.settings
-        problem = self.prepare(kernel)
-        if not settings.skip_check:
-            outputs = kernel.get_profiler().outputs(problem.inputs)
-            if problem.wanted is not None:
-                self.compare(outputs, problem.wanted)
-            elif group := next((group for answer, group in problem.answers if self.agree(outputs, answer)), None):
-                group.append(candidate)
-            else:
-                problem.answers.append((outputs, [candidate]))
-        call = partial(kernel, *copies(problem.inputs))
+        self.check(candidate)
+        settings, call = self.settings, partial(candidate.kernel, *copies(self.prepare(candidate.kernel).inputs))
         times = [each.latency for each in self.alive if hasattr(each, "latency")]
         if settings.early_stop and times:
             glimpse = self.time(call, _n_warmup=1, _n_repeat=5, return_mode="min")
