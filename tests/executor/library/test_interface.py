@@ -177,6 +177,21 @@ def test_a_weight_is_replaced_by_name(library, engine, module):
     assert_same(library(*inputs), engine(*inputs))
 
 
+@on_cpu
+@torch.no_grad()
+def test_a_weight_whose_value_is_compiled_in_cannot_be_replaced(tmp_path):
+    class Gain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain, self.shift = nn.Buffer(torch.tensor(2.0)), nn.Buffer(torch.tensor(1.0))
+
+        def forward(self, x):
+            return (x * self.gain + self.shift) * float(self.gain)
+
+    exported(tmp_path / "gain", Gain(), torch.randn(3))
+    assert [*Library(tmp_path / "gain", "gain").weights] == ["shift"]
+
+
 WRONG_TENSORS = [
     (0, {"dtype": DLDataType(0, 32, 1)}, "input `ids` has dtype int32, but must have int64"),
     (2, {"dtype": DLDataType(4, 16, 1)}, "output `logits` has dtype bfloat16, but must have float32"),

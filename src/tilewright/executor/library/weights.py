@@ -17,7 +17,7 @@ from tilewright.executor.library.signature import Axis, TensorInfo
 from tilewright.executor.library.text import array, braced, encodable, string, table
 from tilewright.executor.memory_plan import room_for
 from tilewright.executor.saved.writer import SavedPlan, bytes_of
-from tilewright.runtime.arguments import span
+from tilewright.runtime.arguments import may_share_memory, span
 
 CHUNK_BYTES = 2 << 20
 MARK = "tilewright_library_weights"
@@ -60,6 +60,7 @@ class Weights:
     """`numbers` has the buffer of each block of the plans' state. `named` are the module's parameters and buffers.
 
     One that shares only a part of its memory with another cannot be replaced, since the other would not follow.
+    Nor can one whose value the module's Python read.
     """
 
     def __init__(self, plans: Sequence[SavedPlan], named: Mapping[str, Tensor]) -> None:
@@ -79,6 +80,8 @@ class Weights:
                     self.buffers.append(Buffer(name, tensor, block.bytes))
                 self.numbers[block] = known[identity]
                 self.buffers[known[identity]].is_state |= block in plan.written
+        specialised = [tensor for plan in plans for tensor in plan.specialised]
+        named = {name: x for name, x in named.items() if not any(may_share_memory(x, each) for each in specialised)}
         whole = (stretches & known.keys()) - {*_overlapping([*stretches])}
         self._named = {name: (x, known[_stretch(x)]) for name, x in named.items() if _stretch(x) in whole}
 

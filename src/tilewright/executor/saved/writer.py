@@ -29,13 +29,14 @@ class SavedPlan:
     """`call` has distinct tensors, and `returned` is what it gives, with `results` for the executable's results.
 
     `constants` are the blocks of the state that nothing ever writes, so that equal ones need be stored only once.
-    `written` are all that a call may change.
+    `written` are all that a call may change. The values of the `specialised` tensors are compiled in.
     """
 
     executable: Executable
     state: Mapping[Block, Tensor]
     constants: Collection[Block]
     written: Collection[Block]
+    specialised: Sequence[Tensor]
     call: Call
     declared: Sequence[Declared] | None
     guards: ArgumentGuards

@@ -117,6 +117,7 @@ class Saver:
             plan.residents(),
             plan.kept.keys() - written,
             written,
+            [part.value for part in contract.guards.tensors if part.content is not None],
             call,
             None if self._shapes is None else [self._shapes.declared[name] for name in call.tensor_names],
             guards,
