@@ -1,6 +1,7 @@
 """Split-KV decoding. One new token per sequence gives too few blocks to fill a GPU, so the keys are split too.
 
 One kernel attends to each split, and a second merges the results. A group of query heads shares each head of keys.
+The last tile is moved back to end with its sequence, since a weight of 0 would not hide a NaN in the cache's rest.
 """
 
 import torch
@@ -40,10 +41,11 @@ def make(batch, heads, group, capacity, dim, splits, block_K=128, stages=2):
             T.copy(Q[b, h, 0, 0], q)
             total, row_max, row_sum = start_softmax(ROWS, dim)
             for step in T.Pipelined(split * steps // splits, (split + 1) * steps // splits, num_stages=stages):
-                key = step * block_K
+                overhang = T.max((step + 1) * block_K - length, 0)
+                key = step * block_K - overhang  # Rows before the first read as zeros.
                 T.copy(K[b, h, key, 0], k)
                 T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
-                advance_softmax(scores, lambda i, j, key=key: key + j < length, scale, total, row_max, row_sum)
+                advance_softmax(scores, lambda i, j, seen=overhang: j >= seen, scale, total, row_max, row_sum)
                 T.copy(scores, weights)
                 T.copy(V[b, h, key, 0], v)
                 T.gemm(weights, v, total)
@@ -63,6 +65,8 @@ def inputs(device, batch, heads, group, capacity, dim, splits):
 
 def check(kernel, device, **sizes):
     q, k, v, lengths = inputs(device, **sizes)
+    for b, length in enumerate(lengths.tolist()):
+        k[b, :, length:] = v[b, :, length:] = torch.nan
     out = kernel(q, k, v, lengths)
     for b, length in enumerate(lengths.tolist()):
         wanted = F.scaled_dot_product_attention(q[b].float(), k[b, :, :length].float(), v[b, :, :length].float())
