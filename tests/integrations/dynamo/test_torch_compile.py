@@ -69,6 +69,11 @@ def test_one_plan_serves_all_values_of_dynamos_symbols(plans, dynamic, count):
         torch.testing.assert_close(function(x, number), folds(x, number))
 
 
+def test_a_pure_graph_has_no_side_effect_to_repeat():
+    compiled(module := mlp())(randn(4, 16))
+    assert not tw.engines(module)[0]._entries.latest.contract.has_effects
+
+
 def test_an_axis_that_dynamo_holds_fixed_is_a_constant(monkeypatch):
     traces, make_plan = [], engine.make_plan
     monkeypatch.setattr(engine, "make_plan", lambda found, *args: traces.append(found) or make_plan(found, *args))

@@ -79,6 +79,8 @@ class _Runner:
         use_real_autocast(graph)
         self._is_number = unwrap_numbers(graph)
         self._unread, self._carried = read_sizes_from_tensors(graph)
+        # Dynamo's graph writes its code on first use. In a trace, that would be a side effect for each call to repeat.
+        graph.code  # noqa: B018
         self._axes = [
             (False, True) if k in self._carried else varying_axes(x) for k, x in enumerate(placeholders(graph))
         ]
