@@ -83,6 +83,18 @@ def test_work_is_counted_through_loops_that_differ_between_blocks(by_data, flops
     assert (cost.share is None) == by_data
 
 
+def test_a_gather_counts_only_the_rows_that_it_can_reach():
+    @T.prim_func
+    def lookup(table: T.Tensor((5000, 32)), rows: T.Tensor((3,), "int32"), out: T.Tensor((3, 32))):
+        with T.Kernel(3, threads=32) as k:
+            T.copy(table[rows[k], :], out[k, :])
+
+    kernel = tw.compile(lookup, out_idx=-1, target="sim")
+    assert roofline.cost_of(kernel, [torch.ones(5000, 32), torch.zeros(3).int()], budget=1).bytes == 3 * 4 * (
+        2 * 32 + 1
+    )
+
+
 def test_a_kernels_page_sets_source_beside_cuda_and_keeps_names_as_text():
     kernel = triangle.with_options(target="cuda -arch=sm_90a")(3)
     shown = Page(page("<img src=x>", [of_kernel(kernel, None)]))
@@ -105,7 +117,8 @@ def test_an_engines_page_shows_its_graph_and_memory(command, tmp_path):
     assert done.returncode == 0, done.stderr
     shown = Page((tmp_path / "out" / "page.html").read_text(encoding="utf-8"))
     assert (shown.count("circle"), shown.count("path"), shown.count("rect")) == (2, 1, 1)
-    assert "linear" in shown.text and len(re.findall(r"% \((memory|compute)\)", shown.text)) == 2
+    assert "linear" in shown.text and len(re.findall(r"% of the roofline \((memory|compute)\)", shown.text)) == 2
+    assert "in eager PyTorch" in shown.text and [x for tag, x in shown.tags if tag == "input" and "checked" not in x]
     links = {attributes["href"] for tag, attributes in shown.tags if tag == "a"}
     assert links and links <= {f"#{attributes.get('id')}" for _, attributes in shown.tags}
 
@@ -161,6 +174,10 @@ def test_a_saved_engine_is_timed_at_its_examples_shape(tmp_path):
     engine.save(tmp_path / "model.engine")
     [subject] = watching.subjects_of(str(tmp_path / "model.engine"), (), is_module=False)
     assert subject.inputs == "int64[7, 3]" and subject.call().shape == (7, 3, 4)
+    assert "only machine code" in page("saved", [subject])
+    with torch.profiler.profile() as profile:
+        subject.call()
+    assert "embedding" in {event.name for event in profile.events()}
 
 
 def test_launches_have_their_layers_names_in_pytorchs_profiler(default_target):

@@ -48,20 +48,29 @@ def _checked(subject: Subject) -> float | None:
     return difference(_results(subject.call, 0), wanted)
 
 
-def _figures(subject: Subject, wrong: list[str]) -> dict[str, str]:
+def times_of(subject: Subject) -> tuple[float, float | None]:
+    """Ours, and PyTorch's if it can do the same in the memory that there is."""
     assert subject.call is not None
+    ours = time_of(subject.call, subject.target, BUDGET)
+    try:
+        return ours, time_of(subject.in_pytorch, subject.target, BUDGET) if subject.in_pytorch else None
+    except torch.OutOfMemoryError:
+        return ours, None
+
+
+def _figures(subject: Subject, wrong: list[str]) -> dict[str, str]:
     if subject.kernel is not None:
         cost = cost_of(subject.kernel, subject.arguments, budget=BUDGET)
         assert cost.time is not None
         rates = {"TFLOP/s": f"{cost.flops / cost.time / 1e9:.3g}"} if cost.flops else {}
         shares = {"Of roofline": f"{cost.share:.0%} ({cost.bound})"} if cost.share else {}
         return {"ms": f"{cost.time:.4f}", "GB/s": f"{cost.bytes / cost.time / 1e6:.4g}", **rates, **shares}
-    if subject.in_pytorch is None:
-        return {"ms": f"{time_of(subject.call, subject.target, BUDGET):.4f}"}
+    ours, theirs = times_of(subject)
+    if theirs is None:
+        return {"ms": f"{ours:.4f}"} | ({"PyTorch": "out of memory"} if subject.in_pytorch else {})
     error = _checked(subject)
     if error is not None and error > LARGEST_ERROR and not subject.chooses_tokens:
         wrong.append(subject.name)
-    ours, theirs = (time_of(each, subject.target, BUDGET) for each in (subject.call, subject.in_pytorch))
     verdict = "varies" if error is None else f"{error:.0%} of tokens" if subject.chooses_tokens else f"{error:.1e}"
     return {"ms": f"{ours:.4f}", "PyTorch": f"{theirs:.4f}", "Speed-up": f"{theirs / ours:.2f}x", "Difference": verdict}
 

@@ -1,5 +1,6 @@
 """The content of `explain`'s page. `page.html` lays it out, and escapes every name."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, product
@@ -11,13 +12,13 @@ import torch
 import tilewright as tw
 from tilewright.backends.cuda import pipeline
 from tilewright.backends.cuda.chips import CHIPS
-from tilewright.cli.bench import BUDGET
-from tilewright.cli.roofline import Cost, cost_of, time_of
+from tilewright.cli.bench import BUDGET, times_of
+from tilewright.cli.roofline import Cost, cost_of
 from tilewright.cli.runs import Row, Run, runs_of
 from tilewright.cli.subjects import Subject
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.report import Report
-from tilewright.errors import ArgumentError, Span
+from tilewright.errors import Span
 from tilewright.executor.executable import value_of
 from tilewright.executor.instance import Instance
 from tilewright.executor.memory_plan import lifetimes
@@ -63,16 +64,22 @@ class PlanPart:
     rows: list[Row]
     placed: list[Placed]
 
+    @property
+    def slowest_first(self) -> list[Row]:
+        return sorted(self.rows, key=lambda row: -(row.time or 0))
+
 
 @dataclass
 class Section:
-    """A kernel has a `cost`, and anything else `plans` and a `time`."""
+    """A kernel has a `cost`. Anything else has `plans`, times, and by their numbers the kernels' `shares` of those."""
 
     subject: Subject
     kernels: list[KernelPart]
     cost: Cost | None = None
     plans: list[PlanPart] = field(default_factory=list)
     time: float | None = None
+    in_pytorch: float | None = None
+    shares: dict[int, float] = field(default_factory=dict)
 
 
 def _corner(layout: Layout) -> list[list[tuple[int, int]]]:
@@ -120,11 +127,15 @@ def _section(subject: Subject, parts: dict[JITKernel, KernelPart]) -> Section:
     for run in runs_of(subject.call):
         with torch.inference_mode(), torch.cuda.device_of(torch.empty(0, device=run.plan.machine.device)):
             plans.append(PlanPart(run, list(run.rows()), _placed(run.instance)))
-    if not plans:
-        raise ArgumentError(f"{subject.name} holds only machine code", help="explain the script that saved it")
     kernels = described([row.kernel for plan in plans for row in plan.rows if row.kernel])
-    time = None if subject.target == "sim" else time_of(subject.call, subject.target, BUDGET)
-    return Section(subject, kernels, None, plans, time)
+    if subject.target == "sim":
+        return Section(subject, kernels, None, plans)
+    spent: dict[int | None, float] = defaultdict(float)
+    for row, count in ((row, plan.run.count) for plan in plans for row in plan.rows):
+        spent[parts[row.kernel].number if row.kernel else None] += (row.time or 0) * count
+    shares = {part.number: spent[part.number] / sum(spent.values()) for part in kernels}
+    ours, theirs = times_of(subject)
+    return Section(subject, sorted(kernels, key=lambda part: -shares[part.number]), None, plans, ours, theirs, shares)
 
 
 def page(title: str, subjects: Sequence[Subject], *, slowest_first: bool = False) -> str:

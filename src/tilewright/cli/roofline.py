@@ -2,6 +2,8 @@
 
 import math
 import statistics
+import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,10 +13,12 @@ import torch
 
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.tuning.timing import do_bench
-from tilewright.ir.expr import Expr, Var
-from tilewright.ir.simplify import evaluate
-from tilewright.ir.stmt import Block, For, Gemm, If, Let
-from tilewright.ir.visit import walk
+from tilewright.ir.expr import Access, Buffer, Expr, Load, Var
+from tilewright.ir.program import Program
+from tilewright.ir.simplify import bounds, evaluate
+from tilewright.ir.stmt import Block, For, Gemm, If, Let, Parallel, Stmt, TileOp, While
+from tilewright.ir.visit import subexpressions, walk, with_ancestors
+from tilewright.kernels import matmul
 from tilewright.runtime.launcher import describer, used_by
 from tilewright.torch_private import DisableTorchFunction
 
@@ -74,6 +78,31 @@ def _flops(block: Block, values: dict[Var, Any]) -> float:
     return total
 
 
+def _most_elements(program: Program, values: Mapping[Var, Any]) -> Counter[Buffer]:
+    """At most how many of each tensor's elements are moved, which for a gather or a cache is far fewer than all."""
+
+    def longest(extent: Expr) -> Any:
+        try:
+            return max(evaluate(extent, values), 0)
+        except (LookupError, ZeroDivisionError):
+            return max(bounds(extent)[1], 0)
+
+    def trips(stmt: Stmt) -> Any:
+        extents = stmt.extents if isinstance(stmt, Parallel) else [stmt.extent] if isinstance(stmt, For) else []
+        return sys.maxsize if isinstance(stmt, While) else math.prod(map(longest, extents))
+
+    found = Counter[Buffer]()
+    for kernel in program.kernels:
+        for stmt, around in with_ancestors(kernel.body):
+            times = math.prod(map(longest, kernel.grid)) * math.prod(map(trips, around))
+            if not any(isinstance(each, Parallel) for each in around):
+                times *= math.prod(map(longest, stmt.dst.shape)) if isinstance(stmt, TileOp) else kernel.threads
+            for access in (each for each in subexpressions(*stmt.expressions) if isinstance(each, Access)):
+                found[access.buffer] += times if isinstance(access, Load) else sys.maxsize
+            found.update(dict.fromkeys((*stmt.inputs, *stmt.outputs), times))
+    return found
+
+
 def time_of(function: Callable[[], object], device: str, budget: float, summary: str = "median") -> float:
     with DisableTorchFunction():  # The CPU's stand-in for a GPU would be timed too.
         return float(do_bench(function, warmup=budget / 4, rep=budget, return_mode=summary, device=device))
@@ -91,16 +120,19 @@ def flops_per_ms(device: str, element_bytes: int) -> float:
     """Tensor cores' rate halves with each doubling of the width. The cpu target multiplies every type in float32."""
     size, dtype = (4096, torch.float16) if device == "cuda" else (768, torch.float32)
     a = torch.randn(size, size, dtype=dtype, device=device)
-    return 2 * size**3 / time_of(lambda: a @ a, device, 100, "min") * (2 / element_bytes if device == "cuda" else 1)
+    gemms = [lambda: a @ a, *[lambda: matmul(a, a, target="cpu")] * (device == "cpu")]  # MKL is slow on some CPUs.
+    least = min(time_of(each, device, 100, "min") for each in gemms)
+    return 2 * size**3 / least * (2 / element_bytes if device == "cuda" else 1)
 
 
 def cost_of(kernel: JITKernel, arguments: Sequence[Any], *, budget: float) -> Cost:
-    """Each tensor counts once and whole, and each `T.gemm` with its padding. Timing takes `budget` milliseconds."""
+    """No element of a tensor counts twice, and each `T.gemm` with its padding. Timing takes `budget` milliseconds."""
     program = kernel.program
     described = describer(program, kernel.out_idx)(_meta, *arguments)
     values = dict(zip(program.arguments, described, strict=True))
-    traffic = sum(_distinct_bytes(values[tensor]) for tensor in used_by(program))
     scalars = {var: value for var, value in values.items() if isinstance(var, Var)}
+    most = _most_elements(program, scalars)
+    traffic = sum(min(_distinct_bytes(values[each]), most[each] * each.dtype.bytes) for each in used_by(program))
     try:
         flops = sum(_over([*zip(each.blocks, each.grid, strict=True)], each.body, scalars) for each in program.kernels)
     except (LookupError, ZeroDivisionError):

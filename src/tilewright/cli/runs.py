@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.cli.roofline import Cost, cost_of
+from tilewright.cli.roofline import Cost, cost_of, time_of
 from tilewright.cli.subjects import replaced, shapes_text
 from tilewright.compiler.kernel import JITKernel
 from tilewright.executor.executable import Block, View, leaves
@@ -20,17 +20,18 @@ from tilewright.runtime.launcher import written_by
 _STEP_BUDGET = 5  # Milliseconds of timing for each launch.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Row:
-    """A step. `sources` are the numbers of those whose results it reads. Work left to PyTorch has no `kernel`."""
+    """A step. `sources` are the numbers of those whose results it reads. PyTorch's has no `kernel` or `cost`."""
 
     number: int
     layer: str
     operators: str
     shapes: str
     sources: list[int]
-    kernel: JITKernel | None = None
-    cost: Cost | None = None
+    kernel: JITKernel | None
+    cost: Cost | None
+    time: float | None
 
 
 @dataclass
@@ -52,22 +53,29 @@ class Run:
         instance, writers = self.instance, dict[Block, set[int]]()
         memory = instance.memory([*self.inputs, *instance.new_results()], self.state)
         for number, (step, action) in enumerate(zip(self.steps, instance.actions(memory), strict=True)):
-            kernel, cost = None, None
+            kernel, cost, time = None, None, None
             if isinstance(step, Launch):
                 kernel, layer, operators = self.plan.kernels[step.spec], step.layer, ", ".join(step.operators)
                 pairs = zip(kernel.program.params, step.arguments, strict=True)
                 written = [x for param, x in pairs if isinstance(x, View) and param in written_by(kernel.program)]
-                before = [(x, x.clone()) for x in map(memory.argument, written)]
-                cost = cost_of(kernel, [*map(memory.argument, step.arguments)], budget=_STEP_BUDGET)
-                for tensor, old in before:  # It may update them.
-                    tensor.copy_(old)
             else:
-                written, layer, operators = list(step.outputs), "", f"{step.node.name} {step.node.reason}"
+                written, layer, operators = list(step.outputs), "", step.node.name
+                operators += f", because {step.node.reason}" * bool(step.node.reason)
+            before = [(x, x.clone()) for x in map(memory.argument, written)]
+            if kernel is not None and isinstance(step, Launch):
+                cost = cost_of(kernel, [*map(memory.argument, step.arguments)], budget=_STEP_BUDGET)
+                time = cost.time
+            elif (machine := self.plan.machine).target.kind != "sim":
+                time = time_of(action, machine.device.type, _STEP_BUDGET)
+            for tensor, old in before:  # The step may update them.
+                tensor.copy_(old)
             action()
             read = [view for view in step.views if view not in written]
-            shapes = " → ".join(shapes_text([x.at(instance.sizes) for x in views], 3) for views in (read, written))
+            shapes = " → ".join(
+                shapes_text([x.at(instance.sizes) for x in each], 4) for each in (read, written) if each
+            )
             sources = sorted({row for view in read for row in writers.get(view.block, ())})
-            yield Row(number, layer, operators, shapes, sources, kernel, cost)
+            yield Row(number, layer, operators, shapes, sources, kernel, cost, time)
             for view in written:
                 writers.setdefault(view.block, set()).add(number)
 

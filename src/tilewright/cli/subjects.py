@@ -13,8 +13,9 @@ from torch import Tensor
 
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.tuning.supply import TensorSupplyType, random_tensor
+from tilewright.executor.executable import View
 from tilewright.executor.saved import trees
-from tilewright.executor.saved.engine import load_engine
+from tilewright.executor.saved.engine import LoadedEngine, load_engine
 from tilewright.executor.saved.signatures import names_of
 from tilewright.graph.engine.engine import Engine
 from tilewright.graph.frontend import ambient
@@ -114,20 +115,24 @@ def of_training(graph: Any, args: Sequence[Any]) -> Subject:
     return Subject("forward and backward", inputs, target, partial(step, graph.run), partial(step, graph._plain))
 
 
+def of_loaded_engine(
+    engine: LoadedEngine, args: Sequence[Any], kwargs: Mapping[str, Any], name: str = "a saved engine"
+) -> Subject:
+    return Subject(name, (args, kwargs), engine._device.type, _inferring(engine, args, kwargs))
+
+
 def of_saved_engine(path: Path) -> list[Subject]:
     """For the shapes of the calls that it was made from. Integers are 0, which is a valid index, and masks are 1."""
     engine, found = load_engine(path), {}
+
+    def made_up(name: str, view: View, shape: Sequence[int]) -> Tensor:
+        supply = TensorSupplyType.Auto if view.dtype.is_floating_point else TensorSupplyType.Zero
+        return random_tensor(shape, view.dtype, TensorSupplyType.One if "mask" in name else supply, str(engine._device))
+
     for plan in engine._plans:
         shapes = plan.example or [view.shape for view in plan.inputs]
-        tensors = []
-        for name, view, shape in zip(names_of(plan.arguments, len(shapes)), plan.inputs, shapes, strict=True):
-            supply = TensorSupplyType.Auto if view.dtype.is_floating_point else TensorSupplyType.Zero
-            tensors.append(
-                random_tensor(
-                    shape, view.dtype, TensorSupplyType.One if "mask" in name else supply, str(engine._device)
-                )
-            )
+        tensors = [*map(made_up, names_of(plan.arguments, len(shapes)), plan.inputs, shapes)]
         bound = BoundArguments(engine._signature, trees.decode(plan.arguments, tensors))
-        subject = Subject(path.name, tensors, engine._device.type, _inferring(engine, bound.args, bound.kwargs))
+        subject = of_loaded_engine(engine, bound.args, bound.kwargs, path.name)
         found[subject.inputs] = subject
     return list(found.values())

@@ -16,6 +16,7 @@ from tilewright.cli.subjects import Subject, replaced
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.torch_op import dispatch_modes, is_dynamo_tracing
 from tilewright.errors import ArgumentError
+from tilewright.executor.saved.engine import LoadedEngine
 from tilewright.graph.engine.engine import Engine
 from tilewright.integrations.accelerate.drop_in import Forward
 from tilewright.integrations.accelerate.modules import engines
@@ -88,6 +89,7 @@ def subjects_of(script: str, arguments: Sequence[str], *, is_module: bool) -> li
             JITKernel, "__call__", lambda kernel, args, _: subjects.of_kernel(kernel, [*map(as_tensor, args)])
         )
         watcher.watch(Engine, "__call__", subjects.of_engine)
+        watcher.watch(LoadedEngine, "__call__", subjects.of_loaded_engine)
         watcher.watch(Forward, "__init__", watcher.watch_generate)
         watcher.watch(TrainedGraph, "run", _training)
         run_script(script, arguments, is_module=is_module)

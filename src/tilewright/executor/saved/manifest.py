@@ -73,8 +73,8 @@ class Encoder:
 
         def step(each: Step | Choice[Step]) -> Json:
             match each:
-                case KernelLaunch(kernel, arguments):
-                    return {"kernel": self._kernel(kernel), "arguments": [*map(argument, arguments)]}
+                case KernelLaunch(kernel, arguments, label):
+                    return {"kernel": self._kernel(kernel), "arguments": [*map(argument, arguments)], "label": label}
                 case Choice(selector, cases):
                     return {"selector": size(selector), "cases": [[*map(step, case)] for case in cases]}
                 case HostCall(_, RangeCheck(operator), (indices,), _, ends):
@@ -234,7 +234,7 @@ def decode_executable(fields: Json, kernels: Sequence[Kernel]) -> tuple[Executab
         if each is None:
             return Unbuilt()
         if "kernel" in each:
-            return KernelLaunch(kernels[each["kernel"]], tuple(map(argument, each["arguments"])))
+            return KernelLaunch(kernels[each["kernel"]], tuple(map(argument, each["arguments"])), each.get("label", ""))
         if "selector" in each:
             return Choice(size(each["selector"]), tuple(tuple(map(step, case)) for case in each["cases"]))
         *ends, operator = each["check_range"]
