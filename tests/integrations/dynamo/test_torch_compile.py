@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 
+import tilewright as tw
 from tilewright.graph.engine import engine
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
