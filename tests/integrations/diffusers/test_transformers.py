@@ -232,6 +232,16 @@ def test_a_lora_that_is_prepared_for_hot_swapping_has_its_strength_followed(twin
         assert differ(both.draw(), loaded)
 
 
+def test_a_calls_scale_reaches_an_adapter_that_was_put_into_one_block(twins):
+    def adapt(pipe):
+        torch.manual_seed(0)
+        config = LoraConfig(r=4, lora_alpha=80, target_modules=["to_v"], init_lora_weights=False)
+        inject_adapter_in_model(config, pipe.transformer.blocks[0])
+
+    both = twins("wan", before=adapt)
+    assert differ(both.draw(attention_kwargs={"scale": 0.1}), both.draw())
+
+
 def test_an_adapter_of_pefts_own_is_followed(twins):
     """PixArt's pipeline loads no LoRA itself."""
     both = twins("pixart")

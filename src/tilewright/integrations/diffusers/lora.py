@@ -100,7 +100,6 @@ def scaled(module: nn.Module, kwargs: dict[str, Any]) -> Iterator[dict[str, Any]
         return
     options = dict(kwargs[name])
     scale = options.pop("scale", 1.0)
-    scale = scale if hasattr(module, "peft_config") else 1.0  # The search for layers takes longer than a call.
     scale_lora_layers(module, scale)
     try:
         yield kwargs | {name: options or None}
