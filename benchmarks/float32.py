@@ -1,10 +1,16 @@
-"""The error against float64 of float32 GEMMs without TF32, as a multiple of cuBLAS's. Needs a GPU.
+"""The error against float64 of float32 without TF32, as a multiple of eager PyTorch's. Needs a GPU.
 
-The shapes lie on both sides of each limit in `kernels/gemm/accuracy.py`. Those that take BF16x6 must not exceed 1.
+The GEMMs lie on both sides of each limit in `kernels/gemm/accuracy.py`. Those that take BF16x6 must not exceed 1.
+Convolutions and attention must not exceed 2.
 """
 
-import torch
+from functools import partial
 
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tilewright as tw
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.core.launch import Queue
@@ -18,6 +24,22 @@ SHAPES = [
     (512, 512, 256), (512, 512, 1024), (512, 1024, 2048), (128, 256, 256), (128, 1024, 4096), (32, 1024, 512),
     (32, 4096, 4096), (24, 256, 1024), (64, 64, 512), (64, 64, 16384), (4096, 64, 1024),
 ]  # fmt: skip
+# Images, channels, outputs, the side of an image, and that of the window.
+CONVOLUTIONS = [
+    (8, 64, 64, 56, 3), (8, 16, 16, 32, 3), (8, 32, 64, 28, 1), (8, 256, 64, 28, 1), (1, 512, 512, 7, 3),
+    (1, 2048, 512, 7, 1), (2, 1280, 1280, 16, 3), (1, 8, 8, 16, 3),
+]  # fmt: skip
+# Heads, queries, keys and width.
+ATTENTIONS = [(8, 64, 64, 16), (16, 197, 197, 64), (4, 2048, 2048, 64), (4, 512, 512, 128), (16, 1, 4096, 128)]
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *operands):
+        return self.function(*operands)
 
 
 def wide(*shape, device):
@@ -35,7 +57,29 @@ def ours(a, b):
     return out, "FMA" if schedule.fma else "fine BF16x6" if schedule.fine else "BF16x6"
 
 
+def written_out(q, k, v):
+    return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v
+
+
+def compare(name, function, *shapes):
+    engine, cells = None, []
+    for draw in (torch.randn, torch.rand):
+        operands = [draw(shape, device="cuda") for shape in shapes]
+        engine = engine or tw.compile_model(Function(function), operands)
+        exact = function(*(each.double() for each in operands))
+        ratio = (engine(*operands) - exact).norm() / (function(*operands) - exact).norm()
+        cells.append(f"{draw.__name__} {ratio:.2f}")
+    print(f"{name:12}{shapes[0]!s:22}{shapes[1]!s:22}", *cells, sep="   ", flush=True)
+
+
 def main():
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    for images, channels, outputs, side, taps in CONVOLUTIONS:
+        shapes = (images, channels, side, side), (outputs, channels, taps, taps)
+        compare("conv2d", partial(F.conv2d, padding=taps // 2), *shapes)
+    for heads, queries, keys, width in ATTENTIONS:
+        for name, function in (("SDPA", F.scaled_dot_product_attention), ("written out", written_out)):
+            compare(name, function, *((1, heads, length, width) for length in (queries, keys, keys)))
     print("Each pair is against cuBLAS with a K-major B, and with an N-major one.")
     for m, n, k in SHAPES:
         cells = []
