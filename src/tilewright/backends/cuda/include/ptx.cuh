@@ -86,6 +86,14 @@ template <int COUNT, class T> TW_INLINE void load_vector_if(T* registers, const 
 }
 template <int COUNT, class T> TW_INLINE void store_vector(T* to, const T* registers) {
   using Bits = typename Word<COUNT * sizeof(T), T>::Type;
+  if constexpr (COUNT * sizeof(T) == 16 && sizeof(T) < 4) {
+    // NVRTC takes such a copy apart, and does not always put it together again.
+    if (const u32* const words = (const u32*)registers; __isGlobal(to)) {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                   ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+      return;
+    }
+  }
   *(Bits*)to = *(const Bits*)registers;
 }
 
