@@ -1,7 +1,6 @@
 """Hands each group to the kernel library, and records the launches."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
 
@@ -10,6 +9,7 @@ from tilewright.executor.executable import Choice
 from tilewright.executor.executable import View as BlockView
 from tilewright.graph.codegen.epilogue import make_epilogue
 from tilewright.graph.codegen.recorder import Recorder
+from tilewright.graph.codegen.shares import shares_of_time
 from tilewright.graph.codegen.steps import ExternStep, Launch, Step, Steps
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.expression import Expression, OfColumn
@@ -81,12 +81,6 @@ def _layer_of(group: Group) -> str:
     return ".".join(parts[0] for parts in takewhile(lambda parts: len({*parts}) == 1, zip(*paths, strict=False)))
 
 
-def _likeness(call: TemplateCall, group: Group) -> Hashable:
-    """Roughly, calls that agree on this share their kernels."""
-    constants = (size for each in call.operands for size in each.sizes if isinstance(size, int) and size != 1)
-    return call.template, *constants, len(group.members), len(group.partials)
-
-
 class _Lowering:
     def __init__(self, graph: Graph, groups: Sequence[Group], recorder: Recorder) -> None:
         layouts = graph.layouts
@@ -115,9 +109,7 @@ class _Lowering:
                 own = {layouts[x].owner for x in each.reads(self.last_reader)} if is_batch else read
                 for value in own & graph.updates.keys():
                     self.readers.setdefault(value, {})[each] = group
-        self.alike = Counter(
-            _likeness(x, group) for group, _ in self.groups for x in group.anchors if isinstance(x, TemplateCall)
-        )
+        self.shares = shares_of_time([group for group, _ in self.groups])
         self.reductions: dict[Value, PartialReduction] = {}
         # What is written into another value's memory, as a result is into the caller's, must be written by every call.
         self.outer = set(graph.wanted)
@@ -297,7 +289,7 @@ class _Lowering:
             [self.tensor(value) for value, result in node.results.items() if result.epilogue is None],
             {number: self._prologue(each, operands[number]) for number, each in group.prologues.items()},
             self._merged(group),
-            self.alike[_likeness(node, group)] / self.alike.total(),
+            self.shares[group],
         )
         node.template.run(self.queue, arguments)
 

@@ -95,7 +95,7 @@ class Arguments:
     """One call's tensors. `outputs` are the results that take no epilogue, in order.
 
     An operand that has a prologue is not in memory, so its view gives only its shape and dtype. `share` is the fraction
-    of its plan's calls that are like this one, which says how many kernels it is worth for symbolic sizes.
+    of its plan's time that calls like this one may take, which says how many kernels it is worth for symbolic sizes.
     """
 
     operands: Sequence[View]
@@ -119,6 +119,10 @@ class Template(ABC, Generic[Schedule]):
 
     @abstractmethod
     def results(self, types: Sequence[Type]) -> Sequence[Result]: ...
+
+    def multiply_adds(self, types: Sequence[Type]) -> Size:
+        """Roughly. A call that has more than the others of its plan is worth more kernels."""
+        return 0
 
     def takes_prologue(self, number: int, operands: Sequence[View], machine: Machine) -> bool:
         """Whether the kernel should compute that operand itself. It is asked once layouts are chosen."""

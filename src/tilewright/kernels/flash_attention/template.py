@@ -7,7 +7,7 @@ from typing import ClassVar, TypeVar
 
 import torch
 
-from tilewright.ir.size import Size, constant
+from tilewright.ir.size import Size, constant, product
 from tilewright.kernels.core.access import Access, Space, misalignment
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Declared, Epilogue
@@ -44,6 +44,10 @@ class Scored(Template[Tiling]):
 
     def operands(self, types: Sequence[Type]) -> Sequence[Operand]:
         return [Operand("rows" if number < self.own_operands else "strided") for number in range(len(types))]
+
+    def multiply_adds(self, types: Sequence[Type]) -> Size:
+        query, key = types[:2]
+        return 2 * product(query.shape) * key.shape[ROW]
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Tiling]]:
         staged = self._staged(arguments, machine)

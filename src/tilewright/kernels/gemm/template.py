@@ -100,6 +100,11 @@ class Gemm(Template[Schedule]):
         segments, dtype = enumerate(self.segments_of(types)), torch.float32 if self.unscaled else self.dtype
         return [Result((*a.shape[:-1], x.n), dtype, epilogue=number) for number, each in segments for x in each]
 
+    def multiply_adds(self, types: Sequence[Type]) -> Size:
+        a, b = types[:2]
+        k = a.shape[-1] if self.window is None else self.window.sizes(a.shape, b.shape)[2]
+        return k * sum(product(each.shape) for each in self.results(types))
+
     def segments_of(self, operands: Sequence[Type | View]) -> tuple[Segment, ...]:
         bs = enumerate(operands[self.operands_of_a :: self._operands_per_b])
         return self.segments or tuple((Columns(number, 0, (b.shape[-2],)),) for number, b in bs)
