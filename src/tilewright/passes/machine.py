@@ -138,10 +138,14 @@ class LaneScan(ScanLevel):
 
 @dataclass(frozen=True, eq=False)
 class ClusterSum(Stmt):
-    """Leaves in the first block of a cluster of `ranks` the sum of all their `fragment`s, added in rank order."""
+    """Leaves in the first block of a cluster of `ranks` the sum of all their `fragment`s, in a fixed order.
+
+    With `shares`, block `r` instead gets the sum of the columns `shares[r]`: a reduce-scatter.
+    """
 
     fragment: Buffer
     ranks: int
+    shares: tuple[range, ...] = ()
     scratch: tuple[Buffer, ...] = ()
 
     @property

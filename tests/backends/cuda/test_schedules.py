@@ -119,6 +119,40 @@ def test_a_split_loop_counts_the_first_value_and_the_epilogue_once(hopper, split
     check_linear(hopper, 70, 40, 352, [f"clusters of {split}"], tile=tile, split=split)
 
 
+def finished_in_shares(carries):
+    @T.prim_func
+    def main(A: T.Tensor((64, 160), "float16"), B: T.Tensor((48, 160), "float16"), Out: T.Tensor((64, 48), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((48, 32), "float16")
+            total, own, so_far = (T.alloc_fragment((64, width), "float32") for width in (48, 16, 16))
+            T.clear(total)
+            if carries:
+                T.clear(so_far)
+            for k in T.Pipelined(5, num_stages=2, split=4):
+                T.copy(A[0, k * 32], a)
+                T.copy(B[0, k * 32], b)
+                T.gemm(a, b, total, transpose_B=True)
+            for share in T.Pipelined(3, split=3):
+                for step, first in enumerate((32, 0, 8)):
+                    if share == step:
+                        T.copy(total[:, first : first + 16], own)
+                for i, j in T.Parallel(64, 16):
+                    so_far[i, j] = own[i, j] + so_far[i, j] if carries else own[i, j]
+                T.copy(so_far, Out[0, share * 16])
+
+    return main
+
+
+@pytest.mark.parametrize("carries", [False, True])
+def test_the_blocks_of_a_split_share_the_loop_after_it_unless_that_carries_a_value(hopper, carries):
+    a, b = whole(64, 160), whole(48, 160)
+    found = run(finished_in_shares(carries), hopper, [a, b], ["clusters of 4"])
+    parts = torch.stack([(a.float() @ b.float().T)[:, first : first + 16] for first in (32, 0, 8)], 1)
+    assert torch.equal(found, (parts.cumsum(1) if carries else parts).flatten(1))
+    source = tw.compile(finished_in_shares(carries), target=hopper).get_kernel_source()
+    assert ("rank == 2" in source) != carries
+
+
 def sliced(carries):
     @T.prim_func
     def main(X: T.Tensor((3, 5, 40), "float32"), Out: T.Tensor((3, 38), "float32")):

@@ -1,15 +1,18 @@
 """Lowers the parts of a reduction to thread IR: within a thread, across lanes, and across the blocks of a cluster."""
 
 import math
+from collections.abc import Iterator
+
+import numpy as np
 
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.resources import SUM_VECTOR
 from tilewright.backends.cuda.thread_ir import intrinsic, invoke, pointer, registers, unrolled
-from tilewright.ir.expr import ZERO, Buffer, Expr, Var, all_of, call, cast, equal, select, total
+from tilewright.ir.expr import ZERO, Buffer, Expr, Var, all_of, binary, call, cast, const, equal, select, total
 from tilewright.ir.loops import combine, guarded, identity
 from tilewright.ir.simplify import simplify
 from tilewright.ir.stmt import Block, Let, Stmt, Store
-from tilewright.layouts.registers import weighted
+from tilewright.layouts.registers import Layout, weighted
 from tilewright.passes.machine import ClusterGather, ClusterSum, LaneReduce, ThreadReduce
 
 CHAINS = 4  # Independent chains of steps that keep the arithmetic unit busy.
@@ -81,9 +84,17 @@ def lower_cluster_gather(op: ClusterGather, memory: Memory, rank: Expr) -> Block
     return meet, *guarded(rank > 0, [stmt for buffer in op.buffers for stmt in send(buffer)]), meet
 
 
+def vectors_of(layout: Layout, columns: range) -> range:
+    """The vectors of registers in which any thread holds one of a fragment's `columns`."""
+    threads, held = np.ix_(range(layout.thread_count), range(layout.register_count))
+    column = layout.element(threads, held)[-1]
+    found = np.flatnonzero(((columns.start <= column) & (column < columns.stop)).any(0)) // SUM_VECTOR
+    return range(int(found[0]), int(found[-1]) + 1)
+
+
 def lower_cluster_sum(op: ClusterSum, memory: Memory, rank: Expr) -> Block:
     """With scratch for totals, vector `v` of every thread's registers is summed by block `v % ranks`, which sends the
-    total to the first. Otherwise the first block gathers all the parts."""
+    total to the first. Otherwise a block gathers all the parts of its share, which by default is the first's alone."""
     fragment, parts, threads = op.fragment, op.scratch[0], int(memory.thread.high) + 1
     vectors = -(-memory.register_count(fragment) // SUM_VECTOR)
     meet = invoke("sync_cluster")
@@ -105,9 +116,27 @@ def lower_cluster_sum(op: ClusterSum, memory: Memory, rank: Expr) -> Block:
         return declare, *unrolled("sender", op.ranks - 1, add_part)
 
     if len(op.scratch) == 1:
-        sent = unrolled("v", vectors, lambda v: send(v, v * (op.ranks - 1) + rank - 1, ZERO))
-        added = unrolled("v", vectors, lambda v: add_parts(fragment, v * SUM_VECTOR, v * (op.ranks - 1)))
-        return meet, *guarded(rank > 0, sent), meet, *guarded(equal(rank, 0), added)
+        shares = [vectors_of(memory.fragments[fragment], each) for each in op.shares] or [range(vectors)]
+
+        def to_each_owner(v: Expr) -> Iterator[Stmt]:
+            """Taking the owners in turn keeps all of them receiving."""
+            for owner, own in enumerate(shares):
+                index = v * (op.ranks - 1) + simplify(select(rank > owner, rank - 1, rank))
+                is_sent = simplify(all_of([binary("!=", rank, owner), v < len(own)]))
+                yield from guarded(is_sent, send(own.start + v, index, const(owner)))
+
+        def added(own: range) -> Block:
+            return unrolled(
+                "v", len(own), lambda v: add_parts(fragment, (own.start + v) * SUM_VECTOR, v * (op.ranks - 1))
+            )
+
+        sent = unrolled("v", max(map(len, shares)), lambda v: tuple(to_each_owner(v)))
+        return (
+            meet,
+            *sent,
+            meet,
+            *(x for owner, own in enumerate(shares) for x in guarded(equal(rank, owner), added(own))),
+        )
     totals = op.scratch[1]
 
     def add(own: Expr) -> Block:

@@ -1,20 +1,36 @@
 """Divides a loop among the blocks of a cluster, which meet in distributed shared memory.
 
 A loop may add GEMMs to accumulators, which is split-K. Or each of its steps may fill a slice of shared buffers, for the
-code after it to merge, as split-KV attention does.
+code after it to merge, as split-KV attention does. The first block then runs the rest, unless that is a loop over
+ranges of the accumulator's columns, which the blocks share too.
 """
 
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
+from tilewright.backends.cuda.reductions import vectors_of
 from tilewright.backends.cuda.resources import SUM_VECTOR, cluster_scratch
 from tilewright.errors import Remark
-from tilewright.ir.expr import TRUE, Binary, Buffer, Var, ceildiv, const, equal, is_const, maximum, minimum, on_chip
+from tilewright.ir.expr import (
+    TRUE,
+    Binary,
+    Buffer,
+    Const,
+    Var,
+    ceildiv,
+    const,
+    equal,
+    is_const,
+    maximum,
+    minimum,
+    on_chip,
+    static,
+)
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import Kernel
 from tilewright.ir.simplify import counter, simplify
-from tilewright.ir.stmt import Block, Fill, For, Gemm, Region, Stmt, Store, effects_of
+from tilewright.ir.stmt import Block, Copy, Fill, For, Gemm, If, Let, Region, Stmt, Store, effects_of
 from tilewright.ir.visit import is_loop, jumps_out, rewrite, substitute_in, walk, with_ancestors
 from tilewright.layouts.registers import Layout
 from tilewright.passes.dataflow import is_dead_between_rounds, overwrites, starts_afresh
@@ -80,18 +96,47 @@ def _sliced_by(loop: For) -> tuple[Buffer, ...]:
     return tuple(filter(is_sliced, written)) if is_const(loop.extent, loop.split) else ()
 
 
+def _copy_of_step(stmt: Stmt, loop: For, step: int) -> Copy | None:
+    """If only that step runs it, and it fills a buffer with some fixed columns of another."""
+    match stmt:
+        case If(condition, (Copy(dst, src) as copy,), ()) if condition is equal(loop.var, step) and dst.is_whole:
+            return copy if isinstance(src.starts[-1], Const) and isinstance(src.ends[-1], Const) else None
+    return None
+
+
+def _shared_out(before: Block, rest: Block, sums: list[Buffer], rank: Var) -> tuple[Block, tuple[range, ...]]:
+    """A block's own part of the `rest`, and the columns that each block needs of the one accumulator.
+
+    The rest must be a split loop, whose steps first copy their columns. Its hint promises that no step reads what
+    another has written, and a loop that plainly does is all the first block's, as any other rest is.
+    """
+    *lets, loop = rest or (None,)
+    if not (isinstance(loop, For) and 1 < loop.split <= rank.high + 1 and is_const(loop.extent, loop.split)):
+        return rest, ()
+    copies = [copy for k, stmt in enumerate(loop.body[: loop.split]) if (copy := _copy_of_step(stmt, loop, k))]
+    others, ends = loop.body[loop.split :], {(copy.dst.buffer, copy.src.buffer) for copy in copies}
+    if len(copies) < loop.split or [source for _, source in ends] != sums or jumps_out(others):
+        return rest, ()
+    earlier, effects = effects_of(before).writes, loop.effects
+    is_carried = any(each in (effects.reads if each.scope == "global" else earlier) for each in effects.writes)
+    if is_carried or not all(isinstance(x, Let) for x in lets) or sums[0] in effects_of((*lets, *others)).touches:
+        return rest, ()
+    shares = tuple(range(static(copy.src.starts[-1]), static(copy.src.ends[-1]) + 1) for copy in copies)
+    return (*lets, *substitute_in(loop.body, {loop.var: rank})), shares
+
+
 def _cleared(buffers: Iterable[Buffer], loop: For) -> Block:
     return tuple(Fill(Region.whole(buffer), const(0, buffer.dtype), span=loop.span) for buffer in buffers)
 
 
-def _summed(loop: For, sums: list[Buffer], rank: Var) -> Block:
+def _summed(loop: For, sums: list[Buffer], rank: Var, shares: tuple[range, ...]) -> Block:
     share, span = ceildiv(maximum(loop.extent, 0), loop.split), loop.span
     extent = simplify(minimum(share, loop.extent - rank * share))
     step = counter(loop.var.name, extent)
     return (
         *guarded(rank > 0, _cleared(sums, loop), span),
         replace(loop, var=step, extent=extent, split=1, body=substitute_in(loop.body, {loop.var: rank * share + step})),
-        *(ClusterSum(buffer, loop.split, span=span) for buffer in sums),
+        *(ClusterSum(buffer, loop.split, shares, span=span) for buffer in sums),
     )
 
 
@@ -105,19 +150,21 @@ def split_loop(kernel: Kernel, shared_bytes: int, remarks: list[Remark]) -> tupl
         stores = (x for x in walk(loop.body) if isinstance(x, Store) and not x.value.buffers.isdisjoint(results))
         results += [each.buffer for each in stores if _only_adds(each, {each.buffer})]
         sums = [buffer for buffer in dict.fromkeys(results) if not starts_afresh(loop.body, buffer)]
-        slices = _sliced_by(loop)
-        if reason := _obstacle(kernel, loop, slices) if slices else _obstacle_to_sums(kernel, loop, sums, shared_bytes):
+        slices, rank = _sliced_by(loop), counter("rank", loop.split)
+        index = kernel.body.index(loop) if loop in kernel.body else len(kernel.body)
+        after, shares = _shared_out(kernel.body[:index], kernel.body[index + 1 :], [] if slices else sums, rank)
+        own = replace(kernel, body=(*kernel.body[: index + 1], *after))
+        if reason := _obstacle(own, loop, slices) if slices else _obstacle_to_sums(own, loop, sums, shared_bytes):
             remarks.append(Remark(f"this loop is not split: {reason}", loop.span))
             continue
-        rank, index = counter("rank", loop.split), kernel.body.index(loop)
         if slices:
             # A step need not fill all of its slice, but all of that is sent.
             unset = (each for each in slices if each not in effects_of(kernel.body[:index]).writes)
             body = substitute_in(loop.body, {loop.var: rank})
             part = *_cleared(unset, loop), *body, ClusterGather(slices, span=loop.span)
         else:
-            part = _summed(loop, sums, rank)
-        rest = guarded(equal(rank, 0), kernel.body[index + 1 :], loop.span)
+            part = _summed(loop, sums, rank, shares)
+        rest = guarded(simplify(rank < len(shares)) if shares else equal(rank, 0), after, loop.span)
         return replace(kernel, body=(*kernel.body[:index], *part, *rest)), rank
     return kernel, None
 
@@ -130,6 +177,9 @@ def add_cluster_scratch(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> Ker
             return stmt
         fragment = stmt.fragment
         sizes = cluster_scratch(stmt.ranks, kernel.threads, layouts[fragment].register_count)
+        if stmt.shares:
+            most = max(len(vectors_of(layouts[fragment], each)) for each in stmt.shares)
+            sizes = ((stmt.ranks - 1) * most * kernel.threads * SUM_VECTOR,)
         names = (f"{fragment.name}_{role}" for role in ("parts", "totals"))
         scratch = (
             on_chip(name, [n], fragment.dtype, "shared", stmt.span) for name, n in zip(names, sizes, strict=False)
