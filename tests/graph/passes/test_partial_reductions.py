@@ -11,9 +11,11 @@ import tilewright as tw
 from tests.graph.helpers import Function, agrees
 from tests.graph.passes.test_image_rewrites import GPU, error, image, names, norm
 from tilewright.graph.passes import upsampled_conv
+from tilewright.ir.size import ceil_div
 from tilewright.kernels.gemm import dense
 from tilewright.kernels.gemm.schedule import GemmSchedule
-from tilewright.kernels.reduction.moments import Pixels
+from tilewright.kernels.reduction import standardise
+from tilewright.kernels.reduction.moments import Merge, Pixels
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
 
@@ -37,8 +39,9 @@ def has_partial_statistics(module, x, target, tolerance=1e-2):
     assert error(module, [x], fast(x)) < tolerance
     [engine] = tw.engines(fast)
     [plan] = (entry.plan for entry in engine._entries)
-    [sources] = (step.spec.options[0] for step in plan.launches if step.spec.factory.__name__ == "moments_kernel")
-    return "partial_statistics" not in names(engine) and not isinstance(sources[0], Pixels)
+    assert not any("not split" in str(plan.kernels[step.spec].report()) for step in plan.launches if target != "cpu")
+    [merge] = (each for step in plan.launches for each in step.spec.options if isinstance(each, Merge))
+    return "partial_statistics" not in names(engine) and not isinstance(merge.sources[0], Pixels)
 
 
 def uneven(*shape, device, dtype=torch.float16):
@@ -53,10 +56,11 @@ def uneven(*shape, device, dtype=torch.float16):
         GemmSchedule(64, 32, 64),
         GemmSchedule(128, 96, 64, 256),
         GemmSchedule(192, 64, 64, 384),
-        GemmSchedule(64, 96, 64, split=2),
+        GemmSchedule(128, 160, 64, 256, one_wave=True),
+        GemmSchedule(64, 96, 64, split=2, one_wave=True),
         GemmSchedule(16, 64, 64, transposed=True),
     ],
-    ids=["narrow", "wide", "tall", "split", "transposed"],
+    ids=["narrow", "wide", "tall", "whole", "split", "transposed"],
 )
 @pytest.mark.parametrize("target", ["sim", *GPU])
 def test_tiles_that_reach_into_several_images_and_past_the_last(target, device, schedule, monkeypatch):
@@ -75,6 +79,17 @@ def test_the_four_results_of_a_doubled_image_are_one_image(target, device, monke
     monkeypatch.setattr(upsampled_conv, "FEWEST_PIXELS", 1)
     module = Block(lambda x, first, _: first(F.interpolate(x, scale_factor=2.0)), 8, 72)
     assert has_partial_statistics(module, uneven(2, 64, 9, 5, device=device), target)
+
+
+@pytest.mark.parametrize("target", ["sim", *GPU])
+@pytest.mark.parametrize(("most_laps", "launches"), [(2, ["standardise"]), (1, ["moments", "pointwise"])])
+def test_one_wave_of_blocks_merges_the_statistics_and_applies_them(target, device, most_laps, launches, monkeypatch):
+    monkeypatch.setattr(standardise, "MOST_LAPS", most_laps)
+    monkeypatch.setattr(standardise.Tile, "laps", lambda tile, _, shape: ceil_div(shape[1], 2 * tile.pixels))
+    module = nn.Sequential(nn.Conv2d(64, 160, 1), norm(16, 160), nn.SiLU())
+    module, x = module.to(device, torch.float16), uneven(3, 64, 13, 11, device=device)
+    fast = tw.accelerate(copy.deepcopy(module), target=target)
+    assert error(module, [x], fast(x)) < 1e-2 and names(tw.engines(fast)[0]) == ["gemm", *launches]
 
 
 def test_a_large_mean_costs_no_digits(default_target):

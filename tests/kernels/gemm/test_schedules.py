@@ -44,11 +44,12 @@ def columns(b):
         (HALF, GemmSchedule(64, 40, 256, one_wave=True)),
         (HALF, GemmSchedule(56, 64, 64, split=3, transposed=True, one_wave=True, blocks=2)),
         (HALF, GemmSchedule(64, 128, 64, split=4, one_wave=True)),
+        (HALF, GemmSchedule(64, 96, 64, split=8, one_wave=True)),
         (FLOAT, GemmSchedule(16, 64, 64, split=2, transposed=True, one_wave=True)),
         (FLOAT, GemmSchedule(64, 32, 128, split=2, one_wave=True, fine=True)),
         (FLOAT, GemmSchedule(8, 32, 64, 64, split=4, one_wave=True, fma=True)),
     ],
-    ids=["narrow", "tall and transposed", "scattered sums", "bf16x6", "fine", "fma"],
+    ids=["narrow", "tall and transposed", "shared epilogue", "idle ranks", "bf16x6", "fine", "fma"],
 )
 @pytest.mark.parametrize("target", ["sim", *["cuda"] * torch.cuda.is_available()])
 def test_each_kind_of_schedule_is_right_on_ragged_sizes(target, device, dtype, schedule):

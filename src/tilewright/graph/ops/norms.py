@@ -18,6 +18,7 @@ from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import ZERO, Expr, call, const, select
 from tilewright.ir.size import Size, SymbolicSize, constant, product, proves
 from tilewright.kernels.reduction.moments import Moments, is_small_group
+from tilewright.kernels.reduction.standardise import Standardise, may_be_one_launch
 from tilewright.kernels.reduction.tiling import LONGEST_RESIDENT_COLUMN
 
 Element = Callable[[Index], Expr]
@@ -137,7 +138,16 @@ def native_group_norm(
     are_few = proves(images * num_groups <= 2 * g.machine.sms) and proves(pixels > LONGEST_RESIDENT_COLUMN)
     suits_moments = not is_given or (not is_planar and are_few and each >= 4 and not g.machine.is_cpu)
     if suits_moments and not is_small_group(pixels, each) and x.dtype == FLOAT32:
-        [moments] = g.call(Moments(num_groups, eps), g.transposed(g.reshape(x, (images, channels, pixels))))
+        by_pixel = g.transposed(g.reshape(x, (images, channels, pixels)))
+        if (
+            len(results) == 1
+            and not (is_given or is_planar)
+            and may_be_one_launch(g.machine, pixels, channels, num_groups)
+        ):
+            [standardised] = g.call(Standardise(num_groups, eps), by_pixel)
+            read = partial(g.read, g.reshape(g.transposed(standardised), x.sizes))
+            return [g.map(x.sizes, results[0].dtype, lambda index: _affine(g, read(index), weight, bias, index[1:2]))]
+        [moments] = g.call(Moments(num_groups, eps), by_pixel)
 
         def statistic(which: int, image: Expr, channel: Expr) -> Expr:
             return g.read(moments, (const(which), image, channel))

@@ -84,6 +84,10 @@ class Patches:
     is_exact: bool = False
     merged: int = 1
 
+    @property
+    def mends(self) -> bool:
+        return self.merged > 1
+
     def positions(self, image: Shape) -> list[Size]:
         """Those of one phase, along each axis."""
         return [_positions_a_phase(*each) for each in zip(self.window.axes, image[1:-1], strict=True)]
@@ -203,7 +207,7 @@ class PatchColumns:
     window: Window
     pitch: int
     splits: int
-    is_exact = False
+    is_exact = mends = False
 
     def sizes(self, a: Shape, b: Shape) -> tuple[Size, Size, Size]:
         return self.splits * b[0], self.window.taps * self.pitch, ceil_div(b[2], self.splits)

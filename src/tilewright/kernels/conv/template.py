@@ -6,32 +6,25 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright.backends.cuda.chips import Feature
-from tilewright.ir.size import hint, is_narrow
+from tilewright.ir.size import is_narrow
 from tilewright.kernels.conv.halo import HaloSchedule, emit_halo_conv, reuses_pixels
 from tilewright.kernels.conv.halo_heuristics import halo_or_dense
 from tilewright.kernels.conv.patches import Patches
 from tilewright.kernels.conv.window import Window
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.epilogue import Epilogue, Function, Point
+from tilewright.kernels.core.epilogue import Epilogue
 from tilewright.kernels.core.launch import Queue, Traced
 from tilewright.kernels.core.schedules import Schedules, cases, mapped
 from tilewright.kernels.core.selection import Grid, keyed
 from tilewright.kernels.core.template import Arguments
+from tilewright.kernels.core.view import memory_order
 from tilewright.kernels.elementwise.pointwise import run_pointwise
 from tilewright.kernels.gemm.heuristics import ROWS
 from tilewright.kernels.gemm.template import Gemm
 
 
-@dataclass(frozen=True)
-class _OfLastOperand:
-    """An epilogue's function, for a result that was stored first."""
-
-    function: Function
-
-    def __call__(self, point: Point) -> Traced:
-        return self.function(
-            point._replace(values=[T.cast(point.operands[-1], T.dtype(point.operands[-1].dtype).wide)])
-        )
+def _widened(element: Traced) -> Traced:
+    return T.cast(element, T.dtype(element.dtype).wide)
 
 
 @dataclass(frozen=True)
@@ -72,14 +65,11 @@ class Convolution(Gemm):
         if not is_planar or self._window.phases[-1] == 1 or epilogue.reductions or epilogue.scatters:
             return super().run(queue, arguments)
         axes = range(len(epilogue.shape))
-        order = sorted(axes, key=lambda axis: -hint(epilogue.outputs[0].strides[axis]))
+        order = memory_order(epilogue.outputs[0])
         stored = [*(axis for axis in order if axis != axes[-1]), axes[-1]]
         sums = queue.empty([epilogue.shape[axis] for axis in stored], self.dtype).permute(list(map(stored.index, axes)))
         super().run(queue, replace(arguments, epilogues=[Epilogue.storing(sums)]))
-        functions = tuple(map(_OfLastOperand, epilogue.functions))
-        return run_pointwise(
-            queue, replace(epilogue, functions=functions, operands=(*epilogue.operands, sums)).permuted(order)
-        )
+        return run_pointwise(queue, epilogue.given(_widened, [sums]).permuted(order))
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: Any) -> None:
         if isinstance(schedule, HaloSchedule):

@@ -49,6 +49,18 @@ def first_operand(point: Point) -> Traced:
 
 
 @dataclass(frozen=True)
+class _OfLastOperands:
+    """`function` of a point whose one value is computed from its last `count` operands."""
+
+    function: Function
+    value: Callable[..., Traced]
+    count: int
+
+    def __call__(self, point: Point) -> Traced:
+        return self.function(point._replace(values=[self.value(*point.operands[-self.count :])]))
+
+
+@dataclass(frozen=True)
 class Scatter:
     """Stores `value` in `destination`, at an `index` that is computed too. The index reads none of a point's values."""
 
@@ -100,6 +112,17 @@ class Epilogue:
         """The outputs that have an element for each position, the sequel's too."""
         return *self.outputs, *(
             each for each in (self.sequel[1].outputs if self.sequel else ()) if each.strides[-1] != 0
+        )
+
+    def given(self, value: Callable[..., Traced], operands: Sequence[View]) -> "Epilogue":
+        """The same work as a pointwise kernel, in which the one value is a function of some further operands."""
+        assert not (self.reductions or self.sequel)
+        composed = partial(_OfLastOperands, value=value, count=len(operands))
+        return replace(
+            self,
+            functions=tuple(map(composed, self.functions)),
+            operands=(*self.operands, *operands),
+            scatters=tuple(replace(each, value=composed(each.value)) for each in self.scatters),
         )
 
     def permuted(self, order: Sequence[int]) -> "Epilogue":
@@ -308,10 +331,11 @@ class Declared:
         totals: Sequence[Traced],
         transposed: bool = False,
         rolled: bool = False,
+        free_bytes: int = 0,
     ) -> None:
         """Applies the epilogue to fragments that hold the tile at `corner` of the last two parts, or its transpose.
 
-        If it is `rolled`, its code stands once, in a loop over subtiles.
+        If it is `rolled`, its code stands once, in a loop over subtiles. `free_bytes` of shared memory are idle by now.
         """
         height, width = totals[0].shape[:: -1 if transposed else 1]
         readers = [
@@ -341,6 +365,14 @@ class Declared:
             are_scattered = are_odd or any(_is_scattered(x, rows, height, width) for x in outputs)
             if self.coalesces and not (reductions or transposed) and all(_is_column_major(x, rows) for x in outputs):
                 self._store_by_columns(params, corner, (height, width), outputs, partial(_value_at, function, point))
+            elif reductions and not transposed and height * width * T.dtype(dtype).bytes <= free_bytes:
+                values, whole = T.alloc_fragment((height, width), dtype), T.alloc_shared((height, width), dtype)
+                for i, j in T.Parallel(height, width):
+                    values[i, j] = function(point(i, j))
+                _storing(outputs).store_tile(params, corner, [values])
+                T.copy(values, whole)
+                for reduction in reductions:
+                    reduction.add(params, corner, whole, self.point)
             elif reductions or (height >= LEAST_TURNED_ROWS if transposed else are_scattered):
                 columns = width if transposed else _subtile_columns(height, width)
                 subtile = T.alloc_shared((height, columns), dtype)

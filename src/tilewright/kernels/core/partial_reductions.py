@@ -12,14 +12,11 @@ from typing import Literal, TypeAlias
 import torch
 
 import tilewright.language as T
-from tilewright.ir.size import (
-    Size,
-    ceil_div,
-    product,
-)
-from tilewright.kernels.core.combiners import State, Statistic, assign
+from tilewright.ir.size import Size, ceil_div, product, round_up
+from tilewright.kernels.core.combiners import State, Statistic, assign, named
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
 from tilewright.kernels.core.view import View
+from tilewright.layouts.shared import SWIZZLE_ROWS
 
 Axis: TypeAlias = Literal["M", "N"]
 
@@ -118,31 +115,40 @@ class AlongN:
 
 
 class ColumnStates:
-    """A running state for each position of a (parts, columns) fragment. A column's parts are merged at the end.
+    """A running state for each of the `parts` of each of some `columns`. A column's parts are merged at the end.
 
+    Its fragments have a row for each vector of `lanes` columns, and as many for each thread, since a branch
+    around the idle ones would keep a thread's loads from overlapping. Those get parts beyond the last.
     A combiner that can work about a pivot does, with one of the column's own elements.
     """
 
-    def __init__(self, statistic: Statistic, shape: tuple[int, int]) -> None:
+    def __init__(self, statistic: Statistic, parts: int, columns: int, lanes: int) -> None:
+        self.parts, self.columns = parts, columns
+        self.shape = round_up(parts * columns // lanes, T.get_thread_extent()), lanes
         self.pivoted = statistic.combiner.pivoted
         self.combiner = self.pivoted.sums if self.pivoted else statistic.combiner
         self.dtypes = self.combiner.dtypes(dtype_name(statistic.dtype), dtype_name(statistic.index))
-        self.fields = [T.alloc_fragment(shape, each) for each in self.dtypes]
-        self.pivots = T.alloc_fragment(shape[1:], self.dtypes[0])
+        self.fields = [T.alloc_fragment(self.shape, each) for each in self.dtypes]
+        self.pivots = T.alloc_fragment(self.shape, self.dtypes[0])
+
+    def place(self, i: Traced, j: Traced) -> tuple[Traced, Traced]:
+        """The part and the column at that index of the fragments."""
+        part, vector = divmod(i, self.columns // self.shape[1])
+        return part, vector * self.shape[1] + j
 
     @T.macro
     def start(self, element: Callable[[Traced], Traced]) -> None:
-        """`element(j)` is any one of column `j`'s."""
+        """`element(column)` is any one of that column's."""
         if self.pivoted:
-            for j in T.Parallel(*self.pivots.shape):
-                self.pivots[j] = element(j)
+            for i, j in T.Parallel(*self.shape):
+                self.pivots[i, j] = element(self.place(i, j)[1])
         self.combiner.clear(self.fields)
 
     @T.macro
     def add(self, i: Traced, j: Traced, exists: Traced, value: Traced, *position: Traced) -> None:
         if self.pivoted:
-            distance = T.if_then_else(exists, T.cast(value, self.dtypes[0]) - self.pivots[j], 0.0)
-            state = self.combiner.start(distance)
+            distance = T.cast(value, self.dtypes[0]) - self.pivots[i, j]
+            state = self.combiner.start(*named([T.if_then_else(exists, distance, 0.0)]))
         else:
             state = self.combiner.masked(exists, self.combiner.start(value, *position), self.dtypes)
         assign(self.fields, (i, j), self.combiner.merge([[each[i, j] for each in self.fields], state]))
@@ -150,13 +156,15 @@ class ColumnStates:
     @T.macro
     def store(self, tensors: Sequence[Traced], corner: Sequence[Traced], count: Traced) -> None:
         """One thread merges each column, of `count` elements: `T.reduce` would leave a copy with every thread."""
-        (parts, columns), (batch, number, first) = self.fields[0].shape, corner
+        parts, columns, (batch, number, first) = self.parts, self.columns, corner
         shared = [T.alloc_shared((parts, columns), each) for each in self.dtypes]
         pivots = T.alloc_shared((columns,), self.pivots.dtype)
-        for i, j in T.Parallel(parts, columns):
-            assign(shared, (i, j), [each[i, j] for each in self.fields])
-            if self.pivoted and i == 0:
-                pivots[j] = self.pivots[j]
+        for i, j in T.Parallel(*self.shape):
+            part, column = self.place(i, j)
+            if part < parts:
+                assign(shared, (part, column), [each[i, j] for each in self.fields])
+            if self.pivoted and part == 0:
+                pivots[column] = self.pivots[i, j]
         for j in T.Parallel(columns):
             totals = [T.alloc_local((1,), each) for each in self.dtypes]
             assign(totals, 0, [each[0, j] for each in shared])
@@ -180,16 +188,20 @@ class AlongM:
 
     @T.macro
     def add(self, params: Params, corner: Sequence[Traced], subtile: Traced, point: Callable[..., Traced]) -> None:
-        """`subtile` has the terms of some columns of the tile. A thread takes two of those, over some of the rows."""
+        """`subtile` has the terms of some columns of the tile. A thread takes a few, over some of the rows."""
         (height, width), (batch, row, column), length = subtile.shape, corner, extent_of(params, self.length)
-        parts = math.gcd(max(2 * T.get_thread_extent() // width, 1), height)
-        states, position = ColumnStates(self.statistic, (parts, width)), self.statistic.position
+        lanes = math.gcd(width, 4 if width > 64 else 2)
+        steps = ceil_div(height, max(lanes * T.get_thread_extent() // width, 1))
+        steps = steps if steps < SWIZZLE_ROWS else min(round_up(steps, SWIZZLE_ROWS), height)  # Addresses then fold.
+        states, position = ColumnStates(self.statistic, ceil_div(height, steps), width, lanes), self.statistic.position
         for segment in T.serial(row // length, T.ceildiv(T.min(row + height, extent_of(params, self.m)), length)):
-            low, high = T.max(segment * length - row, 0), T.min((segment + 1) * length - row, height)
+            low = T.max(segment * length - row, 0)
+            high = T.min((segment + 1) * length - row, height)
             states.start(lambda j: subtile[low, j])  # noqa: B023  (it is called at once)
-            for step in T.unroll(height // parts):
-                for part, j in T.Parallel(parts, width):
-                    i = step * parts + part
+            for step in T.unroll(steps):
+                for vector, lane in T.Parallel(*states.shape):
+                    part, j = states.place(vector, lane)
+                    i = T.min(part * steps, height - steps) + step
                     indexed = [position(point(params, (batch, row + i, column + j)))] if position else []
-                    states.add(part, j, low <= i < high, subtile[i, j], *indexed)
+                    states.add(vector, lane, (T.max(low, part * steps) <= i) & (i < high), subtile[i, j], *indexed)
             states.store([params[slot] for slot in self.slots], (batch, row // height + segment, column), high - low)

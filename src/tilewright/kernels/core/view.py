@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tilewright.ir.size import Size, constant, product
+from tilewright.ir.size import Size, constant, hint, product
 
 
 def contiguous_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
@@ -112,3 +112,8 @@ class View(Shaped):
             (*self.strides[:axis], *strides, *self.strides[axis + 1 :]),
             self.offset + start * self.strides[axis],
         )
+
+
+def memory_order(view: View) -> list[int]:
+    """Its axes, from the outermost in memory."""
+    return sorted(range(view.dim()), key=lambda axis: -hint(view.strides[axis]))

@@ -7,7 +7,6 @@ import tilewright.language as T
 from tilewright.ir.size import (
     Size,
     ceil_div,
-    hint,
     product,
     upper_bound,
 )
@@ -16,7 +15,7 @@ from tilewright.kernels.core.device import Machine, power_of_two
 from tilewright.kernels.core.epilogue import Declared, Epilogue, first_operand
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type, start_of
 from tilewright.kernels.core.schedules import Schedules, picked, switch, up_to
-from tilewright.kernels.core.view import View
+from tilewright.kernels.core.view import View, memory_order
 from tilewright.kernels.elementwise.transpose import Transpose
 
 THREADS, LANES, FEW_GATHERS, LONG_ROW = 256, 8, 2, 64
@@ -129,7 +128,7 @@ def run_pointwise(queue: Queue, epilogue: Epilogue) -> None:
 def copying(source: View, destination: View) -> Epilogue:
     if destination.dtype.is_complex:
         source, destination = source.view_as_real(), destination.view_as_real()
-    order = sorted(range(destination.dim()), key=lambda axis: -hint(destination.strides[axis]))
+    order = memory_order(destination)
     source, destination = source.permute(order), destination.permute(order)
     return Epilogue(tuple(destination.shape), (first_operand,), (destination,), (source,))
 

@@ -26,6 +26,7 @@ from tilewright.kernels.gemm.schedule import (
     SHORTEST_BOX,
     GemmProblem,
     GemmSchedule,
+    epilogue_shares,
     is_trimmed,
     ping_pong_stages,
     resident_blocks,
@@ -85,6 +86,7 @@ RAGGED_STORE = 2.09  # The same for no whole number of half lines.
 TRANSPOSED_STORE = 2.23  # How much slower those of a transposed tile are.
 OPERAND_CYCLES = 0.00615  # For each element and operand of the epilogue.
 INSTRUCTION_CYCLES = 1 / 128  # For each element and instruction of its arithmetic, beyond one for each operand.
+REDUCTION_CYCLES = 14.0, 40.0  # For each element of a thread that is reduced along M: all at once, and in subtiles.
 THREAD_POWER = 0.249  # How an epilogue slows as fewer threads share it.
 WAVE_CYCLES = 616.0  # To drain and refill the tensor cores between the tiles of a single consumer.
 WINDOW_WAVE_CYCLES = 2980.0  # The same in a convolution, whose loads take longer to catch up.
@@ -93,6 +95,7 @@ PING_PONG_EXPOSURE = 0.338  # The share of an epilogue that the other consumer's
 SPLIT_CYCLES = 1500.0
 RANK_CYCLES = 54.5  # For each block of a split.
 SPLIT_SUM_CYCLES = 0.527  # For each element of a partial sum.
+SHARED_SUM_CYCLES = 0.3  # The same, if the totals stay in the blocks that found them.
 DRAM_USE = 0.901  # The share of the bus's peak that loads reach.
 
 
@@ -171,7 +174,7 @@ def _step_cycles(problem: GemmProblem, rates: Rates, schedule: Any, stages: Any,
     return _slowest(compute, load, rates.load_latency / (stages - 1), LEAST_STEP_CYCLES) + STEP_CYCLES
 
 
-def _finish_cycles(problem: GemmProblem, schedule: Any) -> Any:
+def _finish_cycles(problem: GemmProblem, schedule: Any, shares: Any) -> Any:
     """Of a tile, after its mainloop."""
     area, split = schedule.tile_m * schedule.tile_n, schedule.split
     stores = (problem.output_bytes + staged_bytes(problem, schedule)) * STORE_CYCLES
@@ -179,8 +182,11 @@ def _finish_cycles(problem: GemmProblem, schedule: Any) -> Any:
     evenness = np.where(row % (LINE_BYTES // 2), RAGGED_STORE, np.where(row % LINE_BYTES, UNEVEN_STORE, 1))
     each = stores * np.where(schedule.transposed, TRANSPOSED_STORE, evenness) + problem.operands * OPERAND_CYCLES
     each = each + max(problem.instructions - problem.operands, 0) * INSTRUCTION_CYCLES
-    summing = SPLIT_CYCLES + split * RANK_CYCLES + area * problem.gemms * SPLIT_SUM_CYCLES * (1 - 1 / split)
-    return area * each * (256 / schedule.threads) ** THREAD_POWER + TILE_CYCLES + summing * (split > 1)
+    sums = area * problem.gemms * np.where(shares > 1, SHARED_SUM_CYCLES, SPLIT_SUM_CYCLES) * (1 - 1 / split)
+    summing = SPLIT_CYCLES + split * RANK_CYCLES + sums
+    reducing = problem.column_reductions * np.where(schedule.one_wave, *REDUCTION_CYCLES) / schedule.threads
+    each = each * (256 / schedule.threads) ** THREAD_POWER + reducing
+    return area / shares * each + TILE_CYCLES + summing * (split > 1)
 
 
 def _missing_rows(extent: Any, height: Any, trims: bool) -> Any:
@@ -231,7 +237,8 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     from_l2 = np.minimum(tiles, slots) * split * step_bytes / l2_bytes
     step = _slowest(_step_cycles(problem, rates, schedule, stages, sharing), from_l2)
     run = problem.k_unit or k
-    loop, finish = np.ceil(k / run * np.ceil(run / schedule.tile_k) / split) * step, _finish_cycles(problem, schedule)
+    loop = np.ceil(k / run * np.ceil(run / schedule.tile_k) / split) * step
+    finish = _finish_cycles(problem, schedule, np.array([[epilogue_shares(problem, each)] for each in schedules]))
 
     work = waves * (loop + finish) + (waves - 1) * (WINDOW_WAVE_CYCLES if problem.is_convolution else WAVE_CYCLES)
     lap = np.maximum(loop, finish) + PING_PONG_EXPOSURE * np.minimum(loop, finish)

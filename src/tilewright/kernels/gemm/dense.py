@@ -33,7 +33,15 @@ from tilewright.kernels.core.template import Arguments, Operand, Result, Type
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
 from tilewright.kernels.gemm.heuristics import gemm_schedules
-from tilewright.kernels.gemm.schedule import ASKED_STAGES, LINE_BYTES, GemmProblem, GemmSchedule, box_starts, is_trimmed
+from tilewright.kernels.gemm.schedule import (
+    ASKED_STAGES,
+    LINE_BYTES,
+    GemmProblem,
+    GemmSchedule,
+    box_starts,
+    epilogue_shares,
+    is_trimmed,
+)
 
 Pair = tuple[int, int]
 MOST_GEMMS = 4
@@ -120,6 +128,10 @@ class Gather(Protocol):
     def is_exact(self) -> bool:
         """Whether float32 is not to be rounded to TF32, even where PyTorch's switch allows that."""
 
+    @property
+    def mends(self) -> bool:
+        """Whether `Gathered.mend` does anything."""
+
     def sizes(self, a: Sequence[Size], b: Sequence[Size]) -> tuple[Size, Size, Size]:
         """The batches, M, and about how long K is."""
 
@@ -173,7 +185,8 @@ class GemmTiles:
 
     The parts are fetched in runs of `run` columns. All segments fill the same buffers in the same way, so that one
     TMA pipeline serves them all. The `further` bodies add GEMMs of their own to the one segment's accumulators.
-    The parameters in `constants` are weights, whose first tiles need not wait for the kernel before.
+    The parameters in `constants` are weights, whose first tiles need not wait for the kernel before. The epilogue
+    of a split tile is done in so many `shares`.
     """
 
     a: Matrix | Gathered
@@ -186,9 +199,17 @@ class GemmTiles:
     run: int
     constants: tuple[int, ...] = ()
     further: "tuple[GemmTiles, ...]" = ()
+    shares: int = 1
 
     def tile_n(self, segment: DeclaredSegment) -> int:
         return self.parts // len(segment.bs) * self.schedule.tile_n
+
+    @property
+    def free_bytes(self) -> int:
+        """A block that has no further tile is done with its stages. Half of them are for the epilogue's subtiles."""
+        schedule = self.schedule
+        stage = (schedule.tile_m + self.parts * schedule.tile_n) * schedule.tile_k * T.dtype(self.dtype).bytes
+        return min(schedule.stages, ASKED_STAGES) * stage // 2 * schedule.one_wave
 
     def count(self, params: Params, segment: DeclaredSegment) -> Traced:
         return T.ceildiv(extent_of(params, segment.n), self.tile_n(segment))
@@ -243,7 +264,10 @@ class GemmTiles:
         if not isinstance(self.a, Matrix):
             [b], [total] = segment.bs, buffers[2]
             self.a.mend(params, b, total, (batch, top, left), self.schedule.transposed)
-        self.store(params, segment, buffers[2], (batch, top, left))
+        if self.shares > 1:
+            self.store_in_shares(params, segment, buffers[2][0], (batch, top, left))
+        else:
+            self.store(params, segment, buffers[2], (batch, top, left))
 
     @T.macro
     def mainloop(
@@ -262,12 +286,24 @@ class GemmTiles:
                 else:
                     T.gemm(a_tile, b_tile, total, not a.is_k_major, b.is_k_major, exact=self.exact)
 
+    @T.macro
+    def store_in_shares(self, params: Params, segment: DeclaredSegment, total: Traced, corner: Params) -> None:
+        """The blocks of a split each finish some of the tile's columns."""
+        (height, width), count = total.shape, self.shares
+        own = T.alloc_fragment((height, width // count), total.dtype)
+        for share in T.Pipelined(count, split=count):
+            for k, columns in enumerate(_pieces([total], count, axis=1)):
+                if share == k:
+                    T.copy(columns, own)
+            start = *corner[:2], corner[2] + share * (width // count)
+            segment.epilogue.store_tile(params, start, [own], free_bytes=self.free_bytes)
+
     def store(self, params: Params, segment: DeclaredSegment, totals: Params, corner: Sequence[Traced]) -> None:
         pieces = _pieces(totals, len(segment.bs), axis=1) if self.schedule.joined else totals
-        each = len(pieces) // len(segment.bs)
+        each, transposed = len(pieces) // len(segment.bs), self.schedule.transposed
         for k in range(each):
             own = (*corner[:2], corner[2] + k * self.schedule.tile_n)
-            segment.epilogue.store_tile(params, own, pieces[k::each], self.schedule.transposed)
+            segment.epilogue.store_tile(params, own, pieces[k::each], transposed, free_bytes=self.free_bytes)
 
 
 def gemm_kernel(types: Params, bodies: GemmTiles) -> Traced:
@@ -379,6 +415,7 @@ class DenseGemm:
         widths = [len(each) * each[0].n for each in self.segments]
         sizes = self.batches, self.m, ceil_div(sum(widths), parts), self.k
         may_round = self.machine.allows_tf32(convolution=is_convolution) and not (self.window and self.window.is_exact)
+        axes = [reduction.axis for each in epilogues for reduction in each.reductions]
         return GemmProblem(
             *sizes,
             gemms=parts,
@@ -400,6 +437,8 @@ class DenseGemm:
             is_m_major=not is_convolution and not is_k_major(a),
             row_length=max(each.row_length for each in epilogues),
             stores_boxes=all(map(_stores_boxes, epilogues)),
+            column_reductions=axes.count("M"),
+            needs_whole_tile="N" in axes or bool(self.window and self.window.mends),
             instructions=max(x.instructions * parts // len(s) for x, s in zip(epilogues, self.segments, strict=True)),
         )
 
@@ -449,4 +488,6 @@ class DenseGemm:
         # It costs a plan one launch, which a lone GEMM cannot win back.
         preloads = is_short and problem.share < 1 and all(b.is_weight for each in self.bs for b in each)
         constants = tuple(b.access.slot for each in segments for b in each.bs if preloads)
-        return signature, GemmTiles(a, segments, extents, *options, constants)
+        return signature, GemmTiles(
+            a, segments, extents, *options, constants, shares=epilogue_shares(problem, schedule)
+        )

@@ -18,6 +18,7 @@ ASKED_STAGES = 3  # The tile compiler adds more only where no other block could 
 LINE_BYTES, SECTOR_BYTES = 128, 32
 LEAST_TRIMMED, SHORTEST_BOX = 16, 32  # Rows.
 MOST_BOXES = 4
+SHARE_COLUMNS = 16
 MOST_PROMOTED = 192
 ROUND_K = 64  # How much of K a thread widens packed weights for at a time.
 SCALED_BLOCK = 128  # What shares a scale in fp8, and how much of K the tensor cores then sum at a time.
@@ -35,6 +36,7 @@ class GemmProblem:
     The byte counts are per element. `traffic` is what must be read and written for each of A, of B and of the result.
     `pitches` has what divides the distance between rows of A, and of the Bs, in bytes and up to a cache line.
     The epilogue `stores_boxes` if all it does is store aligned rows, which TMA can do for a tile of any width.
+    It does so many `column_reductions`, along M. If it `needs_whole_tile`, blocks cannot share its columns.
     `share` is as in `Arguments`, and `row_length` as in `Epilogue`.
     Packed weights have codes of `code_bits`, and stream `scale_bytes` with each. One that `promotes` has the mainloop
     of `scaled.py`.
@@ -68,6 +70,8 @@ class GemmProblem:
     scale_bytes: float = 0
     instructions: int = 0
     promotes: bool = False
+    column_reductions: int = 0
+    needs_whole_tile: bool = False
 
     @property
     def does_arithmetic(self) -> bool:
@@ -159,6 +163,15 @@ def weight_bytes(problem: GemmProblem, tile_k: Any) -> Any:
     return tile_k * problem.code_bits / 8 + np.ceil(tile_k * problem.scale_bytes / 16) * 16
 
 
+def epilogue_shares(problem: GemmProblem, schedule: GemmSchedule) -> int:
+    """How many of a split's blocks run the epilogue, each on as many columns."""
+    if problem.gemms > 1 or problem.needs_whole_tile or problem.does_arithmetic:
+        return 1
+    if schedule.transposed or schedule.tile_n % SHARE_COLUMNS:
+        return 1
+    return max(n for n in range(1, schedule.split + 1) if schedule.tile_n // SHARE_COLUMNS % n == 0)
+
+
 def staged_bytes(problem: GemmProblem, schedule: Any) -> Any:
     """For each position of a tile."""
     return problem.staged_bytes * schedule.stages_matrix
@@ -176,7 +189,8 @@ def _stage_bytes(problem: GemmProblem, schedule: GemmSchedule) -> int:
 
 def _held_bytes(problem: GemmProblem, schedule: GemmSchedule) -> int:
     """What a consumer keeps in shared memory during its mainloop, besides the stages."""
-    operands = schedule.tile_n * (schedule.tile_m * staged_bytes(problem, schedule) + 8 * problem.operands)
+    columns = schedule.tile_n // epilogue_shares(problem, schedule)
+    operands = columns * (schedule.tile_m * staged_bytes(problem, schedule) + 8 * problem.operands)
     is_split = problem.exact and not (schedule.fma or schedule.presplit)
     return int(operands + is_split * bf16x6.shared_bytes(accumulator_shape(problem, schedule)[1], schedule.tile_k))
 
@@ -201,6 +215,8 @@ def has_room_to_split(problem: GemmProblem, machine: Machine, schedule: GemmSche
     """Whether there is room for the partial sums, which reuse the stages where those are large enough."""
     registers = schedule.tile_m * schedule.tile_n * problem.gemms // schedule.threads
     sums = [4 * each for each in resources.cluster_scratch(schedule.split, schedule.threads, registers)]
+    if (shares := epilogue_shares(problem, schedule)) > 1:
+        sums = [4 * (schedule.split - 1) * schedule.threads * registers // shares]
     ring = min(schedule.stages, ASKED_STAGES) * _stage_bytes(problem, schedule)
     needed = ring if ring >= sum(sums) else max(ring, sums[0]) + sum(sums[1:])
     return resources.stages_that_fit(machine.chip, needed, _held_bytes(problem, schedule), schedule.blocks) > 0

@@ -8,7 +8,6 @@ A small group is read directly.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 
@@ -82,11 +81,16 @@ class StripStates:
     gap: SizeParam
 
     @staticmethod
-    def declare(signature: Signature, states: PartialStates, first_channel: int) -> "StripStates":
-        strips = states.strips
-        assert strips is not None
-        sizes = (signature.size(each) for each in (strips.height, strips.length, strips.pitch, strips.gap))
-        return StripStates(states.declare(signature), first_channel, *sizes)
+    def declare_all(signature: Signature, partials: Sequence[PartialStates]) -> "tuple[StripStates, ...]":
+        """Each of `partials` has the channels that follow those of the one before."""
+        found, first_channel = [], 0
+        for states in partials:
+            strips = states.strips
+            assert strips is not None
+            sizes = (signature.size(each) for each in (strips.height, strips.length, strips.pitch, strips.gap))
+            found.append(StripStates(states.declare(signature), first_channel, *sizes))
+            first_channel += constant(states.fields[0].shape[2])
+        return tuple(found)
 
     def _strips(self, params: Params, n: Traced) -> tuple[Traced, Traced]:
         """The first strip that image `n` reaches into, and how many it does."""
@@ -125,55 +129,67 @@ def partial_statistics_kernel(
     def partial_statistics(*params: list(types)) -> None:  # type: ignore[valid-type]
         grid = T.ceildiv(params[slots[0]].shape[2], width), extent_of(params, strips), extent_of(params, images)
         with T.Kernel(*grid, threads=256) as (tile, strip, n):
-            states = ColumnStates(WELFORD, shape)
+            states = ColumnStates(WELFORD, height, width, lanes=min(width, 8))
             span = extent_of(params, steps) * (height * LOADS_IN_FLIGHT)
             start, end = strip * span, source.count(params, n)
             states.start(lambda j: source.image.load(params, (n, start, tile * width + j)))
             for step in T.serial(extent_of(params, steps)):
-                for i, j in T.Parallel(height, width):
+                for vector, lane in T.Parallel(*states.shape):
+                    i, j = states.place(vector, lane)
                     for load in tuple(range(LOADS_IN_FLIGHT)):
                         pixel = start + (step * LOADS_IN_FLIGHT + load) * height + i
                         value = T.cast(source.image.load(params, (n, pixel, tile * width + j)), "float32")
-                        states.add(i, j, pixel < end, value)
+                        states.add(vector, lane, pixel < end, value)
             corner = 0, strip + n * extent_of(params, strips), tile * width
             states.store([params[slot] for slot in slots], corner, T.min(end - start, span))
 
     return partial_statistics
 
 
-def moments_kernel(
-    types: Params,
-    sources: Sequence[Pixels | StripStates],
-    out: int,
-    images: SizeParam,
-    pixels: SizeParam,
-    groups: int,
-    together: int,
-    lanes: int,
-    eps: float,
-) -> Traced:
-    """A block takes some groups `together`. Each of about `lanes` lanes merges some states of one channel, and then a
-    group's lanes are merged."""
-    welford = WELFORD.combiner
+@dataclass(frozen=True)
+class Merge:
+    """How a block merges the states of some neighbouring `groups`, of so many `channels` each.
 
+    Each of about `lanes` lanes merges some states of one channel, `loads` at a time. Then a group's lanes are merged.
+    """
+
+    sources: tuple[Pixels | StripStates, ...]
+    pixels: SizeParam
+    groups: int
+    channels: int
+    lanes: int
+    loads: int
+    eps: float
+
+    @T.macro
+    def moments(self, params: Params, n: Traced, block: Traced) -> tuple[Traced, Traced]:
+        """Fragments of the means and the inverse deviations of that block's groups, in image `n`."""
+        welford, each, groups, loads = WELFORD.combiner, self.channels, self.groups, self.loads
+        height = max(self.lanes // (each * groups) // 2 * 2, 1)
+        states, (count, mean, m2) = WELFORD.fragments((height * each, groups)), WELFORD.fragments((groups,))
+        welford.clear(states)
+        for source in self.sources:
+            for step in T.serial(T.ceildiv(source.count(params, n), height * loads)):
+                for j, i in T.Parallel(height * each, groups):
+                    rows = ((step * loads + k) * height + j // each for k in range(loads))
+                    parts = [source.state(params, n, row, (block * groups + i) * each + j % each) for row in rows]
+                    assign(states, (j, i), welford.merge([[field[j, i] for field in states], *parts]))
+        T.fill(count, T.cast(extent_of(params, self.pixels), "float32") * each)
+        welford.reduce(states, (count, mean, m2), 0, known=1)
+        for i in T.Parallel(groups):
+            m2[i] = T.rsqrt(m2[i] / count[i] + self.eps)
+        return mean, m2
+
+
+def moments_kernel(types: Params, merge: Merge, out: int, images: SizeParam) -> Traced:
     @T.prim_func
     def moments(*params: list(types)) -> None:  # type: ignore[valid-type]
-        each = params[out].shape[2] // groups
-        height = max(lanes // (each * together) // 2 * 2, 1)
-        with T.Kernel(groups // together, extent_of(params, images), threads=THREADS) as (block, n):
-            states, (count, mean, m2) = WELFORD.fragments((height * each, together)), WELFORD.fragments((together,))
-            welford.clear(states)
-            for source in sources:
-                for step in T.serial(T.ceildiv(source.count(params, n), height * LOADS_IN_FLIGHT)):
-                    for j, i in T.Parallel(height * each, together):
-                        rows = ((step * LOADS_IN_FLIGHT + k) * height + j // each for k in range(LOADS_IN_FLIGHT))
-                        parts = [source.state(params, n, row, (block * together + i) * each + j % each) for row in rows]
-                        assign(states, (j, i), welford.merge([[field[j, i] for field in states], *parts]))
-            T.fill(count, T.cast(extent_of(params, pixels), "float32") * each)
-            welford.reduce(states, (count, mean, m2), 0, known=1)
-            for j, i in T.Parallel(each, together):
-                params[out][0, n, (block * together + i) * each + j] = mean[i]
-                params[out][1, n, (block * together + i) * each + j] = T.rsqrt(m2[i] / count[i] + eps)
+        width = merge.groups * merge.channels
+        with T.Kernel(params[out].shape[2] // width, extent_of(params, images), threads=THREADS) as (block, n):
+            statistics = merge.moments(params, n, block)
+            for j, i in T.Parallel(merge.channels, merge.groups):
+                for which, statistic in enumerate(statistics):
+                    params[out][which, n, block * width + i * merge.channels + j] = statistic[i]
 
     return moments
 
@@ -223,11 +239,9 @@ class Moments(Template[bool]):
 
     def emit(self, queue: Queue, arguments: Arguments, schedule: bool) -> None:
         [image], [out], signature = arguments.operands, arguments.outputs, Signature()
-        images, pixels, _ = image.shape
-        partials = [_reduce_strips(queue, image)] if schedule else arguments.partials
-        firsts = accumulate((constant(each.fields[0].shape[2]) for each in partials), initial=0)
-        strips = tuple(StripStates.declare(signature, *each) for each in zip(partials, firsts, strict=False))
+        (images, pixels), each = image.shape[:2], constant(image.shape[2]) // self.groups
+        strips = StripStates.declare_all(signature, [_reduce_strips(queue, image)] if schedule else arguments.partials)
         sources, lanes = (strips, THREADS) if strips else ((Pixels.declare(signature, image),), 8 * THREADS)
-        together = _groups_together(self.groups, constant(image.shape[2]) // self.groups)
-        slot, sizes = signature.tensor(out), map(signature.size, (images, pixels))
-        queue.launch(moments_kernel, signature, sources, slot, *sizes, self.groups, together, lanes, self.eps)
+        together = _groups_together(self.groups, each)
+        merge = Merge(sources, signature.size(pixels), together, each, lanes, LOADS_IN_FLIGHT, self.eps)
+        queue.launch(moments_kernel, signature, merge, signature.tensor(out), signature.size(images))
