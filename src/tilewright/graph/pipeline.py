@@ -40,6 +40,7 @@ from tilewright.graph.passes.linear_cross_entropy import fuse_linear_cross_entro
 from tilewright.graph.passes.multi_tensor import batch_pointwise, pair_reductions
 from tilewright.graph.passes.partial_reductions import fuse_partial_reductions
 from tilewright.graph.passes.row_norms import fuse_row_norms
+from tilewright.graph.passes.stacked_projections import split_stacked_projections
 from tilewright.graph.passes.upsampled_conv import fold_upsampling_into_convs
 from tilewright.graph.passes.weight_layout import gather_weight_copies
 from tilewright.ir.pass_runner import PassRunner
@@ -69,6 +70,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings, foresee: Forese
     graph = run(fuse_gemms_horizontally, graph)
     graph = run(fuse_linear_cross_entropy, graph, machine)
     graph = run(merge_reservations, graph)
+    graph = run(split_stacked_projections, graph, machine)
     graph = run(inline_maps, graph)
     graph = run(drop_unused_log_sum_exps, graph)
     graph = run(choose_layouts, graph, machine)

@@ -85,6 +85,30 @@ def test_rows_that_are_longer_than_the_gemms_or_are_not_float32_stay_apart(targe
     agrees(function, [torch.randn(40, 64).half(), torch.randn(64, 32).half()], target, device)
 
 
+class Stacked(nn.Module):
+    """One weight makes q, k, v and both halves of a SwiGLU, and the rotation is a product of complex numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.all, self.q, self.k = nn.Linear(64, 3 * 64 + 2 * 128), nn.RMSNorm(32), nn.LayerNorm(32)
+
+    def forward(self, x, angles):
+        q, k, v, gate, up = self.all(x).split([64, 64, 64, 128, 128], -1)
+        turns = torch.polar(torch.ones_like(angles).float(), angles.float()).unsqueeze(1)
+
+        def rotated(heads):
+            pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)))
+            return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+
+        q, k = (rotated(norm(each.unflatten(-1, (2, 32)))) for norm, each in ((self.q, q), (self.k, k)))
+        return q, k, v + 1, F.silu(gate) * up
+
+
+def test_each_projection_of_a_stacked_weight_gets_its_epilogue(target, device):
+    found = compared(Stacked(), [torch.randn(2, 37, 64), torch.randn(37, 16)], target, device)
+    assert found == ["pointwise", "pointwise", "gemm"]  # The cosines and sines come first.
+
+
 class Joined(nn.Module):
     def __init__(self):
         super().__init__()

@@ -13,7 +13,7 @@ from tilewright.graph.ir.nodes import Fake, Value, is_supported, working_type
 from tilewright.graph.ops.registry import Lowering, require
 from tilewright.graph.ops.scalars import both, divide, either, number
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import ONE, ZERO, Expr, binary, call, const, equal, select
+from tilewright.ir.expr import ONE, ZERO, Expr, Load, binary, call, const, equal, select
 from tilewright.torch_private import pytree
 
 Complex: TypeAlias = tuple[Expr, Expr]
@@ -42,7 +42,10 @@ def _part(g: Builder, x: Value, which: Expr) -> Value:
 
 def _from_parts(g: Builder, real: Value, imaginary: Value) -> Value:
     def element(index: Index) -> Expr:
-        return select(index[-1] < 1, g.read(real, index[:-1]), g.read(imaginary, index[:-1]))
+        a, b = g.read(real, index[:-1]), g.read(imaginary, index[:-1])
+        if isinstance(a, Load) and a.indices[-1:] == (ZERO,) and b is Load(a.buffer, (*a.indices[:-1], ONE)):
+            return Load(a.buffer, (*a.indices[:-1], index[-1]))  # A view of a complex tensor is one of its pairs.
+        return select(index[-1] < 1, a, b)
 
     return g.complex_of(g.map((*real.sizes, 2), real.stored, element))
 

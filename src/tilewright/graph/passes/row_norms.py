@@ -10,7 +10,7 @@ from operator import mul
 
 from tilewright.graph.ir import indexing
 from tilewright.graph.ir.builder import is_view
-from tilewright.graph.ir.nodes import Graph, TemplateCall, Value, loads_of, source_of
+from tilewright.graph.ir.nodes import Graph, Pairs, TemplateCall, Value, loads_of, source_of, values_in
 from tilewright.graph.passes.groups import Group, Member, Sequel, result
 from tilewright.graph.passes.layout import position
 from tilewright.ir.dtypes import FLOAT32
@@ -25,20 +25,42 @@ MOST_MATRICES = 2  # That the rows become. Each is held in registers beside the 
 
 
 def fuse_row_norms(groups: Sequence[Group], graph: Graph, machine: Machine) -> list[Group]:
-    """Needs groups in the order that they run in. A reduction joins the latest of the kernels that it reads."""
+    """Needs groups in the order that they run in. A reduction joins the kernel that computes its terms.
+
+    What else it reads from later groups, such as a table of angles, moves ahead of that kernel.
+    """
     kept: list[Group] = []
-    homes: dict[Value, int] = {}
     for group in groups:
-        read = {graph.layouts[each].owner for each in group.reads(group.outputs)} if _is_plain_reduction(group) else ()
-        place = max((homes.get(each, -1) for each in read), default=-1)
-        own = [each for each in read if homes.get(each) == place]
-        if len(own) == 1 and (fused := _fused(kept[place], own[0], group, graph, machine)):
-            kept[place] = fused
-        else:
-            place = len(kept)
+        if not (_is_plain_reduction(group) and _try_to_fuse(kept, group, graph, machine)):
             kept.append(group)
-        homes.update(dict.fromkeys(group.outputs, place))
     return kept
+
+
+def _try_to_fuse(kept: list[Group], rows: Group, graph: Graph, machine: Machine) -> bool:
+    def read_by(group: Group) -> set[Value]:
+        given = (value for anchor in group.anchors for value in anchor.inputs)
+        return {graph.layouts[each].owner for each in (*group.reads(group.outputs), *given)}
+
+    terms = {graph.layouts[each].owner for each in values_in(*(x.terms[0] for x in rows.statistics))}
+    place = next((k for k in reversed(range(len(kept))) if not terms.isdisjoint(kept[k].outputs)), None)
+    if place is None or len(own := read_by(rows).intersection(kept[place].outputs)) != 1:
+        return False
+    if (fused := _fused(kept[place], own.pop(), rows, graph, machine)) is None:
+        return False
+    needed, ahead = read_by(rows).difference(kept[place].outputs), list[Group]()
+    for group in reversed(kept[place:]):
+        if not needed.isdisjoint(group.outputs):
+            if group is kept[place] or not _may_move(group):
+                return False
+            needed |= read_by(group)
+            ahead.insert(0, group)
+    kept[place:] = [*ahead, fused, *(each for each in kept[place + 1 :] if each not in ahead)]
+    return True
+
+
+def _may_move(group: Group) -> bool:
+    """Whether it only computes maps, or stands for no work at all."""
+    return not (group.scatters or group.merges) and all(isinstance(each, Pairs) for each in group.anchors)
 
 
 def row_element(epilogue: Group, source: Value) -> Expr:
@@ -68,7 +90,7 @@ def _fused(producer: Group, source: Value, rows: Group, graph: Graph, machine: M
         return None
     epilogue, length = epilogues[number], rows.columns
     assert isinstance(length, int)
-    if epilogue.sequel or epilogue.scatters or epilogue.partials or any(len(each) > 1 for each in anchor.epilogues):
+    if epilogue.sequel or epilogue.scatters or epilogue.partials or len(anchor.epilogues[number]) > 1:
         return None
     if not anchor.template.takes_row_norms(length, [*map(graph.view, anchor.operands)], machine):
         return None

@@ -75,6 +75,8 @@ class RowsOfTile:
     @T.macro
     def fill(self, fragments: Sequence[Traced], functions: Sequence[Callable[..., Traced]]) -> None:
         """One loop takes all the rows, so that what they share, such as the angles of a rotation, is loaded once."""
+        for fragment in fragments:  # This gives them the tile's layout, even if no element reads its own column.
+            T.copy(self.tile, fragment)
         for i, j in T.Parallel(*self.shape):
             shared = self._shared_operands(i, j)
             for start in self.starts:

@@ -132,8 +132,8 @@ class Template(ABC, Generic[Schedule]):
         """Whether every schedule can do an epilogue's `reductions` along that one of its results' last two axes."""
         return False
 
-    def takes_row_norms(self, length: int, operands: Sequence[View], machine: Machine) -> bool:
-        """Whether an epilogue may have a `sequel` for rows of that length, if each epilogue has one result."""
+    def takes_row_norms(self, length: int, operands: Sequence[Type | View], machine: Machine) -> bool:
+        """Whether an epilogue may have a `sequel` for rows of that length, if it has one result."""
         return False
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Schedule]]:

@@ -166,11 +166,11 @@ class Gemm(Template[Schedule]):
     def takes_partial_reductions(self, axis: Axis, operands: Sequence[View], machine: Machine) -> bool:
         return axis == "N" or not self.is_skinny(operands, machine)
 
-    def takes_row_norms(self, length: int, operands: Sequence[View], machine: Machine) -> bool:
+    def takes_row_norms(self, length: int, operands: Sequence[Type | View], machine: Machine) -> bool:
         """That rules out the tiles which suit a short M."""
         a, b = operands[0], operands[self.operands_of_a]
         m = a.shape[-2] if self.window is None else self.window.sizes(a.shape, b.shape)[1]
-        is_plain = self.packing is None and a.dtype == b.dtype and a.itemsize <= 2 and machine.has(Feature.WGMMA)
+        is_plain = self.packing is None and a.dtype == b.dtype and a.dtype.itemsize <= 2 and machine.has(Feature.WGMMA)
         return is_plain and length in ROW_LENGTHS and upper_bound(m) >= LEAST_M_FOR_ROW_NORMS
 
     def run(self, queue: Queue, arguments: Arguments) -> None:
