@@ -91,7 +91,8 @@ def examine() -> list[Finding]:
             try:
                 findings.append(Finding(subject, True, check()))
             except TilewrightError as error:
-                findings.append(Finding(subject, False, str(error)))
+                is_repeat = findings[-1].text == str(error)
+                findings.append(Finding(subject, False, "as above" if is_repeat else str(error)))
     finally:
         if was_enabled:
             cache.enable_cache()
