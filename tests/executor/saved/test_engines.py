@@ -1,5 +1,6 @@
 """An engine that is saved and loaded gives the same bits, and what cannot be stored or read is refused."""
 
+import copy
 import gc
 import multiprocessing
 import os
@@ -257,10 +258,11 @@ class Function(nn.Module):
 
 def test_keywords_come_in_any_order_and_a_field_may_have_a_methods_name(tmp_path):
     a, b = torch.randn(2, 3, device=DEVICE)
-    module = Function(lambda *, values, keys: Output(values=values + 1, keys=keys))
+    module = Function(lambda *, values, keys: Output(values=values + 1, items=keys))
     tw.compile_model(module, (), {"values": a, "keys": a}).save(tmp_path / "engine")
     found = tw.load_engine(tmp_path / "engine")(keys=b, values=a)
-    torch.testing.assert_close((found.values, found.keys, found[1]), (a + 1, b, b))
+    torch.testing.assert_close((found.values, copy.copy(found).items, found[1]), (a + 1, b, b))
+    assert repr(found).startswith("Record({'values': tensor(")
 
 
 def test_an_input_is_updated_in_place_and_views_may_lie_anywhere(tmp_path):

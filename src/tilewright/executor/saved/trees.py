@@ -28,6 +28,13 @@ class Record(OrderedDict[str, Any]):
     def __getitem__(self, key: str | int | slice) -> Any:
         return super().__getitem__(key) if isinstance(key, str) else tuple(super().values())[key]
 
+    # OrderedDict's own two call `self.items`, which may be a field.
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Record, (list(super().items()),)
+
+    def __repr__(self) -> str:
+        return f"Record({dict(super().items())})"
+
 
 class SymbolicInt(int):
     """Stands for a size that is known only in a call. It is an int, so that a `torch.Size` can hold it."""

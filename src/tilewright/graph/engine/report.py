@@ -51,10 +51,9 @@ class EngineReport:
         )
 
     def __str__(self) -> str:
-        distinct = len({call.spec for call in self.kernels})
-        lines = [
-            f"{len(self.kernels)} launches of {distinct} kernels on {self.target}, {self.arena_bytes / 2**20:.1f} MiB"
-        ]
+        count, distinct = len(self.kernels), len({call.spec for call in self.kernels})
+        launches = f"{count} launch{'es' * (count != 1)} of {distinct} kernel{'s' * (distinct != 1)}"
+        lines = [f"{launches} on {self.target}, {self.arena_bytes / 2**20:.1f} MiB"]
         lines += [
             f"  {call.name:16} {', '.join(call.operators)}" + f" in {call.layer}" * bool(call.layer)
             for call in self.kernels

@@ -236,11 +236,11 @@ class WeightFormat:
         scale, zero = (scales(row, group * self.per_group + part) for part in (0, self.per_group - 1))
         if self.per_word == 1 or dtype.bits != 16 or scale.dtype.bits > 16 or self.group % 2:
             return cast(self._scaled(self.code(codes, n, k), block), dtype)
-        is_brain = dtype == BFLOAT16
-        mantissa, bias = (7, 127) if is_brain else (10, 15)
+        is_bf16 = dtype == BFLOAT16
+        mantissa, bias = (7, 127) if is_bf16 else (10, 15)
 
         def fma(a: Expr, b: Expr | float, c: Expr | float = -0.0) -> Expr:
-            return call("fma_bf16x2" if is_brain else "fma_f16x2", *(_twice(each, dtype) for each in (a, b, c)))
+            return call("fma_bf16x2" if is_bf16 else "fma_f16x2", *(_twice(each, dtype) for each in (a, b, c)))
 
         word, bit = self.place(k // 2 * 2)
         low = cast(bit % 8, UINT32)  # The upper nibble of a byte stays where it is, which saves a shift.
@@ -253,11 +253,11 @@ class WeightFormat:
 
         if not self.has_zeros:  # The bits of e2m1 move to their places in the wider type, which has another bias.
             size, sign = (binary("<<", pair, shift - low) for shift in (mantissa - 1, 12))
-            moved = pair * binary(">>", const(0x1040, UINT32), low) if is_brain else binary("|", size, sign)
+            moved = pair * binary(">>", const(0x1040, UINT32), low) if is_bf16 else binary("|", size, sign)
             pair = fma(binary("&", moved, const((0x8000 | 7 << mantissa - 1) * 0x10001, UINT32)), 2.0 ** (bias - 1))
             exponent = cast(scale, UINT32)
-            scale = exponent * (0x10001 << mantissa) if is_brain else Bitcast(binary("<<", exponent, 23), FLOAT32)
-        elif is_brain:  # Read as a float, a byte is that many times 2^-133.
+            scale = exponent * (0x10001 << mantissa) if is_bf16 else Bitcast(binary("<<", exponent, 23), FLOAT32)
+        elif is_bf16:  # Read as a float, a byte is that many times 2^-133.
             pair = fma(pair, lowered(2.0**127), fma(zero, -(2.0**-6)))
             scale = fma(scale, 2.0**6)
         else:  # A byte becomes the low bits of 1024.
