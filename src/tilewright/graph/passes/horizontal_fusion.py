@@ -19,7 +19,7 @@ from tilewright.kernels.gemm.skinny_heuristics import LARGEST_SKINNY_M
 from tilewright.kernels.gemm.template import Gemm
 
 MANY_GEMMS, LARGEST_M = 8, 1280  # So many short GEMMs gain more from one launch than from their epilogues.
-MOST_SCALED_N = 8192
+MOST_SHARED_N = 8192
 Changes: TypeAlias = dict[Node | ExternCall, list[Node]]
 
 
@@ -46,9 +46,9 @@ def _count_of_a(node: TemplateCall) -> int:
 
 
 def _is_best_alone(node: TemplateCall) -> bool:
-    """A wide fp8 GEMM fills the GPU, and mostly stores fp8. Subtiles of two types would cost a kernel a stage."""
-    assert isinstance(node.template, Gemm)
-    return node.template.scaling is not None and proves(node.output.sizes[-1] > MOST_SCALED_N)
+    """A large GEMM fills the GPU, and alone it can hide its activation by ping-pong, while its siblings stay grouped."""
+    m, n = node.output.sizes[-2:]
+    return proves(n > MOST_SHARED_N) and not proves(m <= LARGEST_M)
 
 
 class _Siblings:
