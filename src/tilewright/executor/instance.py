@@ -18,6 +18,7 @@ State: TypeAlias = Mapping[Block, Tensor]
 Action: TypeAlias = Callable[[], object]
 FEWEST_LAUNCHES, MOST_ARENA_BYTES = 4, 2 << 30  # Of a shape that gets a CUDA graph.
 BYTES_PER_LAUNCH = 8 << 20  # Copying this much takes the GPU about as long as a launch takes the host.
+COPIED_BESIDE_WEIGHTS = 1 << 20
 _BYTES_PER_ENTRY, _BYTES_OF_ITS_OWN = 24, 2000  # Of an instance's lists, whose ints are often shared, and of the rest.
 
 
@@ -61,6 +62,9 @@ class Instance:
         ends = zip(dispatcher.ends, (*dispatcher.inputs, *dispatcher.results), strict=True)
         copied = sum(self.values[form.bytes] for block, form in ends if block not in dispatcher.in_place)
         is_small = max(copied, self.arena_bytes // 2) <= launches * BYTES_PER_LAUNCH
+        weights = sum(block.bytes for block in dispatcher.executable.state if isinstance(block.bytes, int))
+        if weights > launches * BYTES_PER_LAUNCH:  # Times many rows, as in one block of a large transformer.
+            is_small &= copied <= launches * COPIED_BESIDE_WEIGHTS
         return launches >= FEWEST_LAUNCHES and is_small and copied + self.arena_bytes <= MOST_ARENA_BYTES
 
     @memoised
