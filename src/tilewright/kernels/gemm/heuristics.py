@@ -32,6 +32,7 @@ LARGEST_PACKED_STEP = 128 * 128  # Elements of A.
 LARGEST_TRANSPOSED_M = 1024  # Beyond it, the widths of plain tiles fill the SMs well enough.
 ROW_CYCLES = {128: 3.5, 64: 2.1, 32: 2.0}  # For TMA to fetch a row of so many bytes, with every SM at work.
 LEAST_STREAMED = 2**20  # The elements of weights whose way from DRAM sets a short GEMM's time.
+CACHED_BYTES = 14 << 20  # What Hopper's L2 keeps of one operand, while the other and the result stream through it.
 LEAST_STEPS = 2  # For each block that shares a tile's K.
 
 BATCHES, ROWS = Scale(1, 4, (1, 1024), 2**12), Scale(64, 128, (64, 2**16), 2**20)
@@ -230,8 +231,9 @@ def _candidates(least: GemmProblem, problem: GemmProblem, machine: Machine) -> I
             # Rows that end within a cache line are stored slowly, which only a single wave or a small N can afford.
             is_even = tile.transposed or tile_n * problem.gemms % 32 == 0 or tile_n == 16 or across <= 4
             if is_even and problem.batches * down * across > machine.sms:
+                group = _tall_raster_group(problem, machine, tile) or _raster_group(down, across)
                 staged = problem.staged_bytes > 0 and (least == problem or not _is_deep(problem, tile_n))
-                found = replace(tile, tile_k=tile_k, raster_group=_raster_group(down, across), stages_matrix=staged)
+                found = replace(tile, tile_k=tile_k, raster_group=group, stages_matrix=staged)
                 if (stages := stages_that_fit(problem, machine, found)) >= 2:
                     # Threads that do arithmetic gain more from another block on their SM than from a third stage.
                     yield replace(found, stages=2 if problem.exact and not tile.fma else stages)
@@ -255,6 +257,16 @@ def _suited_cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[G
 def _raster_group(down: int, across: int) -> int:
     """A single rasterisation group reads B only once."""
     return 0 if min(down, across) <= 8 else 16 if down <= 16 else 8
+
+
+def _tall_raster_group(problem: GemmProblem, machine: Machine, tile: GemmSchedule) -> int:
+    """Each group reads B again, from DRAM if it is large. So a group takes all the rows of A that can stay in L2."""
+    down, row = ceil_div(problem.m, tile.tile_m), problem.k * problem.element_bytes
+    most = CACHED_BYTES // (tile.tile_m * row)
+    is_streamed = problem.n * problem.gemms * row > CACHED_BYTES and not (problem.code_bits or problem.exact)
+    if not (is_streamed and machine.has(Feature.WGMMA) and down > 16 and most > 8):
+        return 0
+    return int(ceil_div(down, ceil_div(down, most)))
 
 
 def _is_deep(problem: GemmProblem, tile_n: int) -> bool:
