@@ -1,5 +1,6 @@
 """Fixtures for every test: the targets to run on, and a cache folder that starts empty."""
 
+import gc
 import os
 import re
 import shutil
@@ -37,7 +38,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.setdefault("TILEWRIGHT_VERIFY_IR", "1")
-    # Workers of pytest-xdist inherit the variable, so that a run has one folder.
+    # Workers of pytest-xdist inherit these. Their OpenMP threads must not spin on each other's cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if not os.environ.get("TILEWRIGHT_CACHE_DIR"):
         folder = os.environ["TILEWRIGHT_CACHE_DIR"] = tempfile.mkdtemp(prefix="tilewright-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
@@ -49,6 +51,10 @@ def pytest_collection_modifyitems(config, items):
         spare = dict.fromkeys(item for item in alike if "sim-sm_80" in item.name)
         config.hook.pytest_deselected(items=[*spare])
         items[:] = [item for item in items if item not in spare]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise walk torch, transformers and diffusers.
 
 
 def pytest_generate_tests(metafunc):
