@@ -13,7 +13,7 @@ from tilewright.ir.visit import map_blocks, private_fragments, relocate, rewrite
 from tilewright.layouts.registers import Layout
 from tilewright.passes.fragment_access import accesses_in
 from tilewright.passes.layout_inference import conflicting, unrollable_counters
-from tilewright.passes.machine import Spread, ThreadReduce
+from tilewright.passes.machine import LaneReduce, Spread
 
 
 def spread_over(layout: Layout, body: Callable[[Sequence[Expr]], Block], span: Span | None) -> Spread:
@@ -29,7 +29,7 @@ def _transfer(dst: Buffer, src: Buffer, layout: Layout, span: Span | None) -> Sp
 def stage_conflicts(kernel: Kernel, layouts: Mapping[Buffer, Layout], remarks: list[Remark]) -> Kernel:
     """Afterwards each fragment access is to the thread's own registers, and loops that index them are unrolled."""
     counters, private = unrollable_counters(kernel.body), private_fragments(kernel.body)
-    expected = {stmt.dst.buffer for stmt in walk(kernel.body) if isinstance(stmt, ThreadReduce)}
+    expected = {stmt.dst.buffer for stmt in walk(kernel.body) if isinstance(stmt, LaneReduce)}
 
     def unreachable(stmt: Stmt) -> list[Buffer]:
         if isinstance(stmt, Spread):

@@ -1,6 +1,6 @@
 """Splits each reduction into parts: within a thread, across lanes by shuffles, and the rest through shared memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -36,51 +36,56 @@ def _lane_masks(layout: Layout, axis: int) -> tuple[tuple[int, ...], list[Digit]
     return tuple(masks), digits
 
 
+def within_thread(op: Reduce, dst: Buffer) -> ThreadReduce:
+    return ThreadReduce(Region.whole(dst), op.src, op.axis, op.op, op.absolute, False, op.propagate_nan, span=op.span)
+
+
+def across_threads(op: Reduce, result: Buffer, own_part: Callable[[Buffer], Block], layouts: Layouts) -> Block:
+    """Combines into `result` the parts of the threads along the axis. `own_part` puts a thread's in a fragment."""
+    home = layouts[result]
+    masks, digits = _lane_masks(layouts[op.src.buffer], op.axis)
+
+    def in_warp(dst: Buffer) -> Block:
+        whole, how = Region.whole(dst), (op.axis, op.op, op.absolute, False, op.propagate_nan)
+        return *own_part(dst), LaneReduce(whole, whole, *how, masks=masks, span=op.span)
+
+    # The threads that are left along the axis each hold one part, and number the parts' new last axis.
+    count, threads = 1, []
+    for digit in digits:
+        if digit.axis == op.axis:
+            threads.append(Digit(digit.extent, len(home.shape), count))
+            count *= digit.extent
+        else:
+            threads.append(digit if digit.axis is None else replace(digit, axis=digit.axis - (digit.axis > op.axis)))
+    if count == 1:
+        return in_warp(result)
+    parts = on_chip(f"{result.name}_parts", (*home.shape, count), result.dtype, "fragment", op.span)
+    layouts[parts] = Layout(parts.sizes, tuple(threads), home.registers)
+
+    def add_parts(into: Buffer, position: Sequence[Expr]) -> Block:
+        part, at = counter("part", count - 1), tuple(position)
+        add = Store(into, at, combine(op, into[at], parts[(*at, part + 1)]))
+        return Store(into, at, parts[(*at, 0)]), For(part, const(count - 1), (add,), unroll=count <= 2 * WARP)
+
+    if home.replicas == 1 or home.register_count == 1 or count * home.register_count <= MOST_REPEATED_PARTS:
+        return *in_warp(parts), spread_over(home, partial(add_parts, result), op.span)
+    once, shared = (
+        on_chip(f"{result.name}_{scope}", home.shape, result.dtype, scope, op.span) for scope in ("fragment", "shared")
+    )
+    alone = layouts[once] = coalesced(home.shape, home.thread_count, widest=1).without_replicas()
+    return (
+        *in_warp(parts),
+        spread_over(alone, lambda at: (*add_parts(once, at), Store(shared, tuple(at), once[at])), op.span),
+        spread_over(home, lambda at: (Store(result, tuple(at), shared[at]),), op.span),
+    )
+
+
 def split_reductions(kernel: Kernel, layouts: Layouts) -> Kernel:
     """Every holder of a result adds the same parts in the same order, so replicas agree."""
 
     def split(op: Stmt) -> Stmt | Block:
-        if not isinstance(op, Reduce):
+        if type(op) is not Reduce:
             return op
-        result, home = op.dst.buffer, layouts[op.dst.buffer]
-        masks, digits = _lane_masks(layouts[op.src.buffer], op.axis)
-
-        def in_warp(dst: Region) -> Block:
-            how = op.axis, op.op, op.absolute, False, op.propagate_nan
-            lanes = [LaneReduce(dst, dst, *how, masks=masks, span=op.span)] * bool(masks)
-            return ThreadReduce(dst, op.src, *how, span=op.span), *lanes
-
-        # The threads that are left along the axis each hold one part, and number the parts' new last axis.
-        count, threads = 1, []
-        for digit in digits:
-            if digit.axis == op.axis:
-                threads.append(Digit(digit.extent, len(home.shape), count))
-                count *= digit.extent
-            else:
-                threads.append(
-                    digit if digit.axis is None else replace(digit, axis=digit.axis - (digit.axis > op.axis))
-                )
-        if count == 1:
-            return in_warp(op.dst)
-        parts = on_chip(f"{result.name}_parts", (*home.shape, count), result.dtype, "fragment", op.span)
-        layouts[parts] = Layout(parts.sizes, tuple(threads), home.registers)
-
-        def add_parts(into: Buffer, position: Sequence[Expr]) -> Block:
-            part, at = counter("part", count - 1), tuple(position)
-            add = Store(into, at, combine(op, into[at], parts[(*at, part + 1)]))
-            return Store(into, at, parts[(*at, 0)]), For(part, const(count - 1), (add,), unroll=count <= 2 * WARP)
-
-        if home.replicas == 1 or home.register_count == 1 or count * home.register_count <= MOST_REPEATED_PARTS:
-            return *in_warp(Region.whole(parts)), spread_over(home, partial(add_parts, result), op.span)
-        once, shared = (
-            on_chip(f"{result.name}_{scope}", home.shape, result.dtype, scope, op.span)
-            for scope in ("fragment", "shared")
-        )
-        alone = layouts[once] = coalesced(home.shape, kernel.threads, widest=1).without_replicas()
-        return (
-            *in_warp(Region.whole(parts)),
-            spread_over(alone, lambda at: (*add_parts(once, at), Store(shared, tuple(at), once[at])), op.span),
-            spread_over(home, lambda at: (Store(result, tuple(at), shared[at]),), op.span),
-        )
+        return across_threads(op, op.dst.buffer, lambda dst: (within_thread(op, dst),), layouts)
 
     return replace(kernel, body=rewrite(kernel.body, split))

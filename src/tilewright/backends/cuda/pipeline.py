@@ -39,7 +39,7 @@ from tilewright.passes.grid_barriers import expand_grid_barriers
 from tilewright.passes.interleave import interleave_steps
 from tilewright.passes.layout_conversion import stage_conflicts
 from tilewright.passes.layout_inference import Layouts, infer_layouts
-from tilewright.passes.partial_sums import defer_lane_sums
+from tilewright.passes.partial_sums import defer_sums
 from tilewright.passes.precision import use_coarse_math
 from tilewright.passes.reductions import split_reductions
 from tilewright.passes.scans import split_scans
@@ -186,13 +186,13 @@ def _with_layouts(kernel: Kernel, anchors: Layouts, variant: _Variant) -> tuple[
     run = variant.run
     widths = VectorWidths(variant.unaligned, variant.options.chip.has(Feature.VECTOR_ATOMICS))
     kernel, layouts = run(infer_layouts, kernel, anchors, widths)
+    if variant.options.choice("partial_sums"):
+        kernel = run(defer_sums, kernel, layouts)
     kernel = run(split_reductions, kernel, layouts)
     kernel = run(split_scans, kernel, layouts)
     if variant.windowed:
         kernel = run(read_through_windows, kernel, layouts, variant.remarks)
     kernel = run(stage_conflicts, kernel, layouts, variant.remarks)
-    if variant.options.choice("partial_sums"):
-        kernel = run(defer_lane_sums, kernel, layouts)
     kernel = run(add_cluster_scratch, kernel, layouts)
     return run(overlap.place_gemm_waits, kernel), layouts
 

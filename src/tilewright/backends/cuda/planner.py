@@ -5,7 +5,7 @@ Every decision is read from the statements' effects and dependences. The reason 
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from tilewright.backends.cuda import resources
@@ -21,7 +21,7 @@ from tilewright.backends.cuda.tma import boxes_of
 from tilewright.ir.expr import Buffer, Const, static
 from tilewright.ir.program import WARP, WARPGROUP, Kernel, TileOrder
 from tilewright.ir.simplify import bounds, is_multiple
-from tilewright.ir.stmt import Copy, For, Gemm, If, Let, Stmt, While
+from tilewright.ir.stmt import Copy, For, Gemm, If, Let, Stmt, While, effects_of
 from tilewright.ir.visit import walk
 from tilewright.layouts.registers import Layout
 from tilewright.passes.dataflow import derived_from, starts_afresh, uses
@@ -32,6 +32,7 @@ from tilewright.passes.tile_scheduler import TileScheduler
 
 SECTOR_BYTES = 32
 LEAST_MULTICAST_BYTES = 768 << 10  # What an SM must load for multicast to repay the launch of clusters.
+MOST_SCRATCH_BYTES = 1024  # Such as the parts of a reduction across warps.
 
 
 def gemm_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -> int:
@@ -89,14 +90,21 @@ class _Planner:
         """Whether an SM has the shared memory for that many blocks."""
         return resources.blocks_by_shared_memory(self.chip, schedule.shared_bytes) >= blocks
 
-    def placed(self, scheduler: TileScheduler, stages: Mapping[TmaPipeline, int], consumers: int = 1) -> Schedule:
+    def placed(
+        self,
+        scheduler: TileScheduler,
+        stages: Mapping[TmaPipeline, int],
+        consumers: int = 1,
+        apart: Collection[Buffer] = (),
+    ) -> Schedule:
+        """The buffers that are set `apart` share no storage."""
         copies = {buffer: depth for pipeline, depth in stages.items() for buffer in pipeline.buffers}
         needs = {
             b: Need(layout.bytes * copies.get(b, consumers), layout.alignment) for b, layout in self.shared.items()
         }
         # The producer runs ahead of the consumers, and TMA reads subtiles after them: across tiles, if there are more.
         throughout = set(self.shared) if consumers > 1 else {*copies, *self.subtiles} if scheduler.persistent else set()
-        packing = pack(self.lifetimes, needs, {*copies, *throughout}, self.subtiles | throughout)
+        packing = pack(self.lifetimes, needs, {*copies, *throughout, *apart}, {*self.subtiles, *throughout, *apart})
         return Schedule(scheduler, stages, self.shared, packing, self.kernel.threads, consumers)
 
     def tile_order(self) -> TileOrder | None:
@@ -207,6 +215,13 @@ class _Planner:
                 schedule = deeper
         return schedule
 
+    def with_scratch_apart(self, schedule: Schedule, blocks: int) -> Schedule:
+        """A buffer that reuses another's storage costs a barrier, which in a loop is worth more than a few bytes."""
+        loops = [stmt for stmt in walk(self.kernel.body) if isinstance(stmt, For) and stmt.stages]
+        small = {b for b in effects_of(loops).writes if b in self.shared and self.shared[b].bytes <= MOST_SCRATCH_BYTES}
+        roomy = self.placed(schedule.scheduler, schedule.stages, schedule.consumers, small)
+        return roomy if self.fits(roomy, blocks) else schedule
+
     def plan(self) -> Schedule:
         scheduler, stages = self.tile_scheduler(), {pipeline: pipeline.stages for pipeline in self.pipelines}
         once = self.placed(replace(scheduler, persistent=False, paired_axis=None), stages)
@@ -221,7 +236,7 @@ class _Planner:
         ):
             schedule = once
         blocks = self.resident_blocks(schedule) if schedule.consumers == 1 else 1
-        schedule = self.with_multicast(self.with_more_stages(schedule, blocks))
+        schedule = self.with_multicast(self.with_scratch_apart(self.with_more_stages(schedule, blocks), blocks))
         gathers = any(isinstance(load, GatherRows) for load in self.loads)
         shares = resources.register_shares(self.chip, schedule.consumer_threads, gathers) if blocks == 1 else None
         return replace(schedule, producer_threads=WARPGROUP if shares else WARP, registers=shares, min_blocks=blocks)
