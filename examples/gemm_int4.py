@@ -15,18 +15,12 @@ GROUP = 128
 
 
 def place(j):
-    """The word of a group that holds code `j`, the half of that word, and the nibble of that half.
+    """The word of a group that holds code `j`, and its lowest bit there. Any order would be right.
 
-    Any order would be right. In this one, the 32 codes that the tensor cores want from a thread are one 16-byte load.
+    In this one, the 32 codes that the tensor cores want from a thread are one 16-byte load. And neighbours lie 16 bits
+    apart, so the compiler converts two at a time.
     """
-    return j // 2 % 4 * 4 + j // 32, j % 2, j // 8 % 4
-
-
-def decode(word, half, nibble):
-    """A code, less 8. Its bits are already a subnormal float16, which is cheaper to convert than an integer."""
-    bit = nibble % 2 * 4
-    pair = word >> (nibble // 2 * 8) & (0x000F000F << bit)
-    return T.float32(T.reinterpret(T.uint16(pair >> (half * 16)), "float16")) * T.float32(1 << (24 - bit)) - 8
+    return j // 2 % 4 * 4 + j // 32, j % 2 * 16 + j // 8 % 4 * 4
 
 
 @tw.jit(out_idx=[-1])
@@ -54,8 +48,8 @@ def make(M, N, K, block_M=16, block_N=128, stages=4, threads=256):
                 T.copy(X[m * block_M, group * GROUP], x)
                 T.copy(Scales[group, n * block_N], scales)
                 for i, j in T.Parallel(block_N, GROUP):
-                    word, half, nibble = place(j)
-                    w[i, j] = decode(words[i, word], half, nibble)
+                    word, bit = place(j)
+                    w[i, j] = (words[i, word] >> bit & 15) - 8
                 T.gemm(w, x, part, transpose_B=True, clear_accum=True)
                 for i, j in T.Parallel(block_N, block_M):
                     total[i, j] += part[i, j] * scales[i]  # There are fewer sums to scale than weights.
@@ -73,8 +67,8 @@ def inputs(device, M, N, K):
 
 def codes_of(words):
     """The codes of W, from 0 to 15, as (N, K)."""
-    word, half, nibble = place(torch.arange(GROUP, dtype=torch.int32, device=words.device))
-    return (words[..., word] >> (half * 16 + nibble * 4) & 15).transpose(0, 1).flatten(1)
+    word, bit = place(torch.arange(GROUP, dtype=torch.int32, device=words.device))
+    return (words[..., word] >> bit & 15).transpose(0, 1).flatten(1)
 
 
 def dequantised(words, scales):

@@ -50,6 +50,7 @@ FUNCTIONS: dict[str, Function] = {
     **{name: Function(f"tw::{name}", 2, takes="integer") for name in ("ipow", "gcd")},
     # On the two 16-bit floats of each uint32 at once.
     **{f"fma_{name}x2": Function(f"tw::fma_pairs<{name}>", 3, takes="integer") for name in ("f16", "bf16")},
+    "mask_or": Function("tw::mask_or", 3, takes="integer"),  # `a & b | c` of uint32, in one instruction.
     "widen_e4m3x2": Function("tw::decode_e4m3_pair", takes="integer"),  # The low two bytes, to a pair of float16.
     "philox": Function("tw::philox", 4, takes="integer", instructions=_LIBM),
     "fast_sigmoid": Function("tw::sigmoid", coarse="coarse_sigmoid", is_approximate=True, instructions=2 * _SFU),

@@ -453,6 +453,40 @@ def test_halves_of_a_word_that_share_a_register_stay_together(hopper, word, half
     assert ("set_word" in tw.compile(main, target=hopper).get_kernel_source()) == whole_words
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_small_integers_become_16_bit_floats_two_at_a_time(hopper, dtype):
+    """Each way to unpack a code gives the same bits as PyTorch. Those that are too large are converted singly."""
+    ways = [
+        lambda word, k, scale: (word >> (k % 2 * 16 + k // 8 * 4) & 15) - 8,
+        lambda word, k, scale: (word >> (k % 2 * 16 + k // 8 * 3)) % 64,
+        lambda word, k, scale: ((word >> (k % 8 * 4) & 15) ^ 8) - 8,
+        lambda word, k, scale: scale - scale * ((word >> (k % 2 * 16) & 3) + 5),
+        lambda word, k, scale: (word >> (k % 2 * 16 + k // 16 * 8) & 255) - 255,
+        lambda word, k, scale: (word >> (k % 2 * 16 + 14) & 7) - 100,
+        lambda word, k, scale: word >> (k % 2 * 16) & 4095,
+    ]
+
+    @T.prim_func
+    def main(W: T.Tensor((64, 16), "int32"), S: T.Tensor(64, dtype), Y: T.Tensor((len(ways), 64, 32))):
+        with T.Kernel(1):
+            identity, total = T.alloc_shared((32, 32), dtype), T.alloc_fragment((64, 32), "float32")
+            for i, j in T.Parallel(32, 32):
+                identity[i, j] = T.if_then_else(i == j, 1.0, 0.0)
+            for n, way in enumerate(ways):
+                w = T.alloc_fragment((64, 32), dtype)
+                for i, k in T.Parallel(64, 32):
+                    w[i, k] = way(W[i, k // 2], k, S[i])
+                T.gemm(w, identity, total, clear_accum=True)
+                T.copy(total, Y[n, :, :])
+
+    w, scales = torch.randint(-(2**31), 2**31, (64, 16)).int(), torch.randn(64, 1).to(getattr(torch, dtype))
+    k = torch.arange(32, dtype=torch.int32)
+    wanted = torch.stack([way(w[:, k // 2], k, scales).to(scales.dtype) for way in ways])
+    assert torch.equal(run(main, hopper, (w, scales[:, 0])), wanted.float())
+    source = tw.compile(main, target=hopper).get_kernel_source()
+    assert source.count("set_word") == (6 if dtype == "float16" else 5)
+
+
 @pytest.mark.parametrize(("along_rows", "boxes"), [(True, 2), (False, 8)])
 def test_a_tile_that_is_only_read_along_its_rows_is_fetched_in_long_ones(hopper, along_rows, boxes):
     @T.prim_func

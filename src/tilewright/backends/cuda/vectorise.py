@@ -11,13 +11,12 @@ from dataclasses import replace
 from tilewright.backends.cuda.access import Group, MemoryAccess, masked_load
 from tilewright.backends.cuda.hoist_divisions import hoist_divisions
 from tilewright.backends.cuda.memory import Memory
+from tilewright.backends.cuda.pairs import is_unpacked, paired
 from tilewright.backends.cuda.thread_ir import invoke, looped, pointer, registers
 from tilewright.ir.dtypes import FLOAT8_E4M3, FLOAT32
 from tilewright.ir.expr import (
     TRUE,
     ZERO,
-    Binary,
-    Bitcast,
     Buffer,
     Cast,
     Expr,
@@ -26,7 +25,6 @@ from tilewright.ir.expr import (
     all_of,
     as_expr,
     equal,
-    is_const,
     total,
 )
 from tilewright.ir.loops import guarded
@@ -168,17 +166,14 @@ class _Distributor:
         in_order = not _in_memory(access.buffer) and not self.differs(start) and is_multiple(start, self.group.size)
         return start if in_order else None
 
-    def whole_words(self, stmt: Store, start: Expr) -> Block:
-        """Keeps together the two halves of a word that go to one register. NVRTC would unpack and repack them."""
-        match stmt.value:
-            case Bitcast(Cast(Binary(">>", word, shift), half)) if word.dtype.bits == 32 and half.bits == 16:
-                lane, pair = self.group.lane, counter("pair", max(self.group.lanes // 2, 1))
-                low, high = ([simplify(substitute(e, {lane: 2 * pair + n})) for e in (word, shift)] for n in range(2))
-                are_halves = half.is_integer and low[0] is high[0] and is_const(low[1], 0) and is_const(high[1], 16)
-                if are_halves and self.group.lanes > 1:
-                    target = pointer(stmt.buffer, start + substitute(self.group.index, {lane: 2 * pair}))
-                    return looped([self.group.chunk, pair], [invoke("set_word", target, low[0])])
-        return ()
+    def in_pairs(self, value: Expr, held: Buffer, start: Expr) -> Block:
+        """Computes the two halves of each register together. NVRTC would unpack and repack them."""
+        if self.group.lanes == 1 or not is_unpacked(value):
+            return ()
+        lane, pair = self.group.lane, counter("pair", self.group.lanes // 2)
+        word = paired(*(simplify(substitute(value, {lane: 2 * pair + n})) for n in range(2)))
+        target = pointer(held, start + substitute(self.group.index, {lane: 2 * pair}))
+        return () if word is None else looped([self.group.chunk, pair], [invoke("set_word", target, word)])
 
     def store(self, stmt: Store, active: Expr) -> Block:
         target, unit = Load(stmt.buffer, stmt.indices), masked_load(stmt.value)
@@ -187,7 +182,7 @@ class _Distributor:
         start = self.group_start(target) if active is TRUE else None
         if unit and start is not None and (loads := self.access.load(stmt.buffer, start, *unit, TRUE, self.converged)):
             return loads
-        if start is not None and (words := self.whole_words(stmt, start)):
+        if start is not None and (words := self.in_pairs(stmt.value, stmt.buffer, start)):
             return words
         before, value = self.hoist(stmt.value, active)
         if not _in_memory(stmt.buffer):
@@ -204,17 +199,11 @@ class _Distributor:
         return *before, *(stores or looped(self.group.counters, guarded(active, [replace(stmt, value=value)])))
 
 
-def _stores_half_a_word(stmt: Stmt) -> bool:
-    match stmt:
-        case Store(value=Bitcast(Cast(Binary(">>"), half))):
-            return half.bits == 16
-    return False
-
-
 def _group_for(loop: Spread, count: int) -> Group:
     """Chunks are runs of neighbouring elements. A loop that carries a variable keeps its iterations apart."""
     carries = any(buffer.scope == "local" for buffer in loop.effects.writes)
-    if carries or not (any(map(_in_memory, loop.effects.touches)) or any(map(_stores_half_a_word, walk(loop.body)))):
+    has_pairs = any(isinstance(stmt, Store) and is_unpacked(stmt.value) for stmt in walk(loop.body))
+    if carries or not (has_pairs or any(map(_in_memory, loop.effects.touches))):
         return Group(counter("chunk", 1), counter("lane", 1))
     first = loop.layout.registers[0] if loop.layout.registers else None
     lanes = math.gcd(first.extent, count, 16) if first and first.stride == 1 else 1

@@ -258,6 +258,16 @@ template <class T> TW_INLINE T rsqrt(T x) { return T(1) / sqrt(x); }
 TW_INLINE float fma(float a, float b, float c) { return TW_BUILTIN(fmaf)(a, b, c); }
 TW_INLINE double fma(double a, double b, double c) { return TW_BUILTIN(fma)(a, b, c); }
 
+// word & mask | bits. Where both of those are constants, ptxas would make two instructions of it.
+TW_INLINE u32 mask_or(u32 word, u32 mask, u32 bits) {
+#ifdef __CUDACC_RTC__
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+#else
+  return (word & mask) | bits;
+#endif
+}
+
 // Each word is a pair of 16-bit floats.
 template <class T> TW_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
   const auto one = [&](int bit) {
