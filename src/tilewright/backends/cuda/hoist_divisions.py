@@ -32,7 +32,7 @@ def hoist_divisions(block: Block) -> Block:
             return loop
         bound = {var for stmt in walk([loop]) for var in stmt.binds}
         found = (x for stmt in walk(loop.body) for expr in stmt.expressions for x in _invariant_divisions(expr, bound))
-        names = {each: variable_for("digit", each) for each in dict.fromkeys(found)}
+        names = {each: variable_for("hoisted", each) for each in dict.fromkeys(found)}
         return *map(Let, names.values(), names), *map_exprs([loop], lambda expr: substitute(expr, names))
 
     has_any = any(map(_is_slow, subexpressions(*(expr for stmt in walk(block) for expr in stmt.expressions))))

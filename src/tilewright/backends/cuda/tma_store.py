@@ -18,6 +18,7 @@ from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import is_loop, rewrite_blocks, splice, substitute, walk, with_ancestors
 from tilewright.layouts.tensor_core import WarpGrid, grid_of
 from tilewright.passes.machine import AsyncGemm, Spread, SubtileStore
+from tilewright.passes.vector_width import is_plain_add
 
 
 def _never_overlap(loop: Stmt, dst: Region, places: Collection[Var], changing: Collection[Var]) -> bool:
@@ -119,14 +120,8 @@ def _as_subtile_store(
 
 def _has_instruction(store: Store | Atomic) -> bool:
     """TMA's only atomic here is a float32 addition that orders nothing."""
-    if isinstance(store, Atomic) and (store.op, store.order, store.var, store.buffer.dtype) != (
-        "+",
-        "relaxed",
-        None,
-        FLOAT32,
-    ):
-        return False
-    return store.buffer.scope == "global"
+    is_float_add = is_plain_add(store) and store.buffer.dtype == FLOAT32
+    return store.buffer.scope == "global" and (isinstance(store, Store) or is_float_add)
 
 
 def _sharing_subtiles(loop: SubtileStore, shared: dict[Hashable, Buffer]) -> SubtileStore:

@@ -46,7 +46,7 @@ from tilewright.ir.simplify import counter, negated, simplify
 from tilewright.ir.stmt import Block, For, Gemm, If, Let, Reduce, Region, Stmt, Store
 from tilewright.passes.machine import WordCopy
 
-NEVER, COARSE, FINE = range(3)  # The values of the setting.
+NEVER, FINE = 0, 2  # Values of the setting, whose default is between them.
 PRODUCTS = 6
 CHUNK = 64  # With more, the error of a short GEMM would exceed that of FMAs.
 K_UNIT = 16
