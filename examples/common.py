@@ -22,21 +22,27 @@ def start_softmax(rows, dim):
 
 
 @T.macro
-def advance_softmax(scores, visible, scale, total, row_max, row_sum):
-    """Turns the scores where `visible(i, j)` into weights, and the rest into 0. A row's first tile must show a key."""
+def advance_softmax(scores, visible, scale, total, row_max, row_sum, lag=0):
+    """Turns the scores where `visible(i, j)` into weights, and the rest into 0. A row's first tile must show a key.
+
+    With a `lag`, a row keeps its old maximum until a weight would pass 2^lag, so `total` is seldom rescaled.
+    """
     decay = T.alloc_fragment(row_max.shape, "float32")
     for i, j in T.Parallel(*scores.shape):
         scores[i, j] = T.if_then_else(visible(i, j), scores[i, j], -T.infinity("float32"))
     T.copy(row_max, decay)
     T.reduce_max(scores, row_max, dim=1, clear=False)
     for i in T.Parallel(*row_max.shape):
+        if lag:
+            row_max[i] = T.if_then_else((row_max[i] - decay[i]) * scale > lag, row_max[i], decay[i])
         decay[i] = T.exp2((decay[i] - row_max[i]) * scale)
         row_sum[i] *= decay[i]
     for i, j in T.Parallel(*scores.shape):
         scores[i, j] = T.exp2(scores[i, j] * scale - row_max[i] * scale)
     T.reduce_sum(scores, row_sum, dim=1, clear=False)
     for i, j in T.Parallel(*total.shape):
-        total[i, j] *= decay[i]
+        if not lag or decay[i] != 1:
+            total[i, j] *= decay[i]
 
 
 @T.macro

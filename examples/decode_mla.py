@@ -29,7 +29,7 @@ def make(batch, heads, capacity, latent, rotary, block_H=64, block_K=64, stages=
             q = T.alloc_shared((block_H, width), "float16")
             cached = T.alloc_shared((block_K, width), "float16")
             scores = T.alloc_fragment((block_H, block_K), "float32")
-            # Two warpgroups share the columns of the wide result, so each needs the other's weights too.
+            # Two warpgroups share the columns of the wide result, so both need all the weights.
             weights = T.alloc_shared((block_H, block_K), "float16")
             length = Lengths[b]
 
@@ -39,7 +39,7 @@ def make(batch, heads, capacity, latent, rotary, block_H=64, block_K=64, stages=
                 key = step * block_K
                 T.copy(Cache[b, key, 0], cached)
                 T.gemm(q, cached, scores, transpose_B=True, clear_accum=True)
-                advance_softmax(scores, lambda i, j, key=key: key + j < length, scale, total, row_max, row_sum)
+                advance_softmax(scores, lambda i, j, key=key: key + j < length, scale, total, row_max, row_sum, lag=8)
                 T.copy(scores, weights)
                 T.gemm(weights, cached[:, :latent], total)
             finish_softmax(total, row_sum)

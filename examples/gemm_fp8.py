@@ -41,11 +41,10 @@ def make(M, N, K, block_M=128, across=2, stages=3, threads=256):
                 T.copy(B[column * block_N, k * BLOCK], b)
                 T.copy(ScalesA[k, row * block_M], scales_a)
                 for n, scale in enumerate(scales):
+                    for i in T.Parallel(block_M):
+                        scale[i] = scales_a[i] * ScalesB[column * across + n, k]
+                for n, scale in enumerate(scales):
                     T.gemm(a, b[n * BLOCK : (n + 1) * BLOCK, :], part, transpose_B=True, clear_accum=True)
-                    if n == 0:  # While the tensor cores work.
-                        for m, each in enumerate(scales):
-                            for i in T.Parallel(block_M):
-                                each[i] = scales_a[i] * ScalesB[column * across + m, k]
                     for i, j in T.Parallel(block_M, BLOCK):
                         total[i, n * BLOCK + j] += part[i, j] * scale[i]
             T.copy(total, C[row * block_M, column * block_N])

@@ -4,7 +4,7 @@ A warp's part of a wgmma is laid out as in mma.sync, so one set of layouts serve
 consecutive 16-row tiles along M, and then N is divided into equal ranges.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilewright.layouts.registers import Digit, Layout
 
@@ -13,12 +13,16 @@ K_BYTES = 32  # One instruction's extent along K, for every type.
 
 @dataclass(frozen=True, slots=True)
 class WarpGrid:
-    """How the warps of a block divide an (M, N) accumulator."""
+    """How the warps of a block divide an (M, N) accumulator.
+
+    If it `is_lone`, the first warps along N take all the columns, and the others hold only padding.
+    """
 
     m: int
     n: int
     warps_m: int
     warps_n: int
+    is_lone: bool = field(default=False, kw_only=True)
 
     @property
     def m_tiles(self) -> int:
@@ -28,7 +32,7 @@ class WarpGrid:
     @property
     def warp_n(self) -> int:
         """The columns of each warp, padding included."""
-        return -(-self.n // (8 * self.warps_n)) * 8
+        return -(-self.n // (8 if self.is_lone else 8 * self.warps_n)) * 8
 
     def accumulator(self) -> Layout:
         threads = Digit(4, 1, 2), Digit(8, 0, 1), Digit(self.warps_m, 0, 16), Digit(self.warps_n, 1, self.warp_n)

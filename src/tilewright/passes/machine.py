@@ -1,9 +1,11 @@
 """The statements that passes add to a kernel as they decide how it runs. Each still speaks for the whole block."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.expr import Buffer, Expr, Var
 from tilewright.ir.stmt import Block, For, Gemm, Parallel, Reduce, Region, Scan, Stmt, Sync, TileOp
+from tilewright.ir.visit import walk
 from tilewright.layouts.registers import Layout
 from tilewright.layouts.tensor_core import WarpGrid
 
@@ -70,6 +72,10 @@ class AsyncGemm(Gemm):
 
     grid: WarpGrid
     n: int
+
+
+def has_async_gemm(block: Sequence[Stmt]) -> bool:
+    return any(isinstance(stmt, AsyncGemm) for stmt in walk(block))
 
 
 @dataclass(frozen=True, eq=False)
@@ -230,10 +236,14 @@ class Preload(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Release(Stmt):
-    """Frees the stage that was received last, or `lag` stages before it, for the producer to refill."""
+    """Frees the stage that was received last, or `lag` stages before it, for the producer to refill.
+
+    If it `is_fenced`, a `ProxyFence` has followed the threads' own reads of that stage already.
+    """
 
     pipeline: TmaPipeline
     lag: int = 0
+    is_fenced: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -277,7 +287,7 @@ class AwaitPrefetches(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class ProxyFence(Stmt):
-    """Makes this thread's stores to shared memory visible to wgmma."""
+    """Orders this thread's accesses of shared memory before those of wgmma and TMA."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,7 +62,7 @@ from tilewright.passes.fragment_access import accesses_in, stores_in
 LONGEST_STATIC_EXTENT = 1 << 16
 
 
-def _simplified(block: Block) -> Block:
+def simplified(block: Block) -> Block:
     def simplify_unless_bound(expr: Expr) -> Expr:
         return expr if isinstance(expr, Var) else simplify(expr)
 
@@ -81,7 +81,7 @@ def _simplified(block: Block) -> Block:
 
 def simplify_all(kernel: Kernel) -> Kernel:
     """Simplifies every expression, and drops the branches and loops that cannot run."""
-    return replace(kernel, body=_simplified(kernel.body))
+    return replace(kernel, body=simplified(kernel.body))
 
 
 def normalise_thread_level_code(kernel: Kernel) -> Kernel:
@@ -202,7 +202,7 @@ def _cut_at_fragments(loop: Parallel) -> Block:
             own = counter(var.name, length)
             variables, extents = list(loop.vars), list(loop.extents)
             variables[axis], extents[axis] = own, length
-            body = _simplified(instantiate(loop.body, {var: own + first}))
+            body = simplified(instantiate(loop.body, {var: own + first}))
             return _cut_at_fragments(Parallel(tuple(variables), tuple(extents), body, span=loop.span)) if body else ()
 
         end = int(reach)

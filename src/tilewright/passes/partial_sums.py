@@ -92,7 +92,7 @@ def defer_sums(kernel: Kernel, layouts: Layouts) -> Kernel:
                 return ()
             return (spread_over(layouts[dst], lambda at: (Store(dst, tuple(at), buffer[at[:-1]]),), op.span),)
 
-        return across_threads(op, buffer, own_part, layouts)
+        return across_threads(op, buffer, own_part, layouts, kernel.thread)
 
     def defer(loop: Stmt) -> Block:
         if not isinstance(loop, For):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilewright.ir.expr import Buffer, Expr, const, on_chip
+from tilewright.ir.expr import ZERO, Buffer, Expr, const, equal, on_chip, select
 from tilewright.ir.loops import combine
 from tilewright.ir.program import WARP, Kernel
 from tilewright.ir.simplify import counter
@@ -40,7 +40,20 @@ def within_thread(op: Reduce, dst: Buffer) -> ThreadReduce:
     return ThreadReduce(Region.whole(dst), op.src, op.axis, op.op, op.absolute, False, op.propagate_nan, span=op.span)
 
 
-def across_threads(op: Reduce, result: Buffer, own_part: Callable[[Buffer], Block], layouts: Layouts) -> Block:
+def _broadcast(result: Buffer, home: Layout, first: Layout, thread: Expr) -> Block:
+    """Where all parts but the `first` are padding, its holders have the result, and need not wait to read it back."""
+    shared = on_chip(f"{result.name}_shared", home.shape, result.dtype, "shared", result.span)
+    is_first = equal(first.element(thread, ZERO)[-1], 0)
+    send = spread_over(first, lambda at: (Store(shared, tuple(at[:-1]), result[at[:-1]]),), result.span)
+    take = spread_over(
+        home, lambda at: (Store(result, tuple(at), select(is_first, result[at], shared[at])),), result.span
+    )
+    return send, take
+
+
+def across_threads(
+    op: Reduce, result: Buffer, own_part: Callable[[Buffer], Block], layouts: Layouts, thread: Expr
+) -> Block:
     """Combines into `result` the parts of the threads along the axis. `own_part` puts a thread's in a fragment."""
     home = layouts[result]
     masks, digits = _lane_masks(layouts[op.src.buffer], op.axis)
@@ -59,6 +72,9 @@ def across_threads(op: Reduce, result: Buffer, own_part: Callable[[Buffer], Bloc
             threads.append(digit if digit.axis is None else replace(digit, axis=digit.axis - (digit.axis > op.axis)))
     if count == 1:
         return in_warp(result)
+    if all(digit.stride >= op.src.sizes[op.axis] for digit in digits if digit.axis == op.axis and digit.extent > 1):
+        first = Layout((*home.shape, 1), tuple(threads), home.registers)
+        return *in_warp(result), *_broadcast(result, home, first, thread)
     parts = on_chip(f"{result.name}_parts", (*home.shape, count), result.dtype, "fragment", op.span)
     layouts[parts] = Layout(parts.sizes, tuple(threads), home.registers)
 
@@ -86,6 +102,6 @@ def split_reductions(kernel: Kernel, layouts: Layouts) -> Kernel:
     def split(op: Stmt) -> Stmt | Block:
         if type(op) is not Reduce:
             return op
-        return across_threads(op, op.dst.buffer, lambda dst: (within_thread(op, dst),), layouts)
+        return across_threads(op, op.dst.buffer, lambda dst: (within_thread(op, dst),), layouts, kernel.thread)
 
     return replace(kernel, body=rewrite(kernel.body, split))

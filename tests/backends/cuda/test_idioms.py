@@ -316,7 +316,7 @@ def top_k(m=100, n=128, k=6, rows=64):
 IDIOMS = {
     causal_attention: ("A in registers", "overlaps the arithmetic", "ping-pong", "TMA store"),
     block_sparse_attention: ("A in registers", "TMA load"),
-    latent_decode: ("wgmma", "TMA load"),
+    latent_decode: ("computes `score` alone", "TMA load"),
     split_decode: ("A in registers", "overlaps the arithmetic"),
     stream_k: ("TMA load", "overlaps the next step"),
     four_bit_weights: ("A in registers", "TMA load"),

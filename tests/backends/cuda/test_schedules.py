@@ -281,6 +281,84 @@ def test_a_running_sum_is_shuffled_after_the_loop_and_a_running_maximum_in_it():
     assert (shuffles_in_loop(partial_sums=0), shuffles_in_loop()) == (4, 2)
 
 
+def test_a_running_sum_across_warps_has_no_barrier_in_its_loop(hopper):
+    @T.prim_func
+    def main(X: T.Tensor((T.dynamic("steps"), 2, 200)), Y: T.Tensor((2,))):
+        with T.Kernel(1):
+            x, total = T.alloc_fragment((2, 200), "float32"), T.alloc_fragment((2,), "float32")
+            T.fill(total, 3)
+            for step in T.serial(X.shape[0] - 1):
+                T.copy(X[step, :, :], x)
+                for i in T.Parallel(2):
+                    total[i] *= 2
+                T.reduce_sum(x, total, dim=1, clear=False)
+            T.copy(total, Y)
+
+    for steps in (0, 4):
+        x = whole(steps + 1, 2, 200, dtype=torch.float32)
+        assert torch.equal(run(main, hopper, (x,)), 3 * 2**steps + 2.0 ** torch.arange(steps).flip(0) @ x[:-1].sum(2))
+    source = tw.compile(main, target=hopper).get_kernel_source()
+    assert "sync_block" not in source[: source.index("\n  }", source.index("for (int step"))]
+
+
+def test_a_promoting_loop_loads_scales_a_step_ahead_for_any_trip_count(hopper):
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 160), "float16"),
+        B: T.Tensor((32, 160), "float16"),
+        Scales: T.Tensor((5, 64)),
+        Steps: T.Tensor((6,), "int32"),
+        Y: T.Tensor((6, 64, 32)),
+    ):
+        with T.Kernel(6) as block:
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            scales, scale = T.alloc_shared((64,), "float32"), T.alloc_fragment((64,), "float32")
+            part, total = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment((64, 32), "float32")
+            T.clear(total)
+            for k in T.Pipelined(Steps[block], num_stages=3):
+                T.copy(A[0, k * 32], a)
+                T.copy(B[0, k * 32], b)
+                T.copy(Scales[k, :], scales)
+                shift = Scales[k, 0]
+                T.copy(scales, scale)
+                T.gemm(a, b, part, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 32):
+                    total[i, j] += part[i, j] * scale[i] + shift * k
+            T.copy(total, Y[block, :, :])
+
+    a, b, scales, steps = whole(64, 160), whole(32, 160), whole(5, 64).float(), torch.tensor([3, 0, 5, 1, 2, 4]).int()
+    parts = torch.einsum("ikc,jkc->kij", a.float().view(64, 5, 32), b.float().view(32, 5, 32))
+    terms = parts * scales[..., None] + (scales[:, 0] * torch.arange(5))[:, None, None]
+    found = run(main, hopper, (a, b, scales, steps), ["scales, a, b: "], persistent=1, stages=3)
+    assert torch.equal(found, torch.stack([terms[:count].sum(0) for count in steps]))
+    source = tw.compile(main, target=hopper).get_kernel_source()
+    assert "barrier_wait" in source[source.index("wgmma_commit") : source.index("wgmma_wait")]
+
+
+def test_warpgroups_that_sit_out_a_gemm_still_wait_for_the_one_before(hopper):
+    @T.prim_func
+    def main(A: T.Tensor((64, 256), "float16"), Y: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=256):
+            a, least = T.alloc_shared((64, 256), "float16"), T.alloc_fragment((64,), "float32")
+            divided, lone = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 48), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, divided, transpose_B=True, clear_accum=True)
+            T.gemm(a, a[:48, :], lone, transpose_B=True, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                divided[i, j] += 1
+            T.reduce_min(lone, least, dim=1)
+            for i, j in T.Parallel(64, 64):
+                if least[i] < -130:
+                    divided[i, j] *= least[i]
+            T.copy(divided, Y)
+
+    a = whole(64, 256)
+    products = a.float() @ a.float().T
+    least = products[:, :48].amin(1, keepdim=True)
+    found = run(main, hopper, (a,), ["computes `lone` alone"])
+    assert torch.equal(found, (products + 1) * least.where(least < -130, 1))
+
+
 @pytest.mark.parametrize("stride, dilation, pad", [(1, 1, 1), (2, 1, ((0, 1), (2, 0))), ((1, 2), 2, 2)])
 def test_im2col_is_loaded_by_tma(hopper, stride, dilation, pad):
     image, weight = whole(2, 7, 9, 32), whole(9 * 32, 24)

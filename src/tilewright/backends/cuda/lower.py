@@ -28,11 +28,12 @@ from tilewright.ir.program import MOST_THREADS, WARP, WARPGROUP, Kernel
 from tilewright.ir.simplify import counter, simplify
 from tilewright.ir.stmt import Block, Copy, Gemm, If, Let, Stmt, Sync
 from tilewright.ir.uniformity import Uniformity
-from tilewright.ir.visit import buffers_in, map_blocks, rewrite, variables_in, walk
+from tilewright.ir.visit import buffers_in, instantiate, map_blocks, rewrite, variables_in, walk
 from tilewright.passes import machine
 from tilewright.passes.barriers import read_by_threads
 from tilewright.passes.dependent_launch import await_previous_kernel, preload_constants
 from tilewright.passes.layout_inference import Layouts
+from tilewright.passes.normalise import simplified
 from tilewright.passes.warp_specialize import Role
 
 Part = Literal["consumer", "producer", "skipping"]
@@ -117,9 +118,9 @@ class _Lowering:
                 return ring.receive() if role == "consumer" else ring.advance()
             case machine.Preload(pipeline):
                 return self.rings[pipeline].preload(stmt, memory, self.place.rank, self.map_of)
-            case machine.Release(pipeline, lag):
+            case machine.Release(pipeline, lag, is_fenced):
                 is_read = bool(self.read_by_threads.intersection(pipeline.buffers))
-                fence = [invoke("fence_async_proxy"), invoke("sync_warp")] * is_read
+                fence = [*[invoke("fence_async_proxy")] * (not is_fenced), invoke("sync_warp")] * is_read
                 return *fence, *self.rings[pipeline].release(lag, memory.thread)
             case machine.SubtileStore():
                 part = partial(lower_spread, stmt, memory, self.varying)
@@ -208,7 +209,20 @@ class _Lowering:
             left_to = rounds % self.peers if self.schedule.consumers > 1 else ZERO
             first = guarded(equal(self.peer, self.peers - 1), self.stmt(machine.PingPongArrive()))
             body = (*first, *body, *guarded(equal(self.peer, left_to), self.stmt(machine.PingPongWait())))
-        return *body, *[invoke("tma_store_wait<0>")] * (machine.SubtileStore in self.has)
+        body += (invoke("tma_store_wait<0>"),) * (machine.SubtileStore in self.has)
+        gemms = (stmt for stmt in walk(self.kernel.body) if isinstance(stmt, machine.AsyncGemm))
+        return self.unswitched(body) if any(gemm.grid.is_lone for gemm in gemms) else body
+
+    def unswitched(self, body: Block) -> Block:
+        """One version for the first warpgroup and one for the others, so that neither branches around padding."""
+
+        def version(first: int, end: int) -> Block:
+            thread = replace(self.kernel.thread, low=first, high=end - 1)
+            warp = replace(self.warp, low=first // WARP, high=end // WARP - 1)
+            own = simplified(instantiate(body, {self.kernel.thread: thread, self.warp: warp}))
+            return Let(thread, self.kernel.thread), Let(warp, self.warp), *own
+
+        return (If(self.warp < WARPGROUP // WARP, version(0, WARPGROUP), version(WARPGROUP, self.kernel.threads)),)
 
     def with_producer(self, consumers: Block) -> tuple[Block, Block]:
         """The initialisation of the mbarriers, and the branch between producer and consumers."""

@@ -13,7 +13,7 @@ from tilewright.ir.expr import Expr
 
 CHOICES = (
     "raster_group", "interleave", "join", "multicast", "pair", "partial_sums", "persistent", "rotate", "subtiles",
-    "stages", "consumers", "tiles", "ping_pong", "bf16x6", "gather", "wgmma",
+    "stages", "consumers", "tiles", "ping_pong", "bf16x6", "gather", "wgmma", "merge",
 )  # fmt: skip
 INCLUDE = Path(__file__).parent / "include"
 

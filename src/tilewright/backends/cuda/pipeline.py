@@ -13,11 +13,14 @@ from tilewright.backends.cuda.lower import Placement, lower, lower_roles
 from tilewright.backends.cuda.mma.selection import select_gemms
 from tilewright.backends.cuda.mma.wgmma import WGMMA
 from tilewright.backends.cuda.module import CudaModule, CudaOptions
-from tilewright.backends.cuda.passes import overlap, tma_pipeline
+from tilewright.backends.cuda.passes import tma_pipeline
+from tilewright.backends.cuda.passes.gemm_waits import place_gemm_waits
 from tilewright.backends.cuda.passes.join_gemms import join_gemms
+from tilewright.backends.cuda.passes.ping_pong import ping_pong_tiles, ping_pong_warpgroups
+from tilewright.backends.cuda.passes.rotation import load_ahead_of_promotions, rotate_loops
 from tilewright.backends.cuda.passes.split_k import add_cluster_scratch, split_loop
 from tilewright.backends.cuda.resources import consumer_register_limit, register_limit
-from tilewright.backends.cuda.schedule import Schedule, shortage, verify_schedule
+from tilewright.backends.cuda.schedule import Schedule, describe_overlap, shortage, verify_schedule
 from tilewright.backends.cuda.text import LoweredKernel, write_module
 from tilewright.backends.cuda.tma_load import can_issue, choose_tma_loads, hand_gathers_to_producer
 from tilewright.errors import Remark, ResourceError
@@ -106,8 +109,12 @@ def _plan(kernel: Kernel, variant: _Variant) -> _Plan:
     kernel = run(tma_pipeline.sink_loads, kernel, by_tma)
     if by_tma and options.choice("rotate"):
         limit = consumer_register_limit(chip, threads)
-        kernel = run(overlap.rotate_loops, kernel, by_tma, lambda ops: planner.gemm_registers(ops, anchors) <= limit)
+        kernel = run(rotate_loops, kernel, by_tma, lambda ops: planner.gemm_registers(ops, anchors) <= limit)
     kernel = run(tma_pipeline.form_tma_pipelines, kernel, by_tma)
+    if options.choice("merge"):
+        kernel = run(tma_pipeline.merge_small_pipelines, kernel)
+    if by_tma and options.choice("rotate"):
+        kernel = run(load_ahead_of_promotions, kernel)
     kernel = run(normalise.expand_tile_operations, kernel, keep=by_tma)
     if chip.has(Feature.CP_ASYNC):  # A load that waits for its data gains nothing by being early.
         kernel = run(prefetch_loads, kernel, remarks)
@@ -131,15 +138,15 @@ def _lower(plan: _Plan, variant: _Variant) -> LoweredKernel:
 
     kernel = _with_barriers(kernel, plan, place, variant)
     if schedule.consumers > 1:
-        kernel = run(overlap.ping_pong_tiles, kernel)
+        kernel = run(ping_pong_tiles, kernel)
     elif schedule.stages and kernel.threads > WARPGROUP and options.choice("ping_pong"):
-        kernel = run(overlap.ping_pong_warpgroups, kernel)
+        kernel = run(ping_pong_warpgroups, kernel)
     if options.choice("interleave"):
         kernel = run(interleave_steps, kernel, plan.layouts, register_limit(schedule.threads))
     kernel = _with_masks(kernel, place, variant)
 
     code = lower(kernel, plan.layouts, schedule, place, options.chip, variant.unaligned)
-    notes, remarks = (*schedule.describe(), *overlap.describe(kernel)), tuple(dict.fromkeys(variant.remarks))
+    notes, remarks = (*schedule.describe(), *describe_overlap(kernel)), tuple(dict.fromkeys(variant.remarks))
     return LoweredKernel(code, schedule, blocks, notes, remarks, kernel.constants, plan.layouts)
 
 
@@ -194,7 +201,7 @@ def _with_layouts(kernel: Kernel, anchors: Layouts, variant: _Variant) -> tuple[
         kernel = run(read_through_windows, kernel, layouts, variant.remarks)
     kernel = run(stage_conflicts, kernel, layouts, variant.remarks)
     kernel = run(add_cluster_scratch, kernel, layouts)
-    return run(overlap.place_gemm_waits, kernel), layouts
+    return run(place_gemm_waits, kernel), layouts
 
 
 def _with_barriers(kernel: Kernel, plan: _Plan, place: Placement, variant: _Variant) -> Kernel:

@@ -12,7 +12,7 @@ from tilewright.backends.cuda import resources
 from tilewright.backends.cuda.chips import Feature
 from tilewright.backends.cuda.mma.wgmma import launch_registers
 from tilewright.backends.cuda.module import CudaOptions
-from tilewright.backends.cuda.passes.overlap import mainloop_of
+from tilewright.backends.cuda.passes.ping_pong import mainloop_of
 from tilewright.backends.cuda.passes.tma_pipeline import pipelines_of, producer_part
 from tilewright.backends.cuda.resources import EPILOGUE_REGISTERS, MOST_STAGES, SPARE_REGISTERS, register_limit
 from tilewright.backends.cuda.schedule import Schedule

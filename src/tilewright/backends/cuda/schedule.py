@@ -13,7 +13,7 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.stmt import For
 from tilewright.ir.visit import walk
 from tilewright.layouts.shared import SharedLayout
-from tilewright.passes.machine import AwaitPrefetches, Release, TmaPipeline
+from tilewright.passes.machine import AsyncGemm, AwaitGemms, AwaitPrefetches, PingPongWait, Release, TmaPipeline
 from tilewright.passes.smem_alloc import Packing
 from tilewright.passes.tile_scheduler import TileScheduler
 
@@ -71,6 +71,22 @@ class Schedule:
             asked = f" ({pipeline.stages} asked for)" * (depth != pipeline.stages)
             yield f"{names}: {depth} stage{'s' * (depth > 1)}{asked}"
         yield from self.scheduler.describe()
+
+
+def describe_overlap(kernel: Kernel) -> list[str]:
+    """What overlaps in the kernel, in words for its report."""
+    lines = []
+    for stmt in walk(kernel.body):
+        match stmt:
+            case AwaitPrefetches(_, buffers):
+                lines.append(f"{', '.join(buffer.name for buffer in buffers)}: {buffers[0].sizes[0]} stages")
+            case AwaitGemms(pending, results=results) if pending:
+                lines.append(f"a GEMM overlaps {'the arithmetic' if results else 'the next step'}")
+            case AsyncGemm(dst, grid=grid) if grid.is_lone:
+                lines.append(f"one warpgroup computes `{dst.buffer.name}` alone")
+            case PingPongWait():
+                lines.append("consumers ping-pong at the tensor cores")
+    return list(dict.fromkeys(lines))
 
 
 def _overflow(kernel: Kernel, schedule: Schedule, chip: Chip) -> ResourceError:

@@ -7,6 +7,7 @@ is legal because iterations are independent. That puts a group's loads ahead of 
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 from tilewright.backends.cuda.access import Group, MemoryAccess, masked_load
 from tilewright.backends.cuda.hoist_divisions import hoist_divisions
@@ -24,17 +25,20 @@ from tilewright.ir.expr import (
     Var,
     all_of,
     as_expr,
+    binary,
+    const,
     equal,
     total,
 )
 from tilewright.ir.loops import guarded
 from tilewright.ir.simplify import counter, is_multiple, negated, simplify, variable_for
-from tilewright.ir.stmt import Assert, Atomic, Block, For, If, Let, Print, Stmt, Store
+from tilewright.ir.stmt import Assert, Atomic, Block, Evaluate, For, If, Let, Print, Stmt, Store
 from tilewright.ir.visit import eager_operands, jumps_out, map_exprs, rewrite, substitute, substitute_in, walk
 from tilewright.passes.machine import Spread
 from tilewright.passes.vector_width import is_plain_add
 
 MOST_CHUNKS, MOST_ITERATIONS, MOST_UNROLLED_GROUPS = 8, 64, 4
+ITERATIONS_PER_TEST = 16  # At least, for a branch around a loop to pay.
 
 
 def _in_memory(buffer: Buffer) -> bool:
@@ -219,6 +223,25 @@ def _once(is_first: Expr) -> Callable[[Stmt], Stmt | Block]:
     return guard
 
 
+def _has_work(loop: Spread, memory: Memory) -> Expr:
+    """Whether a thread has anything to do in a long loop that is all under a test of its few rows. Otherwise true.
+
+    Left to itself, NVRTC would compute every iteration, and select the results.
+    """
+    layout, register = loop.layout, counter("register", loop.layout.register_count)
+    is_long_and_whole = layout.register_count >= ITERATIONS_PER_TEST and layout.padded_shape == layout.shape
+    match loop.body:
+        case (If(test, _, ()),) if {each.scope for each in test.buffers} == {"fragment"} and is_long_and_whole:
+            position = dict(zip(loop.vars, layout.element(memory.thread, register), strict=True))
+            test = memory.flatten([Evaluate(substitute(test, position))], spread=True)[0].expressions[0]
+            tests = dict.fromkeys(
+                simplify(substitute(test, {register: const(n)})) for n in range(layout.register_count)
+            )
+            if len(tests) * ITERATIONS_PER_TEST <= layout.register_count:
+                return reduce(partial(binary, "or"), tests)
+    return TRUE
+
+
 def lower_spread(
     loop: Spread, memory: Memory, varying: Collection[Var | Buffer], first: Expr = ZERO, count: int = 0
 ) -> Block:
@@ -240,4 +263,5 @@ def lower_spread(
         body = _Distributor(group, MemoryAccess(group, memory, {*varying, *bound}), loop.prefetch).block(body, TRUE)
         body = hoist_divisions(body)
     has_fragments = any(buffer.scope == "fragment" for buffer in loop.effects.touches)
-    return looped([outer], body, unroll=has_fragments or outer.high < MOST_UNROLLED_GROUPS)
+    whole = looped([outer], body, unroll=has_fragments or outer.high < MOST_UNROLLED_GROUPS)
+    return guarded(_has_work(loop, memory), whole)

@@ -60,12 +60,12 @@ class ScaledTiles(GemmTiles):
             self.fetch_bs(params, segment, [b_tile], batch, column, step)
             if self.a_scales is not None:
                 T.copy(params[self.a_scales][step, top], of_a)
+            for number, scale in enumerate(scales):
+                of_b = self.b_scale(params, segment, column, number * span, step)
+                for i in T.Parallel(tile_m):
+                    scale[i] = of_b if self.a_scales is None else of_a[i] * of_b
             for first in list(range(0, width, wide)):
                 T.gemm(a_tile, b_tile[first : first + wide, :], part, transpose_B=True, clear_accum=True)
-                for number, scale in enumerate(scales * (first == 0)):  # While the tensor cores work.
-                    of_b = self.b_scale(params, segment, column, number * span, step)
-                    for i in T.Parallel(tile_m):
-                        scale[i] = of_b if self.a_scales is None else of_a[i] * of_b
                 for start in list(range(first, first + wide, span)):
                     for i, j in T.Parallel(tile_m, span):
                         total[i, start + j] += part[i, start - first + j] * scales[start // span][i]

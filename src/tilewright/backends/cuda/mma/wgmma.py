@@ -19,12 +19,14 @@ from tilewright.ir.dtypes import FLOAT32, INT8, UINT64
 from tilewright.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Var, binary, const
 from tilewright.ir.program import MOST_THREADS, WARP, WARPGROUP, Kernel
 from tilewright.ir.simplify import counter, is_multiple
-from tilewright.ir.stmt import Block, Gemm, Let, Region, Stmt
+from tilewright.ir.stmt import Block, Gemm, If, Let, Reduce, Region, Stmt
+from tilewright.ir.visit import walk
 from tilewright.layouts.shared import SWIZZLE_ROWS, shared_layout
 from tilewright.layouts.tensor_core import K_BYTES, WarpGrid
 from tilewright.passes.machine import AsyncGemm, AwaitGemms
 
-LARGEST_N = 256
+LARGEST_N, LEAST_FULL_RATE_N = 256, 64
+LEAST_LONE_K_BYTES = 512
 MOST_PINNED = 176  # Registers of fragments, for each thread.
 
 
@@ -84,12 +86,35 @@ def _rounding_obstacle(op: Gemm) -> str | None:
     return None
 
 
-def _is_crowded(memory: Memory) -> bool:
+def _is_for_one_warpgroup(op: Gemm, kernel: Kernel) -> bool:
+    """Warpgroups that divide N each read all of A, and below N = 64 that takes longer than multiplying does.
+
+    They must also exchange what they reduce. So one alone finds the scores of 64 wide heads, and any product like it.
+    """
+    users = [stmt for stmt in walk(kernel.body) if op.dst.buffer in stmt.effects.touches]
+    operands = [stmt.a for stmt in users if isinstance(stmt, Gemm)]
+    return (
+        op.dst.sizes[0] == WGMMA.m
+        and op.dst.sizes[1] <= LEAST_FULL_RATE_N
+        and all(a.buffer.scope == "shared" for a in operands)
+        and sum(a.sizes[1] * a.buffer.dtype.bytes for a in operands) >= LEAST_LONE_K_BYTES
+        and any(isinstance(stmt, Reduce) for stmt in users)
+        and op.metadata is None
+    )
+
+
+def _lacks_registers(memory: Memory) -> bool:
     return sum(layout.words(buffer.dtype.bytes) for buffer, layout in memory.fragments.items()) > MOST_PINNED
 
 
-def _described(memory: Memory, operand: Region, k_axis: int, first: Expr) -> tuple[Let, Callable[[Expr, Expr], Expr]]:
-    """A descriptor of the operand from row or column `first`, and a function that advances it along M or N, and K."""
+def _descriptor(
+    memory: Memory, operand: Region, k_axis: int, first: Expr, *, hoisted: bool
+) -> tuple[Let, Callable[[Expr, Expr], Expr]]:
+    """A descriptor of the operand from row or column `first`, and a function that advances it along M or N, and K.
+
+    NVRTC lifts all that is fixed of `hoisted` ones out of the loop, so wgmmas issue back to back. That takes registers.
+    Any other is worked out in the loop, by one addition for the stage and one for each instruction.
+    """
     buffer, layout = operand.buffer, memory.shared[operand.buffer]
     panel, eight_rows = layout.rows * layout.row_bytes, SWIZZLE_ROWS * layout.row_bytes
     if _is_mn_major(operand, k_axis):
@@ -100,17 +125,14 @@ def _described(memory: Memory, operand: Region, k_axis: int, first: Expr) -> tup
     def origin(along: Expr, k: Expr) -> Expr:
         return layout.origin(operand.element((along, k) if k_axis else (k, along)))
 
-    start = pointer(buffer, memory.stage_start(buffer) + origin(first, ZERO))
-    descriptor = intrinsic(f"descriptor<{layout.span}, {leading}, {stride}>", start, dtype=UINT64)
-    # NVRTC lifts a fixed tile's descriptors out of the loop, so wgmmas issue back to back. That takes registers.
-    descriptor = intrinsic("unhoisted", descriptor, dtype=UINT64) if _is_crowded(memory) else descriptor
-    let = Let(Var(f"{buffer.name}_descriptor", UINT64), descriptor)
+    def moved(descriptor: Expr, elements: Expr) -> Expr:
+        return intrinsic("advance", descriptor, elements * buffer.dtype.bytes, dtype=UINT64)
 
-    def advanced(along: Expr, k: Expr) -> Expr:
-        distance = (origin(first + along, k) - origin(first, ZERO)) * buffer.dtype.bytes
-        return intrinsic("advance", let.var, distance, dtype=UINT64)
-
-    return let, advanced
+    name, stage = f"descriptor<{layout.span}, {leading}, {stride}>", memory.stage_start(buffer)
+    start = intrinsic(name, pointer(buffer, (stage if hoisted else ZERO) + origin(first, ZERO)), dtype=UINT64)
+    value = start if hoisted else intrinsic("unhoisted", moved(start, stage), dtype=UINT64)
+    let = Let(Var(f"{buffer.name}_descriptor", UINT64), value)
+    return let, lambda along, k: moved(let.var, origin(first + along, k) - origin(first, ZERO))
 
 
 def _pinned(memory: Memory, *buffers: Buffer, how: str = "pin") -> list[Stmt]:
@@ -152,7 +174,9 @@ class Wgmma(MatrixInstruction):
 
     def grid(self, op: Gemm, kernel: Kernel) -> WarpGrid | str:
         grid = self._divided(op, kernel.threads, kernel.all_threads)
-        return grid if isinstance(grid, str) else _rounding_obstacle(op) or grid
+        if isinstance(grid, str):
+            return grid
+        return _rounding_obstacle(op) or replace(grid, is_lone=grid.warps_n > 1 and _is_for_one_warpgroup(op, kernel))
 
     def sparsity_obstacle(self, op: Gemm, chip: Chip) -> str | None:
         b, unit = op.b.buffer, 2 * self.k(op.b.buffer.dtype)
@@ -188,11 +212,13 @@ class Wgmma(MatrixInstruction):
         form, grid, step_k = form_of(op), op.grid, self.k(op.a.buffer.dtype)
         k, m, n = counter("k", op.a.sizes[1] // step_k), counter("m", grid.m_tiles), counter("n", grid.warp_n // op.n)
         row, column = m * (16 * grid.warps_m), n * op.n
-        b_let, b_at = _described(memory, op.b, 0, warp // grid.warps_m * grid.warp_n)
+        first = ZERO if grid.is_lone else warp // grid.warps_m * grid.warp_n
+        hoisted = not (grid.is_lone or _lacks_registers(memory))
+        b_let, b_at = _descriptor(memory, op.b, 0, first, hoisted=hoisted)
         if form.a_in_registers:
             lets, a = [b_let], registers_at(memory, op.a, row, k * step_k)
         else:
-            a_let, a_at = _described(memory, op.a, 1, warp % grid.warps_m // 4 * self.m)
+            a_let, a_at = _descriptor(memory, op.a, 1, warp % grid.warps_m // 4 * self.m, hoisted=hoisted)
             lets, a = [a_let, b_let], a_at(row, k * step_k)
         accumulates = binary("or", memory.flatten_expr(op.accumulate), k > 0)
         acc = registers_at(memory, op.dst, row, column)
@@ -201,9 +227,11 @@ class Wgmma(MatrixInstruction):
         # Block-scaled fp8 reuses one accumulator, to which ptxas would give new registers before the old are read.
         is_dead = op.accumulate is FALSE and op.dst.buffer.dtype == FLOAT32 and op.a.buffer.dtype.bits > 8
         # Pinning also keeps the old values' readers ahead of the GEMM, so it is given up only for want of registers.
-        old = _pinned(memory, op.dst.buffer, how="discard" if is_dead and _is_crowded(memory) else "pin")
+        old = _pinned(memory, op.dst.buffer, how="discard" if is_dead and _lacks_registers(memory) else "pin")
         fence = *old, *_pinned(memory, *(each.buffer for each in op.operands)), invoke("wgmma_fence")
-        return *lets, *fence, *looped([k, m, n], [issue]), invoke("wgmma_commit")
+        issued = *lets, *fence, *looped([k, m, n], [issue]), invoke("wgmma_commit")
+        # Those that sit it out have one group fewer than later waits count on, so they finish their earlier ones.
+        return (If(warp < grid.warps_m, issued, (invoke("wgmma_wait<0>"),)),) if grid.is_lone else issued
 
     def wait(self, op: AwaitGemms, memory: Memory) -> Block:
         return invoke(f"wgmma_wait<{op.pending}>"), *_pinned(memory, *op.results)

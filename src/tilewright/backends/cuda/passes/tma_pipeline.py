@@ -1,6 +1,7 @@
 """Warp specialisation: hands loads to a producer warp, which runs ahead of the consumers through TMA pipelines."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import combinations
@@ -9,12 +10,24 @@ from tilewright.errors import Remark
 from tilewright.ir.expr import Buffer
 from tilewright.ir.loops import are_disjoint
 from tilewright.ir.program import Kernel
-from tilewright.ir.stmt import Atomic, Block, For, Parallel, Stmt, TileOp
+from tilewright.ir.stmt import Atomic, Block, For, Parallel, Stmt, TileOp, effects_of
 from tilewright.ir.uniformity import Uniformity
-from tilewright.ir.visit import map_blocks, rewrite_blocks, walk, with_ancestors
+from tilewright.ir.visit import (
+    jumps_out,
+    map_blocks,
+    rewrite,
+    rewrite_blocks,
+    splice,
+    variables_in,
+    walk,
+    with_ancestors,
+)
 from tilewright.passes.dataflow import backward_slice, read_only
 from tilewright.passes.machine import Receive, Release, TmaPipeline
 from tilewright.passes.multibuffering import LiveRange, find_live_ranges, is_transfer
+
+DEEP_STAGES = 3  # From so many on, a pipeline still loads ahead if its stages are held a little longer.
+MOST_RIDING_BYTES = 4096
 
 
 def _fill_the_same_parts(ranges: Sequence[LiveRange]) -> bool:
@@ -102,6 +115,38 @@ def form_tma_pipelines(kernel: Kernel, by_tma: Collection[Buffer]) -> Kernel:
         return tuple(new for stmt in kept for new in (*before[stmt], map_blocks(stmt, visit), *after[stmt]))
 
     return replace(kernel, body=visit(kernel.body))
+
+
+def _can_move_up(receive: Receive, over: Sequence[Stmt]) -> bool:
+    named = {var for stmt in over for var in stmt.binds}
+    return named.isdisjoint(variables_in([receive])) and not receive.effects.conflicts(effects_of(over))
+
+
+def merge_small_pipelines(kernel: Kernel) -> Kernel:
+    """Lets a deep loop's small buffers, such as scales, ride with its largest. That saves each step their barriers."""
+    fillings = Counter(stmt.pipeline for stmt in walk(kernel.body) if isinstance(stmt, Receive))
+
+    def size(receive: Receive) -> int:
+        return sum(math.prod(buffer.sizes) * buffer.dtype.bytes for buffer in receive.pipeline.buffers)
+
+    def merge(loop: Stmt) -> Stmt:
+        if not isinstance(loop, For) or loop.stages < DEEP_STAGES or jumps_out(loop.body):
+            return loop
+        own = [stmt for stmt in loop.body if isinstance(stmt, Receive) and fillings[stmt.pipeline] == 1]
+        receives = [each for each in own if size(each) <= MOST_RIDING_BYTES or each is max(own, key=size)]
+        start = loop.body.index(receives[0]) if receives else 0
+        receives = [each for each in receives if _can_move_up(each, loop.body[start : loop.body.index(each)])]
+        if len(receives) < 2:
+            return loop
+        parts = [each.pipeline for each in receives]
+        releases = [stmt for stmt in loop.body if isinstance(stmt, Release) and stmt.pipeline in parts]
+        whole = TmaPipeline(tuple(buffer for part in parts for buffer in part.buffers), loop.stages)
+        changes: dict[Stmt, Block] = dict.fromkeys((*receives, *releases), ())
+        changes[receives[0]] = (replace(receives[0], pipeline=whole, body=sum((x.body for x in receives), ())),)
+        changes[releases[-1]] = (replace(releases[-1], pipeline=whole),)
+        return replace(loop, body=splice(loop.body, changes))
+
+    return replace(kernel, body=rewrite(kernel.body, merge))
 
 
 def pipelines_of(block: Block) -> tuple[TmaPipeline, ...]:
