@@ -116,7 +116,8 @@ def test_an_engines_page_shows_its_graph_and_memory(command, tmp_path):
     done = command("explain", "-o", "out/page.html", "model.pt2")
     assert done.returncode == 0, done.stderr
     shown = Page((tmp_path / "out" / "page.html").read_text(encoding="utf-8"))
-    assert (shown.count("circle"), shown.count("path"), shown.count("rect")) == (2, 1, 1)
+    assert (shown.count("circle"), shown.count("path"), shown.count("rect")) == (2, 1, 0)
+    assert "1 intermediate of" in shown.text
     assert "linear" in shown.text and len(re.findall(r"% of the roofline \((memory|compute)\)", shown.text)) == 2
     assert "in eager PyTorch" in shown.text and [x for tag, x in shown.tags if tag == "input" and "checked" not in x]
     links = {attributes["href"] for tag, attributes in shown.tags if tag == "a"}
@@ -146,6 +147,7 @@ def test_generate_training_and_torch_compile_are_timed_and_explained_with_their_
     monkeypatch.setattr(bench, "BUDGET", 1)
     monkeypatch.setattr(watching, "run_script", lambda *_, **__: runpy.run_path(str(script)))
     subjects = watching.subjects_of(str(script), (), is_module=False)
+    monkeypatch.setattr(watching, "_is_the_scripts_own", lambda: pytest.fail("the watcher's own work would be timed"))
     bench.print_times(subjects)
     rows = [re.split(r"\s{2,}", line.strip()) for line in capsys.readouterr().out.splitlines()[1:]]
     assert [row[0] for row in rows] == ["a graph of torch.compile", "forward and backward", "LlamaForCausalLM.generate"]
@@ -157,7 +159,7 @@ def test_generate_training_and_torch_compile_are_timed_and_explained_with_their_
     shown = Page(page("doors", subjects[2:], slowest_first=True))
     times = re.findall(r"([\d.]+) µs", shown.text.partition("Plan 1 of")[2].partition("Memory plan")[0])
     assert len(times) > 3 and [*map(float, times)] == sorted(map(float, times), reverse=True)
-    assert "model.layers.0.mlp.down_proj" in shown.text and "float32[16, 32]" in shown.text
+    assert "model.layers.0.mlp.down_proj" in shown.text and "float32[16, 32]" in shown.text and shown.count("rect")
 
 
 def test_bench_fails_on_results_that_are_far_from_pytorchs(monkeypatch):

@@ -71,7 +71,7 @@ class PlanPart:
 
 @dataclass
 class Section:
-    """A kernel has a `cost`. Anything else has `plans`, times, and by their numbers the kernels' `shares` of those."""
+    """A kernel has a `cost`. Anything else has `plans` and times; its kernels have `shares` of the time `launched`."""
 
     subject: Subject
     kernels: list[KernelPart]
@@ -79,6 +79,7 @@ class Section:
     plans: list[PlanPart] = field(default_factory=list)
     time: float | None = None
     in_pytorch: float | None = None
+    launched: float = 0
     shares: dict[int, float] = field(default_factory=dict)
 
 
@@ -102,7 +103,7 @@ def _kernel_part(kernel: JITKernel, number: int) -> KernelPart:
     for lowered in pipeline.lower_kernels(kernel.program, options)[1]:
         for buffer, layout in ((each, layout) for each, layout in lowered.layouts.items() if isinstance(each, Buffer)):
             names.setdefault(layout, []).append(buffer.name)
-    pictures = [Picture(each, layout, _corner(layout)) for layout, each in names.items()]
+    pictures = [Picture([*dict.fromkeys(each)], layout, _corner(layout)) for layout, each in names.items()]
     runs = groupby(zip(module.spans, module.source.splitlines(), strict=False), key=lambda pair: pair[0])
     listing = [(span, "\n".join(line for _, line in run)) for span, run in runs]
     return KernelPart(number, kernel.report(), pictures, listing)
@@ -133,9 +134,10 @@ def _section(subject: Subject, parts: dict[JITKernel, KernelPart]) -> Section:
     spent: dict[int | None, float] = defaultdict(float)
     for row, count in ((row, plan.run.count) for plan in plans for row in plan.rows):
         spent[parts[row.kernel].number if row.kernel else None] += (row.time or 0) * count
-    shares = {part.number: spent[part.number] / sum(spent.values()) for part in kernels}
-    ours, theirs = times_of(subject)
-    return Section(subject, sorted(kernels, key=lambda part: -shares[part.number]), None, plans, ours, theirs, shares)
+    launched = sum(spent.values())
+    shares = {part.number: spent[part.number] / launched for part in kernels}
+    kernels.sort(key=lambda part: -shares[part.number])
+    return Section(subject, kernels, None, plans, *times_of(subject), launched, shares)
 
 
 def page(title: str, subjects: Sequence[Subject], *, slowest_first: bool = False) -> str:

@@ -45,25 +45,26 @@ def _training(graph: TrainedGraph, args: Sequence[Any], _: object) -> Subject | 
 
 
 class _Watcher(ExitStack):
-    """What `generate()` calls is a part of it."""
+    """It pauses within `generate()`, whose calls are a part of it, and after the script, as bound methods remain."""
 
     def __init__(self) -> None:
         super().__init__()
         self.found: dict[object, Subject] = {}
-        self._is_generating, self._watches_generate = False, False
+        self._is_paused, self._watches_generate = False, False
+        self.callback(setattr, self, "_is_paused", True)
 
     def watch(self, owner: type, method: str, describe: Describe) -> None:
         original = vars(owner)[method]
 
         @wraps(original)
         def watching(called: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_tracing() or self._is_generating:
+            if is_dynamo_tracing() or self._is_paused:
                 return original(called, *args, **kwargs)
-            self._is_generating = describe is _generation
+            self._is_paused = describe is _generation
             try:
                 result = original(called, *args, **kwargs)
             finally:
-                self._is_generating = False
+                self._is_paused = False
             if _is_the_scripts_own() and (subject := describe(called, args, kwargs)):
                 self.found[called] = subject
             return result
