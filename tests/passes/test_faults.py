@@ -368,3 +368,28 @@ def test_a_conflict_is_settled_where_a_whole_copy_does_not_fit(run):
     want = x.clone()
     want[:, :100] += (a @ b + 2 * (a @ b).flip(0).roll(-1, 1)).T
     assert run(main, a.half(), b.half(), x, torch.zeros(200, 200)).equal(want)
+
+
+# ---- What ptxas makes of the text ----
+
+
+@pytest.mark.parametrize("by_gemm", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_float64_accumulator_that_is_cleared_midway_keeps_all_its_rows(run, by_gemm):
+    @T.prim_func
+    def main(
+        A: T.Tensor((32, 32), "float64"), B: T.Tensor((32, 16), "float64"), n: T.int32, C: T.Tensor((32, 16), "float64")
+    ):
+        with T.Kernel(1, threads=32):
+            a, b = T.alloc_shared((32, 8), "float64"), T.alloc_shared((8, 16), "float64")
+            c = T.alloc_fragment((32, 16), "float64")
+            T.clear(c)
+            for k in T.Pipelined(n, num_stages=2):
+                T.copy(A[0, k * 8], a)
+                T.copy(B[k * 8, 0], b)
+                if not by_gemm and k == 1:
+                    T.clear(c)
+                T.gemm(a, b, c, clear_accum=by_gemm and k == 1)
+            T.copy(c, C)
+
+    a, b = whole(32, 32, dtype=torch.float64), whole(32, 16, dtype=torch.float64)
+    assert run(main, a, b, 4, a.new_zeros(32, 16)).equal(a[:, 8:] @ b[8:])

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT16, INT32, INT64, UI
 from tilewright.ir.expr import Access, Binary, Bitcast, Buffer, Call, Cast, Const, Expr, Extern, Select, Var, cast
 from tilewright.ir.functions import function
 from tilewright.ir.printer import Names
-from tilewright.ir.program import Program
 from tilewright.ir.simplify import bounds, may_wrap
 from tilewright.ir.stmt import Break, Continue, Evaluate, For, If, Let, Print, Stmt, While
 from tilewright.ir.visit import subexpressions, walk
@@ -179,9 +178,9 @@ class CWriter:
         self._depth -= 1
         self.line("}")
 
-    def include(self, first: str, program: Program) -> None:
-        """Includes the back end's own header, and those that the program's functions need."""
-        statements = (stmt for kernel in program.kernels for stmt in walk(kernel.body))
+    def include(self, first: str, bodies: Iterable[Sequence[Stmt]]) -> None:
+        """Includes the back end's own header, and those that the functions in `bodies` need."""
+        statements = (stmt for body in bodies for stmt in walk(body))
         nodes = subexpressions(*(expr for stmt in statements for expr in stmt.expressions))
         needed = {function(node.name).header for node in nodes if isinstance(node, Call)}
         for header in (first, *sorted(filter(None, needed))):

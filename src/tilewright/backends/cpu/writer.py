@@ -261,7 +261,7 @@ class _Writer(CWriter):
             self.line(f"tw::Gemm {name} = (tw::Gemm)arguments[{slot}].pointer;")
 
     def module(self) -> CpuModule:
-        self.include("kernel.h", self.program)
+        self.include("kernel.h", (kernel.body for kernel in self.program.kernels))
         self.line("")
         launches = [self._kernel(kernel) for kernel in self.program.kernels]
         with self.braces('extern "C" int run(tw::Team team, const tw::Argument* arguments)'):

@@ -156,7 +156,7 @@ def write_module(program: Program, kernels: Sequence[LoweredKernel], chip: Chip)
         writer.line("#define TW_EXPLICIT")
     if not chip.has(Feature.BF16):
         writer.line("#define TW_WITHOUT_BF16")
-    writer.include("tile.cuh", program)
+    writer.include("tile.cuh", (kernel.threads.body for kernel in kernels))
     for source in program.sources:
         for line in ('#include "external.cuh"', *_REPLACED_INCLUDE.sub("", source).splitlines()):
             writer.line(line)

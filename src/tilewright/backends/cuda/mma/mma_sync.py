@@ -9,8 +9,8 @@ from tilewright.backends.cuda.mma.instruction import Fragments, MatrixInstructio
 from tilewright.backends.cuda.mma.metadata import load_metadata, metadata_at
 from tilewright.backends.cuda.thread_ir import invoke, looped
 from tilewright.ir.dtypes import FLOAT16, FLOAT64, INT8, DType
-from tilewright.ir.expr import ZERO, Expr, Load, Var, all_of, cast, const, exprs, select
-from tilewright.ir.loops import over
+from tilewright.ir.expr import ZERO, Expr, Load, Var, all_of, call, cast, const, exprs, select
+from tilewright.ir.loops import guarded, over, read, write
 from tilewright.ir.program import WARP, Kernel
 from tilewright.ir.simplify import counter, simplify
 from tilewright.ir.stmt import Block, For, Gemm, Reduce, Region, Stmt, Store
@@ -20,6 +20,19 @@ from tilewright.layouts.registers import Layout
 from tilewright.layouts.tensor_core import WarpGrid
 from tilewright.passes.machine import WarpGemm
 from tilewright.passes.tf32 import rounded
+
+
+def _hiding_clears(op: Gemm, acc: Region) -> Block:
+    """ptxas 13.0 to 13.5 folds a conditional clear into Hopper's float64 mma, and then gives it wrong sums for its
+    lower eight rows. Adding 0 to one sum of each instruction hides the clear."""
+    if acc.buffer.dtype != FLOAT64:
+        return ()
+
+    def element(at: Sequence[Expr]) -> Block:
+        same = write(acc, at, call("ieee_add_rz", read(acc, at), const(0, FLOAT64)), op.span)
+        return guarded(all_of([at[0] % 16 < 8, at[1] % 2 < 1]), same, op.span)
+
+    return (over(acc.shape, element, op.span),)
 
 
 class MmaSync(MatrixInstruction):
@@ -90,7 +103,8 @@ class MmaSync(MatrixInstruction):
             load, words = load_metadata(op, grid, fragments, step, 1)
             loads.append(load)
         body = (*loads, WarpGemm(acc, a, b, metadata=words, grid=grid, span=op.span))
-        return *before, *cleared(op, acc), For(step, const(int(step.high) + 1), body, unroll=True, span=op.span), *after
+        steps = For(step, const(int(step.high) + 1), body, unroll=True, span=op.span)
+        return *before, *cleared(op, acc), *_hiding_clears(op, acc), steps, *after
 
     def issue(self, op: Gemm, memory: Memory, warp: Var) -> Block:
         assert isinstance(op, WarpGemm)
