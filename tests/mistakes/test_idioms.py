@@ -278,7 +278,7 @@ def test_an_idiom_passes_and_its_broken_twin_does_not(body, is_sure, words):
     assert bool(wrong.sure_mistake) == is_sure
 
 
-def test_only_sim_stops_for_a_mistake(target, device):
+def test_only_sim_stops_for_undefined_padding(target, device):
     with pytest.warns(UserWarning, match=r"reads `x\[10\]`") as warned:
         kernel = tw.compile(program_of(padding_is_carried_along_and_dropped, wrong=1), target=target)
     assert "T.exp(x[i])" in linecache.getline(warned[0].filename, warned[0].lineno)
@@ -286,6 +286,31 @@ def test_only_sim_stops_for_a_mistake(target, device):
     with pytest.raises(KernelFault, match="uninitialised") if target.startswith("sim") else nullcontext():
         kernel(a.to(device), index.to(device), n, out := out.to(device))
         torch.testing.assert_close(out[:10].cpu(), a[0, :10].exp())
+
+
+@T.macro
+def an_update_has_a_first_value(A, Index, n, Out, x, y, wrong):
+    if not wrong:
+        T.clear(x)
+    for i in T.Parallel(N):
+        x[i] += A[0, i]
+    T.copy(x, Out)
+
+
+@T.macro
+def a_store_stays_inside(A, Index, n, Out, x, y, wrong):
+    for i in T.Parallel(N + wrong):
+        x[i] = 1
+    T.copy(x, Out)
+
+
+@pytest.mark.parametrize("body", [an_update_has_a_first_value, a_store_stays_inside])
+def test_a_fatal_mistake_compiles_but_runs_nowhere(default_target, body):
+    target, device = default_target
+    with pytest.warns(UserWarning, match="`x"):
+        kernel = tw.compile(program_of(body, wrong=1), target=target)
+    with pytest.raises(KernelFault, match="`x"):
+        kernel(*(each.to(device) if torch.is_tensor(each) else each for each in arguments()))
 
 
 def test_a_failure_of_the_checks_does_not_stop_a_compile(monkeypatch):

@@ -76,6 +76,11 @@ class Builds:
                     self._executables[key] = self._build(*key)
             return self._executables[key]
 
+    def runnable(self, target: Target, irregular: frozenset[int]) -> Any:
+        """The executable for a call."""
+        self._checker.check_runnable()
+        return self.executable(target, irregular)
+
     def _build(self, target: Target, irregular: frozenset[int]) -> Any:
         checker = self._checker
         program = merge_aliases(self.program, irregular)

@@ -179,7 +179,7 @@ class JITKernel:
 
         @cache
         def launch_for(*sizes: int) -> Any:
-            executable = self._builds_at(*sizes).executable(target, irregular)
+            executable = self._builds_at(*sizes).runnable(target, irregular)
             return executable.bind(device) if isinstance(executable, CudaExecutable) else executable
 
         positions = [self.program.arguments.index(size) for size in self.program.on_chip_sizes]

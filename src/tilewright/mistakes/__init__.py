@@ -1,7 +1,8 @@
 """Finds a kernel's undefined behaviour in its tile IR: unwritten elements, overruns and racing parallel iterations.
 
 One abstract interpreter does it, at compile time with the arguments unknown, and on `sim` with those of each call.
-Only `sim` stops for a mistake. A program may never run, or its caller may ignore the results that are spoilt.
+No mistake stops a compile, since a program may never run. Only `sim` stops a call for all of them, since a caller
+may ignore the results that are spoilt.
 """
 
 import itertools
@@ -26,6 +27,11 @@ from tilewright.mistakes.screening import is_plainly_sound
 
 _PACKAGE = Path(__file__).parents[1]
 _WARNED: dict[Any, Any] = {}  # The candidates of an autotuner share their mistakes.
+
+
+def _fault(mistake: Mistake, *notes: str) -> KernelFault:
+    note = "\n      ".join(filter(None, (mistake.note, *notes)))
+    return KernelFault(mistake.message, mistake.span, note=note, help=mistake.help)
 
 
 class Checker:
@@ -53,24 +59,28 @@ class Checker:
                 Interpreter(kernel, names, None, self._intermediates(kernel), self._races).run_block()
             except Mistake as found:
                 return found.with_traceback(None)
+            except Exception as error:  # A failure of these checks must not cost the user a valid program.
+                return Mistake(
+                    f"`{kernel.name}` was not checked for mistakes, because of a bug in Tilewright: {error!r}",
+                    kernel.span,
+                )
         return None
 
     def warn(self) -> None:
-        """Tells of a sure mistake. Not even a failure of these checks keeps the program from compiling."""
-        try:
-            found = self.sure_mistake
-        except Exception as error:
-            message = f"`{self.program.name}` was not checked for mistakes, because of a bug in Tilewright: {error!r}"
-            found = Mistake(message, self.program.span)
-        if found:
+        if found := self.sure_mistake:
             text = str(Mistake(found.message, note=found.note, help=found.help))  # Python adds the line.
             file, line = (found.span.file, found.span.line) if found.span else (self.program.name, 0)
             warnings.warn_explicit(text, UserWarning, file, line, registry=_WARNED)
 
+    def check_runnable(self) -> None:
+        """Raises a sure mistake that is fatal."""
+        if self.sure_mistake and self.sure_mistake.is_fatal:
+            raise _fault(self.sure_mistake)
+
     def check_call(self, arguments: Sequence[Any]) -> None:
         """Raises what goes wrong with these values of `program.arguments`, whose tensors are on the CPU."""
-        if sure := self.sure_mistake:
-            raise KernelFault(sure.message, sure.span, note=sure.note, help=sure.help)
+        if self.sure_mistake:
+            raise _fault(self.sure_mistake)
         given = dict(zip(self.program.arguments, arguments, strict=True))
         names = {var: values.constant(value, var.dtype) for var, value in given.items() if isinstance(var, Var)}
         tensors = readable_tensors(self.program, given)
@@ -86,5 +96,4 @@ class Checker:
                     if not interpreter.run_each_role():
                         break
                 except Mistake as found:
-                    note = "\n      ".join(filter(None, (found.note, f"in block {position} of `{kernel.name}`")))
-                    raise KernelFault(found.message, found.span, note=note, help=found.help) from None
+                    raise _fault(found, f"in block {position} of `{kernel.name}`") from None

@@ -175,9 +175,10 @@ class Interpreter:
 
     def _overrun(self, verb: str, buffer: Buffer, indices: Sequence[Value], mask: Array) -> Mistake:
         element = element_text(buffer, indices, mask)
-        return Mistake(
-            f"out of bounds: this {verb} {element}, outside `{buffer.name}` of shape {buffer.sizes}", self._span
-        )
+        message = f"out of bounds: this {verb} {element}, outside `{buffer.name}` of shape {buffer.sizes}"
+        mistake = Mistake(message, self._span)
+        mistake.is_fatal = verb == "writes"  # It may land in any other buffer.
+        return mistake
 
     def _load(self, buffer: Buffer, at: tuple[Expr, ...], reach: Array) -> Value:
         indices = [self.evaluate(index, reach) for index in at]
@@ -232,6 +233,7 @@ class Interpreter:
             if isinstance(stmt, Atomic):
                 old = UNKNOWN if stmt.op == "=" else self._shadow.read(buffer, indices, offset, exists, self._span)
                 value = UNKNOWN._replace(poison=np.maximum(value.poison, old.poison))
+            self._shadow.note_store(buffer, self._span)
             self._shadow.write(buffer, offset, value, reach * (exists == SURELY), self._steering != 0)
             if (np.minimum(reach, exists == MAYBE) != NEVER).any():
                 self._shadow.forget(buffer)

@@ -27,6 +27,8 @@ _AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Mistake(TilewrightError):
     """Undefined behaviour. The checker turns it into a warning, or into the fault of a call."""
 
+    is_fatal = False  # Whether no target runs a program that is sure to make it.
+
 
 def first(mask: Array, *arrays: Array) -> list[Any]:
     """The entries of the arrays at the first place where `mask` holds."""
@@ -107,6 +109,11 @@ class Shadow:
 
     def poison_for(self, key: tuple[object, ...], mistake: Mistake) -> Array:
         return self._reads.setdefault(key, (_UNWRITTEN - np.int32(1 + len(self._reads)), mistake))[0]
+
+    def note_store(self, buffer: Buffer, span: Span | None) -> None:
+        """An update, such as `+=`, of a tile that has no first value at all cannot be meant as padding."""
+        if (read := self._reads.get(("unwritten", buffer, span))) and buffer.scope != "local" and self.is_blank(buffer):
+            read[1].is_fatal = True
 
     def blame(self, poison: int, note: str) -> Mistake:
         mistake = next(mistake for number, mistake in self._reads.values() if number == poison)
