@@ -63,10 +63,11 @@ def main():
         pipe = DiffusionPipeline.from_pretrained(args.model, torch_dtype=dtype)
     except (OSError, ValueError) as error:
         parser.error(f"cannot load {args.model}: {error}")
-    is_video = "num_frames" in inspect.signature(pipe.__call__).parameters
-    if args.frames and not is_video:
+    parameters = inspect.signature(pipe.__call__).parameters
+    frames = next((name for name in ("num_frames", "frames", "video_length") if name in parameters), None)
+    if args.frames and not frames:
         parser.error(f"{type(pipe).__name__} draws pictures, so it takes no --frames")
-    path = output_path(parser, args.output, is_video)
+    path = output_path(parser, args.output, is_video=bool(frames))
 
     tw.accelerate(pipe, weights=args.weights)
 
@@ -77,7 +78,7 @@ def main():
     else:
         pipe.to(device)
     print("Each network is compiled when it first runs. Its kernels are kept on disk for the next time.")
-    given = {"width": args.width, "height": args.height, "num_frames": args.frames, "num_inference_steps": args.steps}
+    given = {"width": args.width, "height": args.height, frames: args.frames, "num_inference_steps": args.steps}
     options = {name: value for name, value in given.items() if value}
     generator = torch.Generator().manual_seed(args.seed)
     try:

@@ -46,7 +46,7 @@ def _count_of_a(node: TemplateCall) -> int:
 
 
 def _is_best_alone(node: TemplateCall) -> bool:
-    """A large GEMM fills the GPU, and alone it can hide its activation by ping-pong, while its siblings stay grouped."""
+    """A large GEMM fills the GPU. Alone, it can hide its activation by ping-pong, and its siblings stay grouped."""
     m, n = node.output.sizes[-2:]
     return proves(n > MOST_SHARED_N) and not proves(m <= LARGEST_M)
 

@@ -24,7 +24,7 @@ from tilewright.graph.ir.nodes import (
 from tilewright.graph.passes.rewriting import live_nodes
 from tilewright.ir.expr import Expr, Load
 from tilewright.ir.simplify import bounds, simplify
-from tilewright.ir.size import product
+from tilewright.ir.size import constant, product
 from tilewright.ir.visit import rewriter
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.gemm.template import Gemm
@@ -45,7 +45,7 @@ def split_stacked_projections(graph: Graph, machine: Machine) -> Graph:
             readers[value].append(node)
     definitions, split = {value: node for node in nodes for value in node.outputs}, _Split()
     for node in nodes:
-        if isinstance(node, TemplateCall) and isinstance(b := definitions.get(_only_b(node)), Map):
+        if isinstance(node, TemplateCall) and _has_one_b(node) and isinstance(b := definitions[node.operands[-1]], Map):
             maps = _maps_after(node.output, readers)
             last = maps[-1].output if maps else node.output
             lengths = _row_lengths(last, readers, LONGEST_CHAIN)
@@ -55,10 +55,11 @@ def split_stacked_projections(graph: Graph, machine: Machine) -> Graph:
     return replace(graph, nodes=[each for node in nodes for each in split.nodes_for(node)]) if split.pieces else graph
 
 
-def _only_b(node: TemplateCall) -> Value | None:
-    gemm, b = node.template, node.operands[-1] if node.operands else None
-    is_plain = isinstance(gemm, Gemm) and gemm.window is None and len(node.operands) == gemm.operands_of_a + 1
-    return b if is_plain and b is not None and len(b.sizes) == 2 and isinstance(b.sizes[0], int) else None
+def _has_one_b(node: TemplateCall) -> bool:
+    """Whether it is a GEMM whose last operand is all of B: one matrix, with a constant N."""
+    gemm, operands = node.template, node.operands
+    is_plain = isinstance(gemm, Gemm) and gemm.window is None and len(operands) == gemm.operands_of_a + 1
+    return is_plain and len(operands[-1].sizes) == 2 and isinstance(operands[-1].sizes[0], int)
 
 
 def _maps_after(value: Value, readers: Readers) -> list[Map]:
@@ -91,7 +92,8 @@ def _cuts(value: Value, readers: Sequence[Node | ExternCall]) -> list[int]:
                 return []
             spans.append(bounds(load.indices[-1]))
     starts = {int(low) for low, _ in spans if low % LEAST_COLUMNS == 0}
-    return [*sorted(x for x in {0, *starts} if not any(low < x <= high for low, high in spans)), int(value.sizes[-1])]
+    cuts = (x for x in {0, *starts} if not any(low < x <= high for low, high in spans))
+    return [*sorted(cuts), constant(value.sizes[-1])]
 
 
 class _Split:
