@@ -43,7 +43,7 @@ def columns(b):
     [
         (HALF, GemmSchedule(64, 40, 256, one_wave=True)),
         (HALF, GemmSchedule(56, 64, 64, split=3, transposed=True, one_wave=True, blocks=2)),
-        (HALF, GemmSchedule(64, 128, 64, split=4, one_wave=True)),
+        (HALF, GemmSchedule(128, 128, 64, split=8, one_wave=True)),
         (HALF, GemmSchedule(64, 96, 64, split=8, one_wave=True)),
         (FLOAT, GemmSchedule(16, 64, 64, split=2, transposed=True, one_wave=True)),
         (FLOAT, GemmSchedule(64, 32, 128, split=2, one_wave=True, fine=True)),

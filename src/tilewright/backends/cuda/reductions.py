@@ -1,7 +1,7 @@
 """Lowers the parts of a reduction to thread IR: within a thread, across lanes, and across the blocks of a cluster."""
 
 import math
-from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -84,17 +84,17 @@ def lower_cluster_gather(op: ClusterGather, memory: Memory, rank: Expr) -> Block
     return meet, *guarded(rank > 0, [stmt for buffer in op.buffers for stmt in send(buffer)]), meet
 
 
-def vectors_of(layout: Layout, columns: range) -> range:
+def vectors_of(layout: Layout, columns: range) -> list[int]:
     """The vectors of registers in which any thread holds one of a fragment's `columns`."""
     threads, held = np.ix_(range(layout.thread_count), range(layout.register_count))
     column = layout.element(threads, held)[-1]
     found = np.flatnonzero(((columns.start <= column) & (column < columns.stop)).any(0)) // SUM_VECTOR
-    return range(int(found[0]), int(found[-1]) + 1)
+    return sorted(set(found.tolist()))
 
 
 def lower_cluster_sum(op: ClusterSum, memory: Memory, rank: Expr) -> Block:
     """With scratch for totals, vector `v` of every thread's registers is summed by block `v % ranks`, which sends the
-    total to the first. Otherwise a block gathers all the parts of its share, which by default is the first's alone."""
+    total to the first. Otherwise the first block gathers all the parts, or each those of its share."""
     fragment, parts, threads = op.fragment, op.scratch[0], int(memory.thread.high) + 1
     vectors = -(-memory.register_count(fragment) // SUM_VECTOR)
     meet = invoke("sync_cluster")
@@ -115,28 +115,22 @@ def lower_cluster_sum(op: ClusterSum, memory: Memory, rank: Expr) -> Block:
 
         return declare, *unrolled("sender", op.ranks - 1, add_part)
 
+    if op.shares:
+        shares, others = [vectors_of(memory.fragments[fragment], each) for each in op.shares], op.ranks - 1
+        sent: list[Stmt] = []
+        added: list[Stmt] = []
+        # Taking the owners in turn keeps all of them receiving.
+        for v, owner, vector in sorted((v, k, each) for k, own in enumerate(shares) for v, each in enumerate(own)):
+            index = simplify(v * others + select(rank > owner, rank - 1, rank))
+            sent += guarded(binary("!=", rank, owner), send(const(vector), index, const(owner)))
+        for owner, own in enumerate(shares):
+            sums = (add_parts(fragment, const(each * SUM_VECTOR), const(v * others)) for v, each in enumerate(own))
+            added += guarded(equal(rank, owner), [*chain(*sums)])
+        return meet, *sent, meet, *added
     if len(op.scratch) == 1:
-        shares = [vectors_of(memory.fragments[fragment], each) for each in op.shares] or [range(vectors)]
-
-        def to_each_owner(v: Expr) -> Iterator[Stmt]:
-            """Taking the owners in turn keeps all of them receiving."""
-            for owner, own in enumerate(shares):
-                index = v * (op.ranks - 1) + simplify(select(rank > owner, rank - 1, rank))
-                is_sent = simplify(all_of([binary("!=", rank, owner), v < len(own)]))
-                yield from guarded(is_sent, send(own.start + v, index, const(owner)))
-
-        def added(own: range) -> Block:
-            return unrolled(
-                "v", len(own), lambda v: add_parts(fragment, (own.start + v) * SUM_VECTOR, v * (op.ranks - 1))
-            )
-
-        sent = unrolled("v", max(map(len, shares)), lambda v: tuple(to_each_owner(v)))
-        return (
-            meet,
-            *sent,
-            meet,
-            *(x for owner, own in enumerate(shares) for x in guarded(equal(rank, owner), added(own))),
-        )
+        parts_sent = unrolled("v", vectors, lambda v: send(v, v * (op.ranks - 1) + rank - 1, ZERO))
+        all_added = unrolled("v", vectors, lambda v: add_parts(fragment, v * SUM_VECTOR, v * (op.ranks - 1)))
+        return meet, *guarded(rank > 0, parts_sent), meet, *guarded(equal(rank, 0), all_added)
     totals = op.scratch[1]
 
     def add(own: Expr) -> Block:
