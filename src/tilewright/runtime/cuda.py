@@ -83,6 +83,8 @@ class GpuKernel:
         config, resident = loaded.configure(launch)
         state: dict[str, object] = {"function": loaded.functions[launch.name], "resident": resident}
         state |= {"config": config, "config_pointer": ctypes.pointer(config)}
+        if launch.lone_bytes:
+            state["sms"] = driver.multiprocessors(loaded.device)
         if launch.may_halve:
             state["halving"], halved = loaded.halved(launch)
             state["configs"] = [(each, ctypes.pointer(each)) for each in (config, halved)]
@@ -176,6 +178,9 @@ def _lines(launch: Launch, number: int) -> list[str]:
     resident = f" if blocks < resident_{number} else resident_{number}" * launch.persistent
     if launch.may_halve:
         lines.append(f"config_{number}, config_pointer_{number} = configs_{number}[blocks in halving_{number}]")
+    if launch.lone_bytes:
+        shared = f"{launch.lone_bytes} if blocks <= sms_{number} else {launch.shared_bytes}"
+        lines.append(f"config_{number}.shared_bytes = {shared}")
     return [
         *lines,
         f"config_{number}.blocks = blocks{resident}",

@@ -72,14 +72,16 @@ class GpuModule:
         for launch in launches:
             function = self.functions[launch.name]
             driver.call("cuModuleGetFunction", byref(function), handle, launch.name.encode())
-            driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes)
+            driver.call(
+                "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, launch.lone_bytes or launch.shared_bytes
+            )
             if launch.cluster > _PORTABLE_CLUSTER:
                 driver.call("cuFuncSetAttribute", function, _NON_PORTABLE_CLUSTER_SIZE, 1)
 
     @staticmethod
     def load(cubin: bytes, launches: Sequence[Launch], device: int) -> "GpuModule":
         """Attributes belong to a loaded function, so equal cubins share a module only if they set the same ones."""
-        key = cubin, tuple((each.name, each.shared_bytes, each.cluster) for each in launches), device
+        key = cubin, tuple((each.name, each.shared_bytes, each.lone_bytes, each.cluster) for each in launches), device
         with driver.outside_capture():
             return _loaded.get(key) or _loaded.setdefault(key, GpuModule(cubin, launches, device))
 

@@ -130,6 +130,15 @@ def test_a_gpu_that_cannot_run_the_code_is_refused(gpu):
         check_gpu(target, saved.kernels, 2)
 
 
+def test_a_launch_takes_the_shared_memory_that_spreads_it_only_if_each_block_has_an_sm(gpu):
+    kernel = read(FORMAT_1 / "sm_90a.engine").kernels[0]
+    launch = replace(kernel.launches[0], blocks=host.argument(0), shared_bytes=64, lone_bytes=120_000, parameters=())
+    run = replace(kernel, types=(INT32,), launches=(replace(launch, persistent=False),)).bind(0)
+    for blocks in (driver.multiprocessors(0), driver.multiprocessors(0) + 1, 1):
+        run(blocks)
+    assert [launch.shared_bytes for launch in gpu.launches] == [120_000, 64, 120_000]
+
+
 def test_a_saved_launch_halves_its_clusters_to_fit_one_wave(gpu, monkeypatch):
     monkeypatch.setattr(driver, "resident_blocks", lambda function, launch, device: {4: 120, 2: 132}[launch.cluster])
     kernel = read(FORMAT_1 / "sm_90a.engine").kernels[0]

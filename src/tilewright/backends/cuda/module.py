@@ -13,7 +13,7 @@ from tilewright.ir.expr import Expr
 
 CHOICES = (
     "raster_group", "interleave", "join", "multicast", "pair", "partial_sums", "persistent", "rotate", "subtiles",
-    "stages", "consumers", "tiles", "ping_pong", "bf16x6", "gather", "wgmma", "merge",
+    "stages", "consumers", "tiles", "ping_pong", "bf16x6", "gather", "wgmma", "merge", "spread",
 )  # fmt: skip
 INCLUDE = Path(__file__).parent / "include"
 
@@ -105,6 +105,7 @@ class Launch:
     constants: tuple[int, ...] = ()
     may_halve: bool = False  # It does the same work in clusters of half the size.
     cooperative: bool = False
+    lone_bytes: int = 0  # If there is an SM for each block, it takes this much shared memory, so that none gets two.
 
 
 @dataclass(frozen=True)

@@ -244,7 +244,11 @@ class _Planner:
 
 def plan(kernel: Kernel, layouts: Mapping[Buffer, Layout], options: CudaOptions, split: int) -> Schedule:
     """The best schedule, or if none fits in shared memory, the smallest."""
-    return _Planner(kernel, layouts, options, split).plan()
+    chip, schedule = options.chip, _Planner(kernel, layouts, options, split).plan()
+    # A dependent launch starts as many blocks as fit on the first SMs that are free, however many others follow.
+    spreads = options.choice("spread", False) and chip.has(Feature.DEPENDENT_LAUNCH)
+    is_shared = resources.blocks_by_shared_memory(chip, schedule.shared_bytes) > 1
+    return replace(schedule, lone_bytes=chip.shared_bytes // 2) if spreads and is_shared else schedule
 
 
 def plan_roles(kernel: Kernel) -> Schedule:

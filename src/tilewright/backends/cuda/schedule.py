@@ -25,7 +25,7 @@ class Schedule:
     """A block has `consumers` copies of the program's threads, which ping-pong over tiles, and then the producer.
 
     `stages` is the depth of each pipeline's ring buffer. `registers` are the producer's and a consumer's after
-    `setmaxnreg`, if that is used. `multicast` buffers are loaded once per cluster.
+    `setmaxnreg`, if that is used. `multicast` buffers are loaded once per cluster. `lone_bytes` is as in `Launch`.
     """
 
     scheduler: TileScheduler
@@ -38,6 +38,7 @@ class Schedule:
     registers: tuple[int, int] | None = None
     min_blocks: int = 0
     multicast: frozenset[Buffer] = frozenset()
+    lone_bytes: int = 0
 
     @property
     def consumer_threads(self) -> int:

@@ -136,6 +136,7 @@ class _CudaWriter(CWriter):
             tuple(map(program.arguments.index, lowered.constants)),
             schedule.may_halve,
             schedule.scheduler.cooperative,
+            schedule.lone_bytes,
         )
 
 

@@ -96,7 +96,7 @@ class GpuKernels(Kernels[GpuKernel]):
             braced(each, "NULL") if isinstance(each, int) else braced(each.argument, f"&{self._map(each)}")
             for each in launch.parameters
         ]
-        resources = launch.threads, launch.shared_bytes, launch.cluster
+        resources = launch.threads, launch.shared_bytes, launch.lone_bytes, launch.cluster
         switches = map(bool, (launch.persistent, launch.dependent, launch.may_halve, launch.cooperative))
         listed = len(parameters), array("tw_parameter", parameters)
         return braced(string(launch.name), geometry, *resources, *switches, *listed)

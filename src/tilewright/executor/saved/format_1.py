@@ -104,7 +104,7 @@ class _Plan:
             fields = {"library": step["library"], "gemms": gemms, "faults": step["faults"]}
         else:
             launch = {name: step[name] for name in _LAUNCH_FIELDS}
-            launch |= {"may_halve": False, "cooperative": False, "constants": []}
+            launch |= {"lone_bytes": 0, "may_halve": False, "cooperative": False, "constants": []}
             fields = {"cubin": step["cubin"], "launches": [launch | {"parameters": parameters}]}
         kernel = json.dumps({"name": step["name"], "types": types, **fields})
         return {"kernel": self._kernels.setdefault(kernel, len(self._kernels)), "arguments": arguments}

@@ -34,7 +34,17 @@ from tilewright.runtime import cxx
 from tilewright.runtime.cpu import CpuExecutable, CpuKernel
 from tilewright.runtime.cuda import GpuKernel
 
-LAUNCH_FIELDS = ("name", "threads", "shared_bytes", "cluster", "persistent", "dependent", "may_halve", "cooperative")
+LAUNCH_FIELDS = (
+    "name",
+    "threads",
+    "shared_bytes",
+    "lone_bytes",
+    "cluster",
+    "persistent",
+    "dependent",
+    "may_halve",
+    "cooperative",
+)
 MAP_FIELDS = ("argument", "element_bytes", "swizzle", "tf32")
 _IM2COL_FIELDS = ("lower", "upper", "steps")
 

@@ -12,7 +12,17 @@ from tilewright.ir.size import ceil_div, constant
 from tilewright.kernels.conv.patches import DeclaredPatches, Image, covering
 from tilewright.kernels.conv.window import Slide, Window
 from tilewright.kernels.core.epilogue import Declared
-from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of, start_of
+from tilewright.kernels.core.launch import (
+    Params,
+    Queue,
+    Signature,
+    SizeParam,
+    Traced,
+    dtype_name,
+    extent_of,
+    spread_blocks,
+    start_of,
+)
 from tilewright.kernels.core.template import Arguments
 from tilewright.kernels.gemm.dense import Matrix
 
@@ -72,6 +82,7 @@ def halo_conv_kernel(types: Params, tiles: HaloTiles) -> Traced:
     def halo_conv(*params: list(types)) -> None:  # type: ignore[valid-type]
         grid = patches.groups * columns, extent_of(params, tiles.rows)
         with T.Kernel(*grid, threads=schedule.threads) as (first, row):
+            spread_blocks()
             group, column = divmod(first, columns)
             pixels = T.alloc_shared((tile_m + 2 * HALO, tile_k), tiles.dtype)
             b_tiles = [T.alloc_shared(tiles.b.tile_shape(tile_n, tile_k), tiles.dtype) for _ in range(slide.size)]

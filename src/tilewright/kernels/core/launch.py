@@ -59,6 +59,11 @@ def start_of(piece: Traced, pieces: SizeParam, size: int, index: str) -> Traced:
     return (T.min(piece, most) if isinstance(pieces, Slot) else piece) * size
 
 
+def spread_blocks() -> None:
+    """For a kernel whose few blocks each have work for a whole SM. It leaves the next kernel less room to start in."""
+    T.annotate_pass_configs({"tw.schedule": {"spread": 1}})
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

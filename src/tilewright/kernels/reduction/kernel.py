@@ -8,7 +8,7 @@ import tilewright.language as T
 from tilewright.kernels.core.access import Access
 from tilewright.kernels.core.combiners import State, Statistic, assign
 from tilewright.kernels.core.epilogue import Declared, Function, Point, ScatterAccess
-from tilewright.kernels.core.launch import Params, Traced, extent_of
+from tilewright.kernels.core.launch import Params, Traced, extent_of, spread_blocks
 from tilewright.kernels.core.tiles import Tiles, dispatch, total
 from tilewright.kernels.reduction.tiling import Tiling
 
@@ -300,6 +300,8 @@ class ReductionTiles:
 def reduction_kernel(types: Params, body: ReductionTiles) -> Traced:
     def reduction(*params: list(types)) -> None:  # type: ignore[valid-type]
         with T.Kernel(*body.tiling.grid(params), threads=body.tiling.tile.threads) as place:
+            if body.tiling.tile.fold > 1:
+                spread_blocks()
             body.tile(params, place)
 
     reduction.__name__ = "split_reduction" if body.stage.given or body.stage.stored else "reduction"

@@ -22,7 +22,16 @@ from tilewright.kernels.core.access import Access, Space
 from tilewright.kernels.core.combiners import State, Statistic, assign
 from tilewright.kernels.core.device import Machine, power_of_two, power_of_two_up_to
 from tilewright.kernels.core.epilogue import first_value
-from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, value_of
+from tilewright.kernels.core.launch import (
+    Params,
+    Queue,
+    Signature,
+    SizeParam,
+    Traced,
+    extent_of,
+    spread_blocks,
+    value_of,
+)
 from tilewright.kernels.core.partial_reductions import ColumnStates, PartialStates, Strips
 from tilewright.kernels.core.schedules import Schedules, up_to
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
@@ -41,11 +50,13 @@ def _most_pixels(channels: int) -> int:
     return min(LARGEST_SINGLE_PASS_GROUP // channels, LONGEST_RESIDENT_COLUMN)
 
 
-def is_small_group(pixels: Size, channels: Size) -> bool:
-    """Whether it is, or is likely to be. Latent images are mostly smaller than the hint."""
+def likely_pixels(pixels: Size) -> int:
+    """Latent images are mostly smaller than the hint."""
+    return pixels if isinstance(pixels, int) else hint(pixels) // HINT_SLACK
 
-    slack = 1 if isinstance(pixels, int) else HINT_SLACK
-    return hint(pixels) <= slack * _most_pixels(constant(channels))
+
+def is_small_group(pixels: Size, channels: Size) -> bool:
+    return likely_pixels(pixels) <= _most_pixels(constant(channels))
 
 
 @dataclass(frozen=True)
@@ -186,6 +197,7 @@ def moments_kernel(types: Params, merge: Merge, out: int, images: SizeParam) -> 
     def moments(*params: list(types)) -> None:  # type: ignore[valid-type]
         width = merge.groups * merge.channels
         with T.Kernel(params[out].shape[2] // width, extent_of(params, images), threads=THREADS) as (block, n):
+            spread_blocks()
             statistics = merge.moments(params, n, block)
             for j, i in T.Parallel(merge.channels, merge.groups):
                 for which, statistic in enumerate(statistics):

@@ -16,7 +16,7 @@ from tilewright.ir.size import Size, ceil_div, constant, hint, maximum
 from tilewright.kernels.core.access import Space
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Declared
-from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of
+from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, spread_blocks
 from tilewright.kernels.core.schedules import Schedules, up_to
 from tilewright.kernels.core.template import Arguments, Result, Type
 from tilewright.kernels.core.view import View, memory_order
@@ -24,7 +24,7 @@ from tilewright.kernels.elementwise.pointwise import LANES, run_pointwise
 from tilewright.kernels.reduction.moments import THREADS, Merge, Moments, Pixels, StripStates
 
 LEAST_CHANNELS = 64  # Of a block, so that it reads whole cache lines.
-MOST_LAPS = 10  # The vectors that a thread holds.
+MOST_LAPS = 8  # The vectors that a thread holds.
 STATES_IN_FLIGHT = 6
 MOST_PIXELS = 128 * 128  # No larger image fits in one wave.
 
@@ -73,6 +73,7 @@ def standardise_kernel(
     @T.prim_func
     def standardise(*params: list(types)) -> None:  # type: ignore[valid-type]
         with T.Kernel(*(extent_of(params, each) for each in grid), threads=tile.threads) as (block, strip, n):
+            spread_blocks()
 
             def channel(i: Traced, lane: Traced) -> Traced:
                 return i % (tile.channels // LANES) * LANES + lane

@@ -144,7 +144,7 @@ static tw_status load_function(const tw_device *device, void *module, const tw_l
   const tw_driver *driver = &device->driver;
   tw_function function = {0};
   CUDA(cuModuleGetFunction, &function.handle, module, launch->name);
-  CUDA(cuFuncSetAttribute, function.handle, MAX_DYNAMIC_SHARED_BYTES, launch->shared_bytes);
+  CUDA(cuFuncSetAttribute, function.handle, MAX_DYNAMIC_SHARED_BYTES, MAX(launch->shared_bytes, launch->lone_bytes));
   if (launch->cluster > PORTABLE_CLUSTER) CUDA(cuFuncSetAttribute, function.handle, NON_PORTABLE_CLUSTER_SIZE, 1);
   if (launch->is_persistent || launch->cluster > 1) {
     TRY(count_resident(device, launch, function.handle, launch->cluster, &function.resident));

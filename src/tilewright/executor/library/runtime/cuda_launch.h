@@ -79,9 +79,11 @@ static tw_status bind_launch(const tw_device *device, int number, tw_bound *boun
   const bool halves = launch->may_halve && function->resident < blocks && blocks <= function->resident_halved;
   const unsigned grid = launch->is_persistent ? MIN(blocks, function->resident) : blocks;
   const unsigned cluster = halves ? launch->cluster / 2 : launch->cluster;
+  const bool spreads = launch->lone_bytes && blocks <= device->multiprocessors;
+  const unsigned shared_bytes = spreads ? launch->lone_bytes : launch->shared_bytes;
   bound->together = launch->is_cooperative ? (cu_attribute){COOPERATIVE, {1}}
                                            : (cu_attribute){cluster > 1 ? CLUSTER_DIMENSION : 0, {cluster, 1, 1}};
-  bound->node = (cu_node){function->handle, {grid, 1, 1}, {launch->threads, 1, 1}, launch->shared_bytes,
+  bound->node = (cu_node){function->handle, {grid, 1, 1}, {launch->threads, 1, 1}, shared_bytes,
                           bound->parameters, NULL, NULL, NULL};
   const int64_t *sizes = values + 1;
   cu_tensor_map *encoded = bound->maps;

@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
   const char *name;
   bool (*geometry)(const int64_t *arguments, int64_t *values);
-  unsigned threads, shared_bytes, cluster;
+  unsigned threads, shared_bytes, lone_bytes, cluster;
   bool is_persistent, is_dependent, may_halve, is_cooperative;
   int parameter_count;
   const tw_parameter *parameters;
