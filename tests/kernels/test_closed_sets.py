@@ -12,7 +12,7 @@ import torch
 from tilewright.executor.executable import leaves
 from tilewright.graph.codegen.recorder import Recorder
 from tilewright.ir.shape_env import ShapeEnv
-from tilewright.ir.size import value_at
+from tilewright.ir.size import round_up, value_at
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Epilogue, first_operand
 from tilewright.kernels.core.launch import build
@@ -100,6 +100,13 @@ def test_attentions_set_loses_little_and_splits_a_long_cache():
         return ours / best - 1
 
     assert sum(loss(spread(r, 2, 64), r.choice((2, 3)) << r.randint(5, 12)) for _ in range(40)) / 40 < 0.03
+
+
+def test_cross_attention_pads_a_few_keys_only_to_the_next_tile():
+    env = ShapeEnv()
+    sizes = 8 * env.symbol("b", 2), env.symbol("m", 2), env.symbol("n", 2)
+    [schedules] = attention.attention_schedules(attention.AttentionProblem(*sizes, 64, 64, 2, 0, False, False), HOPPER)
+    assert [round_up(n, chosen(schedules, b=3, m=5000, n=n).keys) for n in (65, 80, 81, 96)] == [80, 80, 96, 96]
 
 
 def test_tight_bounds_and_a_small_share_make_a_smaller_set():

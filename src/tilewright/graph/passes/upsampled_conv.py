@@ -10,12 +10,13 @@ from tilewright.graph.ops.movement import padded_read
 from tilewright.graph.ops.scalars import tree
 from tilewright.graph.passes.rewriting import rewrite_gemms, value_of, window_of
 from tilewright.ir.expr import Expr
-from tilewright.ir.size import divides, hint, lower_bound
+from tilewright.ir.size import divides, lower_bound
 from tilewright.kernels.conv.patches import Patches
 from tilewright.kernels.conv.window import Slide, Window
 from tilewright.kernels.core.device import Machine
+from tilewright.kernels.reduction.moments import likely_pixels
 
-FEWEST_PIXELS = 1024  # Before upsampling. With fewer, summing the taps on each call costs more than it saves.
+FEWEST_PIXELS = 448  # Before upsampling. With fewer, summing the taps on each call costs more than it saves.
 _SAME_3X3 = Patches(Window((Slide(3, before=1, after=1),) * 2))
 _DOUBLING = Window((Slide(4, 2, before=1, after=1, transposed=True),) * 2)
 
@@ -37,7 +38,7 @@ def _before_upsampling(g: Builder, operand: Value) -> Value | None:
     small = g.view(image, (images, height // 2, width // 2, channels), lambda i: (i[0], i[1] * 2, i[2] * 2, i[3]))
     n, y, x, c = axes(image.sizes)
     repeats = g.read(small, (n, y // 2, x // 2, c)) is g.read(image, (n, y, x, c))
-    return small if repeats and lower_bound(images) * hint(height * width) >= 4 * FEWEST_PIXELS else None
+    return small if repeats and lower_bound(images) * likely_pixels(height * width) >= 4 * FEWEST_PIXELS else None
 
 
 def _folded(g: Builder, node: TemplateCall) -> Value | None:

@@ -27,7 +27,7 @@ CostModel: TypeAlias = Callable[Concatenate[Sequence[Schedule], ...], Numbers]
 
 SAMPLES, TABLE_POINTS = 160, 1500  # At most, for comparing all the candidates, and then the chosen ones.
 MOST_SCHEDULES = 16
-LEAST_GAIN = 1.5e-4  # Each schedule is a kernel to build, so it must save this share of a plan's time, on average.
+LEAST_GAIN = 1.7e-4  # Each schedule is a kernel to build, so it must save this share of a plan's time, on average.
 LARGEST_SHARE = 1 / 8  # So that no set grows for gains far below the model's own error.
 CLEAR_GAIN = 1.01  # A table changes to another schedule only to gain this much, which keeps it short.
 UNUSUAL_WEIGHT = 0.02

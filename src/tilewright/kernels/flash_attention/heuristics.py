@@ -13,6 +13,7 @@ from tilewright.backends.cuda.chips import Feature
 from tilewright.backends.cuda.mma import bf16x6
 from tilewright.ir.size import (
     ceil_div,
+    is_symbolic,
     round_up,
     upper_bound,
 )
@@ -38,6 +39,7 @@ MOST_DECODING_QUERIES, DECODING_KEYS, CLUSTERS = 16, 64, (8, 4, 2)
 FEWEST_HEADS, LONGEST_IN_CLUSTER = 4, 4096
 MOST_MERGED = 8192  # The sums that the first block of a cluster has room for.
 REGISTER_MARGIN = 5  # Near the limit of 255, an estimate of a thread's registers needs this much room to spare.
+UNEVEN_KEYS = 80, 96  # The tiles that are no multiple of the step of `LENGTH`.
 HEADS, LENGTH = Scale(1, 4, (8, 1024), 2**12), Scale(64, 16, (32, 2**14), 2**16)
 
 
@@ -119,7 +121,9 @@ def _tiles(problem: AttentionProblem, machine: Machine) -> Iterator[tuple[int, i
             yield from ((64, 64, 128), (128, 32, 256), (128, 64, 256), (128, 128, 256))
             yield from [(64, 32, 256)] * (problem.value_width > 128)  # Two warpgroups share the wide accumulators.
     elif machine.has(Feature.WGMMA):
-        yield from ((rows, keys, 2 * rows) for rows, keys in product((64, 128, 192, 256), (16, 32, 64, 80, 96, 128)))
+        yield from (
+            (rows, keys, 2 * rows) for rows, keys in product((64, 128, 192, 256), (16, 32, 64, *UNEVEN_KEYS, 128))
+        )
     else:
         yield from ((rows, keys, max(2 * rows, 128)) for rows, keys in product((16, 64, 128), (16, 32, 64)))
 
@@ -256,6 +260,26 @@ def _decoding_schedules(
     return up_to(problem.keys, 2 * DECODING_KEYS, split(1), by_heads)
 
 
+def _general_schedules(problem: AttentionProblem, machine: Machine) -> list[Schedules[AttentionSchedule]]:
+    """The grid of a closed set is too coarse to see that cross-attention's few keys may fit one tile."""
+
+    def for_keys(keys: Any) -> list[Schedules[AttentionSchedule]]:
+        sizes = problem.heads, problem.queries, keys
+        grid = Grid.of(sizes, (HEADS, LENGTH, LENGTH), problem.share)
+        return [keyed(each, sizes) for each in _best(problem.at(0, 0, 0), grid, machine)]
+
+    found, lengths = for_keys(problem.keys), {problem.queries, problem.keys}
+    is_cross = len(lengths) == 2 and not (
+        any(isinstance(x, int) for x in lengths) or problem.has_mask or problem.is_causal
+    )
+    if not (is_cross and problem.element_bytes == 2 and machine.has(Feature.WGMMA)):
+        return found
+    by_tile = by_class(
+        problem.keys, UNEVEN_KEYS, lambda most: for_keys(most)[0] if most <= UNEVEN_KEYS[-1] else found[0]
+    )
+    return [up_to(problem.keys, LENGTH.step, found[0], by_tile)]
+
+
 def attention_schedules(
     problem: AttentionProblem, machine: Machine, *, may_decode: bool = True
 ) -> Sequence[Schedules[AttentionSchedule]]:
@@ -266,10 +290,9 @@ def attention_schedules(
             AttentionSchedule(power_of_two(min(upper_bound(problem.queries), 64)), 64, _columns(problem), 128, 0, 1)
         )
     else:
-        grid = Grid.of(sizes, (HEADS, LENGTH, LENGTH), problem.share)
-        found += [keyed(each, sizes) for each in _best(problem.at(0, 0, 0), grid, machine)]
+        found += _general_schedules(problem, machine)
         if may_decode and _is_decoding(problem, machine):
-            found = [_decoding_schedules(problem, machine, found[0]), *(() if grid.axes else found)]
+            found = [_decoding_schedules(problem, machine, found[0]), *(() if is_symbolic(*sizes) else found)]
 
     def with_ranges(schedule: AttentionSchedule) -> Schedules[AttentionSchedule]:
         return up_to(problem.keys, schedule.keys, schedule, replace(schedule, has_ranges=True))

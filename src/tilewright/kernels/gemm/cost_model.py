@@ -51,8 +51,9 @@ STEP_CYCLES = 32.1
 LEAST_STEP_CYCLES = 202.0  # A consumer's barriers and descriptors, which only a longer step hides.
 LEAST_MMA_CYCLES = 31.4  # For each wgmma, however narrow.
 SHARED_L2 = 1.68  # What L2 delivers, against its usual rate, if blocks read the same rows at once.
-SPLIT_L2 = 0.694  # The same for the blocks of a split, which do not.
-SPLIT_WINDOW_L2 = 0.85  # The same in a convolution, whose taps overlap.
+SPLIT_L2 = 0.75  # The same for the blocks of a split, which do not.
+SPLIT_WINDOW_L2 = 0.92  # The same in a convolution, whose taps overlap.
+GPCS = 8  # Small clusters are dealt out to these groups of SMs, each of which has its share of L2's bandwidth.
 MISSING_LINES = 0.0868  # How many lines beyond a tensor's end TMA fills in a cycle, for each SM. They share that.
 TENSOR_USE = 0.977  # The share of the tensor cores' peak that a mainloop reaches.
 LEAST_ROW_CYCLES = 1.75
@@ -90,7 +91,7 @@ REDUCTION_CYCLES = 14.0, 40.0  # For each element of a thread that is reduced al
 THREAD_POWER = 0.249  # How an epilogue slows as fewer threads share it.
 WAVE_CYCLES = 616.0  # To drain and refill the tensor cores between the tiles of a single consumer.
 WINDOW_WAVE_CYCLES = 2980.0  # The same in a convolution, whose loads take longer to catch up.
-IDLE_PERSISTENCE = 3000.0  # A persistent kernel's loss in one wave. It also leaves the next kernel no room to start.
+PERSISTENCE = 3000.0, 1000.0  # A persistent kernel's loss in one wave, and in more: it fetches no weights early.
 PING_PONG_EXPOSURE = 0.338  # The share of an epilogue that the other consumer's wgmma do not hide.
 SPLIT_CYCLES = 1500.0
 RANK_CYCLES = 54.5  # For each block of a split.
@@ -201,7 +202,7 @@ def _memory_cycles(problem: GemmProblem, machine: Machine, schedule: Any) -> Any
     traffic = batches * sum(map(operator.mul, problem.traffic, (m * k, n * k, m * n)))
     down, across = np.ceil(m / tile_m), problem.tiles_along_n(tile_n)
     a_trims = is_trimmed(machine, not (problem.is_m_major or problem.is_convolution), problem.pitches[0])
-    b_trims = is_trimmed(machine, problem.is_plain and not problem.is_n_major, problem.pitches[1])
+    b_trims = is_trimmed(machine, problem.has_one_b and not problem.is_n_major, problem.pitches[1])
     rows = _missing_rows(m, tile_m, a_trims) * across + _missing_rows(n, tile_n, b_trims) * problem.gemms * down
     missing = rows * k + down * across * (tile_m + tile_n * problem.gemms) * (-k % schedule.tile_k)
     lines = batches * missing * problem.element_bytes / LINE_BYTES * machine.has(Feature.TMA)
@@ -234,7 +235,10 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     stages = np.where((waves > 1) | (schedule.one_wave > 0), schedule.stages, np.minimum(schedule.stages, spared))
     split_l2 = SPLIT_WINDOW_L2 if problem.is_convolution else SPLIT_L2
     l2_bytes = rates.l2_bytes * machine.sms * np.where(split > 1, split_l2, SHARED_L2)
-    from_l2 = np.minimum(tiles, slots) * split * step_bytes / l2_bytes
+    loading = np.minimum(tiles, slots)
+    from_l2 = (
+        np.where((split > 1) & (split <= 4), np.ceil(loading / GPCS) * GPCS, loading) * split * step_bytes / l2_bytes
+    )
     step = _slowest(_step_cycles(problem, rates, schedule, stages, sharing), from_l2)
     run = problem.k_unit or k
     loop = np.ceil(k / run * np.ceil(run / schedule.tile_k) / split) * step
@@ -246,7 +250,7 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     if not problem.exact:
         energy = FETCH_ENERGY * np.maximum(1 / tile_m + 1 / width - 3 / 256, 0)
         work *= 1 + energy * (batches * m * n * problem.gemms * k > LONG_GEMM)
-    work += IDLE_PERSISTENCE * ((waves == 1) & (schedule.one_wave == 0))
+    work += np.where(waves == 1, *PERSISTENCE) * (schedule.one_wave == 0)
     memory = _memory_cycles(problem, machine, schedule)
     total = START_CYCLES + overlapped(work, memory)
     total += _presplit_cycles(problem, machine, schedule) if problem.exact else 0

@@ -45,7 +45,6 @@ from tilewright.kernels.gemm.schedule import (
 
 Pair = tuple[int, int]
 MOST_GEMMS = 4
-MOST_PRELOADING_M = 384  # With more rows, fetching weights early takes nothing off the critical path.
 
 
 def is_k_major(view: View) -> bool:
@@ -454,7 +453,7 @@ class DenseGemm:
         else:
             a = self.window.declare(signature, self.a, self.bs[0][0])
         bs = [
-            tuple(Matrix.declare(signature, b, self.machine if self.problem.is_plain else None) for b in each)
+            tuple(Matrix.declare(signature, b, self.machine if self.problem.has_one_b else None) for b in each)
             for each in self.bs
         ]
         epilogues = [
@@ -484,7 +483,8 @@ class DenseGemm:
             problem.gemms,
             math.gcd(schedule.tile_n, problem.n_unit),
         )
-        is_short = schedule.one_wave and hint(self.batches * self.m) <= MOST_PRELOADING_M
+        # The blocks of a long convolution share their loads in L2 only if they start in step, as they then do not.
+        is_short = schedule.one_wave and (schedule.split > 1 or self.window is None)
         # It costs a plan one launch, which a lone GEMM cannot win back.
         preloads = is_short and problem.share < 1 and all(b.is_weight for each in self.bs for b in each)
         constants = tuple(b.access.slot for each in segments for b in each.bs if preloads)

@@ -83,9 +83,13 @@ class GemmProblem:
         return len(self.segments) > 1
 
     @property
+    def has_one_b(self) -> bool:
+        return self.gemms == 1 and not (self.is_grouped or self.n_unit)
+
+    @property
     def is_plain(self) -> bool:
         """Whether it is one matrix times one other."""
-        return self.gemms == 1 and not (self.is_convolution or self.is_grouped or self.n_unit)
+        return self.has_one_b and not self.is_convolution
 
     @property
     def sizes(self) -> tuple[Any, Any, Any, Any]:
