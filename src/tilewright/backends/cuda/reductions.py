@@ -124,8 +124,8 @@ def lower_cluster_sum(op: ClusterSum, memory: Memory, rank: Expr) -> Block:
             index = simplify(v * others + select(rank > owner, rank - 1, rank))
             sent += guarded(binary("!=", rank, owner), send(const(vector), index, const(owner)))
         for owner, own in enumerate(shares):
-            sums = (add_parts(fragment, const(each * SUM_VECTOR), const(v * others)) for v, each in enumerate(own))
-            added += guarded(equal(rank, owner), [*chain(*sums)])
+            steps = (add_parts(fragment, const(each * SUM_VECTOR), const(v * others)) for v, each in enumerate(own))
+            added += guarded(equal(rank, owner), [*chain(*steps)])
         return meet, *sent, meet, *added
     if len(op.scratch) == 1:
         parts_sent = unrolled("v", vectors, lambda v: send(v, v * (op.ranks - 1) + rank - 1, ZERO))
