@@ -38,7 +38,7 @@ SPARSE_FORMS = [
     (128, "f16", "f16", 0, 1, 1, 1),
     *((24, a, b, in_registers, 0, 0, 1) for in_registers, (a, b) in zip(itertools.cycle((1, 0)), PAIRS)),
 ]
-BARRIER_END = 65536 + 8
+BARRIER_END = 65536 + 16
 
 
 def suffix(*parts):

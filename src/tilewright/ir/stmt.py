@@ -338,9 +338,13 @@ class Fill(TileOp):
 
 @dataclass(frozen=True, eq=False)
 class Copy(TileOp):
-    """Copies and converts between regions of one shape. What lies outside either buffer reads 0 and is not written."""
+    """Copies and converts between regions of one shape. What lies outside either buffer reads 0 and is not written.
+
+    `evict_first` is a hint: the source will not be read again soon, so L2 should drop it before anything else.
+    """
 
     src: Region
+    evict_first: bool = field(default=False, kw_only=True)
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:

@@ -79,9 +79,9 @@ class _Placer:
         match stmt:
             case Sync() | ClusterSum():
                 return _Summary(stmt, synchronises=True, exit=self.accesses(stmt))
-            case ClusterGather():
-                return _Summary(stmt, synchronises=True)
-            case Receive():
+            case ClusterGather(opens=False):
+                return _Summary(stmt, self.accesses(stmt), synchronises=True)
+            case Receive() | ClusterGather():
                 return _Summary(stmt)
             case AwaitPrefetches():
                 return _Summary(stmt, exit=self.accesses(stmt))

@@ -165,9 +165,13 @@ class ClusterSum(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class ClusterGather(Stmt):
-    """Block `r` of a cluster has filled `buffer[r]` of each shared buffer. Afterwards the first block has them all."""
+    """Block `r` of a cluster has filled `buffer[r]` of each shared buffer. Afterwards the first block has them all.
+
+    One that only `opens` comes earlier, and says that the block's buffers are ready for the others' slices.
+    """
 
     buffers: tuple[Buffer, ...]
+    opens: bool = False
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:

@@ -501,7 +501,7 @@ def test_constant_tiles_do_not_wait_with_those_that_are_loaded_beside_them(hoppe
             T.clear(total)
             for step in T.Pipelined(steps, num_stages=2):
                 T.copy(X[0, step * 32], x)
-                T.copy(W[(Tiles[block] if gathers else block) * 64, step * 32], w)
+                T.copy(W[(Tiles[block] if gathers else block) * 64, step * 32], w, eviction_policy="evict_first")
                 T.gemm(w, x, total, transpose_B=True)
             T.copy(total, Y[block * 64, 0])
 
@@ -510,6 +510,7 @@ def test_constant_tiles_do_not_wait_with_those_that_are_loaded_beside_them(hoppe
     configs = {"tw.schedule": {"persistent": persistent}}
     source = tw.compile(main, target=hopper, pass_configs=configs).get_kernel_source()
     assert (source.index("tma_load") < source.index("await_previous_kernel")) != gathers
+    assert "tma_load_evict_first(&w" in source.replace("(w", "(&w") and "tma_load_evict_first(&x" not in source
 
 
 @pytest.mark.parametrize(("word", "half", "whole_words"), [(0, 0, True), (0, 1, False), (1, 0, False)])

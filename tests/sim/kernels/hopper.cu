@@ -35,7 +35,9 @@ TW_KERNEL(32, 1) load_box(TW_PARAMETER tw::TensorMap map, u8* image, int bytes, 
   if (tw::elect_one()) {
     tw::tma_prefetch_map(map);
     if (rank == 1) tw::tma_load(box, map, barrier, a);
-    if (rank == 2) tw::tma_load(box, map, barrier, a, b);
+    tw::hurry(barrier + 1, rank == 2);
+    tw::pause(barrier + 1, 100);
+    if (rank == 2) tw::tma_load_evict_first(box, map, barrier, a, b);
     if (rank == 3) tw::tma_load(box, map, barrier, a, b, c);
     if (rank == 4) tw::tma_load(box, map, barrier, a, b, c, d);
     if (rank == 5) tw::tma_load(box, map, barrier, a, b, c, d, e);

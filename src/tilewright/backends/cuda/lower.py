@@ -22,7 +22,7 @@ from tilewright.backends.cuda.tma import Box, MapSpec, boxes_of
 from tilewright.backends.cuda.tma_store import lower_subtile_store
 from tilewright.backends.cuda.vectorise import lower_spread
 from tilewright.ir.dtypes import UINT64
-from tilewright.ir.expr import ZERO, Buffer, Const, Expr, Extern, Var, all_of, equal
+from tilewright.ir.expr import FALSE, TRUE, ZERO, Buffer, Const, Expr, Extern, Var, all_of, equal, on_chip
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import MOST_THREADS, WARP, WARPGROUP, Kernel
 from tilewright.ir.simplify import counter, simplify
@@ -82,6 +82,7 @@ class _Lowering:
         gathering = {stmt.pipeline for stmt in walk(kernel.body) if isinstance(stmt, machine.Receive) and stmt.gathers}
         self.rings = {each: Ring(each, schedule, self.cluster_size, each in gathering) for each in schedule.stages}
         self.gatherer = counter("producer_thread", schedule.producer_threads) if gathering else None
+        self.hurried = on_chip("hurried", [1], UINT64, "shared")
         self.warp = counter("warp", math.ceil(kernel.threads / WARP))
         self.consumer = counter("consumer", schedule.consumers)
         stages: dict[Buffer, Expr] = dict.fromkeys(schedule.shared, self.consumer)
@@ -153,7 +154,8 @@ class _Lowering:
             case machine.ProxyFence():
                 return (invoke("fence_async_proxy"),)
             case machine.AwaitPreviousKernel():
-                return (invoke("await_previous_kernel"),)
+                hurries = role == "consumer" and self.schedule.pace
+                return invoke("await_previous_kernel"), *[invoke("hurry", pointer(self.hurried), TRUE)] * bool(hurries)
             case machine.PingPongWait():
                 return (invoke("sync_named", self.peer + FIRST_PING_PONG, 2 * self.peer_threads),)
             case machine.PingPongArrive():
@@ -191,6 +193,11 @@ class _Lowering:
             ):
                 body = preload_constants(body, self.kernel.constants, mainloops[0], self.rings[mainloops[0]].depth)
             body = await_previous_kernel(body, self.kernel.constants, is_producer=role == "producer")
+            kinds = {type(stmt) for stmt in walk(body)}
+            is_early = machine.Preload in kinds or machine.AwaitPreviousKernel not in kinds
+            if role == "producer" and self.schedule.pace and is_early and len(mainloops) == 1:
+                self.rings[mainloops[0]].pause = self.pause
+                self.rings[mainloops[0]].in_flight = self.schedule.in_flight * (machine.Preload not in kinds)
         declarations: list[Stmt] = []
         for buffer in buffers_in(body):
             if buffer.scope in ("fragment", "local"):
@@ -200,6 +207,11 @@ class _Lowering:
         for ring in self.rings.values():
             declarations += ring.start()
         return *declarations, *self.block(body, role)
+
+    def pause(self, size: int) -> Block:
+        """For as long as it takes all blocks to fetch so many bytes, unless the previous kernel ends."""
+        cycles = self.place.block_count * (size // self.schedule.pace) // self.memory.chip.sms
+        return (invoke("pause", pointer(self.hurried), cycles),)
 
     def consumers(self) -> Block:
         body = self.role(self.kernel.body, "consumer")
@@ -242,6 +254,7 @@ class _Lowering:
         thread = Let(kernel.thread, simplify(THREAD_INDEX - self.consumer * kernel.threads))
         prefetches = [invoke("tma_prefetch_map", var) for var in self.maps.values()]
         barriers = [stmt for ring in self.rings.values() for stmt in ring.initialise(warps)]
+        barriers += [invoke("hurry", pointer(self.hurried), FALSE)] * bool(schedule.pace)
         setup = (
             Let(warp, WARP_INDEX),
             If(is_producer, (*prefetches, *barriers, invoke("barrier_init_fence"))),
@@ -305,6 +318,8 @@ def lower(
     for ring in lowering.rings.values():
         for barriers in (ring.full, ring.empty):
             shared[barriers] = range(offset, offset := offset + ring.depth * MBARRIER_BYTES)
+    if schedule.pace:
+        shared[lowering.hurried] = range(offset, offset + MBARRIER_BYTES)
     forms = _wgmma_forms([kernel])
     return ThreadKernel(kernel.name, schedule.threads, schedule.min_blocks, body, shared, lowering.maps, forms)
 

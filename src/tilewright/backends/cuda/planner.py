@@ -33,6 +33,9 @@ from tilewright.passes.tile_scheduler import TileScheduler
 SECTOR_BYTES = 32
 LEAST_MULTICAST_BYTES = 768 << 10  # What an SM must load for multicast to repay the launch of clusters.
 MOST_SCRATCH_BYTES = 1024  # Such as the parts of a reduction across warps.
+# Bytes a cycle for each SM, which is about what DRAM gives. If every SM asked for all its stages of streamed weights at
+# once, the loads of the short kernel that is still running would queue behind them for a microsecond or two.
+PACE = 18
 
 
 def gemm_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -> int:
@@ -73,6 +76,8 @@ class _Planner:
         self.tiles = math.prod(map(static, kernel.grid)) * split if is_static else expected
         self.producer = producer_part(kernel.body)
         self.loads = [stmt for stmt in walk(self.producer) if is_transfer(stmt)]
+        streams = any(isinstance(x, Copy) and x.evict_first and x.inputs[0] in kernel.constants for x in self.loads)
+        self.pace = options.choice("pace", PACE) if streams and self.chip.has(Feature.DEPENDENT_LAUNCH) else 0
         self.control = [stmt for stmt in walk(self.producer) if isinstance(stmt, For | While | If)]
         self.steps = max((bounds(stmt.extent)[1] for stmt in self.control if isinstance(stmt, For)), default=1)
         self.derived = [derived_from([var], self.producer) for var in kernel.blocks]
@@ -105,7 +110,16 @@ class _Planner:
         # The producer runs ahead of the consumers, and TMA reads subtiles after them: across tiles, if there are more.
         throughout = set(self.shared) if consumers > 1 else {*copies, *self.subtiles} if scheduler.persistent else set()
         packing = pack(self.lifetimes, needs, {*copies, *throughout, *apart}, {*self.subtiles, *throughout, *apart})
-        return Schedule(scheduler, stages, self.shared, packing, self.kernel.threads, consumers)
+        return Schedule(
+            scheduler,
+            stages,
+            self.shared,
+            packing,
+            self.kernel.threads,
+            consumers,
+            pace=self.pace,
+            in_flight=self.options.choice("in_flight", 0),
+        )
 
     def tile_order(self) -> TileOrder | None:
         grid = self.kernel.grid

@@ -65,8 +65,13 @@ def lower_lane_reduce(op: LaneReduce, memory: Memory) -> Block:
 
 
 def lower_cluster_gather(op: ClusterGather, memory: Memory, rank: Expr) -> Block:
-    """The first barrier tells the senders that the first block no longer uses the buffers' storage for another."""
-    threads, meet = int(memory.thread.high) + 1, invoke("sync_cluster")
+    """The first barrier tells the senders that the first block no longer uses the buffers' storage for another.
+
+    Blocks arrive there before they compute their slices, which hides its latency.
+    """
+    if op.opens:
+        return (invoke("cluster_arrive"),)
+    threads = int(memory.thread.high) + 1
 
     def send(buffer: Buffer) -> Block:
         sizes = buffer.sizes[1:]
@@ -81,7 +86,8 @@ def lower_cluster_gather(op: ClusterGather, memory: Memory, rank: Expr) -> Block
 
         return unrolled("lap", -(-count // threads), send_vector)
 
-    return meet, *guarded(rank > 0, [stmt for buffer in op.buffers for stmt in send(buffer)]), meet
+    sent = guarded(rank > 0, [stmt for buffer in op.buffers for stmt in send(buffer)])
+    return invoke("cluster_wait"), *sent, invoke("sync_cluster")
 
 
 def vectors_of(layout: Layout, columns: range) -> list[int]:

@@ -3,7 +3,8 @@
 Each role counts its own steps through a ring. Step `s` uses stage `s % depth`, in phase `s // depth`.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from itertools import chain
 
 from tilewright.backends.cuda.gather import lower_gather
@@ -15,12 +16,22 @@ from tilewright.ir.dtypes import INT32, UINT32, UINT64
 from tilewright.ir.expr import TRUE, ZERO, Buffer, Expr, all_of, binary, cast, const, equal, on_chip
 from tilewright.ir.loops import guarded
 from tilewright.ir.program import WARP
-from tilewright.ir.stmt import Block, If, Stmt, Store
+from tilewright.ir.stmt import Block, Copy, If, Stmt, Store, TileOp
 from tilewright.passes.machine import Preload, Receive, TmaPipeline
 
 
 def _unsigned(number: int) -> Expr:
     return const(number, UINT32)
+
+
+def _instruction(load: Stmt) -> str:
+    if not isinstance(load, Copy):
+        return "tma_im2col"
+    return "tma_load_evict_first" if load.evict_first else "tma_load"
+
+
+def _bytes_of(loads: Sequence[Stmt]) -> int:
+    return sum(math.prod(x.dst.sizes) * x.dst.buffer.dtype.bytes for x in loads if isinstance(x, TileOp))
 
 
 class Ring:
@@ -38,6 +49,8 @@ class Ring:
         self.full, self.empty = (
             on_chip(f"{name}_{role}", [self.depth], UINT64, "shared") for role in ("full", "empty")
         )
+        self.pause: Callable[[int], Block] = lambda size: ()  # Before the first loads of so many bytes.
+        self.in_flight = 0
         self._step = on_chip(f"{name}_step", (), UINT32, "local")
         self._stage = Buffer(f"{name}_stage", (), INT32, "local", period=self.depth)
         self.stage = self._stage[0] if self.depth > 1 else ZERO
@@ -72,7 +85,7 @@ class Ring:
             boxes = boxes_of(load, memory.shared[buffer], (), parts)
             assert not isinstance(boxes, str)
             size += sum(box.bytes for box in boxes)
-            name = "tma_multicast" if parts > 1 else "tma_load" if boxes[0].map.im2col is None else "tma_im2col"
+            name = "tma_multicast" if parts > 1 else _instruction(load)
             mask = [binary("<<", 1, self.blocks) - 1] * (parts > 1)
             issues = [
                 invoke(
@@ -92,7 +105,9 @@ class Ring:
 
     def preload(self, stmt: Preload, memory: Memory, rank: Expr, map_of: MapOf) -> Block:
         stage = self._enter(memory.flatten_expr(stmt.stage))
-        return *stage, *self._issue("barrier_add_bytes", stmt.body, memory, rank, map_of)
+        pause = self.pause(_bytes_of(stmt.body))
+        pause = guarded(self.stage > 0, pause) if pause else ()
+        return *stage, *pause, *self._issue("barrier_add_bytes", stmt.body, memory, rank, map_of)
 
     def produce(self, receive: Receive, memory: Memory, rank: Expr, map_of: MapOf, thread: Expr | None) -> Block:
         """It is run by one thread, or in a kernel that gathers by each `thread` of the producer."""
@@ -102,8 +117,16 @@ class Ring:
         is_refill = self._step[0] >= _unsigned(self.depth)
         again = guarded(is_refill, self._issue("barrier_add_bytes", early, memory, rank, map_of)) if early else ()
         loads = *again, *self._issue("barrier_expect", others, memory, rank, map_of)
+        if thread is None and self.in_flight:
+            hold = invoke("barrier_wait", pointer(self.full, self._stage_before(self.in_flight)), 0)
+            early_hold = guarded(
+                all_of([self._step[0] >= _unsigned(self.in_flight), self._step[0] < _unsigned(self.depth)]), [hold]
+            )
+            return *self.advance(), *early_hold, free, *loads
         if thread is None:
-            return *self.advance(), free, *loads
+            is_filling = all_of([self._step[0] > _unsigned(0), self._step[0] < _unsigned(self.depth)])
+            pause = () if early else self.pause(_bytes_of(others))
+            return *self.advance(), *(guarded(is_filling, pause) if pause else ()), free, *loads
         is_first = all_of([thread < WARP, elected()])
         if not self.gatherers:  # Any other thread could fall two phases behind.
             return *self.advance(), If(is_first, (free, *loads))

@@ -26,6 +26,7 @@ class Schedule:
 
     `stages` is the depth of each pipeline's ring buffer. `registers` are the producer's and a consumer's after
     `setmaxnreg`, if that is used. `multicast` buffers are loaded once per cluster. `lone_bytes` is as in `Launch`.
+    Until the previous kernel has ended, the producer fetches `pace` bytes a cycle for each SM, if that is not 0.
     """
 
     scheduler: TileScheduler
@@ -39,6 +40,8 @@ class Schedule:
     min_blocks: int = 0
     multicast: frozenset[Buffer] = frozenset()
     lone_bytes: int = 0
+    pace: int = 0
+    in_flight: int = 0
 
     @property
     def consumer_threads(self) -> int:
@@ -59,7 +62,7 @@ class Schedule:
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_at + 2 * MBARRIER_BYTES * sum(self.stages.values())
+        return self.barriers_at + MBARRIER_BYTES * (2 * sum(self.stages.values()) + bool(self.pace))
 
     def describe(self) -> Iterator[str]:
         roles = "consumer threads and a producer warp" if self.stages else "threads in one role"

@@ -24,7 +24,8 @@ _ATOMICS = {"+": "add", "min": "min", "max": "max", "&": "and", "|": "or", "^": 
 # NVRTC has no headers. "external.cuh" stands in for these.
 _REPLACED_INCLUDE = re.compile(r'#[ \t]*include[ \t]*[<"](cuda(_fp16|_bf16|_runtime)?\.h|stdint\.h|cstdint)[>"]')
 _INSTRUCTIONS = {
-    "tma_load": "TMA load", "tma_multicast": "TMA multicast", "tma_im2col": "TMA im2col", "tma_store": "TMA store",
+    "tma_load": "TMA load", "tma_load_evict_first": "TMA load",
+    "tma_multicast": "TMA multicast", "tma_im2col": "TMA im2col", "tma_store": "TMA store",
     "tma_add": "TMA reduction",
     "copy_async": "cp.async", "load_matrices": "ldmatrix", "store_matrices": "stmatrix", "mma": "mma.sync",
     "mma_sparse": "mma.sp", "shuffle_xor": "shuffle", "load_vector": "vector load", "load_vector_if": "vector load",

@@ -22,6 +22,11 @@ from tilewright.kernels.core.launch import Params, Signature, SizeParam, Traced,
 from tilewright.kernels.core.view import View
 
 
+def fetch_tile(source: Traced, tile: Traced, *, is_streamed: bool = True) -> None:
+    """What `is_streamed` is read once, and would push out of L2 all that the kernels after it need."""
+    T.copy(source, tile, eviction_policy="evict_first" if is_streamed else None)
+
+
 @dataclass(frozen=True)
 class Digit:
     """`position[part] // unit % extent`. A part's leading digit has no `extent`, so that it overflows with the part."""

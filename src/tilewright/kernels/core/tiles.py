@@ -35,10 +35,15 @@ def dispatch(work: Sequence[Tiles], tile: Traced, first: int = 0) -> None:
         dispatch(work[half:], tile, first + total(work[:half]))
 
 
+def first_tile(work: Sequence[Tiles], number: int, block: Traced, blocks: int) -> Traced:
+    """Where `round_robin` starts among the tiles of that body."""
+    return (block + -total(work[:number]) % blocks) % blocks
+
+
 @T.macro
 def round_robin(work: Sequence[Tiles], block: Traced, blocks: int) -> None:
     """Runs every `blocks`-th of all the tiles, from tile `block` on: the grid is persistent by construction."""
     for number, each in enumerate(work):
-        first = (block + -total(work[:number]) % blocks) % blocks
+        first = first_tile(work, number, block, blocks)
         for lap in T.serial(T.ceildiv(each.count - first, blocks)):
             each.body(first + lap * blocks)

@@ -40,6 +40,7 @@ def _sweep(params: Params, bodies: AttentionTiles, batch: Traced, head: Traced, 
     inputs, extents, scoring, schedule = bodies.inputs, bodies.extents, bodies.scoring, bodies.schedule
     queries, keys, columns, dtype = schedule.queries, schedule.keys, schedule.columns, inputs.query.dtype
     depth, gain = round_up(extents.key_width, 16), scoring.gain
+    is_streamed = schedule.splits == 1  # A few sequences' keys and values may stay in L2 until the next step.
 
     query_tile, key_tile = (T.alloc_shared((rows, padded(depth)), dtype) for rows in (queries, keys))
     value_tile, weights = T.alloc_shared((keys, columns), dtype), T.alloc_shared((keys, queries), dtype)
@@ -60,7 +61,7 @@ def _sweep(params: Params, bodies: AttentionTiles, batch: Traced, head: Traced, 
     for step in T.Pipelined(steps, num_stages=schedule.stages):
         unseen = origin + (first + step) * keys
         key = T.max(T.min(unseen, visible[END] - keys), 0) if is_tight else unseen
-        fetch(params, inputs.key, (batch, head // extents.group, key, 0), key_tile)
+        fetch(params, inputs.key, (batch, head // extents.group, key, 0), key_tile, is_streamed)
         operands = first_columns(key_tile, depth), first_columns(query_tile, depth)
         T.gemm(*operands, logits, transpose_B=True, clear_accum=True)
         scores.finish(_Transposed(logits), key, (unseen, *visible[END:]) if is_tight else visible)
@@ -74,7 +75,7 @@ def _sweep(params: Params, bodies: AttentionTiles, batch: Traced, head: Traced, 
             weights[j, i] = weight
         for j, i in T.Parallel(columns, queries):
             total[j, i] *= decay[i]
-        fetch(params, inputs.value, (batch, head // extents.group, key, 0), value_tile)
+        fetch(params, inputs.value, (batch, head // extents.group, key, 0), value_tile, is_streamed)
         T.gemm(value_tile, weights, total, transpose_A=True)
     T.reduce_sum(masses, row_sum, dim=0)
     return total, row_max, row_sum

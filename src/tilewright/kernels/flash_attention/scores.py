@@ -8,7 +8,7 @@ import torch
 
 import tilewright.language as T
 from tilewright.ir.size import Size
-from tilewright.kernels.core.access import Access
+from tilewright.kernels.core.access import Access, fetch_tile
 from tilewright.kernels.core.launch import Params, SizeParam, Traced, extent_of, value_of
 from tilewright.kernels.flash_attention.key_ranges import CLEAR_END, CLEAR_START, END, START
 from tilewright.kernels.flash_attention.score_function import COLUMN, ROW, DeclaredFunction, ScoreFunction
@@ -212,5 +212,7 @@ def first_columns(tile: Traced, count: int) -> Traced:
     return tile if tile.shape[1] == count else tile[:, :count]
 
 
-def fetch(params: Params, source: Access, corner: Sequence[Traced], tile: Traced) -> None:
-    T.copy(source.region(params, corner, {ROW: tile.shape[0], COLUMN: tile.shape[1]}), tile)
+def fetch(params: Params, source: Access, corner: Sequence[Traced], tile: Traced, is_streamed: bool = False) -> None:
+    fetch_tile(
+        source.region(params, corner, {ROW: tile.shape[0], COLUMN: tile.shape[1]}), tile, is_streamed=is_streamed
+    )

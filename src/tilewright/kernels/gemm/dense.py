@@ -24,7 +24,7 @@ from tilewright.ir.size import (
     product,
 )
 from tilewright.kernels.core import tiles
-from tilewright.kernels.core.access import Access, Space, is_aligned
+from tilewright.kernels.core.access import Access, Space, fetch_tile, is_aligned
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.epilogue import Declared, Epilogue
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, dtype_name, extent_of
@@ -64,6 +64,7 @@ class Matrix:
     access: Access
     is_k_major: bool
     trims: bool = False
+    is_streamed: bool = False
 
     @staticmethod
     def declare(signature: Signature, view: View, machine: Machine | None = None) -> "Matrix":
@@ -89,12 +90,10 @@ class Matrix:
         if self.access.dtype == tile.dtype and len(cuts) > 1:
             for first, end in pairwise((*cuts, height)):
                 row = T.if_then_else(start + first < extent, start + first, 0) if first else start
-                T.copy(
-                    self.access.region(params, (batch, row, step * width), {1: end - first, 2: width}),
-                    tile[first:end, :],
-                )
+                box = self.access.region(params, (batch, row, step * width), {1: end - first, 2: width})
+                fetch_tile(box, tile[first:end, :], is_streamed=self.is_streamed)
         elif self.access.dtype == tile.dtype:
-            T.copy(region, tile)
+            fetch_tile(region, tile, is_streamed=self.is_streamed)
         else:  # Fetching the elements as they are keeps the load asynchronous.
             raw = T.alloc_shared(tile.shape, self.access.dtype)
             T.copy(region, raw)
@@ -488,6 +487,8 @@ class DenseGemm:
         # It costs a plan one launch, which a lone GEMM cannot win back.
         preloads = is_short and problem.share < 1 and all(b.is_weight for each in self.bs for b in each)
         constants = tuple(b.access.slot for each in segments for b in each.bs if preloads)
+        if schedule.streams:
+            segments = tuple(replace(x, bs=tuple(replace(b, is_streamed=True) for b in x.bs)) for x in segments)
         return signature, GemmTiles(
             a, segments, extents, *options, constants, shares=epilogue_shares(problem, schedule)
         )

@@ -328,7 +328,8 @@ def short_schedule(problem: GemmProblem, machine: Machine, m: int) -> GemmSchedu
     streaming = [each for each in alone if (each.tile_m, each.tile_n, each.tile_k, each.transposed) in tiles]
     if not streaming or problem.n * problem.k < LEAST_STREAMED:
         return ranked[0]
-    return max(streaming, key=lambda each: (ceil_div(problem.n, each.tile_n) * each.split, each.split == 2))
+    best = max(streaming, key=lambda each: (ceil_div(problem.n, each.tile_n) * each.split, each.split == 2))
+    return replace(best, streams=True)
 
 
 def pays_to_group(grouped: GemmProblem, parts: Sequence[GemmProblem], machine: Machine) -> bool:

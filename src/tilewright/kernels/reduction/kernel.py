@@ -49,6 +49,7 @@ class Block:
     ) -> None:
         self.params, self.epilogue, self.statistics, self.block = params, epilogue, statistics, block
         self.tiling, self.tile, self.is_resident = tiling, tiling.tile, tiling.steps == 1
+        self.is_small = self.is_resident and self.tile.rows * self.tile.step <= FEW_ELEMENTS * self.tile.threads
         self.first_row, self.first_column = tiling.corner(params, block)
         self.results = [each.fragments((self.tile.rows,)) for each in statistics]
         self.held: dict[int, Traced] = {}
@@ -92,13 +93,12 @@ class Block:
         tile, operands = self.tile, dict(enumerate(self.epilogue.operands))
         if not self.is_resident and tile.unroll == 1:
             return
-        is_small = self.is_resident and tile.rows * tile.step <= FEW_ELEMENTS * tile.threads
         along = {number: each for number, each in operands.items() if each.axes_in(1)}
         matrices = [number for number in self.tiling.matrices if number in along]
         vectors = [n for n, each in along.items() if n not in matrices and not each.axes_in(0) and each.is_box(1)]
-        others = [number for number in along if number not in (*matrices, *vectors)] * is_small
+        others = [number for number in along if number not in (*matrices, *vectors)] * self.is_small
         vectors = sorted(vectors, key=lambda number: number not in weights)[:MOST_HELD_VECTORS]
-        if early := [number for number in vectors if number in weights and is_small]:  # They come from DRAM.
+        if early := [number for number in vectors if number in weights and self.is_small]:  # They come from DRAM.
             T.annotate_constant_buffers(*[self.params[along[number].slot] for number in early])
         self.per_column = {number: self._columns(along[number], step) for number in early}
         self.held = {number: self._chunks(along[number], step) for number in (*matrices, *others[:MOST_HELD_VECTORS])}
@@ -232,17 +232,22 @@ class Block:
         outputs = list(enumerate(zip(self.epilogue.outputs, self.epilogue.functions, strict=True)))
         wide = [(*pair, number in crossed) for number, pair in outputs if pair[0].axes_in(1)]
         narrow = [pair for _, pair in outputs if not pair[0].axes_in(1)]
-        if wide:
+        if self.is_small:  # A loop would start with a barrier, above which no load can be lifted.
+            self._write_step(wide, 0)
+        elif wide:
             for step in T.serial(extent_of(self.params, self.tiling.steps)):
                 if not self.is_resident:
                     self.hold(step)
-                for output, function, is_crossed in wide:
-                    (self._write_transposed if is_crossed else self._write_chunks)(output, function, step)
+                self._write_step(wide, step)
         if narrow:
             for i in T.Parallel(self.tile.rows):
                 position = self.first_row + i, self.first_column
                 for output, function in narrow:
                     output.store(self.params, position, function(self.point(i, position, {})))
+
+    def _write_step(self, outputs: Sequence[tuple[Access | ScatterAccess, Function, bool]], step: Traced) -> None:
+        for output, function, is_crossed in outputs:
+            (self._write_transposed if is_crossed else self._write_chunks)(output, function, step)
 
     @T.macro
     def _write_chunks(self, output: Access | ScatterAccess, function: Function, step: Traced) -> None:

@@ -39,14 +39,14 @@ def _is_for_one_thread(what: str, *regions: Region) -> bool:
     return is_own and not regions[0].axes
 
 
-def move(what: str, src: Region, dst: Region) -> None:
+def move(what: str, src: Region, dst: Region, *, evict_first: bool = False) -> None:
     span = here()
     if may_overlap(src, dst) or (src.buffer is not dst.buffer and src.buffer in current().aliases([dst.buffer])):
         _move_through_registers(what, src, dst)
     elif _is_for_one_thread(what, src, dst):
         current().emit(*on_each_thread(dst.shape, lambda at: write(dst, at, read(src, at), span), span))
     elif not any(ir.is_const(extent, 0) for extent in dst.shape):
-        whole_block(what).emit(Copy(with_an_axis(dst), with_an_axis(src), span=span))
+        whole_block(what).emit(Copy(with_an_axis(dst), with_an_axis(src), evict_first=evict_first, span=span))
 
 
 def _move_through_registers(what: str, src: Region, dst: Region) -> None:
@@ -74,7 +74,7 @@ def copy(
 ) -> None:
     """Copies and converts between buffers, slices or points. Outside a buffer it reads 0 and writes nothing."""
     in_kernel("T.copy")
-    move("T.copy", *paired(src, dst, "T.copy"))
+    move("T.copy", *paired(src, dst, "T.copy"), evict_first=eviction_policy == "evict_first")
 
 
 def transpose(src: Any, dst: Any) -> None:

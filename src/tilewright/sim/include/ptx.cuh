@@ -244,6 +244,8 @@ inline void barrier_arrive_in_block(u64* barrier, int rank, bool arrives = true,
 inline void barrier_expect(u64* barrier, int bytes, TW_LINE) { sim::core->barrier_arrive(barrier, bytes, line); }
 inline void barrier_add_bytes(u64* barrier, int bytes, TW_LINE) { sim::core->barrier_add_bytes(barrier, bytes, line); }
 inline void barrier_wait(u64* barrier, int parity, TW_LINE) { sim::core->barrier_wait(barrier, parity, line); }
+inline void hurry(u64*, bool) {}
+inline void pause(const u64*, int) {}
 inline void cluster_barrier_arrive(u64* barrier, int rank, TW_LINE) { barrier_arrive_in_block(barrier, rank, true, line); }
 inline void cluster_barrier_wait(u64* barrier, int parity, TW_LINE) { barrier_wait(barrier, parity, line); }
 
@@ -254,6 +256,10 @@ struct TensorMap { const void* description; };
 inline void tma_prefetch_map(const TensorMap&) {}
 template <class... Ints> void tma_load(sim::Located<void*> to, const TensorMap& map, u64* barrier, Ints... at) {
   sim::core->tma_load({map.description, to.value, barrier, false, false, 0, {}, sizeof...(at), {at...}}, to.line);
+}
+template <class... Ints>
+void tma_load_evict_first(sim::Located<void*> to, const TensorMap& map, u64* barrier, Ints... at) {
+  tma_load(to, map, barrier, at...);
 }
 template <class... Ints>
 void tma_multicast(sim::Located<void*> to, const TensorMap& map, u64* barrier, int blocks, Ints... at) {

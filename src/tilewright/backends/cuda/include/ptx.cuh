@@ -322,6 +322,14 @@ TW_INLINE void barrier_wait(u64* barrier, int parity) {
   asm volatile("{.reg .pred p; RETRY: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra RETRY;}"
                ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
+// Hints, which order nothing. `pause` lasts about so many cycles, unless a thread of the block `hurry`s it.
+TW_INLINE void hurry(u64* word, bool now) { *(volatile u32*)word = now; }
+TW_INLINE void pause(const u64* word, int cycles) {
+  u32 start, now;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(start));
+  for (now = start; int(now - start) < cycles && !*(const volatile u32*)word;)
+    asm volatile("nanosleep.u32 40; mov.u32 %0, %%clock;" : "=r"(now));
+}
 // These two also order the accesses of different blocks to shared and global memory.
 TW_INLINE void cluster_barrier_arrive(u64* barrier, int rank) {
   asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(barrier, rank)) : "memory");
@@ -355,6 +363,9 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 #define TW_LOAD(rank, list)                                                                                  \
   asm volatile(TW_TMA_LOAD(rank) " [%5], [%6, " list "], [%7];"                                              \
                ::TW_COORDINATES, "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)) : "memory")
+#define TW_HINTED_LOAD(rank, list)                                                                           \
+  asm volatile(TW_TMA_LOAD(rank) ".L2::cache_hint [%5], [%6, " list "], [%7], %8;"                           \
+               ::TW_COORDINATES, "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "l"(policy) : "memory")
 #define TW_MULTICAST(rank, list)                                                                             \
   asm volatile(TW_TMA_INTO("cluster", rank) ".multicast::cluster [%5], [%6, " list "], [%7], %8;"            \
                ::TW_COORDINATES, "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "h"(u16(blocks)) : "memory")
@@ -372,6 +383,13 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 TW_INLINE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 template <class... Ints> TW_INLINE void tma_load(void* to, const TensorMap& map, u64* barrier, Ints... coordinates) {
   TW_BY_RANK(TW_LOAD)
+}
+// "createpolicy": L2 drops what this loads before any other line.
+template <class... Ints>
+TW_INLINE void tma_load_evict_first(void* to, const TensorMap& map, u64* barrier, Ints... coordinates) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  TW_BY_RANK(TW_HINTED_LOAD)
 }
 // Writes to the same place, and signals the same barrier, in each block whose rank is a bit of `blocks`.
 template <class... Ints>

@@ -161,7 +161,8 @@ def split_loop(kernel: Kernel, shared_bytes: int, remarks: list[Remark]) -> tupl
             # A step need not fill all of its slice, but all of that is sent.
             unset = (each for each in slices if each not in effects_of(kernel.body[:index]).writes)
             body = substitute_in(loop.body, {loop.var: rank})
-            part = *_cleared(unset, loop), *body, ClusterGather(slices, span=loop.span)
+            gather = ClusterGather(slices, span=loop.span)
+            part = *_cleared(unset, loop), replace(gather, opens=True), *body, gather
         else:
             part = _summed(loop, sums, rank, shares)
         rest = guarded(simplify(rank < len(shares)) if shares else equal(rank, 0), after, loop.span)
