@@ -10,6 +10,7 @@ from torch import nn
 import tilewright as tw
 from tests.graph.helpers import Function, build, check, compare
 from tests.kernels.gemm.test_dequant import random_weight
+from tilewright.backends.cuda.chips import Feature
 from tilewright.integrations.quantization.layers import PackedLayer
 
 transformers = pytest.importorskip("transformers")
@@ -41,7 +42,7 @@ def exactly(module, x, chosen, weights):
 
 
 def gemms(engine):
-    return [call.operators for call in engine.report().kernels if call.name == "expert_gemm"]
+    return [call.operators for call in engine.report().kernels if call.name.startswith("expert_gem")]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,41 @@ def test_a_layer_gates_in_its_first_gemm(kind, count, dtype, target, device):
     [up, _] = gemms(engine)
     assert "mul" in up and not engine.report().derived
     assert ("route" in [call.name for call in engine.report().kernels]) == (count > 1)
+
+
+class Normed(nn.Module):
+    """A norm, a router and its experts, and the sum with the residual."""
+
+    def __init__(self, experts, k):
+        super().__init__()
+        self.norm, self.router = (
+            nn.RMSNorm(experts.hidden_dim, 1e-6),
+            nn.Linear(experts.hidden_dim, experts.num_experts),
+        )
+        self.experts, self.k = experts, k
+
+    def forward(self, x):
+        weights, chosen = self.router(normed := self.norm(x)).softmax(-1).topk(self.k)
+        return x + self.experts(normed, chosen, weights / weights.sum(-1, keepdim=True))
+
+
+@pytest.mark.parametrize(
+    ("width", "hidden", "k", "dtype"),
+    [
+        (528, 264, 3, torch.float16),
+        pytest.param(272, 768, 8, torch.bfloat16, marks=pytest.mark.slow),
+        pytest.param(256, 256, 1, torch.float32, marks=pytest.mark.slow),
+    ],
+)
+def test_one_token_takes_gemvs_that_norm_it_and_sum_its_results(width, hidden, k, dtype, target, device):
+    module, x = Normed(layer("mixtral", width, hidden, 9), k).requires_grad_(False), torch.randn(1, width).to(dtype)
+    module.router.bias.copy_(torch.randperm(9))
+    module.router.weight.mul_(0.2)  # So that rounding changes no choice.
+    want = copy.deepcopy(module.to(dtype)).double()(x.double())
+    engine = build(module, (x,), target, device)
+    check(engine(x.to(device)), want, dtype)
+    if engine._entries.latest.plan.machine.has(Feature.TMA) or (target == "cpu" and dtype != torch.float32):
+        assert [x.name for x in engine.report().kernels] == ["skinny_gemm", "topk", "expert_gemv", "expert_gemv"]
 
 
 @pytest.mark.slow
@@ -152,6 +188,8 @@ def test_a_change_to_the_layer_is_followed():
                 ("int4 1x128", "gpt_oss", 13),
                 ("int8 1x128", "mixtral", 1),
                 ("int4 1x96", "gpt_oss", 1),
+                ("fp8 128x128", "mixtral", 1),
+                ("fp8 128x128", "gpt_oss", 1),
             ]
         ),
     ],

@@ -104,11 +104,30 @@ def test_a_gated_block_of_gemvs_is_two_launches(target, device):
     assert check(Gated(520, 1096), [torch.randn(1, 520) + 3], target, device, torch.bfloat16) == ["skinny_gemm"] * 2
 
 
+@pytest.mark.parametrize("arch", ["sm_90a", pytest.param("sm_80", marks=pytest.mark.slow)])
+def test_a_block_of_a_gemv_has_one_epilogue_for_several_sweeps(arch, monkeypatch):
+    """Ten blocks take these in 2 and in 4 sweeps, the last of which are ragged."""
+    monkeypatch.setitem(CHIPS, arch, replace(CHIPS[arch], sms=5))
+    inputs, target = (torch.randn(1, 264), torch.randn(24), torch.randn(24), torch.tensor([4])), f"sim -arch={arch}"
+    check(Projections(1, 48), inputs, target, "cpu", torch.float16)
+    check(Gated(520, 307), [torch.randn(1, 520)], target, "cpu", torch.bfloat16)
+
+
 @pytest.mark.parametrize("k", [515, 6200])
 def test_a_gemv_on_the_tensor_cores_takes_unaligned_and_long_rows(k):
     layers = nn.Sequential(nn.RMSNorm(k, 1e-5), nn.Linear(k, 77))
     nn.init.normal_(layers[0].weight)
     assert check(layers, [torch.randn(1, k)], "sim -arch=sm_90a", "cpu", torch.float16) == ["skinny_gemm"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)])
+def test_a_float32_gemv_widens_its_operands(dtype, target, device):
+    layer, x = nn.Linear(520, 24, bias=False).bfloat16(), torch.randn(1, 520).to(dtype)
+    want = x.double() @ layer.weight.double().T
+    layer.forward = lambda x: x.float() @ layer.weight.float().T
+    engine = tw.compile_model(layer.to(device), (x.to(device),), target=target)
+    torch.testing.assert_close(engine(x.to(device)).cpu(), want.float(), rtol=1e-6, atol=1e-6)
+    assert [call.name for call in engine.report().kernels] == ["skinny_gemm"]
 
 
 def test_a_map_between_two_gemvs_is_an_epilogue_if_it_can_be_and_else_a_prologue():

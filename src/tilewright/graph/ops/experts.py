@@ -148,8 +148,9 @@ def _picks_rows(element: Load, x: Value) -> bool:
     return is_row and (source.sizes[-1], source.stored) == (x.sizes[1], x.stored)
 
 
-def _as_gather(g: Builder, x: Value, routed: _Slots) -> tuple[Value, Value]:
-    """A matrix, and each slot's row of it. Rows of `x` that are only repeated or picked are read where they lie."""
+def _as_gather(g: Builder, x: Value, routed: _Slots) -> list[Value]:
+    """A matrix, and each slot's row of it unless that is obvious. Rows that are only repeated or picked are read where
+    they lie."""
     (row, k), matrix = axes(x.sizes), x
     for element in (read := g.read(x, (row, k)), g.opened(read)):
         if isinstance(element, Load) and _picks_rows(element, x):
@@ -161,7 +162,10 @@ def _as_gather(g: Builder, x: Value, routed: _Slots) -> tuple[Value, Value]:
         found = cast(indexing.at(row, x.sizes[:1], (routed.row_of(g, index[0]),)), INT32)
         return found if routed.rows is None else select(g.read(routed.rows, index) < 0, const(-1, INT32), found)
 
-    return matrix, g.map(routed.experts.sizes, torch.int32, row_in_matrix)
+    is_in_order = row is axes(x.sizes)[0] and matrix.sizes == x.sizes
+    if routed.rows is None and (is_in_order or matrix.sizes[:1] == (1,)):
+        return [matrix]
+    return [matrix, g.map(routed.experts.sizes, torch.int32, row_in_matrix)]
 
 
 def can_route(x: Value, weight: Value) -> bool:

@@ -77,27 +77,29 @@ class _Prologues:
         for node in graph.nodes:
             for value in node.inputs:
                 self.readers.setdefault(graph.layouts[value].owner, []).append(node)
+        taken: dict[Value, list[Value]] = {}
         for node in (each for each in graph.nodes if isinstance(each, TemplateCall)):
             views = list(map(graph.view, node.operands))
             for number, operand in enumerate(node.operands):
                 if node.template.takes_prologue(number, views, machine):
-                    self._find(operand)
+                    taken.setdefault(graph.layouts[operand].owner, []).append(operand)
+        for value, operands in taken.items():
+            self._find(value, operands)
 
     def of(self, node: Node | ExternCall) -> dict[int, Group]:
         owners = (self.graph.layouts[value].owner for value in node.inputs)
         return {number: self.by_output[value] for number, value in enumerate(owners) if value in self.by_output}
 
-    def _find(self, operand: Value) -> None:
-        layouts = self.graph.layouts
-        value, node = layouts[operand].owner, self.definitions.get(layouts[operand].owner)
-        if not isinstance(node, Map) or value in self.wanted or len(self.readers[value]) > 1:
+    def _find(self, value: Value, operands: Sequence[Value]) -> None:
+        layouts, node = self.graph.layouts, self.definitions.get(value)
+        if not isinstance(node, Map) or value in self.wanted or len(self.readers[value]) > len(operands):
             return
-        for nodes in ([*self._row_statistics(node, operand), node], [node]):
+        for nodes in ([*self._row_statistics(node, operands[0]), node], [node]):
             fusion = _Fusion(layouts)
             for each in nodes:
                 fusion.add(each, {})
             group, *others = fusion.topological_order
-            if not others and groups.is_prologue(group, operand, layouts):
+            if not others and all(groups.is_prologue(group, each, layouts) for each in operands):
                 (self.with_statistics if group.statistics else self.lone_maps).update(nodes)
                 self.by_output[value] = group
                 return

@@ -25,7 +25,7 @@ from tilewright.graph.ir.nodes import (
     Value,
 )
 from tilewright.graph.passes.inline import inlined
-from tilewright.ir.expr import Expr, Load, Select, total
+from tilewright.ir.expr import ZERO, Const, Expr, Load, Select, total
 from tilewright.ir.simplify import simplify
 from tilewright.ir.size import constant, hint, is_symbolic, product
 from tilewright.ir.visit import subexpressions, substitute
@@ -178,13 +178,31 @@ class _Rewriter:
         self._put(position, TemplateCall(first, template, node.operands, tuple(further)))
 
     def form_gated_segment(self, position: int, node: TemplateCall, template: ExpertGemm) -> None:
-        """The experts' GEMM pairs only the two halves of its columns, or the even ones with the odd."""
+        """The experts' GEMM pairs only the two halves of its columns, or the even ones with the odd. Their GEMV can
+        line up its slots instead, for the sum of a token's results."""
         n = constant(node.output.sizes[-1])
         pairs = [{Columns(0, k * step, (n // 2,), (stride,)) for k in (0, 1)} for step, stride in ((n // 2, 1), (1, 2))]
-        if n % 2 == 0 and (values := self._cut(node.output, Columns(0, 0, (n,)), pairs.__contains__)):
+        operands = list(map(self.graph.view, node.operands))
+        if template.is_gemv(operands, self.machine) and (slots := self._cut_rows(node.output)):
+            self._put(position, TemplateCall(slots[0], replace(template, by_slot=True), node.operands, slots[1:]))
+        elif n % 2 == 0 and (values := self._cut(node.output, Columns(0, 0, (n,)), pairs.__contains__)):
             first, *further = values.values()
             paired = replace(template, segment=tuple(values))
             self._put(position, TemplateCall(first, paired, node.operands, tuple(further)))
+
+    def _cut_rows(self, value: Value) -> tuple[Value, ...]:
+        """If the readers name the row in each load: has them read a value for each row instead, and gives those."""
+        readers, (count, n) = self._elementwise_readers(value), map(constant, value.sizes)
+        rows = {x: x.indices[0] for each in readers.values() for x in each.loads(value)}
+        named = {load: int(row.value) for load, row in rows.items() if isinstance(row, Const)}
+        if count == 1 or len(named) < len(rows) or set(named.values()) != set(range(count)):
+            return ()
+        values = tuple(Value.new(value.name, (1, n), value.stored) for _ in range(count))
+        self.graph.layouts |= {each: StridedLayout(each, indexing.dense_strides(each.sizes)) for each in values}
+        moved: dict[Expr, Expr] = {load: Load(values[row], (ZERO, load.indices[1])) for load, row in named.items()}
+        for position, reader in readers.items():
+            self._put(position, reader.rewritten(lambda expr: substitute(expr, moved)))
+        return values
 
     def _reached(self, value: Value, depth: int) -> set[int]:
         """The maps and scatters that could be in the value's epilogue."""

@@ -19,10 +19,11 @@ from tilewright.kernels.experts.weights import PackedWeights, PlainWeights
 class ExpertTiles:
     """`a`, `sources`, `experts` and `biases` are the positions of those parameters, with a bias for each accumulator.
 
-    There are `count` experts, and each of the epilogue's values has `n` columns.
+    There are `count` experts, and each of the epilogue's values has `n` columns. If it `shares_a`, that is one row.
     """
 
     a: int
+    shares_a: bool
     sources: int | None
     experts: int
     biases: tuple[int, ...]
@@ -37,7 +38,7 @@ class ExpertTiles:
     def fetch_a(self, params: Params, tile: Traced, top: Traced, step: Traced) -> None:
         a, (height, tile_k) = params[self.a], tile.shape
         if self.sources is None:
-            T.copy(a[top, step * tile_k], tile)
+            T.copy(a[0 if self.shares_a else top, step * tile_k], tile)
         elif self.schedule.height == STREAMED:  # The rows after the first are multiplied too, and dropped.
             T.copy(a[params[self.sources][top], step * tile_k], tile)
         else:

@@ -1,7 +1,7 @@
 """How a tile of the experts' GEMM fetches its weights, and multiplies by them: as they are, or dequantised."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import tilewright.language as T
@@ -29,11 +29,13 @@ class PlainWeights:
     exact: bool
 
     @staticmethod
-    def declare(signature: Signature, weight: View, segment: Segment, *, exact: bool) -> "PlainWeights":
+    def declare(
+        signature: Signature, weight: View, segment: Segment, *, exact: bool, is_streamed: bool
+    ) -> "PlainWeights":
         # Alternate rows of a K-major weight are a matrix too, but no copy can fetch alternate elements.
         interleaved = segment[0].strides != (1,) and not is_k_major(weight)
         parts = [weight] if interleaved else [part_of(weight, each) for each in segment]
-        return PlainWeights(tuple(Matrix.declare(signature, each) for each in parts), interleaved, exact)
+        return PlainWeights(tuple(_declared(signature, each, is_streamed) for each in parts), interleaved, exact)
 
     @property
     def accumulators(self) -> int:
@@ -50,6 +52,10 @@ class PlainWeights:
                 T.gemm(b_tile, a_tile, total, not b.is_k_major, True, exact=self.exact)
             else:
                 T.gemm(a_tile, b_tile, total, False, b.is_k_major, exact=self.exact)
+
+
+def _declared(signature: Signature, weight: View, is_streamed: bool) -> Matrix:
+    return replace(Matrix.declare(signature, weight), is_streamed=is_streamed)
 
 
 def part_of(whole: View, columns: Columns) -> View:
@@ -75,11 +81,17 @@ class PackedWeights:
 
     @staticmethod
     def declare(
-        signature: Signature, stored: Sequence[View], segment: Segment, format: WeightFormat, *, exact: bool
+        signature: Signature,
+        stored: Sequence[View],
+        segment: Segment,
+        format: WeightFormat,
+        *,
+        exact: bool,
+        is_streamed: bool,
     ) -> "PackedWeights":
         codes, scales = stored
         return PackedWeights(
-            tuple(Matrix.declare(signature, part_of(codes, each)) for each in segment),
+            tuple(_declared(signature, part_of(codes, each), is_streamed) for each in segment),
             tuple(signature.tensor(part_of(scales, each) if are_streamed(format) else scales) for each in segment),
             segment,
             format,

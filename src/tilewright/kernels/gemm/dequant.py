@@ -10,6 +10,7 @@ import torch
 import tilewright.language as T
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, as_expr, call
+from tilewright.kernels.core.access import fetch_tile
 from tilewright.kernels.core.launch import Params, Traced
 from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule
@@ -56,12 +57,12 @@ class _Packed(Mainloop):
             groups * (packing.per_group if packing.group else 1),
         ]
 
-    def fetch(self, weight: int, row: Traced, part: int, step: Traced) -> None:
+    def fetch(self, weight: int, row: Params, part: int, step: Traced) -> None:
         (codes, scales), n = (self.params[slot] for slot in self.problem.weights[weight]), self.schedule.part_n
         column = step * self.tiles[1].shape[1] if self.packing.group else 0
-        T.copy(codes[row, step * self.tiles[0].shape[1]], self.tiles[0][part * n : (part + 1) * n, :])
-        T.copy(scales[row // self.packing.rows, column], self.tiles[1][part * n : (part + 1) * n, :])
-        self.starts[part] = row % self.packing.rows
+        fetch_tile(codes[*row, step * self.tiles[0].shape[1]], self.tiles[0][part * n : (part + 1) * n, :])
+        fetch_tile(scales[*row[:-1], row[-1] // self.packing.rows, column], self.tiles[1][part * n : (part + 1) * n, :])
+        self.starts[part] = row[-1] % self.packing.rows
 
     def block(self, i: Traced, k: Traced) -> Block:
         """Where the scale of an element of the tile is."""
@@ -84,9 +85,9 @@ class PackedGemv(_Packed, Gemv):
     @T.macro
     def keep_row(self) -> None:
         """Keeps the elements for each place in a word together, and after them each word's sum."""
-        per_word = self.packing.per_word
-        self.places = [T.alloc_shared((self.length,), FLOAT) for _ in range(per_word + self.packing.has_zeros)]
-        for word in T.Parallel(self.length):
+        per_word, words = self.packing.per_word, self.kept_steps * self.tiles[0].shape[1]
+        self.places = [T.alloc_shared((words,), FLOAT) for _ in range(per_word + self.packing.has_zeros)]
+        for word in T.Parallel(words):
             elements = [T.cast(self.activation(self.column(word, place)), FLOAT) for place in range(per_word)]
             for place, element in zip(self.places, (*elements, sum(elements[1:], elements[0])), strict=False):
                 place[word] = element
@@ -115,16 +116,16 @@ class _Folded(_Packed):
         self.m, self.folds = m, self.schedule.folds
         self.fold_k = self.schedule.tile_k // self.folds
         self.total = T.alloc_fragment((self.folds * self.tile_n, self.folds * m), FLOAT)
-        self.diagonal = T.alloc_shared((self.folds, self.tile_n, m), FLOAT)
+        self.diagonal = T.alloc_shared((self.folds, self.columns, m), FLOAT)
 
     def start(self) -> None:
         T.clear(self.total)
 
     @T.macro
-    def finish(self) -> None:
+    def finish(self, first: Traced) -> None:
         for i, j in T.Parallel(*self.total.shape):
             if i // self.tile_n == j // self.m:
-                self.diagonal[i // self.tile_n, i % self.tile_n, j % self.m] = self.total[i, j]
+                self.diagonal[i // self.tile_n, first + i % self.tile_n, j % self.m] = self.total[i, j]
 
     @property
     def rows(self) -> int:
@@ -169,9 +170,9 @@ class FoldedGemm(_Folded):
 
 def as_words(codes: View, scales: View) -> tuple[View, View]:
     """Rows are padded to 16 bytes, so those of fp8 are whole words too."""
-    (n, k), count = codes.shape, 4 // codes.itemsize
-    strides, offset = (codes.strides[0] // count, 1), codes.offset // count
-    return replace(codes, dtype=torch.int32, shape=(n, k // count), strides=strides, offset=offset), scales
+    (*outer, k), count = codes.shape, 4 // codes.itemsize
+    strides, offset = (*(each // count for each in codes.strides[:-1]), 1), codes.offset // count
+    return replace(codes, dtype=torch.int32, shape=(*outer, k // count), strides=strides, offset=offset), scales
 
 
 def _power_of_two(exponent: Traced) -> Traced:
@@ -208,8 +209,8 @@ class FoldedGemv(_Folded, Gemv):
         return column // 16 * 16 + column // 2 % 2 * 8 + column % 16 // 4 * 2 + column % 2
 
     def keep_row(self) -> None:
-        count = self.steps * self.schedule.tile_k // self.chunk
-        self.a_tile = T.alloc_shared((self.steps * self.folds, self.fold_k), HALF)
+        count = self.kept_steps * self.schedule.tile_k // self.chunk
+        self.a_tile = T.alloc_shared((self.kept_steps * self.folds, self.fold_k), HALF)
         self.factors = T.alloc_shared((count, 2), FLOAT)  # What a chunk's products lack, and its sum.
         for first in range(0, count, SLAB // self.chunk):
             self.keep_chunks(first, min(SLAB // self.chunk, count - first))
@@ -261,10 +262,12 @@ class FoldedGemv(_Folded, Gemv):
             for i, j in T.Parallel(tall, wide):
                 k = self.first_column(i, lap)
                 block, chunk = self.block(i % self.tile_n, k), (step * self.schedule.tile_k + k) // self.chunk
-                value = products[i, j] * self.factors[chunk, 0]
+                scale = Value(packing.scale(*block))
                 if packing.has_zeros:
-                    value = value - Value(packing.zero(*block)) * self.factors[chunk, 1]
-                self.total[i, j] += value * Value(packing.scale(*block))
+                    offset = Value(packing.zero(*block)) * self.factors[chunk, 1]
+                    self.total[i, j] += (products[i, j] * self.factors[chunk, 0] - offset) * scale
+                else:
+                    self.total[i, j] += products[i, j] * (self.factors[chunk, 0] * scale)
 
     def first_column(self, i: Traced, lap: Traced) -> Traced:
         """Where in the tile a row of the operand starts."""

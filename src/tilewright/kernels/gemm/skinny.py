@@ -8,6 +8,7 @@ epilogue, so projections of unequal widths share a launch.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import tilewright.language as T
 from tilewright.backends.cuda.resources import MOST_STAGES
@@ -20,39 +21,84 @@ from tilewright.kernels.core.view import View
 from tilewright.kernels.gemm.columns import Segment
 from tilewright.kernels.gemm.dequant import FoldedGemm, FoldedGemv, PackedGemv, as_words
 from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule
-from tilewright.kernels.gemm.skinny_mainloops import Gemv, Mainloop, Problem, SwappedMainloop, WgmmaGemv
+from tilewright.kernels.gemm.skinny_mainloops import (
+    DeclaredPrologue,
+    Gemv,
+    Mainloop,
+    Problem,
+    SwappedMainloop,
+    WgmmaGemv,
+)
 from tilewright.language.core.formats import WeightFormat
 
 MOST_EARLY_BYTES = 16 << 10  # Of a prologue's own weights, which take shared memory from the stages.
+MOST_SWEEPS, LEAST_BUSY_SHARE = 12, 0.9
 
 
-def _tile_n(segment: Segment, schedule: SkinnySchedule) -> int:
+def tile_width(segment: Segment, schedule: SkinnySchedule) -> int:
+    """Of each accumulator, in one sweep."""
     return PARTS // len(segment) * schedule.part_n
 
 
-def _tile_count(segment: Segment, schedule: SkinnySchedule) -> int:
-    return int(ceil_div(segment[0].n, _tile_n(segment, schedule)))
+def _tile_counts(segments: Sequence[Segment], schedule: SkinnySchedule, sweeps: int) -> list[int]:
+    return [int(ceil_div(each[0].n, sweeps * tile_width(each, schedule))) for each in segments]
 
 
 def skinny_blocks(segments: Sequence[Segment], schedule: SkinnySchedule) -> int:
-    return min(schedule.blocks, sum(_tile_count(segment, schedule) for segment in segments))
+    """Of a kernel whose epilogues reduce, and whose tiles are therefore one sweep each."""
+    return min(schedule.blocks, sum(_tile_counts(segments, schedule, 1)))
+
+
+def _sweeps(segments: Sequence[Segment], schedule: SkinnySchedule) -> int:
+    """A GEMV's epilogue is a chain of latencies in a few threads. So a block has only one, if that idles few blocks."""
+    sweeps = int(ceil_div(sum(_tile_counts(segments, schedule, 1)), schedule.blocks))
+    share = sum(_tile_counts(segments, schedule, sweeps)) / schedule.blocks
+    return sweeps if schedule.on_gpu and sweeps <= MOST_SWEEPS and LEAST_BUSY_SHARE <= share <= 1 else 1
+
+
+def configure(params: Params, problem: Problem, kind: type[Mainloop], schedule: SkinnySchedule, passes: int) -> None:
+    """For a kernel in which a block makes so many `passes` along K.
+
+    The blocks already walk over the tiles. Stages that they would never fill are left to the next kernel.
+    """
+    loads = passes * ceil_div(problem.k, schedule.tile_k)
+    settings = {"persistent": 0, **dict(kind.settings)} | ({"stages": loads} if loads < MOST_STAGES else {})
+    T.annotate_min_blocks_per_sm(schedule.resident)
+    T.annotate_pass_configs({"tw.schedule": settings})
+    T.annotate_constant_buffers(*[params[slot] for slot in problem.constants])
+
+
+@T.macro
+def sweep(
+    mainloop: Mainloop, segment: Segment, corner: Traced, outer: Params = (), first_step: Traced = 0, turn: Traced = 0
+) -> None:
+    """One pass along K, for the tile at that column of the matrices at `outer`. A's steps count from `first_step`."""
+    schedule = mainloop.schedule
+    starts = range(0, tile_width(segment, schedule), schedule.part_n)
+    mainloop.start()
+    for step in T.Pipelined(mainloop.steps, num_stages=schedule.stages):
+        for part, (columns, start) in enumerate(product(segment, starts)):
+            mainloop.fetch(columns.weight, (*outer, columns.at(corner + start)), part, step)
+        mainloop.multiply(first_step + step)
+    mainloop.finish(turn * mainloop.tile_n)
 
 
 @T.macro
 def _tile(mainloop: Mainloop, segment: Segment, epilogue: RunningEpilogue, tile: Traced) -> None:
-    params, schedule = mainloop.params, mainloop.schedule
-    tile_n = _tile_n(segment, schedule)
-    parts = [(columns, start) for columns in segment for start in range(0, tile_n, schedule.part_n)]
-    corner = tile * tile_n
-    epilogue.prefetch(corner)
-    mainloop.start()
-    for step in T.Pipelined(mainloop.steps, num_stages=schedule.stages):
-        for part, (columns, start) in enumerate(parts):
-            mainloop.fetch(columns.weight, columns.at(corner + start), part, step)
-        mainloop.multiply(step)
-    mainloop.finish()
-    sizes, starts = (extent_of(params, mainloop.problem.m), segment[0].n), range(0, len(segment) * tile_n, tile_n)
-    epilogue.store(corner, sizes, lambda i, j: [mainloop.result(start + j, i) for start in starts])
+    problem, width = mainloop.problem, tile_width(segment, mainloop.schedule)
+    corner, starts = tile * problem.sweeps * width, range(0, mainloop.tile_n, width)
+    if problem.m != 1 or tile >= mainloop.schedule.blocks:
+        epilogue.prefetch(corner)
+    if problem.sweeps == 1:
+        sweep(mainloop, segment, corner)
+    else:
+        for turn in T.serial(problem.sweeps):
+            sweep(mainloop, segment, corner + turn * width, turn=turn)
+
+    def values(i: Traced, j: Traced) -> list[Traced]:
+        return [mainloop.result(j // width * mainloop.tile_n + start + j % width, i) for start in starts]
+
+    epilogue.store(corner, (extent_of(mainloop.params, problem.m), segment[0].n), values)
 
 
 def skinny_gemm_kernel(
@@ -64,28 +110,54 @@ def skinny_gemm_kernel(
     schedule: SkinnySchedule,
 ) -> Traced:
     """`kind` is a class of `Mainloop`, and `a` says where its A comes from."""
-    counts = [_tile_count(segment, schedule) for segment, _ in segments]
-    # The blocks already walk over the tiles. Stages that they would never fill are left to the next kernel.
-    loads = ceil_div(sum(counts), schedule.blocks) * ceil_div(problem.k, schedule.tile_k)
-    settings = {"persistent": 0, **dict(kind.settings)} | ({"stages": loads} if loads < MOST_STAGES else {})
+    counts = _tile_counts([segment for segment, _ in segments], schedule, problem.sweeps)
+    widths = [problem.sweeps * tile_width(segment, schedule) for segment, _ in segments]
 
     @T.prim_func
     def skinny_gemm(*params: types) -> None:  # type: ignore[valid-type]
-        with T.Kernel(skinny_blocks([x for x, _ in segments], schedule), threads=schedule.threads) as block:
-            T.annotate_min_blocks_per_sm(schedule.resident)
-            T.annotate_pass_configs({"tw.schedule": settings})
-            T.annotate_constant_buffers(*[params[slot] for slot in problem.constants])
+        with T.Kernel(min(schedule.blocks, sum(counts)), threads=schedule.threads) as block:
+            configure(params, problem, kind, schedule, ceil_div(sum(counts), schedule.blocks) * problem.sweeps)
             mainloop = kind(params, problem, schedule, a)
-            m = mainloop.rows
             running = [
-                (x, RunningEpilogue(each, params, (m, _tile_n(x, schedule)), schedule.threads)) for x, each in segments
+                (x, RunningEpilogue(each, params, (mainloop.rows, width), schedule.threads))
+                for (x, each), width in zip(segments, widths, strict=True)
             ]
             work = [tiles.Tiles(n, partial(_tile, mainloop, *each)) for n, each in zip(counts, running, strict=True)]
+            # A GEMV's first weights are there already, so only its prologue can hide the epilogues' loads.
+            for number, (_, epilogue) in enumerate(running if problem.m == 1 else ()):
+                epilogue.prefetch(tiles.first_tile(work, number, block, schedule.blocks) * epilogue.shape[1])
+            mainloop.prologue()
             tiles.round_robin(work, block, schedule.blocks)
             for _, epilogue in running:
                 epilogue.finish(block)
 
     return skinny_gemm
+
+
+def declare_gemv(
+    signature: Signature,
+    arguments: Arguments,
+    weights: Sequence[Sequence[View]],
+    packing: WeightFormat | None,
+    schedule: SkinnySchedule,
+) -> tuple[Problem, Traced, DeclaredPrologue]:
+    """The problem, its kind of mainloop, and where A comes from. A weight that is not used has no matrices."""
+    a, prologue = arguments.operands[0], arguments.prologues.get(0) or Prologue.loading(arguments.operands[0])
+    weights = [each and as_words(*each) for each in weights] if packing and schedule.folds else weights
+    problem = _declare(signature, a, weights, packing)
+    elementwise = prologue.elementwise.declare(signature, a.shape, keep=())
+    pairs = zip(elementwise.operands, prologue.elementwise.operands, strict=True)
+    early = [access.slot for access, view in pairs if view.is_weight and schedule.on_gpu and problem.m == 1]
+    if problem.constants and len(early) * problem.k * a.itemsize <= MOST_EARLY_BYTES:
+        problem = replace(problem, constants=(*problem.constants, *early))
+    kind = ((Gemv, WgmmaGemv), (PackedGemv, FoldedGemv))[packing is not None][schedule.folds > 0]
+    return problem, kind, (elementwise, prologue.statistics, prologue.element)
+
+
+def _declare(signature: Signature, a: View, weights: Sequence[Sequence[View]], packing: WeightFormat | None) -> Problem:
+    slots = tuple(tuple(map(signature.tensor, each)) for each in weights)
+    constants = sum(slots, ()) if all(each.is_weight for matrices in weights for each in matrices) else ()
+    return Problem(signature.size(a.shape[0]), constant(a.shape[1]), dtype_name(a.dtype), packing, slots, constants)
 
 
 def emit_skinny_gemm(
@@ -98,27 +170,18 @@ def emit_skinny_gemm(
 ) -> None:
     """Each weight is an (N, K) matrix, or the matrices of its `packing`. A segment has one accumulator or two."""
     a, signature = arguments.operands[0], Signature()
-    m, k = a.shape[0], constant(a.shape[1])
-    used = sorted({columns.weight for segment in segments for columns in segment})
-    weights = [as_words(*each) for each in weights] if packing and m == 1 and schedule.folds else weights
-    slots = [tuple(map(signature.tensor, each)) if number in used else () for number, each in enumerate(weights)]
-    constants = sum(slots, ()) if all(each.is_weight for number in used for each in weights[number]) else ()
-    problem = Problem(signature.size(m), k, dtype_name(a.dtype), packing, tuple(slots), constants)
-    kind: type[Mainloop]
+    used = {columns.weight for segment in segments for columns in segment}
+    weights = [each if number in used else () for number, each in enumerate(weights)]
     source: Traced
-    if m == 1:
-        prologue = arguments.prologues.get(0) or Prologue.loading(a)
-        kind = ((Gemv, WgmmaGemv), (PackedGemv, FoldedGemv))[packing is not None][schedule.folds > 0]
-        elementwise = prologue.elementwise.declare(signature, (1, k), keep=())
-        source = elementwise, prologue.statistics, prologue.element
-        pairs = zip(elementwise.operands, prologue.elementwise.operands, strict=True)
-        early = [access.slot for access, view in pairs if view.is_weight and not queue.machine.is_cpu]
-        if constants and len(early) * k * a.itemsize <= MOST_EARLY_BYTES:
-            problem = replace(problem, constants=(*constants, *early))
+    if a.shape[0] == 1:
+        problem, kind, source = declare_gemv(signature, arguments, weights, packing, schedule)
+        if not any(each.reductions for each in arguments.epilogues):
+            problem = replace(problem, sweeps=_sweeps(segments, schedule))
     else:
-        kind, source = FoldedGemm if packing else SwappedMainloop, (signature.tensor(a), schedule.m)
+        problem, kind = _declare(signature, a, weights, packing), FoldedGemm if packing else SwappedMainloop
+        source = signature.tensor(a), schedule.m
     declared = tuple(
-        (segment, epilogue.declare(signature, (m, segment[0].n), keep=()))
+        (segment, epilogue.declare(signature, (a.shape[0], segment[0].n), keep=()))
         for segment, epilogue in zip(segments, arguments.epilogues, strict=True)
     )
     queue.launch(skinny_gemm_kernel, signature, problem, kind, source, declared, schedule)

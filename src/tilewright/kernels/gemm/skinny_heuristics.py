@@ -16,13 +16,14 @@ from tilewright.kernels.core.device import Machine
 from tilewright.kernels.gemm.columns import SHORTEST_RUN
 from tilewright.language.core.formats import WeightFormat
 
-LARGEST_SKINNY_M = 16
+LARGEST_SKINNY_M, LEAST_SKINNY_K, LEAST_SKINNY_N = 16, 256, 64
 M_CLASSES = (2, 4, 8)  # An M that varies is masked to one of these, or to the largest.
 PARTS = 2  # A tile is this many N-ranges, so its epilogue can pair n for RoPE or SwiGLU.
 WGMMA_M = 64
 BATCH_CLASSES = (32, 64)  # With wgmma, plain weights stream past so many rows too.
 GEMV_FOLDS = 8  # The least N of the tensor cores.
-GEMV_TILE_K = 512  # Eight folds of one swizzled row each.
+FOLD_K, LONG_FOLDS = 64, (16, 12)  # A fold of plain weights is one swizzled row.
+GEMV_TILE_K = GEMV_FOLDS * FOLD_K
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,14 @@ def is_skinny(m: Size, k: Size, machine: Machine) -> bool:
 
 
 def skinny_schedules(
-    machine: Machine, shape: tuple[int, int, int], dtype: torch.dtype, packing: WeightFormat | None, run: int
+    machine: Machine,
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    packing: WeightFormat | None,
+    run: int,
+    passes: int = 1,
 ) -> list[SkinnySchedule]:
-    """Best first. `part_n` must divide `run`."""
+    """Best first. `part_n` must divide `run`. Each tile makes so many `passes` along K."""
     m, _, k = shape
     if packing:
         return packed_schedules(machine, shape, dtype, packing, run)
@@ -78,18 +84,18 @@ def skinny_schedules(
             (machine.shared_bytes - (12 << 10)) // stage,
         )
         schedules.append(SkinnySchedule(part_n, tile_k, threads, max(stages, 1), blocks, True, round_up(m, 8)))
-    best = wgmma_schedule(machine, shape, run) if bits == 16 else None
+    best = wgmma_schedule(machine, shape, run, passes) if bits == 16 else None
     return [*filter(None, [best]), *sorted(schedules, key=lambda each: each.stages == 1)]
 
 
-def wgmma_schedule(machine: Machine, shape: tuple[int, int, int], run: int) -> SkinnySchedule | None:
+def wgmma_schedule(machine: Machine, shape: tuple[int, int, int], run: int, passes: int = 1) -> SkinnySchedule | None:
     """For plain 16-bit weights."""
     if not machine.has(Feature.WGMMA | Feature.TMA):
         return None
-    return _for_one_row(machine, *shape[1:]) if shape[0] == 1 else _for_rows(machine, *shape[:2], run)
+    return _for_one_row(machine, *shape[1:], passes) if shape[0] == 1 else _for_rows(machine, *shape[:2], run)
 
 
-def _for_one_row(machine: Machine, n: int, k: int) -> SkinnySchedule | None:
+def _for_one_row(machine: Machine, n: int, k: int, passes: int) -> SkinnySchedule | None:
     """If one block on each SM can hold all the weights, that leaves room for the kernels after it to load theirs.
 
     Few but long tiles get an SM each, and all of its memory, or two of them might share one while others idle.
@@ -97,9 +103,10 @@ def _for_one_row(machine: Machine, n: int, k: int) -> SkinnySchedule | None:
     if k < GEMV_TILE_K:
         return None
     laps = ceil_div(n, PARTS * SHORTEST_RUN * machine.sms)
-    if laps == 1 and k >= 2 * MOST_STAGES * GEMV_TILE_K:
-        return SkinnySchedule(SHORTEST_RUN, 2 * GEMV_TILE_K, 128, 2, machine.sms, True, 8, folds=16, resident=1)
-    blocks = machine.sms * (1 if laps * ceil_div(k, GEMV_TILE_K) <= MOST_STAGES else 2)
+    if laps == 1 and passes * k >= 2 * MOST_STAGES * GEMV_TILE_K:
+        folds = min(LONG_FOLDS, key=lambda each: round_up(k, each * FOLD_K))
+        return SkinnySchedule(SHORTEST_RUN, folds * FOLD_K, 128, 2, machine.sms, True, 8, folds, resident=1)
+    blocks = machine.sms * (1 if laps * passes * ceil_div(k, GEMV_TILE_K) <= MOST_STAGES else 2)
     return SkinnySchedule(SHORTEST_RUN, GEMV_TILE_K, 128, 2, blocks, True, 8, folds=GEMV_FOLDS)
 
 
@@ -128,6 +135,10 @@ def packed_schedules(
         return [SkinnySchedule(SHORTEST_RUN, unit, 128, 0, machine.sms, False, padded, int(m > 1))]
     blocks = 2 * machine.sms
     is_narrow = dtype.itemsize == 2
+    if m == 1 and is_narrow and packing.kind == "mxfp4":  # It takes twice the instructions, which more warps hide.
+        resident = 4 if n >= 4 * PARTS * SHORTEST_RUN * machine.sms else 2
+        tile_k = min(round_up(k, unit), 1024)
+        return [SkinnySchedule(8, tile_k, 128, 2, resident * machine.sms, True, padded, GEMV_FOLDS, resident)]
     if m == 1 and is_narrow:
         steps = math.ceil(k * packing.bits / 8192)  # Of at most 16 KiB, and even, since padding costs as much as codes.
         tile_k = round_up(math.ceil(k / steps), math.lcm(unit, GEMV_FOLDS * 32))

@@ -5,10 +5,11 @@ With a larger M that would cost each block more than a launch does, so A is stre
 """
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import tilewright.language as T
-from tilewright.ir.size import ceil_div
-from tilewright.kernels.core.access import Access
+from tilewright.ir.size import ceil_div, round_up
+from tilewright.kernels.core.access import Access, fetch_tile
 from tilewright.kernels.core.combiners import Statistic, assign
 from tilewright.kernels.core.epilogue import Declared, Function, Point
 from tilewright.kernels.core.launch import Params, SizeParam, Traced
@@ -16,11 +17,15 @@ from tilewright.kernels.gemm.skinny_heuristics import PARTS, SkinnySchedule
 from tilewright.language.core.formats import WeightFormat
 
 FLOAT = "float32"
+DeclaredPrologue: TypeAlias = tuple[Declared, tuple[Statistic, ...], Function]
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`weights` has the slots of each weight's matrices, if it is used, and `constants` those that nothing writes."""
+    """`weights` has the slots of each weight's matrices, if it is used, and `constants` those that nothing writes.
+
+    A tile takes so many `sweeps` along K, and then has one epilogue for the results of them all.
+    """
 
     m: SizeParam
     k: int
@@ -28,10 +33,11 @@ class Problem:
     packing: WeightFormat | None
     weights: tuple[tuple[int, ...], ...]
     constants: tuple[int, ...]
+    sweeps: int = 1
 
 
 class Mainloop:
-    """The state of one block while its kernel is traced. After `finish`, `sums` holds a tile's results by column."""
+    """The state of one block while its kernel is traced. `finish` leaves a sweep's results from column `first` on."""
 
     sums: Traced
     settings: tuple[tuple[str, int], ...] = ()  # Of `tw.schedule`.
@@ -39,7 +45,7 @@ class Mainloop:
     def __init__(self, params: Params, problem: Problem, schedule: SkinnySchedule) -> None:
         self.params, self.problem, self.schedule = params, problem, schedule
         self.tile_n, self.steps = PARTS * schedule.part_n, ceil_div(problem.k, schedule.tile_k)
-        self.tiles = self.allocate_tiles()
+        self.columns, self.tiles = problem.sweeps * self.tile_n, self.allocate_tiles()
 
     def allocate_tiles(self) -> list[Traced]:
         pairs = zip(self.widths(), next(filter(None, self.problem.weights)), strict=True)
@@ -57,9 +63,13 @@ class Mainloop:
         """Of the tile of each of a weight's matrices."""
         return [self.schedule.tile_k]
 
-    def fetch(self, weight: int, row: Traced, part: int, step: Traced) -> None:
+    def fetch(self, weight: int, row: Params, part: int, step: Traced) -> None:
+        """`row` has an index for each of the weight's axes but K."""
         [slot], [tile], n = self.problem.weights[weight], self.tiles, self.schedule.part_n
-        T.copy(self.params[slot][row, step * tile.shape[1]], tile[part * n : (part + 1) * n, :])
+        fetch_tile(self.params[slot][*row, step * tile.shape[1]], tile[part * n : (part + 1) * n, :])
+
+    def prologue(self) -> None:
+        """What comes before the first tile, and needs the previous kernel's results."""
 
     def start(self) -> None:
         raise NotImplementedError
@@ -67,25 +77,25 @@ class Mainloop:
     def multiply(self, step: Traced) -> None:
         raise NotImplementedError
 
-    def finish(self) -> None:
+    def finish(self, first: Traced) -> None:
         raise NotImplementedError
 
 
 class Gemv(Mainloop):
-    def __init__(
-        self,
-        params: Params,
-        problem: Problem,
-        schedule: SkinnySchedule,
-        prologue: tuple[Declared, tuple[Statistic, ...], Function],
-    ) -> None:
+    """A tile meets one row of A. If there are several, they are kept end to end, and `multiply` counts on through
+    their steps."""
+
+    def __init__(self, params: Params, problem: Problem, schedule: SkinnySchedule, prologue: DeclaredPrologue) -> None:
         super().__init__(params, problem, schedule)
         self.elementwise, self.statistics, self.element = prologue
         self.results = [each.fragments((1,)) for each in self.statistics]
         self.allocate_sums()
-        self.length = self.steps * self.tiles[0].shape[1]
+        assert isinstance(problem.m, int)
+        self.kept_steps = problem.m * self.steps
         operands = enumerate(self.elementwise.operands)
         self.early = {n: self.fetch_early(x) for n, x in operands if x.slot in problem.constants and x.axes_in(1)}
+
+    def prologue(self) -> None:
         for statistic, result in zip(self.statistics, self.results, strict=True):
             self.reduce(statistic, result)
         self.keep_row()
@@ -93,23 +103,27 @@ class Gemv(Mainloop):
     def allocate_sums(self) -> None:
         self.terms = T.alloc_fragment(self.tiles[0].shape, FLOAT)
         self.total = T.alloc_fragment((self.tile_n,), FLOAT)
-        self.sums = T.alloc_shared((self.tile_n, 1), FLOAT)
+        self.sums = T.alloc_shared((self.columns, 1), FLOAT)
 
-    def point(self, k: Traced) -> Point:
+    def point(self, k: Traced, row: Traced = 0) -> Point:
         operands = enumerate(self.elementwise.operands)
-        loaded = [self.early[n][k] if n in self.early else x.load(self.params, (0, k)) for n, x in operands]
-        return self.elementwise.point(self.params, (0, k), [x[0] for result in self.results for x in result], loaded)
+        loaded = [self.early[n][k] if n in self.early else x.load(self.params, (row, k)) for n, x in operands]
+        return self.elementwise.point(self.params, (row, k), [x[0] for result in self.results for x in result], loaded)
 
     @T.macro
     def fetch_early(self, operand: Access) -> Traced:
         """A norm's weights come from DRAM, so they are loaded while the kernel before is still running."""
-        held = T.alloc_shared((self.problem.k,), operand.dtype)
-        for k in T.Parallel(self.problem.k):
+        held = T.alloc_shared((self.steps * self.schedule.tile_k,), operand.dtype)
+        for k in T.Parallel(*held.shape):
             held[k] = operand.load(self.params, (0, k))
         return held
 
-    def activation(self, k: Traced) -> Traced:
-        value = T.cast(self.element(self.point(k)), self.problem.dtype)
+    @T.macro
+    def activation(self, place: Traced) -> Traced:
+        """The value is named outside its mask, so that what the elements share is computed once."""
+        padded = self.steps * self.schedule.tile_k
+        row, k = (0, place) if self.problem.m == 1 else (place // padded, place % padded)
+        value = T.cast(self.element(self.point(k, row)), self.problem.dtype)
         return T.if_then_else(k < self.problem.k, value, T.cast(0, self.problem.dtype))
 
     @T.macro
@@ -121,8 +135,8 @@ class Gemv(Mainloop):
 
     @T.macro
     def keep_row(self) -> None:
-        self.row = T.alloc_shared((self.length,), self.problem.dtype)
-        for k in T.Parallel(self.length):
+        self.row = T.alloc_shared((self.kept_steps * self.schedule.tile_k,), self.problem.dtype)
+        for k in T.Parallel(*self.row.shape):
             self.row[k] = self.activation(k)
 
     def start(self) -> None:
@@ -135,10 +149,10 @@ class Gemv(Mainloop):
             self.terms[i, j] += T.cast(tile[i, j], FLOAT) * T.cast(self.row[step * tile.shape[1] + j], FLOAT)
 
     @T.macro
-    def finish(self) -> None:
+    def finish(self, first: Traced) -> None:
         T.reduce_sum(self.terms, self.total, dim=1)
         for i in T.Parallel(self.tile_n):
-            self.sums[i, 0] = self.total[i]
+            self.sums[first + i, 0] = self.total[i]
 
 
 class WgmmaGemv(Gemv):
@@ -153,30 +167,31 @@ class WgmmaGemv(Gemv):
         return [T.alloc_shared((folds * self.tile_n, self.schedule.tile_k // folds), self.problem.dtype)]
 
     def allocate_sums(self) -> None:
-        self.terms = T.alloc_fragment((self.tiles[0].shape[0], self.schedule.folds), FLOAT)
-        self.diagonal = T.alloc_shared((self.tile_n, self.schedule.folds), FLOAT)
+        self.terms = T.alloc_fragment((self.tiles[0].shape[0], round_up(self.schedule.folds, 8)), FLOAT)
+        self.diagonal = T.alloc_shared((self.columns, self.schedule.folds), FLOAT)
 
-    def fetch(self, weight: int, row: Traced, part: int, step: Traced) -> None:
+    def fetch(self, weight: int, row: Params, part: int, step: Traced) -> None:
         [slot], [tile], n = self.problem.weights[weight], self.tiles, self.schedule.part_n
         for fold in range(self.schedule.folds):
             first, k = fold * self.tile_n + part * n, step * self.schedule.tile_k + fold * tile.shape[1]
-            T.copy(self.params[slot][row, k], tile[first : first + n, :])
+            fetch_tile(self.params[slot][*row, k], tile[first : first + n, :])
 
     @T.macro
     def keep_row(self) -> None:
-        self.row = T.alloc_shared((self.steps * self.schedule.folds, self.tiles[0].shape[1]), self.problem.dtype)
-        for fold, k in T.Parallel(*self.row.shape):
-            self.row[fold, k] = self.activation(fold * self.row.shape[1] + k)
+        folds, wide, fold_k = self.schedule.folds, self.terms.shape[1], self.tiles[0].shape[1]
+        self.row = T.alloc_shared((self.kept_steps * wide, fold_k), self.problem.dtype)
+        for i, k in T.Parallel(*self.row.shape):
+            self.row[i, k] = self.activation((i // wide * folds + T.min(i % wide, folds - 1)) * fold_k + k)
 
     def multiply(self, step: Traced) -> None:
-        first = step * self.schedule.folds
-        T.gemm(self.tiles[0], self.row[first : first + self.schedule.folds, :], self.terms, transpose_B=True)
+        wide = self.terms.shape[1]
+        T.gemm(self.tiles[0], self.row[step * wide : (step + 1) * wide, :], self.terms, transpose_B=True)
 
     @T.macro
-    def finish(self) -> None:
+    def finish(self, first: Traced) -> None:
         for i, fold in T.Parallel(*self.terms.shape):
             if i // self.tile_n == fold:
-                self.diagonal[i % self.tile_n, fold] = self.terms[i, fold]
+                self.diagonal[first + i % self.tile_n, fold] = self.terms[i, fold]
 
     def result(self, column: Traced, row: Traced) -> Traced:
         return sum((self.diagonal[column, fold] for fold in range(1, self.schedule.folds)), self.diagonal[column, 0])
@@ -194,7 +209,7 @@ class SwappedMainloop(Mainloop):
         self.a, m = params[a[0]], a[1]
         self.a_tile = T.alloc_shared((m, schedule.tile_k), problem.dtype)
         self.total = T.alloc_fragment((self.tile_n, m), FLOAT)
-        self.sums = T.alloc_shared((self.tile_n, m), FLOAT)
+        self.sums = T.alloc_shared((self.columns, m), FLOAT)
 
     def start(self) -> None:
         T.clear(self.total)
@@ -204,5 +219,5 @@ class SwappedMainloop(Mainloop):
         T.copy(self.a[0, step * self.schedule.tile_k], self.a_tile)
         T.gemm(self.tiles[0], self.a_tile, self.total, transpose_B=True)
 
-    def finish(self) -> None:
-        T.copy(self.total, self.sums)
+    def finish(self, first: Traced) -> None:
+        T.copy(self.total, self.sums[first : first + self.tile_n, :])

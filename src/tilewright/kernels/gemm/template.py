@@ -21,7 +21,7 @@ from tilewright.kernels.core.row_norms import ROW_LENGTHS
 from tilewright.kernels.core.schedules import Schedules, by_class, picked, up_to
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
-from tilewright.kernels.gemm.columns import Columns, Segment, longest_run
+from tilewright.kernels.gemm.columns import SHORTEST_RUN, Columns, Segment, longest_run
 from tilewright.kernels.gemm.dense import MOST_GEMMS, DenseGemm, Gather, is_k_major
 from tilewright.kernels.gemm.dequant import can_stream
 from tilewright.kernels.gemm.heuristics import LEAST_STREAMED, pays_to_group, short_schedule
@@ -33,6 +33,8 @@ from tilewright.kernels.gemm.skinny import emit_skinny_gemm, skinny_blocks
 from tilewright.kernels.gemm.skinny_heuristics import (
     BATCH_CLASSES,
     LARGEST_SKINNY_M,
+    LEAST_SKINNY_K,
+    LEAST_SKINNY_N,
     M_CLASSES,
     PARTS,
     SkinnySchedule,
@@ -46,7 +48,6 @@ MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one
 WGMMA_N = 8  # The least, so one kernel serves every M up to it.
 MOST_UNALIGNED_K = 128  # TMA cannot fetch misaligned rows. Beyond two steps, a padded copy costs less than that.
 LEAST_M_FOR_ROW_NORMS = 1024
-LEAST_SKINNY_K, LEAST_SKINNY_N = 256, 64
 LEAST_SKINNY_SHARE, LARGE_WEIGHTS = 1 / 64, 2**23  # Either earns an M that may be small its skinny kernels.
 
 
@@ -151,8 +152,13 @@ class Gemm(Template[Schedule]):
         if not (isinstance(m, int) and m <= 1) and self.dtype.itemsize != 2:
             return False
         used = [bs[columns.weight] for segment in segments for columns in segment]
-        is_plain = all(each.strides[1] == 1 and each.dtype == self.dtype for each in (a, *used))
-        is_large = constant(k) >= LEAST_SKINNY_K and max(hint(b.shape[0]) for b in bs) >= LEAST_SKINNY_N
+        # A float32 GEMV widens what it loads, as the routers of DeepSeek and its like ask.
+        dtypes = (torch.float16, torch.bfloat16, self.dtype) if self.dtype == torch.float32 else (self.dtype,)
+        is_plain = (
+            all(x.strides[1] == 1 and x.dtype in dtypes for x in (a, *used)) and len({b.dtype for b in used}) == 1
+        )
+        least_n = SHORTEST_RUN if isinstance(m, int) and m == 1 else LEAST_SKINNY_N  # A prologue saves a launch.
+        is_large = constant(k) >= LEAST_SKINNY_K and max(hint(b.shape[0]) for b in bs) >= least_n
         return is_plain and is_large and all(b.is_weight for b in used)
 
     def most_accumulators(self, operands: Sequence[View], machine: Machine) -> int:
