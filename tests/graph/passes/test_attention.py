@@ -124,6 +124,18 @@ def test_written_out_attention_sinks_store_no_scores(queries, stores_scores):
     assert found[-2:] == ["attention", "pointwise"] and "gemm" not in found and not stores_scores()
 
 
+def test_beside_a_sink_the_keys_that_the_lowest_number_hides_are_skipped():
+    def model(q, k, v, sinks, keep):
+        layer = SimpleNamespace(num_key_value_groups=2, training=False, sinks=sinks)
+        mask = torch.where(keep[:, None, None], q.new_zeros(()), torch.finfo(q.dtype).min)
+        return modeling_gpt_oss.eager_attention_forward(layer, q, k, v, mask, scaling=0.25)[0]
+
+    (q, k, v), keep = operands(torch.float32, kv_heads=2, queries=1), torch.arange(KEYS) < torch.tensor([[50], [0]])
+    engine = agrees(model, (q, k, v, sinks := torch.randn(4), keep))
+    want, v[:, :, 128:] = model(q, k, v, sinks, keep), torch.nan
+    check(engine(q, k, v, sinks, keep), want)
+
+
 SCORES = {
     "less the row max": lambda s, t: s - s.amax(-1, keepdim=True),
     "read twice": lambda s, t: s * (s * t[0, 0]).sigmoid(),

@@ -15,8 +15,23 @@ from tilewright.graph.ops.attention import attend, fits_the_kernel
 from tilewright.graph.ops.score_functions import SCORE
 from tilewright.graph.passes.inline import arithmetic
 from tilewright.graph.passes.rewriting import element_of, is_plain_gemm, rewrite_gemms, value_of, window_of
-from tilewright.ir.expr import ZERO, Binary, Call, Cast, Const, Expr, Load, Select, as_expr, call, is_const
-from tilewright.ir.simplify import negated
+from tilewright.ir.expr import (
+    ZERO,
+    Binary,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Select,
+    as_expr,
+    call,
+    const,
+    is_const,
+    maximum,
+    select,
+)
+from tilewright.ir.simplify import negated, simplify
 from tilewright.ir.size import Size, product
 from tilewright.ir.visit import subexpressions
 from tilewright.kernels.core.device import Machine
@@ -25,6 +40,7 @@ from tilewright.kernels.flash_attention.template import Attention
 
 DEEPEST_SEARCH = 12  # Maps between the first GEMM and the softmax.
 LARGEST_FUNCTION = 64
+_LOWEST = [torch.finfo(each).min for each in (torch.bfloat16, torch.float32, torch.float64)]
 
 
 def fuse_attention(graph: Graph, machine: Machine) -> Graph:
@@ -83,6 +99,7 @@ def _fused(readers: Callable[[Value], list[Node | ExternCall]], g: Builder, node
         return None
     query, key, value = operands
     sizes, sink = softmax.sizes, softmax.sink
+    body = body if sink is None else _with_infinite_masks(g, body)
     scoring = Scoring(first * second, empty_is_nan=not softmax.is_safe and sink is None)
     result, *log_sum_exp = attend(
         g,
@@ -97,8 +114,8 @@ def _fused(readers: Callable[[Value], list[Node | ExternCall]], g: Builder, node
     def element(index: Index) -> Expr:
         if sink is None:
             return g.read(result, index)
-        share = call("sigmoid", g.read(log_sum_exp[0], index) - indexing.at(sink, sizes, (*index[:-1], ZERO)))
-        return g.read(result, index) * share
+        keys = maximum(g.read(log_sum_exp[0], index), torch.finfo(torch.float32).min)  # The sink may be -inf too.
+        return g.read(result, index) * call("sigmoid", keys - indexing.at(sink, sizes, (*index[:-1], ZERO)))
 
     return g.map(result.sizes, node.output.stored, element)
 
@@ -239,6 +256,31 @@ def _says_a_key_is_seen(g: Builder, condition: Expr, softmax: _Softmax) -> bool:
 
 
 # ---- The scores ----
+
+
+def _with_infinite_masks(g: Builder, score: Expr) -> Expr:
+    """Models hide a key by adding their dtype's lowest number. That gives it no weight, as minus infinity would, unless
+    a row has no other score. Beside a sink it always has, so the kernel may skip such keys."""
+
+    def as_mask(term: Expr, depth: int = 0) -> Expr | None:
+        match _without_conversions(term):
+            case Select(shown, a, b) if is_const(a, 0) and _is_lowest(g, b):
+                return select(shown, const(0, term.dtype), const(-math.inf, term.dtype))
+            case Load() as load if depth < DEEPEST_SEARCH and g.opened(load) is not load:
+                return as_mask(g.opened(load), depth + 1)
+        return None
+
+    match score:
+        case Cast(inner, _):
+            return score.with_operands((_with_infinite_masks(g, inner),))
+        case Binary("+", a, b) if SCORE not in b.variables and (mask := as_mask(b)) is not None:
+            return a + mask
+    return score
+
+
+def _is_lowest(g: Builder, expr: Expr) -> bool:
+    found = simplify(g.opened(expr))
+    return isinstance(found, Const) and found.value in _LOWEST
 
 
 def _as_function_of_a_gemm(g: Builder, score: Expr, sizes: tuple[Size, ...]) -> tuple[Expr, TemplateCall] | None:
