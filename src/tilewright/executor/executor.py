@@ -109,11 +109,20 @@ class Executor:
         return results
 
     def run(
-        self, inputs: Sequence[Tensor], state: State, replayer: Replayer | None = None, sizes: Sizes | None = None
+        self,
+        inputs: Sequence[Tensor],
+        state: State,
+        replayer: Replayer | None = None,
+        sizes: Sizes | None = None,
+        *,
+        for_effects: bool = False,
     ) -> list[Tensor]:
-        """The inputs must lie as the executable expects. A caller that knows their `sizes` saves reading them."""
+        """The inputs must lie as the executable expects. A caller that knows their `sizes` saves reading them.
+
+        A call that is only `for_effects` on its inputs may give no results, which spares a CUDA graph their copies.
+        """
         instance = None if sizes is None else self.instance_at(sizes)
-        return self._run(instance or self.instance(inputs), inputs, state, replayer)
+        return self._run(instance or self.instance(inputs), inputs, state, replayer, for_effects=for_effects)
 
     def consume(self, tensors: list[Tensor], state: State, sizes: Sizes, *, conforms: bool) -> list[Tensor]:
         """As `call`, but with no arena. It empties `tensors`, and lets go of each after its last reader.
@@ -134,12 +143,18 @@ class Executor:
         return results
 
     def _run(
-        self, instance: Instance, inputs: Sequence[Tensor], state: State, replayer: Replayer | None
+        self,
+        instance: Instance,
+        inputs: Sequence[Tensor],
+        state: State,
+        replayer: Replayer | None,
+        *,
+        for_effects: bool = False,
     ) -> list[Tensor]:
         if self.device.type != "cuda":
             return instance.run(inputs, state)
         with torch.cuda.device(self.device):
             if replayer and instance.is_worth_replaying and may_replay():
                 key = self, *instance.sizes.values(), *[inputs[position].data_ptr() for position in self._in_place]
-                return replayer.run(key, instance, inputs, state)
+                return replayer.run(key, instance, inputs, state, for_effects=for_effects)
             return instance.run(inputs, state)

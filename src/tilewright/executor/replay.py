@@ -72,7 +72,7 @@ class _Recording:
                 staged.copy_(inputs[position])
             for action in self.actions:
                 action()
-            for result, staged in zip(results, self.results, strict=True):
+            for result, staged in zip(results, self.results, strict=False):
                 result.copy_(staged)
         return results
 
@@ -130,7 +130,9 @@ class Replayer:
         self._arena = storage, StreamOrder([storage])
         return self._arena
 
-    def run(self, key: Key, instance: Instance, inputs: Sequence[Tensor], state: State) -> list[Tensor]:
+    def run(
+        self, key: Key, instance: Instance, inputs: Sequence[Tensor], state: State, *, for_effects: bool = False
+    ) -> list[Tensor]:
         with self._lock:
             self._time += 1
             if recording := self._recordings.get(key):
@@ -140,7 +142,7 @@ class Replayer:
                 del self._visits[key]
             if recording:
                 recording.used = self._time
-                return recording.replay(inputs, instance.new_results())
+                return recording.replay(inputs, [] if for_effects else instance.new_results())
             # A first shape is likely to stay, and its graph will then need no other memory than this call.
             arena = self._reserve(key, instance) if self._only_keys[key[0]] else None
             if arena := arena or self._holds(instance.arena_bytes, instance.dispatcher.device):

@@ -98,6 +98,16 @@ def test_a_model_that_we_quantised_comes_back_packed(kind, weights, tmp_path):
     assert_same_weights(again, model)
 
 
+def test_a_classifiers_head_stays_as_it_is_so_that_an_adapter_trains_it():
+    peft = pytest.importorskip("peft")
+    model = tw.accelerate(AutoModelForSequenceClassification.from_config(small_model("llama").config), weights="int8")
+    del model.forward
+    assert len(formats(model)) == 7
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
+    model(TOKENS, labels=torch.tensor([1])).loss.backward()
+    assert model.score.modules_to_save["default"].weight.grad.any()
+
+
 def test_gptq_adds_one_to_its_largest_zero_point_too(tmp_path):
     publish("llama", "gptq", tmp_path)
     rewrite(tmp_path, lambda x: [x[DOWN + name].fill_(-1) for name in ("qweight", "qzeros", "scales")])

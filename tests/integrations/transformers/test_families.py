@@ -48,6 +48,17 @@ def test_a_family_is_compiled_whole_and_only_its_prompt_copies_the_cache(kind, m
     assert not traces
 
 
+@slow
+@pytest.mark.skipif("qwen4_text" not in transformers.CONFIG_MAPPING, reason="this transformers has no such cache")
+def test_a_cache_of_compressed_keys_is_served():
+    sizes = {"index_topk": 8, "index_head_dim": 8, "index_n_heads": 2}
+    latent = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    others = {"head_dim": 4, "num_key_value_heads": 4, "n_group": 1, "topk_group": 1, "num_hidden_layers": 1}
+    pair = pair_of("deepseek_v32", **sizes, **latent, **others)
+    assert_same(pair, inputs_for(pair[1], 21, 18))
+    assert "topk" in kernels_of(pair[0])
+
+
 def test_a_hybrid_updates_its_states_in_place(hybrid):
     assert_same(hybrid, inputs_for(hybrid[1], 41, 19))
     assert {"chunk_inverse", "chunk_scan", "delta_scan", "convolution_step"} <= kernels_of(hybrid[0])
@@ -145,7 +156,7 @@ def test_an_assistant_is_accelerated_too():
 
 
 @slow
-@pytest.mark.parametrize(("kind", "engines"), [("falcon", ["_StepEngine"]), ("doge", ["_FunctionalEngine"])])
+@pytest.mark.parametrize(("kind", "engines"), [("falcon", ["StepEngine"]), ("doge", ["_FunctionalEngine"])])
 def test_a_cache_that_the_configuration_does_not_describe(kind, engines):
     pair = pair_of(kind)
     assert_same(pair, inputs_for(pair[1], 9, 4))

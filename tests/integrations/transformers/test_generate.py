@@ -92,7 +92,7 @@ def test_a_padded_batch_gets_the_same_tokens_and_logits(family):
 def test_a_new_prompt_or_output_length_compiles_nothing(llama, monkeypatch):
     assert_same(llama, prompt(1), max_new_tokens=1)
     plans, steps = count_calls(monkeypatch, engine_module, "make_plan"), []
-    runs = count_calls(monkeypatch, decoder._Step, "__call__")
+    runs = count_calls(monkeypatch, decoder.Step, "__call__")
     for length, new in [(100, 3), (2, 20), (64, 2), (65, 2)]:
         assert_same(llama, prompt(length), max_new_tokens=new)
         steps.append(-(-length // 64) + new - 1)
@@ -259,6 +259,17 @@ def test_changes_to_the_weights_and_the_configuration_are_followed():
     for model in pair:
         model.config.sliding_window = 3
     assert_same(pair, prompt(9))
+
+
+def test_steps_are_kept_between_generations_until_they_are_discarded(monkeypatch):
+    pair = pair_of(CONFIGS["gpt2"]())
+    assert_same(pair, prompt(5))
+    searches = count_calls(monkeypatch, decoder.StepEngine, "pinned")
+    assert_same(pair, prompt(7))
+    assert not searches
+    (engine := tw.engines(pair[0])[0]).refresh()
+    assert_same(pair, prompt(7))
+    assert len(searches) == len(engine._entries) == 2
 
 
 def test_threads_take_turns(llama):

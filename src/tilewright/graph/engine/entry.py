@@ -117,9 +117,9 @@ class Entry:
         self.plan.steps.given.update(dict.fromkeys(self._weights, _GONE))
         self._generation, self._tensors, self._addresses, self.residents, self.footprints = None, [], None, {}, []
 
-    def launch(self, inputs: Sequence[Tensor], residents: State, sizes: Sizes) -> list[Tensor]:
+    def launch(self, inputs: Sequence[Tensor], residents: State, sizes: Sizes, *, for_effects: bool) -> list[Tensor]:
         """The inputs must have these sizes, and lie as the plan expects."""
-        return self.plan.executor.run(inputs, residents, self.replayer, sizes)
+        return self.plan.executor.run(inputs, residents, self.replayer, sizes, for_effects=for_effects)
 
 
 class BoundCall:

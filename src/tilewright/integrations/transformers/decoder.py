@@ -8,7 +8,6 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,11 +18,6 @@ from transformers import DynamicCache
 
 from tilewright.errors import ProgramError, TilewrightError
 from tilewright.executor.arguments import Call
-from tilewright.executor.executable import Sizes
-from tilewright.executor.instance import State
-from tilewright.graph.engine.engine import Engine
-from tilewright.graph.engine.entry import Entry
-from tilewright.graph.engine.shapes import Extents
 from tilewright.graph.frontend.capture import Refusal, capture
 from tilewright.graph.pipeline import Settings, collector_paused
 from tilewright.integrations.transformers.cache import Store, form_of
@@ -34,99 +28,17 @@ from tilewright.integrations.transformers.obstacles import obstacle_in
 from tilewright.integrations.transformers.request import Keywords, Request, Unserved, cache_in, is_multimodal
 from tilewright.integrations.transformers.rotary import Rescaling
 from tilewright.integrations.transformers.stand_ins import standing_in
+from tilewright.integrations.transformers.steps import HAS_EFFECTS, SHORTEST_CHUNK, Shelved, Step, StepEngine
 from tilewright.ir.memo import memoised
-from tilewright.ir.shape_env import ShapeEnv
-from tilewright.ir.size import Size
 from tilewright.kernels.core.device import power_of_two
 from tilewright.torch_private import FakeTensor, pytree
 
 # The tokens in a chunk, over the whole batch. On a GPU the first size is the more efficient, and the second takes only
 # a few times as long as reading the weights does.
 CHUNK_TOKENS = {"cuda": (2048, 512), "cpu": (64,)}
-SHORTEST_CHUNK = 32
 DRAFT, MOST_KEPT = 16, 32  # A step of `DRAFT` tokens gives the logits of all, and its GEMMs are still skinny.
 FIRST_CACHE_TOKENS, SMALLEST_CAPACITY = 4096, 512
 _WINDOWS = "sliding_window", "chunked"
-_HAS_EFFECTS = "its forward changes its own state"
-
-
-@dataclass(frozen=True)
-class _Step:
-    """A plan that runs with no check, on tensors like those that it was found for."""
-
-    entry: Entry
-    residents: State
-    sizes: Sizes
-
-    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
-        carried = [part.value for part in self.entry.contract.carried]
-        inputs = self.entry.plan.executor.conformed([*tensors, *carried]) if carried else tensors
-        for logger, level, message in self.entry.contract.logged:
-            logger.log(level, message)
-        return self.entry.launch(inputs, self.residents, self.sizes)[0]
-
-    def output(self, logits: Tensor, request: Request) -> Any:
-        """What `forward` returns."""
-        _, kind, cache_field, repeated = self.entry.contract.outline.filled([logits])
-        leaves = pytree.tree_leaves(request.context) if repeated else []
-        return kind(logits=logits, **{cache_field: request.cache}, **{k: leaves[x] for k, x in repeated.items()})
-
-
-class _StepEngine(Engine):
-    def pinned(self, tokens: Tensor, positions: Tensor | None, store: Store) -> _Step:
-        cursor = store.cursor.state if tokens.shape[1] == 1 else []
-        state = store.shown, store.start, store.count, store.context, store.tensors, cursor, store.layout
-        bound = self._prepare(call := Call.of(self._signature, (tokens, positions, *state), {}))
-        steps, count = bound.entry.plan.steps, len(call.tensors)
-        given = {view.block for view in steps.inputs[:count]}
-        # Steps are padded, and are started before they are asked for.
-        if bound.entry.contract.has_effects or steps.updated - given:
-            raise Unserved(_HAS_EFFECTS)
-        bound.entry.plan.executor.read_in_place(range(0 if cursor else count - len(store.inputs), count))
-        return _Step(bound.entry, bound.residents, bound.sizes)
-
-    def _symbolic_shapes(self, call: Call, extents: Extents) -> Sequence[Sequence[Size]]:
-        """For the arguments of `Decoder._step`. One sequence has few sizes of chunk, and each gets a plan."""
-        env, given, (rows, width) = ShapeEnv(), call.arguments, extents[0]
-        first = 1 + (given["positions"] is not None)
-        batch = env.symbol("batch", rows, source=(0, 0)) if rows > 1 else rows
-        is_cut = rows > 1 and width >= SHORTEST_CHUNK
-        tokens = batch, env.symbol("chunk", width, SHORTEST_CHUNK, source=(0, 1)) if is_cut else width
-        capacity = env.symbol("capacity", room, source=(first, 1)) if (room := extents[first][1]) > 1 else room
-        shapes: list[list[Size]] = [[*each] for each in extents]
-        shapes[:first], shapes[first] = [[*each[:-2], *tokens] for each in shapes[:first]], [batch, capacity]
-        sources: dict[int, Size] = {}
-
-        def vary_source(number: int, axis: int) -> None:
-            """Lengths of an encoder's input that are equal here are taken to be one."""
-            if (extent := extents[number][axis]) > 1 and extent not in sources:
-                sources[extent] = env.symbol(f"source{len(sources)}", extent, source=(number, axis))
-            shapes[number][axis] = sources.get(extent, extent)
-
-        number = len(shapes) - len(given["cached"]) - len(given["cursor"])
-        if given["cursor"]:
-            shapes[-3:-1] = [batch, 1], [batch, capacity]
-        for other in (other for other in range(first + 3, number) if len(shapes[other]) > 1):
-            vary_source(other, 1)
-            if extents[other][0] == rows:
-                shapes[other][0] = batch
-            else:
-                vary_source(other, 0)
-        for kind in given["layout"].kinds():
-            shapes[number][0] = batch
-            if kind == "own":
-                shapes[number][2] = capacity
-            elif kind == "cross":
-                vary_source(number, 2)
-            number += 1
-        return shapes
-
-    def is_current(self, step: _Step) -> bool:
-        with self._lock:
-            if not step.entry.guards.holds():
-                return False
-            step.entry.follow_weights()
-            return step.entry.residents is step.residents
 
 
 def _has_function(model: Any, name: str) -> bool:
@@ -175,14 +87,15 @@ class Decoder:
         self._model, self._forward = model, forward
         self._parameters = inspect.signature(forward).parameters
         self.obstacle = ""  # To any compiling of calls with a cache.
-        self.engine = _StepEngine(model, self._step, inspect.signature(self._step), Settings(target))
+        self.engine = StepEngine(model, self._step, inspect.signature(self._step), Settings(target))
         self._config, self._weights = "", list[object]()
         self._refusal = ""
         self._traced: Contents | None = None  # What a token puts in the cache, if the configuration misleads.
         self._text_config: Any = None
         self._rescaling = Rescaling(())
         self._store: Store | None = None
-        self._steps: dict[int, _Step] = {}
+        self._steps: dict[int, Step] = {}
+        self._shelved: dict[int, Shelved] = {}  # They are for this store, and these axes.
         self._position_axes: tuple[int, ...] | None = None  # Those of the steps' positions, before the batch.
         self._may_change = True
         self._latest: Request | None = None
@@ -204,7 +117,7 @@ class Decoder:
         cursor: Sequence[Tensor],
         layout: Layout,
     ) -> Any:
-        """The logits after the first `count` tokens, or after each of a draft's. The rest is for `_Step.output`."""
+        """The logits after the first `count` tokens, or after each of a draft's. The rest is for `Step.output`."""
         names, traced = self.keywords, TracedCache(layout, cached, start, count, shown.shape[1])
         arguments = {names.tokens: tokens, names.cache: traced.cache, **context}
         if any(each.attends for each in layout.layers):
@@ -240,7 +153,7 @@ class Decoder:
 
     def close(self) -> None:
         self.end_lease()
-        self._steps = {}
+        self._steps, self._shelved = {}, self._shelved | {size: Shelved(x) for size, x in self._steps.items()}
         try:
             if self._store is not None:
                 self._store.release()
@@ -270,12 +183,15 @@ class Decoder:
                 return ""
         return "it has no single table of tokens"
 
-    def unrolls(self, given: dict[str, Any]) -> bool:
-        """Whether a trace of the call would follow a Python loop over its tokens, for which we have no stand-in."""
+    def would_unroll(self, given: dict[str, Any]) -> str:
+        """Why a trace of the call may follow a Python loop over its tokens, for which we have no stand-in, if so."""
+        if not self.keywords.cache:
+            return "it keeps its state in none of transformers' caches"
         tokens, cache = given.get(self.keywords.tokens), cache_in(given)[1]
         is_recurrent = getattr(self._model, "_is_stateful", False) or any(getattr(cache, "is_linear", ()))
         is_step = isinstance(tokens, Tensor) and tokens.shape[-1:] == (1,)
-        return not self.keywords.cache or (is_recurrent and not (is_step or _is_hybrid(self._model)))
+        is_served = not is_recurrent or is_step or _is_hybrid(self._model)
+        return "" if is_served else "Tilewright has no kernel for its kind of recurrence"
 
     def _longest(self) -> float:
         """The length of the model's table of positions."""
@@ -335,7 +251,7 @@ class Decoder:
         except TilewrightError as error:
             raise Unserved(_reason(error)) from error
         if captured.contract.has_effects:
-            raise Unserved(_HAS_EFFECTS)
+            raise Unserved(HAS_EFFECTS)
         filled = captured.contract.outline.filled([node.meta["val"] for node in captured.trace.results])
         return Contents.of(filled, 1, device)[0]
 
@@ -365,7 +281,7 @@ class Decoder:
         if is_new:
             self.close()
             self._store = None  # Its memory must be free before the next is allocated.
-            self._store = Store(contents, request.context, batch, capacity, device)
+            self._store, self._shelved = Store(contents, request.context, batch, capacity, device), {}
         assert self._store is not None
         try:
             self._compile(self._store, [*((*sizes, 1) if is_new and not past else ()), *(size for size, _ in pieces)])
@@ -383,6 +299,9 @@ class Decoder:
         axes = self._position_axes
         try:
             for size in (size for size in sizes if size not in self._steps):
+                if size in self._shelved and (step := self.engine.revived(self._shelved[size])):
+                    self._steps[size] = step
+                    continue
                 tokens = store.start.new_empty((store.batch, size))
                 positions = None if axes is None else tokens.new_empty((*axes, *tokens.shape))
                 self._steps[size] = self.engine.pinned(tokens, positions, store)
@@ -395,11 +314,11 @@ class Decoder:
     def _run(self, store: Store, tokens: Tensor, positions: Tensor | None) -> Tensor:
         given = [tokens, *([] if positions is None else [positions])]
         if tokens.shape[1] > 1:
-            return self._steps[tokens.shape[1]]([*given, *store.inputs])
+            return self._steps[tokens.shape[1]]([*given, *store.inputs])[0]
         inputs = self._cursor_inputs(store)
         for own, each in zip(inputs, given, strict=False):
             own.copy_(each)
-        return self._steps[1](inputs)
+        return self._steps[1](inputs)[0]
 
     def _cursor_inputs(self, store: Store) -> list[Tensor]:
         """Those of the step for one token."""
@@ -437,7 +356,7 @@ class Decoder:
         """Forgets the steps that do not fit the model or the call any longer, as after a switch of adapters."""
         axes = None if request.positions is None else tuple(request.positions.shape[:-2])
         if axes != self._position_axes:
-            self._position_axes, self._steps = axes, {}
+            self._position_axes, self._steps, self._shelved = axes, {}, {}
         steps = (step for size, step in self._steps.items() if (size == 1) == (request.tokens.shape[1] == 1))
         has_moved = not self._refusal and self._rescaling.update(request.positions)
         if (self._may_change or has_moved) and not all(map(self.engine.is_current, steps)):

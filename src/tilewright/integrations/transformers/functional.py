@@ -5,6 +5,7 @@ semantics. A growing cache is copied by each call, as it is in PyTorch; `decoder
 """
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -40,6 +41,8 @@ def _taken_apart(value: Any, tensors: list[Tensor], device: torch.device, name: 
         return type(value), value
     if type(value) in (list, tuple):
         return type(value), tuple(_taken_apart(each, tensors, device) for each in value)
+    if type(value) is defaultdict:
+        return defaultdict, _taken_apart(dict(value), tensors, device), value.default_factory
     if type(value) is dict or _is_part(value):
         items = value if type(value) is dict else vars(value)
         return type(value), tuple((key, _taken_apart(each, tensors, device, key)) for key, each in items.items())
@@ -52,6 +55,8 @@ def _put_together(form: Any, tensors: Iterator[Tensor]) -> Any:
         return next(tensors) if kind is Tensor else next(tensors).shape[0]
     if issubclass(kind, _PLAIN):
         return form[1]
+    if kind is defaultdict:
+        return defaultdict(form[2], _put_together(form[1], tensors))
     if kind in (list, tuple):
         return kind(_put_together(each, tensors) for each in form[1])
     items = {key: _put_together(each, tensors) for key, each in form[1]}

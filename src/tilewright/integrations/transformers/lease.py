@@ -16,16 +16,23 @@ class Lease:
     """
 
     def __init__(
-        self, store: Store, cache: Any, room: int, run: Callable[[], Tensor], is_current: Callable[[], bool]
+        self, store: Store, cache: Any, room: int, run: Callable[..., list[Tensor]], is_current: Callable[[], bool]
     ) -> None:
         self.store, self.room, self.is_current, self.is_over = store, room, is_current, False
         self._cache, self._run, self._kept = cache, run, store.length
 
     def step(self) -> Tensor:
         """Starts a step, and gives its logits."""
+        return self._start(for_effects=False)[0]
+
+    def choose(self) -> None:
+        """Starts a step that is wanted only for the choice that it leaves in the cursor."""
+        self._start(for_effects=True)
+
+    def _start(self, *, for_effects: bool) -> list[Tensor]:
         assert self.room > 0 and not self.is_over
         self.room, self.store.length = self.room - 1, self.store.length + 1
-        return self._run()
+        return self._run(for_effects=for_effects)
 
     def keep(self) -> None:
         """Says that the oldest step in doubt is wanted."""

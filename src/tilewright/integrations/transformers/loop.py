@@ -354,14 +354,14 @@ class Generation:
         while taken < count and any(running):
             if ends or streamer is not None:
                 while len(pending) <= ahead and taken + len(pending) < count:
-                    lease.step()
+                    lease.choose()
                     pending.append(_on_its_way(cursor.tokens[:, 0]))
                 tokens = pending.popleft()()
                 running = [
                     goes_on and token not in ends for goes_on, token in zip(running, tokens.tolist(), strict=True)
                 ]
             else:
-                lease.step()
+                lease.choose()
             lease.keep()
             taken += 1
             if streamer is not None:

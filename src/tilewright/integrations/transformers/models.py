@@ -10,7 +10,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, wraps
 from typing import Any
 
@@ -139,6 +139,10 @@ class _CausalForward(_WithCache):
     def is_generating(self) -> bool:
         return self._thread == threading.get_ident() and self._depth == 1
 
+    def is_compiled(self) -> bool:
+        """Whether no call of this thread's generation has gone to PyTorch."""
+        return self.is_generating() and not self._has_explained
+
     def is_in_parts(self) -> bool:
         return self._is_in_parts and self._thread == threading.get_ident()
 
@@ -190,10 +194,8 @@ class _CausalForward(_WithCache):
                 return output
             except Unserved as refusal:
                 reason = str(refusal)
-            if self.decoder.obstacle:
-                return self._in_pytorch(self.decoder.obstacle, args, kwargs)
-            if self.decoder.unrolls(given):
-                return self._in_pytorch("Tilewright has no kernel for its kind of recurrence", args, kwargs)
+            if obstacle := self.decoder.obstacle or self.decoder.would_unroll(given):
+                return self._in_pytorch(obstacle, args, kwargs)
             log.debug("%s's cache is not written in place, because %s", type(self.module).__name__, reason)
             model: Any = self.module
             if isinstance(vars(model.get_decoder()).get("forward"), _LanguageModel):
@@ -267,6 +269,7 @@ class _Generate(Patch):
         if not isinstance(forward, _CausalForward):
             return self._plain(*args, **kwargs)
         _hook_the_loop()
+        _keep_experts_as_they_are()
         may_change = self.original is not None or _runs_other_code(self._model, (args, kwargs))
         is_unusual = len(args) > 1 or kwargs.get("custom_generate")
         with forward.generating(may_change=may_change or bool(is_unusual)):
@@ -300,6 +303,21 @@ def _hook_the_loop() -> None:
         return Generation(model, forward, options, input_ids).run(start)
 
     GenerationMixin._sample = sample
+
+
+@cache
+def _keep_experts_as_they_are() -> None:
+    """transformers 5.17 switches experts to another implementation after the prompt, and back at the end. Compiled
+    calls are the same for both, but would each be traced twice, and found again in every generation."""
+    if (original := getattr(GenerationMixin, "_optimize_model_for_decode", None)) is None:
+        return
+
+    @wraps(original)
+    def optimize(model: Any) -> Any:
+        forward = vars(model).get("forward")
+        return nullcontext() if isinstance(forward, _CausalForward) and forward.is_compiled() else original(model)
+
+    GenerationMixin._optimize_model_for_decode = optimize
 
 
 def accelerate_generator(module: nn.Module, target: str, weights: str | None) -> bool:

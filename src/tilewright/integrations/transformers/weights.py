@@ -26,8 +26,16 @@ def settle_weights(module: nn.Module, weights: str | None) -> None:
             adopt(model)
     share_orders(module)
     if weights is not None:
-        quantize(module, weights, probe=partial(mean_square_inputs, models[0]) if models else None)
+        heads = [head for model in models for head in _task_heads(model)]
+        quantize(module, weights, heads, probe=partial(mean_square_inputs, models[0]) if models else None)
         save_packed(module)
+
+
+def _task_heads(model: Any) -> list[nn.Module]:
+    """A classifier's output layer, which adapters train whole. A packed one would have no parameter to train."""
+    has_own_head = model.base_model is not model and model.get_output_embeddings() is None
+    others = (each for each in model.children() if each is not model.base_model and has_own_head)
+    return [each for each in others if not any(isinstance(x, PreTrainedModel) for x in each.modules())]
 
 
 def mean_square_inputs(model: Any, layers: Collection[nn.Module]) -> dict[nn.Module, Tensor]:
