@@ -82,9 +82,8 @@ class Dispatcher:
         self._bindings: dict[tuple[Any, ...], int] = {}
         self._tasks = self._prepared(executable.steps)
         self.inputs, self.results = [*map(self._form, executable.inputs)], [*map(self._form, executable.results)]
-        self.inner = [
-            *reversed(self._inner)
-        ]  # Each a block, where in the values its offset is, and an element's bytes.
+        # Each is a block, where in the values its offset is, and an element's bytes.
+        self.inner = [*reversed(self._inner)]
         self.evaluate = evaluator(size for _, size in self._sizes)
         self._kernels = [kernel for kernel, *_ in self._bindings]
         self._on_gpu = [kernel for kernel in dict.fromkeys(self._kernels) if isinstance(kernel, GpuKernel)]

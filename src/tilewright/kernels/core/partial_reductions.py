@@ -117,8 +117,8 @@ class AlongN:
 class ColumnStates:
     """A running state for each of the `parts` of each of some `columns`. A column's parts are merged at the end.
 
-    Its fragments have a row for each vector of `lanes` columns, and as many for each thread, since a branch
-    around the idle ones would keep a thread's loads from overlapping. Those get parts beyond the last.
+    Its fragments have a row for each vector of `lanes` columns. Spare threads work on parts beyond the last, which are
+    dropped, since a branch around them would keep the others' loads from overlapping.
     A combiner that can work about a pivot does, with one of the column's own elements.
     """
 

@@ -171,9 +171,9 @@ def weight_bytes(problem: GemmProblem, tile_k: Any) -> Any:
 
 def epilogue_shares(problem: GemmProblem, schedule: GemmSchedule) -> int:
     """How many of a split's blocks run the epilogue, each on as many columns."""
-    if problem.gemms > 1 or problem.needs_whole_tile or problem.does_arithmetic:
+    if schedule.split == 1 or schedule.transposed or schedule.tile_n % SHARE_COLUMNS:
         return 1
-    if schedule.transposed or schedule.tile_n % SHARE_COLUMNS:
+    if problem.gemms > 1 or problem.needs_whole_tile or problem.does_arithmetic:
         return 1
     return max(n for n in range(1, schedule.split + 1) if schedule.tile_n // SHARE_COLUMNS % n == 0)
 

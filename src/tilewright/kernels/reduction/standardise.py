@@ -104,11 +104,9 @@ def standardise_kernel(
                 if lap < extent_of(params, laps):
                     for i, lane in T.Parallel(*shape):
                         at = position(lap, i, lane)
-                        operands = [
-                            vectors[x][i, lane] if x in vectors else x.load(params, at) for x in epilogue.operands
-                        ]
+                        known = [vectors[x][i, lane] if x in vectors else x.load(params, at) for x in epilogue.operands]
                         value = _standardised(elements[lap, i, lane], of_lanes[0, i, lane], of_lanes[1, i, lane])
-                        epilogue.store(params, at, [value], operands)
+                        epilogue.store(params, at, [value], known)
 
     return standardise
 
@@ -154,7 +152,6 @@ class Standardise(Moments):
         sources, groups = StripStates.declare_all(signature, arguments.partials), schedule.channels // each
         merge = Merge(sources, signature.size(pixels), groups, each, schedule.threads, STATES_IN_FLIGHT, self.eps)
         tensors = Pixels.declare(signature, image), epilogue.declare(signature, image.shape, keep=(1, 2))
-        grid = tuple(
-            map(signature.size, (channels // schedule.channels, ceil_div(pixels, laps * schedule.pixels), images))
-        )
-        return queue.launch(standardise_kernel, signature, merge, *tensors, grid, signature.size(laps), schedule)
+        grid = channels // schedule.channels, ceil_div(pixels, laps * schedule.pixels), images
+        sizes = tuple(map(signature.size, grid)), signature.size(laps)
+        return queue.launch(standardise_kernel, signature, merge, *tensors, *sizes, schedule)
