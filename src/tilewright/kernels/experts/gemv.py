@@ -4,7 +4,7 @@ A tile has a few columns of one slot. Or it has those of every slot in turn, so 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import tilewright.language as T
@@ -19,7 +19,7 @@ from tilewright.kernels.experts.weights import part_of
 from tilewright.kernels.gemm.columns import Columns, Segment
 from tilewright.kernels.gemm.skinny import configure, declare_gemv, sweep, tile_width
 from tilewright.kernels.gemm.skinny_heuristics import SkinnySchedule
-from tilewright.kernels.gemm.skinny_mainloops import FLOAT, DeclaredPrologue, Mainloop, Problem
+from tilewright.kernels.gemm.skinny_mainloops import DeclaredPrologue, Mainloop, Problem
 from tilewright.language.core.formats import WeightFormat
 
 
@@ -27,8 +27,8 @@ from tilewright.language.core.formats import WeightFormat
 class ExpertGemv:
     """`experts` and `biases` are the positions of those parameters, with a bias for each accumulator.
 
-    There are `count` experts, and a tile takes `depth` of the `slots`. The epilogue has one row, in which the slots
-    of different tiles lie side by side.
+    There are `count` experts, and each sweep of a tile takes one of the `slots`. The epilogue has one row, in which the
+    slots of different tiles lie side by side.
     """
 
     experts: int
@@ -37,7 +37,6 @@ class ExpertGemv:
     epilogue: Declared
     count: int
     slots: int
-    depth: int
 
     @property
     def n(self) -> int:
@@ -45,36 +44,43 @@ class ExpertGemv:
 
     @T.macro
     def tile(self, mainloop: Mainloop, epilogue: RunningEpilogue, tile: Traced) -> None:
-        params, tile_n = mainloop.params, epilogue.shape[1]
-        first, corner = tile // (self.n // tile_n), tile % (self.n // tile_n) * tile_n
-        results = [T.alloc_shared((self.depth, tile_n), FLOAT) for _ in self.segment]
-        biases = [T.alloc_fragment((tile_n,), params[each].dtype) for each in self.biases]
-        epilogue.prefetch(tile * tile_n)
-        for turn in T.serial(self.depth):
-            slot = first + turn
-            expert = clamped_expert(params[self.experts][slot], self.count)
-            for bias, source in zip(biases, self.biases, strict=True):
-                for j in T.Parallel(tile_n):
-                    bias[j] = params[source][expert, corner + j]
-            sweep(mainloop, self.segment, corner, (expert,), 0 if mainloop.problem.m == 1 else slot * mainloop.steps)
-            for j in T.Parallel(tile_n):
-                for number, each in enumerate(results):
-                    found = mainloop.result(number * tile_n + j, 0)
-                    each[turn, j] = found + biases[number][j] if biases else found
-        sizes = 1, self.slots // self.depth * self.n
-        epilogue.store(tile * tile_n, sizes, lambda _, j: [x[turn, j] for turn in range(self.depth) for x in results])
+        params, sweeps, width = mainloop.params, mainloop.problem.sweeps, epilogue.shape[1]
+        first, corner = tile // (self.n // width), tile % (self.n // width) * width
+        epilogue.prefetch(tile * width)
+        biases = [
+            self.bias(params, each, first + turn, corner, width) for turn in range(sweeps) for each in self.biases
+        ]
+        for turn in T.serial(sweeps):
+            first_step = 0 if mainloop.problem.m == 1 else (first + turn) * mainloop.steps
+            sweep(mainloop, self.segment, corner, turn, (self.expert(params, first + turn),), first_step)
+
+        def values(_: Traced, j: Traced) -> list[Traced]:
+            found = [mainloop.result(start + j, 0) for start in range(0, mainloop.columns, width)]
+            return [x + bias[j] for x, bias in zip(found, biases, strict=True)] if biases else found
+
+        epilogue.store(tile * width, (1, self.slots // sweeps * self.n), values)
+
+    def expert(self, params: Params, slot: Traced) -> Traced:
+        return clamped_expert(params[self.experts][slot], self.count)
+
+    @T.macro
+    def bias(self, params: Params, position: int, slot: Traced, corner: Traced, width: int) -> Traced:
+        held, expert = T.alloc_fragment((width,), params[position].dtype), self.expert(params, slot)
+        for j in T.Parallel(width):
+            held[j] = params[position][expert, corner + j]
+        return held
 
 
 def expert_gemv_kernel(
     types: Params, problem: Problem, kind: Traced, a: DeclaredPrologue, gemv: ExpertGemv, schedule: SkinnySchedule
 ) -> Traced:
     tile_n = tile_width(gemv.segment, schedule)
-    count = gemv.slots // gemv.depth * gemv.n // tile_n
+    count = gemv.slots // problem.sweeps * gemv.n // tile_n
 
     @T.prim_func
     def expert_gemv(*params: types) -> None:  # type: ignore[valid-type]
         with T.Kernel(min(schedule.blocks, count), threads=schedule.threads) as block:
-            configure(params, problem, kind, schedule, ceil_div(count, schedule.blocks) * gemv.depth)
+            configure(params, problem, kind, schedule, ceil_div(count, schedule.blocks) * problem.sweeps)
             mainloop = kind(params, problem, schedule, a)
             mainloop.prologue()
             epilogue = RunningEpilogue(gemv.epilogue, params, (1, tile_n), schedule.threads)
@@ -90,7 +96,7 @@ def emit_expert_gemv(
     bias: View | None,
     segment: Segment,
     packing: WeightFormat | None,
-    depth: int,
+    sweeps: int,
     schedule: SkinnySchedule,
 ) -> None:
     """The weight is an (experts, N, K) tensor, or those of its `packing`."""
@@ -102,6 +108,6 @@ def emit_expert_gemv(
         segment = tuple(Columns(number, 0, each.extents) for number, each in enumerate(segment))
     problem, kind, a = declare_gemv(signature, arguments, weights, packing, schedule)
     slots = constant(experts.shape[0])
-    declared = epilogue.declare(signature, (1, slots // depth * segment[0].n), keep=())
-    gemv = ExpertGemv(signature.tensor(experts), biases, segment, declared, constant(weight[0].shape[0]), slots, depth)
-    queue.launch(expert_gemv_kernel, signature, problem, kind, a, gemv, schedule)
+    declared = epilogue.declare(signature, (1, slots // sweeps * segment[0].n), keep=())
+    gemv = ExpertGemv(signature.tensor(experts), biases, segment, declared, constant(weight[0].shape[0]), slots)
+    queue.launch(expert_gemv_kernel, signature, replace(problem, sweeps=sweeps), kind, a, gemv, schedule)

@@ -15,7 +15,14 @@ from tilewright.kernels.core.template import Arguments, Operand, Result, Templat
 from tilewright.kernels.core.view import View
 from tilewright.kernels.experts.gemm import ExpertTiles, expert_gemm_kernel
 from tilewright.kernels.experts.gemv import emit_expert_gemv
-from tilewright.kernels.experts.heuristics import HEIGHTS, STREAMED, ExpertProblem, ExpertSchedule, expert_schedules
+from tilewright.kernels.experts.heuristics import (
+    HEIGHTS,
+    STREAMED,
+    WGMMA_M,
+    ExpertProblem,
+    ExpertSchedule,
+    expert_schedules,
+)
 from tilewright.kernels.experts.weights import PackedWeights, PlainWeights, part_of
 from tilewright.kernels.gemm.columns import SHORTEST_RUN, Columns, Segment
 from tilewright.kernels.gemm.dense import is_k_major
@@ -78,8 +85,8 @@ class ExpertGemm(Template[Schedule]):
     def takes_prologue(self, number: int, operands: Sequence[View], machine: Machine) -> bool:
         return number == 0 and operands[0].shape[:1] == (1,) and self.is_gemv(operands, machine)
 
-    def _depth(self, arguments: Arguments) -> int:
-        """The slots in a GEMV's tile."""
+    def _sweeps(self, arguments: Arguments) -> int:
+        """A GEMV's tile makes one for each of its slots."""
         return constant(arguments.operands[1].shape[0]) if self.by_slot else 1
 
     def _problem(self, arguments: Arguments, height: int) -> ExpertProblem:
@@ -94,9 +101,9 @@ class ExpertGemm(Template[Schedule]):
             return expert_schedules(self._problem(arguments, height), height, machine)
 
         if self.is_gemv(arguments.operands, machine):
-            (a, experts, weight), depth = arguments.operands[:3], self._depth(arguments)
-            shape = 1, constant(experts.shape[0] * weight.shape[1]) // depth, constant(a.shape[1])
-            return skinny_schedules(machine, shape, a.dtype, self.packing, SHORTEST_RUN, depth)
+            (a, experts, weight), sweeps = arguments.operands[:3], self._sweeps(arguments)
+            shape = 1, constant(experts.shape[0] * weight.shape[1]) // sweeps, constant(a.shape[1])
+            return skinny_schedules(machine, shape, a.dtype, self.packing, SHORTEST_RUN, sweeps)
         if isinstance(self.height, int):
             return candidates(self.height)
         return [table(self.height, HEIGHTS[:-1], lambda k: candidates(HEIGHTS[k])[0])]
@@ -106,11 +113,11 @@ class ExpertGemm(Template[Schedule]):
         segment, bias = self._segment(weight), others[-1 - self.gathers] if self.has_bias else None
         if isinstance(schedule, SkinnySchedule):
             stored = (weight, others[0]) if self.packing else (weight,)
-            emit_expert_gemv(queue, arguments, stored, bias, segment, self.packing, self._depth(arguments), schedule)
+            emit_expert_gemv(queue, arguments, stored, bias, segment, self.packing, self._sweeps(arguments), schedule)
             return
         problem = self._problem(arguments, schedule.height)
         exact = a.dtype == torch.float32 and not queue.machine.allows_tf32()
-        options = {"exact": exact, "is_streamed": schedule.height < HEIGHTS[-1]}
+        options = {"exact": exact, "is_streamed": schedule.height < WGMMA_M}
         weights: PlainWeights | PackedWeights
         if self.packing:
             weights = PackedWeights.declare(signature, (weight, others[0]), segment, self.packing, **options)

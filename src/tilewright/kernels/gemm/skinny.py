@@ -56,12 +56,12 @@ def _sweeps(segments: Sequence[Segment], schedule: SkinnySchedule) -> int:
     return sweeps if schedule.on_gpu and sweeps <= MOST_SWEEPS and LEAST_BUSY_SHARE <= share <= 1 else 1
 
 
-def configure(params: Params, problem: Problem, kind: type[Mainloop], schedule: SkinnySchedule, passes: int) -> None:
-    """For a kernel in which a block makes so many `passes` along K.
+def configure(params: Params, problem: Problem, kind: type[Mainloop], schedule: SkinnySchedule, sweeps: int) -> None:
+    """For a kernel in which a block makes so many `sweeps` along K.
 
     The blocks already walk over the tiles. Stages that they would never fill are left to the next kernel.
     """
-    loads = passes * ceil_div(problem.k, schedule.tile_k)
+    loads = sweeps * ceil_div(problem.k, schedule.tile_k)
     settings = {"persistent": 0, **dict(kind.settings)} | ({"stages": loads} if loads < MOST_STAGES else {})
     T.annotate_min_blocks_per_sm(schedule.resident)
     T.annotate_pass_configs({"tw.schedule": settings})
@@ -70,9 +70,9 @@ def configure(params: Params, problem: Problem, kind: type[Mainloop], schedule: 
 
 @T.macro
 def sweep(
-    mainloop: Mainloop, segment: Segment, corner: Traced, outer: Params = (), first_step: Traced = 0, turn: Traced = 0
+    mainloop: Mainloop, segment: Segment, corner: Traced, turn: Traced, outer: Params = (), first_step: Traced = 0
 ) -> None:
-    """One pass along K, for the tile at that column of the matrices at `outer`. A's steps count from `first_step`."""
+    """A tile's pass along K of that `turn`, from that column of the matrices at `outer`, and from that step of A."""
     schedule = mainloop.schedule
     starts = range(0, tile_width(segment, schedule), schedule.part_n)
     mainloop.start()
@@ -90,10 +90,10 @@ def _tile(mainloop: Mainloop, segment: Segment, epilogue: RunningEpilogue, tile:
     if problem.m != 1 or tile >= mainloop.schedule.blocks:
         epilogue.prefetch(corner)
     if problem.sweeps == 1:
-        sweep(mainloop, segment, corner)
+        sweep(mainloop, segment, corner, 0)
     else:
         for turn in T.serial(problem.sweeps):
-            sweep(mainloop, segment, corner + turn * width, turn=turn)
+            sweep(mainloop, segment, corner + turn * width, turn)
 
     def values(i: Traced, j: Traced) -> list[Traced]:
         return [mainloop.result(j // width * mainloop.tile_n + start + j % width, i) for start in starts]

@@ -55,9 +55,9 @@ def skinny_schedules(
     dtype: torch.dtype,
     packing: WeightFormat | None,
     run: int,
-    passes: int = 1,
+    sweeps: int = 1,
 ) -> list[SkinnySchedule]:
-    """Best first. `part_n` must divide `run`. Each tile makes so many `passes` along K."""
+    """Best first. `part_n` must divide `run`. Each tile makes so many `sweeps` along K."""
     m, _, k = shape
     if packing:
         return packed_schedules(machine, shape, dtype, packing, run)
@@ -84,18 +84,18 @@ def skinny_schedules(
             (machine.shared_bytes - (12 << 10)) // stage,
         )
         schedules.append(SkinnySchedule(part_n, tile_k, threads, max(stages, 1), blocks, True, round_up(m, 8)))
-    best = wgmma_schedule(machine, shape, run, passes) if bits == 16 else None
+    best = wgmma_schedule(machine, shape, run, sweeps) if bits == 16 else None
     return [*filter(None, [best]), *sorted(schedules, key=lambda each: each.stages == 1)]
 
 
-def wgmma_schedule(machine: Machine, shape: tuple[int, int, int], run: int, passes: int = 1) -> SkinnySchedule | None:
+def wgmma_schedule(machine: Machine, shape: tuple[int, int, int], run: int, sweeps: int = 1) -> SkinnySchedule | None:
     """For plain 16-bit weights."""
     if not machine.has(Feature.WGMMA | Feature.TMA):
         return None
-    return _for_one_row(machine, *shape[1:], passes) if shape[0] == 1 else _for_rows(machine, *shape[:2], run)
+    return _for_one_row(machine, *shape[1:], sweeps) if shape[0] == 1 else _for_rows(machine, *shape[:2], run)
 
 
-def _for_one_row(machine: Machine, n: int, k: int, passes: int) -> SkinnySchedule | None:
+def _for_one_row(machine: Machine, n: int, k: int, sweeps: int) -> SkinnySchedule | None:
     """If one block on each SM can hold all the weights, that leaves room for the kernels after it to load theirs.
 
     Few but long tiles get an SM each, and all of its memory, or two of them might share one while others idle.
@@ -103,10 +103,10 @@ def _for_one_row(machine: Machine, n: int, k: int, passes: int) -> SkinnySchedul
     if k < GEMV_TILE_K:
         return None
     laps = ceil_div(n, PARTS * SHORTEST_RUN * machine.sms)
-    if laps == 1 and passes * k >= 2 * MOST_STAGES * GEMV_TILE_K:
+    if laps == 1 and sweeps * k >= 2 * MOST_STAGES * GEMV_TILE_K:
         folds = min(LONG_FOLDS, key=lambda each: round_up(k, each * FOLD_K))
         return SkinnySchedule(SHORTEST_RUN, folds * FOLD_K, 128, 2, machine.sms, True, 8, folds, resident=1)
-    blocks = machine.sms * (1 if laps * passes * ceil_div(k, GEMV_TILE_K) <= MOST_STAGES else 2)
+    blocks = machine.sms * (1 if laps * sweeps * ceil_div(k, GEMV_TILE_K) <= MOST_STAGES else 2)
     return SkinnySchedule(SHORTEST_RUN, GEMV_TILE_K, 128, 2, blocks, True, 8, folds=GEMV_FOLDS)
 
 
