@@ -24,6 +24,7 @@ from tilewright.graph.ir.nodes import (
     Scatter,
     TemplateCall,
     Value,
+    overwritten,
 )
 from tilewright.graph.passes.groups import Group
 from tilewright.graph.passes.inline import only_moves
@@ -134,9 +135,8 @@ class _Lowering:
 
     def _overwritten(self, group: Group) -> dict[Value, Value]:
         """For each output that starts out as another value, that value."""
-        calls = (each.mutations for each in group.anchors if isinstance(each, TemplateCall))
-        scatters = {x.output: x.base for each in group.epilogues for x in self._scatters(each) if x.base}
-        return scatters | {new: old for mutations in calls for new, old in mutations.items()}
+        nodes = *(x for each in group.epilogues for x in self._scatters(each)), *group.anchors
+        return {new: old for node in nodes for new, old in overwritten(node).items() if old}
 
     def _inputs(self, group: Group) -> list[Value]:
         """A value that the kernel both overwrites and reads is there twice."""

@@ -57,7 +57,7 @@ class Fake(Shaped):
 
 
 class Operator(str):
-    """The name of the operator that a value comes of, which knows the `layer` that called it."""
+    """The name of the operator that defines a value. `layer` is the submodule that called it."""
 
     layer: str
 

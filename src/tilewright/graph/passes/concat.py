@@ -47,7 +47,7 @@ def _cuts(body: Expr) -> dict[Var, set[Size]]:
 class _Joiner:
     """`domains` has the values whose readers can run in their own kernel, with the number of positions in that.
 
-    The values in `movable` own memory of which nothing else has a say.
+    The values in `movable` may be placed inside a concatenation: none is a result, or is written in place.
     """
 
     def __init__(self, graph: Graph) -> None:

@@ -1,4 +1,4 @@
-"""Under `dynamic=True` Dynamo makes a symbol of every float that a module holds, such as a norm's epsilon."""
+"""Specialises floats early. Under `dynamic=True`, Dynamo makes a symbol of each, such as a norm's epsilon."""
 
 from torch import SymFloat, fx
 

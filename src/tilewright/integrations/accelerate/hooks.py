@@ -64,7 +64,7 @@ def hooked_inside(module: nn.Module) -> list[nn.Module]:
 
 
 def holds_weights(module: nn.Module) -> bool:
-    """Whether a hook has a say in the weights' memory. One that moves the module as a whole has none."""
+    """Whether a hook offloads or casts the weights. One that moves the module as a whole does not count."""
     return any(type(hook).__name__ in _FOR_WEIGHTS and getattr(hook, "offload", True) for hook in hooks_of(module))
 
 

@@ -11,7 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from tilewright.torch_private import global_forward_hooks, global_forward_pre_hooks
 
 
-def _is_foreign(hook: object) -> bool:
+def _is_users(hook: object) -> bool:
     """A hook would see padded chunks, and steps that nobody asked for. Those that shard a module do not mind."""
     return not str(getattr(hook, "__module__", "")).startswith(("torch.distributed.", "transformers."))
 
@@ -32,7 +32,7 @@ def obstacle_in(model: Any, modules: Sequence[Any]) -> str:
     if getattr(model, "hf_quantizer", None) or len(devices) != 1 or model.device.type not in ("cpu", "cuda"):
         return "it is quantised by another library, or is not on one GPU or on the CPU"
     hooks = (chain(each._forward_hooks.values(), each._forward_pre_hooks.values()) for each in modules[1:])
-    if global_forward_hooks or global_forward_pre_hooks or any(map(_is_foreign, chain.from_iterable(hooks))):
+    if global_forward_hooks or global_forward_pre_hooks or any(map(_is_users, chain.from_iterable(hooks))):
         return "a submodule has a forward hook"
     if not _has_own_attention(config := getattr(model.get_decoder(), "config", model.config)):
         return f"its attention function, {config._attn_implementation!r}, is not transformers' sdpa or eager"

@@ -19,7 +19,7 @@ from tilewright.kernels.core.view import View
 SUBTILE_COLUMNS, TMA_ROWS = 32, 16
 LARGEST_WIDE_SUBTILE = 8192
 ODD_UNIT = 2
-LEAST_TURNED_ROWS = 48  # A transposed tile of so many is turned in shared memory, and stored in vectors.
+LEAST_STAGED_ROWS = 48  # A transposed tile of so many goes through shared memory, to be stored in vectors.
 MOST_HELD_OUTPUTS = 2  # With more, the registers spill.
 MOST_STAGED = 4096  # Accumulators at a time. With more, the epilogue of a 128 x 256 tile spills registers.
 
@@ -373,7 +373,7 @@ class Declared:
                 T.copy(values, whole)
                 for reduction in reductions:
                     reduction.add(params, corner, whole, self.point)
-            elif reductions or (height >= LEAST_TURNED_ROWS if transposed else are_scattered):
+            elif reductions or (height >= LEAST_STAGED_ROWS if transposed else are_scattered):
                 columns = width if transposed else _subtile_columns(height, width)
                 subtile = T.alloc_shared((height, columns), dtype)
                 for piece in T.serial(width // columns):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tilewright.language as T
-from tilewright.kernels.core.epilogue import LEAST_TURNED_ROWS, Declared
+from tilewright.kernels.core.epilogue import LEAST_STAGED_ROWS, Declared
 from tilewright.kernels.core.launch import Params, Traced
 from tilewright.kernels.experts.heuristics import STREAMED, ExpertSchedule
 from tilewright.kernels.experts.routing import clamped_expert
@@ -72,13 +72,13 @@ class ExpertTiles:
     def store(self, params: Params, totals: Sequence[Traced], top: Traced, left: Traced) -> None:
         # Unrolled over a tall tile, gathers with their masks would take NVRTC minutes.
         schedule, rolled = self.schedule, bool(self.epilogue.tables) and self.epilogue.coalesces
-        if schedule.transposed and schedule.height < LEAST_TURNED_ROWS:
-            turned = [T.alloc_shared(each.shape[::-1], "float32") for each in totals]
-            for total, each in zip(totals, turned, strict=True):
+        if schedule.transposed and schedule.height < LEAST_STAGED_ROWS:
+            staged = [T.alloc_shared(each.shape[::-1], "float32") for each in totals]
+            for total, each in zip(totals, staged, strict=True):
                 T.transpose(total, each)
             for i, j in T.Parallel(schedule.height, schedule.tile_n):
                 if left + j < self.n:
-                    self.epilogue.store(params, (top + i, left + j), self.values(turned, i, j))
+                    self.epilogue.store(params, (top + i, left + j), self.values(staged, i, j))
         elif self.weights.interleaved:
             halves = [T.alloc_fragment((schedule.tile_m, schedule.tile_n), "float32") for _ in range(2)]
             for i, j in T.Parallel(schedule.tile_m, schedule.tile_n):

@@ -44,7 +44,7 @@ def _sweep(params: Params, bodies: AttentionTiles, batch: Traced, head: Traced, 
 
     query_tile, key_tile = (T.alloc_shared((rows, padded(depth)), dtype) for rows in (queries, keys))
     value_tile, weights = T.alloc_shared((keys, columns), dtype), T.alloc_shared((keys, queries), dtype)
-    logits, masses = (T.alloc_fragment((keys, queries), FLOAT) for _ in range(2))
+    logits, partial_sums = (T.alloc_fragment((keys, queries), FLOAT) for _ in range(2))
     total = T.alloc_fragment((columns, queries), FLOAT)
     row_max, decay, row_sum = (T.alloc_fragment((queries,), FLOAT) for _ in range(3))
 
@@ -56,7 +56,7 @@ def _sweep(params: Params, bodies: AttentionTiles, batch: Traced, head: Traced, 
     first, steps = bodies.steps((visible[START] - origin, visible[END] - origin), split)
     fetch(params, inputs.query, (batch, head, 0, 0), query_tile)
     T.clear(total)
-    T.clear(masses)
+    T.clear(partial_sums)
     T.fill(row_max, scoring.lowest)
     for step in T.Pipelined(steps, num_stages=schedule.stages):
         unseen = origin + (first + step) * keys
@@ -71,13 +71,13 @@ def _sweep(params: Params, bodies: AttentionTiles, batch: Traced, head: Traced, 
             decay[i] = T.exp2((decay[i] - row_max[i]) * gain)
         for j, i in T.Parallel(keys, queries):
             weight = T.exp2((logits[j, i] - row_max[i]) * gain)
-            masses[j, i] = masses[j, i] * decay[i] + weight
+            partial_sums[j, i] = partial_sums[j, i] * decay[i] + weight
             weights[j, i] = weight
         for j, i in T.Parallel(columns, queries):
             total[j, i] *= decay[i]
         fetch(params, inputs.value, (batch, head // extents.group, key, 0), value_tile, is_streamed)
         T.gemm(value_tile, weights, total, transpose_A=True)
-    T.reduce_sum(masses, row_sum, dim=0)
+    T.reduce_sum(partial_sums, row_sum, dim=0)
     return total, row_max, row_sum
 
 

@@ -56,15 +56,15 @@ def grouped_gemm_kernel(types: Params, counts: Sequence[int], tile_m: int, exact
         with T.Kernel(T.ceildiv(a.shape[0], tile_m), sum(counts), threads=128) as (row, column):
             a_tile, weight_tile = (T.alloc_shared((extent, tile_k), a.dtype) for extent in (tile_m, TILE_N))
             total = T.alloc_fragment((TILE_N, tile_m), "float32")
-            turned = T.alloc_shared((tile_m, TILE_N), out.dtype)
+            staged = T.alloc_shared((tile_m, TILE_N), out.dtype)
             # The branches look like tiles of different lengths, for which a persistent grid would pair them up.
             # The results are too small for BF16x6: see `accuracy.py`.
             T.annotate_pass_configs({"tw.schedule": {"persistent": 0, "bf16x6": bf16x6.NEVER}})
             T.clear(total)
             bodies = [partial(_tile, a, each, row * tile_m, (a_tile, weight_tile, total), exact) for each in weights]
             tiles.dispatch(list(map(tiles.Tiles, counts, bodies)), column)
-            T.transpose(total, turned)
-            T.copy(turned, out[row * tile_m, column * TILE_N])
+            T.transpose(total, staged)
+            T.copy(staged, out[row * tile_m, column * TILE_N])
 
     return grouped_gemm
 
