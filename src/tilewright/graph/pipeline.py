@@ -29,6 +29,7 @@ from tilewright.graph.passes.attention import drop_unused_log_sum_exps, fuse_att
 from tilewright.graph.passes.column_sums import fuse_column_sums
 from tilewright.graph.passes.concat import join_in_place
 from tilewright.graph.passes.draws import merge_reservations
+from tilewright.graph.passes.extrema import round_beside_extrema
 from tilewright.graph.passes.fusion import fuse
 from tilewright.graph.passes.gathered_weights import route_gathered_weights
 from tilewright.graph.passes.gemm_scales import hoist_gemm_scales
@@ -71,6 +72,7 @@ def schedule(graph: Graph, machine: Machine, settings: Settings, foresee: Forese
     graph = run(fuse_linear_cross_entropy, graph, machine)
     graph = run(merge_reservations, graph)
     graph = run(split_stacked_projections, graph, machine)
+    graph = run(round_beside_extrema, graph, machine)
     graph = run(inline_maps, graph)
     graph = run(drop_unused_log_sum_exps, graph)
     graph = run(choose_layouts, graph, machine)

@@ -72,6 +72,17 @@ def test_a_float16_product_may_be_out_of_range_until_it_is_scaled(size, scale):
     agrees(model, halves((9, 80), (80, 24), scale=size))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_fused_tensor_stays_within_its_own_extrema(target, device, dtype):
+    def model(x):
+        y = x * 0.3
+        return y - y.amin(-1, True), y.max(-1, True).values - y, y / y.abs().amax(-1, True)
+
+    x = torch.randn(16, 40_000 if device == "cuda" else 64, device=device).to(dtype)
+    above, below, share = tw.compile_model(Function(model), (x,), target=target)(x)
+    assert not above.amin(-1).any() and not below.amin(-1).any() and share.abs().amax(-1).eq(1).all()
+
+
 class Layer(nn.Module):
     """A Llama layer as transformers writes it, with grouped heads copied out and a dense mask."""
 
