@@ -19,6 +19,7 @@ from tests.integrations.diffusers.tiny_pipelines import Twins, differ
 from tests.integrations.diffusers.tiny_transformers import HEADS, lora, pipeline
 from tilewright.executor.instance import Instance
 from tilewright.integrations.diffusers import forward
+from tilewright.integrations.diffusers.lora import scaled
 
 pytestmark = [pytest.mark.usefixtures("exact_inference"), pytest.mark.filterwarnings("error:.*runs in PyTorch")]
 
@@ -232,14 +233,13 @@ def test_a_lora_that_is_prepared_for_hot_swapping_has_its_strength_followed(twin
         assert differ(both.draw(), loaded)
 
 
-def test_a_calls_scale_reaches_an_adapter_that_was_put_into_one_block(twins):
-    def adapt(pipe):
-        torch.manual_seed(0)
-        config = LoraConfig(r=4, lora_alpha=80, target_modules=["to_v"], init_lora_weights=False)
-        inject_adapter_in_model(config, pipe.transformer.blocks[0])
-
-    both = twins("wan", before=adapt)
-    assert differ(both.draw(attention_kwargs={"scale": 0.1}), both.draw())
+def test_a_calls_scale_reaches_an_adapter_that_was_put_into_one_block():
+    network = pipeline("wan")[0].transformer
+    inject_adapter_in_model(LoraConfig(r=4, lora_alpha=8, target_modules=["to_v"]), network.blocks[0])
+    strengths = network.blocks[0].attn1.to_v.scaling
+    with scaled(network, {"attention_kwargs": {"scale": 0.25}}):
+        assert strengths == {"default": 0.5}
+    assert strengths == {"default": 2}
 
 
 def test_an_adapter_of_pefts_own_is_followed(twins):
