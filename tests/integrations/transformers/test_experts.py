@@ -92,10 +92,11 @@ def test_torch_compile_lowers_the_functions_of_transformers(implementation, dtyp
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
-def test_a_block_trains(dtype, default_target, plans):
+def test_a_block_trains(dtype, default_target, request):
     (target, device), model = default_target, tiny_model("qwen3_moe", **FAMILIES["qwen3_moe"])
     if dtype != torch.bfloat16 and not hasattr(torch.ops.transformers, "grouped_mm_fallback_backward"):
         pytest.skip("this version of transformers reads values in that dtype's backward")
+    plans = request.getfixturevalue("plans")
     block = model.model.layers[0].mlp.to(device, dtype).train()
     x, gradient = torch.randn(2, 2, 21, 32).to(device, dtype)
     results = []

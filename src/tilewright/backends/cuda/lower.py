@@ -197,7 +197,6 @@ class _Lowering:
             is_early = machine.Preload in kinds or machine.AwaitPreviousKernel not in kinds
             if role == "producer" and self.schedule.pace and is_early and len(mainloops) == 1:
                 self.rings[mainloops[0]].pause = self.pause
-                self.rings[mainloops[0]].in_flight = self.schedule.in_flight * (machine.Preload not in kinds)
         declarations: list[Stmt] = []
         for buffer in buffers_in(body):
             if buffer.scope in ("fragment", "local"):

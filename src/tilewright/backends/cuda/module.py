@@ -12,9 +12,8 @@ from tilewright.errors import ArgumentError, Remark, Span
 from tilewright.ir.expr import Expr
 
 CHOICES = (
-    "pace", "in_flight",
     "raster_group", "interleave", "join", "multicast", "pair", "partial_sums", "persistent", "rotate", "subtiles",
-    "stages", "consumers", "tiles", "ping_pong", "bf16x6", "gather", "wgmma", "merge", "spread",
+    "stages", "consumers", "tiles", "ping_pong", "bf16x6", "gather", "wgmma", "merge", "spread", "pace",
 )  # fmt: skip
 INCLUDE = Path(__file__).parent / "include"
 

@@ -118,7 +118,6 @@ class _Planner:
             self.kernel.threads,
             consumers,
             pace=self.pace,
-            in_flight=self.options.choice("in_flight", 0),
         )
 
     def tile_order(self) -> TileOrder | None:

@@ -50,7 +50,6 @@ class Ring:
             on_chip(f"{name}_{role}", [self.depth], UINT64, "shared") for role in ("full", "empty")
         )
         self.pause: Callable[[int], Block] = lambda size: ()  # Before the first loads of so many bytes.
-        self.in_flight = 0
         self._step = on_chip(f"{name}_step", (), UINT32, "local")
         self._stage = Buffer(f"{name}_stage", (), INT32, "local", period=self.depth)
         self.stage = self._stage[0] if self.depth > 1 else ZERO
@@ -117,12 +116,6 @@ class Ring:
         is_refill = self._step[0] >= _unsigned(self.depth)
         again = guarded(is_refill, self._issue("barrier_add_bytes", early, memory, rank, map_of)) if early else ()
         loads = *again, *self._issue("barrier_expect", others, memory, rank, map_of)
-        if thread is None and self.in_flight:
-            hold = invoke("barrier_wait", pointer(self.full, self._stage_before(self.in_flight)), 0)
-            early_hold = guarded(
-                all_of([self._step[0] >= _unsigned(self.in_flight), self._step[0] < _unsigned(self.depth)]), [hold]
-            )
-            return *self.advance(), *early_hold, free, *loads
         if thread is None:
             is_filling = all_of([self._step[0] > _unsigned(0), self._step[0] < _unsigned(self.depth)])
             pause = () if early else self.pause(_bytes_of(others))

@@ -41,7 +41,6 @@ class Schedule:
     multicast: frozenset[Buffer] = frozenset()
     lone_bytes: int = 0
     pace: int = 0
-    in_flight: int = 0
 
     @property
     def consumer_threads(self) -> int:
