@@ -83,6 +83,11 @@ def test_a_fused_tensor_stays_within_its_own_extrema(target, device, dtype):
     assert not above.amin(-1).any() and not below.amin(-1).any() and share.abs().amax(-1).eq(1).all()
 
 
+def test_a_divisor_that_has_no_finite_reciprocal_may_follow_the_gemm():
+    x = torch.randn(9, 80) * 2e-39
+    agrees(lambda x, s, w: (x / s) @ w, [x, torch.full((9, 1), 2e-39), torch.randn(80, 24)], kernels=["gemm"])
+
+
 class Layer(nn.Module):
     """A Llama layer as transformers writes it, with grouped heads copied out and a dense mask."""
 

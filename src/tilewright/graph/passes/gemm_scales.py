@@ -1,15 +1,26 @@
 """Moves the scales of a GEMM's operands into its epilogue."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 
 from tilewright.graph.ir.builder import Builder, is_view, replaced
-from tilewright.graph.ir.indexing import axes
+from tilewright.graph.ir.indexing import Index, axes
 from tilewright.graph.ir.nodes import Graph, TemplateCall, Value
-from tilewright.graph.ops.scalars import divide, tree
+from tilewright.graph.ops.scalars import divide
 from tilewright.graph.passes.rewriting import element_of, rewrite_gemms, value_of, window_of
-from tilewright.ir.expr import Binary, Cast, Expr, const
+from tilewright.ir.expr import Binary, Cast, Expr
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.gemm.template import Gemm
+
+
+class _Scaled(NamedTuple):
+    """An input or a weight, which is multiplied or divided by a scale for each row."""
+
+    plain: Value
+    scale: Value
+    apply: Callable[[Expr, Expr], Expr]
 
 
 def hoist_gemm_scales(graph: Graph, machine: Machine) -> Graph:
@@ -24,20 +35,26 @@ def _hoisted(g: Builder, node: TemplateCall) -> Value | None:
     factored = [None if window_of(node) else _factored(g, each) for each in node.operands]
     if not any(factored):
         return None
-    a, b = (parts[0] if parts else value_of(g, x) for parts, x in zip(factored, node.operands, strict=True))
-    [found], (of_a, of_b) = g.call(Gemm(a.stored, unscaled=a.stored == torch.float16), a, b), factored
-    scales = [each for each in (of_a and of_a[1], of_b and g.transposed(of_b[1])) if each is not None]
-    factors = found, *scales
-    return g.map(found.sizes, node.output.stored, lambda i: tree(Expr.__mul__, [g.element(x, i) for x in factors]))
+    a, b = (each.plain if each else value_of(g, x) for each, x in zip(factored, node.operands, strict=True))
+    [found] = g.call(Gemm(a.stored, unscaled=a.stored == torch.float16), a, b)
+    scales = [(x.apply, g.transposed(x.scale) if is_b else x.scale) for is_b, x in enumerate(factored) if x]
+
+    def scaled(index: Index) -> Expr:
+        total = g.element(found, index)
+        for apply, scale in scales:
+            total = apply(total, g.element(scale, index))
+        return total
+
+    return g.map(found.sizes, node.output.stored, scaled)
 
 
-def _factored(g: Builder, x: Value) -> tuple[Value, Value] | None:
-    """An operand that is a scaled input or weight, as that and a factor for each row."""
+def _factored(g: Builder, x: Value) -> _Scaled | None:
+    apply: Callable[[Expr, Expr], Expr]
     match g.opened(element_of(g, x)):
         case Binary("*", a, b):
-            choices = [(a, b), (b, a)]
-        case Binary("/", a, b):
-            choices = [(a, divide(const(1.0), b))]
+            apply, choices = Expr.__mul__, [(a, b), (b, a)]
+        case Binary("/", a, b):  # The reciprocal of a tiny divisor would overflow.
+            apply, choices = divide, [(a, b)]
         case _:
             return None
     k = axes(x.sizes)[-1]
@@ -47,6 +64,6 @@ def _factored(g: Builder, x: Value) -> tuple[Value, Value] | None:
             source = source.value
         is_given = is_view(source) and not source.buffers & g.definitions.keys()
         if is_given and k in plain.variables and k not in factor.variables:
-            sizes = replaced(x.sizes, -1, 1)
-            return g.map(x.sizes, x.stored, lambda _: plain), g.map(sizes, torch.float32, lambda _: factor)  # noqa: B023
+            scale = g.map(replaced(x.sizes, -1, 1), torch.float32, lambda _: factor)  # noqa: B023
+            return _Scaled(g.map(x.sizes, x.stored, lambda _: plain), scale, apply)  # noqa: B023
     return None
