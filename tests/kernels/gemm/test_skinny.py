@@ -105,8 +105,8 @@ def test_a_gated_block_of_gemvs_is_two_launches(target, device):
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", pytest.param("sm_80", marks=pytest.mark.slow)])
-def test_a_block_of_a_gemv_has_one_epilogue_for_several_sweeps(arch, monkeypatch):
-    """Ten blocks take these in 2 and in 4 sweeps, the last of which are ragged."""
+def test_a_block_of_a_gemv_takes_several_tiles(arch, monkeypatch):
+    """Ten blocks take these in 2 and in 4 laps, the last of which are ragged."""
     monkeypatch.setitem(CHIPS, arch, replace(CHIPS[arch], sms=5))
     inputs, target = (torch.randn(1, 264), torch.randn(24), torch.randn(24), torch.tensor([4])), f"sim -arch={arch}"
     check(Projections(1, 48), inputs, target, "cpu", torch.float16)

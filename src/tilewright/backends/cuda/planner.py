@@ -33,9 +33,9 @@ from tilewright.passes.tile_scheduler import TileScheduler
 SECTOR_BYTES = 32
 LEAST_MULTICAST_BYTES = 768 << 10  # What an SM must load for multicast to repay the launch of clusters.
 MOST_SCRATCH_BYTES = 1024  # Such as the parts of a reduction across warps.
-# Bytes a cycle for each SM, which is about what DRAM gives. If every SM asked for all its stages of streamed weights at
+# Bytes a cycle for each SM, a little under what DRAM gives. If every SM asked for all its stages of streamed weights at
 # once, the loads of the short kernel that is still running would queue behind them for a microsecond or two.
-PACE = 18
+PACE = 12
 
 
 def gemm_registers(stmts: Iterable[Stmt], layouts: Mapping[Buffer, Layout]) -> int:

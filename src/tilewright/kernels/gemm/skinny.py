@@ -32,7 +32,6 @@ from tilewright.kernels.gemm.skinny_mainloops import (
 from tilewright.language.core.formats import WeightFormat
 
 MOST_EARLY_BYTES = 16 << 10  # Of a prologue's own weights, which take shared memory from the stages.
-MOST_SWEEPS, LEAST_BUSY_SHARE = 12, 0.9
 
 
 def tile_width(segment: Segment, schedule: SkinnySchedule) -> int:
@@ -40,20 +39,12 @@ def tile_width(segment: Segment, schedule: SkinnySchedule) -> int:
     return PARTS // len(segment) * schedule.part_n
 
 
-def _tile_counts(segments: Sequence[Segment], schedule: SkinnySchedule, sweeps: int) -> list[int]:
-    return [int(ceil_div(each[0].n, sweeps * tile_width(each, schedule))) for each in segments]
+def _tile_counts(segments: Sequence[Segment], schedule: SkinnySchedule) -> list[int]:
+    return [int(ceil_div(each[0].n, tile_width(each, schedule))) for each in segments]
 
 
 def skinny_blocks(segments: Sequence[Segment], schedule: SkinnySchedule) -> int:
-    """Of a kernel whose epilogues reduce, and whose tiles are therefore one sweep each."""
-    return min(schedule.blocks, sum(_tile_counts(segments, schedule, 1)))
-
-
-def _sweeps(segments: Sequence[Segment], schedule: SkinnySchedule) -> int:
-    """A GEMV's epilogue is a chain of latencies in a few threads. So a block has only one, if that idles few blocks."""
-    sweeps = int(ceil_div(sum(_tile_counts(segments, schedule, 1)), schedule.blocks))
-    share = sum(_tile_counts(segments, schedule, sweeps)) / schedule.blocks
-    return sweeps if schedule.on_gpu and sweeps <= MOST_SWEEPS and LEAST_BUSY_SHARE <= share <= 1 else 1
+    return min(schedule.blocks, sum(_tile_counts(segments, schedule)))
 
 
 def configure(params: Params, problem: Problem, kind: type[Mainloop], schedule: SkinnySchedule, sweeps: int) -> None:
@@ -86,17 +77,13 @@ def sweep(
 @T.macro
 def _tile(mainloop: Mainloop, segment: Segment, epilogue: RunningEpilogue, tile: Traced) -> None:
     problem, width = mainloop.problem, tile_width(segment, mainloop.schedule)
-    corner, starts = tile * problem.sweeps * width, range(0, mainloop.tile_n, width)
+    corner, starts = tile * width, range(0, mainloop.tile_n, width)
     if problem.m != 1 or tile >= mainloop.schedule.blocks:
         epilogue.prefetch(corner)
-    if problem.sweeps == 1:
-        sweep(mainloop, segment, corner, 0)
-    else:
-        for turn in T.serial(problem.sweeps):
-            sweep(mainloop, segment, corner + turn * width, turn)
+    sweep(mainloop, segment, corner, 0)
 
     def values(i: Traced, j: Traced) -> list[Traced]:
-        return [mainloop.result(j // width * mainloop.tile_n + start + j % width, i) for start in starts]
+        return [mainloop.result(start + j, i) for start in starts]
 
     epilogue.store(corner, (extent_of(mainloop.params, problem.m), segment[0].n), values)
 
@@ -110,17 +97,16 @@ def skinny_gemm_kernel(
     schedule: SkinnySchedule,
 ) -> Traced:
     """`kind` is a class of `Mainloop`, and `a` says where its A comes from."""
-    counts = _tile_counts([segment for segment, _ in segments], schedule, problem.sweeps)
-    widths = [problem.sweeps * tile_width(segment, schedule) for segment, _ in segments]
+    counts = _tile_counts([segment for segment, _ in segments], schedule)
 
     @T.prim_func
     def skinny_gemm(*params: types) -> None:  # type: ignore[valid-type]
         with T.Kernel(min(schedule.blocks, sum(counts)), threads=schedule.threads) as block:
-            configure(params, problem, kind, schedule, ceil_div(sum(counts), schedule.blocks) * problem.sweeps)
+            configure(params, problem, kind, schedule, ceil_div(sum(counts), schedule.blocks))
             mainloop = kind(params, problem, schedule, a)
             running = [
-                (x, RunningEpilogue(each, params, (mainloop.rows, width), schedule.threads))
-                for (x, each), width in zip(segments, widths, strict=True)
+                (x, RunningEpilogue(each, params, (mainloop.rows, tile_width(x, schedule)), schedule.threads))
+                for x, each in segments
             ]
             work = [tiles.Tiles(n, partial(_tile, mainloop, *each)) for n, each in zip(counts, running, strict=True)]
             # A GEMV's first weights are there already, so only its prologue can hide the epilogues' loads.
@@ -175,8 +161,6 @@ def emit_skinny_gemm(
     source: Traced
     if a.shape[0] == 1:
         problem, kind, source = declare_gemv(signature, arguments, weights, packing, schedule)
-        if not any(each.reductions for each in arguments.epilogues):
-            problem = replace(problem, sweeps=_sweeps(segments, schedule))
     else:
         problem, kind = _declare(signature, a, weights, packing), FoldedGemm if packing else SwappedMainloop
         source = signature.tensor(a), schedule.m
