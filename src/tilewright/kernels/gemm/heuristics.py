@@ -215,7 +215,10 @@ def _is_hopeless(problem: GemmProblem, machine: Machine, tile: GemmSchedule, few
     )
     overhangs = tile_m - 64 >= problem.m or (tile_n - 64 >= problem.n and not tile.transposed)
     is_small = tile_m * width < 64 * 64 and tile_m < problem.m and tile_n < problem.n
-    return bool(spills or overhangs or (is_small and fewest > 4 * machine.sms and problem.gemms == 1))
+    # In fp8, an epilogue of rows takes as long as the mainloop, and four narrow warpgroups ping-pong worse than two.
+    is_plain_fp8 = problem.is_plain and problem.element_bytes == 1 and not problem.promotes
+    is_crowded = is_plain_fp8 and problem.row_length and (tile_m, tile_n, tile.threads) == (128, 128, 256)
+    return bool(spills or overhangs or is_crowded or (is_small and fewest > 4 * machine.sms and problem.gemms == 1))
 
 
 def _candidates(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
