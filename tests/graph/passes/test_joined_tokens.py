@@ -117,6 +117,7 @@ def test_a_causal_convolution_neither_stores_nor_multiplies_its_padding(target, 
 def test_long_attention_shares_its_keys_between_two_blocks(target, device, monkeypatch):
     monkeypatch.setattr(heuristics, "LEAST_MULTICAST_KEYS", 256)
     monkeypatch.setattr(heuristics, "MULTICAST_TIME", 0.01)
-    args = [torch.randn(1, 2, 300, 72).half() for _ in "qkv"]  # Three tiles of queries, and so one to spare.
+    args = [torch.randn(1, 2, 300, width).half() for width in (72, 72, 128)]  # Three tiles of queries, one to spare.
+    args[1][:, 0, 200] *= 8  # Some rows' max then changes in the second step, and others' stands.
     engine = compare(Function(F.scaled_dot_product_attention), args, target, device)
     assert "(multicast)" in str(engine.report().kernels[0].kernel.report())

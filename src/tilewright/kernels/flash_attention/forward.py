@@ -127,13 +127,17 @@ class AttentionTiles:
         first, steps = self.steps(visible, split)
 
         fetch(params, inputs.query, (batch, head, corner[ROW], 0), query_tile)
+        queries = first_columns(query_tile, depth)
+        if schedule.holds_queries:
+            queries = T.alloc_fragment((height, depth), dtype)
+            T.copy(first_columns(query_tile, depth), queries)
         T.clear(total)
         T.clear(row_sum)
         T.fill(row_max, scoring.lowest)
         for step in T.Pipelined(steps, num_stages=schedule.stages):
             key = (first + step) * width
             fetch(params, inputs.key, (batch, head // extents.group, key, 0), key_tile)
-            operands = first_columns(query_tile, depth), first_columns(key_tile, depth)
+            operands = queries, first_columns(key_tile, depth)
             T.gemm(*operands, logits, transpose_B=True, policy=by_rows, clear_accum=True, exact=exact)
             scores.finish(logits, key, visible)
             T.copy(row_max, decay)
@@ -148,7 +152,8 @@ class AttentionTiles:
             for i in T.Parallel(height):
                 row_sum[i] = row_sum[i] * decay[i] + new_row_sum[i]
             for i, j in T.Parallel(height, columns):
-                total[i, j] *= decay[i]
+                if not schedule.skips_rescale or decay[i] != 1:
+                    total[i, j] *= decay[i]
             if scoring.dropout:
                 for i, j in T.Parallel(height, width):
                     kept = scores.is_kept(i, key + j)

@@ -32,9 +32,9 @@ NEIGHBOUR_OVERLAP = 0.988  # Separate blocks do not ping-pong, so they overlap l
 SPLIT_PRODUCT, SPLIT_A, SPLIT_B = 0.002, 0.11, 0.36  # For each product, and each element of an operand, in float32.
 DIAGONAL_COST = 0.1  # The share that masking adds to a step.
 SPLIT_STALLS = 1.4  # The price of a lone warpgroup, or of a tile that is too short for wgmma.
-WIDEST_RESULT = 256
+WIDE_HEAD, WIDEST_RESULT = 128, 256
 # So long a kernel runs at the GPU's power limit, where the loads that multicast spares buy a faster clock.
-LEAST_MULTICAST_KEYS, MULTICAST_TIME = 8192, 0.95
+LEAST_MULTICAST_KEYS, MULTICAST_TIME = 4096, 0.95
 MOST_DECODING_QUERIES, DECODING_KEYS, CLUSTERS = 16, 64, (8, 4, 2)
 FEWEST_HEADS, LONGEST_IN_CLUSTER = 4, 4096
 MOST_MERGED = 8192  # The sums that the first block of a cluster has room for.
@@ -76,6 +76,8 @@ class AttentionSchedule:
     If it `has_ranges`, it skips the keys that the mask function hides: see `key_ranges.py`. Unless it
     `is_staged`, the score function reads all its operands straight from memory. If it `is_decoding`, it is for the
     kernel in `decoding.py`. With `multicast`, two neighbouring blocks share their loads of keys and values.
+    One that `holds_queries` keeps them in registers, and one that `skips_rescale` leaves a row's sums alone while its
+    max stands. None of these three changes a bit of the result.
     """
 
     queries: int
@@ -88,6 +90,8 @@ class AttentionSchedule:
     is_staged: bool = True
     is_decoding: bool = False
     multicast: bool = False
+    holds_queries: bool = False
+    skips_rescale: bool = False
 
     @property
     def rows(self) -> int:
@@ -220,10 +224,22 @@ def _candidates(problem: AttentionProblem, machine: Machine) -> list[AttentionSc
         ]
         if found := [each for each in found if _resident_blocks(problem, machine, each)]:
             break
-    is_dense = not (problem.has_mask or problem.is_causal or problem.staged_bytes) and problem.element_bytes == 2
-    if is_dense and most_keys >= LEAST_MULTICAST_KEYS and machine.has(Feature.MULTICAST):
-        found += [replace(x, multicast=True) for x in found if (x.queries, x.keys, x.splits) == (128, 128, 1)]
-    return found
+    if problem.element_bytes != 2 or _columns(problem) < WIDE_HEAD or not machine.has(Feature.WGMMA):
+        return found
+    return [x for each in found for x in _sparing_power(problem, machine, each)]
+
+
+def _sparing_power(
+    problem: AttentionProblem, machine: Machine, schedule: AttentionSchedule
+) -> Iterator[AttentionSchedule]:
+    """Wide heads keep the tensor cores so busy that power limits the clock. Then it pays to do and to move less."""
+    schedule = replace(schedule, skips_rescale=True)
+    is_plain = not (problem.has_mask or problem.has_loads or problem.staged_bytes)
+    if is_plain and (schedule.queries, schedule.keys, schedule.columns, schedule.splits) == (128, 128, WIDE_HEAD, 1):
+        schedule = replace(schedule, holds_queries=problem.key_width <= WIDE_HEAD)
+        if np.max(problem.keys) >= LEAST_MULTICAST_KEYS and not problem.is_causal and machine.has(Feature.MULTICAST):
+            yield replace(schedule, multicast=True)
+    yield schedule
 
 
 @lru_cache(maxsize=4096)
