@@ -245,6 +245,10 @@ def _sparing_power(
 @lru_cache(maxsize=4096)
 def _best(family: AttentionProblem, grid: Grid, machine: Machine) -> Sequence[Schedules[AttentionSchedule]]:
     candidates = _candidates(family.at(*grid.samples), machine)
+    is_dense = family.element_bytes == 2 and not (family.has_mask or family.is_causal)
+    if grid.axes and is_dense and machine.has(Feature.WGMMA):
+        # A set would stretch a narrow tile over lengths at which each of its steps waits for a load.
+        candidates = [each for each in candidates if each.keys >= LENGTH.step] or candidates
     return grid.best(candidates, lambda schedules, *sizes: cycles(family.at(*sizes), machine, schedules))[0]
 
 

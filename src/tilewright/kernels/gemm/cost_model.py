@@ -92,6 +92,7 @@ THREAD_POWER = 0.249  # How an epilogue slows as fewer threads share it.
 WAVE_CYCLES = 616.0  # To drain and refill the tensor cores between the tiles of a single consumer.
 WINDOW_WAVE_CYCLES = 2980.0  # The same in a convolution, whose loads take longer to catch up.
 PERSISTENCE = 3000.0, 1000.0  # A persistent kernel's loss in one wave, and in more: it fetches no weights early.
+LATE_MATRIX_CYCLES = 2000.0  # Its further loss if the epilogue stages a matrix.
 PING_PONG_EXPOSURE = 0.338  # The share of an epilogue that the other consumer's wgmma do not hide.
 SPLIT_CYCLES = 1500.0
 RANK_CYCLES = 54.5  # For each block of a split.
@@ -224,6 +225,8 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     # Blocks that share an SM are its slots. If they do no arithmetic, they are priced as ping-pong consumers instead.
     room = np.array([[resident_blocks(problem, machine, x)] for x in schedules]) if problem.does_arithmetic else 1
     sharing = np.minimum(np.ceil(tiles * split / sms), np.where(schedule.one_wave, schedule.blocks, room))
+    if not problem.does_arithmetic:  # A dependent launch pairs up the blocks that can be, even if SMs are left idle.
+        sharing = np.maximum(sharing, schedule.blocks)
     slots = np.maximum(sms * sharing // split, 1)
     waves = np.ceil(tiles / slots)
 
@@ -250,7 +253,8 @@ def cycles(problem: GemmProblem, machine: Machine, schedules: Sequence[GemmSched
     if not problem.exact:
         energy = FETCH_ENERGY * np.maximum(1 / tile_m + 1 / width - 3 / 256, 0)
         work *= 1 + energy * (batches * m * n * problem.gemms * k > LONG_GEMM)
-    work += np.where(waves == 1, *PERSISTENCE) * (schedule.one_wave == 0)
+    persistence = np.where(waves == 1, *PERSISTENCE) + LATE_MATRIX_CYCLES * (problem.staged_bytes > 0)
+    work += persistence * (schedule.one_wave == 0)
     memory = _memory_cycles(problem, machine, schedule)
     total = START_CYCLES + overlapped(work, memory)
     total += _presplit_cycles(problem, machine, schedule) if problem.exact else 0

@@ -15,6 +15,7 @@ from tilewright.kernels.reduction.tiling import Tiling
 MOST_HELD_VECTORS = 2
 FEW_ELEMENTS = 8
 BANKS_BYTES = 128
+FAT_BLOCK = 256  # Threads. Such blocks get an SM each if a row spans several axes, as a GroupNorm's does.
 
 
 @dataclass(frozen=True)
@@ -305,7 +306,7 @@ class ReductionTiles:
 def reduction_kernel(types: Params, body: ReductionTiles) -> Traced:
     def reduction(*params: list(types)) -> None:  # type: ignore[valid-type]
         with T.Kernel(*body.tiling.grid(params), threads=body.tiling.tile.threads) as place:
-            if body.tiling.tile.fold > 1:
+            if body.tiling.tile.threads >= FAT_BLOCK and any(each.axes_in(1) > 1 for each in body.epilogue.operands):
                 spread_blocks()
             body.tile(params, place)
 
