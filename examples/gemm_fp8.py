@@ -31,10 +31,12 @@ def make(M, N, K, block_M=128, across=2, stages=3, threads=256):
             a = T.alloc_shared((block_M, BLOCK), "float8_e4m3fn")
             b = T.alloc_shared((block_N, BLOCK), "float8_e4m3fn")
             scales_a = T.alloc_shared((block_M,), "float32")
+            scales_b = T.alloc_shared((across, steps), "float32")
             part = T.alloc_fragment((block_M, BLOCK), "float32")  # There are registers for only one.
             total = T.alloc_fragment((block_M, block_N), "float32")
             scales = [T.alloc_fragment((block_M,), "float32") for _ in range(across)]
 
+            T.copy(ScalesB[column * across, 0], scales_b)
             T.clear(total)
             for k in T.Pipelined(steps, num_stages=stages):
                 T.copy(A[row * block_M, k * BLOCK], a)
@@ -42,7 +44,7 @@ def make(M, N, K, block_M=128, across=2, stages=3, threads=256):
                 T.copy(ScalesA[k, row * block_M], scales_a)
                 for n, scale in enumerate(scales):
                     for i in T.Parallel(block_M):
-                        scale[i] = scales_a[i] * ScalesB[column * across + n, k]
+                        scale[i] = scales_a[i] * scales_b[n, k]
                 for n, scale in enumerate(scales):
                     T.gemm(a, b[n * BLOCK : (n + 1) * BLOCK, :], part, transpose_B=True, clear_accum=True)
                     for i, j in T.Parallel(block_M, BLOCK):

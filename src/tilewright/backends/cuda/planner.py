@@ -18,7 +18,7 @@ from tilewright.backends.cuda.resources import EPILOGUE_REGISTERS, MOST_STAGES, 
 from tilewright.backends.cuda.schedule import Schedule
 from tilewright.backends.cuda.shared_layouts import shared_layouts
 from tilewright.backends.cuda.tma import boxes_of
-from tilewright.ir.expr import Buffer, Const, static
+from tilewright.ir.expr import FALSE, Buffer, Const, static
 from tilewright.ir.program import WARP, WARPGROUP, Kernel, TileOrder
 from tilewright.ir.simplify import bounds, is_multiple
 from tilewright.ir.stmt import Copy, For, Gemm, If, Let, Stmt, While, effects_of
@@ -67,7 +67,8 @@ class _Planner:
         self.registers = (
             gemm_registers(walk(kernel.body), layouts) + _carried_registers(kernel, layouts) + EPILOGUE_REGISTERS
         )
-        gemms = (stmt for stmt in walk(kernel.body) if isinstance(stmt, AsyncGemm))
+        gemms = [stmt for stmt in walk(kernel.body) if isinstance(stmt, AsyncGemm)]
+        self.promotes = bool(gemms) and all(op.accumulate is FALSE and op.a.buffer.dtype.bits == 8 for op in gemms)
         self.launch_registers = max((launch_registers(op, op.n) for op in gemms), default=0)
         self.subtiles = {stmt.subtiles for stmt in walk(kernel.body) if isinstance(stmt, SubtileStore)}
         is_static = all(isinstance(extent, Const) for extent in kernel.grid)
@@ -175,6 +176,8 @@ class _Planner:
         is_long = stage * self.steps * max(self.tiles / self.chip.sms, 1) >= LEAST_MULTICAST_BYTES
         if is_long and any(_straddles_sectors(load.inputs[0]) for load in self.loads):
             sizes = [4, 2] if self.tiles <= self.chip.sms else [2]
+        elif is_long and self.promotes and schedule.scheduler.persistent:
+            sizes = [2]  # Such a loop awaits each stage early, and so feels the latency of a busy L2.
         if chosen := self.options.choice("multicast", 0):
             sizes = [chosen] * (chosen in (2, 4))
         is_tied = self.split > 1 or schedule.scheduler.cooperative or schedule.scheduler.paired_axis is not None
