@@ -213,7 +213,7 @@ class Wgmma(MatrixInstruction):
         k, m, n = counter("k", op.a.sizes[1] // step_k), counter("m", grid.m_tiles), counter("n", grid.warp_n // op.n)
         row, column = m * (16 * grid.warps_m), n * op.n
         first = ZERO if grid.is_lone else warp // grid.warps_m * grid.warp_n
-        hoisted = not (grid.is_lone or _lacks_registers(memory))
+        hoisted = not (grid.is_lone or form.sparse or _lacks_registers(memory))
         b_let, b_at = _descriptor(memory, op.b, 0, first, hoisted=hoisted)
         if form.a_in_registers:
             lets, a = [b_let], registers_at(memory, op.a, row, k * step_k)
