@@ -75,6 +75,7 @@ PRESPLIT_BYTES = 9.0  # What splitting an element beforehand moves over the bus;
 WIDEN_INSTRUCTIONS = 4.0  # For each weight.
 DRAIN_CYCLES = 150.0  # No wgmma on widened weights stays in flight from one step to the next.
 PROMOTE_CYCLES = 0.025  # For each element of an fp8 tile's accumulator.
+PROMOTE_STEP_CYCLES = 50.0  # What such a step was found to cost besides, in a grid of several waves.
 EXPOSED_ARITHMETIC = 0.7  # The share of either that the tensor cores wait for, if one warpgroup has its SM to itself.
 
 # A tile.
@@ -171,7 +172,7 @@ def _step_cycles(problem: GemmProblem, rates: Rates, schedule: Any, stages: Any,
             arithmetic, warpgroups = sharing * tall * each, sharing * schedule.threads / WARPGROUP
             exposed = EXPOSED_ARITHMETIC / warpgroups**2
             compute = np.maximum(compute, arithmetic) + exposed * np.minimum(compute, arithmetic)
-            compute += DRAIN_CYCLES * (problem.code_bits > 0)
+            compute += DRAIN_CYCLES if problem.code_bits else PROMOTE_STEP_CYCLES * (schedule.one_wave == 0)
     load = sharing * _load_cycles(problem, rates, schedule)
     return _slowest(compute, load, rates.load_latency / (stages - 1), LEAST_STEP_CYCLES) + STEP_CYCLES
 

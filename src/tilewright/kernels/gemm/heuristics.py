@@ -143,7 +143,9 @@ def _packed_tiles(least: GemmProblem, problem: GemmProblem, machine: Machine) ->
 
 
 def _fp8_tiles(problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:
-    for tile_m, tile_n in product((64, 128), (32, 64, 96, 128, 192, 256)):
+    """A width of 224 would straddle so many blocks of B that their scales would crowd the registers."""
+    shapes = [*product((64, 128), (32, 64, 96, 128, 192, 256)), *[(128, 224)] * (not problem.scale_bytes)]
+    for tile_m, tile_n in shapes:
         if tile_n * problem.gemms <= (256 if machine.has(Feature.WGMMA) else 128):
             yield GemmSchedule(tile_m, tile_n, 0, 2 * tile_m)
 

@@ -87,7 +87,8 @@ class ScaledGemm(DenseGemm):
         bs, self.b_scales = (others[::2], others[1::2]) if scaling.of_b else (others, ())
         super().__init__(replace(arguments, operands=[a, *bs]), segments, a.dtype, None, machine)
         self.a_scales = arguments.operands[1] if scaling.of_a else None
-        self.problem = replace(self.problem, converted_bytes=0, promotes=True)
+        scale_bytes = scaling.of_b * 4 / SCALED_BLOCK**2
+        self.problem = replace(self.problem, converted_bytes=0, promotes=True, scale_bytes=scale_bytes)
 
     def emit(self, queue: Queue, schedule: GemmSchedule) -> None:
         shared, bodies = self.declared(replace(schedule, joined=self.problem.gemms > 1))

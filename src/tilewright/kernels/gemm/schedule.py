@@ -39,7 +39,7 @@ class GemmProblem:
     It does so many `column_reductions`, along M. If it `needs_whole_tile`, blocks cannot share its columns.
     `share` is as in `Arguments`, and `row_length` as in `Epilogue`.
     Packed weights have codes of `code_bits`, and stream `scale_bytes` with each. One that `promotes` has the mainloop
-    of `scaled.py`.
+    of `scaled.py`, and `scale_bytes` if its Bs have scales.
     """
 
     batches: Any
