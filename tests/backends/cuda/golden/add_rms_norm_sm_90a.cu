@@ -60,13 +60,10 @@ reduction_kernel(f16* params0, const f16* params1, const f16* params2, const f16
     into0_reduced[0] = into0_reduced[0] + tw::load(&into0_reduced_parts_shared[part + 1]);
   }
   into0[0] = into0_reduced[0];
-  for (int step = 0; step < 1; ++step) {
-    tw::sync_block();
-    alignas(16) f16 value_1[8];
-    #pragma unroll
-    for (int lane = 0; lane < 8; ++lane) {
-      value_1[lane] = f16((float(chunks[lane]) + float(chunks_1[lane])) * tw::coarse::rsqrt(into0[0] * 0.0009765625f + 9.999999974752427e-07f) * float(columns[lane]));
-    }
-    tw::store_vector<8>(&params0[place1 * 1024 + thread * 8], value_1);
+  alignas(16) f16 value_1[8];
+  #pragma unroll
+  for (int lane = 0; lane < 8; ++lane) {
+    value_1[lane] = f16((float(chunks[lane]) + float(chunks_1[lane])) * tw::coarse::rsqrt(into0[0] * 0.0009765625f + 9.999999974752427e-07f) * float(columns[lane]));
   }
+  tw::store_vector<8>(&params0[place1 * 1024 + thread * 8], value_1);
 }
