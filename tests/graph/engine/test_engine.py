@@ -16,6 +16,7 @@ from torch.export import Dim
 
 import tilewright as tw
 from tests.graph.helpers import Function, check, reference
+from tilewright.graph.codegen.plan import Plan
 from tilewright.kernels.gemm import dense
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -300,6 +301,23 @@ def test_inference_mode_comes_and_goes():
         engine = tw.compile_model(module, (x.clone(),))
         found = [engine(x.clone()) for _ in range(3)]
     assert torch.equal(engine(x), found[-1])
+
+
+def test_constants_are_set_up_after_a_call_that_ran_out_of_memory(monkeypatch):
+    def out_of_memory(plan):
+        assert plan.kept
+        for each in plan.kept.values():
+            each.zero_()
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    module, x = Function(lambda x: x + torch.arange(8.0, device=x.device).cumsum(0)), randn(3, 8)
+    engine = tw.compile_model(module, (x,))
+    engine.refresh()
+    with monkeypatch.context() as patch:
+        patch.setattr(Plan, "set_up", out_of_memory)
+        with pytest.raises(torch.OutOfMemoryError):
+            engine(x)
+    matches(engine, module, x)
 
 
 def test_tuning_skips_a_candidate_that_fails(monkeypatch):

@@ -90,13 +90,15 @@ class Entry:
             return False
         if self._is_set_up:
             self.forget_graphs()
+        self._addresses = None  # If any of this fails, the next call does it all again.
         self.plan.follow_alignment()
-        self._addresses, self.residents = addresses, self.plan.residents()
+        self.residents = self.plan.residents()
         if updated := self.plan.steps.updated:
             self.footprints = [Footprint.of(self.residents[block], block in updated) for block in self._weights]
         if not self._is_set_up:
             self.plan.set_up()
             self._is_set_up = True
+        self._addresses = addresses
         return True
 
     def holds_only(self, other: "Entry") -> bool:
