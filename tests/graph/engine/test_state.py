@@ -366,11 +366,18 @@ def test_strides_count_where_they_matter(model):
         assert_close((engine(ours), ours), (model(theirs), theirs))
 
 
-@pytest.mark.parametrize(
-    "alias",
-    [lambda x: nn.functional.dropout(x, training=False), lambda x: x.type_as(x), lambda x: torch.einsum("ij->ji", x).T],
-    ids=["dropout", "type_as", "einsum"],
-)
+UNDECLARED_VIEWS = {
+    "dropout": lambda x: nn.functional.dropout(x, training=False),
+    "type_as": lambda x: x.type_as(x),
+    "einsum": lambda x: torch.einsum("ij->ji", x).T,
+    "unsafe_chunk": lambda x: x.unsafe_chunk(2)[0],
+    "unsafe_split": lambda x: x.unsafe_split_with_sizes([1, 2], 1)[1],
+    "unsafe_view": lambda x: torch.ops.aten._unsafe_view(torch.ops.aten.lift(torch.ops.aten.data(x)), [-1]),
+    "flat_buffer": lambda x: torch._utils._unflatten_dense_tensors(torch._utils._flatten_dense_tensors([x]), [x])[0],
+}
+
+
+@pytest.mark.parametrize("alias", UNDECLARED_VIEWS.values(), ids=UNDECLARED_VIEWS)
 def test_a_write_through_an_undeclared_view_arrives(alias):
     def model(x):
         y = x + 1

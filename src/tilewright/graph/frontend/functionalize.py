@@ -31,6 +31,16 @@ from tilewright.torch_private import (
     to_functional_tensor,
 )
 
+aten = torch.ops.aten
+
+# These give views, though their schemas do not say so. Each has a twin that does.
+_DECLARED_VIEWS: dict[object, OpOverload] = {
+    aten._unsafe_view.default: aten.view.default,
+    aten.lift.default: aten.alias.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
+
 
 def functionalized(trace: Trace) -> Trace:
     """Ends the graph."""
@@ -88,7 +98,7 @@ def _functional(tensor: Tensor) -> Any:
 
 def _replay(node: fx.Node, values: dict[fx.Node, Any], tape: Tape) -> Any:
     """PyTorch is shown only the views and the writes, since it would take every composite operator apart."""
-    target: Any = node.target
+    target: Any = _DECLARED_VIEWS.get(node.target, node.target)
     given: Any = fx.node.map_arg(fx.node.map_aggregate((node.args, node.kwargs), replayed), values.__getitem__)
     is_operator, written = isinstance(target, OpOverload), written_nodes(node)
     may_alias = is_operator and any(each.alias_info for each in target._schema.arguments)

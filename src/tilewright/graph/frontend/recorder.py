@@ -61,10 +61,13 @@ _HIDDEN_VIEWS = frozenset(
         "broadcast_tensors",
         "cartesian_prod",
         "conj_physical",
+        "data",
+        "flatten_dense_tensors",
         "meshgrid",
         "sum_to_size",
         "to_dense",
         "type_as",
+        "unflatten_dense_tensors",
         "unsafe_chunk",
     ]
 )
