@@ -143,3 +143,9 @@ def test_memory_that_another_library_would_read_is_refused():
     module = Layer(lambda self, x: x * self.total.data_ptr())
     with pytest.raises(tw.TilewrightError, match="another library"):
         tw.compile_model(module, (torch.randn(2, 5, 8),), target="cpu")
+
+
+def test_a_ratio_of_sizes_has_the_precision_of_a_complex_tensor():
+    module, x = Layer(lambda self, x: x * (x.shape[0] / 3)), torch.randn(7, 8, dtype=torch.complex128)
+    engine = tw.compile_model(module, (x,), target="cpu", dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    torch.testing.assert_close(engine(x), module(x), rtol=1e-14, atol=0)

@@ -363,7 +363,8 @@ def with_ratio_as_tensor(operation: Any, args: Any, mode: Any) -> Any:
     x, node = args[0], args[1].node
     if node.value is not None or node.compute is not None or not isinstance(x, torch.Tensor):
         return args
-    if (dtype := x.dtype if x.is_floating_point() else torch.get_default_dtype()).itemsize < 4:
+    dtype = x.dtype.to_real() if x.is_floating_point() or x.is_complex() else torch.get_default_dtype()
+    if dtype.itemsize < 4:
         return args
     with mode:
         numerator = aten.full.default((), sym_int(node.numerator), dtype=dtype, device=x.device)
