@@ -43,9 +43,8 @@ def fingerprint(trace: Trace, *context: object) -> str | None:
         lines.append(writer.text(env and ([*env.sources.items()], env.guards, env.is_wide)))
     except _Unknown:
         return None
-    # Decompositions read these.
-    switches = torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
-    lines.append(repr((context, ambient.switches(), switches)))
+    # Attention's decomposition reads the last.
+    lines.append(repr((context, ambient.switches(), torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed())))
     return hashlib.sha256("\n".join(lines).encode(errors="surrogatepass")).hexdigest()
 
 

@@ -1,1 +1,1 @@
-"""Pointwise kernels and device-side assertions."""
+"""Pointwise kernels, transposes and device-side assertions."""

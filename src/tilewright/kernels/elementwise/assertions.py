@@ -4,11 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tilewright.language as T
-from tilewright.ir.size import (
-    ceil_div,
-    maximum,
-    product,
-)
+from tilewright.ir.size import ceil_div, maximum, product
 from tilewright.kernels.core.epilogue import Declared, Epilogue, Function
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type, start_of
 

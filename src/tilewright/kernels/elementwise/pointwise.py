@@ -4,12 +4,7 @@ import math
 from dataclasses import dataclass
 
 import tilewright.language as T
-from tilewright.ir.size import (
-    Size,
-    ceil_div,
-    product,
-    upper_bound,
-)
+from tilewright.ir.size import Size, ceil_div, product, upper_bound
 from tilewright.kernels.core.access import contiguous_runs
 from tilewright.kernels.core.device import Machine, power_of_two
 from tilewright.kernels.core.epilogue import Declared, Epilogue, first_operand

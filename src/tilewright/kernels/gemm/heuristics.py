@@ -195,10 +195,9 @@ def _in_one_wave(
         if fewest > slots or (blocks > 1 and not is_crowded) or leaves_sms_idle:
             continue
         group = _raster_group(min(down, slots // row), across)
+        # A tall weight gradient in narrow boxes is a quarter slower on an H200 in rows, or in one group.
         if problem.is_m_major and tile.tile_n % 64 and down > 8 >= across > 4:
-            group = (
-                4  # A tall weight gradient in narrow boxes took a quarter longer on an H200 in rows, or in one group.
-            )
+            group = 4
         found = replace(tile, split=split, raster_group=group, one_wave=True, blocks=blocks)
         if (stages := stages_that_fit(problem, machine, found)) >= 2:
             found = replace(found, stages=stages)

@@ -44,9 +44,8 @@ def in_order(a: Entry, b: Entry) -> tuple[Entry, Entry]:
     if len(a) == 1 and a[0].dtype == "uint32":
         return fetched([T.max(a[0], b[0])]), fetched([T.min(a[0], b[0])])
     stays, pairs = T.alloc_var("bool", precedes(a, b)), list(zip(a, b, strict=True))
-    return fetched(T.if_then_else(stays, x, y) for x, y in pairs), fetched(
-        T.if_then_else(stays, y, x) for x, y in pairs
-    )
+    first = fetched(T.if_then_else(stays, x, y) for x, y in pairs)
+    return first, fetched(T.if_then_else(stays, y, x) for x, y in pairs)
 
 
 @dataclass(frozen=True)

@@ -108,18 +108,11 @@ class Sort(Template[int]):
     def emit(self, queue: Queue, arguments: Arguments, schedule: int) -> None:
         passes = Passes.of(queue, arguments, schedule, self.descending)
         length, entry_bytes = passes.x.shape[-1], sum(T.dtype(word).bytes for word in passes.order.words)
-        is_small = proves(
-            passes.x.numel() <= 2**18
-        )  # Then latency is the limit, which more blocks and threads shorten.
+        # Latency limits a small sort, and more blocks and threads shorten it.
+        is_small = proves(passes.x.numel() <= 2**18)
         longest = 2 * SMALLEST_TILE if is_small else LARGEST_SINGLE_PASS_BYTES // max(entry_bytes, 8)
-        chunk = (
-            schedule
-            if schedule <= longest
-            else SMALLEST_TILE
-            if schedule <= 4 * LARGEST_TILE and is_small
-            else LARGEST_TILE
-        )
-        tiling = SortTiling.of(chunk, 9 if is_small else 17)
+        chunk = SMALLEST_TILE if is_small and schedule <= 4 * LARGEST_TILE else LARGEST_TILE
+        tiling = SortTiling.of(schedule if schedule <= longest else chunk, 9 if is_small else 17)
 
         def launch(kernel: Traced, reach: int, *options: Traced) -> None:
             signature = Signature()
