@@ -88,6 +88,11 @@ def test_a_divisor_that_has_no_finite_reciprocal_may_follow_the_gemm():
     agrees(lambda x, s, w: (x / s) @ w, [x, torch.full((9, 1), 2e-39), torch.randn(80, 24)], kernels=["gemm"])
 
 
+def test_scales_keep_the_products_of_tiny_and_of_huge_rows_in_range():
+    x = torch.randn(20, 32) * torch.tensor([1e-25, 1e25]).repeat(10)[:, None]
+    agrees(lambda x, s: (x / s) @ (x / s).T, [x, x.abs().amax(1, keepdim=True)])
+
+
 class Layer(nn.Module):
     """A Llama layer as transformers writes it, with grouped heads copied out and a dense mask."""
 

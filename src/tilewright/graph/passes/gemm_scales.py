@@ -14,6 +14,8 @@ from tilewright.ir.expr import Binary, Cast, Expr
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.gemm.template import Gemm
 
+_WIDE_RANGES = (torch.bfloat16, torch.float32)
+
 
 class _Scaled(NamedTuple):
     """An input or a weight, which is multiplied or divided by a scale for each row."""
@@ -21,6 +23,7 @@ class _Scaled(NamedTuple):
     plain: Value
     scale: Value
     apply: Callable[[Expr, Expr], Expr]
+    has_wide_range: bool
 
 
 def hoist_gemm_scales(graph: Graph, machine: Machine) -> Graph:
@@ -35,6 +38,8 @@ def _hoisted(g: Builder, node: TemplateCall) -> Value | None:
     factored = [None if window_of(node) else _factored(g, each) for each in node.operands]
     if not any(factored):
         return None
+    if all(each and each.has_wide_range for each in factored):
+        factored[0] = None  # The scales may be what keeps the products within float32's range.
     a, b = (each.plain if each else value_of(g, x) for each, x in zip(factored, node.operands, strict=True))
     [found] = g.call(Gemm(a.stored, unscaled=a.stored == torch.float16), a, b)
     scales = [(x.apply, g.transposed(x.scale) if is_b else x.scale) for is_b, x in enumerate(factored) if x]
@@ -65,5 +70,6 @@ def _factored(g: Builder, x: Value) -> _Scaled | None:
         is_given = is_view(source) and not source.buffers & g.definitions.keys()
         if is_given and k in plain.variables and k not in factor.variables:
             scale = g.map(replaced(x.sizes, -1, 1), torch.float32, lambda _: factor)  # noqa: B023
-            return _Scaled(g.map(x.sizes, x.stored, lambda _: plain), scale, apply)  # noqa: B023
+            is_wide = any(each.stored in _WIDE_RANGES for each in source.buffers if isinstance(each, Value))
+            return _Scaled(g.map(x.sizes, x.stored, lambda _: plain), scale, apply, is_wide)  # noqa: B023
     return None
