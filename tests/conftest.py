@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections import defaultdict
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ ALIKE_ON_AMPERE = (
     "graph/", "integrations/", "ir/", "kernels/reduction/", "kernels/sorting/", "language/frontend/", "language/types/",
     "language/ops/test_scalars", "language/ops/test_generator", "language/ops/test_casts", "passes/test_scans",
 )  # fmt: skip
+# The cases of a test in these folders go to sim and to cpu in turn, unless `--targets` asks for both.
+IN_TURNS = ("backends/cuda/", "graph/", "kernels/")
 
 
 def gpu_targets():
@@ -45,10 +48,24 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
+def spare_cases(items):
+    """Those that the default run has no time for."""
+    cases = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and (target := item.callspec.params.get("target")) in HOST_TARGETS:
+            cases[item.function, target].append(item)
+    for (function, target), own in cases.items():
+        path = own[0].nodeid.removeprefix("tests/")
+        is_on_both = len(cases.get((function, "cpu"), ())) == len(cases.get((function, "sim"), ()))
+        if target == "sim -arch=sm_80" and path.startswith(ALIKE_ON_AMPERE):
+            yield from own
+        elif is_on_both and path.startswith(IN_TURNS):
+            yield from own[target == "sim" :: 2]
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--targets"):
-        alike = [item for item in items if item.nodeid.removeprefix("tests/").startswith(ALIKE_ON_AMPERE)]
-        spare = dict.fromkeys(item for item in alike if "sim-sm_80" in item.name)
+        spare = dict.fromkeys(spare_cases(items))
         config.hook.pytest_deselected(items=[*spare])
         items[:] = [item for item in items if item not in spare]
 

@@ -80,6 +80,7 @@ def test_a_script_and_its_children_run_unchanged(command):
     assert done.stderr.count('  File "') == 1
 
 
+@pytest.mark.slow
 def test_pytest_runs_as_a_module_and_its_status_is_kept(command):
     files = {"kernel.py": KERNEL, "test_it.py": TESTS}
     done = command("run", "--target", "cpu", "-m", "pytest", "-q", "-m", "not slow", files=files)

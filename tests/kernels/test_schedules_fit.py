@@ -30,6 +30,7 @@ def with_residual(point):
 
 
 @pytest.mark.parametrize("residual", [torch.float16, torch.float32])
+@pytest.mark.slow
 def test_a_split_k_gemm_has_room_for_its_partial_sums_and_its_residual(residual):
     queue = LargestSplits(HOPPER)
     left, right, out = (queue.empty(shape, torch.float16) for shape in ((480, 8192), (1280, 8192), (480, 1280)))

@@ -120,6 +120,7 @@ def test_threads_that_want_one_entry_build_it_once(empty_cache):
     assert len(builders) == 1
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_cache(empty_cache):
     script = f"""
 import os, runpy, time

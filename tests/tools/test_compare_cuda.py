@@ -49,6 +49,7 @@ def test_other_launches_of_the_same_kernels_are_seen(launches):
     assert differences(SOURCE, launches) == [f"the launches differ: 1 before, {len(launches)} after"]
 
 
+@pytest.mark.slow
 def test_a_models_kernels_and_launches_are_dumped_without_a_gpu(tmp_path):
     command = [sys.executable, TOOLS / "dump_cuda.py", tmp_path, "ops/gemm_4096"]
     subprocess.run(command, check=True, env=os.environ | {"TILEWRIGHT_TARGET": "sim"})

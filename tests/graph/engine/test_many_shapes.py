@@ -208,6 +208,7 @@ class Loop(nn.Module):
         return (x.view(2, len(range(x.shape[1])), 4, 4).transpose(1, 2).reshape(2, 4, -1) + 1).relu()
 
 
+@pytest.mark.slow
 def test_no_plan_is_dropped_for_the_number_of_shapes(traces, monkeypatch):
     monkeypatch.setattr(pipeline.Plan, "build_for", lambda *_: None)
     monkeypatch.setattr(engines.BoundCall, "run", lambda _: None)

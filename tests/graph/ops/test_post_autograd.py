@@ -120,6 +120,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_a_decomposed_export_has_the_launches_of_the_module(name):
     module, args = MODELS[name]()
     for each in module.modules():

@@ -35,6 +35,7 @@ def test_nothing_is_wrong_and_the_manual_lists_each_fallback(options):
     assert sum(each["status"] == "native" for each in found) > 0.8 * len(found)
 
 
+@pytest.mark.slow
 def test_what_the_manual_lists_does_run_in_pytorch():
     """In torch 2.11, `quantile` branches on its argument's values, and so is refused."""
     found = {each["status"] for each in results("--samples", "2", "--only", *listed("Always"))}

@@ -127,6 +127,7 @@ def test_a_large_mean_costs_no_digits(default_target):
         (lambda x, first, _: torch.cat([first(x), x], 1), 136, False),
     ],
 )
+@pytest.mark.slow
 def test_only_an_image_that_is_a_gemms_m_by_n_takes_its_statistics(default_target, between, channels, with_statistics):
     target, device = default_target
     found = has_partial_statistics(

@@ -128,6 +128,7 @@ def test_every_replay_gives_the_bits_of_the_first_call():
     assert all(torch.equal(network(*inputs).sample, first) for _ in range(300))
 
 
+@pytest.mark.slow
 def test_every_step_of_working_with_loras_takes_effect_on_the_next_call(twins):
     both = twins(pipeline("sd15"))
     draw, first, second = partial(both.draw, tolerance=1e-3, **SIZE), lora(both.plain, 1), lora(both.plain, 2)
@@ -171,6 +172,7 @@ def test_two_loras_at_once_and_a_hot_swap(twins):
         assert differ(both.draw(tolerance=1e-3, **SIZE), turned) and differ(turned, mixed)
 
 
+@pytest.mark.slow
 def test_new_weights_take_effect_and_build_no_kernel(twins, default_target, tmp_path):
     both = twins(pipeline("sd15"))
     images = [both.draw(**SIZE)]

@@ -112,6 +112,7 @@ def test_beams_of_an_encoder_decoder(kind):
 
 
 @pytest.mark.parametrize("kind", ["dynamic", pytest.param("longrope", marks=slow)])
+@pytest.mark.slow
 def test_rotary_frequencies_follow_the_length_within_a_text_and_between_texts(kind, monkeypatch):
     rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0}
     if kind == "longrope":
@@ -125,6 +126,7 @@ def test_rotary_frequencies_follow_the_length_within_a_text_and_between_texts(ki
 
 
 @pytest.mark.parametrize("kind", [pytest.param("llama", marks=slow), "mistral"])
+@pytest.mark.slow
 def test_drafts_are_checked_in_place_and_taken_back(kind, monkeypatch):
     pair = pair_of(kind, num_hidden_layers=1, **({"sliding_window": 7} if kind == "mistral" else {}))
     assistant, calls = tiny_model(kind, num_hidden_layers=1), count_calls(monkeypatch, Functional, "__call__")

@@ -207,6 +207,7 @@ def test_a_model_that_finds_its_own_positions_is_left_to_do_so():
 
 
 @pytest.mark.parametrize("by", ["callback", "hook", "method"])
+@pytest.mark.slow
 def test_a_change_in_the_middle_of_a_generation_is_followed(by):
     pair, inputs, logits = pair_of(CONFIGS["mistral"]()), prompt(3), []
     for model in pair:

@@ -156,6 +156,7 @@ def test_a_callback_may_stop_the_text_and_call_the_model(calls):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Qwen2Vision")
+@pytest.mark.slow
 def test_other_families_run_ahead_too(calls, kind):
     pair, lengths = pair_of(kind), (20, 18)
     ends = early_ends(pair, lengths)
