@@ -97,9 +97,9 @@ def runs_of(call: Callable[[], object]) -> list[Run]:
         if instance in found:
             found[instance].count += 1
 
-    def running(executor: Executor, instance: Instance, inputs: Any, state: State, replayer: Any) -> Any:
+    def running(executor: Executor, instance: Instance, inputs: Any, state: State, *args: Any, **kwargs: Any) -> Any:
         note(executor, instance, inputs, state)
-        return run(executor, instance, inputs, state, replayer)
+        return run(executor, instance, inputs, state, *args, **kwargs)
 
     def consuming(executor: Executor, tensors: Any, state: State, *args: Any, **kwargs: Any) -> Any:
         note(executor, executor.instance(tensors), tensors, state)

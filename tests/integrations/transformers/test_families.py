@@ -167,7 +167,7 @@ def test_a_cache_that_the_configuration_does_not_describe(kind, engines):
 
 def test_a_recurrence_that_would_be_unrolled_runs_in_pytorch():
     pair = pair_of("rwkv")
-    with pytest.warns(UserWarning, match="recurrence"):
+    with pytest.warns(UserWarning, match="keeps its state in none"):
         assert_same(pair, inputs_for(pair[1], 4))
 
 
