@@ -86,7 +86,8 @@ def test_the_four_results_of_a_doubled_image_are_one_image(target, device, monke
 def test_one_wave_of_blocks_merges_the_statistics_and_applies_them(target, device, most_laps, launches, monkeypatch):
     monkeypatch.setattr(standardise, "MOST_LAPS", most_laps)
     monkeypatch.setattr(standardise.Tile, "laps", lambda tile, _, shape: ceil_div(shape[1], 2 * tile.pixels))
-    module = nn.Sequential(nn.Conv2d(64, 160, 1), norm(16, 160), nn.SiLU())
+    in_pixels = Function(lambda x: x.contiguous(memory_format=torch.channels_last))  # CUDA's GroupNorm gives planes.
+    module = nn.Sequential(nn.Conv2d(64, 160, 1), norm(16, 160), nn.SiLU(), in_pixels)
     module, x = module.to(device, torch.float16), uneven(3, 64, 13, 11, device=device)
     fast = tw.accelerate(copy.deepcopy(module), target=target)
     assert error(module, [x], fast(x)) < 1e-2 and names(tw.engines(fast)[0]) == ["gemm", *launches]
