@@ -320,6 +320,28 @@ def test_constants_are_set_up_after_a_call_that_ran_out_of_memory(monkeypatch):
     matches(engine, module, x)
 
 
+def test_constants_are_set_up_after_a_call_that_only_recorded_their_setup(monkeypatch):
+    def recorded(plan):
+        for each in plan.kept.values():
+            each.zero_()
+        return False
+
+    module, x = Function(lambda x: x + torch.arange(8.0, device=x.device).cumsum(0)), randn(3, 8)
+    engine = tw.compile_model(module, (x,))
+    engine.refresh()
+    with monkeypatch.context() as patch:
+        patch.setattr(Plan, "set_up", recorded)
+        assert torch.equal(engine(x), x)
+    matches(engine, module, x)
+
+
+def test_a_forward_that_leaves_deterministic_algorithms_on_is_refused():
+    module = Function(lambda x: torch.use_deterministic_algorithms(True) or x + 1)
+    with pytest.raises(tw.TilewrightError, match="deterministic"):
+        tw.compile_model(module, (randn(3),))
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 def test_tuning_skips_a_candidate_that_fails(monkeypatch):
     def schedules(*args):
         best = chosen(*args)[0]

@@ -124,12 +124,14 @@ class Plan:
         given = self.steps.given.items()
         return {block: x if x.device == device else x.detach().to(device) for block, x in given} | self.kept
 
-    def set_up(self) -> None:
-        """For a GPU that is not there, the simulator does it."""
-        if self.steps.setup:
-            kernels = KernelSet(Target("sim", self.machine.chip)) if self.machine.is_cross else self.kernels
-            state, linked = self.residents(), _whole(self.steps.setup, kernels, self._skews)
-            Executor(Executable(linked, state=tuple(state)), self.machine.device).run((), state)
+    def set_up(self) -> bool:
+        """Whether that is done: the user's CUDA graph only records it. The simulator stands in for an absent GPU."""
+        if not self.steps.setup:
+            return True
+        kernels = KernelSet(Target("sim", self.machine.chip)) if self.machine.is_cross else self.kernels
+        state, linked = self.residents(), _whole(self.steps.setup, kernels, self._skews)
+        Executor(Executable(linked, state=tuple(state)), self.machine.device).run((), state)
+        return self.machine.device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
 
 
 def _likely(linked: Sequence[Linked]) -> Iterator[Variant]:

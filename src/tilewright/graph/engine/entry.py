@@ -95,10 +95,8 @@ class Entry:
         self.residents = self.plan.residents()
         if updated := self.plan.steps.updated:
             self.footprints = [Footprint.of(self.residents[block], block in updated) for block in self._weights]
-        if not self._is_set_up:
-            self.plan.set_up()
-            self._is_set_up = True
-        self._addresses = addresses
+        self._is_set_up = self._is_set_up or self.plan.set_up()
+        self._addresses = addresses if self._is_set_up else None
         return True
 
     def holds_only(self, other: "Entry") -> bool:

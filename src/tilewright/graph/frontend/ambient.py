@@ -35,6 +35,7 @@ def restored() -> Iterator[list[str]]:
     """Puts back the switches that the code inside leaves changed, and then lists them."""
     matmul, conv, changed = torch.backends.cuda.matmul, torch.backends.cudnn.conv, list[str]()  # type: ignore[attr-defined]
     grad, dtype, (for_matmul, for_conv) = torch.is_grad_enabled(), torch.get_default_dtype(), precision()
+    determinism = _determinism()
     try:
         yield changed
     finally:
@@ -47,6 +48,13 @@ def restored() -> Iterator[list[str]]:
         if precision() != (for_matmul, for_conv):
             changed.append("TF32")
             matmul.fp32_precision, conv.fp32_precision = for_matmul, for_conv
+        if _determinism() != determinism:
+            changed.append("deterministic algorithms")
+            torch.use_deterministic_algorithms(determinism[0], warn_only=determinism[1])
+
+
+def _determinism() -> tuple[bool, bool]:
+    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
 
 
 def observer() -> str:
