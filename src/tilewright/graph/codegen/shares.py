@@ -26,4 +26,5 @@ def shares_of_time(groups: Sequence[Group]) -> dict[Group, float]:
     typical, times = median([each for each in work.values() if each > 0] or [1]), defaultdict[Hashable, float](float)
     for group, kind in kinds.items():
         times[kind] += min(max(work[group] / typical, LEAST_WORK), MOST_WORK) ** TIME_POWER
-    return {group: times[kind] / sum(times.values()) for group, kind in kinds.items()}
+    total = sum(times.values())
+    return {group: times[kind] / total for group, kind in kinds.items()}

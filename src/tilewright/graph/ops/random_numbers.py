@@ -21,7 +21,8 @@ from tilewright.graph.ops.registry import expect, expect_shape, lowers, require
 from tilewright.ir.dtypes import FLOAT32, INT64, UINT32, UINT64
 from tilewright.ir.expr import ZERO, Expr, all_of, as_expr, call, cast, const, equal, select
 from tilewright.ir.locks import fork_safe
-from tilewright.ir.size import Size, ceil_div, hint
+from tilewright.ir.size import Size, ceil_div
+from tilewright.kernels.core.view import memory_order
 
 WORDS = 4  # Of 32 bits, for each counter. The generator's offset counts them.
 KEY, COUNTER, STATE_WIDTH = 0, 2, 4  # The places in a state, each of which starts at a multiple of 16 bytes.
@@ -71,7 +72,7 @@ class _Draw:
         require(result.device.type == machine.device.type, "it draws from another device's generator")
         require(result.dtype != torch.float64, "its dtype is torch.float64")
         self.g, self.shape, self.per_counter, self.neighbours = g, result.shape, per_counter, neighbours
-        self.order = sorted(range(result.dim()), key=lambda axis: -hint(result.strides[axis]))
+        self.order = memory_order(result.strides)
         threads = 1 if machine.is_cpu else machine.sms * machine.chip.threads_per_sm
         self.threads: int | None = threads
         self.counters: Size = ceil_div(result.numel(), threads * per_counter)

@@ -26,7 +26,7 @@ from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Cast, Expr, Load, Var
 from tilewright.ir.size import Size, divides, hint, round_up
 from tilewright.kernels.core.device import Machine
-from tilewright.kernels.core.view import same_strides
+from tilewright.kernels.core.view import memory_order, same_strides
 
 LONGEST_UNPADDED_ROW = 4
 
@@ -69,7 +69,7 @@ def _suits(node: Map, layout: StridedLayout) -> bool:
         is_whole = layout.owner.sizes == sizes and isinstance(node.body, Load) and node.body.indices == axes(sizes)
         return is_whole and all(size == 1 or stride != 0 for size, stride in zip(sizes, strides, strict=True))
     if node.constraint in ("saved", "copy"):
-        order = sorted(range(len(sizes)), key=lambda axis: -hint(strides[axis]))
+        order = memory_order(strides)
         is_dense = same_strides(sizes, strides, dense_strides(sizes, order))
         return is_dense and layout.offset == 0 and layout.owner.elements == node.output.elements
     if node.constraint == "strided":

@@ -65,7 +65,7 @@ class Convolution(Gemm):
         if not is_planar or self._window.phases[-1] == 1 or epilogue.reductions or epilogue.scatters:
             return super().run(queue, arguments)
         axes = range(len(epilogue.shape))
-        order = memory_order(epilogue.outputs[0])
+        order = memory_order(epilogue.outputs[0].strides)
         stored = [*(axis for axis in order if axis != axes[-1]), axes[-1]]
         sums = queue.empty([epilogue.shape[axis] for axis in stored], self.dtype).permute(list(map(stored.index, axes)))
         super().run(queue, replace(arguments, epilogues=[Epilogue.storing(sums)]))

@@ -114,6 +114,6 @@ class View(Shaped):
         )
 
 
-def memory_order(view: View) -> list[int]:
-    """Its axes, from the outermost in memory."""
-    return sorted(range(view.dim()), key=lambda axis: -hint(view.strides[axis]))
+def memory_order(strides: Sequence[Size]) -> list[int]:
+    """The axes, from the outermost in memory."""
+    return sorted(range(len(strides)), key=lambda axis: -hint(strides[axis]))

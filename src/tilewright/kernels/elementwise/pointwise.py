@@ -123,7 +123,7 @@ def run_pointwise(queue: Queue, epilogue: Epilogue) -> None:
 def copying(source: View, destination: View) -> Epilogue:
     if destination.dtype.is_complex:
         source, destination = source.view_as_real(), destination.view_as_real()
-    order = memory_order(destination)
+    order = memory_order(destination.strides)
     source, destination = source.permute(order), destination.permute(order)
     return Epilogue(tuple(destination.shape), (first_operand,), (destination,), (source,))
 

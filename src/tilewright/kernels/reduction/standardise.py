@@ -147,7 +147,7 @@ class Standardise(Moments):
             super().emit(queue, replace(arguments, outputs=[moments]), schedule)
             views = image, *(each.unsqueeze(1).expand(image.shape) for each in moments)
             whole = epilogue.given(_standardised, [_refined(each, epilogue.shape) for each in views])
-            return run_pointwise(queue, whole.permuted(memory_order((*whole.outputs, *whole.operands)[0])))
+            return run_pointwise(queue, whole.permuted(memory_order((*whole.outputs, *whole.operands)[0].strides)))
         each, laps = constant(channels) // self.groups, schedule.laps(queue.machine, image.shape)
         sources, groups = StripStates.declare_all(signature, arguments.partials), schedule.channels // each
         merge = Merge(sources, signature.size(pixels), groups, each, schedule.threads, STATES_IN_FLIGHT, self.eps)

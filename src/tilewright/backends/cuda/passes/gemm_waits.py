@@ -1,6 +1,6 @@
 """Places the waits for asynchronous GEMMs, and the releases of their stages, as late as they can be."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -16,7 +16,6 @@ from tilewright.passes.machine import (
     ProxyFence,
     Receive,
     Release,
-    TmaPipeline,
     has_async_gemm,
 )
 
@@ -44,7 +43,7 @@ def _await(gemms: Sequence[AsyncGemm], pending: int) -> AwaitGemms:
     return AwaitGemms(pending, tuple(operands), tuple(results), span=gemms[-1].span)
 
 
-def _with_one_step_in_flight(loop: For, can_lag: Callable[[TmaPipeline], bool]) -> Block | None:
+def _with_one_step_in_flight(loop: For) -> Block | None:
     """A mainloop that only issues GEMMs keeps one step's in flight, and releases their stage a step late.
 
     It may also load each sparse GEMM's metadata just before it, which waits for that GEMM of the previous step.
@@ -67,7 +66,7 @@ def _with_one_step_in_flight(loop: For, can_lag: Callable[[TmaPipeline], bool]) 
         )
         or operands.conflicts(gemm_effects)
         or len({release.pipeline for release in releases}) < len(releases)
-        or not all(can_lag(release.pipeline) for release in releases)
+        or not all(release.pipeline.stages > 1 for release in releases)
     ):
         return None
     late = guarded(loop.var > 0, [replace(release, lag=1) for release in releases], loop.span)
@@ -103,7 +102,7 @@ def place_gemm_waits(kernel: Kernel) -> Kernel:
             signals = any(isinstance(inner, Sync | Evaluate) for inner in walk([stmt]))
             is_opaque = jumps_out([stmt]) or signals or any(map(has_async_gemm, stmt.blocks))
             retire(max((n + 1 for n, each in enumerate(running) if is_opaque or each.blocks(stmt)), default=0))
-            lagging = _with_one_step_in_flight(stmt, lambda c: c.stages > 1) if isinstance(stmt, For) else None
+            lagging = _with_one_step_in_flight(stmt) if isinstance(stmt, For) else None
             result.extend(lagging or (map_blocks(stmt, visit),))
             if isinstance(stmt, AsyncGemm):
                 running.append(_InFlight(stmt))
