@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tilewright as tw
+import tilewright.language as T
 from tests.generated.compare import load
 from tilewright.mistakes import Checker
 
@@ -219,3 +220,18 @@ def test_a_mistake_that_depends_on_the_data_is_a_fault_on_sim(name):
     with pytest.raises(tw.errors.KernelFault) as caught:
         kernel(*paged_attention.inputs())
     assert_reported(caught.value, line, words)
+
+
+def test_a_gemm_into_a_tile_that_was_never_cleared_fails_its_call(target, device):
+    @T.prim_func
+    def main(a: T.Tensor((64, 64), "float16"), out: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(a, tile)
+            T.gemm(tile, tile, total)
+            T.copy(total, out)
+
+    with pytest.warns(UserWarning, match="first value"):
+        kernel = tw.compile(main, -1, target=target)
+    with pytest.raises(tw.errors.KernelFault, match="first value"):
+        kernel(torch.ones(64, 64, dtype=torch.float16, device=device))

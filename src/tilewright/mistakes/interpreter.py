@@ -282,7 +282,9 @@ class Interpreter:
         if self._shadow.is_blank(op.dst.buffer) and np.minimum(reach, carries.truth) == SURELY:
             name = op.dst.buffer.name
             message = f"this accumulates into `{name}`, which has not been given a first value"
-            raise Mistake(message, self._span, help=f"write T.clear({name}) or T.fill before it")
+            mistake = Mistake(message, self._span, help=f"write T.clear({name}) or T.fill before it")
+            mistake.is_fatal = True
+            raise mistake
         carried = values.applied("carry", dtype, fresh, self._read_tile(op.dst, reach))
         return values.select(dtype, carries, carried, fresh)
 
