@@ -132,3 +132,19 @@ for key in "abcd":
     first, second = (process.communicate()[0].split() for process in processes)
     assert first == second
     assert len(first) == len(entries(empty_cache)) == 4
+
+
+def test_no_lock_outlasts_a_build(empty_cache):
+    with pytest.raises(ZeroDivisionError):
+        cache.cached(["fails"], lambda: bytes(1 // 0))
+    assert cache.cached(["works"], lambda: b"content") == b"content"
+    assert [path.suffix for path in empty_cache.glob("*/*")] == [""]
+
+
+def test_a_trim_removes_the_lock_of_a_build_that_was_killed(empty_cache):
+    cache.cached(["key"], lambda: b"content")
+    [entry] = entries(empty_cache)
+    entry.with_name("0" * 62 + ".lock").touch()
+    entry.with_name("someone.lock").touch()
+    cache.trim(cache.limit())
+    assert {path.name for path in entry.parent.iterdir()} == {entry.name, "someone.lock"}

@@ -19,6 +19,7 @@ from tilewright.runtime.files import replacing
 
 _PACKAGE = Path(__file__).parents[1]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_ENTRIES = "[0-9a-f]" * 2 + "/" + "[0-9a-f]" * 62  # The names that `_path` gives. The folder may hold other files.
 _DEFAULT_MIB = 2048
 _TRIMS_PER_FILL = 32
 _enabled = os.environ.get("TILEWRIGHT_DISABLE_CACHE", "0").lower() in ("", "0", "false")
@@ -55,9 +56,8 @@ def limit() -> int:
 
 
 def entries() -> dict[Path, os.stat_result]:
-    """Only files with the names that `_path` gives, since the folder may hold others."""
     found = {}
-    for path in folder().glob("[0-9a-f]" * 2 + "/" + "[0-9a-f]" * 62):
+    for path in folder().glob(_ENTRIES):
         with suppress(OSError):
             found[path] = path.stat()
     return found
@@ -69,7 +69,14 @@ def trim(size: int) -> None:
         size -= status.st_size
         if size < 0:
             path.unlink(missing_ok=True)
-            path.with_suffix(".lock").unlink(missing_ok=True)
+    for lock in folder().glob(_ENTRIES + ".lock"):  # A process that is killed leaves its own.
+        _remove_lock(lock)
+
+
+def _remove_lock(lock: Path) -> None:
+    """If it is in use, the worst that follows is that an entry is built twice."""
+    with suppress(OSError):
+        lock.unlink()
 
 
 @cache
@@ -123,7 +130,8 @@ def cached(key: Sequence[str], build: Callable[[], bytes]) -> bytes:
         return content
     with ExitStack() as stack:
         with suppress(OSError):
-            stack.enter_context(FileLock(_path(key).with_suffix(".lock")))
+            stack.enter_context(FileLock(lock := _path(key).with_suffix(".lock")))
+            stack.callback(_remove_lock, lock)
         if (content := load(key)) is None:
             content = build()
             store(key, content)
