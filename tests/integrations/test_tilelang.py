@@ -138,3 +138,10 @@ def test_the_autotuner_and_the_profiler_take_their_options(target):
 def test_ptxas_options_are_split_at_commas():
     flags = ["--ptxas-options=-v,--register-usage-level=10", "-DNDEBUG"]
     assert tw.compile(copy(), target="cuda -arch=sm_90a", compile_flags=flags).report().kernels[0].registers
+
+
+def test_the_sparse_groups_are_found_by_any_spelling_of_a_dtype():
+    groups = import_module("tilewright.cuda.intrinsics.sparse_layout").GROUP_CONFIG
+    assert [groups[each] for each in ("float8_e4m3", T.float8_e4m3, "half", torch.bfloat16)] == [(2, 4)] * 4
+    assert groups["float"] == groups.get(torch.float32) == (1, 2)
+    assert "float8_e4m3" in groups and "int32" not in groups and "no dtype" not in groups

@@ -3,10 +3,13 @@
 from typing import Any
 
 from tilewright.language import dtype
+from tilewright.language.types.dtypes import ALIASES
 
 _NARROW = ("float16", "bfloat16", "int8", "uint8", "float8_e4m3fn", "float8_e5m2")
-GROUP_CONFIG = {dtype("float32"): (1, 2), **dict.fromkeys(map(dtype, _NARROW), (2, 4))}
-"""How many elements are kept of each group, and the size of a group."""
+_GROUPS = {dtype("float32"): (1, 2), **dict.fromkeys(map(dtype, _NARROW), (2, 4))}
+_SPELLINGS = *_GROUPS, *ALIASES, *(each.as_torch() for each in _GROUPS)
+GROUP_CONFIG = {each: _GROUPS[dtype(each)] for each in _SPELLINGS if dtype(each) in _GROUPS}
+"""How many elements are kept of each group, and the size of a group, by any spelling of a dtype."""
 
 
 def get_e_factor(a_dtype: Any, meta_dtype: Any) -> int:
