@@ -173,8 +173,8 @@ def test_bench_fails_on_results_that_are_far_from_pytorchs(monkeypatch):
 def test_a_saved_engine_is_timed_at_its_examples_shape(tmp_path):
     shapes = {"input": {0: torch.export.Dim("batch", max=64)}}
     engine = tw.compile_model(torch.nn.Embedding(9, 4), (torch.ones(7, 3).long(),), dynamic_shapes=shapes, target="cpu")
-    engine.save(tmp_path / "model.engine")
-    [subject] = watching.subjects_of(str(tmp_path / "model.engine"), (), is_module=False)
+    engine.save(tmp_path / "model")
+    [subject] = watching.subjects_of(str(tmp_path / "model"), (), is_module=False)
     assert subject.inputs == "int64[7, 3]" and subject.call().shape == (7, 3, 4)
     assert "only machine code" in page("saved", [subject])
     with torch.profiler.profile() as profile:
@@ -192,3 +192,10 @@ def test_launches_have_their_layers_names_in_pytorchs_profiler(default_target):
         with torch.profiler.profile() as profile:
             model(x.to(device))
     assert {f"{name}: linear" for name in layers} <= {event.name for event in profile.events()}
+
+
+def test_an_export_is_known_by_its_content(tmp_path):
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.randn(3),)), tmp_path / "model.pt2")
+    renamed = (tmp_path / "model.pt2").rename(tmp_path / "model.bin")
+    [subject] = watching.subjects_of(str(renamed), (), is_module=False)
+    assert subject.inputs == "float32[3]"

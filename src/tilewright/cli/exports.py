@@ -20,6 +20,11 @@ from tilewright.runtime import driver
 from tilewright.torch_private import pytree
 
 
+def is_export(path: Path) -> bool:
+    """Whether it is an archive, but for one that Python can run."""
+    return path.is_file() and zipfile.is_zipfile(path) and not zipfile.Path(path, "__main__.py").exists()
+
+
 def engine_of_export(path: Path, *, keeps_ranges: bool) -> tuple[Engine, Sequence[Any], Mapping[str, Any]]:
     """Compiles what `torch.export.save` wrote, for its ranges or only its example inputs, which it also gives."""
     if not zipfile.is_zipfile(path):

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.cli import subjects
-from tilewright.cli.exports import engine_of_export
+from tilewright.cli.exports import engine_of_export, is_export
 from tilewright.cli.scripts import run_script
 from tilewright.cli.subjects import Subject, replaced
 from tilewright.compiler.kernel import JITKernel
 from tilewright.compiler.torch_op import dispatch_modes, is_dynamo_tracing
 from tilewright.errors import ArgumentError
 from tilewright.executor.saved.engine import LoadedEngine
+from tilewright.executor.saved.file import is_container
 from tilewright.graph.engine.engine import Engine
 from tilewright.integrations.accelerate.drop_in import Forward
 from tilewright.integrations.accelerate.modules import engines
@@ -80,10 +81,12 @@ class _Watcher(ExitStack):
 
 
 def subjects_of(script: str, arguments: Sequence[str], *, is_module: bool) -> list[Subject]:
-    if script.endswith(".pt2") and not is_module:
-        return [subjects.of_engine(*engine_of_export(Path(script), keeps_ranges=False))]
-    if script.endswith(".engine") and not is_module:
-        return subjects.of_saved_engine(Path(script))
+    """A file is known by its content, or if that is damaged, by its suffix."""
+    path = Path(script)
+    if not is_module and (is_container(path) or path.suffix == ".engine"):
+        return subjects.of_saved_engine(path)
+    if not is_module and (is_export(path) or path.suffix == ".pt2"):
+        return [subjects.of_engine(*engine_of_export(path, keeps_ranges=False))]
     with _Watcher() as watcher:
         watcher.watch(JITKernel, "__init__", lambda kernel, *_: subjects.of_kernel(kernel, None))
         watcher.watch(

@@ -58,6 +58,14 @@ def write(path: Path, manifest: Json, code: Mapping[str, bytes], state: Mapping[
         raise ArgumentError(f"{path} cannot be written: {error.strerror}") from None
 
 
+def is_container(path: Path) -> bool:
+    """Whether it begins as a safetensors file does, and no text can: with its header's length, and then a brace."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(9)[7:] == b"\0{"
+
+
 @contextmanager
 def read(path: Path) -> Iterator[tuple[Json, dict[str, bytes], dict[str, Tensor]]]:
     """The manifest, the code and the state. The tensors may lie in the file itself, so they must be copied.
