@@ -20,6 +20,7 @@ import tilewright as tw
 import tilewright.language as T
 from tests.graph.helpers import Function, check, randomised
 from tests.integrations.ranks import assert_ranks_pass
+from tilewright.graph.codegen.plan import Plan
 from tilewright.graph.engine import engine
 from tilewright.graph.passes import column_sums
 from tilewright.graph.training import sums
@@ -105,6 +106,20 @@ def test_an_activation_is_computed_again_and_saved_tensors_are_freed():
     loss.sum().backward()
     assert storage() is None
     assert [x.name for x in tw.engines(module)[-1].report().kernels if "gelu_backward" in x.operators] == ["gemm"]
+
+
+def test_constants_are_set_up_after_a_step_that_only_recorded_their_setup(monkeypatch):
+    def recorded(plan):
+        for each in plan.kept.values():
+            each.zero_()
+        return False
+
+    fast, plain = twins(Function(lambda x: x + torch.arange(8.0, device=x.device).cumsum(0)))
+    x = randn(3, 8).requires_grad_()
+    with monkeypatch.context() as patch:
+        patch.setattr(Plan, "set_up", recorded)
+        assert torch.equal(fast(x), x)
+    assert_close(fast(x), plain(x))
 
 
 class TwoHeads(nn.Module):

@@ -10,6 +10,7 @@ from torch import nn
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.graph.codegen.plan import Plan
 from tilewright.runtime import gpu_module
 from tilewright.runtime.cuda_graph import CudaGraph
 
@@ -181,3 +182,29 @@ def test_timing_captures_nothing():
         x.add_(1)
 
     assert tw.profiler.do_bench(work, _n_repeat=3, backend="cudagraph") > 0
+
+
+class AddsConstants(nn.Module):
+    def forward(self, x):
+        return x + torch.arange(1.0, 257.0, device=x.device).cumsum(0)
+
+
+def test_a_stream_reads_no_constants_that_another_has_yet_to_set_up(monkeypatch):
+    def late(plan, set_up=Plan.set_up):
+        for each in plan.kept.values():
+            each.zero_()
+        torch.cuda.synchronize()
+        torch.cuda._sleep(10**9)
+        return set_up(plan)
+
+    module, x = AddsConstants(), torch.randn(3, 256, device="cuda")
+    want, engine = module(x), tw.compile_model(module, (x,))
+    engine(x)  # The setup's kernels are now loaded, which might have waited for the GPU.
+    engine.refresh()
+    monkeypatch.setattr(Plan, "set_up", late)
+    results = []
+    for stream in (torch.cuda.Stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            results.append(engine(x))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(results, [want, want])

@@ -18,6 +18,7 @@ from tilewright.graph.codegen.link import Linked, Wanted, link
 from tilewright.graph.codegen.steps import Launch, Step, Steps
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import KernelSpec
+from tilewright.runtime import driver
 from tilewright.runtime.launcher import ALIGNMENT
 
 
@@ -131,7 +132,17 @@ class Plan:
         kernels = KernelSet(Target("sim", self.machine.chip)) if self.machine.is_cross else self.kernels
         state, linked = self.residents(), _whole(self.steps.setup, kernels, self._skews)
         Executor(Executable(linked, state=tuple(state)), self.machine.device).run((), state)
-        return self.machine.device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+        return self.machine.device.type != "cuda" or _finish_stream(self.machine.device)
+
+
+def _finish_stream(device: torch.device) -> bool:
+    """Waits for the current stream's work, so that any stream may read its results. False if it is only recorded."""
+    with torch.cuda.device(device):
+        if torch.cuda.is_current_stream_capturing():
+            return False
+        with driver.outside_capture():
+            torch.cuda.current_stream().record_event().synchronize()
+    return True
 
 
 def _likely(linked: Sequence[Linked]) -> Iterator[Variant]:

@@ -56,7 +56,7 @@ class _Planned:
     def __init__(self, translated: Translated, machine: Machine, settings: Settings) -> None:
         self.inputs, self.outputs = translated.inputs, translated.outputs
         self.plan = make_plan(translated.trace, machine, settings)
-        self.plan.set_up()
+        self._is_set_up = self.plan.set_up()
         self.residents = self.plan.residents()
         bases = (each.base for each in self.outputs if isinstance(each, Source))
         self._returned = {base[1] for base in bases if isinstance(base, tuple) and base[0] == "input"}
@@ -73,10 +73,11 @@ class _Planned:
         tensors += [torch.empty((0, arguments[k]), dtype=torch.float32, device=device) for k in inputs.carried]
         if not all(arguments[k] == x for k, x in inputs.fixed.items()):
             return None
-        if self._last and self._last[0].check(*tensors) and are_aligned(tensors):
+        if self._last and self._last[0].check(*tensors) and are_aligned(tensors) and self._is_set_up:
             return _Bound(tensors, self._last[1], conforms=True)
         if (sizes := self.plan.serves(tensors)) is None:
             return None
+        self._is_set_up = self._is_set_up or self.plan.set_up()
         self.plan.build_for(sizes)
         if conforms := all(map(partial(lies_as, device=device), tensors, self.plan.instance.inputs)):
             self._last = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), sizes
