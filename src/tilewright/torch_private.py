@@ -34,6 +34,8 @@ _PATHS = {
     "storage_id": "torch._C._storage_id",
     "storage_use_count": "torch._C._storage_Use_Count",
     "is_profiling": "torch._C._autograd._profiler_enabled",
+    "get_data_attribute": "torch._C._autograd._get_data_attr",
+    "set_versions": "torch._C._autograd._unsafe_set_version_counter",
     "keeps_graph": "torch._C._autograd._get_current_graph_task_keep_graph",
     "eval_frame": "torch._C._dynamo.eval_frame",
     "TensorGuards": "torch._C._dynamo.guards.TensorGuards",

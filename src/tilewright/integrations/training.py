@@ -14,6 +14,13 @@ from tilewright.errors import ProgramError
 from tilewright.graph.frontend import ambient, differentiable
 from tilewright.graph.pipeline import Settings
 from tilewright.graph.training.aten_graphs import descendants, is_mutation, is_random, reached, results_of
+from tilewright.graph.training.changing_inputs import Roles
+from tilewright.graph.training.data_writes import (
+    keeping_versions,
+    restore_versions,
+    set_assigned_values_apart,
+    silent_writes,
+)
 from tilewright.graph.training.floats import specialise_pinned_floats
 from tilewright.graph.training.gelu import fold_gelus
 from tilewright.graph.training.halves import Half
@@ -52,6 +59,8 @@ class TrainedGraph:
         self._visible: int | None = None
         self._unrepeatable = ""  # Why the forward cannot be run a second time.
         self._compiled: Callable[..., Any] | None = None
+        self._roles = _roles(graph, examples)
+        set_assigned_values_apart(graph)
         specialise_pinned_floats(graph)
         fold_gelus(graph)
         differentiable.substitute(graph)
@@ -79,14 +88,17 @@ class TrainedGraph:
             self._unrepeatable = "it draws random numbers"
         elif any(each in updated for each in results):
             self._unrepeatable = "it updates tensors that it reads"
-        return partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+        return partition(joint, inputs, self._roles, num_fwd_outputs=num_fwd_outputs, **options)
 
     def _half(self, graph: fx.GraphModule, _examples: Sequence[Any], *, is_forward: bool) -> Callable[..., Any]:
         visible = len(results_of(graph.graph)) if self._visible is None else self._visible
         self.engines.append(half := Half(graph, self._settings, visible if is_forward else None))
 
         def run(arguments: list[Any]) -> Sequence[Any]:
-            return half(arguments)
+            results = half(arguments)
+            if is_forward and self._roles.silently:
+                restore_versions()
+            return results
 
         vars(run)["_boxed_call"] = True  # AOTAutograd then passes a list, and keeps no reference to what is in it.
         return run
@@ -96,7 +108,11 @@ class TrainedGraph:
             return self._plain(*arguments)
         inputs = [each for each in arguments if isinstance(each, Tensor)]
         start, versions = next_sequence_number(), _versions(inputs)
-        results = self._compiled(*arguments)
+        if silently := self._roles.silently:
+            with keeping_versions([arguments[position] for position in silently]):
+                results = self._compiled(*arguments)
+        else:
+            results = self._compiled(*arguments)
         if (node := _compiled_node(results, start) or _compiled_node(inputs, start)) is not None:
             tensors = [each for each in results if isinstance(each, Tensor)]
             if all(type(each) is Tensor for each in tensors):
@@ -113,6 +129,17 @@ class TrainedGraph:
         if self._compiled is not None:
             self._compiled = None
             warnings.warn("a graph runs in PyTorch from now on, because a second derivative is needed", stacklevel=2)
+
+
+def _roles(graph: fx.GraphModule, examples: Sequence[Any]) -> Roles:
+    def is_fleeting(tensor: Tensor) -> bool:
+        is_held = isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+        return not is_held and (tensor.requires_grad or tensor.dtype in (torch.int64, torch.int32, torch.bool))
+
+    tensors = {k: each for k, each in enumerate(examples) if isinstance(each, Tensor)}
+    parameters = {k for k, each in tensors.items() if isinstance(each, torch.nn.Parameter)}
+    silently = {k: how for k, how in silent_writes(graph.graph).items() if not tensors[k].is_inference()}
+    return Roles(parameters, {k for k, each in tensors.items() if is_fleeting(each)}, silently)
 
 
 def _copied(module: fx.GraphModule) -> fx.GraphModule:

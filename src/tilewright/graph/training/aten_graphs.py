@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.torch_private import OpOverload
 
@@ -30,6 +31,17 @@ def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
     return bool(name_of(node)) and (node.target.is_view or name_of(node) in _UNCHECKED_VIEWS)  # type: ignore[union-attr]
+
+
+def shares_memory(node: fx.Node) -> bool:
+    """Whether it is a view to PyTorch too."""
+    if node.target is operator.getitem:
+        return shares_memory(node.all_input_nodes[0])
+    return is_view(node) and name_of(node) != "clone"
+
+
+def is_factory(node: fx.Node) -> bool:
+    return name_of(node) in _FACTORIES
 
 
 def is_random(node: fx.Node) -> bool:
@@ -66,6 +78,10 @@ def is_tangent(node: fx.Node) -> bool:
 def is_of_backward(node: fx.Node) -> bool:
     """Whether autograd, and not the module, called it."""
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def is_in_checkpoint(node: fx.Node) -> bool:
+    return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def elements(node: fx.Node) -> int:
@@ -112,6 +128,13 @@ def reached(starts: Iterable[fx.Node], following: Callable[[fx.Node], Iterable[f
 
 def descendants(starts: Iterable[fx.Node]) -> dict[fx.Node, None]:
     return reached(starts, lambda node: node.users)
+
+
+def backward_of(joint: fx.Graph) -> dict[fx.Node, None]:
+    """The nodes that only the backward can hold."""
+    found = descendants(node for node in joint.nodes if is_tangent(node) or is_of_backward(node))
+    found.pop(joint.output_node(), None)
+    return found
 
 
 def inserted(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:

@@ -23,6 +23,7 @@ from tilewright.graph.frontend.outline import Source
 from tilewright.graph.pipeline import Settings, collector_paused, make_plan
 from tilewright.graph.training import backward
 from tilewright.graph.training.aten_graphs import copied, drop_dead_code, is_of_backward, is_tangent
+from tilewright.graph.training.changing_inputs import is_alias
 from tilewright.graph.training.padded_rows import real_gradient
 from tilewright.graph.training.saved_results import mark_as_saved
 from tilewright.graph.training.sums import join_embeddings, join_gemms, scale_results, share_right_operands
@@ -96,7 +97,7 @@ class _Planned:
         for position, device in self._moved:
             results[position] = results[position].to(device)
         return [
-            each.of(results, returned, _no_part, sizes) if type(each) is Source else value_of(each, sizes)
+            each.of(results, returned, _no_part, sizes) if isinstance(each, Source) else value_of(each, sizes)
             for each in self.outputs
         ]
 
@@ -206,7 +207,7 @@ class Half:
         join_gemms(graph)
         drop_dead_code(graph, has_effect)
         if is_forward:
-            calls = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+            calls = [node for node in graph.nodes if node.op not in ("placeholder", "output") and not is_alias(node)]
             return translate(module, graph, calls, arguments, visible=self._visible)
         share_right_operands(graph)
         return translate(module, graph, backward.ordered(graph), arguments, recomputed=backward.recomputed(graph))
@@ -232,7 +233,8 @@ class Half:
             if self._visible is not None or not isinstance(given, Tensor) or not has_storage(given):
                 return given
             order = sorted(range(fake.dim()), key=lambda axis: -_hint(fake.stride(axis)))
-            if self._placeholders[position].name.startswith("primals") or given.permute(order).is_contiguous():
+            node = self._placeholders[position]
+            if node.name.startswith("primals") or is_alias(node) or given.permute(order).is_contiguous():
                 return given
             return given.new_empty_strided(given.shape, strides_in_order(given.shape, order)).copy_(given)  # type: ignore[arg-type]
 

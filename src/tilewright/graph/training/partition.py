@@ -16,20 +16,20 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.graph.passes.linear_cross_entropy import are_large
 from tilewright.graph.training.aten_graphs import (
-    descendants,
+    backward_of,
     elements,
-    inserted,
+    is_in_checkpoint,
     is_map,
     is_mutation,
     is_number,
     is_of_backward,
     is_random,
-    is_tangent,
     is_view,
     name_of,
     reached,
     results_of,
 )
+from tilewright.graph.training.changing_inputs import Roles, is_alias, protect_inputs, read_inputs_again, stood_for
 from tilewright.graph.training.last_bits import keep_comparisons_exact, pin_exponents
 from tilewright.graph.training.rewrites import rewrite
 from tilewright.torch_private import (
@@ -44,24 +44,29 @@ aten = torch.ops.aten
 _LAST_RESORT = 1000  # Times its bytes: the price of saving a view, or a tensor inside a checkpointed region.
 _MOST_SOURCES = 4  # Of a map that is done again. Each is a tensor that the backward's kernels must read.
 _AFFINE = frozenset(("_to_copy", "convert_element_type", "add", "sub", "mul", torch.ops.tilewright.as_stored.default))
-_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def partition(
-    joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+    joint: fx.GraphModule, inputs: Any, roles: Roles, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """AOTAutograd's `partition_fn`. PyTorch's own takes over where effects must be kept in order."""
+    fake_mode = detect_fake_mode([node.meta.get("val") for node in joint.graph.find_nodes(op="placeholder")])
+    with fake_mode, torch.no_grad():
+        protect_inputs(joint.graph, roles)
     if any(map(_has_ordered_effects, joint.graph.nodes)):
-        return min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)  # type: ignore[no-any-return]
-    joint.graph.eliminate_dead_code()
-    graph = joint.graph = fx_graph_cse(joint.graph)
-    with detect_fake_mode([node.meta.get("val") for node in graph.find_nodes(op="placeholder")]), torch.no_grad():
-        rewrite(graph, num_fwd_outputs)
-        keep_comparisons_exact(graph)
-        cut = _Cut(graph, num_fwd_outputs)
-    saved = cut.saved()
-    tensors, numbers = [x for x in saved if not is_number(x)], [x for x in saved if is_number(x)]
-    return extract_fwd_bwd_modules(joint, tensors, numbers, num_fwd_outputs=num_fwd_outputs)  # type: ignore[no-any-return]
+        forward, backward = min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+    else:
+        joint.graph.eliminate_dead_code()
+        graph = joint.graph = fx_graph_cse(joint.graph)
+        with fake_mode, torch.no_grad():
+            rewrite(graph, num_fwd_outputs)
+            keep_comparisons_exact(graph)
+            saved = _Cut(graph, num_fwd_outputs).saved()
+        tensors, numbers = [x for x in saved if not is_number(x)], [x for x in saved if is_number(x)]
+        forward, backward = extract_fwd_bwd_modules(joint, tensors, numbers, num_fwd_outputs=num_fwd_outputs)
+    read_inputs_again(forward.graph)
+    forward.recompile()
+    return forward, backward
 
 
 def _has_ordered_effects(node: fx.Node) -> bool:
@@ -74,7 +79,7 @@ def _has_ordered_effects(node: fx.Node) -> bool:
 def _is_checkpointed(node: fx.Node) -> bool:
     """The last tensor of one region is the first of the next, and is saved."""
     source = node.all_input_nodes[0] if node.target is operator.getitem else node
-    if source.meta.get("recompute") not in _RECOMPUTED or is_random(source):
+    if not is_in_checkpoint(source) or is_random(source):
         return False
     region = source.meta.get("ac_graph_id")
     return all(is_of_backward(x) or is_number(x) or x.meta.get("ac_graph_id", region) == region for x in node.users)
@@ -86,11 +91,8 @@ class _Cut:
     def __init__(self, graph: fx.Graph, count: int) -> None:
         exponents = pin_exponents(graph)
         self.results = {each for each in results_of(graph)[:count] if isinstance(each, fx.Node)}
-        self.backward = descendants(x for x in graph.nodes if is_tangent(x) or is_of_backward(x))
-        self.backward.pop(graph.output_node(), None)
-        self.updated = {node.args[0] for node in graph.nodes if is_mutation(node)}
+        self.backward = backward_of(graph)
         self.gradients = [each for each in results_of(graph)[count:] if isinstance(each, fx.Node)]
-        self.copies = {each: self._copy_for_backward(each) for each in graph.nodes if each in self.updated}
         unread = reached(filter(self._is_unread_logits, graph.nodes), lambda node: filter(is_map, node.users))
         # What is computed again together with its log-sum-exp agrees with it.
         self.pinned = {x for node, terms in exponents.items() if not _is_checkpointed(node) for x in terms} - {*unread}
@@ -101,17 +103,6 @@ class _Cut:
             if node not in self.backward and node.op != "output":
                 self._classify(node)
 
-    def _copy_for_backward(self, updated: Any) -> fx.Node | None:
-        """An input that the forward updates no longer has the elements that were read."""
-        readers = [user for user in updated.users if not is_mutation(user) and not is_number(user)]
-        if not any(each in self.backward for each in reached(readers, lambda x: x.users if is_view(x) else ())):
-            return None
-        copy = inserted(min(readers), aten.clone.default, updated)
-        copy.meta["partitioner_tag"] = "is_forward"
-        for reader in readers:
-            reader.replace_input_with(updated, copy)
-        return copy
-
     def _classify(self, node: fx.Node) -> None:
         size, operands = elements(node), node.all_input_nodes
         large = [self.sources[x] for x in operands if is_view(node) or 2 * elements(x) >= size]
@@ -119,8 +110,7 @@ class _Cut:
         # Each sum of a residual stream would be found again from all the branches before it.
         is_residual = name_of(node) in ("add", "sub") and len(set(filter(None, large))) > 1
         is_free = is_map(node) and not is_residual and len(sources) <= _MOST_SOURCES
-        is_kept = node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE or node in self.copies.values()
-        is_kept = is_kept or node in self.pinned
+        is_kept = node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE or node in self.pinned
         is_wished = _is_checkpointed(node) or self._is_unread_logits(node)
         if node.op == "get_attr" or (not is_kept and (is_wished or (is_free and not self._is_cast(node)))):
             self.repeatable.add(node)
@@ -142,7 +132,7 @@ class _Cut:
     def _is_cast(self, node: fx.Node) -> bool:
         """Whether it is an input converted for one of the backward's GEMMs, as autocast does with a weight. No kernel
         there reads that input, so to convert it again would take a launch."""
-        if is_view(node) or not any(each.op == "placeholder" for each in node.all_input_nodes):
+        if is_view(node) or not any(stood_for(each).op == "placeholder" for each in node.all_input_nodes):
             return False
         readers = reached(node.users, lambda each: each.users if is_view(each) else ())
         return len(node.all_input_nodes) == 1 and any(x in self.backward and not is_map(x) for x in readers)
@@ -150,7 +140,7 @@ class _Cut:
     def _price(self, node: fx.Node) -> int | None:
         """None if it cannot be saved. A tensor that the forward would not otherwise store costs a write too."""
         value = node.meta.get("val")
-        if not isinstance(value, Tensor) or node in self.updated or node.op == "get_attr":
+        if not isinstance(value, Tensor) or node.op == "get_attr":
             return None
         size = max(elements(node), 1) * value.itemsize
         if node in self.results:
@@ -161,7 +151,7 @@ class _Cut:
         return size * (1 if any(not (is_map(x) or is_number(x) or x in self.backward) for x in readers) else 2)
 
     def _is_at_hand(self, node: fx.Node) -> bool:
-        return is_number(node) or (node.op == "placeholder" and node not in self.updated)
+        return is_number(node) or node.op == "placeholder" or is_alias(node)
 
     def _operands(self, node: fx.Node) -> Sequence[fx.Node]:
         return node.all_input_nodes if node in self.repeatable and not is_number(node) else ()

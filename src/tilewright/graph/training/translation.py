@@ -17,6 +17,7 @@ from tilewright.graph.frontend.layouts import Form, padded_strides
 from tilewright.graph.frontend.outline import HostSize, Source
 from tilewright.graph.frontend.symbols import SYMBOLIC
 from tilewright.graph.training.aten_graphs import is_mutation, is_number, is_tangent, is_view, name_of, results_of
+from tilewright.graph.training.changing_inputs import is_alias
 from tilewright.graph.training.padded_rows import gains_from_padding, is_padded
 from tilewright.ir.shape_env import ShapeEnv
 from tilewright.ir.size import Size, constant, host_expr, maximum, minimum, product, resolved
@@ -38,6 +39,13 @@ class Inputs:
     tensors: list[int]
     carried: list[int]
     fixed: dict[int, Any]
+
+
+class Alias(Source):
+    """An input, as a tensor of its own over the same memory."""
+
+    def of(self, results: Sequence[Tensor], inputs: Sequence[Tensor], resolve: Any, symbols: Any = None) -> Tensor:
+        return inputs[self.base[1]].detach()  # type: ignore[index]
 
 
 @dataclass(frozen=True)
@@ -240,6 +248,8 @@ class _Translator:
             return node
         if node in self.positions:
             return Source(("input", self.positions[node]))
+        if is_alias(node):
+            return Alias(("input", self.positions[node.all_input_nodes[0]]))
         if is_number(node):
             number = self.sizes.of(node.meta["val"])
             return number if isinstance(number, bool | float) else host_expr(number)
