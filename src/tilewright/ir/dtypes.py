@@ -53,6 +53,14 @@ class DType(str):
         return self.bits // 8
 
     @property
+    def mantissa_bits(self) -> int:
+        return _TRAITS[self].mantissa_bits
+
+    @property
+    def exponent_bias(self) -> int:
+        return 1 - _TRAITS[self].least_exponent
+
+    @property
     def is_float(self) -> bool:
         return self.kind == "float"
 

@@ -44,7 +44,11 @@ void {entry_name(launch)}(const tw::sim::Calls* calls, void** parameters) {{
 
 
 def _watching_accumulators(source: str) -> str:
-    """Makes each `acc[i]` check that it is not in flight. Declarations, strings and wgmma itself are skipped."""
+    """Makes each `acc[i]` check that it is not in flight. Declarations, strings and wgmma itself are skipped.
+
+    The accumulators are whatever the text passes to a wgmma. If the compiler named them, one that it lost track of
+    would lose its wait and this check together.
+    """
     names = set(re.findall(r"tw::wgmma\w*<[^>]*>\(&?(\w+)", source))
     if not names:
         return source

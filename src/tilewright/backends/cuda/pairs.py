@@ -1,20 +1,20 @@
-"""Computes two neighbouring 16-bit floats at once, in the halves of one register. Dequantising is made of such pairs.
+"""Rewrites the arithmetic of two neighbouring 16-bit floats as that of one pair. Dequantising is made of such pairs.
 
 A sum or a product of two such floats rounds to the same value whether or not it passes through float32.
 """
 
-from tilewright.ir.dtypes import BFLOAT16, FLOAT16, INT32, UINT16, UINT32, DType
+from tilewright.ir.dtypes import BFLOAT16, FLOAT16, INT32, UINT32, DType
 from tilewright.ir.expr import ZERO, Binary, Bitcast, Cast, Const, Expr, binary, call, cast, const, is_const
+from tilewright.ir.pairs import BOTH_HALVES, fma, splat
 from tilewright.ir.simplify import bounds, may_wrap, simplify
 
-MANTISSA_BITS = {FLOAT16: 10, BFLOAT16: 7}
-BOTH_HALVES, SIGN = 0x10001, 0x8000
+SIGN = 0x8000
 
 
 def _are_small(dtype: DType, *values: Expr) -> bool:
     """Whether they are integers whose range, with 0, fits in the mantissa."""
     ends = [0, *(end for value in values for end in bounds(value))]
-    return all(value.dtype.is_integer for value in values) and max(ends) - min(ends) < 1 << MANTISSA_BITS[dtype]
+    return all(value.dtype.is_integer for value in values) and max(ends) - min(ends) < 1 << dtype.mantissa_bits
 
 
 def is_unpacked(value: Expr) -> bool:
@@ -22,20 +22,11 @@ def is_unpacked(value: Expr) -> bool:
     match value:
         case Bitcast(Cast(Binary(">>"), half)):
             return half.bits == 16
-        case Cast(integer) if value.dtype in MANTISSA_BITS:
+        case Cast(integer) if value.dtype in (FLOAT16, BFLOAT16):
             return _are_small(value.dtype, integer)
-        case Binary("+" | "-" | "*", a, b) if value.dtype in MANTISSA_BITS:
+        case Binary("+" | "-" | "*", a, b) if value.dtype in (FLOAT16, BFLOAT16):
             return is_unpacked(a) or is_unpacked(b)
     return False
-
-
-def _twice(value: Expr) -> Expr:
-    return cast(Bitcast(value, UINT16), UINT32) * const(BOTH_HALVES, UINT32)
-
-
-def _fma(dtype: DType, *operands: Expr | float) -> Expr:
-    words = (each if isinstance(each, Expr) else _twice(const(each, dtype)) for each in operands)
-    return call("fma_f16x2" if dtype == FLOAT16 else "fma_bf16x2", *words)
 
 
 def _shifted(value: Expr) -> tuple[Expr, Expr]:
@@ -65,17 +56,18 @@ def _fields(low: Expr, high: Expr) -> tuple[Expr, Expr, int] | None:
 
 def _converted(low: Expr, high: Expr, dtype: DType) -> Expr:
     """GPUs convert integers slowly. So each becomes the mantissa of a power of two, which is then subtracted."""
-    mantissa, least = MANTISSA_BITS[dtype], int(min(bounds(low)[0], bounds(high)[0], 0))
+    mantissa, least = dtype.mantissa_bits, int(min(bounds(low)[0], bounds(high)[0], 0))
     low, high = (simplify(cast(each, INT32) - least) for each in (low, high))
     word, shift, mask = _fields(low, high) or (cast(low + high * 2**16, UINT32), ZERO, 2**mantissa - 1)
     place = simplify(shift % 8)  # Where the mantissa has room, the fields of one byte share a shift.
     place = place if bounds(place)[1] + max(mask, -least).bit_length() <= mantissa else ZERO
-    power = (2 ** (14 - mantissa) - 1 + mantissa - place) * 2**mantissa  # Its bit at `place` is worth 1.
+    power = (dtype.exponent_bias + mantissa - place) * 2**mantissa  # Its bit at `place` is worth 1.
     masks, powers, offsets = (
         cast(each, UINT32) * BOTH_HALVES
         for each in (binary("<<", mask, place), power, SIGN + power + binary("<<", -least, place))
     )
-    return _fma(dtype, call("mask_or", binary(">>", word, simplify(shift - place)), masks, powers), 1.0, offsets)
+    biased = call("mask_or", binary(">>", word, simplify(shift - place)), masks, powers)
+    return fma(dtype, biased, const(1, dtype), offsets)
 
 
 def paired(low: Expr, high: Expr) -> Expr | None:
@@ -91,5 +83,7 @@ def paired(low: Expr, high: Expr) -> Expr | None:
         case Binary(op, a, b), Binary(other_op, c, d) if op == other_op and is_unpacked(low):
             if (x := paired(a, c)) is None or (y := paired(b, d)) is None:
                 return None
-            return _fma(dtype, x, y, -0.0) if op == "*" else _fma(dtype, y, 1.0 if op == "+" else -1.0, x)
-    return _twice(low) if low is high else None
+            if op == "*":
+                return fma(dtype, x, y, const(-0.0, dtype))
+            return fma(dtype, y, const(1 if op == "+" else -1, dtype), x)
+    return splat(low, dtype) if low is high else None

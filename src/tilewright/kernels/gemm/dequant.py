@@ -10,6 +10,7 @@ import torch
 import tilewright.language as T
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, as_expr, call
+from tilewright.ir.pairs import BOTH_HALVES
 from tilewright.kernels.core.access import fetch_tile
 from tilewright.kernels.core.launch import Params, Traced
 from tilewright.kernels.core.view import View
@@ -195,7 +196,7 @@ class FoldedGemv(_Folded, Gemv):
     def pair(self, word: Traced, bit: Traced) -> Traced:
         word, packing = T.cast(word, "uint32"), self.packing
         if packing.has_zeros:  # Denormal numbers. The upper nibble of a byte stays where it is, 16 times too large.
-            return word >> bit // 8 * 8 & T.cast((2**packing.bits - 1) * 0x10001, "uint32") << bit % 8
+            return word >> bit // 8 * 8 & T.cast((2**packing.bits - 1) * BOTH_HALVES, "uint32") << bit % 8
         if packing.kind == "fp8":
             return Value(call("widen_e4m3x2", as_index(T.cast(word >> bit * 2, "uint32"))))
         upper = word << 4 - bit % 8

@@ -6,7 +6,6 @@ exactly. A `WeightFormat` says how two matrices, of codes and of scales, make up
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -27,6 +26,7 @@ from tilewright.ir.expr import (
     select,
     total,
 )
+from tilewright.ir.pairs import BOTH_HALVES, fma, splat
 
 Index: TypeAlias = Any  # An integer, an expression or a tensor.
 Reader: TypeAlias = Callable[[Expr, Expr], Expr]
@@ -236,39 +236,27 @@ class WeightFormat:
         scale, zero = (scales(row, group * self.per_group + part) for part in (0, self.per_group - 1))
         if self.per_word == 1 or dtype.bits != 16 or scale.dtype.bits > 16 or self.group % 2:
             return cast(self._scaled(self.code(codes, n, k), block), dtype)
-        is_bf16 = dtype == BFLOAT16
-        mantissa, bias = (7, 127) if is_bf16 else (10, 15)
-
-        def fma(a: Expr, b: Expr | float, c: Expr | float = -0.0) -> Expr:
-            return call("fma_bf16x2" if is_bf16 else "fma_f16x2", *(_twice(each, dtype) for each in (a, b, c)))
-
+        is_bf16, mantissa = dtype == BFLOAT16, dtype.mantissa_bits
         word, bit = self.place(k // 2 * 2)
         low = cast(bit % 8, UINT32)  # The upper nibble of a byte stays where it is, which saves a shift.
-        mask = binary("<<", const((2**self.bits - 1) * 0x10001, UINT32), low)
+        mask = binary("<<", const((2**self.bits - 1) * BOTH_HALVES, UINT32), low)
         pair = binary("&", binary(">>", cast(codes(n, word), UINT32), bit // 8 * 8), mask)
 
         def lowered(power_of_two: float) -> Expr:
             """Divided by 2^`low`."""
-            return _twice(power_of_two, dtype) - low * (0x10001 << mantissa)
+            return splat(power_of_two, dtype) - low * (BOTH_HALVES << mantissa)
 
         if not self.has_zeros:  # The bits of e2m1 move to their places in the wider type, which has another bias.
             size, sign = (binary("<<", pair, shift - low) for shift in (mantissa - 1, 12))
             moved = pair * binary(">>", const(0x1040, UINT32), low) if is_bf16 else binary("|", size, sign)
-            pair = fma(binary("&", moved, const((0x8000 | 7 << mantissa - 1) * 0x10001, UINT32)), 2.0 ** (bias - 1))
+            fields = const((0x8000 | 7 << mantissa - 1) * BOTH_HALVES, UINT32)
+            pair = fma(dtype, binary("&", moved, fields), 2.0 ** (dtype.exponent_bias - 1))
             exponent = cast(scale, UINT32)
-            scale = exponent * (0x10001 << mantissa) if is_bf16 else Bitcast(binary("<<", exponent, 23), FLOAT32)
+            scale = exponent * (BOTH_HALVES << mantissa) if is_bf16 else Bitcast(binary("<<", exponent, 23), FLOAT32)
         elif is_bf16:  # Read as a float, a byte is that many times 2^-133.
-            pair = fma(pair, lowered(2.0**127), fma(zero, -(2.0**-6)))
-            scale = fma(scale, 2.0**6)
+            pair = fma(dtype, pair, lowered(2.0**127), fma(dtype, zero, -(2.0**-6)))
+            scale = fma(dtype, scale, 2.0**6)
         else:  # A byte becomes the low bits of 1024.
-            offset = fma(zero, -1.0, lowered(-1024.0))
-            pair = fma(binary("|", pair, _twice(1024.0, dtype)), lowered(1.0), offset)
-        return Bitcast(cast(binary(">>", fma(pair, scale), k % 2 * 16), UINT16), dtype)
-
-
-def _twice(value: Expr | float, dtype: DType) -> Expr:
-    """A word with that 16-bit float in both halves, unless it is a word already."""
-    if isinstance(value, Expr):
-        return value if value.dtype == UINT32 else cast(Bitcast(cast(value, dtype), UINT16), UINT32) * 0x10001
-    bits = struct.pack("<f", value)[2:] if dtype == BFLOAT16 else struct.pack("<e", value)
-    return const(int.from_bytes(bits * 2, "little"), UINT32)
+            offset = fma(dtype, zero, -1.0, lowered(-1024.0))
+            pair = fma(dtype, binary("|", pair, splat(1024.0, dtype)), lowered(1.0), offset)
+        return Bitcast(cast(binary(">>", fma(dtype, pair, scale), k % 2 * 16), UINT16), dtype)
