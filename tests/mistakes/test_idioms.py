@@ -238,6 +238,51 @@ def a_threads_index_means_nothing_in_a_parallel_loop(A, Index, n, Out, x, y, wro
         Out[i] = shifted + T.if_then_else(is_early, 0, y[i])
 
 
+@T.macro
+def packed_codes_are_loaded_before_they_are_unpacked(A, Index, n, Out, x, y, wrong):
+    words = T.alloc_fragment((N // 2,), "uint8")
+    T.copy(Index[: N // 2 - wrong], words[: N // 2 - wrong])
+    for i in T.Parallel(N):
+        Out[i] = words[i // 2] >> 4 * (i % 2) & 15
+
+
+@T.macro
+def fields_are_cleared_and_then_set(A, Index, n, Out, x, y, wrong):
+    word = T.alloc_fragment((N,), "uint8")
+    for mask in (0x0F, 0xF0)[: 2 - wrong]:
+        for i in T.Parallel(N):
+            word[i] &= mask
+    T.copy(word, Out)
+
+
+@T.macro
+def a_loops_length_is_loaded(A, Index, n, Out, x, y, wrong):
+    lengths = T.alloc_fragment((N,), "int32")
+    T.copy(Index[:8], lengths[:8])
+    for k in T.serial(lengths[7 + wrong]):
+        Out[k] = 1
+
+
+@T.macro
+def an_all_reduce_sums_cleared_accumulators(A, Index, n, Out, x, y, wrong):
+    own, total, thread = T.alloc_local(1, "float32"), T.alloc_local(1, "float32"), T.get_thread_binding()
+    if not wrong:
+        T.clear(own)
+    own[0] += A[0, thread]
+    with T.attr(T.comm_reducer(lambda a, b: a + b, [0.0]), "reduce_scope", T.reinterpret(T.uint64(0), T.handle)):
+        T.tvm_thread_allreduce(1, own[0], True, total[0], thread)
+    Out[0] = total[0]
+
+
+@T.macro
+def a_variable_keeps_its_threads_one_iteration(A, Index, n, Out, x, y, wrong):
+    total = T.alloc_var("float32")
+    for i in T.Parallel(256 * (1 + wrong)):
+        total += A[0, i % N]
+    for i in T.Parallel(256):
+        Out[i] = total
+
+
 SURE, BY_DATA = True, False
 IDIOMS = [
     (padding_is_carried_along_and_dropped, SURE, r"reads `x\[10\]`"),
@@ -266,6 +311,11 @@ IDIOMS = [
     (a_thread_writes_its_array_where_it_reads_it, BY_DATA, r"reads `own\[0\]`"),
     (a_role_clears_its_own_fragment, BY_DATA, r"reads `x\[0\]`"),
     (a_threads_index_means_nothing_in_a_parallel_loop, SURE, r"reads `x\[16\]`, outside"),
+    (packed_codes_are_loaded_before_they_are_unpacked, SURE, r"reads `words\[7\]`"),
+    (fields_are_cleared_and_then_set, SURE, r"reads `word\[0\]`"),
+    (a_loops_length_is_loaded, SURE, r"(?s)reads `lengths\[8\]`.*decides when the loop"),
+    (an_all_reduce_sums_cleared_accumulators, BY_DATA, r"reads `own\[0\]`"),
+    (a_variable_keeps_its_threads_one_iteration, BY_DATA, "which thread's `total`"),
 ]
 
 

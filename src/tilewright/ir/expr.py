@@ -325,6 +325,11 @@ class Buffer:
         """The shape of an on-chip buffer, which is static."""
         return tuple(static(extent) for extent in self.shape)
 
+    @property
+    def is_variable(self) -> bool:
+        """Whether it is one scalar of each thread, as a local array of one element also is."""
+        return self.scope == "local" and math.prod(self.sizes) == 1
+
     def __getitem__(self, indices: ExprLike | Sequence[ExprLike]) -> Load:
         return Load(self, exprs(indices if isinstance(indices, Sequence) else (indices,)))
 

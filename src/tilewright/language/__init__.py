@@ -164,7 +164,7 @@ _SYNONYMS = {
     "Buffer": Tensor, "SharedBuffer": _Unchecked, "FragmentBuffer": _Unchecked, "LocalBuffer": _Unchecked,
     "Fragment": Layout, "symbolic": dynamic, "alloc_buffer": alloc_global, "Serial": serial, "Unroll": unroll,
     "vectorized": unroll, "Vectorized": unroll, "parallel": Parallel, "cdiv": ceildiv, "Select": if_then_else,
-    "c2d_im2col": im2col, "print": _print, "make_tensor_from_addr": make_tensor,
+    "c2d_im2col": im2col, "print": _print, "make_tensor_from_addr": make_tensor, "handle": ptr,
 }  # fmt: skip
 _FROM_TABLES: dict[str, _Any] = {
     **{name: dtype(name) for name in (*_DTYPE_NAMES, *_DTYPE_ALIASES, *_FORMATS)},

@@ -223,8 +223,6 @@ class Interpreter:
         value = value._replace(poison=np.maximum(value.poison, self._steering))
         if buffer.scope == "global":
             exists = self._check_defined(stmt, indices, value.poison, reach)
-            if isinstance(stmt, Store) and not self._is_in_parallel and np.minimum(reach, exists) == SURELY:
-                self.threads.check_store(stmt)
         else:
             self.threads.assign(buffer, stmt.value)
             offset, exists = self._place(buffer, indices)
@@ -237,6 +235,9 @@ class Interpreter:
             self._shadow.write(buffer, offset, value, reach * (exists == SURELY), self._steering != 0)
             if (np.minimum(reach, exists == MAYBE) != NEVER).any():
                 self._shadow.forget(buffer)
+        is_seen = buffer.scope == "global" or (buffer.scope != "local" and self._is_in_parallel)
+        if self.threads.partial and isinstance(stmt, Store) and is_seen and (np.minimum(reach, exists) == SURELY).any():
+            self.threads.check_store(stmt, in_parallel=self._is_in_parallel)
         if self._log and buffer in self._before and isinstance(stmt, Store):
             self._log.add(buffer, indices, value, (reach == SURELY) & (exists != NEVER), True, self._span)
 
@@ -340,11 +341,13 @@ class Interpreter:
             self.threads.leave_to_others(stmt.orelse if test.bits else stmt.body, self._shadow)
 
     def _goes_on(self, loop: For | While, step: int, reach: Array) -> Array:
+        bound = self.evaluate(loop.condition, reach) if isinstance(loop, While) else self.evaluate(loop.extent)
+        if not self._is_in_parallel and reach == SURELY and bound.poison:
+            raise self._shadow.blame(bound.poison, f"the undefined value decides when the loop at {loop.span} ends")
         if isinstance(loop, While):
-            return self.evaluate(loop.condition, reach).truth
-        extent = self.evaluate(loop.extent)
+            return bound.truth
         self._names[loop.var] = Value(np.int64(step), KNOWN)
-        return np.where(extent.level == KNOWN, (step < extent.bits) * SURELY, MAYBE)
+        return np.where(bound.level == KNOWN, (step < bound.bits) * SURELY, MAYBE)
 
     def _loop(self, loop: For | While, reach: Array) -> None:
         jumps, exact_steps, is_entered = _Jumps(), math.inf, False

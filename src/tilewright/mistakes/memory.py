@@ -140,7 +140,9 @@ class Shadow:
     def write(self, buffer: Buffer, offset: Array, value: Value, happens: Array, is_forced: Array = False) -> None:
         """A store that may not happen leaves an element undefined only if it is so either way, or if `is_forced`."""
         if buffer in self.foreign:
-            return
+            if buffer.authored or buffer.scope != "shared":
+                return
+            value = values.UNKNOWN._replace(poison=value.poison)  # In our own exchanges, no thread overwrites another.
         cells = self[buffer]
         offset, happens, is_forced, *parts = np.broadcast_arrays(offset, happens, is_forced, *value)
         is_sure, is_unsure = happens == SURELY, happens == MAYBE

@@ -76,10 +76,12 @@ def _keeps_iterations_apart(loop: Parallel) -> bool:
 
 
 def _keeps_locals_inside(body: Block, loops: Sequence[Parallel]) -> bool:
-    """Whether what an iteration leaves in a local buffer is only read in parallel loops."""
-    left = {buffer for loop in loops for buffer in loop.effects.writes if buffer.scope == "local"}
-    outside = {*walk(body)} - {*walk(loops)}
-    return not any(left & expr.buffers for stmt in outside for expr in stmt.expressions)
+    """Whether a local buffer that iterations write is only read in the parallel loops that write it."""
+    for buffer in {buffer for loop in loops for buffer in loop.effects.writes if buffer.scope == "local"}:
+        outside = {*walk(body)} - {*walk([loop for loop in loops if buffer in loop.effects.writes])}
+        if any(buffer in expr.buffers for stmt in outside for expr in stmt.expressions):
+            return False
+    return True
 
 
 def is_plainly_sound(kernel: Kernel) -> bool:

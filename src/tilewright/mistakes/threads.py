@@ -1,8 +1,8 @@
 """What differs between the threads of a block, of which the interpreter follows one at a time."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,12 @@ from tilewright.mistakes.memory import Mistake, Shadow, addressed
 from tilewright.mistakes.values import UNKNOWN, Value
 
 
-def _is_variable(buffer: Buffer) -> bool:
-    return buffer.scope == "local" and math.prod(buffer.sizes) == 1
+class _Part(NamedTuple):
+    """A variable that a parallel loop has written. It is `merged` if a thread had several of the iterations."""
+
+    buffer: Buffer
+    loop: Span | None
+    merged: bool
 
 
 class Threads:
@@ -31,9 +35,9 @@ class Threads:
         is_explicit = is_named or any(isinstance(stmt, Evaluate) for stmt in walk(kernel.body))
         shared = (buffer for buffer in kernel.buffers if buffer.scope == "shared" and is_explicit)
         self.foreign = frozenset((*shared, *addressed(kernel.body)))
-        self._may_disagree = kernel.threads > 1 and not is_explicit
-        # The variables that hold each thread's part of a parallel loop's work, with that buffer and that loop.
-        self.partial: dict[Var | Buffer, tuple[Buffer, Span | None]] = {}
+        self._count, self._may_disagree = kernel.threads, kernel.threads > 1 and not is_explicit
+        # The variables that hold each thread's part of a parallel loop's work.
+        self.partial: dict[Var | Buffer, _Part] = {}
 
     @contextmanager
     def sharing_out(self, names: dict[Var, Value], shadow: Shadow) -> Iterator[None]:
@@ -53,22 +57,28 @@ class Threads:
 
     def note_copies(self, buffer: Buffer, copies: Value, span: Span | None) -> None:
         """Takes what each iteration of a parallel loop has left in a local buffer."""
-        if self._may_disagree and _is_variable(buffer) and np.ptp(copies.bits):
-            self.partial[buffer] = buffer, span
+        if self._may_disagree and buffer.is_variable and np.ptp(copies.bits):
+            self.partial[buffer] = _Part(buffer, span, copies.bits.size > self._count)
+
+    def _parts_in(self, value: Expr) -> list[_Part]:
+        return [self.partial[each] for each in (*value.variables, *value.buffers) if each in self.partial]
 
     def assign(self, target: Var | Buffer, value: Expr) -> None:
         """Follows a thread's part into a name or another local buffer."""
-        sources = [self.partial[each] for each in (*value.variables, *value.buffers) if each in self.partial]
+        sources = self._parts_in(value)
         self.partial.pop(target, None)
-        if sources and (isinstance(target, Var) or _is_variable(target)):
+        if sources and (isinstance(target, Var) or target.is_variable):
             self.partial[target] = sources[0]
 
-    def check_store(self, stmt: Store) -> None:
-        """Of a store that every thread surely makes to one element of a tensor."""
-        for each in self.partial.keys() & {*stmt.value.variables, *stmt.value.buffers}:
-            buffer, loop = self.partial[each]
+    def check_store(self, stmt: Store, *, in_parallel: bool) -> None:
+        """Of a store that surely happens: to one element of a tensor by every thread, or in a parallel loop."""
+        for buffer, loop, merged in self._parts_in(stmt.value):
+            if in_parallel and not merged:  # Each thread may just be keeping its one iteration's value.
+                continue
             raise Mistake(
-                f"race: every thread stores its own `{buffer.name}` to one element of `{stmt.buffer.name}`",
+                f"race: what this stores to `{stmt.buffer.name}` depends on which thread's `{buffer.name}` it gets"
+                if in_parallel
+                else f"race: every thread stores its own `{buffer.name}` to one element of `{stmt.buffer.name}`",
                 stmt.span,
                 note=f"a thread's `{buffer.name}` has only that thread's iterations of the T.Parallel at {loop}",
                 help="combine them with a T.reduce function, T.alloc_reducer or T.atomic_add",

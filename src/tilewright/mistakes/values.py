@@ -169,8 +169,9 @@ def _on_integers(op: Operator, dtype: DType, a: Value, b: Value) -> Value:
         is_known = is_known & (right >= 0) & (right < dtype.bits)
     to = BOOL if op in COMPARISONS else dtype
     result = _where_known(is_known, _wrapped(_ON_INTEGERS[op](left, right), to), lambda: applied(op, to, a, b))
-    if op in ("&", "|"):  # These may be replacing one field of an unwritten word.
-        return result._replace(poison=np.minimum(a.poison, b.poison))
+    if op in ("&", "|"):  # These may be replacing one field of an unwritten word, unless they only take its low bits.
+        is_remainder = (op == "&") & (b.level == KNOWN) & (right > 0) & (right & right + 1 == 0)
+        return result._replace(poison=np.where(is_remainder, a.poison, np.minimum(a.poison, b.poison)))
     return result
 
 

@@ -81,5 +81,4 @@ def evaluate(value: Any) -> None:
 EXTERNAL: dict[str, Any] = {
     **{each.__name__: each for each in (access_ptr, address_of, import_source, call_extern, evaluate)},
     "call_pure_extern": call_extern,
-    "handle": "handle",
 }
