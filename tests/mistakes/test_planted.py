@@ -111,7 +111,8 @@ REFUSED = {
     "math.exp": (EXP, f"math{EXP[1:]}", "math.exp", "help: use T.exp"),
     "a tensor's method": (EXP, "(scores[i, j] - row_max[i]).exp()", ".exp()", "did you mean `T.exp`?"),
     "Python's matmul": ("T.gemm(probs, v, acc)", "acc += probs @ v", "probs @ v", "help: T.gemm("),
-    "a function that T lacks": (EXP, "torch.sign(scores[i, j])", "torch.sign", "help: use the functions of T"),
+    "a function that T lacks": (EXP, "torch.erfinv(scores[i, j])", "torch.erfinv", "help: use the functions of T"),
+    "T.max along an axis": (ROW_SUMS, "T.max(scores, dim=1)", "T.max(scores", "T.reduce_max along an axis"),
     "a tile's method": (ROW_SUMS, "page_sum = scores.sum(1)", "scores.sum", "did you mean `T.reduce_sum`?"),
 }
 BY_DATA = {

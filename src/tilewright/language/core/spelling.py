@@ -11,7 +11,14 @@ _OTHER_NAMES = {
     "T.max(x, 0)": "relu",
     "T.clamp": "clip",
     "T.abs": "fabs absolute",
-    "T.pow": "power",
+    "T.pow": "power square",
+    "(x > 0) - (x < 0)": "sign sgn",
+    "1 / x": "reciprocal rcp",
+    "x * T.sigmoid(x)": "silu swish",
+    "T.And": "logical_and",
+    "T.Or": "logical_or",
+    "T.Not": "logical_not",
+    "T.rng_rand_float": "rand randn random uniform",
     "T.gemm": "dot matmul mm bmm addmm einsum",
     "T.reduce_sum": "sum mean",
     "T.reduce_prod": "prod",
@@ -24,6 +31,8 @@ _OTHER_NAMES = {
     "T.transpose": "t trans permute",
     "T.infinity(dtype)": "inf",
     "T.sync_threads": "barrier sync syncthreads synchronize",
+    "T.cluster_sync": "cluster_barrier",
+    "T.block_rank_in_cluster": "cluster_rank",
     "T.Parallel": "arange",
     "T.serial": "range",
     "T.get_block_binding": "program_id",
@@ -44,7 +53,7 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 
 
 def counterpart(name: str, names_in_t: Collection[str]) -> str | None:
-    """What to write for a function or a method of another library. It is never a guess: `sign` is not `sin`."""
+    """What to write for a function or a method of another library. It is never a guess: `erfinv` is not `erf`."""
     plain = name.strip("_").lower()
     return _OUR_NAME.get(plain) or (f"T.{plain}" if plain in names_in_t else None)
 

@@ -18,6 +18,8 @@ from tilewright.language.types.values import Value
 _MISTAKES = (TypeError, NameError, AttributeError, LookupError, ArithmeticError, ValueError)
 _DOCUMENTED = {"shape", "dtype", "strides", "astype"}  # Attributes of buffers and scalars.
 _OUR_KEYWORDS = {"axis": "dim", "stages": "num_stages"}
+_OUR_ATTRIBUTES = {"size": "shape", "ndim": "shape", "numel": "shape"}
+_EXTREMES = ("max", "min")
 _OTHER_LIBRARIES = ("torch", "numpy", "math")
 _TRACED = re.compile(r"\b(Value|Element|Variable|Unfrozen|Tile)\b|known only at run time")
 
@@ -43,14 +45,16 @@ def _library_of(thing: Any) -> str:
     return str(module).partition(".")[0]
 
 
+def _two_meanings(name: str) -> str:
+    return f"T.{name} for two values, or T.reduce_{name} along an axis"
+
+
 def _foreign_call(mistake: Exception, entry: TracebackType) -> ProgramError | None:
     written, root, _ = _failed_call(entry)
     if _library_of(root) not in _OTHER_LIBRARIES or not _TRACED.search(str(mistake)):
         return None
     name = written.rpartition(".")[2]
-    ours = counterpart(name, _names_in_t())
-    if name in ("max", "min"):
-        ours = f"T.{name} for two values, or T.reduce_{name} along an axis"
+    ours = _two_meanings(name) if name in _EXTREMES else counterpart(name, _names_in_t())
     return ProgramError(
         f"`{written}` runs in Python while the kernel is traced, so it cannot take the kernel's values",
         _span(entry),
@@ -65,9 +69,11 @@ def _suggestion(mistake: Exception, entry: TracebackType) -> str:
             return f"did you mean `T.{mistake.name}`?"
         found = nearest(mistake.name, (*frame.f_locals, *frame.f_globals))
     elif isinstance(mistake, AttributeError) and isinstance(mistake.obj, Tile | Value) and mistake.name:
-        is_reduction = isinstance(mistake.obj, Tile) and mistake.name in ("max", "min")
-        own = nearest(mistake.name, {*dir(mistake.obj)} & _DOCUMENTED)
+        is_reduction = isinstance(mistake.obj, Tile) and mistake.name in _EXTREMES
+        own = nearest(_OUR_ATTRIBUTES.get(mistake.name, mistake.name), {*dir(mistake.obj)} & _DOCUMENTED)
         found = f".{own}" if own else counterpart("reduce_" * is_reduction + mistake.name, _names_in_t())
+    elif isinstance(mistake, TypeError) and (called := _failed_call(entry)[0]) in ("T.max", "T.min"):
+        return f"use {_two_meanings(called.removeprefix('T.'))}"
     elif keyword := re.search(r"unexpected keyword argument '(\w+)'", str(mistake)):
         written, _, function = _failed_call(entry)
         if not (inspect.isfunction(function) or inspect.isclass(function)):

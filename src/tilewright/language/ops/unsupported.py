@@ -15,7 +15,7 @@ _TABLE = {
         "tma_* wgmma_* warpgroup_* ptx_* WS* create_list_of_mbarrier get_mbarrier"
     ),
     ("these ways for blocks to work together", "use T.sync_grid, T.cluster_sync or T.Persistent"): (
-        "sync_global cluster_* PersistentTileScheduler"
+        "sync_global PersistentTileScheduler"
     ),
     ("explicit vectors", "use T.copy or T.Parallel, which vectorise"): (
         "ldg* stg* lds* sts* Ramp Broadcast Shuffle *int[0-9]*x[0-9]* *float[0-9]*x[0-9]*"
@@ -39,7 +39,7 @@ class Unsupported:
             f"{self._name} is not supported", note=f"Tilewright does not implement {self._family}", help=self._help
         )
 
-    __call__ = __getitem__ = refuse
+    __call__ = __getitem__ = __instancecheck__ = refuse
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
