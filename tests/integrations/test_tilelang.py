@@ -19,7 +19,7 @@ def test_submodules_have_their_names():
     assert name("rocm.target.check_hip_availability")() is False
     assert name("layout.swizzle.make_swizzled_layout")((8, 8)).shape == (8, 8)
     assert name("language.tir.ir.cast") is T.cast and "rs" in T.tir.ir._VALID_CAST_ROUNDING_MODES
-    assert name("language.dtypes._TORCH_DTYPE_TO_STR")[torch.int8] == "int8"
+    assert name("language.dtypes._TORCH_DTYPE_TO_STR")[torch.int8] == "int8" == name("language.dtypes.int8")
     assert name("tvm.tirx.expr.Var") is T.Var and name("transform.simplify.apply_simplify")(len) is len
     assert name("tvm.testing.requires_package")("no_such_package").args == (True,)
     assert name("cuda.intrinsics.sparse_layout.get_e_factor")("float16", "int16") == 16
@@ -44,11 +44,12 @@ def test_a_symbol_is_solved_from_an_extent_unless_it_stands_bare_elsewhere(targe
     @T.prim_func
     def main(A: T.Tensor((3 * n + 2, m + 1), "int32"), B: T.Tensor(m, "int32")):
         with T.Kernel(1):
-            A[0, 0], A[0, 1] = n, T.align_up(-m, 4)
+            A[0, 0], A[0, 1] = n, T.align_up(x=-m, y=4)
 
     kernel = tw.compile(main, target=target)
     kernel(a := torch.zeros(14, 8, dtype=torch.int32, device=device), b := a.new_zeros(7))
     assert a[0, :2].tolist() == [4, -4]
+    assert [isinstance(size, T.Var) for param in kernel.params for size in param.shape] == [False, False, True]
     with pytest.raises(tw.TilewrightError, match=r"which is \(11, 8\) in this call"):
         kernel(a[:13], b)
     with pytest.raises(tw.TilewrightError, match="`m` is read from `B`"):
@@ -67,6 +68,28 @@ def test_vector_atomics_take_slices_and_give_their_old_values(target):
 
     got = run(main, target, x := whole(32), y := whole(32))
     check(got["Y"], x + y), check(got["Old"][0], y)
+
+
+def test_a_vector_atomic_follows_its_slices_axis_and_a_local_scalar_reaches_every_element(target):
+    @T.prim_func
+    def main(X: T.Tensor((4, 4)), Y: T.Tensor((4, 4)), Z: T.Tensor(5)):
+        with T.Kernel(1, threads=1):
+            T.atomic_addx2(Y[1:3, 0], X[2:4, 1:2])
+            own = T.alloc_local(1, "float32")
+            own[0] = X[0, 1]
+            T.atomic_add(Z, own[0])
+
+    got = run(main, target, torch.arange(16.0).view(4, 4))
+    assert got["Y"][:, 0].tolist() == [0, 9, 13, 0] and got["Y"].sum() == 22 and got["Z"].tolist() == [1] * 5
+
+
+def test_a_vector_atomic_refuses_a_short_slice():
+    with pytest.raises(tw.TilewrightError, match="needs 4 elements along one axis"):
+
+        @T.prim_func
+        def main(X: T.Tensor(8), address: T.handle):
+            with T.Kernel(1):
+                T.atomic_addx4(X[:2], T.make_tensor(address, 4))
 
 
 @pytest.mark.parametrize(

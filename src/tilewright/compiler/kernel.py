@@ -35,10 +35,11 @@ from tilewright.compiler.tuning.profiler import Profiler
 from tilewright.compiler.tuning.supply import TensorSupplyType
 from tilewright.compiler.workers import pool
 from tilewright.errors import ArgumentError, TilewrightError, ToolchainError
-from tilewright.ir.expr import Buffer, Const, Expr, Var
+from tilewright.ir.expr import Buffer, Var
 from tilewright.ir.memo import memoised
 from tilewright.ir.program import Program
 from tilewright.language import PrimFunc
+from tilewright.language.types.values import Value, shown
 from tilewright.runtime import driver, nvrtc
 from tilewright.runtime.cuda import CudaExecutable
 from tilewright.runtime.launcher import DeviceKind, Launcher
@@ -52,14 +53,13 @@ class KernelParam:
     """A parameter of a kernel. A scalar's shape is empty, and a run-time extent is an expression."""
 
     name: str
-    shape: list[int | Expr]
+    shape: list[int | Value]
     dtype: torch.dtype
 
     @staticmethod
     def of(param: Buffer | Var) -> KernelParam:
         extents = param.shape if isinstance(param, Buffer) else ()
-        shape = [int(extent.value) if isinstance(extent, Const) else extent for extent in extents]
-        return KernelParam(param.name, shape, param.dtype.as_torch())
+        return KernelParam(param.name, list(map(shown, extents)), param.dtype.as_torch())
 
     def torch_dtype(self) -> torch.dtype:
         return self.dtype

@@ -44,6 +44,18 @@ def test_a_directed_cast_gives_the_neighbour_on_its_side(target, dtype):
     check(got[3:, is_finite], torch.stack([below, above])[:, is_finite])
 
 
+def test_a_scale_is_rounded_to_the_power_of_two_on_its_side(target):
+    @T.prim_func
+    def main(X: T.Tensor(8), Y: T.Tensor((2, 8), "float8_e8m0fnu")):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                Y[0, i], Y[1, i] = (T.cast(X[i], "float8_e8m0fnu", mode) for mode in ("rz", "rp"))
+
+    x = torch.tensor([0, 1e-40, 1.5 * 2.0**-127, 0.3, 1, 1.01, 7.9, 3e38])
+    exponents = x.double().log2().clamp(-127, 127)
+    check(run(main, target, x)["Y"].view(torch.uint8), torch.stack([exponents.floor(), exponents.ceil()]) + 127)
+
+
 def test_stochastic_rounding_is_unbiased_and_integers_round_as_asked(target):
     @T.prim_func
     def main(X: T.Tensor(1), Y: T.Tensor(256), Z: T.Tensor(4, "int32")):
@@ -57,7 +69,7 @@ def test_stochastic_rounding_is_unbiased_and_integers_round_as_asked(target):
     assert got["Y"].double().mean() == x and got["Z"].tolist() == [-3, -2, -2, -3]
 
 
-@pytest.mark.parametrize("options", [{"round": "up"}, {"sat": 1}, {"round": "rs"}, {"rbits": 5}])
+@pytest.mark.parametrize("options", [{"round": "up"}, {"sat": 1}, {"sat": None}, {"round": "rs"}, {"rbits": 5}])
 def test_wrong_options_are_value_errors_too(options):
     with pytest.raises(ValueError, match=r"T\.cast") as caught:
         T.cast(1.5, "float16", **options)

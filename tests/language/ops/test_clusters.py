@@ -123,13 +123,13 @@ def test_the_cluster_barrier_orders_tensors_on_a_grid_of_any_size(clusters):
             run(main, clusters, a[:2])
 
 
-@pytest.mark.parametrize(("mask", "sources"), [(0b1111, [0, 0, 0, 0]), (0b1010, [0, 1, 2, 1])])
+@pytest.mark.parametrize(("mask", "sources"), [(0b1111, [0, 0, 0, 0]), (0b1010, [0, 1, 2, 1]), (None, [0, 1, 0, 1])])
 def test_a_mask_gives_its_ranks_the_lowest_ones_tile(target, mask, sources):
     @T.prim_func
     def main(A: T.Tensor((8, 32)), Rows: T.Tensor((2, 4), "int32"), B: T.Tensor((2, 4, 32))):
         with T.ClusterKernel(4, 2, cluster_dims=(2, 2), threads=32) as (x, y):
             tile, row = T.alloc_shared(32, "float32"), Rows[y, x]
-            T.copy_cluster(A[row, :], tile, cluster_mask=mask)
+            T.copy_cluster(A[row, :], tile, cluster_mask=mask or 0b0101 << x % 2)
             T.copy(tile, B[y, x, :])
 
     a, rows = whole(8, 32), torch.randperm(8, dtype=torch.int32).view(2, 4)

@@ -274,6 +274,28 @@ def test_narrow_types_have_their_own_limits_and_bits():
     check(run(main, "cpu", codes.view(torch.float8_e8m0fnu))["Y"], codes)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "codes"),
+    [("float8_e8m0fnu", [126, 127, 128, 129]), ("float4_e2m1fn", [9, 10, 12, 14]), ("int4", [0, 15, 14, 12])],
+)
+def test_a_packed_value_keeps_its_type_through_casts_names_and_selects(dtype, codes):
+    @T.prim_func
+    def main(X: T.Tensor(4), Y: T.Tensor((3, 4), "uint8")):
+        with T.Kernel(1):
+            tile = T.alloc_fragment(4, dtype)
+            for i in T.Parallel(4):
+                tile[i] = rounded = T.cast(X[i], dtype)
+                named = tile[i]
+                assert rounded.dtype == named.dtype == dtype
+                again = T.reinterpret(T.reinterpret(named, "int8"), dtype)
+                for row, each in enumerate((rounded, named, again if i < 2 else named)):
+                    Y[row, i] = T.reinterpret(each, "uint8")
+
+    assert run(main, "cpu", -torch.tensor([0.5, 1, 2, 4]))["Y"].tolist() == [codes] * 3
+    with pytest.raises(tw.TilewrightError, match=f"not {dtype} and int32"):
+        T.reinterpret(T.cast(1, dtype), "int32")
+
+
 def test_a_reducer_takes_any_index_and_any_extent(target):
     @T.prim_func
     def main(X: T.Tensor((40, 8)), Bins: T.Tensor(40, "int32"), n: T.int32, Y: T.Tensor((4, 20))):

@@ -19,7 +19,7 @@ from tilewright.language.core.let_binding import compact
 from tilewright.language.core.trace import Frame, current, error, here, in_kernel
 from tilewright.language.ops import loops, scalars
 from tilewright.language.types.declarations import alloc_var
-from tilewright.language.types.values import Unfrozen, Value, condition, is_scalar, promoted
+from tilewright.language.types.values import Unfrozen, Value, common_format, condition, is_scalar, promoted
 
 Lazy = Callable[[], Any]
 _MOST_PYTHON_ROUNDS = 1024
@@ -43,26 +43,27 @@ def _arm(evaluate: Lazy) -> tuple[Any, Block]:
     frame = trace.open("branch")
     value = evaluate()
     if isinstance(value, Value):  # What the other arm stores cannot reach this one.
-        value = Unfrozen(value.expr)
+        value = Unfrozen(value.expr, value.format)
     return value, trace.close(frame)
 
 
 def _selected(cond: Expr, then: tuple[Any, Block], otherwise: tuple[Any, Block]) -> Any:
     (a, before_a), (b, before_b) = then, otherwise
+    format = common_format(a, b)
     if not before_a and not before_b:
         if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
             return tuple(_selected(cond, (x, ()), (y, ())) for x, y in zip(a, b, strict=True))
-        return Value(ir.select(cond, *promoted(a, b)))
+        return Value(ir.select(cond, *promoted(a, b)), format)
     a, b = promoted(a, b)
     trace, span = in_kernel("a run-time choice between two calls"), here()
     if isinstance(cond, Const):
         trace.emit(*(before_a if cond is TRUE else before_b))
-        return Value(a if cond is TRUE else b)
+        return Value(a if cond is TRUE else b, format)
     result = alloc_var(a.dtype)
     trace.christen(result.buffer, "chosen")
     arms = [(*before, Store(result.buffer, (), value, span=span)) for value, before in ((a, before_a), (b, before_b))]
     trace.emit(If(cond, *arms, span=span))
-    return Value(result.expr)
+    return Value(result.expr, format)
 
 
 def choose(cond: Any, then: Lazy, otherwise: Lazy) -> Any:

@@ -7,13 +7,13 @@ from tilewright.ir import expr as ir
 from tilewright.ir.expr import Buffer, Expr, Var
 from tilewright.ir.loops import guarded, inside, on_each_thread, over, read
 from tilewright.ir.program import Kernel
-from tilewright.ir.simplify import simplify
+from tilewright.ir.simplify import proves, simplify
 from tilewright.ir.stmt import Atomic, Block, Combiner, MemoryOrder, Region, Update
 from tilewright.ir.uniformity import Uniformity
 from tilewright.language.core.let_binding import without_loads
 from tilewright.language.core.trace import Trace, error, here, in_kernel, launch, whole_block
-from tilewright.language.types.regions import keeping, paired, region_of, with_an_axis
-from tilewright.language.types.tiles import Element, Tile
+from tilewright.language.types.regions import keeping, paired, region_of, squeezed, with_an_axis
+from tilewright.language.types.tiles import Element, Tile, shape_text
 from tilewright.language.types.values import Value, converted
 
 _ORDERS = ("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
@@ -54,7 +54,7 @@ def _atomic(what: str, op: Update, dst: Any, value: Any, memory_order: str | Non
         return None if old is None else Value(old)
     if return_prev:
         raise error(f"{what} can return the old value of one element, not of a tile", caught_as=NotImplementedError)
-    is_region = isinstance(value, Tile) or (isinstance(value, Element) and bool(value.indices))
+    is_region = isinstance(value, Tile) or (isinstance(value, Element) and not value.buffer.is_variable)
     src, target = paired(value, dst, what) if is_region else (None, region_of(dst, what))
     scalar = without_loads(converted(value if src is None else 0, buffer.dtype))
 
@@ -84,11 +84,23 @@ def _atomic_function(name: str, op: Combiner) -> Callable[..., Any]:
     return function
 
 
+def _vector(operand: Any, count: int, what: str) -> Region:
+    """The row that starts at an element or a buffer's first, or else a slice's own axis."""
+    region = region_of(operand, what)
+    if not (isinstance(operand, Tile) and operand.is_slice):
+        return with_an_axis(keeping(region, ()))
+    line = squeezed(region)
+    if len(line.axes) != 1 or proves(line.shape[0] < count):
+        shape = shape_text(region.shape)
+        raise error(f"{what} needs {count} elements along one axis, but the slice of `{operand.name}` is {shape}")
+    return line
+
+
 def _vector_add(count: int) -> Callable[..., Any]:
     def function(dst: Any, value: Any, return_prev: bool = False) -> tuple[Value, ...] | None:
         """Atomically adds consecutive elements, starting at the two that are named. A slice takes the old values."""
         what = f"T.atomic_addx{count}"
-        rows = [with_an_axis(keeping(region_of(each, what), ())) for each in (dst, value)]
+        rows = [_vector(each, count, what) for each in (dst, value)]
         pairs = [[Element(row.buffer, row.element([offset])) for row in rows] for offset in range(count)]
         old = tuple(_atomic(what, "+", target, source, None, return_prev) for target, source in pairs)
         return old if return_prev else None

@@ -6,28 +6,27 @@ from typing import Any
 import torch
 
 from tilewright.ir import expr as ir
-from tilewright.ir.dtypes import BOOL, FLOAT8_E4M3, FLOAT64, INT32, INT64, UINT32
+from tilewright.ir.dtypes import BOOL, FLOAT8_E4M3, FLOAT64, INT32, INT64, UINT8, UINT32
 from tilewright.ir.expr import Expr
-from tilewright.language.core.formats import DECLARED, format_of
+from tilewright.language.core.formats import format_of
 from tilewright.language.core.trace import error
 from tilewright.language.types import values
 from tilewright.language.types.dtypes import element_type, is_dtype
-from tilewright.language.types.tiles import Element
 from tilewright.language.types.values import Value, operand
 
 ROUNDING_MODES = ("", "rn", "rz", "rp", "rm", "rs")
 _TO_INTEGER = {"rn": "nearbyint", "rz": "trunc", "rp": "ceil", "rm": "floor"}
 
 
-def cast(value: Any, dtype: Any, round: str | None = "", sat: bool | None = True, rbits: Any = None) -> Value:
+def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Value:
     """`round` is to the nearest ("rn"), toward zero ("rz"), up ("rp"), down ("rm"), or by the 32 random `rbits` ("rs").
 
     By default that is "rn" for a float type and "rz" for an integer one. 8-bit floats saturate whatever `sat` says.
     """
-    if (round or "") not in ROUNDING_MODES:
+    if round not in ROUNDING_MODES:
         modes = ", ".join(ROUNDING_MODES[1:])
         raise error(f"T.cast has no rounding mode {round!r}", note=f"the modes are {modes}", caught_as=ValueError)
-    if not isinstance(sat, bool | None):
+    if not isinstance(sat, bool):
         raise error(f"`sat` of T.cast must be True or False, not {sat!r}", caught_as=ValueError)
     if (rbits is None) == (round == "rs"):
         raise error('T.cast takes `rbits` exactly if it has round="rs"', caught_as=ValueError)
@@ -40,8 +39,11 @@ def cast(value: Any, dtype: Any, round: str | None = "", sat: bool | None = True
     exact = ir.cast(source, source.dtype.wide if source.dtype.is_float else FLOAT64)
     if to.is_integer and round in _TO_INTEGER:
         return to(Value(ir.call(_TO_INTEGER[round], exact)))
-    if not to.is_float or to == "float8_e8m0fnu" or (source.dtype.is_integer and source.dtype.bits == 64):
+    if not to.is_float or (source.dtype.is_integer and source.dtype.bits == 64):
         raise error(f"T.cast cannot round {source.dtype} to {to} with {round!r}")
+    if to == "float8_e8m0fnu":  # It has no sign, no zero and no infinity.
+        size, (least, greatest) = ir.call("abs", exact), (ir.const(end, exact.dtype) for end in _finite_limits(to))
+        exact = ir.select(size < least, least, ir.select(size > greatest, greatest, size))
     below, above = _neighbours(exact, to)
     if round == "rs":
         low, high = (ir.cast(each, exact.dtype) for each in (below, above))
@@ -51,7 +53,7 @@ def cast(value: Any, dtype: Any, round: str | None = "", sat: bool | None = True
         goes_up = share * whole + bits >= whole
     else:
         goes_up = exact < ir.const(0, exact.dtype) if round == "rz" else ir.const(round == "rp")
-    return Value(ir.select(goes_up, above, below))
+    return Value(ir.select(goes_up, above, below), format_of(to))
 
 
 def _neighbours(exact: Expr, to: values.dtype) -> tuple[Expr, Expr]:
@@ -82,15 +84,17 @@ def reinterpret(value: Any, dtype: Any) -> Value:
     if dtype == "handle":  # An address.
         return cast(value, INT64)
     source, to = ir.as_expr(operand(value)), element_type(dtype)
-    if isinstance(value, Element) and value.buffer in DECLARED and to.is_integer and to.bits == 8:
-        source = ir.cast(DECLARED[value.buffer].encode(source), to)
-    if (format := format_of(dtype)) and source.dtype.is_integer:
-        return Value(ir.cast(format.decode(ir.cast(source, INT32) % 2**format.bits), to))
-    if source.dtype == to:
+    given = source.dtype
+    if isinstance(value, Value) and value.format:  # Its code counts as a byte.
+        source, given = ir.cast(value.format.encode(source), UINT8), value.dtype
+    if format := format_of(dtype):
+        if source.dtype.is_integer:
+            return Value(ir.cast(format.decode(ir.cast(source, INT32) % 2**format.bits), to), format)
+    elif source.dtype == to:
         return Value(source)
-    if source.dtype.bits != to.bits or BOOL in (source.dtype, to):
-        raise error(f"T.reinterpret needs two numeric types of one width, not {source.dtype} and {to}")
-    return Value(ir.Bitcast(source, to))
+    elif source.dtype.bits == to.bits and BOOL not in (source.dtype, to):
+        return Value(ir.Bitcast(source, to))
+    raise error(f"T.reinterpret needs two numeric types of one width, not {given} and {values.dtype(dtype)}")
 
 
 def infinity(dtype: Any) -> Value:

@@ -11,7 +11,8 @@ from tilewright.ir import expr as ir
 from tilewright.ir.dtypes import INT32
 from tilewright.ir.expr import Address, Buffer, Expr, Extern, Load, Var
 from tilewright.ir.loops import guarded, inside, over, read
-from tilewright.ir.simplify import is_multiple, simplify
+from tilewright.ir.printer import text
+from tilewright.ir.simplify import bounds, is_multiple, simplify
 from tilewright.ir.stmt import Block, Evaluate, Let, Region
 from tilewright.ir.visit import rewriter, substitute
 from tilewright.language.core.formats import DECLARED
@@ -20,7 +21,7 @@ from tilewright.language.core.trace import Launch, current, error, here, launch,
 from tilewright.language.ops import tile_ops
 from tilewright.language.ops.warp_specialize import alloc_barrier, barrier_address, rank_of
 from tilewright.language.types.regions import paired, with_an_axis
-from tilewright.language.types.values import Value, static_int
+from tilewright.language.types.values import Value, integer
 
 _COPY, _VECTOR_BYTES = "T.copy_cluster", 16
 
@@ -118,19 +119,19 @@ def _as_in_block(start: Expr, blocks: dict[Var, Expr]) -> Expr:
     return pinned(substitute(visit(start), blocks))
 
 
-def _shared_by(src: Region, mask: int) -> Region:
+def _shared_by(src: Region, mask: Expr) -> Region:
     """The tile of the mask's lowest rank, for the ranks in the mask."""
     state = launch(_COPY)
-    if not 0 <= mask < 1 << math.prod(state.cluster):
-        raise error(
-            f"`cluster_mask` has a bit for each of {math.prod(state.cluster)} block(s), so it cannot be {mask:#b}"
-        )
-    if mask.bit_count() < 2:
-        return src
-    lowest, is_set = (mask & -mask).bit_length() - 1, ir.as_expr(False)
-    for rank in (rank for rank in range(mask.bit_length()) if mask >> rank & 1):
-        is_set = ir.binary("or", is_set, ir.equal(_rank(state), rank))
-    is_set = ir.TRUE if mask.bit_count() == math.prod(state.cluster) else is_set
+    count = math.prod(state.cluster)
+    if bounds(mask)[1] < 0 or bounds(mask)[0] >= 1 << count:
+        raise error(f"`cluster_mask` has a bit for each of {count} block(s), so it cannot be {text(mask)}")
+    lowest: Expr = ir.ZERO
+    is_set: Expr = ir.FALSE
+    for rank in reversed(range(count)):
+        has_bit = ir.binary("!=", ir.binary("&", mask, 1 << rank), 0)
+        lowest = ir.select(has_bit, rank, lowest)
+        is_set = ir.binary("or", ir.all_of([has_bit, ir.equal(_rank(state), rank)]), is_set)
+    is_set = ir.TRUE if ir.is_const(mask, 2**count - 1) else is_set
     blocks = {
         block: ir.select(is_set, block // size * size + lowest // math.prod(state.cluster[:axis]) % size, block)
         for axis, (block, size) in enumerate(zip(state.blocks, state.cluster, strict=True))
@@ -152,10 +153,12 @@ def copy_cluster(
         raise error(f"{_COPY} takes `dst_block` or `cluster_mask`, not both")
     source, target = map(with_an_axis, paired(src, dst, _COPY))
     if dst_block is None:
-        mask = 0 if cluster_mask is None else static_int(cluster_mask, "cluster_mask")
-        if mask and source.buffer.scope != "global":
-            raise error(f"{_COPY} with `cluster_mask` loads from a tensor, not from `{source.buffer.name}`")
-        tile_ops.move(_COPY, _shared_by(source, mask), target)
+        mask = ir.ZERO if cluster_mask is None else pinned(integer(cluster_mask, "cluster_mask"))
+        if not ir.is_const(mask, 0):
+            if source.buffer.scope != "global":
+                raise error(f"{_COPY} with `cluster_mask` loads from a tensor, not from `{source.buffer.name}`")
+            source = _shared_by(source, mask)
+        tile_ops.move(_COPY, source, target)
         return
     rank = rank_of(dst_block, "dst_block")
     if remote_barrier is None:

@@ -12,7 +12,7 @@ from tilewright.ir.simplify import bounds
 from tilewright.language.core.trace import error
 from tilewright.language.ops.casts import cast
 from tilewright.language.types import values
-from tilewright.language.types.values import Value, binary, call, condition, operand, promoted
+from tilewright.language.types.values import Value, binary, call, common_format, condition, operand, promoted
 
 
 def _is_static(*args: object) -> bool:
@@ -21,7 +21,7 @@ def _is_static(*args: object) -> bool:
 
 def if_then_else(cond: Any, then: Any, otherwise: Any) -> Value:
     """`then` where `cond` holds, else `otherwise`. Only the chosen arm is evaluated."""
-    return Value(ir.select(condition(cond), *promoted(then, otherwise)))
+    return Value(ir.select(condition(cond), *promoted(then, otherwise)), common_format(then, otherwise))
 
 
 def _extreme(op: ir.Operator, a: Any, b: Any) -> Any:
@@ -58,8 +58,8 @@ def ceildiv(a: Any, b: Any) -> Any:
     return -(-a // b) if _is_static(a, b) else (a + (b - 1)) // b
 
 
-def align_up(x: Any, multiple: Any) -> Any:
-    return ceildiv(x, multiple) * multiple
+def align_up(x: Any, y: Any) -> Any:
+    return ceildiv(x, y) * y
 
 
 def truncdiv(a: Any, b: Any) -> Any:

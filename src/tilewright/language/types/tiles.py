@@ -23,14 +23,12 @@ class Element(Value):
     __slots__ = ("buffer", "indices")
 
     def __init__(self, buffer: Buffer, indices: tuple[Expr, ...]) -> None:
-        super().__init__(Load(buffer, indices))
+        super().__init__(Load(buffer, indices), DECLARED.get(buffer))
         self.buffer, self.indices = buffer, indices
 
     def store(self, value: object) -> None:
         trace = in_kernel(f"a store to `{self.buffer.name}`")
-        stored = converted(
-            dtype(DECLARED[self.buffer].name)(value) if self.buffer in DECLARED else value, self.buffer.dtype
-        )
+        stored = converted(self.dtype(value) if self.format else value, self.buffer.dtype)
         trace.emit(Store(self.buffer, tuple(map(simplify, self.indices)), stored, span=here()))
 
 
@@ -172,7 +170,7 @@ def snapshot(value: Any) -> Any:
         if isinstance(value, Element) and (kernel := current().launch) and value.buffer in kernel.barriers:
             return Element(value.buffer, tuple(map(without_loads, value.indices)))  # An mbarrier has only a place.
         expr = evaluated(value.expr)
-        return value if expr is value.expr else Value(expr)
+        return value if expr is value.expr else Value(expr, value.format)
     if isinstance(value, Tile) and value.is_slice:
         return Tile(pinned_region(value.region))
     if type(value) is tuple:

@@ -17,7 +17,7 @@ from tilewright.ir.expr import Const, Expr, Operator, Var
 from tilewright.ir.functions import function as function_named
 from tilewright.ir.printer import text
 from tilewright.ir.simplify import is_index, simplify
-from tilewright.language.core.formats import format_of
+from tilewright.language.core.formats import Format, format_of
 from tilewright.language.core.let_binding import compact, preserved
 from tilewright.language.core.trace import ACTIVE, Unroll, error, tick
 from tilewright.language.types.dtypes import element_type
@@ -51,7 +51,7 @@ class dtype(DType):
 
     def __call__(self, value: object) -> Value:
         if format := format_of(self):
-            return Value(format.rounded(ir.as_expr(operand(value))))
+            return Value(format.rounded(ir.as_expr(operand(value))), format)
         return Value(ir.cast(operand(value), element_type(self)))
 
 
@@ -63,12 +63,16 @@ def _operator(op: Operator, *, swapped: bool = False) -> Callable[[Value, Any], 
 
 
 class Value:
-    """A scalar that is known only when the kernel runs. Its operators build expressions."""
+    """A scalar that is known only when the kernel runs. Its operators build expressions.
 
-    __slots__ = ("_expr", "_loaded")
+    One of a packed type has its `format`, and an expression of the wider type that holds it.
+    """
+
+    __slots__ = ("_expr", "_loaded", "format")
     __array_ufunc__ = None  # Makes a NumPy scalar on the left defer to our operators.
 
-    def __init__(self, expr: Expr) -> None:
+    def __init__(self, expr: Expr, format: Format | None = None) -> None:
+        self.format = format
         trace = ACTIVE.get() if expr.buffers else None
         self._expr, self._loaded = expr, None if trace is None else (trace.frames[-1], tick())
 
@@ -81,7 +85,7 @@ class Value:
 
     @property
     def dtype(self) -> dtype:
-        return dtype(self._expr.dtype)
+        return dtype(self.format.name if self.format else self._expr.dtype)
 
     @property
     def name(self) -> str:
@@ -208,6 +212,11 @@ def promoted(*values: object) -> list[Expr]:
     return [ir.cast(each, common) for each in operands]
 
 
+def common_format(a: object, b: object) -> Format | None:
+    """That of a choice between two values, if both are of one packed type."""
+    return a.format if isinstance(a, Value) and isinstance(b, Value) and a.format is b.format else None
+
+
 def converted(value: object, to: DType) -> Expr:
     """`value` as it is stored into a buffer of type `to`."""
     number = operand(value)
@@ -247,7 +256,7 @@ def _bit_operand(value: object, other: object) -> object:
     if type(value) is int and isinstance(other, Value) and other.expr.dtype.is_integer:
         bits = other.expr.dtype.bits
         if -(1 << bits - 1) <= value < 1 << bits:
-            return other.dtype(value)
+            return dtype(other.expr.dtype)(value)
     return value
 
 
