@@ -200,6 +200,18 @@ def test_an_infinity_stays_in_its_own_group(target, device, name, exact_inferenc
     check(got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0), x.dtype)
 
 
+@pytest.mark.parametrize("is_symbolic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_infinity_at_a_rows_end_spoils_only_its_own_taps_of_a_depthwise_gradient(target, device, is_symbolic):
+    layer, x = nn.Conv2d(4, 4, 3, groups=4), torch.randn(2, 4, 6, 7)
+    x[0, 1, 3, -1], x[1, 2, 0, -2] = torch.inf, -torch.inf
+    function, args = Function(lambda *args: gradients(layer)(*args)[1]), [torch.rand(2, 4, 4, 5), x, layer.weight.data]
+    fast = (
+        tw.accelerate(copy.deepcopy(function), target=target) if is_symbolic else build(function, args, target, device)
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(fast(*(each.to(device) for each in args)).cpu(), reference(function, args).float())
+
+
 @pytest.mark.parametrize("channels", [1, 16])
 def test_a_result_of_one_element(target, device, channels):
     def model(x, w):

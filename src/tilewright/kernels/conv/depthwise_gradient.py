@@ -49,7 +49,9 @@ def depthwise_gradient_kernel(types: Params, window: Window, strips: SizeParam, 
         for tap, total in enumerate(sums):
             for x in T.unroll(WIDTH):
                 for i, c in T.Parallel(*shape):
-                    total[i, c] += T.cast(pixels[across.slot(x, tap), i, c], total.dtype) * terms[x, i, c]
+                    # Past the end of a row the gradient reads as 0, but the pixel may be infinite.
+                    if gradient.shape[-2] % WIDTH == 0 or places(i)[-1] * WIDTH + x < gradient.shape[-2]:
+                        total[i, c] += T.cast(pixels[across.slot(x, tap), i, c], total.dtype) * terms[x, i, c]
 
     @T.prim_func
     def depthwise_gradient(*params: list(types)) -> None:  # type: ignore[valid-type]
