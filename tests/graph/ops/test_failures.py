@@ -187,3 +187,42 @@ def test_a_number_that_its_dtype_cannot_hold_is_rejected():
         tw.compile_model(Function(lambda x: x + torch.full((2,), 128, dtype=torch.int8)), (torch.zeros(2),))(
             torch.zeros(2)
         )
+
+
+def assigned(x, n):
+    (x := x.clone())[x > 0] = n
+    return x
+
+
+NARROWED = {
+    "tensor": lambda x, n: x + torch.tensor(n, dtype=x.dtype),
+    "masked_fill": lambda x, n: x.masked_fill(x > 0, n),
+    "fill_": lambda x, n: x.clone().fill_(n),
+    "assignment": assigned,
+    "where": lambda x, n: torch.where(x > 0, n, x),
+    "clamp": lambda x, n: x.clamp(max=n),
+    "pad": lambda x, n: F.pad(x, (1, 1), value=n),
+    "scatter": lambda x, n: x.scatter(0, torch.arange(1), n),
+    "alpha": lambda x, n: x.add(x, alpha=n),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*runs in PyTorch")
+@pytest.mark.parametrize(
+    ("name", "dtype", "most"),
+    [
+        ("tensor", torch.uint8, 255),
+        ("masked_fill", torch.float16, 65504),
+        *(pytest.param(name, torch.int8, 127, marks=pytest.mark.slow) for name in NARROWED),
+    ],
+)
+def test_a_size_that_a_dtype_cannot_hold_is_rejected(name, dtype, most):
+    def function(x):
+        return NARROWED[name](x, len(x))
+
+    fast, x = tw.accelerate(Function(function)), torch.arange(most + 1).to(dtype)
+    for size in (100, most):
+        assert torch.equal(fast(x[:size]), function(x[:size]))
+        assert not tw.engines(fast)[0].report().fallbacks
+    with pytest.raises(RuntimeError, match="overflow"):
+        fast(x)

@@ -38,6 +38,7 @@ from tilewright.graph.ir.nodes import (
 )
 from tilewright.graph.ops import LOWERINGS, PRECONDITIONS
 from tilewright.graph.ops.complexes import complex_lowering
+from tilewright.graph.ops.overflow import expect_numbers_to_fit
 from tilewright.ir.expr import ZERO, Load, const
 from tilewright.ir.size import Size, SymbolicSize, example, resolved
 from tilewright.torch_private import OpOverload, pytree
@@ -223,6 +224,9 @@ class _Importer:
         name = _name(node.target)
         lowering = LOWERINGS.get(f"{name}.{getattr(node.target, '_overloadname', '')}") or LOWERINGS.get(name)
         result = pytree.tree_map_only(Tensor, _described, node.meta.get("val"))
+        if isinstance(result, Fake) and isinstance(node.target, OpOverload):
+            names = (each.name for each in node.target._schema.arguments)
+            expect_numbers_to_fit(name, dict(zip(names, args, strict=False)) | kwargs, result)
         if isinstance(result, Fake) and 0 in result.shape and is_supported(result.dtype) and not _effect(node.target):
             return self.builder.map(result.shape, result.dtype, lambda _: ZERO)
         leaves = pytree.tree_leaves((args, kwargs))

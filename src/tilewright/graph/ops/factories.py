@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from tilewright.graph.ir.builder import Builder, Operand, converted, rounded
 from tilewright.graph.ir.indexing import Index
-from tilewright.graph.ir.nodes import Fake, Value, stored_type, working_type
+from tilewright.graph.ir.nodes import Fake, Value, working_type
 from tilewright.graph.ops.elementwise import convert, elementwise
-from tilewright.graph.ops.registry import expect, lowers, precondition, require
+from tilewright.graph.ops.registry import lowers, precondition, require
 from tilewright.graph.ops.scalars import divide
 from tilewright.ir.dtypes import FLOAT64, INT64
 from tilewright.ir.expr import Expr, call, cast, const, select
@@ -19,9 +17,6 @@ from tilewright.ir.size import Size, maximum
 
 @lowers("full", "full_like")
 def full(g: Builder, result: Fake, _like: Any, fill_value: Size | float, dtype: Any = None) -> Value:
-    if type(fill_value) is int and not result.is_floating_point() and result.dtype != torch.bool:
-        low, high = stored_type(result.dtype).limits
-        expect((low or -high) <= fill_value <= high)  # PyTorch wraps a negative number into an unsigned type.
     return elementwise(g, result, lambda value: value, fill_value, exact=True)
 
 
