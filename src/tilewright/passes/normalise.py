@@ -23,7 +23,7 @@ from tilewright.ir.expr import (
     on_chip,
     static,
 )
-from tilewright.ir.loops import as_loop, combine, guarded, over, read, scanned_in_place, write
+from tilewright.ir.loops import as_loop, combine, guarded, nest, over, read, scanned_in_place, write
 from tilewright.ir.program import Kernel
 from tilewright.ir.simplify import bounds, counter, linear, negated, simplify, variable_for
 from tilewright.ir.stmt import (
@@ -84,6 +84,16 @@ def simplify_all(kernel: Kernel) -> Kernel:
     return replace(kernel, body=simplified(kernel.body))
 
 
+def for_each_thread(stmt: Stmt, uniformity: Uniformity) -> Block:
+    """If each thread names its own destination for a tile operation, the loops with which it does that alone."""
+    corner = stmt.dst.starts if isinstance(stmt, Copy | Fill) else stmt.corner if isinstance(stmt, Parallel) else ()
+    if not uniformity.varies(*corner) or any(buffer.scope == "fragment" for buffer in stmt.effects.touches):
+        return ()
+    loop = as_loop(stmt) if isinstance(stmt, Copy | Fill) else stmt
+    assert isinstance(loop, Parallel)
+    return nest(loop.vars, loop.extents, loop.body, stmt.span)
+
+
 def normalise_thread_level_code(kernel: Kernel) -> Kernel:
     """Gives the statements outside parallel loops a form that barriers can be placed in.
 
@@ -105,6 +115,8 @@ def normalise_thread_level_code(kernel: Kernel) -> Kernel:
         return tuple(new for stmt in block for new in settle(stmt, divergent))
 
     def settle(stmt: Stmt, divergent: bool) -> Block:
+        if own := for_each_thread(stmt, uniformity):
+            return visit(own, True)
         match stmt:
             case Parallel() | TileOp() if divergent or uniformity.varies(*stmt.expressions):
                 raise ProgramError(
@@ -112,8 +124,8 @@ def normalise_thread_level_code(kernel: Kernel) -> Kernel:
                     stmt.span,
                     help="make its conditions and offsets the same for whole warps, or use T.Parallel",
                 )
-            case Parallel():
-                return (stmt,)
+            case Parallel(corner=corner):
+                return (replace(stmt, corner=()) if corner else stmt,)
             case If(condition) if reads_tiles(condition):
                 let = bind("condition", condition, stmt)
                 return let, *settle(replace(stmt, condition=let.var), divergent)

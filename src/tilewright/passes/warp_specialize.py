@@ -12,9 +12,10 @@ from tilewright.ir.loops import as_loop, guarded, nest, without_pipelining
 from tilewright.ir.program import WARP, Kernel
 from tilewright.ir.simplify import bounds, counter, evaluate
 from tilewright.ir.stmt import BarrierCopy, Block, Copy, Evaluate, Fill, If, Im2col, Parallel, Stmt, Sync, TileOp
+from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.visit import instantiate, is_call, map_blocks, private_fragments, walk
 from tilewright.passes.machine import IssueLoad, SyncRoles
-from tilewright.passes.normalise import simplify_all
+from tilewright.passes.normalise import for_each_thread, simplify_all
 
 Threads = frozenset[int]
 _SIGNALS = ("tw::barrier_arrive", "tw::cluster_barrier_arrive", "tw::arrive_named", "tw::sync_named")
@@ -94,7 +95,7 @@ def _sequential(stmt: Stmt) -> Block:
 class _Splitter:
     def __init__(self, kernel: Kernel, reach: dict[Stmt, Threads], can_issue: Callable[[Copy], bool]) -> None:
         self.kernel, self.reach, self.can_issue = kernel, reach, can_issue
-        self.ranges = _ranges(reach, kernel.threads)
+        self.ranges, self.uniformity = _ranges(reach, kernel.threads), Uniformity(kernel)
         self.is_explicit = bool(_calls(kernel.body, *_SIGNALS, *_WAITS))
         # A statement of the whole block goes to the roles that use its fragments, here or by way of another such.
         self.users: dict[Buffer, set[range]] = {buffer: set() for buffer in kernel.buffers}
@@ -151,6 +152,8 @@ class _Splitter:
             threads = frozenset(role)
         if threads.isdisjoint(role):
             return ()
+        if threads != set(role) and (own := for_each_thread(stmt, self.uniformity)):
+            return own
         is_first = equal(self.kernel.thread, min(threads))
         if isinstance(stmt, BarrierCopy) and threads <= set(role) and self.can_issue(stmt):
             return guarded(is_first, [IssueLoad(stmt.dst, stmt.src, stmt.barrier, span=stmt.span)], stmt.span)

@@ -294,7 +294,29 @@ def test_a_role_uses_no_wider_wgmma_than_the_whole_block_has_registers_for():
     assert "wgmma m64n128k16" in tw.compile(main, target="cuda -arch=sm_90a").report().instructions
 
 
-@pytest.mark.parametrize("case", ["offset", "break", "odd threads"])
+@pytest.mark.parametrize("active", [64, 40])
+def test_each_thread_copies_fills_and_adds_to_the_slice_that_it_names(active):
+    @T.prim_func
+    def main(X: T.Tensor(256), Y: T.Tensor((4, 256)), Packed: T.Tensor(256, "uint4")):
+        with T.Kernel(1, threads=64):
+            thread, tile = T.get_thread_binding(), T.alloc_shared(256, "float32")
+            first = T.alloc_var("int32", 4 * thread)
+            T.clear(tile)
+            if thread < active:
+                T.copy(X[first : first + 4], tile[first : first + 4])
+                T.atomic_add(Y[1, first : first + 4], X[first : first + 4])
+                T.fill(T.reshape(Y, (256, 4))[128 + thread, :], thread)
+                T.copy(X[first], Y[3, first])
+                T.copy(X[first : first + 4], Packed[first : first + 4])
+            T.copy(tile, Y[0, :])
+
+    x, places = whole(256, lo=1, hi=15), torch.arange(256)
+    got, kept = run(main, "sim", x), places < 4 * active
+    check(got["Y"], torch.stack([x, x, places // 4, x * (places % 4 == 0)]) * kept)
+    check(got["Packed"], (x * kept).view(128, 2) @ torch.tensor([1.0, 16]))
+
+
+@pytest.mark.parametrize("case", ["offset", "view", "break", "odd threads"])
 def test_a_tile_operation_that_threads_disagree_about_is_refused(case):
     @T.prim_func
     def main(X: T.Tensor((64, 32))):
@@ -302,7 +324,8 @@ def test_a_tile_operation_that_threads_disagree_about_is_refused(case):
             f = T.alloc_fragment((32,), "float32")
             for step in T.serial(2):
                 if case != "odd threads" or T.get_thread_binding() % 2:
-                    T.copy(X[T.get_lane_idx() if case == "offset" else 0, :], f)
+                    source = T.reshape(X, (64, 32)) if case == "view" else X
+                    T.copy(source[T.get_lane_idx() if case in ("offset", "view") else 0, :], f)
                 if case == "break" and T.get_warp_idx() > step:
                     break
 

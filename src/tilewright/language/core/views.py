@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from tilewright.errors import Span
 from tilewright.ir import expr as ir
-from tilewright.ir.dtypes import INT32, INT64, DType
+from tilewright.ir.dtypes import INT32, INT64, UINT8, DType
 from tilewright.ir.expr import Bitcast, Buffer, Expr, Var
 from tilewright.ir.loops import guarded, inside
 from tilewright.ir.simplify import bounds, simplify
 from tilewright.ir.stmt import Atomic, Block, Store, Update
-from tilewright.language.core.formats import Format
+from tilewright.language.core.formats import DECLARED, Format
 
 Indices = tuple[Expr, ...]
 
@@ -46,7 +46,7 @@ class View:
     """`buffer` shows the row-major storage of `base`. `number` gives an element's place there, in its own width.
 
     Outside its shape, and everywhere unless it is `present`, a global view reads `outside` and is not written.
-    With a `format`, the storage holds codes.
+    With a `format`, the storage holds codes. A tile of a packed type holds values, but a view of it sees their codes.
     """
 
     buffer: Buffer
@@ -59,6 +59,25 @@ class View:
     @property
     def bits(self) -> int:
         return self.format.bits if self.format else self.buffer.dtype.bits
+
+    @property
+    def base_format(self) -> Format | None:
+        return None if self.base.scope == "global" else DECLARED.get(self.base)
+
+    @property
+    def base_bits(self) -> int:
+        return (self.base_format or self.base.dtype).bits
+
+    def _word(self, place: Indices) -> Expr:
+        """The bits of an element of `base`."""
+        element, unsigned = self.base[place], _unsigned(self.base_bits)
+        return ir.cast(self.base_format.encode(element), unsigned) if self.base_format else _as(element, unsigned)
+
+    def _element(self, word: Expr) -> Expr:
+        """The element of `base` that has these low bits."""
+        if format := self.base_format:
+            return ir.cast(format.decode(ir.cast(_as(word, UINT8), INT32) % 2**format.bits), self.base.dtype)
+        return _as(word, self.base.dtype)
 
     @property
     def variables(self) -> frozenset[Var]:
@@ -84,19 +103,17 @@ class View:
         """The element of `base` that holds the element, or that part of it."""
         if self.buffer is self.base and self.number is None:
             return indices
-        number, wide, narrow = self.number_of(indices), self.bits, self.base.dtype.bits
+        number, wide, narrow = self.number_of(indices), self.bits, self.base_bits
         return unflattened(
             number * (wide // narrow) + part if wide >= narrow else number // (narrow // wide), self.base.shape
         )
 
     def load(self, indices: Indices) -> Expr:
-        width, code = self.base.dtype.bits, _unsigned(self.bits)
-        if self.bits == width and not self.format:
+        width, code = self.base_bits, _unsigned(self.bits)
+        if self.bits == width and self.format is self.base_format:
             value = _as(self.base[self.place(indices)], self.buffer.dtype)
         else:
-            parts = [
-                _as(self.base[self.place(indices, n)], _unsigned(width)) for n in range(max(self.bits // width, 1))
-            ]
+            parts = [self._word(self.place(indices, n)) for n in range(max(self.bits // width, 1))]
             if self.bits < width:
                 shift = ir.cast(self.number_of(indices) % (width // self.bits) * self.bits, parts[0].dtype)
                 parts = [ir.binary("&", ir.binary(">>", parts[0], shift), ir.const(2**self.bits - 1, shift.dtype))]
@@ -115,7 +132,7 @@ class View:
 
     def _field(self, indices: Indices, value: Expr) -> tuple[Expr, Expr]:
         """Of a word of `base`: a mask of the bits that are not the element's, and its code where that lies."""
-        width, code = self.base.dtype.bits, _unsigned(self.base.dtype.bits)
+        width, code = self.base_bits, _unsigned(self.base_bits)
         shift = ir.cast(self.number_of(indices) % (width // self.bits) * self.bits, code)
         own, new = (ir.binary("<<", ir.cast(each, code), shift) for each in (2**self.bits - 1, self._code(value)))
         return ir.call("invert", own), new
@@ -129,12 +146,12 @@ class View:
 
     def store(self, indices: Indices, values: Sequence[Expr], span: Span | None) -> Block:
         """Stores consecutive elements that fill whole elements of `base`, or one that leaves the rest of its own."""
-        width, code = self.base.dtype.bits, _unsigned(self.base.dtype.bits)
+        width, code = self.base_bits, _unsigned(self.base_bits)
         if self.bits == width and not self.format:
             parts = [values[0]]
         elif self.bits * len(values) < width:
             others, new = self._field(indices, values[0])
-            rest = ir.binary("&", _as(self.base[self.place(indices)], code), others)
+            rest = ir.binary("&", self._word(self.place(indices)), others)
             parts = [simplify(ir.binary("|", rest, new))]
         elif self.bits <= width:
             parts = [_joined([ir.cast(self._code(value), code) for value in values], self.bits, code)]
@@ -145,8 +162,7 @@ class View:
                 for shift in range(0, self.bits, width)
             ]
         stores = [
-            Store(self.base, self.place(indices, n), _as(part, self.base.dtype), span=span)
-            for n, part in enumerate(parts)
+            Store(self.base, self.place(indices, n), self._element(part), span=span) for n, part in enumerate(parts)
         ]
         return guarded(self.exists(indices), stores, span)
 

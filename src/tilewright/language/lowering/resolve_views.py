@@ -35,14 +35,24 @@ from tilewright.language.core.formats import DECLARED, Format
 from tilewright.language.core.views import View
 
 
+def _with_corner(loop: Parallel, op: Copy | Fill | Im2col) -> Parallel:
+    """Where a fragment takes part, the threads must agree on the source too."""
+    has_fragment = any(buffer.scope == "fragment" for buffer in op.effects.touches)
+    return replace(loop, corner=op.expressions if has_fragment else op.dst.starts)
+
+
+def _loop_of(op: Copy | Fill | Im2col) -> Parallel:
+    return _with_corner(as_loop(op), op)
+
+
 def _packing_loop(op: Copy | Fill, view: View) -> Stmt:
     """A copy into a view whose elements share their storage, in runs that fill it."""
-    dst, run = op.dst, view.base.dtype.bits // view.bits
+    dst, run = op.dst, view.base_bits // view.bits
     is_along_rows = dst.axes[-1] == len(dst.starts) - 1
     if not is_along_rows or not all(
         is_multiple(each, run) for each in (dst.starts[-1], dst.shape[-1], dst.buffer.shape[-1])
     ):
-        return as_loop(op)
+        return _loop_of(op)
 
     def body(position: Sequence[Expr]) -> Block:
         places = [(*position[:-1], position[-1] * run + offset) for offset in range(run)]
@@ -50,12 +60,12 @@ def _packing_loop(op: Copy | Fill, view: View) -> Stmt:
         first = tuple(map(simplify, dst.element(places[0])))
         return guarded(inside(dst.buffer, first), view.store(first, values, op.span), op.span)
 
-    return over((*dst.shape[:-1], simplify(dst.shape[-1] // run)), body, op.span)
+    return _with_corner(over((*dst.shape[:-1], simplify(dst.shape[-1] // run)), body, op.span), op)
 
 
 def _goes_through_runs(view: View, var: Var, extent: Expr, around: Sequence[Stmt], store: Store) -> bool:
     """Whether a loop's `var` counts through whole runs of the store's elements. `around` starts with that loop."""
-    run, number = view.base.dtype.bits // view.bits, simplify(view.number_of(store.indices))
+    run, number = view.base_bits // view.bits, simplify(view.number_of(store.indices))
     first, statements = simplify(number - var), list(walk(around[0].blocks[0]))
     changing = {var, *(bound for stmt in statements for bound in stmt.binds)}
 
@@ -80,7 +90,7 @@ def _in_whole_runs(body: Block, view: View) -> Block:
 
     Where no loop allows that, they are atomic.
     """
-    run = view.base.dtype.bits // view.bits
+    run = view.base_bits // view.bits
 
     def is_sequential(store: Store, around: Sequence[Stmt]) -> bool:
         own = list(takewhile(lambda stmt: not isinstance(stmt, Parallel), reversed(around)))[::-1]
@@ -103,7 +113,7 @@ def _in_whole_runs(body: Block, view: View) -> Block:
                 variables[axis] = counter(var.name, extents[axis])
                 inner = substitute_in(loop.body, {var: variables[axis] * run + within})
                 in_order = For(within, ir.const(run), inner, unroll=True, span=loop.span)
-                return Parallel(tuple(variables), tuple(extents), (in_order,), span=loop.span)
+                return replace(loop, vars=tuple(variables), extents=tuple(extents), body=(in_order,))
         return loop
 
     def atomic(store: Stmt) -> Stmt | Block:
@@ -129,7 +139,7 @@ def _settled(store: Store) -> tuple[list[Let], tuple[Expr, ...]]:
 def _element_by_element(op: Stmt, buffer: Buffer) -> Stmt | Block:
     """A tile operation that names `buffer`, in a form in which only loops touch it."""
     if isinstance(op, Copy | Fill | Im2col):
-        return as_loop(op) if buffer in op.effects.touches else op
+        return _loop_of(op) if buffer in op.effects.touches else op
     if not isinstance(op, Gemm | Reduce | Scan) or buffer not in op.effects.touches:
         return op
     before: list[Stmt] = []
@@ -143,9 +153,9 @@ def _element_by_element(op: Stmt, buffer: Buffer) -> Stmt | Block:
         )
         wide = region if region.axes else replace(region, axes=(0,), shape=(ir.ONE,))
         if region is not op.dst or buffer in op.inputs:
-            before.append(as_loop(Copy(copy, wide, span=op.span)))
+            before.append(_loop_of(Copy(copy, wide, span=op.span)))
         if region is op.dst:
-            after.append(as_loop(Copy(wide, copy, span=op.span)))
+            after.append(_loop_of(Copy(wide, copy, span=op.span)))
         return copy if region.axes else replace(copy, axes=(), shape=())
 
     direct = map_fields(op, through_a_copy)
@@ -154,13 +164,13 @@ def _element_by_element(op: Stmt, buffer: Buffer) -> Stmt | Block:
 
 def resolve(body: Block, view: View) -> Block:
     """`body` with every access of the view replaced by accesses of its storage."""
-    buffer, same_width = view.buffer, view.bits == view.base.dtype.bits and not view.format
+    buffer, same_width = view.buffer, view.bits == view.base_bits and not view.format
 
     def refuse(what: str, span: Span | None) -> ProgramError:
         return ProgramError(f"{what} cannot go through `{buffer.name}`, a view with another type", span)
 
     def expand(stmt: Stmt) -> Stmt | Block:
-        if isinstance(stmt, Copy | Fill) and stmt.dst.buffer is buffer and view.bits < view.base.dtype.bits:
+        if isinstance(stmt, Copy | Fill) and stmt.dst.buffer is buffer and view.bits < view.base_bits:
             return _packing_loop(stmt, view)
         return _element_by_element(stmt, buffer)
 
@@ -169,13 +179,13 @@ def resolve(body: Block, view: View) -> Block:
             return expr
         if isinstance(expr, Load):
             return view.load(expr.indices)
-        if view.base.dtype != buffer.dtype:
+        if view.base.dtype != buffer.dtype or view.base_format:
             raise refuse("a pointer", buffer.span)
         return Address(view.base, view.place(expr.indices))
 
     def store(stmt: Stmt) -> Stmt | Block:
         if isinstance(stmt, Store) and stmt.buffer is buffer:
-            if view.bits <= view.base.dtype.bits:
+            if view.bits <= view.base_bits:
                 return view.store(stmt.indices, [stmt.value], stmt.span)
             lets, indices = _settled(stmt)
             return *lets, *view.store(indices, [lets[0].var], stmt.span)
@@ -194,7 +204,7 @@ def resolve(body: Block, view: View) -> Block:
 
     body, base = rewrite(body, expand), view.base
     has_single_stores = any(isinstance(stmt, Store) and stmt.buffer is buffer for stmt in walk(body))
-    if view.bits < base.dtype.bits and has_single_stores and base.scope != "local":
+    if view.bits < view.base_bits and has_single_stores and base.scope != "local":
         body = _in_whole_runs(body, view)
         if base.scope == "shared":  # Such a store reads its storage first.
             body = (Fill(Region.whole(base), ir.const(0, base.dtype), span=buffer.span), *body)

@@ -1,6 +1,7 @@
 """Atomic updates of elements and of tiles."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from tilewright.ir import expr as ir
@@ -35,7 +36,7 @@ def _check_atomic(what: str, op: Update, buffer: Buffer) -> None:
 
 
 def _depends_on_the_thread(trace: Trace, target: Region, src: Region | None) -> bool:
-    """Whether each thread names its own part, and so updates it by itself. Otherwise the block does it once."""
+    """Whether each thread adds its own values to its own part. With a tile as the source, that depends on the roles."""
     places = (*target.starts, *target.shape)
     if (src is not None and src.buffer.scope != "local") or not any(place.variables for place in places):
         return False
@@ -69,7 +70,8 @@ def _atomic(what: str, op: Update, dst: Any, value: Any, memory_order: str | Non
         trace.emit(*on_each_thread(target.shape, body, span))
     else:
         rank = len(target.shape)
-        whole_block(what).emit(over(target.shape or (1,), lambda position: body(position[:rank]), span))
+        loop = over(target.shape or (1,), lambda position: body(position[:rank]), span)
+        whole_block(what).emit(replace(loop, corner=target.starts))
     return None
 
 

@@ -92,7 +92,8 @@ def _send(src: Region, dst: Region, rank: Expr, written: tuple[Buffer, ...]) -> 
             call = Extern(calls.SEND_ELEMENT, (to, rank, ir.cast(read(src, position), dtype)), INT32)
         return guarded(inside(dst.buffer, to.indices), [Evaluate(call, written, span=span)], span)
 
-    return (over([*dst.shape[:-1], simplify(dst.shape[-1] // width)], send, span),)
+    loop = over([*dst.shape[:-1], simplify(dst.shape[-1] // width)], send, span)
+    return (replace(loop, corner=(rank, *dst.starts)),)
 
 
 def _as_in_block(start: Expr, blocks: dict[Var, Expr]) -> Expr:
