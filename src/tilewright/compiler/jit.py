@@ -23,6 +23,7 @@ from tilewright.ir.memo import memoised
 from tilewright.ir.symbols import readings
 from tilewright.language import PrimFunc, StridedTensor, Tensor, Value
 from tilewright.language.frontend.functions import Body, is_run_time
+from tilewright.language.types.declarations import type_of_tensor
 from tilewright.runtime.arguments import as_tensor, is_array
 from tilewright.torch_private import disable_current_modes
 
@@ -338,9 +339,10 @@ class JITFunction:
         value = as_tensor(values[position])
         if not isinstance(value, torch.Tensor | Tensor):
             raise ArgumentError(f"`{self._names[position]}` of `{self.name}` must be a tensor", self._span)
-        if isinstance(value, torch.Tensor) and not value.is_contiguous():
-            return StridedTensor(specialised(value.shape), specialised(value.stride()), value.dtype)
-        return value if isinstance(value, Tensor) else Tensor(specialised(value.shape), value.dtype)
+        if isinstance(value, Tensor):
+            return value
+        strides = None if value.is_contiguous() else specialised(value.stride())
+        return type_of_tensor(specialised(value.shape), strides, value.dtype)
 
     def _types(self, values: Values, inferred: Iterable[int]) -> dict[str, Any]:
         types = {name: each for name, each in self._annotations(values).items() if not _is_bare(each)}

@@ -42,6 +42,8 @@ def test_a_directed_cast_gives_the_neighbour_on_its_side(target, dtype):
     got, is_finite = run(main, target, x)["Y"], (above - below).isfinite()
     check(got[:3], torch.stack([below, above, torch.where(x < 0, above, below)]))
     check(got[3:, is_finite], torch.stack([below, above])[:, is_finite])
+    if dtype == "float16":
+        check(got[3:, ~is_finite], x[~is_finite].half().expand(2, -1))
 
 
 def test_a_scale_is_rounded_to_the_power_of_two_on_its_side(target):

@@ -296,6 +296,28 @@ def test_a_packed_value_keeps_its_type_through_casts_names_and_selects(dtype, co
         T.reinterpret(T.cast(1, dtype), "int32")
 
 
+@pytest.mark.parametrize("scope", ["shared", "fragment"])
+def test_a_view_of_a_packed_tile_shows_its_codes(target, device, scope):
+    @tw.jit(target=target)
+    def main(X: T.Tensor):
+        Bytes, Back = T.empty(8, "uint8"), T.empty(16, "float32")
+        with T.Kernel(1, threads=32):
+            a, b = (T.alloc_shared(16, X.dtype, scope=scope) for _ in "ab")
+            wide = T.alloc_fragment(X.shape, "float32")
+            for i, j in T.Parallel(2, 8):
+                wide[i, j] = X[i, j] * 1.01
+            T.copy(wide, T.reshape(a, (2, 8)))
+            T.copy(T.view(a, dtype="uint8"), Bytes)
+            T.copy(T.view(a, dtype="int32"), T.view(b, dtype="int32"))
+            T.copy(b, Back)
+        return Bytes, Back
+
+    packed = (torch.arange(0, 16, 2) * 17 + 16).to(torch.uint8)
+    rows = torch.cat([packed.view(2, 4)] * 2, 1).to(device)
+    codes, values = main(rows.view(torch.float4_e2m1fn_x2)[:, :4])
+    check(codes, packed), check(values, E2M1)
+
+
 def test_a_reducer_takes_any_index_and_any_extent(target):
     @T.prim_func
     def main(X: T.Tensor((40, 8)), Bins: T.Tensor(40, "int32"), n: T.int32, Y: T.Tensor((4, 20))):

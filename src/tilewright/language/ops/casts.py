@@ -50,7 +50,8 @@ def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any =
         bits = ir.cast(ir.cast(values.integer(rbits, "`rbits`"), UINT32), FLOAT64)
         share = ir.cast(ir.binary("/", exact - low, high - low), FLOAT64)  # Either will do where the two are equal.
         whole = ir.const(2.0**32, FLOAT64)
-        goes_up = share * whole + bits >= whole
+        is_nearer = ir.equal(to(value).expr, above)  # No chance is in proportion to an infinite gap.
+        goes_up = ir.select(ir.call("isfinite", high - low), share * whole + bits >= whole, is_nearer)
     else:
         goes_up = exact < ir.const(0, exact.dtype) if round == "rz" else ir.const(round == "rp")
     return Value(ir.select(goes_up, above, below), format_of(to))

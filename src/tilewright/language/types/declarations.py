@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from tilewright.ir import expr as ir
 from tilewright.ir.dtypes import INT32, INT64, DType
 from tilewright.ir.expr import Buffer, Expr, Scope, Var
@@ -113,6 +115,15 @@ class StridedTensor(Tensor):
         self._strides = _sizes(strides, "the strides")
         if len(self._strides) != len(self._shape):
             raise error(f"the shape {shape_text(self._shape)} needs {len(self._shape)} strides")
+
+
+def type_of_tensor(shape: Sequence[int], strides: Sequence[int] | None, stored: torch.dtype) -> Tensor:
+    """The declaration that a PyTorch tensor fits. It has no `strides` if it is dense."""
+    element: object = stored
+    if stored == torch.float4_e2m1fn_x2 and shape:
+        shape, element = (*shape[:-1], 2 * shape[-1]), "float4_e2m1fn"
+        strides = strides and (*(2 * each for each in strides[:-1]), strides[-1])
+    return Tensor(shape, element) if strides is None else StridedTensor(shape, strides, element)
 
 
 class Unchecked:
@@ -240,9 +251,7 @@ def view_of(source: Any, shape: Any, spelling: Any) -> Tile:
     if proves(ours < theirs) or proves(theirs < ours):
         shapes = f"{source.dtype} {shape_text(base.shape)} as {to} {shape_text(sizes)}"
         raise error(f"a view keeps the number of bits, so it cannot show {shapes}", caught_as=AssertionError)
-    if base in DECLARED:
-        if base not in trace.views:
-            raise error(f"`{base.name}` is not packed on the chip, so it has no views")
+    if base in DECLARED and base in trace.views:
         base = trace.views[base].base
     if base.scope == "global" and base.strides != ir.dense_strides(base.shape):
         raise error(f"a view needs a dense tensor, but `{base.name}` has other strides")
