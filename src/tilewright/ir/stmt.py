@@ -300,13 +300,15 @@ class Parallel(Stmt):
     """Runs `body` once for each point of a box, in any order. `extents` hold no loads.
 
     The body holds no tile operation, `Sync` or other `Parallel`. A loop that the language has made of a tile operation
-    keeps that one's `corner`, until it is known whether the threads agree on it.
+    keeps the `corner` of its destination, and the expressions of its `source`, until it is known whether the threads
+    agree on them.
     """
 
     vars: tuple[Var, ...]
     extents: tuple[Expr, ...]
     body: Block
     corner: tuple[Expr, ...] = field(default=(), kw_only=True)
+    source: tuple[Expr, ...] = field(default=(), kw_only=True)
 
     @property
     def blocks(self) -> tuple[Block, ...]:

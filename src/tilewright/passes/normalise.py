@@ -124,8 +124,8 @@ def normalise_thread_level_code(kernel: Kernel) -> Kernel:
                     stmt.span,
                     help="make its conditions and offsets the same for whole warps, or use T.Parallel",
                 )
-            case Parallel(corner=corner):
-                return (replace(stmt, corner=()) if corner else stmt,)
+            case Parallel():
+                return (replace(stmt, corner=(), source=()),)
             case If(condition) if reads_tiles(condition):
                 let = bind("condition", condition, stmt)
                 return let, *settle(replace(stmt, condition=let.var), divergent)

@@ -10,10 +10,10 @@ from tilewright.errors import ProgramError
 from tilewright.ir.expr import FALSE, TRUE, Buffer, Expr, Extern, all_of, equal, parts_of
 from tilewright.ir.loops import as_loop, guarded, nest, without_pipelining
 from tilewright.ir.program import WARP, Kernel
-from tilewright.ir.simplify import bounds, counter, evaluate
+from tilewright.ir.simplify import bounds, counter, evaluate, simplify
 from tilewright.ir.stmt import BarrierCopy, Block, Copy, Evaluate, Fill, If, Im2col, Parallel, Stmt, Sync, TileOp
 from tilewright.ir.uniformity import Uniformity
-from tilewright.ir.visit import instantiate, is_call, map_blocks, private_fragments, walk
+from tilewright.ir.visit import instantiate, is_call, map_blocks, private_fragments, substitute, walk
 from tilewright.passes.machine import IssueLoad, SyncRoles
 from tilewright.passes.normalise import for_each_thread, simplify_all
 
@@ -141,6 +141,12 @@ class _Splitter:
     def users_of(self, stmt: Stmt) -> set[range]:
         return set().union(*(self.users[buffer] for buffer in _fragments(stmt)))
 
+    def is_one_load(self, op: Copy, threads: Threads) -> bool:
+        """Whether TMA can do it for all these threads, whose numbers must not give them different destinations."""
+        offset = counter("offset", max(threads) - min(threads) + 1)
+        starts = (simplify(substitute(start, {self.kernel.thread: offset + min(threads)})) for start in op.dst.starts)
+        return self.can_issue(op) and not any(offset in start.variables for start in starts)
+
     def collective(self, stmt: Stmt, role: range) -> Block:
         threads = self.reach[stmt]
         if isinstance(stmt, Sync) and self.is_for_all(stmt):
@@ -152,14 +158,13 @@ class _Splitter:
             threads = frozenset(role)
         if threads.isdisjoint(role):
             return ()
-        if threads != set(role) and (own := for_each_thread(stmt, self.uniformity)):
-            return own
         is_first = equal(self.kernel.thread, min(threads))
-        if isinstance(stmt, BarrierCopy) and threads <= set(role) and self.can_issue(stmt):
+        if isinstance(stmt, BarrierCopy) and threads <= set(role) and self.is_one_load(stmt, threads):
             return guarded(is_first, [IssueLoad(stmt.dst, stmt.src, stmt.barrier, span=stmt.span)], stmt.span)
         if threads == set(role):
             return (Copy(stmt.dst, stmt.src, span=stmt.span) if isinstance(stmt, BarrierCopy) else stmt,)
-        return guarded(is_first, _sequential(stmt), stmt.span)
+        own = for_each_thread(stmt, self.uniformity) if len(threads) > 1 else ()
+        return own or guarded(is_first, _sequential(stmt), stmt.span)
 
     def decided(self, stmt: Stmt, role: range) -> Stmt:
         """A branch without the tests on which the whole role agrees."""

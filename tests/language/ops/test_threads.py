@@ -316,6 +316,33 @@ def test_each_thread_copies_fills_and_adds_to_the_slice_that_it_names(active):
     check(got["Packed"], (x * kept).view(128, 2) @ torch.tensor([1.0, 16]))
 
 
+def test_each_warp_loads_the_stage_that_it_names():
+    @T.prim_func
+    def main(X: T.Tensor((2, 8, 64), "float16"), Y: T.Tensor((2, 8, 64), "float16")):
+        with T.Kernel(1, threads=64):
+            stages, full, warp = T.alloc_shared((2, 8, 64), "float16"), T.alloc_barrier(64), T.get_warp_idx()
+            T.tma_copy(X[warp, :, :], stages[warp, :, :], barrier=full)
+            T.barrier_arrive(full)
+            T.barrier_wait(full, 0)
+            T.copy(stages, Y)
+
+    check(run(main, "sim", x := whole(2, 8, 64, dtype=torch.float16))["Y"], x)
+
+
+@pytest.mark.parametrize("operation", [T.atomic_add, lambda sums, row: T.cumsum(row, sums)])
+def test_threads_must_agree_on_the_source_of_a_tile_that_they_share(operation):
+    @T.prim_func
+    def main(X: T.Tensor(4)):
+        with T.Kernel(1, threads=32):
+            tile, sums = T.alloc_shared(128, "float32"), T.alloc_shared(4, "float32")
+            T.clear(tile), T.clear(sums)
+            operation(sums, T.reshape(tile, (32, 4))[T.get_lane_idx(), :])
+            T.copy(sums, X)
+
+    with pytest.raises(tw.TilewrightError, match="depends on the thread"):
+        tw.compile(main, target="cpu")
+
+
 @pytest.mark.parametrize("case", ["offset", "view", "break", "odd threads"])
 def test_a_tile_operation_that_threads_disagree_about_is_refused(case):
     @T.prim_func

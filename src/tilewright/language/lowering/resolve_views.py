@@ -35,14 +35,12 @@ from tilewright.language.core.formats import DECLARED, Format
 from tilewright.language.core.views import View
 
 
-def _with_corner(loop: Parallel, op: Copy | Fill | Im2col) -> Parallel:
-    """Where a fragment takes part, the threads must agree on the source too."""
-    has_fragment = any(buffer.scope == "fragment" for buffer in op.effects.touches)
-    return replace(loop, corner=op.expressions if has_fragment else op.dst.starts)
+def _standing_for(op: Copy | Fill | Im2col, loop: Parallel) -> Parallel:
+    return replace(loop, corner=op.dst.starts, source=op.expressions)
 
 
 def _loop_of(op: Copy | Fill | Im2col) -> Parallel:
-    return _with_corner(as_loop(op), op)
+    return _standing_for(op, as_loop(op))
 
 
 def _packing_loop(op: Copy | Fill, view: View) -> Stmt:
@@ -60,7 +58,7 @@ def _packing_loop(op: Copy | Fill, view: View) -> Stmt:
         first = tuple(map(simplify, dst.element(places[0])))
         return guarded(inside(dst.buffer, first), view.store(first, values, op.span), op.span)
 
-    return _with_corner(over((*dst.shape[:-1], simplify(dst.shape[-1] // run)), body, op.span), op)
+    return _standing_for(op, over((*dst.shape[:-1], simplify(dst.shape[-1] // run)), body, op.span))
 
 
 def _goes_through_runs(view: View, var: Var, extent: Expr, around: Sequence[Stmt], store: Store) -> bool:

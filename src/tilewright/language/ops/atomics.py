@@ -71,7 +71,7 @@ def _atomic(what: str, op: Update, dst: Any, value: Any, memory_order: str | Non
     else:
         rank = len(target.shape)
         loop = over(target.shape or (1,), lambda position: body(position[:rank]), span)
-        whole_block(what).emit(replace(loop, corner=target.starts))
+        whole_block(what).emit(replace(loop, corner=target.starts, source=src.starts if src and not is_local else ()))
     return None
 
 

@@ -93,7 +93,7 @@ def _send(src: Region, dst: Region, rank: Expr, written: tuple[Buffer, ...]) -> 
         return guarded(inside(dst.buffer, to.indices), [Evaluate(call, written, span=span)], span)
 
     loop = over([*dst.shape[:-1], simplify(dst.shape[-1] // width)], send, span)
-    return (replace(loop, corner=(rank, *dst.starts)),)
+    return (replace(loop, corner=(rank, *dst.starts), source=src.starts),)
 
 
 def _as_in_block(start: Expr, blocks: dict[Var, Expr]) -> Expr:
