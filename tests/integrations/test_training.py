@@ -76,6 +76,7 @@ def saved_by(module, *inputs):
 
 def test_saved_activations_belong_to_autograd():
     def step(module):
+        module(randn(5, 8).requires_grad_()).sum().backward()
         first, second = module(randn(5, 8)), module(x := randn(5, 8).requires_grad_())
         second.sum().backward(retain_graph=True)
         (first * second).sum().backward()
@@ -338,6 +339,27 @@ def test_results_share_memory_and_inputs_are_updated_as_in_pytorch():
         sum(each.square().sum() for each in (*results, updated)).backward()
         found.append((results, updated, x.grad, y.grad))
     assert_close(*found)
+
+
+class Queued(nn.Module):
+    """To read `head` breaks the graph, and what follows needs no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.randn(8))
+        self.queue, self.head = nn.Buffer(torch.randn(4, 8)), nn.Buffer(torch.tensor(0))
+
+    def forward(self, x):
+        scores = (keys := x * self.gain) * self.queue.clone()
+        with torch.no_grad():
+            self.queue[int(self.head)] = keys[0]
+            self.head += 1
+        return scores
+
+
+def test_a_graph_that_needs_no_gradient_still_updates_buffers():
+    (fast, plain), x = twins(Queued()), randn(4, 8)
+    assert_close((fast(x), fast.state_dict()), (plain(x), plain.state_dict()))
 
 
 class Decaying(nn.Module):

@@ -30,6 +30,7 @@ from tilewright.graph.training.rewrites import decompositions
 from tilewright.graph.training.saved_results import watch_saved_results
 from tilewright.torch_private import (
     RestartAnalysis,
+    TracingContext,
     aot_autograd,
     functorch_config,
     keeps_graph,
@@ -91,7 +92,14 @@ class TrainedGraph:
         return partition(joint, inputs, self._roles, num_fwd_outputs=num_fwd_outputs, **options)
 
     def _half(self, graph: fx.GraphModule, _examples: Sequence[Any], *, is_forward: bool) -> Callable[..., Any]:
-        visible = len(results_of(graph.graph)) if self._visible is None else self._visible
+        if (visible := self._visible) is None:
+            # No result needs a gradient, so this is the only half. Yet its updates are tagged as the backward's.
+            visible = len(results_of(graph.graph))
+            for node in graph.graph.nodes:
+                node.meta.pop("partitioner_tag", None)
+        elif is_forward:
+            # With no list, AOTAutograd refuses `retain_graph` once a backward has run without it.
+            TracingContext.get().fw_metadata.bw_donated_idxs = []
         self.engines.append(half := Half(graph, self._settings, visible if is_forward else None))
 
         def run(arguments: list[Any]) -> Sequence[Any]:
