@@ -179,6 +179,10 @@ def test_the_wrappers_compile_for_the_gpu():
         assert "clusters of 2 blocks" in str(tw.compile(exchange(T.cluster_sync), target=f"cuda -arch={arch}").report())
 
 
+def own_tensor(table):
+    return T.make_tensor(T.int64(table[T.get_block_binding()]), 32, "int32")
+
+
 @pytest.mark.parametrize(
     ("dims", "body", "message"),
     [
@@ -190,6 +194,7 @@ def test_the_wrappers_compile_for_the_gpu():
         (2, lambda a, s: T.copy_cluster(s, a[0:32], dst_block=1), "to a shared buffer"),
         (2, lambda a, s: T.copy_cluster(a[0], s, cluster_mask=4), "a bit for each of 2"),
         (2, lambda a, s: T.copy_cluster(a[s[0]], s, cluster_mask=3), "cannot tell where"),
+        (2, lambda a, s: T.copy_cluster(own_tensor(a), s, cluster_mask=3), "each block has its own"),
         (2, lambda a, s: (T.copy_cluster(a[a[0]], s, cluster_mask=3), T.clear(a)), "cannot write it"),
     ],
 )

@@ -117,7 +117,7 @@ def _as_in_block(start: Expr, blocks: dict[Var, Expr]) -> Expr:
         return node
 
     visit = rewriter(spelled_out)
-    return pinned(substitute(visit(start), blocks))
+    return simplify(substitute(visit(start), blocks))
 
 
 def _shared_by(src: Region, mask: Expr) -> Region:
@@ -138,7 +138,12 @@ def _shared_by(src: Region, mask: Expr) -> Region:
         for axis, (block, size) in enumerate(zip(state.blocks, state.cluster, strict=True))
         if size > 1
     }
-    return replace(src, starts=tuple(_as_in_block(start, blocks) for start in src.starts))
+    trace = current()
+    views = (trace.views[name] for name in trace.aliases([src.buffer]) if name in trace.views)
+    if any(_as_in_block(var, blocks) is not _as_in_block(var, {}) for view in views for var in view.variables):
+        message = f"{_COPY} with `cluster_mask` needs one tensor, but each block has its own `{src.buffer.name}`"
+        raise error(message, help="use T.copy, with the address of the tile that the block needs")
+    return replace(src, starts=tuple(pinned(_as_in_block(start, blocks)) for start in src.starts))
 
 
 def copy_cluster(
