@@ -104,6 +104,11 @@ class Layout:
         digits = (*self.threads, *self.registers)
         return tuple(math.prod(digit.extent for digit in _along(digits, axis)) for axis in range(len(self.shape)))
 
+    def in_ascending_order(self) -> Layout:
+        """The same elements on each thread, with the registers numbered in row-major order."""
+        axes = reversed(range(len(self.shape)))
+        return replace(self, registers=tuple(digit for axis in axes for digit in _along(self.registers, axis)))
+
     def element(self, thread: Any, register: Any) -> tuple[Any, ...]:
         position = [thread * 0 + register * 0] * len(self.shape)
         for number, digits in ((thread, self.threads), (register, self.registers)):

@@ -26,11 +26,13 @@ def test_draws_follow_philox_from_their_offset_even_if_it_was_set_in_a_branch(ta
 
 def test_a_thread_draws_for_its_parallel_iterations_in_order(target):
     @T.prim_func
-    def main(Drawn: T.Tensor((8, 16), "uint32"), Pure: T.Tensor((8, 16), "uint32")):
+    def main(Drawn: T.Tensor((8, 16), "uint32"), Pure: T.Tensor((8, 16), "uint32"), Zeros: T.Tensor((16, 8))):
         with T.Kernel(1, threads=1):
             T.rng_init(42, 7)
+            transposed = T.alloc_fragment((16, 8), "uint32")  # Its registers run along `i`.
+            T.copy(Zeros, transposed)
             for i, j in T.Parallel(8, 16):
-                Drawn[i, j] = T.rng_rand()
+                Drawn[i, j] = T.rng_rand() + transposed[j, i]
                 Pure[i, j] = T.philox(42, (i * 16 + j) // 4, 7, j % 4)
 
     got = run(main, target)

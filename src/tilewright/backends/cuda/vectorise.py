@@ -14,11 +14,12 @@ from tilewright.backends.cuda.hoist_divisions import hoist_divisions
 from tilewright.backends.cuda.memory import Memory
 from tilewright.backends.cuda.pairs import is_unpacked, paired
 from tilewright.backends.cuda.thread_ir import invoke, looped, pointer, registers
-from tilewright.ir.dtypes import FLOAT8_E4M3, FLOAT32
+from tilewright.ir.dtypes import FLOAT8_E4M3, FLOAT32, UINT64
 from tilewright.ir.expr import (
     TRUE,
     ZERO,
     Buffer,
+    Call,
     Cast,
     Expr,
     Load,
@@ -33,7 +34,16 @@ from tilewright.ir.expr import (
 from tilewright.ir.loops import guarded
 from tilewright.ir.simplify import counter, is_multiple, negated, simplify, variable_for
 from tilewright.ir.stmt import Assert, Atomic, Block, Evaluate, For, If, Let, Print, Stmt, Store
-from tilewright.ir.visit import eager_operands, jumps_out, map_exprs, rewrite, substitute, substitute_in, walk
+from tilewright.ir.visit import (
+    eager_operands,
+    jumps_out,
+    map_exprs,
+    rewrite,
+    subexpressions,
+    substitute,
+    substitute_in,
+    walk,
+)
 from tilewright.passes.machine import Spread
 from tilewright.passes.vector_width import is_plain_add
 
@@ -242,12 +252,20 @@ def _has_work(loop: Spread, memory: Memory) -> Expr:
     return TRUE
 
 
+def _draws(loop: Spread) -> bool:
+    """Whether it advances a random generator's counter. The draws go to a thread's iterations in ascending order."""
+    if not any(buffer.is_variable and buffer.dtype == UINT64 for buffer in loop.effects.writes):
+        return False
+    nodes = subexpressions(*(expr for stmt in walk(loop.body) for expr in stmt.expressions))
+    return any(isinstance(node, Call) and node.name == "philox" for node in nodes)
+
+
 def lower_spread(
     loop: Spread, memory: Memory, varying: Collection[Var | Buffer], first: Expr = ZERO, count: int = 0
 ) -> Block:
     """The thread's iterations, or `count` of them from its iteration `first`."""
     layout, thread, count = loop.layout, memory.thread, count or loop.layout.register_count
-    group = _group_for(loop, count)
+    layout, group = layout.in_ascending_order() if _draws(loop) else layout, _group_for(loop, count)
     outer = counter("r", count // group.size)
     position = [simplify(index) for index in layout.element(thread, first + outer * group.size + group.index)]
     body, is_first = loop.body, simplify(equal(as_expr(layout.replica(thread)), 0))
