@@ -151,6 +151,60 @@ def test_a_second_derivative_runs_in_pytorch():
 
 
 @slow
+def test_a_second_derivative_moves_running_statistics_once():
+    def step(module):
+        x = randn(5, 8).requires_grad_()
+        torch.autograd.grad(module(x).sum(), x, create_graph=True)[0].square().sum().backward()
+
+    with pytest.warns(UserWarning, match="second derivative"):
+        agree(nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh()), step, rtol=1e-4, atol=1e-4)
+
+
+class Forces(nn.Linear):
+    def forward(self, x):
+        energy = F.linear(x, self.weight, self.bias).tanh().square().sum()
+        return torch.autograd.grad(energy, x, create_graph=True)[0]
+
+
+@slow
+def test_a_forward_may_itself_differentiate():
+    def step(module):
+        for _ in range(2):
+            module(randn(5, 8).requires_grad_()).square().sum().backward()
+
+    with pytest.warns(UserWarning, match="second derivative"):
+        agree(Forces(8, 8), step)
+
+
+class ShowsHidden(TwoHeads):
+    def forward(self, x):
+        return self.left(hidden := self.body(x).tanh()), hidden
+
+
+@slow
+@pytest.mark.parametrize("is_in_loss", [False, True])
+def test_a_result_that_leads_to_another_retains_its_whole_gradient(is_in_loss):
+    def step(module):
+        result, hidden = module(randn(2, 5, 8))
+        hidden.retain_grad()
+        (result.square().sum() + (hidden.sum() if is_in_loss else 0)).backward()
+        return hidden.grad
+
+    with pytest.warns(UserWarning, match="intermediate result"):
+        agree(ShowsHidden(), step)
+
+
+@slow
+def test_a_retained_gradient_that_is_whole_needs_no_pytorch():
+    def step(module):
+        (hidden := module(randn(5, 8))[1]).retain_grad()
+        hidden.square().sum().backward()
+        return hidden.grad
+
+    agree(ShowsHidden(), step)
+
+
+@slow
 def test_a_second_derivative_through_a_random_draw_fails_once():
     module, x = tw.accelerate(Function(lambda x: (x * torch.rand_like(x)).sin())), randn(5).requires_grad_()
     with warnings.catch_warnings(action="ignore"):

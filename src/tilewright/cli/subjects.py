@@ -112,7 +112,7 @@ def of_training(graph: Any, args: Sequence[Any]) -> Subject:
 
     inputs = [each for each in args if not isinstance(each, torch.nn.Parameter)]
     target = _kind(graph.engines[0].report().target)
-    return Subject("forward and backward", inputs, target, partial(step, graph.run), partial(step, graph._plain))
+    return Subject("forward and backward", inputs, target, partial(step, graph.run), partial(step, graph.plain))
 
 
 def of_loaded_engine(

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,10 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.function import BackwardCFunction
 
-from tilewright.errors import ProgramError
-from tilewright.graph.frontend import ambient, differentiable
+from tilewright.graph.frontend import differentiable
 from tilewright.graph.pipeline import Settings
 from tilewright.graph.training.aten_graphs import descendants, is_mutation, is_random, reached, results_of
-from tilewright.graph.training.changing_inputs import Roles
+from tilewright.graph.training.changing_inputs import Roles, updated_inputs
 from tilewright.graph.training.data_writes import (
     keeping_versions,
     restore_versions,
@@ -26,6 +26,7 @@ from tilewright.graph.training.gelu import fold_gelus
 from tilewright.graph.training.halves import Half
 from tilewright.graph.training.padded_rows import gains_from_padding, pass_padded_gradients
 from tilewright.graph.training.partition import partition
+from tilewright.graph.training.rerun import UPDATES_WHAT_IT_READS, Rerun, inner_results, versions_of
 from tilewright.graph.training.rewrites import decompositions
 from tilewright.graph.training.saved_results import watch_saved_results
 from tilewright.torch_private import (
@@ -33,7 +34,6 @@ from tilewright.torch_private import (
     TracingContext,
     aot_autograd,
     functorch_config,
-    keeps_graph,
     next_sequence_number,
     pytree,
 )
@@ -56,11 +56,13 @@ class TrainedGraph:
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], settings: Settings) -> None:
         self.engines: list[Half] = []
-        self._plain, self._settings = _copied(graph), settings
+        self.plain, self._settings = _copied(graph), settings
         self._visible: int | None = None
-        self._unrepeatable = ""  # Why the forward cannot be run a second time.
+        self.unrepeatable = ""  # Why the forward cannot be run a second time.
         self._compiled: Callable[..., Any] | None = None
-        self._roles = _roles(graph, examples)
+        self._roles, self.inner_results = _roles(graph, examples), inner_results(graph.graph)
+        self._silent_tensors: list[int] = []  # The positions among the tensors of those that it changes silently.
+        self._tensors = [k for k, each in enumerate(examples) if isinstance(each, Tensor)]
         set_assigned_values_apart(graph)
         specialise_pinned_floats(graph)
         fold_gelus(graph)
@@ -86,9 +88,14 @@ class TrainedGraph:
         updated = descendants(node.args[0] for node in nodes if is_mutation(node))
         results = [x for x in results_of(joint.graph)[:num_fwd_outputs] if isinstance(x, fx.Node)]
         if any(map(is_random, nodes)):
-            self._unrepeatable = "it draws random numbers"
+            self.unrepeatable = "it draws random numbers"
         elif any(each in updated for each in results):
-            self._unrepeatable = "it updates tensors that it reads"
+            self.unrepeatable = UPDATES_WHAT_IT_READS
+        silently = {k: self._roles.silently[k] for k in updated_inputs(joint.graph) & self._roles.silently.keys()}
+        self._roles, self._silent_tensors = (
+            replace(self._roles, silently=silently),
+            [*map(self._tensors.index, silently)],
+        )
         return partition(joint, inputs, self._roles, num_fwd_outputs=num_fwd_outputs, **options)
 
     def _half(self, graph: fx.GraphModule, _examples: Sequence[Any], *, is_forward: bool) -> Callable[..., Any]:
@@ -113,9 +120,9 @@ class TrainedGraph:
 
     def run(self, *arguments: Any) -> Any:
         if self._compiled is None:
-            return self._plain(*arguments)
+            return self.plain(*arguments)
         inputs = [each for each in arguments if isinstance(each, Tensor)]
-        start, versions = next_sequence_number(), _versions(inputs)
+        start, versions = next_sequence_number(), versions_of(inputs)
         if silently := self._roles.silently:
             with keeping_versions([arguments[position] for position in silently]):
                 results = self._compiled(*arguments)
@@ -130,13 +137,13 @@ class TrainedGraph:
                     x.is_contiguous() and gains_from_padding(x.shape, x.dtype) for x in tensors if x.grad_fn is node
                 ):
                     pass_padded_gradients(node)
-            node.register_hook(_SecondOrder(self, node, arguments, inputs, versions, results))
+            node.register_hook(Rerun(self, node, arguments, inputs, versions, self._silent_tensors, results))
         return results
 
-    def leave_to_pytorch(self) -> None:
+    def leave_to_pytorch(self, need: str) -> None:
         if self._compiled is not None:
             self._compiled = None
-            warnings.warn("a graph runs in PyTorch from now on, because a second derivative is needed", stacklevel=2)
+            warnings.warn(f"a graph runs in PyTorch from now on, because {need} is needed", stacklevel=2)
 
 
 def _roles(graph: fx.GraphModule, examples: Sequence[Any]) -> Roles:
@@ -159,13 +166,6 @@ def _copied(module: fx.GraphModule) -> fx.GraphModule:
     return found
 
 
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    try:
-        return [each._version for each in tensors]
-    except RuntimeError:  # An inference tensor has none, but to ask each tensor first would double the time.
-        return [0 if each.is_inference() else each._version for each in tensors]
-
-
 def _compiled_node(tensors: Sequence[Any], start: int) -> Any:
     """AOTAutograd's node in the autograd graph. Only views and copies that were made since `start` can follow it."""
 
@@ -177,62 +177,3 @@ def _compiled_node(tensors: Sequence[Any], start: int) -> Any:
 
     last: Any = filter(is_new, (each.grad_fn for each in tensors if isinstance(each, Tensor)))
     return next((node for node in reached(last, earlier) if isinstance(node, BackwardCFunction)), None)
-
-
-class _SecondOrder:
-    """A hook on the compiled node. Our gradients have no history, so under `create_graph=True` it runs the graph again
-    in PyTorch, and gives those gradients in their place."""
-
-    def __init__(
-        self,
-        owner: TrainedGraph,
-        node: Any,
-        arguments: Sequence[Any],
-        inputs: Sequence[Tensor],
-        before: Sequence[int],
-        results: Sequence[Any],
-    ) -> None:
-        self._owner, self._versions, self._reason = owner, _versions(inputs), owner._unrepeatable
-        self._updated = [k for k, (old, new) in enumerate(zip(before, self._versions, strict=True)) if old != new]
-        if any(inputs[position].requires_grad for position in self._updated):
-            self._reason = "it updates tensors that it reads"
-        self._arguments = None if self._reason else arguments
-        self._slots = {x.output_nr: k for k, x in enumerate(results) if isinstance(x, Tensor) and x.grad_fn is node}
-        self._autocast = ambient.autocast()
-
-    def __call__(self, gradients: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...] | None:
-        arguments = self._arguments
-        self._arguments = arguments if keeps_graph() else None
-        if not torch.is_grad_enabled():
-            return None
-        self._owner.leave_to_pytorch()
-        inputs = [each for each in arguments or () if isinstance(each, Tensor)]
-        slots = [slot for slot, each in enumerate(given) if each is not None]
-        if arguments is None or len(inputs) != len(gradients) or not self._slots.keys() >= set(slots):
-            raise _no_second_derivative(self._reason or "its results or its inputs share memory")
-        if any(
-            x != y
-            for k, (x, y) in enumerate(zip(self._versions, _versions(inputs), strict=True))
-            if k not in self._updated
-        ):
-            raise _no_second_derivative("one of its inputs has since been changed in place")
-        # Through an alias, the gradient of one input leaves out its effect on another.
-        own = [x.clone() if k in self._updated else x.view_as(x) for k, x in enumerate(inputs)]
-        tensors, wanted = iter(own), [k for k, each in enumerate(gradients) if each is not None]
-        with self._autocast():
-            results = self._owner._plain(*(next(tensors) if isinstance(x, Tensor) else x for x in arguments))
-        outputs, weights = [results[self._slots[slot]] for slot in slots], [given[slot] for slot in slots]
-        found = (
-            torch.autograd.grad(outputs, [own[k] for k in wanted], weights, create_graph=True, allow_unused=True)
-            if wanted
-            else ()
-        )
-        replaced = {k: each for k, each in zip(wanted, found, strict=True) if each is not None}
-        return tuple(replaced.get(k, each) for k, each in enumerate(gradients))
-
-
-def _no_second_derivative(reason: str) -> ProgramError:
-    return ProgramError(
-        f"a compiled forward has no second derivative, because {reason}",
-        help="run the step again: this forward runs in PyTorch from now on",
-    )

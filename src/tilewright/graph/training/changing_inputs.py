@@ -59,6 +59,11 @@ def stood_for(node: fx.Node) -> fx.Node:
     return stood_for(node.all_input_nodes[0]) if _STANDS_IN in node.meta else node
 
 
+def updated_inputs(graph: fx.Graph) -> set[int]:
+    """The positions of those that the forward writes."""
+    return set(map(_position, _final_values(graph, backward_of(graph))))
+
+
 def protect_inputs(graph: fx.Graph, roles: Roles) -> None:
     """Puts snapshots and aliases between the inputs and their readers. Only those that are saved come to cost anything.
 
@@ -91,10 +96,10 @@ def read_inputs_again(forward: fx.Graph) -> None:
             forward.erase_node(node)
 
 
-def _position(given: fx.Node) -> int | None:
-    """Among Dynamo's inputs. A tensor subclass gives its own to its parts."""
+def _position(given: fx.Node) -> int:
+    """Among Dynamo's inputs, or -1 if AOTAutograd has made it. A tensor subclass gives its own to its parts."""
     described = given.meta.get("desc")
-    return getattr(getattr(described, "base", described), "idx", None)
+    return getattr(getattr(described, "base", described), "idx", -1)
 
 
 def _final_values(graph: fx.Graph, backward: Collection[fx.Node]) -> dict[fx.Node, fx.Node]:

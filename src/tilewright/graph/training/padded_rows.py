@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.compiler.torch_op import opaque
 from tilewright.errors import InternalError
 from tilewright.graph.frontend.layouts import padded_strides
 
@@ -49,5 +50,5 @@ def pass_padded_gradients(node: Any) -> None:
         if is_missed:
             raise InternalError("a backward was given a copy of a padded gradient; this is a bug in Tilewright")
 
-    node.register_prehook(lambda gradients: tuple(map(stand_in, gradients)))
-    node.register_hook(check)
+    node.register_prehook(opaque(lambda gradients: tuple(map(stand_in, gradients))))
+    node.register_hook(opaque(check))

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewright.compiler.torch_op import opaque
 from tilewright.errors import ProgramError
 from tilewright.torch_private import keeps_graph
 
@@ -32,4 +33,4 @@ def watch_saved_results(node: Any, results: Iterable[Tensor]) -> None:
         watched[:] = watched * keeps_graph()
 
     if watched:
-        node.register_prehook(check)
+        node.register_prehook(opaque(check))
