@@ -1,6 +1,7 @@
 """Stand-ins for the functions by which transformers' recurrent layers mix tokens, with their names and arguments.
 
-The originals are Python loops over tokens or chunks, which a trace would unroll for each length.
+The originals are Python loops over tokens or chunks, which a trace would unroll for each length. A draft's tokens are
+taken one by one, so that they can be taken back, which may leave the chunked form with no token at all.
 """
 
 from collections.abc import Callable
@@ -76,6 +77,8 @@ def gated_delta_rule(
         query, key, normalizes = unit_length(query).to(query.dtype), unit_length(key).to(query.dtype), False
     if initial_state is None:
         initial_state = value.new_zeros((batch, heads, key.shape[3], width), dtype=torch.float32)
+    if length == 0:
+        return value.to(query.dtype), initial_state.to(torch.float32, copy=True) if output_final_state else None
     decays = g.float() if g.dim() == 4 else g.float()[..., None]
     found, state = delta_rule(query, key, value, decays, beta, initial_state.float(), normalizes)
     return found.to(query.dtype), state if output_final_state else None
@@ -154,6 +157,8 @@ def mamba2_chunk_scan(
     x, steps = hidden_states, _time_steps(dt, dt_bias, dt_softplus).clamp(*dt_limit)
     if initial_states is None:
         initial_states = x.new_zeros((x.shape[0], *x.shape[2:], B.shape[3]), dtype=torch.float32)
+    if x.shape[1] == 0:
+        return (x.float(), initial_states.to(torch.float32, copy=True)) if return_final_states else x.float()
     found, state = selective_scan(x, steps[..., None], A.float()[:, None, None], B, C, initial_states.float())
     found = _gated(found, x.float(), None if D is None else D[..., None], None)
     return (found, state) if return_final_states else found
