@@ -140,11 +140,10 @@ class Contents(NamedTuple):
                     raise Unserved(WRONG_SHAPES)
                 shape[1] = None
             specs.append(Spec(tuple(shape), tensor.dtype))
+        lengths.update(int(each.cumulative_length_linear) for each in token_counters(layout, cache)[:1])
         if len(lengths) > 1:
             raise Unserved("the layers of its cache differ in length")
-        counters = [] if lengths else token_counters(layout, cache)
-        known = int(counters[0].cumulative_length_linear) if counters else None if specs else 0
-        return Contents(layout, tuple(specs)), next(iter(lengths), known)
+        return Contents(layout, tuple(specs)), next(iter(lengths), None if specs else 0)
 
 
 def token_counters(layout: Layout, cache: Any) -> list[Any]:
