@@ -95,6 +95,18 @@ def test_returned_states_belong_to_the_caller_and_can_be_continued(hybrid):
 
 
 @slow
+def test_a_hybrid_goes_on_after_keys_are_evicted(hybrid):
+    tokens, logits = inputs_for(hybrid[1], 9, 9)["input_ids"], []
+    for model in hybrid:
+        with torch.no_grad():
+            cache = cache_in(model(tokens, use_cache=True))
+            layer = cache.layers[1]
+            layer.keys, layer.values = layer.keys[:, :, 3:], layer.values[:, :, 3:]
+            logits.append([model(tokens[:, k : k + 1], **{CACHE: cache}).logits for k in range(2)])
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+
+
+@slow
 def test_a_hybrid_scores_a_text_with_our_kernels():
     pair = pair_of("mamba2")
     with torch.no_grad():
@@ -147,6 +159,15 @@ def test_prompt_lookup_with_other_caches(kind):
 
 
 @slow
+@pytest.mark.skipif(not hasattr(transformers.Cache, "get_recurrent_states_to_keep"), reason="it takes no states back")
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "mamba2"])
+def test_a_short_draft_leaves_the_chunked_recurrence_no_token(kind):
+    assistant = tiny_model("llama", num_hidden_layers=1)
+    assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
+    assert_same(pair_of(kind), {"input_ids": torch.tensor([[5, 6, 7, 8, 9]])}, assistant_model=assistant)
+
+
+@slow
 def test_an_assistant_is_accelerated_too():
     window = 7 if CACHE == "cache" else None  # Older releases fail on an assistant that has one.
     pair, assistants = (pair_of("mistral", sliding_window=window, num_hidden_layers=count) for count in (2, 1))
@@ -163,6 +184,14 @@ def test_a_cache_that_the_configuration_does_not_describe(kind, engines):
     pair = pair_of(kind)
     assert_same(pair, inputs_for(pair[1], 9, 4))
     assert [type(each).__name__ for each in tw.engines(pair[0])] == engines
+
+
+@slow
+def test_attention_that_is_bidirectional_by_its_mask_too_is_compiled_whole():
+    pair = pair_of("gemma3_text", use_bidirectional_attention=True)
+    tokens = inputs_for(pair[1], 9, 9)["input_ids"]
+    with torch.no_grad():
+        torch.testing.assert_close(*(model(tokens, use_cache=False).logits for model in pair), rtol=1e-4, atol=1e-4)
 
 
 def test_a_recurrence_that_would_be_unrolled_runs_in_pytorch():

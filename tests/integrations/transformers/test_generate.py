@@ -340,6 +340,16 @@ def test_attention_that_a_cache_of_fixed_size_would_change_keeps_pytorchs_cache(
     assert_same(pair_of(config), prompt(6))
 
 
+@pytest.mark.parametrize("has_mask", [True, False])
+def test_attention_that_only_padding_makes_causal_is_not_masked_without_it(has_mask):
+    pair, inputs = pair_of(CONFIGS["gpt2"]()), prompt(6, 6)
+    inputs |= {"use_cache": False} | ({} if has_mask else {"attention_mask": None})
+    for model in pair:
+        model.transformer.h[0].attn.is_causal = False
+    with torch.no_grad(), pytest.warns(UserWarning, match="causal only if the text is padded"):
+        torch.testing.assert_close(*(model(**inputs).logits for model in pair), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("tokens", [[[VOCABULARY]], [[3] * 129]], ids=["unknown token", "too long"])
 def test_bad_input_raises_pytorchs_own_error(tokens):
     with pytest.warns(UserWarning, match="runs in PyTorch"), pytest.raises(IndexError):

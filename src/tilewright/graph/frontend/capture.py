@@ -17,6 +17,7 @@ from tilewright.graph.frontend.aliases import fake_memory, find_sources, may_be_
 from tilewright.graph.frontend.experts_lookup import install_experts_lookup
 from tilewright.graph.frontend.functionalize import functionalized
 from tilewright.graph.frontend.fx_graph import Trace
+from tilewright.graph.frontend.implied_masks import observe_implied_masks
 from tilewright.graph.frontend.layouts import Form
 from tilewright.graph.frontend.outline import TRACED, HostSize, Outline, Source, Symbols, holds, values_at
 from tilewright.graph.frontend.python_numbers import STAND_INS
@@ -147,6 +148,7 @@ def _captured(owner: object, call: Call, new_tracer: Callable[[Collection[int]],
     shared: set[int] = set()
     with TRACING_LOCK:
         install_experts_lookup()
+        observe_implied_masks()
         for _ in range(_ATTEMPTS):
             tracer = new_tracer(shared)
             try:
