@@ -131,3 +131,32 @@ def test_an_activation_is_rounded_to_fp8_by_its_gemm_even_inside_a_concatenation
     assert any("coarse::sigmoid" in each.kernel.get_kernel_source() for each in engine.report().kernels)
     wanted = F.linear(in_fp8(wide.parts(x.float(), other.float())), wide.down.weight, wide.down.bias)
     assert error(found, wanted) < 2**-8
+
+
+class Gated(nn.Module):
+    def __init__(self, format):
+        super().__init__()
+        sizes = (384, 128), (384, 128), (72, 384)
+        self.gate, self.up, self.down = (packed_layer(f"fp8 {format} w8a8", *each, torch.bfloat16) for each in sizes)
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+@pytest.mark.parametrize("format", [pytest.param("1x0", marks=pytest.mark.slow), "128x128"])
+def test_a_gated_activation_is_rounded_to_fp8_by_its_gemm(target, device, format):
+    module, x = Gated(format).to(device, torch.bfloat16), torch.randn(131, 128, device=device, dtype=torch.bfloat16)
+    engine = build(module, [x], target, device)
+    found, wide = engine(x), module.float()
+    assert names(engine) == ["reduction", "gemm", "gemm"]
+    gate, up = (F.linear(in_fp8(x), each.weight, each.bias) for each in (wide.gate, wide.up))
+    assert error(found, F.linear(in_fp8(F.silu(gate) * up), wide.down.weight, wide.down.bias)) < 2**-7
+
+
+@pytest.mark.parametrize("is_k_major", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_gated_gemm_stores_its_gate_beside_the_norm_of_their_product(target, device, is_k_major):
+    def function(x, w):
+        gate, up = (x @ (w.T if is_k_major else w.view(64, 256))).chunk(2, -1)
+        return gate.tanh(), F.rms_norm((gate.sigmoid() * up).unflatten(-1, (2, 64)), (64,))
+
+    assert compared(Function(function), [torch.randn(70, 64), torch.randn(256, 64) / 8], target, device) == ["gemm"]

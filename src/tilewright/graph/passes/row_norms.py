@@ -90,7 +90,7 @@ def _fused(producer: Group, source: Value, rows: Group, graph: Graph, machine: M
         return None
     epilogue, length = epilogues[number], rows.columns
     assert isinstance(length, int)
-    if epilogue.sequel or epilogue.scatters or epilogue.partials or len(anchor.epilogues[number]) > 1:
+    if epilogue.sequel or epilogue.scatters or epilogue.partials:
         return None
     if not anchor.template.takes_row_norms(length, [*map(graph.view, anchor.operands)], machine):
         return None

@@ -433,7 +433,7 @@ class Declared:
 
     @T.macro
     def _store_with_sequel(self, params: Params, corner: Params, total: Traced, point: Callable[..., Point]) -> None:
-        """The rows' elements take the accumulator's place."""
+        """The rows' elements take the first accumulator's place."""
         assert self.sequel is not None
         (rows, later), kinds = self.sequel, self._alike()
         held = {kind: total if kind[0] == rows.source else T.alloc_fragment(total.shape, kind[1]) for kind in kinds}

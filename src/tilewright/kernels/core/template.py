@@ -133,7 +133,7 @@ class Template(ABC, Generic[Schedule]):
         return False
 
     def takes_row_norms(self, length: int, operands: Sequence[Type | View], machine: Machine) -> bool:
-        """Whether an epilogue may have a `sequel` for rows of that length, if it has one result."""
+        """Whether an epilogue may have a `sequel` for rows of that length."""
         return False
 
     def schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Schedule]]:
