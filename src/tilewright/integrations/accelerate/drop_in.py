@@ -278,6 +278,17 @@ def _is_tracing() -> bool:
     return bool(len_torch_dispatch_stack()) and any(map(get_dispatch_mode, (keys.FAKE, keys.PROXY)))
 
 
+def submodules(root: nn.Module) -> list[nn.Module]:
+    """Those of `root.modules()`, breadth first. That builds every name too, which takes five times as long."""
+    found, seen = [root], {root}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen and child is not None:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
 def callable_children(module: nn.Module) -> Iterator[nn.Module]:
     """Those that do enough work to gain. One of PyTorch's layers with no weight is a single launch already."""
     for child in module.children():

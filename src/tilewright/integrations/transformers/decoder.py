@@ -20,6 +20,7 @@ from tilewright.errors import ProgramError, TilewrightError
 from tilewright.executor.arguments import Call
 from tilewright.graph.frontend.capture import Refusal, capture
 from tilewright.graph.pipeline import Settings, collector_paused
+from tilewright.integrations.accelerate.drop_in import submodules
 from tilewright.integrations.transformers.cache import Store, form_of
 from tilewright.integrations.transformers.cache_layout import WRONG_SHAPES, Contents, Layer, Layout, Spec, TracedCache
 from tilewright.integrations.transformers.cursor import follow
@@ -142,7 +143,7 @@ class Decoder:
 
     def open(self, *, may_change: bool) -> None:
         self._may_change = may_change
-        modules, config = list(self._model.modules()), repr(vars(self._model.config))
+        modules, config = submodules(self._model), repr(vars(self._model.config))
         tensors = [each for module in modules for each in module._parameters.values() if each is not None]
         weights: list[object] = [(type(each), each.shape, each.dtype, each.device) for each in tensors]
         if (config, weights) != (self._config, self._weights):
@@ -174,7 +175,7 @@ class Decoder:
         networks = (model, model.get_decoder()) if is_multimodal(model) else (model,)
         if not (self.keywords.cache and (is_hybrid or any(getattr(x, "_can_compile_fullgraph", 0) for x in networks))):
             return "it cannot work with a cache of fixed size"
-        attentions = () if model.config.is_encoder_decoder else model.get_decoder().modules()
+        attentions = () if model.config.is_encoder_decoder else submodules(model.get_decoder())
         configs = model.config, self._text_config
         if any(vars(each).get("is_causal") is False for each in (*configs, *attentions)):
             return "its tokens attend to later ones too"

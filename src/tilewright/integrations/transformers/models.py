@@ -22,7 +22,14 @@ from transformers.cache_utils import Cache
 from tilewright.executor.arguments import Call
 from tilewright.graph.engine.engine import Engine
 from tilewright.graph.pipeline import Settings
-from tilewright.integrations.accelerate.drop_in import DropInEngine, Forward, InPyTorch, Original, callable_children
+from tilewright.integrations.accelerate.drop_in import (
+    DropInEngine,
+    Forward,
+    InPyTorch,
+    Original,
+    callable_children,
+    submodules,
+)
 from tilewright.integrations.accelerate.patching import Patch, install
 from tilewright.integrations.transformers.decoder import Decoder
 from tilewright.integrations.transformers.functional import Functional
@@ -117,10 +124,10 @@ class _CausalForward(_WithCache):
     def engines(self) -> list[Engine]:
         return [self.decoder.engine, *super().engines]
 
-    def prepare_parts(self, modules: Sequence[nn.Module]) -> None:
+    def prepare_parts(self) -> None:
         """Encoders and towers are compiled on their own: they are called apart, or amid untraceable code."""
         model: Any = self.module
-        install_stand_ins(modules)
+        install_stand_ins(submodules(model))
         if model.config.is_encoder_decoder:
             self._add_part(model.get_encoder(), _Tower)
         elif is_multimodal(model) and (language := model.get_decoder()) is not model:
@@ -154,7 +161,7 @@ class _CausalForward(_WithCache):
             try:
                 if self._depth == 1:
                     self._thread, self._has_explained = threading.get_ident(), False
-                    self.prepare_parts(list(self.module.modules()))
+                    self.prepare_parts()
                     self.decoder.open(may_change=may_change)
                 yield
             except torch.OutOfMemoryError:
@@ -329,7 +336,7 @@ def accelerate_generator(module: nn.Module, target: str, weights: str | None) ->
     forward = _CausalForward(model, model.forward, target)
     settle_weights(model, weights)
     install(model, "forward", forward)
-    forward.prepare_parts(list(model.modules()))
+    forward.prepare_parts()
     if not isinstance(model.generate, _Generate):
         install(model, "generate", _Generate(model, vars(model).get("generate")))
     return True

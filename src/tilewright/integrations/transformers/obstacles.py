@@ -1,7 +1,6 @@
 """The states of a model in which its calls with a cache are left to PyTorch."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import torch
@@ -31,8 +30,8 @@ def obstacle_in(model: Any, modules: Sequence[Any]) -> str:
     devices = {each.device for module in modules for each in module._parameters.values() if each is not None}
     if getattr(model, "hf_quantizer", None) or len(devices) != 1 or model.device.type not in ("cpu", "cuda"):
         return "it is quantised by another library, or is not on one GPU or on the CPU"
-    hooks = (chain(each._forward_hooks.values(), each._forward_pre_hooks.values()) for each in modules[1:])
-    if global_forward_hooks or global_forward_pre_hooks or any(map(_is_users, chain.from_iterable(hooks))):
+    hooks = [x for each in modules[1:] for x in (each._forward_hooks, each._forward_pre_hooks) if x]
+    if global_forward_hooks or global_forward_pre_hooks or any(_is_users(x) for each in hooks for x in each.values()):
         return "a submodule has a forward hook"
     if not _has_own_attention(config := getattr(model.get_decoder(), "config", model.config)):
         return f"its attention function, {config._attn_implementation!r}, is not transformers' sdpa or eager"
