@@ -5,6 +5,7 @@ RoPE and a merged QKV projection are the same thing. Segments of unequal widths 
 grouped GEMM. A convolution only fetches its A differently.
 """
 
+import copy
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -390,6 +391,13 @@ class DenseGemm:
         self.matrices = [k for k in narrow if boxes[0].get(k)][: len(segments) == 1]
         self.problem = self._problem(arguments.share)
         self._declared: dict[Hashable, _Parameters] = {}
+
+    def with_bs(self, bs: list[list[View]]) -> "DenseGemm":
+        """Those have the same elements as its own."""
+        found = copy.copy(self)
+        found.bs, found._declared = bs, {}
+        found.problem = found._problem(self.problem.share)
+        return found
 
     def _traffic(self, sizes: Sequence[Size]) -> tuple[float, float, float]:
         """See `GemmProblem`. For symbolic sizes it is rounded and omits vectors, so that like calls are one family."""

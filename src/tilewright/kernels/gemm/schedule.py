@@ -113,6 +113,7 @@ class GemmSchedule:
     once, at most `blocks` on an SM. Exact float32 takes BF16x6, which may be `fine`, unless it is to use `fma`.
     With `presplit`, a launch before it splits the operand that wgmma reads from shared memory.
     If it `stages_matrix`, one of the epilogue's matrices goes through shared memory, as its vectors always do.
+    If it `transposes_b`, a launch before it makes a K-major copy of each B.
     One that `streams` reads each of its weights once, from DRAM.
     """
 
@@ -132,6 +133,7 @@ class GemmSchedule:
     presplit: bool = False
     fine: bool = False
     streams: bool = False
+    transposes_b: bool = False
 
 
 def uses_wgmma(problem: GemmProblem, machine: Machine) -> bool:

@@ -16,8 +16,8 @@ from tilewright.kernels.core.partial_reductions import Axis
 from tilewright.kernels.core.schedules import Schedules
 from tilewright.kernels.core.template import Arguments, Operand, Result, Template, Type
 from tilewright.kernels.core.view import View
-from tilewright.kernels.elementwise.pointwise import run_copy
 from tilewright.kernels.gemm.dense import DenseGemm, GemmTiles, Matrix, gemm_kernel, is_k_major
+from tilewright.kernels.gemm.major_axis import with_other_major_axis
 from tilewright.kernels.gemm.schedule import GemmSchedule
 from tilewright.kernels.gemm.template import Gemm
 
@@ -41,7 +41,7 @@ class SummedGemm(Template[GemmSchedule]):
         """All the As fill one tile in turn, and so need the major axis of the first. So do the Bs."""
         given = arguments.operands
         operands = [
-            x if is_k_major(x) == is_k_major(given[k % 2]) else _with_other_major_axis(queue, x)
+            x if is_k_major(x) == is_k_major(given[k % 2]) else with_other_major_axis(queue, x)
             for k, x in enumerate(given)
         ]
         super().run(queue, replace(arguments, operands=operands))
@@ -76,11 +76,3 @@ class SummedGemm(Template[GemmSchedule]):
 
         others = tuple(map(further, arguments.operands[2::2], arguments.operands[3::2]))
         queue.launch(gemm_kernel, signature, replace(first, further=others))
-
-
-def _with_other_major_axis(queue: Queue, matrix: View) -> View:
-    """A copy, whose rows are aligned."""
-    rows, columns = matrix.shape[::-1] if is_k_major(matrix) else matrix.shape
-    copy = queue.empty((rows, round_up(columns, 8)), matrix.dtype).narrow(1, 0, columns)
-    run_copy(queue, matrix, copy := copy.mT if is_k_major(matrix) else copy)
-    return copy

@@ -40,8 +40,14 @@ def _along_k(operand: Region, k_axis: int, first: int, end: int) -> Region:
     return replace(operand, starts=operand.element((0, first) if k_axis else (first, 0)), shape=shape)
 
 
+def _has_a_in_registers(op: Gemm) -> bool:
+    """From shared memory, wgmma transposes only 16-bit operands. Threads can load a float32 A whichever way it lies."""
+    is_transposed = op.a.buffer.dtype == FLOAT32 and op.metadata is None and _is_mn_major(op.a, 1)
+    return op.a.buffer.scope != "shared" or is_transposed
+
+
 def launch_registers(op: Gemm, n: int) -> int:
-    return wgmma_registers(n, op.a.buffer.scope == "fragment") + (op.metadata is not None)  # One more for metadata.
+    return wgmma_registers(n, _has_a_in_registers(op)) + (op.metadata is not None)  # One more for metadata.
 
 
 def form_of(op: AsyncGemm) -> WgmmaForm:
@@ -80,8 +86,8 @@ def _operand_obstacle(operand: Region, k_axis: int) -> str | None:
 
 
 def _rounding_obstacle(op: Gemm) -> str | None:
-    for buffer in (op.a.buffer, op.b.buffer):
-        if buffer.dtype == FLOAT32 and buffer.scope == "shared" and not buffer.tf32:
+    for buffer in (op.b.buffer,) if _has_a_in_registers(op) else (op.a.buffer, op.b.buffer):
+        if buffer.dtype == FLOAT32 and not buffer.tf32:
             return f"`{buffer.name}` has other readers too, so it cannot be rounded to TF32 in place"
     return None
 
@@ -92,12 +98,12 @@ def _is_for_one_warpgroup(op: Gemm, kernel: Kernel) -> bool:
     They must also exchange what they reduce. So one alone finds the scores of 64 wide heads, and any product like it.
     """
     users = [stmt for stmt in walk(kernel.body) if op.dst.buffer in stmt.effects.touches]
-    operands = [stmt.a for stmt in users if isinstance(stmt, Gemm)]
+    gemms = [stmt for stmt in users if isinstance(stmt, Gemm)]
     return (
         op.dst.sizes[0] == WGMMA.m
         and op.dst.sizes[1] <= LEAST_FULL_RATE_N
-        and all(a.buffer.scope == "shared" for a in operands)
-        and sum(a.sizes[1] * a.buffer.dtype.bytes for a in operands) >= LEAST_LONE_K_BYTES
+        and not any(map(_has_a_in_registers, gemms))
+        and sum(each.a.sizes[1] * each.a.buffer.dtype.bytes for each in gemms) >= LEAST_LONE_K_BYTES
         and any(isinstance(stmt, Reduce) for stmt in users)
         and op.metadata is None
     )
@@ -155,7 +161,7 @@ class Wgmma(MatrixInstruction):
             return f"the tile is {m}x{n}x{k}, and it needs M a multiple of 64, N of 8 and K of 32 bytes"
         if op.b.buffer.scope not in self.b_scopes:
             return "its second operand is not in shared memory"
-        a_obstacle = _operand_obstacle(op.a, 1) if op.a.buffer.scope == "shared" else None
+        a_obstacle = None if _has_a_in_registers(op) else _operand_obstacle(op.a, 1)
         if reason := _operand_obstacle(op.b, 0) or a_obstacle:
             return reason
         warpgroups = threads // self.threads
@@ -187,7 +193,7 @@ class Wgmma(MatrixInstruction):
     def expand(self, op: Gemm, grid: WarpGrid, fragments: Fragments, chip: Chip) -> Block:
         before, acc, after = fragments.accumulator(op, grid.accumulator())
         a = op.a
-        if a.buffer.scope != "shared" and not fragments.holds_columns(a, grid):
+        if _has_a_in_registers(op) and not fragments.holds_columns(a, grid):
             prepare, a = fragments.a_operand(op, grid.a_operand(a.sizes[1], a.buffer.dtype.bytes))
             before += prepare
         n = _instruction_n(op, grid, fragments.kernel.all_threads)
