@@ -395,6 +395,15 @@ def test_results_share_memory_and_inputs_are_updated_as_in_pytorch():
     assert_close(*found)
 
 
+@slow
+def test_a_forward_that_checks_a_factorisation_says_why_it_runs_in_pytorch():
+    fast, plain = twins(Function(lambda x: torch.linalg.inv(x.sin())))
+    x = randn(3, 3).requires_grad_()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert_close(fast(x), plain(x))
+    assert not [each for each in caught if "bug" in str(each.message)]
+
+
 class Queued(nn.Module):
     """To read `head` breaks the graph, and what follows needs no gradient."""
 

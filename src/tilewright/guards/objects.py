@@ -292,7 +292,8 @@ def form_of(tensor: Tensor) -> tuple[object, ...]:
     with DisableTorchFunction():
         if tensor.layout != torch.strided or tensor.is_nested:
             return tensor.layout, tensor.dtype, tensor.device, tensor.requires_grad
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+        flags = tensor.is_conj(), tensor.is_neg(), tensor.requires_grad
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, *flags
 
 
 def content_of(tensor: Tensor) -> bytes:

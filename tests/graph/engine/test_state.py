@@ -399,6 +399,23 @@ def test_interleaved_views_may_be_updated_but_overlapping_ones_may_not():
         engine(randn(3))
 
 
+class Rotation(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.turn = nn.Buffer(torch.randn(4, dtype=torch.complex64))
+
+    def forward(self, x):
+        return torch.view_as_real(x * self.turn)
+
+
+def test_a_buffer_that_becomes_its_lazy_conjugate_is_followed():
+    module, x = tw.accelerate(Rotation().to(DEVICE)), torch.randn(3, 4, device=DEVICE)
+    assert_close(module(x), Rotation.forward(module, x))
+    module.turn = module.turn.conj()
+    with pytest.warns(UserWarning, match="not an ordinary dense one"):
+        assert_close(module(x), Rotation.forward(module, x))
+
+
 def test_pytorchs_switches_are_followed():
     module = nn.Sequential(nn.Linear(8, 8), Function(lambda x: x @ x.T * (torch.arange(3, device=DEVICE) / 3))).to(
         DEVICE

@@ -87,6 +87,20 @@ def test_running_statistics_may_move_before_the_backward_of_an_evaluation():
     agree(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 6)).eval(), train_once)
 
 
+class Standardised(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 6)
+        self.mean, self.variance = (nn.Parameter(torch.rand(6) + 1, requires_grad=False) for _ in range(2))
+
+    def forward(self, x):
+        return super().forward(((super().forward(x) - self.mean) / (self.variance + 1e-5).sqrt()).sin())
+
+
+@slow
+def test_running_statistics_may_be_frozen_parameters():
+    agree(Standardised(), lambda module, _: (module.mean.data.add_(1), module.variance.data.mul_(2)))
+
+
 class Codebook(nn.Module):
     def __init__(self):
         super().__init__()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from tilewright.torch_private import OpOverload
+from tilewright.torch_private import HigherOrderOperator, OpOverload
 
 aten = torch.ops.aten
 _UNCHECKED_VIEWS = frozenset(("_unsafe_view", "unsafe_split", "clone"))  # To us a copy is as free as a view.
@@ -54,6 +54,11 @@ def is_random(node: fx.Node) -> bool:
 
 def is_mutation(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def is_ordered_effect(node: fx.Node) -> bool:
+    """Whether a token keeps it in order, as one does the checks of `torch.linalg`."""
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "with_effects"
 
 
 def is_map(node: fx.Node) -> bool:

@@ -41,8 +41,9 @@ _STANDS_IN = "tilewright_stands_in"
 class Roles:
     """What Dynamo knows of a graph's inputs, by their positions.
 
-    Those that are `fleeting` belong to one call, as activations and labels do. The forward changes some `silently`,
-    with no version bumped: True stands for a write in place, and False for an assignment.
+    Those that are `fleeting` are one call's activations, indices and masks, which only autograd's check of versions
+    watches. The forward changes some `silently`, with no version bumped: True stands for a write in place, and False
+    for an assignment.
     """
 
     parameters: Collection[int]
@@ -67,11 +68,11 @@ def updated_inputs(graph: fx.Graph) -> set[int]:
 def protect_inputs(graph: fx.Graph, roles: Roles) -> None:
     """Puts snapshots and aliases between the inputs and their readers. Only those that are saved come to cost anything.
 
-    The scale and the shift of a norm get no snapshot: PyTorch's backward of a norm takes them as they are, too.
+    The parameters of a norm get no snapshot, since a change to them spoils PyTorch's gradients too.
     The fake mode must be on, and no pass may yet have merged the backward's nodes with the forward's.
     """
     final = _final_values(graph, backward := backward_of(graph))
-    roots = (node for node in graph.nodes if name_of(node) in ("rsqrt", "sqrt") and node not in backward)
+    roots = (node for node in graph.nodes if _is_root(node) and node not in backward)
     normalised = reached(roots, lambda node: (x for x in node.users if is_map(x) and x not in backward))
     for given in graph.find_nodes(op="placeholder"):
         if given in backward or not isinstance(given.meta.get("val"), Tensor):
@@ -111,11 +112,18 @@ def _final_values(graph: fx.Graph, backward: Collection[fx.Node]) -> dict[fx.Nod
     return found | {operands[0]: operands[-1] for operands in writes}
 
 
+def _is_root(node: fx.Node) -> bool:
+    return name_of(node) in ("rsqrt", "sqrt")
+
+
 def _is_of_a_norm(parameter: fx.Node, normalised: Collection[fx.Node]) -> bool:
+    """Whether it scales or shifts what a square root has normalised. A running variance goes into that root instead."""
+
     def readers(node: fx.Node) -> list[fx.Node]:
         return list(filter(is_map, node.users)) if elements(node) <= elements(parameter) else []
 
-    return any(node in normalised for node in reached([parameter], readers))
+    found = reached([parameter], readers)
+    return any(node in normalised for node in found) and not any(map(_is_root, found))
 
 
 def _stand_in(target: Any, node: fx.Node, readers: Collection[fx.Node]) -> None:

@@ -23,6 +23,7 @@ from tilewright.graph.training.aten_graphs import (
     is_mutation,
     is_number,
     is_of_backward,
+    is_ordered_effect,
     is_random,
     is_view,
     name_of,
@@ -33,7 +34,6 @@ from tilewright.graph.training.changing_inputs import Roles, is_alias, protect_i
 from tilewright.graph.training.last_bits import keep_comparisons_exact, pin_exponents
 from tilewright.graph.training.rewrites import rewrite
 from tilewright.torch_private import (
-    HigherOrderOperator,
     detect_fake_mode,
     extract_fwd_bwd_modules,
     fx_graph_cse,
@@ -72,8 +72,7 @@ def partition(
 def _has_ordered_effects(node: fx.Node) -> bool:
     is_opaque = node.op == "placeholder" and not (is_number(node) or isinstance(node.meta.get("val"), Tensor))
     is_collective = "c10d" in getattr(node.target, "namespace", "")
-    has_token = isinstance(node.target, HigherOrderOperator) and node.target.name() == "with_effects"
-    return is_opaque or is_collective or has_token or (is_mutation(node) and is_of_backward(node))
+    return is_opaque or is_collective or is_ordered_effect(node) or (is_mutation(node) and is_of_backward(node))
 
 
 def _is_checkpointed(node: fx.Node) -> bool:

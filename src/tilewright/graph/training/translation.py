@@ -16,7 +16,15 @@ from tilewright.graph.frontend.layers import layer_of
 from tilewright.graph.frontend.layouts import Form, padded_strides
 from tilewright.graph.frontend.outline import HostSize, Source
 from tilewright.graph.frontend.symbols import SYMBOLIC
-from tilewright.graph.training.aten_graphs import is_mutation, is_number, is_tangent, is_view, name_of, results_of
+from tilewright.graph.training.aten_graphs import (
+    is_mutation,
+    is_number,
+    is_ordered_effect,
+    is_tangent,
+    is_view,
+    name_of,
+    results_of,
+)
 from tilewright.graph.training.changing_inputs import is_alias
 from tilewright.graph.training.padded_rows import gains_from_padding, is_padded
 from tilewright.ir.shape_env import ShapeEnv
@@ -202,6 +210,8 @@ class _Translator:
             self.nodes[node] = self._placeholder(Form.of(held), held.device)
             self.state[self.nodes[node]] = node.name, held
             return
+        if is_ordered_effect(node):
+            raise ProgramError(f"`{node.args[1]}` has an effect that must be kept in order")
         given: Any = fx.node.map_aggregate((node.args, node.kwargs), self._argument)
         args, kwargs = given
         if node.target is aten.copy_.default and args[0].op == "placeholder":
