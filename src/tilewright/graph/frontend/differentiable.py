@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from tilewright.graph.ops.attention_operators import scaled_dot_product_attention
+from tilewright.graph.ops.resizing_backward import interpolate
 from tilewright.torch_private import FakeTensor
 
 
@@ -33,6 +34,7 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention: scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention.default: scaled_dot_product_attention,
+    F.interpolate: interpolate,
     F.multi_head_attention_forward: multi_head_attention_forward,
 }
 

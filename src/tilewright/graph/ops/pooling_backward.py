@@ -22,7 +22,7 @@ from tilewright.ir.size import Size, ceil_div, constant, is_narrow, product
 MOST_UNROLLED_WINDOWS = 16
 
 
-def _over_windows(
+def over_windows(
     g: Builder,
     result: Fake,
     pooled: Value,
@@ -71,7 +71,7 @@ def _max_pool_backward(
     size, steps, pads, gaps = (per_axis(x, rank) for x in (kernel_size, stride or kernel_size, padding, dilation))
     counts = [ceil_div((taps - 1) * gap + 1, step) for taps, gap, step in zip(size, gaps, steps, strict=True)]
     term = partial(_if_chosen, g, gradient, indices, x.sizes[-rank:])
-    return _over_windows(g, result, gradient, counts, partial(_last_windows, steps, pads), term)
+    return over_windows(g, result, gradient, counts, partial(_last_windows, steps, pads), term)
 
 
 def _average_pool_backward(
@@ -97,7 +97,7 @@ def _average_pool_backward(
         return select(is_inside, share, number(0, share))
 
     counts = list(map(ceil_div, size, steps))
-    return _over_windows(g, result, gradient, counts, partial(_last_windows, steps, pads), term)
+    return over_windows(g, result, gradient, counts, partial(_last_windows, steps, pads), term)
 
 
 def _adaptive_pool_backward(
@@ -118,7 +118,7 @@ def _adaptive_pool_backward(
         return select(all_of(i < end for i, end in zip(pixel, ends, strict=True)), share, number(0, share))
 
     term = partial(_if_chosen, g, gradient, indices, x.sizes[-rank:]) if indices else of_average
-    return _over_windows(g, result, gradient, [ceil_div(new, old) + 1 for old, new in extents], last, term)
+    return over_windows(g, result, gradient, [ceil_div(new, old) + 1 for old, new in extents], last, term)
 
 
 @lowers(*(f"replication_pad{rank}d_backward" for rank in (1, 2, 3)))
@@ -140,7 +140,7 @@ def _unreplicated(g: Builder, result: Fake, gradient: Value, axis: int, before: 
         is_its_own = equal(minimum(maximum(copy[axis] - before, 0), end), pixel[0])
         return select(is_its_own, g.read(gradient, copy), const(0, gradient.dtype))
 
-    return _over_windows(g, result, gradient, [max(before, 0) + max(after, 0) + 1, *[1] * (-axis - 1)], last, term)
+    return over_windows(g, result, gradient, [max(before, 0) + max(after, 0) + 1, *[1] * (-axis - 1)], last, term)
 
 
 for _rank in (2, 3):

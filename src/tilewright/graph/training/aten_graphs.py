@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from tilewright.graph.ops.resizing_backward import resize
 from tilewright.torch_private import HigherOrderOperator, OpOverload
 
 aten = torch.ops.aten
@@ -64,6 +65,7 @@ def is_ordered_effect(node: fx.Node) -> bool:
 def is_map(node: fx.Node) -> bool:
     """Whether each of its elements is an expression, which fuses into any reader."""
     is_elementwise = torch.Tag.pointwise in tags_of(node) or name_of(node) in _ELEMENTWISE | _FACTORIES
+    is_elementwise |= node.target is resize._opoverload
     # Positions that are looked up, as for a mask. If they were saved, attention could not see that it is causal.
     if name_of(node) == "index" and not node.meta["val"].is_floating_point():
         indices: Any = node.args[1]
