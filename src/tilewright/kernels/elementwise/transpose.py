@@ -7,7 +7,7 @@ several short axes. A short axis that all tensors have innermost is the tile's *
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import tilewright.language as T
@@ -16,7 +16,7 @@ from tilewright.kernels.core.epilogue import Declared, Epilogue
 from tilewright.kernels.core.launch import Params, Queue, Signature, SizeParam, Traced, extent_of, index_type, start_of
 from tilewright.kernels.core.view import View
 
-THREADS, TILE_ELEMENTS, SIDE = 256, 4096, 64
+THREADS, TILE_ELEMENTS, SIDE, LAPS = 256, 4096, 64, 4
 SECTOR_BYTES, BANKS_BYTES, MOST_STAGED_BYTES = 32, 128, 12  # The last is for each position of a tile.
 LEAST_ELEMENTS = 2**15  # Fewer take no longer than a launch, in any order.
 LEAST_MATRIX = 1024  # A smaller one would leave a block's threads idle, and its loads hit in L1 anyway.
@@ -24,13 +24,17 @@ LEAST_MATRIX = 1024  # A smaller one would leave a block's threads idle, and its
 
 @dataclass(frozen=True)
 class Tile:
-    """`operands` and `outputs` are the numbers of those that are contiguous along the rows."""
+    """`operands` and `outputs` are the numbers of those that are contiguous along the rows.
+
+    One that goes `in_pairs` is computed in `LAPS`, to spare registers, and a thread takes only two neighbours.
+    """
 
     rows: int
     columns: int
     depth: int
     operands: tuple[int, ...]
     outputs: tuple[int, ...]
+    in_pairs: bool = False
 
     @property
     def elements(self) -> int:
@@ -96,8 +100,14 @@ def transpose_kernel(types: Params, epilogue: Declared, counts: Sequence[SizePar
             if loaded:
                 for k in T.Parallel(tile.elements):
                     fetch(params, block, tile.along_rows(k), loaded)
-            for k in T.Parallel(tile.elements):
-                compute(params, block, tile.along_columns(k), loaded, to_store)
+            if tile.in_pairs:
+                for lap in T.serial(LAPS):
+                    for pair, lane in T.Parallel(tile.elements // (2 * LAPS), 2):
+                        place = lap * (tile.elements // LAPS) + 2 * pair + lane
+                        compute(params, block, tile.along_columns(place), loaded, to_store)
+            else:
+                for k in T.Parallel(tile.elements):
+                    compute(params, block, tile.along_columns(k), loaded, to_store)
             if to_store:
                 for k in T.Parallel(tile.elements):
                     flush(params, block, tile.along_rows(k), to_store)
@@ -149,6 +159,10 @@ class Transpose:
         batch = [axis for axis in range(len(epilogue.shape)) if not any(axis in side for side in sides)]
         sizes = [product(epilogue.shape[axis] for axis in part) for part in (batch, *sides)]
         tile = Tile(*_tile_shape(sizes[1], sizes[2], hint(sizes[3])), hint(sizes[3]), self.operands, self.outputs)
+        # A warp's strided load, as in pooling, touches a cache line for each lane that a thread has.
+        last, direct = (*self.columns, *self.depth)[-1], set(range(len(epilogue.operands))) - set(self.operands)
+        is_strided = any(epilogue.operands[k].strides[last] not in (0, 1) for k in direct)
+        tile = replace(tile, in_pairs=is_strided and tile.elements % (2 * LAPS) == 0)
         down, across = ceil_div(sizes[1], tile.rows), ceil_div(sizes[2], tile.columns)
         declared = epilogue.permuted([*batch, *sum(sides, ())]).declare(signature, sizes, keep=())
         counts = tuple(map(signature.size, (sizes[0] * down * across, down, across)))

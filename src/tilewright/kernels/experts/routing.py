@@ -35,6 +35,14 @@ def clamped_expert(expert: Traced, experts: int) -> Traced:
     return T.cast(T.clamp(expert, 0, experts - 1), "int32")
 
 
+def _bin_of(expert: Traced, bins: int) -> Traced:
+    """A rare expert's tiles wait for memory, and a popular one's for the tensor cores, so a wave should have both.
+
+    Neighbours may be alike in that, as where groups of experts are chosen together. So bins step by the golden ratio.
+    """
+    return expert * pow(round(0.382 * bins) | 1, -1, bins) % bins
+
+
 def routing_kernel(
     types: Params, epilogue: Declared, sizes: Sequence[SizeParam], experts: int, tile: RoutingTile
 ) -> Traced:
@@ -56,7 +64,7 @@ def routing_kernel(
                 for n, i in T.Parallel(tile.unroll, threads):
                     row = (step * tile.unroll + n) * threads + i
                     if row < rows:
-                        T.atomic_add(counts[T.cast(row >= first, "int32"), loaded[n, i]], 1)
+                        T.atomic_add(counts[T.cast(row >= first, "int32"), _bin_of(loaded[n, i], bins)], 1)
             for e in T.Parallel(bins):
                 padded[e] = T.ceildiv(counts[0, e] + counts[1, e], height) * height
             T.cumsum(padded)
@@ -69,7 +77,7 @@ def routing_kernel(
                     row = first + step * threads + i
                     if row < rows:
                         expert = clamped_expert(chosen[row], experts)
-                        slot = T.atomic_add(cursors[expert], 1, return_prev=True)
+                        slot = T.atomic_add(cursors[_bin_of(expert, bins)], 1, return_prev=True)
                         slots[row] = slot
                         epilogue.store(params, (slot,), [row, expert])
             for step in T.serial(T.ceildiv(capacity, blocks * threads)):

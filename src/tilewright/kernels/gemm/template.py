@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 
 from tilewright.backends.cuda.chips import Feature
-from tilewright.ir.size import Size, ceil_div, constant, hint, lower_bound, product, proves, upper_bound
+from tilewright.ir.size import Size, ceil_div, constant, divides, hint, lower_bound, product, proves, upper_bound
 from tilewright.kernels.core.access import is_aligned
 from tilewright.kernels.core.device import Machine
 from tilewright.kernels.core.launch import Queue
@@ -93,7 +93,14 @@ class Gemm(Template[Schedule]):
             is_reused = rows > 1 and hint(a.shape[-1]) > MOST_UNALIGNED_K
             return Operand("matrix", converts=rows <= MOST_CONVERTED_AGAIN, worth_aligning=is_reused)
 
-        return [operand(bs), *(operand([a]) for _ in bs)]
+        def is_read_in_place(b: Type) -> bool:
+            """For few rows, a padded copy of large weights takes longer than loads of only 4 bytes add."""
+            n, k = b.shape[-2:]
+            is_even = b.dtype.itemsize == 2 and divides(2, n) and divides(2, k)
+            return is_even and proves(a.shape[-2] <= BATCH_CLASSES[-1]) and proves(n * k >= LARGE_WEIGHTS)
+
+        needs = (replace(operand([a]), worth_aligning=False) if is_read_in_place(b) else operand([a]) for b in bs)
+        return [operand(bs), *needs]
 
     def results(self, types: Sequence[Type]) -> Sequence[Result]:
         a, b = types[:2]

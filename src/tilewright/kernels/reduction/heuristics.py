@@ -123,8 +123,10 @@ def _streamed_rows(machine: Machine, traffic: Traffic, passes: int, rows: int) -
     """Rows that are read again go to large blocks, so that few are under way at once, and L2 still has them."""
 
     def tile(threads: int) -> Tile:
-        if traffic.fold > 1:
-            return _folded_tile(traffic, threads // power_of_two(traffic.fold))
+        if traffic.fold > 1:  # Threads that fill up the warps make longer runs, and not further rows.
+            folded = _folded_tile(traffic, threads // power_of_two(traffic.fold))
+            wider = min(folded.rows, max(WARP * folded.fold // folded.columns, 1))
+            return replace(folded, rows=folded.rows // wider, columns=folded.columns * wider)
         return Tile(rows, threads // rows * traffic.vector, threads, unroll=_unroll(traffic), vector=traffic.vector)
 
     row_bytes = traffic.columns * traffic.read_bytes * rows if isinstance(traffic.columns, int) else 2**16 + 1
