@@ -43,6 +43,19 @@ def test_a_split_k_gemm_has_room_for_its_partial_sums_and_its_residual(residual)
         assert kernel.schedule.scheduler.cluster > 1 and not kernel.remarks, kernel.remarks
 
 
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_100", torch.float16), ("sm_90a", torch.float32)])
+@pytest.mark.slow
+def test_a_split_k_gemm_on_mma_sync_keeps_its_split(arch, dtype, monkeypatch):
+    monkeypatch.setattr(Machine, "allows_tf32", lambda *_, **__: True)
+    queue = LargestSplits(machine := Machine.find(f"cuda -arch={arch}", torch.device("meta")))
+    left, right, out = (queue.empty(shape, dtype) for shape in ((8192, 512), (8192, 512), (512, 512)))
+    Gemm(dtype).run(queue, Arguments([left.mT, right.mT], [Epilogue.storing(out)]))
+    assert queue.steps
+    for step in queue.steps:
+        _, [kernel] = lower_kernels(step.spec.program().program, CudaOptions(machine.target.chip))
+        assert kernel.schedule.scheduler.cluster > 1, kernel.remarks
+
+
 def test_a_grouped_gemm_that_is_planned_as_one_wave_is_one():
     queue = Recorder(HOPPER)
     widths = 4096, 1024, 1024

@@ -17,6 +17,7 @@ SLOW = pytest.mark.slow
 def short_gemms_in_tf32(monkeypatch):
     monkeypatch.setattr(Machine, "allows_tf32", lambda *_, **__: True)
     monkeypatch.setattr(major_axis, "MOST_M_IN_PLACE", 40)
+    monkeypatch.setattr(major_axis, "MOST_M_SWAPPED", 60)
 
 
 def compared(engine, module, args, device):
@@ -37,7 +38,12 @@ def gated(x, w):
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
-        (lambda a, b: [a.T @ b], [(100, 72), (100, 44)]),
+        (lambda a, b: [a.T @ b], [(100, 44), (100, 72)]),
+        (lambda a, b, c: [(y := a @ b + c[0, 0]), y.relu() * c], [(3, 17, 36), (36, 72), (3, 17, 72)]),
+        pytest.param(lambda a, b: [a.T @ b], [(100, 72), (100, 44)], marks=SLOW),
+        pytest.param(lambda a, b: [(a @ b).tril()], [(2, 50, 36), (2, 36, 50)], marks=SLOW),
+        pytest.param(lambda a, b: [(a @ b).view(-1, 40).flip(0).cos()], [(20, 36), (36, 50)], marks=SLOW),
+        pytest.param(lambda a, b: [a @ b], [(1, 36), (36, 52)], marks=SLOW),
         pytest.param(lambda a, b: [(y := a @ b), y.sum(0)], [(130, 36), (36, 52)], marks=SLOW),
         pytest.param(lambda a, b: [a @ b], [(2, 3, 70, 36), (2, 1, 36, 52)], marks=SLOW),
         pytest.param(gated, [(70, 36), (36, 160)], marks=SLOW),
@@ -55,7 +61,7 @@ def test_they_run_on_wgmma(function, shapes, target, device):
 
 def test_only_a_call_with_enough_rows_copies_b(target, device):
     module, b = Function(lambda a, b: [a @ b]), torch.randn(36, 52)
-    engine = build(module, [torch.randn(9, 36), b], target, device, [({0: Dim("m", min=2, max=64)}, None)])
-    for rows, launches in ((40, 1), (41, 2)):
+    engine = build(module, [torch.randn(9, 36), b], target, device, [({0: Dim("m", min=2, max=99)}, None)])
+    for rows, launches in ((2, 1), (60, 1), (61, 2)):
         compared(engine, module, [torch.randn(rows, 36), b], device)
         assert len(names(engine)) == launches

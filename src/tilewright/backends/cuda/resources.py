@@ -78,6 +78,11 @@ def cluster_scratch(ranks: int, threads: int, registers: int) -> tuple[int, ...]
     return (math.ceil(vectors / ranks) * ranks * row,) * 2
 
 
+def most_scratch_bytes(ranks: int, threads: int, elements: int) -> int:
+    """What split-K may need for an accumulator whose layout is not yet known. A loop is split only if that fits."""
+    return 4 * (2 * elements + ranks * threads * SUM_VECTOR)
+
+
 def resident_blocks(chip: Chip, consumer_threads: int, registers: int, shared_bytes: int) -> int:
     """How many blocks, each with a producer warp, fit on an SM at once. One alone can always spill its registers."""
     threads = consumer_threads + WARP

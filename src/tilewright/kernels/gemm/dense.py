@@ -392,6 +392,19 @@ class DenseGemm:
         self.problem = self._problem(arguments.share)
         self._declared: dict[Hashable, _Parameters] = {}
 
+    def swapped(self) -> "DenseGemm | None":
+        """The transposed problem, B times A, if it is one matrix by another and its epilogue is only pointwise."""
+        [epilogue, *_], (_, m, n) = self.epilogues, self.sizes[0]
+        if not self.problem.is_plain or epilogue.reductions or epilogue.sequel or epilogue.scatters:
+            return None
+        count = len(epilogue.shape)
+        starts = {product(epilogue.shape[axis:]): axis for axis in range(count + 1)}
+        if (rows := starts.get(m * n)) is None or (columns := starts.get(n)) is None:
+            return None
+        permuted = epilogue.permuted([*range(rows), *range(columns, count), *range(rows, columns)])
+        arguments = Arguments([self.bs[0][0], self.a], [permuted], share=self.problem.share)
+        return DenseGemm(arguments, [(Columns(0, 0, (m,)),)], self.dtype, None, self.machine)
+
     def with_bs(self, bs: list[list[View]]) -> "DenseGemm":
         """Those have the same elements as its own."""
         found = copy.copy(self)
@@ -422,6 +435,7 @@ class DenseGemm:
         sizes = self.batches, self.m, ceil_div(sum(widths), parts), self.k
         may_round = self.machine.allows_tf32(convolution=is_convolution) and not (self.window and self.window.is_exact)
         axes = [reduction.axis for each in epilogues for reduction in each.reductions]
+        has_wgmma = self.machine.has(Feature.WGMMA)
         return GemmProblem(
             *sizes,
             gemms=parts,
@@ -444,7 +458,7 @@ class DenseGemm:
             row_length=max(each.row_length for each in epilogues),
             stores_boxes=all(map(_stores_boxes, epilogues)),
             column_reductions=axes.count("M"),
-            needs_whole_tile="N" in axes or bool(self.window and self.window.mends),
+            needs_whole_tile="N" in axes or bool(self.window and self.window.mends) or not has_wgmma,
             instructions=max(x.instructions * parts // len(s) for x, s in zip(epilogues, self.segments, strict=True)),
         )
 

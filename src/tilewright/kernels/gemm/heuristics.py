@@ -219,7 +219,10 @@ def _is_hopeless(problem: GemmProblem, machine: Machine, tile: GemmSchedule, few
     # In fp8, an epilogue of rows takes as long as the mainloop, and four narrow warpgroups ping-pong worse than two.
     is_plain_fp8 = problem.is_plain and problem.element_bytes == 1 and not problem.promotes
     is_crowded = is_plain_fp8 and problem.row_length and (tile_m, tile_n, tile.threads) == (128, 128, 256)
-    return bool(spills or overhangs or is_crowded or (is_small and fewest > 4 * machine.sms and problem.gemms == 1))
+    # Threads load an M-major A in TF32, which only a second warpgroup's wgmma can hide.
+    is_exposed = problem.is_tf32 and problem.is_m_major and machine.has(Feature.WGMMA) and tile.threads == 128
+    are_too_many = fewest > machine.sms if is_exposed else is_small and fewest > 4 * machine.sms and problem.gemms == 1
+    return bool(spills or overhangs or is_crowded or are_too_many)
 
 
 def _candidates(least: GemmProblem, problem: GemmProblem, machine: Machine) -> Iterator[GemmSchedule]:

@@ -1,13 +1,15 @@
-"""Copies of a GEMM's operands that are contiguous along their other axis.
+"""Which way a GEMM's operands lie, and how one gets to lie the other way.
 
-In TF32 wgmma takes only a K-major B, and `mma.sync` is over half as slow again. So enough rows repay such a copy.
+In TF32 wgmma takes only a K-major B, and `mma.sync` is over half as slow again. A may lie either way, since threads can
+load it. So an N-major B trades places with A, or is copied.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from tilewright.backends.cuda.chips import Feature
-from tilewright.ir.size import hint, round_up
+from tilewright.ir.size import hint, proves, round_up
 from tilewright.kernels.core.launch import Queue
 from tilewright.kernels.core.schedules import Schedules, mapped, up_to
 from tilewright.kernels.core.view import View
@@ -16,7 +18,8 @@ from tilewright.kernels.gemm.dense import DenseGemm, is_k_major
 from tilewright.kernels.gemm.heuristics import gemm_schedules
 from tilewright.kernels.gemm.schedule import LINE_BYTES, GemmSchedule
 
-MOST_M_IN_PLACE = 1000
+MOST_M_IN_PLACE = 512  # More rows repay a copy of B.
+MOST_M_SWAPPED = 4096  # For more, that copy costs less than loading B through registers does.
 LONG_ROW = 512  # One that is longer is padded to whole cache lines.
 
 
@@ -31,21 +34,36 @@ def with_other_major_axis(queue: Queue, operand: View) -> View:
     return copy.expand(operand.shape)
 
 
-def schedules_with_copies(gemm: DenseGemm) -> Sequence[Schedules[GemmSchedule]]:
-    """The GEMM's schedules, or one that `transposes_b` where that pays."""
-    problem, machine = gemm.problem, gemm.machine
-    is_tf32 = problem.element_bytes == 4 and not (problem.exact or problem.converted_bytes)
-    if not (is_tf32 and machine.has(Feature.WGMMA)) or is_k_major(gemm.bs[0][0]):
+def oriented_schedules(gemm: DenseGemm) -> Sequence[Schedules[GemmSchedule]]:
+    """The GEMM's schedules, or where that pays those that are `swapped` or `transposes_b`."""
+    problem = gemm.problem
+    if (
+        not (problem.is_tf32 and gemm.machine.has(Feature.WGMMA))
+        or problem.converted_bytes
+        or is_k_major(gemm.bs[0][0])
+    ):
         return gemm.schedules
-    copying = gemm_schedules(replace(problem, is_n_major=False, pitches=(problem.pitches[0], LINE_BYTES)), machine)
-    return [
-        up_to(problem.m, MOST_M_IN_PLACE, in_place, mapped(copied, lambda each: replace(each, transposes_b=True)))
-        for in_place, copied in zip(gemm.schedules, copying, strict=False)
-    ]
+    plain = _with_copies(gemm)
+    if (swapped := gemm.swapped()) is None or (problem.is_m_major and not proves(problem.m < problem.n)):
+        return plain
+    others = _marked(_with_copies(swapped) if problem.is_m_major else swapped.schedules, swapped=True)
+    return others if problem.is_m_major else [*map(partial(up_to, problem.m, MOST_M_SWAPPED), others, plain)]
 
 
-def laid_out_for(queue: Queue, gemm: DenseGemm, schedule: GemmSchedule) -> DenseGemm:
-    """The same GEMM, on copies of its Bs if the schedule asks for those."""
+def _with_copies(gemm: DenseGemm) -> Sequence[Schedules[GemmSchedule]]:
+    problem = replace(gemm.problem, is_n_major=False, pitches=(gemm.problem.pitches[0], LINE_BYTES))
+    copying = _marked(gemm_schedules(problem, gemm.machine), transposes_b=True)
+    return [*map(partial(up_to, problem.m, MOST_M_IN_PLACE), gemm.schedules, copying)]
+
+
+def _marked(closed_sets: Sequence[Schedules[GemmSchedule]], **marks: bool) -> list[Schedules[GemmSchedule]]:
+    return [mapped(each, partial(replace, **marks)) for each in closed_sets]
+
+
+def oriented_for(queue: Queue, gemm: DenseGemm, schedule: GemmSchedule) -> DenseGemm:
+    """The same GEMM, with its operands as the schedule wants them."""
+    found = gemm.swapped() if schedule.swapped else gemm
+    assert found is not None
     if not schedule.transposes_b:
-        return gemm
-    return gemm.with_bs([[with_other_major_axis(queue, b) for b in each] for each in gemm.bs])
+        return found
+    return found.with_bs([[with_other_major_axis(queue, b) for b in each] for each in found.bs])

@@ -79,6 +79,10 @@ class GemmProblem:
         return self.exact or self.promotes or self.code_bits > 0
 
     @property
+    def is_tf32(self) -> bool:
+        return self.element_bytes == 4 and not self.exact
+
+    @property
     def is_grouped(self) -> bool:
         return len(self.segments) > 1
 
@@ -113,7 +117,7 @@ class GemmSchedule:
     once, at most `blocks` on an SM. Exact float32 takes BF16x6, which may be `fine`, unless it is to use `fma`.
     With `presplit`, a launch before it splits the operand that wgmma reads from shared memory.
     If it `stages_matrix`, one of the epilogue's matrices goes through shared memory, as its vectors always do.
-    If it `transposes_b`, a launch before it makes a K-major copy of each B.
+    One that is `swapped` is for the transposed problem. If it `transposes_b`, a launch before it makes each B K-major.
     One that `streams` reads each of its weights once, from DRAM.
     """
 
@@ -133,6 +137,7 @@ class GemmSchedule:
     presplit: bool = False
     fine: bool = False
     streams: bool = False
+    swapped: bool = False
     transposes_b: bool = False
 
 
@@ -172,10 +177,15 @@ def weight_bytes(problem: GemmProblem, tile_k: Any) -> Any:
 
 
 def epilogue_shares(problem: GemmProblem, schedule: GemmSchedule) -> int:
-    """How many of a split's blocks run the epilogue, each on as many columns."""
+    """How many of a split's blocks run the epilogue, each on as many columns. The warps of `mma.sync` divide those."""
     if schedule.split == 1 or schedule.transposed or schedule.tile_n % SHARE_COLUMNS:
         return 1
-    if problem.gemms > 1 or problem.needs_whole_tile or problem.does_arithmetic:
+    if (
+        problem.gemms > 1
+        or problem.needs_whole_tile
+        or problem.does_arithmetic
+        or (problem.is_tf32 and problem.is_n_major)
+    ):
         return 1
     return max(n for n in range(1, schedule.split + 1) if schedule.tile_n // SHARE_COLUMNS % n == 0)
 
@@ -221,6 +231,9 @@ def stages_that_fit(problem: GemmProblem, machine: Machine, schedule: GemmSchedu
 
 def has_room_to_split(problem: GemmProblem, machine: Machine, schedule: GemmSchedule) -> bool:
     """Whether there is room for the partial sums, which reuse the stages where those are large enough."""
+    widest = schedule.tile_m * schedule.tile_n * (problem.gemms if schedule.joined else 1)
+    if resources.most_scratch_bytes(schedule.split, schedule.threads, widest) > machine.shared_bytes:
+        return False
     registers = schedule.tile_m * schedule.tile_n * problem.gemms // schedule.threads
     sums = [4 * each for each in resources.cluster_scratch(schedule.split, schedule.threads, registers)]
     if (shares := epilogue_shares(problem, schedule)) > 1:

@@ -25,7 +25,7 @@ from tilewright.kernels.gemm.columns import SHORTEST_RUN, Columns, Segment, long
 from tilewright.kernels.gemm.dense import MOST_GEMMS, DenseGemm, Gather, is_k_major
 from tilewright.kernels.gemm.dequant import can_stream
 from tilewright.kernels.gemm.heuristics import LEAST_STREAMED, pays_to_group, short_schedule
-from tilewright.kernels.gemm.major_axis import laid_out_for, schedules_with_copies
+from tilewright.kernels.gemm.major_axis import oriented_for, oriented_schedules
 from tilewright.kernels.gemm.packed import PackedGemm
 from tilewright.kernels.gemm.presplit import emit_presplit
 from tilewright.kernels.gemm.scaled import LEAST_SPAN, ScaledGemm, Scaling
@@ -245,12 +245,12 @@ class Gemm(Template[Schedule]):
 
     def _dense_schedules(self, arguments: Arguments, machine: Machine) -> Sequence[Schedules[Schedule]]:
         if len(self.segments) == 1:
-            return schedules_with_copies(self._dense(arguments, machine))
+            return oriented_schedules(self._dense(arguments, machine))
         if not self._can_group(arguments, machine):
             return [Ungrouped()]
         dense, parts = self._dense(arguments, machine), self._parts(arguments)
         pays = pays_to_group(dense.problem, [part._dense(own, machine).problem for part, own in parts], machine)
-        grouped = schedules_with_copies(dense)
+        grouped = oriented_schedules(dense)
         return [*grouped, Ungrouped()] if pays else [Ungrouped(), *grouped]
 
     def prepare(self, queue: Queue, arguments: Arguments, schedules: Schedules[Schedule]) -> None:
@@ -273,7 +273,7 @@ class Gemm(Template[Schedule]):
         if isinstance(schedule, GemmSchedule) and schedule.presplit:
             emit_presplit(queue, self._dense(arguments, queue.machine), schedule)
         elif isinstance(schedule, GemmSchedule):
-            laid_out_for(queue, self._dense(arguments, queue.machine), schedule).emit(queue, schedule)
+            oriented_for(queue, self._dense(arguments, queue.machine), schedule).emit(queue, schedule)
         elif isinstance(schedule, SkinnySchedule):
             weights = self.weights(arguments.operands)
             emit_skinny_gemm(queue, arguments, weights, self.segments, self.packing, schedule)

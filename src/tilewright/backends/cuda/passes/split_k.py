@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from tilewright.backends.cuda.reductions import vectors_of
-from tilewright.backends.cuda.resources import SUM_VECTOR, cluster_scratch
+from tilewright.backends.cuda.resources import SUM_VECTOR, cluster_scratch, most_scratch_bytes
 from tilewright.errors import Remark
 from tilewright.ir.expr import (
     TRUE,
@@ -78,7 +78,7 @@ def _obstacle_to_sums(kernel: Kernel, loop: For, sums: list[Buffer], shared_byte
         return reason
     if not sums or any(buffer.dtype.bytes != 4 for buffer in sums):
         return "it has no 32-bit accumulator"
-    needed = max(math.prod(buffer.sizes[-2:]) * 8 for buffer in sums) + loop.split * kernel.threads * 16
+    needed = most_scratch_bytes(loop.split, kernel.threads, max(math.prod(buffer.sizes[-2:]) for buffer in sums))
     return "its partial sums would not fit in shared memory" if needed > shared_bytes else None
 
 
