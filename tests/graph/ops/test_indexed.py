@@ -27,6 +27,15 @@ def test_scatters_that_accumulate(target, device):
     agrees(model, (torch.randn(9, 5), torch.randn(40, 5), torch.randint(8, (40,)), places, counts), target, device)
 
 
+def test_rows_that_several_indices_choose_accumulate_whole(target, device):
+    def model(x, terms, first, second):
+        put = torch.ops.aten.index_put
+        return put(x, [None, first, second], terms, True), put(x, [first % 2, None, second], terms[0, :, :, None], True)
+
+    args = torch.randn(2, 4, 5, 3), torch.randn(2, 6, 7, 3), torch.randint(-4, 4, (6, 1)), torch.randint(-5, 5, (7,))
+    agrees(model, args, target, device)
+
+
 @pytest.mark.parametrize("reduction", ["prod", "mean", "amin"])
 def test_scatters_that_reduce(reduction, target, device):
     def model(x, terms, rows, places):

@@ -34,6 +34,14 @@ def test_a_transpose_goes_through_shared_memory(name, target, device):
     agrees(function, [torch.randn(shape, dtype=dtype)], target, device, kernels=["transpose"])
 
 
+def test_a_pool_is_stored_in_both_memory_formats_by_one_kernel(target, device):
+    def both_ways(x):
+        pooled = torch.nn.functional.max_pool2d(x, 3, 2, 1)
+        return pooled, pooled.contiguous(memory_format=torch.channels_last)
+
+    agrees(both_ways, [torch.randn(2, 72, 35, 33)], target, device, kernels=["transpose"])
+
+
 def test_a_transpose_takes_any_sizes(target, device):
     shapes = [{0: Dim("b", min=2, max=9), 2: Dim("h", min=2, max=99), 3: Dim("w", min=2, max=99)}]
     engine = build(Function(permuted(0, 2, 3, 1)), [torch.randn(2, 40, 9, 9).half()], target, device, [shapes])

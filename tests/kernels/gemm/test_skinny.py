@@ -120,6 +120,12 @@ def test_a_gemv_on_the_tensor_cores_takes_unaligned_and_long_rows(k):
     assert check(layers, [torch.randn(1, k)], "sim -arch=sm_90a", "cpu", torch.float16) == ["skinny_gemm"]
 
 
+@pytest.mark.parametrize("m", [3, pytest.param(40, marks=pytest.mark.slow)])
+def test_few_rows_read_large_unaligned_weights_in_place(m, target, device, monkeypatch):
+    monkeypatch.setattr(template, "LARGE_WEIGHTS", 2**15)
+    assert check(nn.Linear(518, 70), [torch.randn(m, 518)], target, device, torch.float16).count("pointwise") <= 1
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)])
 def test_a_float32_gemv_widens_its_operands(dtype, target, device):
     layer, x = nn.Linear(520, 24, bias=False).bfloat16(), torch.randn(1, 520).to(dtype)

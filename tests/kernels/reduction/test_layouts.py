@@ -30,7 +30,7 @@ def test_softmax_over_channels_is_one_kernel(target, device, shape, last):
 
 @pytest.mark.parametrize(
     ("shape", "groups", "last"),
-    [((2, 12, 7, 5), 4, False), ((2, 24, 6, 5), 8, True), ((1, 6, 41, 40), 2, True), ((1, 6, 75, 75), 2, False)],
+    [((2, 12, 7, 5), 4, False), ((2, 24, 6, 5), 8, True), ((1, 6, 41, 40), 2, True), ((1, 42, 29, 29), 2, False)],
     ids=["odd pixels", "channels last", "long and channels last", "long and odd"],
 )
 def test_a_group_norm_of_an_input_needs_no_pass_for_its_moments(target, device, shape, groups, last):

@@ -18,7 +18,6 @@ from tilewright.graph.ops.gathers import (
     check_indices,
     clamped,
     flat_position,
-    position_in,
     with_an_axis,
 )
 from tilewright.graph.ops.reductions import Along
@@ -186,15 +185,21 @@ def add_at(g: Builder, x: Value, indices: Sequence[Value | None], values: Value)
     """`x[indices] += values`, where repeats add up. PyTorch sorts them on a GPU, so its bits repeat there too."""
     sizes, place = advanced_index(g, x, indices)
     terms = assigned(g, values, sizes)
-    [(first, rows), *others] = [(axis, each) for axis, each in enumerate(indices) if each is not None]
-    if others:
+    axes = [axis for axis, each in enumerate(indices) if each is not None]
+    if (last := axes[-1]) - (first := axes[0]) >= len(axes):
         return _at_flat_places(
             g, x, terms, lambda i: indexing.offset([*map(clamped, place(i), x.sizes)], x.sizes), in_order=True
         )
-    rows, terms = g.reshape(rows, (rows.elements,)), g.reshape(terms, replaced(x.sizes, first, rows.elements))
-    return accumulated(
-        g, x, first, terms, lambda i: position_in(g, rows, [i[first]], x.sizes[first], wraps=True), in_order=True
-    )
+    # Neighbouring axes become one, so that whole rows share an index, and only those indices are sorted.
+    before, chosen, after = x.sizes[:first], x.sizes[first : last + 1], x.sizes[last + 1 :]
+    block = sizes[first : len(sizes) - len(after)]
+
+    def row(i: Index) -> Expr:
+        found = place((*i[:first], *indexing.unflatten(i[first], block), *i[first + 1 :]))
+        return indexing.offset([*map(clamped, found[first : last + 1], chosen)], chosen)
+
+    rows, terms = (g.reshape(y, (*before, product(own), *after)) for y, own in ((x, chosen), (terms, block)))
+    return g.reshape(accumulated(g, rows, first, terms, row, in_order=True), x.sizes)
 
 
 def add_at_flat_places(g: Builder, x: Value, indices: Value, values: Value) -> Value:
