@@ -86,8 +86,8 @@ def resized_axes(
     shape: Sequence[Size], result: Fake, dtype: DType, mode: str, align_corners: bool, factors: Sequence[float] | None
 ) -> list[ResizedAxis]:
     """As PyTorch's kernel for the result's device resizes a tensor of that `shape`. It computes in `dtype`."""
-    axes: list[tuple[Size, Size, Any]]
-    axes = list(zip(shape[2:], result.shape[2:], factors or [None] * (len(shape) - 2), strict=True))
+    scales: Sequence[float | None] = [*(factors or ())] or [None] * (len(shape) - 2)
+    axes = list(zip(shape[2:], result.shape[2:], scales, strict=True))
     if mode in NEAREST_CENTRES:
         return [_nearest_axis(result, NEAREST_CENTRES[mode], *each) for each in axes]
     require(dtype.is_float, f"its dtype is {result.dtype}")
