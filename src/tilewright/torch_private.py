@@ -72,6 +72,8 @@ _PATHS = {
     "amp_exit_autocast": "torch.amp._exit_autocast",
     "cuda_sleep": "torch.cuda._sleep",
     "module_call_code": "torch.nn:Module._call_impl.__code__",
+    "global_backward_hooks": "torch.nn.modules.module._global_backward_hooks",
+    "global_backward_pre_hooks": "torch.nn.modules.module._global_backward_pre_hooks",
     "global_forward_hooks": "torch.nn.modules.module._global_forward_hooks",
     "global_forward_pre_hooks": "torch.nn.modules.module._global_forward_pre_hooks",
     "function_mode_stack": "torch.overrides._get_current_function_mode_stack",

@@ -331,6 +331,21 @@ def test_a_hook_that_is_added_after_the_first_step_is_obeyed():
 
 
 @slow
+def test_a_global_hook_and_a_patched_class_are_obeyed_after_the_first_step(monkeypatch):
+    def step(module):
+        results = [module(x)]
+        for hook in (lambda *given: given[-1] * 0.5, lambda *given: given[-1] + 1):
+            with nn.modules.module.register_module_forward_hook(hook):
+                results.append(module(x))
+        with monkeypatch.context() as patch:
+            patch.setattr(nn.GELU, "forward", lambda _, x: x.sin())
+            return *results, module(x)
+
+    x = randn(5, 8)
+    assert_close(*map(step, twins(mlp())))
+
+
+@slow
 def test_a_module_that_dynamo_cannot_trace_says_so():
     module = tw.accelerate(nn.LSTM(4, 8).to(DEVICE))
     with pytest.warns(UserWarning, match="found no graph"):

@@ -11,7 +11,7 @@ from torch import fx
 
 from tilewright.graph.pipeline import Settings
 from tilewright.graph.training.halves import Half
-from tilewright.integrations.module_hooks import guard_absent_hooks
+from tilewright.integrations.module_guards import guard_modules
 from tilewright.integrations.training import TrainedGraph
 from tilewright.torch_private import dynamo_config
 
@@ -24,7 +24,7 @@ class Trainer:
 
         def backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
             """Dynamo keeps it for good, so it must not hold the module."""
-            guard_absent_hooks()
+            guard_modules()
             graphs.append(trained := TrainedGraph(graph, examples, Settings(target, door="drop-in")))
             return trained.run
 

@@ -24,7 +24,7 @@ from tilewright.integrations.dynamo.graphs import (
     use_real_autocast,
     varying_axes,
 )
-from tilewright.integrations.module_hooks import guard_absent_hooks
+from tilewright.integrations.module_guards import guard_modules
 from tilewright.integrations.training import TrainedGraph, needs_gradients
 
 MOST_ENGINES = 32
@@ -147,7 +147,7 @@ def backend(
         )
     Target.parse(options["target"])
     settings = Settings(options["target"], options["tune"], door="drop-in")
-    guard_absent_hooks()
+    guard_modules()
     if not needs_gradients(graph):
         return _Runner(graph, examples, settings).run
     trained = TrainedGraph(graph, examples, settings)
