@@ -101,15 +101,19 @@ def batch_norm_backward(
 ) -> list[Any]:
     require(x.elements and gradient.dtype == x.dtype, "its input is empty")
     along = Along(g, x.sizes, (0, *range(2, len(x.sizes))))
+    # Without cuDNN, a GPU's evaluation saves its statistics too. The running ones may have moved since.
+    is_saved = train or (g.machine.device.type == "cuda" and saved_scale is not None and saved_scale.elements != 0)
 
     def of_channel(value: Value, i: Index) -> Expr:
         return g.element(value, i[1:2], x.dtype)
 
     def scale(i: Index) -> Expr:
-        return of_channel(saved_scale, i) if train else call("rsqrt", of_channel(running_var, i) + const(eps, x.dtype))
+        if is_saved:
+            return of_channel(saved_scale, i)
+        return call("rsqrt", of_channel(running_var, i) + const(eps, x.dtype))
 
     def centred(i: Index) -> Expr:
-        return g.read(x, i) - of_channel(saved_mean if train else running_mean, i)
+        return g.read(x, i) - of_channel(saved_mean if is_saved else running_mean, i)
 
     moment = along.reduce("sum", lambda i: g.read(gradient, i) * centred(i))
     total, share = along.reduce("sum", partial(g.read, gradient)), ratio(1, along.count, x.dtype)
