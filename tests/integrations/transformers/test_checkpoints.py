@@ -137,6 +137,9 @@ def test_options_reach_the_config_and_a_new_head_may_be_missing(tmp_path):
         ("int4", lambda x: x.pop(DOWN + "weight_zero_point"), "no `weight_zero_point`"),
         ("int4", lambda x: x[DOWN + "weight_scale"][1].fill_(torch.inf), "scales are not finite"),
         ("int4", lambda x: x.pop("model.norm.weight"), "no `model.norm.weight`"),
+        ("int4", lambda x: x.pop("lm_head.weight"), "no `lm_head.weight`"),
+        ("int4", lambda x: x.update({"model.norm.weight": torch.ones(3)}), "has the wrong shape"),
+        ("fp8 by tensor", lambda x: x.update({DOWN + "weight_global_scale": torch.ones(1)}), "does not account for"),
         ("gptq", lambda x: x.update({DOWN + "qweight": x[DOWN + "qweight"][1:]}), r"\(11, 64\), not \(12, 64\)"),
         ("gptq", lambda x: x[DOWN + "g_idx"][:1].fill_(7), "32 inputs in each group"),
         ("awq", lambda x: [x.pop(DOWN + name) for name in ("qweight", "qzeros", "scales")], "no `.*down_proj.weight`"),
@@ -173,6 +176,22 @@ def test_a_wrong_config_or_a_cut_file_is_refused(tmp_path):
     (file := tmp_path / "model.safetensors").write_bytes(file.read_bytes()[:-100])
     with pytest.raises(tw.TilewrightError, match="damaged or missing"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors.index.json"])
+def test_a_cut_file_of_another_kind_is_refused(name, tmp_path):
+    publish("llama", "awq", tmp_path)
+    torch.save(load_file(tmp_path / "model.safetensors"), file := tmp_path / name)
+    file.write_bytes(file.read_bytes()[:-100] if name.endswith("bin") else b'{"weight_map": {')
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(tw.TilewrightError, match="damaged or missing"):
+        load(tmp_path)
+
+
+def test_static_scales_of_activations_are_ignored(tmp_path):
+    ordinary = publish("llama", "fp8 by tensor", tmp_path)
+    rewrite(tmp_path, lambda x: x.update({DOWN + name: torch.ones(1) for name in ("input_scale", "input_scale_ub")}))
+    assert_same_weights(load(tmp_path), ordinary)
 
 
 def test_scales_that_no_config_accounts_for_are_refused(tmp_path):

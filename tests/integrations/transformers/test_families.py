@@ -223,6 +223,13 @@ def test_running_out_of_memory_leaves_the_model_usable(hybrid, monkeypatch, meth
     torch.testing.assert_close(*(cache_in(x).layers[0].recurrent_states for x in kept), rtol=1e-4, atol=1e-4)
 
 
+def test_the_cache_is_given_back_when_the_cpus_memory_runs_out(hybrid, monkeypatch):
+    monkeypatch.setattr(cache_module.Store, "aim", lambda *args: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RuntimeError, match="allocate"):
+        hybrid[0].generate(**inputs_for(hybrid[1], 9, 4), max_new_tokens=3)
+    assert vars(hybrid[0])["forward"].decoder._store is None
+
+
 def test_a_pipeline_is_accelerated(hybrid):
     words = Tokenizer(models.WordLevel({f"w{k}": k for k in range(VOCABULARY)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()

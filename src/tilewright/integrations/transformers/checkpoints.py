@@ -8,14 +8,15 @@ import copy
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import load_state_dict
@@ -36,8 +37,9 @@ _HUB_OPTIONS = (
     "trust_remote_code",
 )  # fmt: skip
 # Activations are scaled as they come, or not at all, and the cache stays 16-bit.
-_UNUSED = r"\.(input|output|activation|k|v|kv)_(scale|zero_point)$"
+_UNUSED = r"\.(input|output|activation|k|v|kv)_(scale|zero_point)\w*$"
 _PLACEHOLDER = "packed_bytes"
+_ITS_OWN = "check that the checkpoint's config.json is its own"
 
 
 def load(model_class: Any, name: Any, options: dict[str, Any]) -> Any:
@@ -52,10 +54,23 @@ def load(model_class: Any, name: Any, options: dict[str, Any]) -> Any:
     wants_report = options.pop("output_loading_info", False)
     try:
         model, report = model_class.from_pretrained(name, config=config, output_loading_info=True, **options)
-    except (SafetensorError, FileNotFoundError) as error:
-        raise ArgumentError(f"a file of {name} is damaged or missing: {error}", help="download it again") from error
+    except (SafetensorError, FileNotFoundError, json.JSONDecodeError) as error:
+        raise _unreadable(name, error) from error
+    except RuntimeError as error:
+        if not (holders and "`ignore_mismatched_sizes`" in str(error)):
+            raise
+        message = f"a tensor of {name} has the wrong shape: transformers' load report, above, marks it MISMATCH"
+        raise ArgumentError(message, help=_ITS_OWN) from error
     _check_report(model, report, is_quantised=bool(holders))
     return (model, report) if wants_report else model
+
+
+def _unreadable(name: Any, error: Exception) -> ArgumentError:
+    return ArgumentError(f"a file of {name} is damaged or missing: {error}", help="download it again")
+
+
+def _unaccounted(key: str) -> ArgumentError:
+    return ArgumentError(f"the checkpoint has `{key}`, which its `quantization_config` does not account for")
 
 
 def _own_config(model_class: Any, name: Any, options: dict[str, Any]) -> Any:
@@ -75,15 +90,32 @@ def _own_config(model_class: Any, name: Any, options: dict[str, Any]) -> Any:
 
 def _check_report(model: Any, report: Mapping[str, Any], *, is_quantised: bool) -> None:
     """transformers only warns, and goes on with random or unscaled weights. A new head may be missing, though."""
-    body = next(name for name, each in model.named_modules() if each is model.base_model)
-    missing = [key for key in report["missing_keys"] if key.startswith(body) and is_quantised]
+    has_own_head = type(model).__name__ in (model.config.architectures or ())
+    needed = "" if has_own_head else next(name for name, each in model.named_modules() if each is model.base_model)
+    missing = [key for key in report["missing_keys"] if key.startswith(needed) and is_quantised]
     if missing:
         raise ArgumentError(f"the checkpoint is damaged: it has no `{min(missing)}`", help="download it again")
     layers = dict(model.named_modules())
     for key in sorted(report["unexpected_keys"]):
         stem, part = stem_and_part(key)
         if part and stem.endswith(("weight", "_proj")) and key.rpartition(".")[0] in layers:
-            raise ArgumentError(f"the checkpoint has `{key}`, which its `quantization_config` does not account for")
+            raise _unaccounted(key)
+
+
+def _check_scales(keys: Iterable[str], stems: Collection[str]) -> None:
+    """A scale of an unknown kind, beside one of these quantised weights, would change what the weight means."""
+    for key in keys:
+        layer, _, name = key.rpartition(".")
+        is_unknown = "scale" in name and not (stem_and_part(key)[0] in stems or re.search(_UNUSED, key))
+        if is_unknown and f"{layer}.weight" in stems:
+            raise _unaccounted(key)
+
+
+def _mapped(file: str) -> dict[str, Tensor]:
+    try:
+        return dict(load_state_dict(file))
+    except (OSError, RuntimeError, EOFError, UnpicklingError) as error:  # Those of `torch.load`.
+        raise _unreadable(Path(file).parent, error) from error
 
 
 @register_quantization_config(_METHOD)
@@ -103,7 +135,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         return dtype if dtype.itemsize > 1 else torch.bfloat16  # It is guessed from the first tensor.
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
-        tensors = {key: each for file in checkpoint_files for key, each in load_state_dict(file).items()}  # Mapped.
+        tensors = {key: each for file in checkpoint_files for key, each in _mapped(file).items()}
         schemes = schemes_of(self.quantization_config.published)
         weights = find_weights(model, tensors, schemes, get_model_conversion_mapping(model))
         if tied := weights.keys() & {name for pair in model.all_tied_weights_keys.items() for name in pair}:
@@ -113,12 +145,17 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         ]
         for layer in self.layers:
             layer.make_room()
+        self.shapes = {name: each.shape for name, each in model.named_parameters()}
         stems = {*weights, *(piece.stem for each in weights.values() for piece in each.pieces)}
+        _check_scales(tensors, stems)
         modules = {re.sub(r"\d+", r"\\d+", re.escape(stem.rpartition(".")[0])) for stem in stems}
         taken = {rf"{module}\.(?!.*bias$)" for module in modules}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _UNUSED, *taken}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        for name, each in model.named_parameters():  # Older releases leave this check to the quantiser.
+            if each.shape != self.shapes.get(name, each.shape):
+                raise ArgumentError(f"the checkpoint's `{name}` has the wrong shape", help=_ITS_OWN)
         while self.layers:
             layer = self.layers.pop()
             device = layer.module.get_buffer(_PLACEHOLDER).device

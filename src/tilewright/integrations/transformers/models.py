@@ -164,17 +164,21 @@ class _CausalForward(_WithCache):
                     self.prepare_parts()
                     self.decoder.open(may_change=may_change)
                 yield
-            except torch.OutOfMemoryError:
-                self.decoder.free()
-                for part in (vars(each).get("forward") for each in self.module.modules()):
-                    for engine in part.engines if isinstance(part, Forward) else ():
-                        engine.release_arena()
+            except RuntimeError as error:
+                if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+                    self._free()
                 raise
             finally:
                 self._depth -= 1
                 if not self._depth:
                     self._thread, self.served = None, None
                     self.decoder.close()
+
+    def _free(self) -> None:
+        self.decoder.free()
+        for part in (vars(each).get("forward") for each in self.module.modules()):
+            for engine in part.engines if isinstance(part, Forward) else ():
+                engine.release_arena()
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._thread == threading.get_ident():
