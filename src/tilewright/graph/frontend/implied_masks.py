@@ -40,8 +40,8 @@ def _note_mask(recorder: Recorder, mask: Tensor | None, *args: Any, **options: A
 
 def _check_attention(recorder: Recorder, result: Any, *args: Any, **options: Any) -> None:
     given = dict(zip(("module", "query", "key", "value", "attention_mask"), args, strict=False)) | options
-    is_causal = given.get("is_causal")
-    is_causal = getattr(given["module"], "is_causal", True) if is_causal is None else is_causal
+    # A causal module may pass False just because it has a mask.
+    is_causal = getattr(given["module"], "is_causal", True) or given.get("is_causal")
     if id(given["attention_mask"]) in _implied and not is_causal and given["query"].shape[2] > 1:
         recorder.watch.stop(f"its attention is causal only if the text is padded or packed, {ON_VALUES}")
 
