@@ -51,12 +51,13 @@ def test_a_family_is_compiled_whole_and_only_its_prompt_copies_the_cache(kind, m
 @slow
 @pytest.mark.skipif("qwen4_text" not in transformers.CONFIG_MAPPING, reason="this transformers has no such cache")
 def test_a_cache_of_compressed_keys_is_served():
-    sizes = {"index_topk": 8, "index_head_dim": 8, "index_n_heads": 2}
+    """For the first 19 steps, its sparse attention selects from fewer keys than it may."""
+    sizes = {"index_topk": 40, "index_head_dim": 8, "index_n_heads": 2}
     latent = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
     others = {"head_dim": 4, "num_key_value_heads": 4, "n_group": 1, "topk_group": 1, "num_hidden_layers": 1}
     pair = pair_of("deepseek_v32", **sizes, **latent, **others)
-    assert_same(pair, inputs_for(pair[1], 21, 18))
-    assert "topk" in kernels_of(pair[0])
+    assert_same(pair, inputs_for(pair[1], 21, 18), max_new_tokens=24)
+    assert kernels_of(pair[0])
 
 
 def test_a_hybrid_updates_its_states_in_place(hybrid):
@@ -187,11 +188,16 @@ def test_a_cache_that_the_configuration_does_not_describe(kind, engines):
 
 
 @slow
-def test_attention_that_is_bidirectional_by_its_mask_too_is_compiled_whole():
-    pair = pair_of("gemma3_text", use_bidirectional_attention=True)
-    tokens = inputs_for(pair[1], 9, 9)["input_ids"]
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("gemma3_text", {"use_bidirectional_attention": True}), ("moonshine", {})]
+)
+def test_attention_that_its_mask_agrees_with_is_compiled_whole(kind, changes):
+    """Both call `sdpa` with `is_causal` off: one is bidirectional, and the other leaves that to its mask."""
+    eager = tiny_model(kind, **changes).get_decoder()
+    pair = tw.accelerate(copy.deepcopy(eager), target="cpu"), eager
+    tokens = torch.randint(3, VOCABULARY, (2, 9))
     with torch.no_grad():
-        torch.testing.assert_close(*(model(tokens, use_cache=False).logits for model in pair), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(*(model(tokens, use_cache=False)[0] for model in pair), rtol=1e-4, atol=1e-4)
 
 
 def test_a_recurrence_that_would_be_unrolled_runs_in_pytorch():

@@ -87,6 +87,18 @@ def test_many_rows_have_their_prologue_computed_first(scores, default_target):
         assert len(engine.report().kernels) == launches
 
 
+def test_a_k_that_follows_the_length_is_not_specialised(default_target):
+    def select(x):
+        return tuple(x.topk(min(x.shape[1], 12)))
+
+    target, device = default_target
+    engine = build(Function(select), (torch.randn(3, 9),), target, device, (({1: torch.export.Dim("n", max=16)},),))
+    for length in (9, 5, 7, 11, 12, 15):
+        x = torch.randn(3, length, device=device)
+        torch.testing.assert_close(engine(x), select(x))
+    assert len(engine._entries) <= 2  # For the lengths on either side of 12.
+
+
 def test_a_vocabulary_is_sorted_and_sampled_from(default_target):
     def both(x):
         return *x.sort(descending=True), *x.topk(50)

@@ -43,7 +43,7 @@ def sort(
 
 @lowers("topk.default")
 def topk(
-    g: Builder, results: Sequence[Fake], x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    g: Builder, results: Sequence[Fake], x: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Value]:
     # Integers tie all the time, and only PyTorch's own kernel knows which of them it would pick.
     require(x.dtype.is_float, f"its dtype is {x.stored}")
