@@ -137,7 +137,7 @@ class Store:
     def release(self) -> None:
         """Gives the cache that has views of the tensors copies instead. Anyone else with a view keeps that tensor."""
         cache, self._owner, self._views = self._owner(), _nobody, []
-        own = {each.untyped_storage().data_ptr() for each in self.tensors}
+        own = () if cache is None else {each.untyped_storage().data_ptr() for each in self.tensors}
         for table in _tables(cache):
             shared = [k for k, x in table.items() if isinstance(x, Tensor) and x.untyped_storage().data_ptr() in own]
             table.update({key: table[key].clone() for key in shared})

@@ -141,16 +141,16 @@ class Decoder:
             follow(output.logits, tokens, positions, start, cursor)
         return output.logits, type(output), cache_field, repeated
 
-    def open(self, *, may_change: bool) -> None:
-        self._may_change = may_change
-        modules, config = submodules(self._model), repr(vars(self._model.config))
+    def open(self, modules: Sequence[Any], *, may_change: bool) -> None:
+        """`modules` are all of the model's."""
+        self._may_change, config = may_change, repr(vars(self._model.config))
         tensors = [each for module in modules for each in module._parameters.values() if each is not None]
         weights: list[object] = [(type(each), each.shape, each.dtype, each.device) for each in tensors]
         if (config, weights) != (self._config, self._weights):
             self._config, self._weights, self._traced, self._store = config, weights, None, None
             self._text_config = self._model.config.get_text_config(decoder=True)
         self.obstacle, self._rescaling = obstacle_in(self._model, modules), Rescaling(modules)
-        self._refusal = self.obstacle or self._misfit()
+        self._refusal = self.obstacle or self._misfit(modules)
 
     def close(self) -> None:
         self.end_lease()
@@ -167,7 +167,7 @@ class Decoder:
 
     # ---- What can be served ----
 
-    def _misfit(self) -> str:
+    def _misfit(self, modules: Sequence[Any]) -> str:
         model = self._model
         # Recurrent layers are why a hybrid is not declared to compile. Its attention is like any other model's.
         is_hybrid = _is_hybrid(model)
@@ -175,9 +175,9 @@ class Decoder:
         networks = (model, model.get_decoder()) if is_multimodal(model) else (model,)
         if not (self.keywords.cache and (is_hybrid or any(getattr(x, "_can_compile_fullgraph", 0) for x in networks))):
             return "it cannot work with a cache of fixed size"
-        attentions = () if model.config.is_encoder_decoder else submodules(model.get_decoder())
-        configs = model.config, self._text_config
-        if any(vars(each).get("is_causal") is False for each in (*configs, *attentions)):
+        configs, attentions = (model.config, self._text_config), () if model.config.is_encoder_decoder else modules
+        bidirectional = [each for each in (*configs, *attentions) if vars(each).get("is_causal") is False]
+        if bidirectional and {*map(id, bidirectional)} & {*map(id, (*configs, *model.get_decoder().modules()))}:
             return "its tokens attend to later ones too"
         with suppress(AttributeError, NotImplementedError):
             if isinstance(model.get_decoder().get_input_embeddings().weight, Tensor):
@@ -362,7 +362,7 @@ class Decoder:
         has_moved = not self._refusal and self._rescaling.update(request.positions)
         if (self._may_change or has_moved) and not all(map(self.engine.is_current, steps)):
             self.close()
-            self.open(may_change=self._may_change)
+            self.open(submodules(self._model), may_change=self._may_change)
 
     def advance(self, request: Request) -> Any:
         """Adds the tokens to the cache, and gives the model's output. If it raises `Unserved`, it has not."""

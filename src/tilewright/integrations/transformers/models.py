@@ -124,10 +124,10 @@ class _CausalForward(_WithCache):
     def engines(self) -> list[Engine]:
         return [self.decoder.engine, *super().engines]
 
-    def prepare_parts(self) -> None:
+    def prepare_parts(self, modules: Sequence[nn.Module]) -> None:
         """Encoders and towers are compiled on their own: they are called apart, or amid untraceable code."""
         model: Any = self.module
-        install_stand_ins(submodules(model))
+        install_stand_ins(modules)
         if model.config.is_encoder_decoder:
             self._add_part(model.get_encoder(), _Tower)
         elif is_multimodal(model) and (language := model.get_decoder()) is not model:
@@ -161,8 +161,8 @@ class _CausalForward(_WithCache):
             try:
                 if self._depth == 1:
                     self._thread, self._has_explained = threading.get_ident(), False
-                    self.prepare_parts()
-                    self.decoder.open(may_change=may_change)
+                    self.prepare_parts(modules := submodules(self.module))
+                    self.decoder.open(modules, may_change=may_change)
                 yield
             except RuntimeError as error:
                 if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
@@ -340,7 +340,7 @@ def accelerate_generator(module: nn.Module, target: str, weights: str | None) ->
     forward = _CausalForward(model, model.forward, target)
     settle_weights(model, weights)
     install(model, "forward", forward)
-    forward.prepare_parts()
+    forward.prepare_parts(submodules(model))
     if not isinstance(model.generate, _Generate):
         install(model, "generate", _Generate(model, vars(model).get("generate")))
     return True
