@@ -200,6 +200,24 @@ def test_attention_that_its_mask_agrees_with_is_compiled_whole(kind, changes):
         torch.testing.assert_close(*(model(tokens, use_cache=False)[0] for model in pair), rtol=1e-4, atol=1e-4)
 
 
+class Wrapper(transformers.PreTrainedModel):
+    def __init__(self, inner):
+        super().__init__(transformers.PretrainedConfig())
+        self.inner = inner
+
+    def generate(self, **options):
+        return self.inner.generate(**options)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["blip-2", "llava"])
+def test_a_generate_that_hands_the_loop_to_a_submodule_is_compiled(kind):
+    eager = Wrapper(tiny_model(kind)).eval() if kind == "llava" else tiny_model(kind, num_query_tokens=16)
+    pair = tw.accelerate(copy.deepcopy(eager), target="cpu"), eager
+    assert_same(pair, inputs_for(getattr(eager, "inner", eager), 21, 19))
+    assert {type(x).__name__ for x in tw.engines(pair[0])} == {"_TowerEngine", "_FunctionalEngine", "StepEngine"}
+
+
 def test_a_recurrence_that_would_be_unrolled_runs_in_pytorch():
     pair = pair_of("rwkv")
     with pytest.warns(UserWarning, match="keeps its state in none"):

@@ -118,7 +118,8 @@ class _CausalForward(_WithCache):
         self.served: dict[str, Any] | None = None
         self._lock = fork_safe(threading.RLock())
         self._thread: int | None = None
-        self._depth, self._has_explained, self._is_in_parts = 0, False, False
+        self._thread_in_parts: int | None = None
+        self._depth, self._has_explained = 0, False
 
     @property
     def engines(self) -> list[Engine]:
@@ -128,18 +129,23 @@ class _CausalForward(_WithCache):
         """Encoders and towers are compiled on their own: they are called apart, or amid untraceable code."""
         model: Any = self.module
         install_stand_ins(modules)
-        if model.config.is_encoder_decoder:
+        if delegates := _delegates_of(model):
+            for each in delegates:
+                self._add_part(each, _CausalForward)
+                _patch_generate(each)
+            self._add_towers(model, delegates)
+        elif model.config.is_encoder_decoder:
             self._add_part(model.get_encoder(), _Tower)
         elif is_multimodal(model) and (language := model.get_decoder()) is not model:
             self._add_part(language, _LanguageModel)
-            self._add_towers(model, language)
+            self._add_towers(model, [language])
 
-    def _add_towers(self, owner: nn.Module, language: nn.Module) -> None:
+    def _add_towers(self, owner: nn.Module, languages: Sequence[nn.Module]) -> None:
         for child in callable_children(owner):
-            if isinstance(vars(child).get("forward"), _Tower) or child is language or isinstance(child, nn.Embedding):
+            if isinstance(vars(child).get("forward"), _Tower) or child in languages or isinstance(child, nn.Embedding):
                 continue
-            if language in child.modules():
-                self._add_towers(child, language)
+            if any(each in languages for each in child.modules()):
+                self._add_towers(child, languages)
             else:
                 self._add_part(child, _Tower)
 
@@ -151,7 +157,7 @@ class _CausalForward(_WithCache):
         return self.is_generating() and not self._has_explained
 
     def is_in_parts(self) -> bool:
-        return self._is_in_parts and self._thread == threading.get_ident()
+        return self._thread_in_parts == threading.get_ident()
 
     @contextmanager
     def generating(self, *, may_change: bool = True) -> Iterator[None]:
@@ -219,11 +225,12 @@ class _CausalForward(_WithCache):
 
     def _in_parts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """PyTorch only puts the towers' features among the text's, which takes sizes that depend on the data."""
-        self._is_in_parts = True
+        root: Any = (self._root and self._root()) or self
+        root._thread_in_parts = threading.get_ident()
         try:
             return self.plain(*args, **kwargs)
         finally:
-            self._is_in_parts = False
+            root._thread_in_parts = None
 
     def _in_pytorch(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._has_explained:
@@ -232,9 +239,20 @@ class _CausalForward(_WithCache):
         return self.plain(*args, **kwargs)
 
 
+def _delegates_of(model: Any) -> list[nn.Module]:
+    """The children to which a `generate()` of its own, as BLIP has, hands the loop, going by the names that it uses."""
+    generate = getattr(type(model), "generate", GenerationMixin.generate)
+    code = None if generate is GenerationMixin.generate else getattr(inspect.unwrap(generate), "__code__", None)
+    names = code.co_names if code else ()
+    children = (each for name, each in model.named_children() if name in names) if "generate" in names else ()
+    return [each for each in children if isinstance(each, PreTrainedModel) and isinstance(each, GenerationMixin)]
+
+
 def _without_inductor(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """With a static cache, transformers would hand `forward` to `torch.compile`. Our own cache is static already, so
     one that the caller never sees may as well be dynamic."""
+    if not isinstance(model, GenerationMixin):  # It hands the loop to another.
+        return kwargs
     config = kwargs.get("generation_config") or model.generation_config
 
     def option(name: str) -> Any:
@@ -291,6 +309,11 @@ class _Generate(Patch):
         return _Generate, (self._model, self.original)
 
 
+def _patch_generate(model: Any) -> None:
+    if not isinstance(model.generate, _Generate):
+        install(model, "generate", _Generate(model, vars(model).get("generate")))
+
+
 @cache
 def _hook_the_loop() -> None:
     """`generate()` looks its loop up in the model's class, so no attribute of one model can replace that."""
@@ -341,6 +364,5 @@ def accelerate_generator(module: nn.Module, target: str, weights: str | None) ->
     settle_weights(model, weights)
     install(model, "forward", forward)
     forward.prepare_parts(submodules(model))
-    if not isinstance(model.generate, _Generate):
-        install(model, "generate", _Generate(model, vars(model).get("generate")))
+    _patch_generate(model)
     return True
