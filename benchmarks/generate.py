@@ -145,7 +145,8 @@ def time_reply(generate, batch, long_prompts):
         first_call = seconds(reply(SHORT_PROMPT, SHORT_REPLY))
     fallbacks = sorted({str(each.message)[:200] for each in caught if "in PyTorch" in str(each.message)})
     with yardstick.alone():
-        first, whole = (seconds(reply(SHORT_PROMPT, count), 3) for count in (1, SHORT_REPLY))
+        # A slow first token would flatter the step, so it gets more samples.
+        first, whole = seconds(reply(SHORT_PROMPT, 1), 9), seconds(reply(SHORT_PROMPT, SHORT_REPLY), 3)
     found = {"step_ms": round(1e3 * (whole - first) / (SHORT_REPLY - 1), 3), "first_token_ms": round(1e3 * first, 1)}
     for length in long_prompts:
         reply(length, 1)()

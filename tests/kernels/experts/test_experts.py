@@ -132,8 +132,10 @@ def test_one_plan_serves_every_number_of_tokens(default_target):
 def test_a_token_may_choose_no_expert_but_not_one_that_is_missing():
     module, (x, chosen, weights) = layer("mixtral"), tokens(9, torch.float32)
     engine = build(module, (x, chosen, weights), "cpu", "cpu")
+    weights[3, 1] = 0
+    wanted = exactly(module, x, chosen, weights)
     chosen[3, 1], weights[3, 1] = EXPERTS, torch.nan
-    check(engine(x, chosen, weights), exactly(module, x, chosen, weights))
+    check(engine(x, chosen, weights), wanted)
     for missing in (EXPERTS + 1, -1):
         chosen[3, 1] = missing
         with pytest.raises((tw.TilewrightError, IndexError), match="out of"):

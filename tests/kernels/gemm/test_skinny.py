@@ -123,6 +123,7 @@ def test_a_gemv_on_the_tensor_cores_takes_unaligned_and_long_rows(k):
 @pytest.mark.parametrize("m", [3, pytest.param(40, marks=pytest.mark.slow)])
 def test_few_rows_read_large_unaligned_weights_in_place(m, target, device, monkeypatch):
     monkeypatch.setattr(template, "LARGE_WEIGHTS", 2**15)
+    monkeypatch.setattr(template, "LEAST_N_IN_PLACE", 64)
     assert check(nn.Linear(518, 70), [torch.randn(m, 518)], target, device, torch.float16).count("pointwise") <= 1
 
 

@@ -48,6 +48,7 @@ from tilewright.language.core.formats import WeightFormat
 MOST_CONVERTED_AGAIN = 512  # A GEMM converts an operand itself if the other one has no more rows than this.
 WGMMA_N = 8  # The least, so one kernel serves every M up to it.
 MOST_UNALIGNED_K = 128  # TMA cannot fetch misaligned rows. Beyond two steps, a padded copy costs less than that.
+LEAST_N_IN_PLACE = 4096  # Narrow loads keep the memory busy only if there are tiles for many SMs.
 LEAST_M_FOR_ROW_NORMS = 1024
 LEAST_SKINNY_SHARE, LARGE_WEIGHTS = 1 / 64, 2**23  # Either earns an M that may be small its skinny kernels.
 
@@ -97,7 +98,8 @@ class Gemm(Template[Schedule]):
             """For few rows, a padded copy of large weights takes longer than loads of only 4 bytes add."""
             n, k = b.shape[-2:]
             is_even = b.dtype.itemsize == 2 and divides(2, n) and divides(2, k)
-            return is_even and proves(a.shape[-2] <= BATCH_CLASSES[-1]) and proves(n * k >= LARGE_WEIGHTS)
+            is_large = proves(n >= LEAST_N_IN_PLACE) and proves(n * k >= LARGE_WEIGHTS)
+            return is_even and is_large and proves(a.shape[-2] <= BATCH_CLASSES[-1])
 
         needs = (replace(operand([a]), worth_aligning=False) if is_read_in_place(b) else operand([a]) for b in bs)
         return [operand(bs), *needs]
