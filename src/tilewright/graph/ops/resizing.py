@@ -18,9 +18,7 @@ from tilewright.ir.size import Size, equal
 
 LINEAR_MODES = "linear", "bilinear", "trilinear"
 NEAREST_CENTRES = {"nearest": 0.0, "nearest-exact": 0.5}
-Taps: TypeAlias = list[
-    tuple[Expr, Expr | None]
-]  # The old positions that a new one reads, and their weights if several.
+Taps: TypeAlias = list[tuple[Expr, Expr | None]]  # The old positions that a new one reads, with any weights.
 
 
 @dataclass(frozen=True)
@@ -103,9 +101,8 @@ def resized(g: Builder, result: Fake, x: Value, mode: str, align_corners: bool, 
     def element(index: Index, axis: int = 2) -> Expr:
         if axis == len(index):
             return g.read(x, index)
-        found = (
-            (element(replaced(index, axis, at), axis + 1), weight) for at, weight in axes[axis - 2].taps(index[axis])
-        )
+        taps = axes[axis - 2].taps(index[axis])
+        found = ((element(replaced(index, axis, at), axis + 1), weight) for at, weight in taps)
         return reduce(add, (each if weight is None else each * weight for each, weight in found))
 
     return g.map(result.shape, result.dtype, element)

@@ -1,6 +1,6 @@
 """Which way a GEMM's operands lie, and how one gets to lie the other way.
 
-In TF32 wgmma takes only a K-major B, and `mma.sync` is over half as slow again. A may lie either way, since threads can
+In TF32 wgmma takes only a K-major B, and `mma.sync` takes half as long again. A may lie either way, since threads can
 load it. So an N-major B trades places with A, or is copied.
 """
 
@@ -37,11 +37,8 @@ def with_other_major_axis(queue: Queue, operand: View) -> View:
 def oriented_schedules(gemm: DenseGemm) -> Sequence[Schedules[GemmSchedule]]:
     """The GEMM's schedules, or where that pays those that are `swapped` or `transposes_b`."""
     problem = gemm.problem
-    if (
-        not (problem.is_tf32 and gemm.machine.has(Feature.WGMMA))
-        or problem.converted_bytes
-        or is_k_major(gemm.bs[0][0])
-    ):
+    needs_k_major_b = problem.is_tf32 and gemm.machine.has(Feature.WGMMA) and not problem.converted_bytes
+    if not needs_k_major_b or is_k_major(gemm.bs[0][0]):
         return gemm.schedules
     plain = _with_copies(gemm)
     if (swapped := gemm.swapped()) is None or (problem.is_m_major and not proves(problem.m < problem.n)):
