@@ -160,3 +160,12 @@ def test_a_gated_gemm_stores_its_gate_beside_the_norm_of_their_product(target, d
         return gate.tanh(), F.rms_norm((gate.sigmoid() * up).unflatten(-1, (2, 64)), (64,))
 
     assert compared(Function(function), [torch.randn(70, 64), torch.randn(256, 64) / 8], target, device) == ["gemm"]
+
+
+def test_rows_stay_apart_if_no_tile_is_wide_enough_for_all_their_accumulators(target, device):
+    def function(x, w):
+        gate, up = (x @ w.T).chunk(2, -1)
+        return [F.rms_norm(gate.sigmoid() * up, (192,))]
+
+    args = [torch.randn(70, 64), torch.randn(384, 64) / 8]
+    assert compared(Function(function), args, target, device) == ["gemm", "reduction"]

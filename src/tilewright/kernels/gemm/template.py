@@ -183,11 +183,12 @@ class Gemm(Template[Schedule]):
         return axis == "N" or not self.is_skinny(operands, machine)
 
     def takes_row_norms(self, length: int, operands: Sequence[Type | View], machine: Machine) -> bool:
-        """That rules out the tiles which suit a short M."""
+        """That rules out the tiles which suit a short M. Each accumulator of a tile must be as wide as a row."""
         a, b = operands[0], operands[self.operands_of_a]
         m = a.shape[-2] if self.window is None else self.window.sizes(a.shape, b.shape)[1]
         is_plain = self.packing is None and a.dtype == b.dtype and a.dtype.itemsize <= 2 and machine.has(Feature.WGMMA)
-        return is_plain and length in ROW_LENGTHS and upper_bound(m) >= LEAST_M_FOR_ROW_NORMS
+        fits = length in ROW_LENGTHS and length * max(map(len, self.segments), default=1) <= ROW_LENGTHS[-1]
+        return is_plain and fits and upper_bound(m) >= LEAST_M_FOR_ROW_NORMS
 
     def run(self, queue: Queue, arguments: Arguments) -> None:
         pairs = zip(self.segments_of(arguments.operands), arguments.epilogues, strict=True)
