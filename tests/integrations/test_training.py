@@ -37,7 +37,6 @@ pytestmark = pytest.mark.filterwarnings("error:.*runs in PyTorch")
 def fresh(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.compiler.reset()
-    torch.manual_seed(0)
 
 
 def randn(*shape):

@@ -17,8 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*runs in PyTorch")
 
 
 @pytest.fixture(autouse=True)
-def fresh(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def fresh():
     torch.compiler.reset()
 
 

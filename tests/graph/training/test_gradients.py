@@ -31,8 +31,7 @@ def test_random_projections(seed):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "t5", "convnext", "torch_layers"])
-def test_architectures(name, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_architectures(name):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     assert faults(name, device, device, deterministic=True) == ([], [])
 
